@@ -1,0 +1,1 @@
+//! The host's client for the guest agent.

@@ -1,0 +1,1 @@
+//! The private protocol between the host and the guest agent.

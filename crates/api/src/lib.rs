@@ -1,0 +1,1 @@
+//! Wire types and client for ortet's HTTP API.

@@ -1,0 +1,1 @@
+//! The storage daemon, which shows layer stacks as paths.

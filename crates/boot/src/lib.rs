@@ -1,0 +1,1 @@
+//! The guest's kernel, initramfs and module disk.

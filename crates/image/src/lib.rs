@@ -1,0 +1,1 @@
+//! OCI pulls, layer conversion and template builds.

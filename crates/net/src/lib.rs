@@ -1,0 +1,1 @@
+//! Network namespaces and egress policy for sandboxes.

@@ -1,0 +1,1 @@
+//! The lifecycle of sandboxes and templates on one machine.

@@ -1,0 +1,1 @@
+//! Jailed virtual machine monitors behind one trait.

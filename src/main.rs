@@ -1,0 +1,3 @@
+//! The `ortet` binary.
+
+fn main() {}
