@@ -1,1 +1,41 @@
-//! Wire types and client for ortet's HTTP API.
+//! Wire types and client for ortet's HTTP API: E2B's control plane, plus ortet's extensions.
+//!
+//! E2B's Python client is strict, and the types encode its rules: a required key that may be empty
+//! is sent as `null`, while an optional key is left out. Requests ignore unknown keys, so every key
+//! that a node must refuse rather than ignore has a field here.
+//!
+//! The feature `openapi` adds `utoipa` schemas.
+
+mod admin;
+mod build;
+mod error;
+mod logs;
+mod network;
+mod request;
+mod sandbox;
+mod template;
+
+pub use admin::*;
+pub use build::*;
+pub use error::*;
+pub use logs::*;
+pub use network::*;
+pub use request::*;
+pub use sandbox::*;
+pub use template::*;
+
+/// Names of the headers that the API and the proxy give a meaning to.
+pub mod header {
+    /// The API key.
+    pub const API_KEY: &str = "x-api-key";
+    /// The cursor of a list's next page; absent on the last one.
+    pub const NEXT_TOKEN: &str = "x-next-token";
+    /// The sandbox that a proxied request is for.
+    pub const SANDBOX_ID: &str = "e2b-sandbox-id";
+    /// The port in the sandbox that a proxied request is for.
+    pub const SANDBOX_PORT: &str = "e2b-sandbox-port";
+    /// The sandbox's `envdAccessToken`.
+    pub const ACCESS_TOKEN: &str = "x-access-token";
+    /// The sandbox's `trafficAccessToken`.
+    pub const TRAFFIC_TOKEN: &str = "e2b-traffic-access-token";
+}

@@ -1,0 +1,72 @@
+//! Keys and nodes, which only the admin key manages.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+/// The body of `POST /keys`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(rename_all = "camelCase")]
+pub struct NewKey {
+    /// The team that the key acts for. It exists from its first key on.
+    pub team: String,
+    /// A note on what the key is for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+}
+
+/// An API key.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(rename_all = "camelCase")]
+pub struct Key {
+    /// The id to revoke it by.
+    #[serde(rename = "keyID")]
+    pub key_id: String,
+    /// The key itself. Only the reply that makes it has this: nodes store a hash.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key: Option<String>,
+    /// The team that it acts for.
+    pub team: String,
+    /// A note on what it is for.
+    #[cfg_attr(feature = "openapi", schema(required))]
+    pub name: Option<String>,
+    /// When it was made.
+    pub created_at: Timestamp,
+}
+
+/// A node, in the reply to `GET /nodes`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(rename_all = "camelCase")]
+pub struct NodeInfo {
+    /// Its id: the `clientID` of its sandboxes.
+    #[serde(rename = "nodeID")]
+    pub node_id: String,
+    /// Its version of ortet.
+    pub version: String,
+    /// The VMM that it runs sandboxes with.
+    pub vmm: String,
+    /// `kvm`, or `tcg` for emulation.
+    pub accelerator: String,
+    /// What it admits at most.
+    pub capacity: Resources,
+    /// What its running sandboxes have been given.
+    pub used: Resources,
+    /// How many paused sandboxes it holds.
+    pub paused_sandboxes: u64,
+}
+
+/// An amount of a node.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(rename_all = "camelCase")]
+pub struct Resources {
+    /// Running sandboxes.
+    pub sandboxes: u64,
+    /// vCPUs.
+    pub cpu_count: u64,
+    /// RAM in MiB.
+    #[serde(rename = "memoryMB")]
+    pub memory_mb: u64,
+}
