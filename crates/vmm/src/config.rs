@@ -1,0 +1,88 @@
+//! The operator's settings.
+
+use std::path::PathBuf;
+
+use serde::Deserialize;
+
+/// How VMMs are chosen and run.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    /// Which VMM to use.
+    pub backend: Backend,
+    /// Whether guests run on KVM.
+    pub accelerator: Accelerator,
+    /// The Firecracker program. Default: `ORTET_FIRECRACKER`, then `PATH`, then what
+    /// [`setup`](crate::setup) fetched.
+    pub firecracker: Option<PathBuf>,
+    /// The QEMU program. Default: `qemu-system-x86_64` on `PATH`.
+    pub qemu: Option<PathBuf>,
+    /// How the pages that a QEMU guest wrote are found.
+    pub dirty_tracking: DirtyTracking,
+    /// States that the guest kernel was built with `CONFIG_PVM_GUEST`, which makes the `/dev/kvm`
+    /// of a PVM host usable.
+    pub pvm_guest_kernel: bool,
+    /// Added to the guest kernel's command line.
+    pub kernel_args: String,
+    /// A VMM's uid and gid are this plus its pid, so 4,194,304 ids from here on must be unused.
+    pub uid_base: u32,
+    /// Where Firecracker's releases are downloaded from.
+    pub firecracker_releases: String,
+    /// The SHA-256 that the release archive must have. Default: the one published beside it.
+    pub firecracker_sha256: Option<String>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            backend: Backend::Auto,
+            accelerator: Accelerator::Auto,
+            firecracker: None,
+            qemu: None,
+            dirty_tracking: DirtyTracking::Auto,
+            pvm_guest_kernel: false,
+            kernel_args: String::new(),
+            // Above the ranges that systemd hands to containers, and below 2^31.
+            uid_base: 1_900_000_000,
+            firecracker_releases:
+                "https://github.com/firecracker-microvm/firecracker/releases/download".into(),
+            firecracker_sha256: None,
+        }
+    }
+}
+
+/// A VMM, as the operator asks for it.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq)]
+#[serde(rename_all = "snake_case")]
+pub enum Backend {
+    /// Firecracker if it is installed and KVM works, else QEMU.
+    Auto,
+    /// Firecracker, or an error.
+    Firecracker,
+    /// QEMU's `microvm`, or an error.
+    Qemu,
+}
+
+/// How guest code runs, as the operator asks for it.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq)]
+#[serde(rename_all = "snake_case")]
+pub enum Accelerator {
+    /// KVM if it works, else emulation.
+    Auto,
+    /// KVM, or an error.
+    Kvm,
+    /// QEMU's emulator, even if KVM works.
+    Emulated,
+}
+
+/// How the pages that a QEMU guest wrote since its last capture are found.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq)]
+#[serde(rename_all = "snake_case")]
+pub enum DirtyTracking {
+    /// `WriteProtect` if the host's kernel has it, else `Compare`.
+    Auto,
+    /// The kernel marks written pages. Needs Linux 6.7.
+    WriteProtect,
+    /// Every page written since the restore is copied, and compared by hash with the last capture.
+    Compare,
+}

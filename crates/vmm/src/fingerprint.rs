@@ -1,0 +1,77 @@
+//! What a snapshot's device state depends on.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// The VMM and processor that a snapshot was taken on.
+#[derive(Clone, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
+pub struct Fingerprint {
+    /// `firecracker` or `qemu`.
+    pub vmm: String,
+    /// The VMM's version, such as `7.2.22`.
+    pub version: String,
+    /// `kvm`, `pvm` or `emulated`.
+    pub accelerator: String,
+    /// The host's processor. It matters under emulation too: the guest's clock is the host's TSC.
+    pub cpu_model: String,
+}
+
+impl Fingerprint {
+    /// Checks that this VMM can restore a snapshot that was taken on `taken_on`.
+    ///
+    /// Versions may differ in their patch level, so that a security update strands no snapshot.
+    pub fn can_restore(&self, taken_on: &Fingerprint) -> Result<(), Mismatch> {
+        let same = self.vmm == taken_on.vmm
+            && self.version.split('.').take(2).eq(taken_on.version.split('.').take(2))
+            && self.accelerator == taken_on.accelerator
+            && self.cpu_model == taken_on.cpu_model;
+        if same {
+            return Ok(());
+        }
+        Err(Mismatch { taken_on: taken_on.to_string(), offered_to: self.to_string() })
+    }
+}
+
+impl fmt::Display for Fingerprint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {} ({}, {})", self.vmm, self.version, self.accelerator, self.cpu_model)
+    }
+}
+
+/// A snapshot was offered to a VMM that cannot restore it.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error(
+    "the snapshot was taken on {taken_on} and cannot be restored on {offered_to}; \
+     use a node like the first, or start from a template"
+)]
+pub struct Mismatch {
+    taken_on: String,
+    offered_to: String,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn on(vmm: &str, version: &str, accelerator: &str, cpu_model: &str) -> Fingerprint {
+        let [vmm, version, accelerator, cpu_model] =
+            [vmm, version, accelerator, cpu_model].map(String::from);
+        Fingerprint { vmm, version, accelerator, cpu_model }
+    }
+
+    #[test]
+    fn only_the_patch_level_may_differ() {
+        let here = on("qemu", "7.2.22", "kvm", "EPYC");
+        here.can_restore(&on("qemu", "7.2.1", "kvm", "EPYC")).unwrap();
+        for other in [
+            on("firecracker", "7.2.22", "kvm", "EPYC"),
+            on("qemu", "7.1.22", "kvm", "EPYC"),
+            on("qemu", "7.2.22", "emulated", "EPYC"),
+            on("qemu", "7.2.22", "kvm", "Xeon"),
+        ] {
+            let message = here.can_restore(&other).unwrap_err().to_string();
+            assert!(message.contains(&here.to_string()) && message.contains(&other.to_string()));
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! The traits that the lifecycle sees, and the values that cross them.
+
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::{fmt, io};
+
+use async_trait::async_trait;
+use futures_util::future::BoxFuture;
+use serde::{Deserialize, Serialize};
+
+use crate::{Fingerprint, Pages, Result};
+
+/// The most disks that a machine can have. Each takes one of a few interrupt lines.
+pub const MAX_DISKS: usize = 12;
+/// The most vCPUs that a machine can have.
+pub const MAX_VCPUS: u32 = 32;
+
+/// The VMM that this node uses.
+#[derive(Clone)]
+pub struct Choice {
+    /// The VMM.
+    pub vmm: Arc<dyn Vmm>,
+    /// Why it was chosen.
+    pub why: String,
+    /// What would be faster, if anything.
+    pub faster: Option<String>,
+}
+
+/// Starts machines.
+#[async_trait]
+pub trait Vmm: Send + Sync {
+    /// What snapshots taken here depend on.
+    fn fingerprint(&self) -> &Fingerprint;
+
+    /// Starts a kernel, and returns once it runs. `spec.ram` must be all zeros, and both files
+    /// must be readable by everyone.
+    async fn boot(&self, spec: VmSpec, kernel: &Path, initramfs: &Path) -> Result<Box<dyn Vm>>;
+
+    /// Continues a capture, and returns once the guest runs. The machine must have the captured
+    /// one's size and devices; only paths and rate limits may differ.
+    async fn restore(&self, spec: VmSpec, state: &[u8]) -> Result<Box<dyn Vm>>;
+
+    /// Takes over a machine that an earlier server started, and resumes it if it was left paused.
+    /// Its first capture holds every page that differs from the RAM image that it started on.
+    async fn adopt(&self, record: &VmRecord) -> Result<Box<dyn Vm>>;
+
+    /// Kills this node's VMMs other than `keep`, and removes their cgroups. This blocks.
+    fn reap(&self, keep: &[VmRecord]) -> Result<()>;
+}
+
+/// A running machine. Dropping it kills the VMM; [`detach`](Vm::detach) does not.
+#[async_trait]
+pub trait Vm: Send + Sync {
+    /// Stops the vCPUs. Every disk write that the guest saw complete has then reached its image.
+    async fn pause(&mut self) -> Result<()>;
+
+    /// Copies the device state and the written pages of a paused machine.
+    async fn capture(&mut self) -> Result<Capture>;
+
+    /// Notes that the last capture is stored. Until then its pages are in the next capture too.
+    fn commit(&mut self);
+
+    /// Starts the vCPUs again.
+    async fn resume(&mut self) -> Result<()>;
+
+    /// Returns when the process is gone and its jail is removed.
+    async fn kill(&mut self);
+
+    /// Completes when the VMM ends, for any reason. A guest's panic or reboot ends it.
+    fn exited(&self) -> BoxFuture<'static, Exit>;
+
+    /// What [`Vmm::adopt`] needs.
+    fn record(&self) -> VmRecord;
+
+    /// The network namespace that the VMM runs in.
+    fn netns(&self) -> io::Result<OwnedFd>;
+
+    /// Lets go of the machine, and leaves it running.
+    fn detach(self: Box<Self>);
+}
+
+/// A machine to start.
+#[derive(Debug)]
+pub struct VmSpec {
+    /// The sandbox's id, which labels the machine on the host.
+    pub id: String,
+    /// From 1 to [`MAX_VCPUS`].
+    pub vcpus: u32,
+    /// The size of RAM.
+    pub memory_mib: u32,
+    /// A regular file of that size, readable by everyone. It is never written.
+    pub ram: PathBuf,
+    /// The guest's `/dev/vda`, `/dev/vdb` and so on; at most [`MAX_DISKS`].
+    pub disks: Vec<Disk>,
+    /// The network cards.
+    pub nics: Vec<Nic>,
+    /// The network namespace that holds their taps.
+    pub netns: OwnedFd,
+}
+
+/// A disk of a machine.
+#[derive(Clone, Debug)]
+pub struct Disk {
+    /// A block device, or a regular file whose mode lets everyone use it.
+    pub path: PathBuf,
+    /// Whether writes are refused.
+    pub read_only: bool,
+    /// How fast the guest may use it.
+    pub limit: Option<RateLimit>,
+}
+
+/// Limits on a disk's reads and writes together.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+pub struct RateLimit {
+    /// Bytes per second, above zero.
+    pub bytes_per_second: Option<u64>,
+    /// Requests per second, above zero.
+    pub ops_per_second: Option<u64>,
+}
+
+/// A network card of a machine.
+#[derive(Clone, Debug)]
+pub struct Nic {
+    /// The name of a persistent tap without an owner.
+    pub tap: String,
+    /// The guest's address.
+    pub mac: [u8; 6],
+}
+
+/// A paused machine, apart from its disks.
+pub struct Capture {
+    /// The state of vCPUs and devices, for [`Vmm::restore`].
+    pub state: Vec<u8>,
+    /// What to lay over the RAM image of the last committed capture.
+    pub pages: Pages,
+}
+
+/// Names a VMM's process across restarts of the server.
+#[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+pub struct VmRecord {
+    pub(crate) pid: u32,
+    /// With `boot_id`, this tells the process from a later one with the same pid.
+    pub(crate) start_time: u64,
+    pub(crate) boot_id: String,
+    pub(crate) vmm: String,
+    pub(crate) memory_mib: u32,
+}
+
+impl VmRecord {
+    /// A record that holds a pid alone, for other implementations of [`Vm`].
+    pub fn with_pid(pid: u32) -> Self {
+        Self { pid, ..Self::default() }
+    }
+
+    /// The VMM's pid on the host.
+    pub fn pid(&self) -> u32 {
+        self.pid
+    }
+}
+
+/// How a VMM ended.
+#[derive(Clone, Debug, Default)]
+pub struct Exit {
+    /// Its exit code. Neither this nor `signal` is known for an adopted VMM.
+    pub code: Option<i32>,
+    /// The signal that killed it.
+    pub signal: Option<i32>,
+    /// The last lines that the guest's console and the VMM printed, without control characters.
+    pub console: String,
+}
+
+impl fmt::Display for Exit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.code, self.signal) {
+            (Some(0), _) => write!(f, "the guest panicked, rebooted or powered off")?,
+            (Some(code), _) => write!(f, "the VMM exited with code {code}")?,
+            (None, Some(signal)) => write!(f, "the VMM was killed by signal {signal}")?,
+            (None, None) => write!(f, "the VMM ended")?,
+        }
+        if !self.console.is_empty() {
+            write!(f, "; its last output:\n{}", self.console)?;
+        }
+        Ok(())
+    }
+}
