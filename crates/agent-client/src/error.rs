@@ -1,0 +1,66 @@
+//! What can go wrong in a call to the agent.
+
+use std::io;
+
+use ortet_agent_proto::VERSION;
+
+/// The result of a call to the agent.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call to the agent failed.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// No connection could be made.
+    #[error("cannot reach the guest agent: {0}")]
+    Dial(io::Error),
+    /// The connection broke, or the request's own body failed.
+    #[error("the exchange with the guest agent broke off: {0}")]
+    Transport(String),
+    /// The agent could not do what was asked, and says why.
+    #[error("{0}")]
+    Refused(String),
+    /// A path does not exist in the guest.
+    #[error("{0}")]
+    NotFound(String),
+    /// The guest has no such user or group.
+    #[error("{0}")]
+    UnknownUser(String),
+    /// The reply makes no sense, or is too large.
+    #[error("bad reply from the guest agent: {0}")]
+    Reply(String),
+    /// The request cannot be put on the wire.
+    #[error("bad request for the guest agent: {0}")]
+    Request(String),
+    /// The agent, probably from a snapshot, speaks another version of the protocol.
+    #[error("the guest agent speaks protocol version {0}, and this node speaks {VERSION}")]
+    Version(u32),
+    /// Some process did not stop in time. The rest stay frozen until the next thaw.
+    #[error("the guest's processes did not freeze in time")]
+    NotFrozen,
+    /// Nothing listens on the port.
+    #[error("port {0} is not open in the guest")]
+    PortClosed(u16),
+    /// The host has no randomness to give.
+    #[error("cannot read random bytes for the guest: {0}")]
+    Entropy(getrandom::Error),
+}
+
+impl Error {
+    /// A transport error with all its causes, since hyper's own text leaves them out.
+    pub(crate) fn transport(error: &(dyn std::error::Error + 'static)) -> Self {
+        let causes = std::iter::successors(Some(error), |error| error.source());
+        Self::Transport(causes.map(ToString::to_string).collect::<Vec<_>>().join(": "))
+    }
+}
+
+impl From<hyper::Error> for Error {
+    fn from(error: hyper::Error) -> Self {
+        Self::transport(&error)
+    }
+}
+
+impl From<http::Error> for Error {
+    fn from(error: http::Error) -> Self {
+        Self::Request(error.to_string())
+    }
+}

@@ -1,0 +1,211 @@
+//! Calls on the control port. Each is a `POST` to a [`route`] with a JSON body and a JSON reply
+//! (`null` where there is nothing to say). A failure is a status of 400 or more with a [`Failure`].
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+/// The paths of the calls.
+pub mod route {
+    /// Answers with the agent's [`VERSION`](crate::VERSION).
+    pub const VERSION: &str = "/version";
+    /// Takes [`Init`](super::Init) and answers [`Initialized`](super::Initialized).
+    pub const INIT: &str = "/init";
+    /// Takes [`Freeze`](super::Freeze).
+    pub const FREEZE: &str = "/freeze";
+    /// Undoes any freeze.
+    pub const THAW: &str = "/thaw";
+    /// Takes [`Port`](super::Port) as [`ARGUMENTS`](super::ARGUMENTS), and upgrades the connection.
+    pub const TUNNEL: &str = "/tunnel";
+    /// Answers [`Metrics`](super::Metrics).
+    pub const METRICS: &str = "/metrics";
+    /// Takes [`Grow`](super::Grow) and answers with the new size in bytes.
+    pub const GROW: &str = "/grow";
+    /// Takes an uncompressed OCI layer.
+    pub const LAYER: &str = "/layer";
+    /// Takes a tar, and [`CopyIn`](super::CopyIn) as [`ARGUMENTS`](super::ARGUMENTS).
+    pub const COPY: &str = "/copy";
+    /// Takes a path and answers with a tar.
+    pub const EXPORT: &str = "/export";
+    /// Takes [`Account`](super::Account).
+    pub const USER: &str = "/user";
+    /// Takes [`Workdir`](super::Workdir).
+    pub const WORKDIR: &str = "/workdir";
+}
+
+/// The header that holds a call's arguments, as JSON in base64, when its body is a stream.
+pub const ARGUMENTS: &str = "ortet-arguments";
+
+/// How much of each process's output is kept, unless [`Identity`] says otherwise.
+pub const DEFAULT_OUTPUT_LIMIT: u64 = 8 << 20;
+
+/// Who a guest is, and the defaults of its commands.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    /// Becomes `E2B_SANDBOX_ID`. If it is empty, as in a build, no `E2B_` variable is set.
+    pub sandbox_id: String,
+    /// Becomes `E2B_TEMPLATE_ID`.
+    pub template_id: String,
+    /// The host name, at most 64 bytes. An empty one leaves the name as it is.
+    pub hostname: String,
+    /// The image's variables with the sandbox's on top. Replaces the whole earlier set.
+    pub env: BTreeMap<String, String>,
+    /// A name, `uid`, `name:group` or `uid:gid`. Empty means root.
+    pub default_user: String,
+    /// Where commands start. Without one they start in the user's home.
+    pub default_workdir: Option<String>,
+    /// Attached drives. Those that are mounted already are left alone.
+    pub mounts: Vec<Mount>,
+    /// How much of each process's output is kept for replay.
+    pub output_limit_bytes: u64,
+}
+
+impl Default for Identity {
+    fn default() -> Self {
+        Self {
+            sandbox_id: String::new(),
+            template_id: String::new(),
+            hostname: String::new(),
+            env: BTreeMap::new(),
+            default_user: "root".into(),
+            default_workdir: None,
+            mounts: Vec::new(),
+            output_limit_bytes: DEFAULT_OUTPUT_LIMIT,
+        }
+    }
+}
+
+/// An attached ext4 drive.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mount {
+    /// The disk's position among the VM's disks, 2 or more.
+    pub slot: u32,
+    /// The absolute path to mount it at, which is created if it is missing.
+    pub path: String,
+    /// Whether writes are refused.
+    pub read_only: bool,
+}
+
+/// Makes a guest distinct from its clones, and then lets its processes run.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Init {
+    /// Who the guest is from now on.
+    pub identity: Identity,
+    /// Fresh randomness for the kernel.
+    pub entropy: [u8; 32],
+    /// The host's time since the Unix epoch, read after the last thing it heard on this connection.
+    pub now: Duration,
+    /// The agent thaws only if it can tell that `now` was no older than this when it set the clock.
+    pub tolerance: Duration,
+}
+
+/// The answer to [`Init`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Initialized {
+    /// The agent's [`VERSION`](crate::VERSION).
+    pub version: u32,
+    /// False if the time was too old, and the call must be repeated.
+    pub thawed: bool,
+}
+
+/// What to stop for a capture.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Freeze {
+    /// Every user process.
+    Processes,
+    /// Every user process, and then the writable disks, which are synced and left consistent.
+    Disks,
+}
+
+/// A TCP port in the users' network.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Port {
+    /// Its number.
+    pub number: u16,
+    /// Whether a listener on a loopback address counts.
+    pub loopback: bool,
+}
+
+/// A guest's use of its resources. Sizes are in bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Metrics {
+    /// The number of CPUs.
+    pub cpu_count: u32,
+    /// Busy time since the previous call, from 0 to 100 over all CPUs.
+    pub cpu_used_pct: f64,
+    /// The memory that the kernel manages.
+    pub mem_total: u64,
+    /// The memory that cannot be reclaimed.
+    pub mem_used: u64,
+    /// The page cache.
+    pub mem_cache: u64,
+    /// Space in use on the root filesystem.
+    pub disk_used: u64,
+    /// The size of the root filesystem.
+    pub disk_total: u64,
+}
+
+/// How far to grow the root filesystem. It never shrinks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Grow {
+    /// To this many bytes in all. `To(0)` only reports the size.
+    To(u64),
+    /// Until at least this many bytes are free.
+    Free(u64),
+}
+
+/// A COPY step: a tar whose entries are already selected and named is merged into a folder.
+///
+/// A link to a folder that is already there (such as `/lib`) is followed and kept. Missing folders
+/// are made for the owner. Names that start with `.wh.` are ordinary names.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CopyIn {
+    /// The absolute path of the folder.
+    pub destination: String,
+    /// `user` or `user:group`, as names in the image or as numbers. A lone name has its primary
+    /// group, and a lone number is the gid too. `None` keeps the owners in the tar.
+    pub owner: Option<String>,
+    /// Permission bits for every file and folder copied. `None` keeps those in the tar.
+    pub mode: Option<u32>,
+    /// Whether folders that exist already keep their owner and mode, as in E2B's builds. In
+    /// Docker's they take those of the source, except for the destination itself.
+    pub keep_folders: bool,
+}
+
+/// An account that must exist.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Account {
+    /// Its name.
+    pub name: String,
+    /// Whether it may use `sudo` without a password.
+    pub sudo: bool,
+}
+
+/// A folder that must exist.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Workdir {
+    /// Its absolute path.
+    pub path: String,
+    /// The owner of the folders that have to be made.
+    pub user: String,
+}
+
+/// Why a call failed.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Failure {
+    /// The cause, for people.
+    pub message: String,
+}
+
+/// The status of a call that names a path which does not exist.
+pub const STATUS_NOT_FOUND: u16 = 404;
+
+/// The status of a call that names a user or group which does not exist.
+pub const STATUS_UNKNOWN_USER: u16 = 401;
+
+/// The status of a freeze that took too long.
+pub const STATUS_NOT_FROZEN: u16 = 504;
+
+/// The status of a tunnel to a port where nothing listens.
+pub const STATUS_PORT_CLOSED: u16 = 503;
