@@ -1,0 +1,103 @@
+//! A stack of sealed layers.
+
+use std::io::Write;
+use std::sync::Arc;
+
+use uuid::Uuid;
+
+use crate::error::check_range;
+use crate::index::{self, Extent};
+use crate::{Error, Layer, LayerWriter, MAX_LAYERS, Result, to_usize};
+
+/// How much a merge copies at a time.
+const MERGE_CHUNK: u64 = 1 << 20;
+
+/// Sealed layers under one merged index, so that a read costs the same at any depth.
+///
+/// The topmost layer that covers a byte gives it, and all else reads as zero, at any offset.
+#[derive(Default)]
+pub struct Image {
+    layers: Vec<Arc<Layer>>,
+    index: Vec<Extent>,
+}
+
+impl Image {
+    /// Stacks layers, bottom first.
+    pub fn new(layers: impl IntoIterator<Item = Arc<Layer>>) -> Result<Self> {
+        Self::default().with(layers)
+    }
+
+    /// This image with more layers on top. The layers already in it are shared, and not read.
+    pub fn with(&self, added: impl IntoIterator<Item = Arc<Layer>>) -> Result<Self> {
+        let mut layers = self.layers.clone();
+        layers.extend(added);
+        if layers.len() > MAX_LAYERS {
+            return Err(Error::TooDeep);
+        }
+        // The oldest layers tend to have the largest indexes. Merging from the top down
+        // copies those once, and not once for each layer above them.
+        let numbered = layers.iter().zip(0..=u8::MAX).skip(self.layers.len());
+        let top = numbered.rev().fold(Vec::new(), |above, (layer, number)| {
+            let own = layer.index().iter().map(|extent| Extent { layer: number, ..*extent });
+            index::overlay(&own.collect::<Vec<_>>(), &above)
+        });
+        Ok(Self { index: index::overlay(&self.index, &top), layers })
+    }
+
+    /// The layers, bottom first.
+    pub fn layers(&self) -> &[Arc<Layer>] {
+        &self.layers
+    }
+
+    /// The largest size that any of its layers states.
+    pub fn size(&self) -> u64 {
+        self.layers.iter().map(|layer| layer.size()).max().unwrap_or(0)
+    }
+
+    /// Fills `buf` from `offset`.
+    pub fn read(&self, offset: u64, buf: &mut [u8]) -> Result<()> {
+        check_range(offset, buf.len() as u64, 1, u64::MAX)?;
+        let mut done = 0;
+        for extent in self.data_within(offset, buf.len() as u64) {
+            let start = to_usize(extent.start - offset);
+            buf[done..start].fill(0);
+            done = start + to_usize(extent.len);
+            self.layers[usize::from(extent.layer)].read_data(extent.at, &mut buf[start..done])?;
+        }
+        buf[done..].fill(0);
+        Ok(())
+    }
+
+    /// Lets the page cache drop what the top layer holds of a range.
+    pub fn uncache_top(&self, offset: u64, len: u64) {
+        let Some(top) = self.layers.last() else { return };
+        for extent in self.data_within(offset, len) {
+            if usize::from(extent.layer) + 1 == self.layers.len() {
+                top.stream().uncache(extent.at, extent.len);
+            }
+        }
+    }
+
+    fn data_within(&self, offset: u64, len: u64) -> impl Iterator<Item = Extent> {
+        let extents = index::within(&self.index, offset, offset.saturating_add(len));
+        extents.filter(|extent| !extent.is_zeroed())
+    }
+
+    /// Writes one layer that can stand in for all of these, in any stack.
+    pub fn merge<W: Write>(&self, out: W, uuid: Uuid) -> Result<W> {
+        let mut writer = LayerWriter::new(out, uuid, self.size())?;
+        let mut buf = vec![0; to_usize(MERGE_CHUNK)];
+        for extent in index::within(&self.index, 0, self.size()) {
+            if extent.is_zeroed() {
+                writer.zero(extent.start, extent.len)?;
+                continue;
+            }
+            for start in (extent.start..extent.end()).step_by(buf.len()) {
+                let chunk = &mut buf[..to_usize(MERGE_CHUNK.min(extent.end() - start))];
+                self.read(start, chunk)?;
+                writer.write(start, chunk)?;
+            }
+        }
+        writer.finish()
+    }
+}

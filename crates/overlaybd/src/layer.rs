@@ -1,0 +1,90 @@
+//! One sealed layer.
+
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+
+use crate::index::Extent;
+use crate::lsmt::{self, Metadata};
+use crate::zfile::{self, ZFile};
+use crate::{BLOCK, BLOCK_LEN, FileSource, ReadAt, Result, le32, to_usize, wrapper};
+
+const CRCS_PER_PAGE: usize = BLOCK_LEN / 4;
+
+/// A sealed layer, open for reading. Its content is read through an [`Image`](crate::Image).
+pub struct Layer {
+    stream: Arc<dyn ReadAt>,
+    size: u64,
+    index: Vec<Extent>,
+    table: Option<Table>,
+}
+
+/// The checksum table, read a page at a time so that opening costs nothing per byte of data.
+struct Table {
+    at: u64,
+    pages: Vec<OnceLock<Vec<u8>>>,
+}
+
+impl Layer {
+    /// Opens a layer, through its tar wrapper and its compression if it has them.
+    pub fn open(source: Arc<dyn ReadAt>) -> Result<Self> {
+        let stream = Self::decode(source)?;
+        let Metadata { size, index, table_at } = Metadata::read(&*stream)?;
+        let table = table_at.map(|at| {
+            let pages = to_usize(at / BLOCK).div_ceil(CRCS_PER_PAGE);
+            Table { at, pages: vec![OnceLock::new(); pages] }
+        });
+        Ok(Self { stream, size, index, table })
+    }
+
+    /// Opens a layer in a local file.
+    pub fn open_file(path: &Path) -> Result<Self> {
+        Self::open(Arc::new(FileSource::open(path)?))
+    }
+
+    fn decode(mut source: Arc<dyn ReadAt>) -> Result<Arc<dyn ReadAt>> {
+        let magic = |source: &dyn ReadAt| source.read_vec(0, lsmt::MAGIC.len() as u64);
+        let mut found = magic(&*source)?;
+        if found != lsmt::MAGIC && found != zfile::MAGIC {
+            source = wrapper::payload(source)?;
+            found = magic(&*source)?;
+        }
+        Ok(if found == zfile::MAGIC { Arc::new(ZFile::open(source)?) } else { source })
+    }
+
+    /// The size of the image that it is a layer of.
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    /// The LSMT stream, without wrapper or compression.
+    pub fn stream(&self) -> &Arc<dyn ReadAt> {
+        &self.stream
+    }
+
+    pub(crate) fn index(&self) -> &[Extent] {
+        &self.index
+    }
+
+    /// Reads data from a position in the stream that the index gave.
+    pub(crate) fn read_data(&self, at: u64, buf: &mut [u8]) -> Result<()> {
+        let Some(table) = &self.table else { return self.stream.read_at(at, buf) };
+        lsmt::read_aligned(at, buf, |at, blocks| {
+            self.stream.read_at(at, blocks)?;
+            lsmt::verify_blocks(at, blocks, |number| table.checksum(&*self.stream, number))
+        })
+    }
+}
+
+impl Table {
+    fn checksum(&self, stream: &dyn ReadAt, number: usize) -> Result<u32> {
+        let page = number / CRCS_PER_PAGE;
+        let bytes = match self.pages[page].get() {
+            Some(bytes) => bytes,
+            None => {
+                let bytes = stream.read_vec(self.at + page as u64 * BLOCK, BLOCK)?;
+                self.pages[page].get_or_init(|| bytes)
+            }
+        };
+        Ok(le32(bytes, number % CRCS_PER_PAGE * 4))
+    }
+}

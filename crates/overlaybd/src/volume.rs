@@ -1,0 +1,192 @@
+//! A writable disk.
+//!
+//! ```text
+//!   live upper     takes all writes; made by the first of them
+//!       │ cut()                       instant
+//!   cut uppers     no longer change; oldest first
+//!       │ Upper::seal(), absorb()     while the disk is in use
+//!   base image     sealed layers
+//! ```
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+use uuid::Uuid;
+
+use crate::error::check_range;
+use crate::{BLOCK, BLOCK_LEN, Error, Image, Result, Upper, to_usize};
+
+/// An image with writable layers on top. It takes any range of bytes, from many threads.
+pub struct Volume {
+    size: u64,
+    dir: PathBuf,
+    state: RwLock<State>,
+}
+
+struct State {
+    base: Arc<Image>,
+    cut: VecDeque<Arc<Upper>>,
+    live: Option<Upper>,
+    closed: bool,
+}
+
+impl Volume {
+    /// A volume of `size` bytes over `base`, which makes its uppers in `dir`, named by their
+    /// UUIDs. `live` is a reopened upper to carry on with. This touches no file.
+    pub fn new(base: Arc<Image>, size: u64, dir: PathBuf, live: Option<Upper>) -> Self {
+        let state = State { base, cut: VecDeque::new(), live, closed: false };
+        Self { size, dir, state: RwLock::new(state) }
+    }
+
+    /// The size in bytes.
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    /// The sealed layers.
+    pub fn base(&self) -> Arc<Image> {
+        self.state.read().base.clone()
+    }
+
+    /// Fills `buf` from `offset`.
+    pub fn read(&self, offset: u64, buf: &mut [u8]) -> Result<()> {
+        check_range(offset, buf.len() as u64, 1, self.size)?;
+        let state = self.state.read();
+        let gaps = state.read_uppers(offset, buf)?;
+        let base = state.base.clone();
+        // The base may be slow, and writes need not wait for it.
+        drop(state);
+        read_gaps(&base, gaps, offset, buf)
+    }
+
+    /// Writes `data` at `offset`. A failure affects that range alone.
+    pub fn write(&self, offset: u64, data: &[u8]) -> Result<()> {
+        self.change(offset, data.len() as u64, Some(data))
+    }
+
+    /// Makes a range read as zeros, and frees the space that it took in the live upper.
+    pub fn zero(&self, offset: u64, len: u64) -> Result<()> {
+        self.change(offset, len, None)
+    }
+
+    fn change(&self, offset: u64, len: u64, data: Option<&[u8]>) -> Result<()> {
+        check_range(offset, len, 1, self.size)?;
+        let end = offset + len;
+        let first = offset.next_multiple_of(BLOCK).min(end);
+        let last = (end - end % BLOCK).max(first);
+        let mut state = self.state.write();
+        for range in [offset..first, first..last, last..end] {
+            if range.is_empty() {
+                continue;
+            }
+            let len = range.end - range.start;
+            let part = data.map(|data| &data[relative(&range, offset)]);
+            match part {
+                _ if len < BLOCK => self.patch(&mut state, range, part)?,
+                Some(blocks) => self.live(&mut state)?.write(range.start, blocks)?,
+                None => self.live(&mut state)?.zero(range.start, len)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Changes part of one block, by copying the rest of it up.
+    fn patch(&self, state: &mut State, range: Range<u64>, data: Option<&[u8]>) -> Result<()> {
+        let start = range.start - range.start % BLOCK;
+        let mut block = [0; BLOCK_LEN];
+        let gaps = state.read_uppers(start, &mut block)?;
+        read_gaps(&state.base, gaps, start, &mut block)?;
+        let part = &mut block[relative(&range, start)];
+        match data {
+            Some(data) => part.copy_from_slice(data),
+            None => part.fill(0),
+        }
+        self.live(state)?.write(start, &block)
+    }
+
+    fn live<'a>(&self, state: &'a mut State) -> Result<&'a mut Upper> {
+        match &mut state.live {
+            Some(upper) => Ok(upper),
+            None if state.closed => Err(Error::Closed),
+            none => {
+                let uuid = Uuid::new_v4();
+                Ok(none.insert(Upper::create(&self.dir.join(uuid.to_string()), uuid, self.size)?))
+            }
+        }
+    }
+
+    /// Hands all that was written to the operating system, so that the live upper can be reopened
+    /// if this process dies. It does not wait for the storage device.
+    pub fn flush(&self) -> Result<()> {
+        self.state.write().live.as_mut().map_or(Ok(()), Upper::flush)
+    }
+
+    /// Sends later writes to a fresh upper. It does no I/O, and nothing if nothing was written.
+    pub fn cut(&self) {
+        let mut state = self.state.write();
+        let written = state.live.take_if(|upper| !upper.is_empty());
+        state.cut.extend(written.map(Arc::new));
+    }
+
+    /// The oldest upper that was cut, which is the next to seal.
+    pub fn oldest_cut(&self) -> Option<Arc<Upper>> {
+        self.state.read().cut.front().cloned()
+    }
+
+    /// Replaces the base and the oldest cut upper by an image that reads as the two did,
+    /// and deletes what is left of that upper's files.
+    pub fn absorb(&self, base: Arc<Image>) {
+        let mut state = self.state.write();
+        let _old = std::mem::replace(&mut state.base, base);
+        let sealed = state.cut.pop_front();
+        drop(state);
+        sealed.inspect(|upper| upper.remove());
+    }
+
+    /// Replaces the base by an image that reads the same.
+    pub fn rebase(&self, base: Arc<Image>) {
+        // Closing the old layers may free their space, which is too slow to do under the lock.
+        let _old = std::mem::replace(&mut self.state.write().base, base);
+    }
+
+    /// Deletes the uppers and lets go of the base. All later reads and writes fail.
+    pub fn discard(&self) {
+        let closed = State { base: Arc::default(), cut: VecDeque::new(), live: None, closed: true };
+        let old = std::mem::replace(&mut *self.state.write(), closed);
+        old.uppers().for_each(Upper::remove);
+    }
+}
+
+impl State {
+    /// Newest first.
+    fn uppers(&self) -> impl Iterator<Item = &Upper> {
+        self.live.iter().chain(self.cut.iter().rev().map(Arc::as_ref))
+    }
+
+    /// Reads what the uppers hold, and gives the ranges that are left for the base.
+    fn read_uppers(&self, offset: u64, buf: &mut [u8]) -> Result<Vec<Range<u64>>> {
+        if self.closed {
+            return Err(Error::Closed);
+        }
+        let whole = offset..offset + buf.len() as u64;
+        let mut gaps = vec![whole];
+        for upper in self.uppers() {
+            for gap in std::mem::take(&mut gaps) {
+                upper.read(gap.start, &mut buf[relative(&gap, offset)], &mut gaps)?;
+            }
+        }
+        Ok(gaps)
+    }
+}
+
+fn read_gaps(base: &Image, gaps: Vec<Range<u64>>, offset: u64, buf: &mut [u8]) -> Result<()> {
+    gaps.iter().try_for_each(|gap| base.read(gap.start, &mut buf[relative(gap, offset)]))
+}
+
+/// A range of the image, as indexes into a buffer that starts at `origin`.
+fn relative(range: &Range<u64>, origin: u64) -> Range<usize> {
+    to_usize(range.start - origin)..to_usize(range.end - origin)
+}

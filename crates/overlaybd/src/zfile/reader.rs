@@ -1,0 +1,108 @@
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use zstd::bulk::Decompressor;
+
+use super::{Algorithm, BLOCK_SEED, FRAME, Frame, checksum};
+use crate::error::ensure_intact;
+use crate::source::check_inside;
+use crate::{Error, ReadAt, Result, le32, to_usize};
+
+const MAX_BLOCKS: u64 = 1 << 26;
+
+thread_local! {
+    /// Making a context costs more than decompressing a block.
+    static ZSTD: RefCell<Decompressor<'static>> = RefCell::default();
+}
+
+/// The decompressed content of a ZFile.
+pub struct ZFile {
+    source: Arc<dyn ReadAt>,
+    frame: Frame,
+    /// Where each block starts, and where the last one ends.
+    offsets: Vec<u64>,
+}
+
+impl ZFile {
+    /// Reads and checks the trailer and the jump table.
+    pub fn open(source: Arc<dyn ReadAt>) -> Result<Self> {
+        let frame =
+            Frame::decode_trailer(source.read_vec(source.size().saturating_sub(FRAME), FRAME)?)?;
+        let Frame { blocks, size, table_at, .. } = frame;
+        let block_size = u64::from(frame.block_size);
+        if blocks > MAX_BLOCKS {
+            let message = format!("{blocks} ZFile blocks is over the limit of {MAX_BLOCKS}");
+            return Err(Error::Unsupported(message));
+        }
+        ensure_intact!(
+            size.div_ceil(block_size) == blocks,
+            "{blocks} blocks cannot be {size} bytes"
+        );
+
+        let table = source.read_vec(table_at, blocks * 4)?;
+        ensure_intact!(
+            frame.table_checksum.is_none_or(|stated| stated == checksum(0, &table)),
+            "its jump table fails its checksum"
+        );
+        let plausible = if frame.verify { 5 } else { 1 }..2 * block_size + 128;
+        let mut offsets = Vec::with_capacity(to_usize(blocks) + 1);
+        let mut at = FRAME;
+        for entry in table.chunks_exact(4) {
+            let stored = u64::from(le32(entry, 0));
+            ensure_intact!(plausible.contains(&stored), "the block at {at} claims {stored} bytes");
+            offsets.push(at);
+            at += stored;
+        }
+        ensure_intact!(at <= table_at, "its blocks end at {at}, past the jump table at {table_at}");
+        offsets.push(at);
+        Ok(Self { source, frame, offsets })
+    }
+
+    fn decompress(&self, number: usize, mut stored: &[u8], out: &mut [u8]) -> Result<()> {
+        if self.frame.verify {
+            let (body, sum) = stored.split_at(stored.len() - 4);
+            ensure_intact!(
+                checksum(BLOCK_SEED, body) == le32(sum, 0),
+                "compressed block {number} fails its checksum"
+            );
+            stored = body;
+        }
+        let len = match self.frame.algorithm {
+            Algorithm::Lz4 => lz4_flex::block::decompress_into(stored, out).ok(),
+            Algorithm::Zstd => ZSTD.with_borrow_mut(|z| z.decompress_to_buffer(stored, out).ok()),
+        };
+        ensure_intact!(len == Some(out.len()), "block {number} does not decompress");
+        Ok(())
+    }
+}
+
+impl ReadAt for ZFile {
+    fn size(&self) -> u64 {
+        self.frame.size
+    }
+
+    fn read_at(&self, offset: u64, buf: &mut [u8]) -> Result<()> {
+        check_inside(offset, buf.len() as u64, self.size())?;
+        let block_size = to_usize(self.frame.block_size.into());
+        let (from, to) = (to_usize(offset), to_usize(offset) + buf.len());
+        let (first, end) = (from / block_size, to.div_ceil(block_size));
+        let origin = self.offsets[first];
+        let stored = self.source.read_vec(origin, self.offsets[end] - origin)?;
+
+        for number in first..end {
+            let [a, b] = [number, number + 1].map(|n| to_usize(self.offsets[n] - origin));
+            let start = number * block_size;
+            let stop = (start + block_size).min(to_usize(self.size()));
+            let wanted = start.max(from)..stop.min(to);
+            let out = &mut buf[wanted.start - from..wanted.end - from];
+            if wanted == (start..stop) {
+                self.decompress(number, &stored[a..b], out)?;
+            } else {
+                let mut block = vec![0; stop - start];
+                self.decompress(number, &stored[a..b], &mut block)?;
+                out.copy_from_slice(&block[wanted.start - start..wanted.end - start]);
+            }
+        }
+        Ok(())
+    }
+}

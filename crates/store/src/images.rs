@@ -1,0 +1,89 @@
+//! Opens stacks for reading, and shares what they have in common.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
+
+use ortet_overlaybd::{Image, Layer};
+use parking_lot::Mutex;
+
+use crate::{Error, LayerId, Result};
+
+/// Reads the layer folder. A layer is opened once, and a stack's index is merged once, however
+/// many use them and however many ask at the same moment. Nothing stays open without a user.
+pub struct Images {
+    dir: PathBuf,
+    layers: Shared<LayerId, Layer>,
+    images: Shared<Vec<LayerId>, Image>,
+}
+
+impl Images {
+    /// A reader of the layer folder `dir`, which another process may own.
+    pub fn new(dir: &Path) -> Self {
+        Self { dir: dir.to_owned(), layers: Shared::default(), images: Shared::default() }
+    }
+
+    /// Opens layers, bottom first, as one image.
+    pub fn open(&self, ids: &[LayerId]) -> Result<Arc<Image>> {
+        let Some(&top) = ids.last() else { return Ok(Arc::default()) };
+        self.images.get_or_make(ids.to_vec(), || {
+            // A snapshot is mostly its parent, which tends to be open.
+            let parent = (1..ids.len()).rev().find_map(|len| self.images.peek(&ids[..len]));
+            let parent = parent.unwrap_or_default();
+            let added = ids[parent.layers().len()..].iter().map(|&id| self.layer(id));
+            parent.with(added.collect::<Result<Vec<_>>>()?).map_err(Error::layer(top))
+        })
+    }
+
+    fn layer(&self, id: LayerId) -> Result<Arc<Layer>> {
+        let open = || Layer::open_file(&id.path_in(&self.dir)).map_err(Error::layer(id));
+        self.layers.get_or_make(id, open)
+    }
+}
+
+/// Values that live as long as someone uses them, each made by the first who asks.
+struct Shared<K, V>(Mutex<Slots<K, V>>);
+
+struct Slots<K, V> {
+    by_key: HashMap<K, Arc<Mutex<Weak<V>>>>,
+    /// The size at which dead slots are next cleared out.
+    tidy_at: usize,
+}
+
+impl<K, V> Default for Shared<K, V> {
+    fn default() -> Self {
+        Self(Mutex::new(Slots { by_key: HashMap::new(), tidy_at: 0 }))
+    }
+}
+
+impl<K: Eq + Hash, V> Shared<K, V> {
+    /// The value, if it is there without waiting.
+    fn peek<Q: Eq + Hash + ?Sized>(&self, key: &Q) -> Option<Arc<V>>
+    where
+        K: std::borrow::Borrow<Q>,
+    {
+        self.0.lock().by_key.get(key)?.try_lock()?.upgrade()
+    }
+
+    fn get_or_make(&self, key: K, make: impl FnOnce() -> Result<V>) -> Result<Arc<V>> {
+        let slot = {
+            let mut slots = self.0.lock();
+            if slots.by_key.len() >= slots.tidy_at {
+                let in_use = |slot: &Arc<Mutex<Weak<V>>>| {
+                    Arc::strong_count(slot) > 1 || slot.lock().strong_count() > 0
+                };
+                slots.by_key.retain(|_, slot| in_use(slot));
+                slots.tidy_at = 2 * slots.by_key.len() + 16;
+            }
+            slots.by_key.entry(key).or_default().clone()
+        };
+        let mut slot = slot.lock();
+        if let Some(value) = slot.upgrade() {
+            return Ok(value);
+        }
+        let value = Arc::new(make()?);
+        *slot = Arc::downgrade(&value);
+        Ok(value)
+    }
+}

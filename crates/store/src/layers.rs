@@ -1,0 +1,201 @@
+//! The layer folder, and the handles that keep its files alive.
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak, mpsc};
+use std::{fmt, thread};
+
+use parking_lot::Mutex;
+use uuid::Uuid;
+
+use crate::compact::{Compactor, Merged};
+use crate::{Error, Images, LayerId, Result, Stack, StackRecord};
+
+/// A node's folder of sealed layers.
+#[derive(Clone)]
+pub struct Layers {
+    folder: Arc<Folder>,
+    unused: mpsc::Sender<LayerId>,
+    pub(crate) images: Arc<Images>,
+    pub(crate) compactor: Arc<Compactor>,
+}
+
+struct Folder {
+    dir: PathBuf,
+    /// Files are only unlinked under this lock, so a handle never names a deleted one.
+    handles: Mutex<HashMap<LayerId, Weak<Handle>>>,
+    deleting: AtomicBool,
+}
+
+/// A counted handle on a layer. Dropping the last one deletes the file, on another thread.
+#[derive(Clone)]
+pub struct Layer(pub(crate) Arc<Handle>);
+
+pub(crate) struct Handle {
+    id: LayerId,
+    unused: mpsc::Sender<LayerId>,
+    pub bytes: AtomicU64,
+    synced: AtomicBool,
+    pub shared: AtomicBool,
+    /// Finished merges of runs of layers that end with this one.
+    pub merges: Mutex<Vec<Merged>>,
+}
+
+impl Layers {
+    /// Opens the folder, and makes it if need be. Nothing is deleted until [`Layers::sweep`].
+    pub fn open(dir: &Path) -> Result<Self> {
+        let mut builder = fs::DirBuilder::new();
+        builder.recursive(true).mode(0o700).create(dir).map_err(Error::file("create", dir))?;
+        let folder = Arc::new(Folder {
+            dir: dir.to_owned(),
+            handles: Mutex::default(),
+            deleting: AtomicBool::new(false),
+        });
+        let (unused, queue) = mpsc::channel();
+        let deleter = folder.clone();
+        let delete = move || {
+            for error in queue.into_iter().filter_map(|id| deleter.delete_if_unused(id).err()) {
+                tracing::warn!("{error}");
+            }
+        };
+        let thread = thread::Builder::new().name("layer-deleter".into());
+        thread.spawn(delete).map_err(Error::file("start a thread for", dir))?;
+        Ok(Self { folder, unused, images: Arc::new(Images::new(dir)), compactor: Arc::default() })
+    }
+
+    /// The folder.
+    pub fn dir(&self) -> &Path {
+        &self.folder.dir
+    }
+
+    /// Takes a handle on a layer whose file is in the folder.
+    pub fn get(&self, id: LayerId) -> Result<Layer> {
+        let mut handles = self.folder.handles.lock();
+        if let Some(handle) = handles.get(&id).and_then(Weak::upgrade) {
+            return Ok(Layer(handle));
+        }
+        let bytes = fs::metadata(id.path_in(self.dir())).map_err(Error::layer(id))?.len();
+        Ok(self.register(&mut handles, id, bytes))
+    }
+
+    /// Takes handles on all layers of a record.
+    pub fn load(&self, record: &StackRecord) -> Result<Stack> {
+        let layers = record.layers.iter().map(|&id| self.get(id)).collect::<Result<_>>()?;
+        Ok(Stack { layers, size: record.size })
+    }
+
+    /// A handle on a layer whose file is about to be made.
+    pub(crate) fn reserve(&self) -> Layer {
+        self.register(&mut self.folder.handles.lock(), LayerId(Uuid::new_v4()), 0)
+    }
+
+    fn register(
+        &self,
+        handles: &mut HashMap<LayerId, Weak<Handle>>,
+        id: LayerId,
+        bytes: u64,
+    ) -> Layer {
+        let handle = Arc::new(Handle {
+            id,
+            unused: self.unused.clone(),
+            bytes: bytes.into(),
+            synced: false.into(),
+            shared: false.into(),
+            merges: Mutex::default(),
+        });
+        handles.insert(id, Arc::downgrade(&handle));
+        Layer(handle)
+    }
+
+    /// Deletes the layers that have no handle, and from now on each one as its last handle goes.
+    /// Call it once, when everything that names a layer has been loaded.
+    pub fn sweep(&self) -> Result<()> {
+        self.folder.deleting.store(true, Relaxed);
+        for entry in fs::read_dir(self.dir()).map_err(Error::file("list", self.dir()))? {
+            let name = entry.map_err(Error::file("list", self.dir()))?.file_name();
+            if let Some(id) = name.to_str().and_then(|name| name.parse().ok()) {
+                self.folder.delete_if_unused(id)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Turns deletion off, so that the handles dropped by a shutdown delete nothing.
+    pub fn close(&self) {
+        self.folder.deleting.store(false, Relaxed);
+    }
+
+    /// Makes a stack's layers survive a loss of power. Layers that already do cost nothing.
+    pub fn sync(&self, stack: &Stack) -> Result<()> {
+        let fsync = |path: &Path| {
+            File::open(path).and_then(|file| file.sync_all()).map_err(Error::file("sync", path))
+        };
+        let due: Vec<_> =
+            stack.layers.iter().filter(|layer| !layer.0.synced.load(Relaxed)).collect();
+        if !due.is_empty() {
+            due.iter().try_for_each(|layer| fsync(&layer.id().path_in(self.dir())))?;
+            fsync(self.dir())?;
+            due.iter().for_each(|layer| layer.0.synced.store(true, Relaxed));
+        }
+        Ok(())
+    }
+}
+
+impl Folder {
+    fn delete_if_unused(&self, id: LayerId) -> Result<()> {
+        let path = id.path_in(&self.dir);
+        // With the file open, the slow part of deleting it happens after the lock is released.
+        let _open = File::open(&path);
+        let mut handles = self.handles.lock();
+        if handles.get(&id).is_some_and(|handle| handle.strong_count() > 0) {
+            return Ok(());
+        }
+        handles.remove(&id);
+        if !self.deleting.load(Relaxed) {
+            return Ok(());
+        }
+        match fs::remove_file(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            result => result.map_err(Error::file("delete", &path)),
+        }
+    }
+}
+
+impl Layer {
+    /// Its name.
+    pub fn id(&self) -> LayerId {
+        self.0.id
+    }
+
+    /// The size of its file.
+    pub fn stored_bytes(&self) -> u64 {
+        self.0.bytes.load(Relaxed)
+    }
+
+    pub(crate) fn mark_shared(&self) {
+        self.0.shared.store(true, Relaxed);
+    }
+}
+
+impl fmt::Debug for Layer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Layer({})", self.id())
+    }
+}
+
+impl fmt::Debug for Layers {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Layers({})", self.dir().display())
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        // The deleter runs for as long as any sender lives.
+        let _ = self.unused.send(self.id);
+    }
+}
