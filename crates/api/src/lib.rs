@@ -4,10 +4,12 @@
 //! is sent as `null`, while an optional key is left out. Requests ignore unknown keys, so every key
 //! that a node must refuse rather than ignore has a field here.
 //!
-//! The feature `openapi` adds `utoipa` schemas.
+//! The feature `openapi` adds `utoipa` schemas, and the feature `client` adds the module `client`.
 
 mod admin;
 mod build;
+#[cfg(feature = "client")]
+pub mod client;
 mod error;
 mod logs;
 mod network;
