@@ -1,1 +1,160 @@
-//! The client commands of the ortet binary.
+//! The client commands of the `ortet` binary. They speak only HTTP to a node, so this crate builds
+//! on any Unix.
+
+mod files;
+mod image;
+mod keys;
+mod logs;
+mod output;
+mod sandboxes;
+mod shell;
+mod target;
+mod templates;
+mod values;
+
+use std::io::{self, ErrorKind, Write};
+use std::process::ExitCode;
+
+use anyhow::Result;
+pub use clap_complete::Shell;
+use ortet_api::client::{self, Client};
+
+use crate::target::Target;
+
+/// The exit code of `exec` and `connect` when ortet fails, rather than the guest's command.
+const OWN_FAILURE: u8 = 125;
+
+/// A command that talks to a node.
+#[derive(Debug, clap::Subcommand)]
+pub enum Command {
+    /// Save a node's URL and key for later commands
+    Auth(target::Auth),
+    /// The commands that need those.
+    #[command(flatten)]
+    Remote(Remote),
+}
+
+/// A command that needs a node's URL and key.
+#[derive(Debug, clap::Subcommand)]
+pub enum Remote {
+    /// Make a template from an image
+    Pull(image::Pull),
+    /// Make a template from a Dockerfile
+    Build(image::Build),
+    /// Start a sandbox, and open a shell in it
+    Start(sandboxes::Start),
+    /// Open a shell in a sandbox, resuming it if it is paused
+    #[command(visible_alias = "cn")]
+    Connect(shell::Connect),
+    /// Run a program in a sandbox, and exit with its code
+    Exec(shell::Run),
+    /// List sandboxes
+    Ls(sandboxes::List),
+    /// Pause sandboxes, freeing their CPUs and RAM
+    Pause(sandboxes::Pause),
+    /// Resume paused sandboxes
+    Resume(sandboxes::Resume),
+    /// Set the time until a sandbox's deadline
+    Timeout(sandboxes::Timeout),
+    /// Make copies of a sandbox, running processes included
+    Fork(sandboxes::Fork),
+    /// Delete sandboxes
+    #[command(visible_alias = "rm")]
+    Delete(sandboxes::Delete),
+    /// Copy a file or folder into a sandbox
+    Upload(files::Upload),
+    /// Copy a file or folder out of a sandbox
+    Download(files::Download),
+    /// Show what has happened to a sandbox
+    Logs(logs::Logs),
+    /// Take, list and delete snapshots
+    #[command(subcommand)]
+    Snapshot(templates::Snapshot),
+    /// List and delete templates
+    #[command(subcommand)]
+    Template(templates::Template),
+    /// Make, list and revoke API keys (needs the admin key)
+    #[command(subcommand)]
+    Key(keys::Key),
+}
+
+/// Runs a command, reports any failure on standard error, and gives the process's exit code.
+pub async fn run(command: Command) -> ExitCode {
+    let failure = match command {
+        Command::Remote(Remote::Exec(_) | Remote::Connect(_)) => OWN_FAILURE,
+        _ => 1,
+    };
+    let result = match command {
+        Command::Auth(auth) => auth.run().await.map(|()| 0),
+        Command::Remote(remote) => on_target(remote).await,
+    };
+    ExitCode::from(result.unwrap_or_else(|error| {
+        // A reader such as `head` that has seen enough is no failure worth a message.
+        let closed = |error: &io::Error| error.kind() == ErrorKind::BrokenPipe;
+        if !error.downcast_ref().is_some_and(closed) {
+            output::report(&error);
+        }
+        failure
+    }))
+}
+
+/// Prints a completion script for `command`, the binary's whole command line.
+pub fn completions(shell: Shell, mut command: clap::Command) -> ExitCode {
+    let name = command.get_name().to_owned();
+    // The generator panics if a write fails, so it does not get the real output.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut command, name, &mut script);
+    io::stdout().write_all(&script).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+async fn on_target(command: Remote) -> Result<u8> {
+    let target = Target::resolve()?;
+    let client = Client::new(&target.url, &target.key)?;
+    dispatch(command, &client).await.map_err(|error| {
+        let advice = match error.downcast_ref::<client::Error>() {
+            Some(client::Error::Unreachable { .. }) => {
+                "Start a node with `ortet serve`, or name another with ORTET_URL or `ortet auth`."
+                    .to_owned()
+            }
+            Some(cause) if cause.status() == Some(401) => format!(
+                "The key for {} came from {}. Set ORTET_API_KEY, or run `ortet auth`.",
+                target.url, target.key_source
+            ),
+            _ => return error,
+        };
+        anyhow::anyhow!("{error:#}\n{advice}")
+    })
+}
+
+async fn dispatch(command: Remote, client: &Client) -> Result<u8> {
+    match command {
+        Remote::Start(start) => return start.run(client).await,
+        Remote::Connect(connect) => return connect.run(client).await,
+        Remote::Exec(exec) => return exec.run(client).await,
+        Remote::Pull(pull) => pull.run(client).await,
+        Remote::Build(build) => build.run(client).await,
+        Remote::Ls(list) => list.run(client).await,
+        Remote::Pause(pause) => pause.run(client).await,
+        Remote::Resume(resume) => resume.run(client).await,
+        Remote::Timeout(timeout) => timeout.run(client).await,
+        Remote::Fork(fork) => fork.run(client).await,
+        Remote::Delete(delete) => delete.run(client).await,
+        Remote::Upload(upload) => upload.run(client).await,
+        Remote::Download(download) => download.run(client).await,
+        Remote::Logs(logs) => logs.run(client).await,
+        Remote::Snapshot(snapshot) => snapshot.run(client).await,
+        Remote::Template(template) => template.run(client).await,
+        Remote::Key(key) => key.run(client).await,
+    }
+    .map(|()| 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Subcommand;
+
+    #[test]
+    fn no_two_flags_or_commands_clash() {
+        super::Command::augment_subcommands(clap::Command::new("ortet")).debug_assert();
+    }
+}

@@ -1,0 +1,204 @@
+//! `.dockerignore`, with Docker's meaning, which is not git's: a pattern starts at the context's
+//! root, it also covers all beneath what it matches, and the last one that matches decides.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use regex_lite::Regex;
+
+use crate::files::pack::Choice;
+
+const WILDCARDS: [char; 4] = ['*', '?', '[', '\\'];
+
+#[derive(Default)]
+pub struct Ignore(Vec<Rule>);
+
+struct Rule {
+    pattern: String,
+    regex: Regex,
+    /// A `!` rule, which takes back what earlier ones left out.
+    exception: bool,
+}
+
+impl Ignore {
+    /// Reads `<dockerfile>.dockerignore`, or else the context's `.dockerignore`.
+    pub fn load(context: &Path, dockerfile: &Path) -> Result<Self> {
+        let candidates =
+            [dockerfile.with_added_extension("dockerignore"), context.join(".dockerignore")];
+        let Some(path) = candidates.iter().find(|path| path.exists()) else {
+            return Ok(Self::default());
+        };
+        let read = || Self::parse(&fs::read_to_string(path)?);
+        read().with_context(|| format!("cannot use {}", path.display()))
+    }
+
+    fn parse(text: &str) -> Result<Self> {
+        let lines = text.trim_start_matches('\u{feff}').lines().zip(1..);
+        lines
+            .filter(|(line, _)| !line.starts_with('#') && !line.trim().is_empty())
+            .map(|(line, number)| {
+                Rule::parse(line.trim()).with_context(|| format!("line {number}, {line:?}"))
+            })
+            .collect::<Result<_>>()
+            .map(Self)
+    }
+
+    /// What to do with `path`, which is relative to the context.
+    pub fn choose(&self, path: &Path) -> Choice {
+        let path = path.to_string_lossy();
+        match self.0.iter().rposition(|rule| rule.regex.is_match(&path)) {
+            Some(last) if !self.0[last].exception => {
+                let inside = format!("{path}/");
+                let rescued = self.0[last..]
+                    .iter()
+                    .any(|rule| rule.exception && rule.may_match_under(&inside));
+                if rescued { Choice::Search } else { Choice::Skip }
+            }
+            _ => Choice::Take,
+        }
+    }
+}
+
+impl Rule {
+    fn parse(line: &str) -> Result<Self> {
+        let exception = line.starts_with('!');
+        let pattern = line.strip_prefix('!').unwrap_or(line).trim();
+        ensure!(!pattern.is_empty(), "a ! needs a pattern after it");
+        let pattern = clean(pattern);
+        let regex = Regex::new(&format!("(?s)^{}(/.*)?$", translate(&pattern))).ok();
+        Ok(Self { regex: regex.context("it is not a valid pattern")?, pattern, exception })
+    }
+
+    fn may_match_under(&self, folder: &str) -> bool {
+        match self.pattern.split_once(WILDCARDS) {
+            Some((fixed, _)) => fixed.starts_with(folder) || folder.starts_with(fixed),
+            None => self.pattern.starts_with(folder),
+        }
+    }
+}
+
+/// Drops `.`, `..` and spare slashes.
+fn clean(pattern: &str) -> String {
+    let mut parts = Vec::new();
+    for part in pattern.split('/') {
+        match part {
+            "" | "." => {}
+            ".." if parts.last().is_some_and(|last| *last != "..") => drop(parts.pop()),
+            ".." if pattern.starts_with('/') => {}
+            part => parts.push(part),
+        }
+    }
+    if parts.is_empty() { ".".to_owned() } else { parts.join("/") }
+}
+
+fn translate(pattern: &str) -> String {
+    // Docker takes `**name` for "ends in name", also in the middle of a file's name.
+    if let Some(end) =
+        pattern.strip_prefix("**").filter(|end| !end.starts_with('/') && !end.contains(WILDCARDS))
+    {
+        return format!(".*{}", regex_lite::escape(end));
+    }
+    let literal = |c: char| regex_lite::escape(c.encode_utf8(&mut [0; 4]));
+    let (mut regex, mut in_class) = (String::new(), false);
+    let mut chars = pattern.chars().peekable();
+    while let Some(c) = chars.next() {
+        match c {
+            '\\' => regex += &literal(chars.next().unwrap_or('\\')),
+            '[' if !in_class => {
+                in_class = true;
+                regex.push(c);
+            }
+            ']' if in_class => {
+                in_class = false;
+                regex.push(c);
+            }
+            '^' | '-' if in_class => regex.push(c),
+            _ if in_class => regex += &literal(c),
+            '*' if chars.next_if_eq(&'*').is_some() => {
+                chars.next_if_eq(&'/');
+                regex += if chars.peek().is_none() { ".*" } else { "(.*/)?" };
+            }
+            '*' => regex += "[^/]*",
+            '?' => regex += "[^/]",
+            _ => regex += &literal(c),
+        }
+    }
+    regex
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::files::pack::Packer;
+
+    fn taken(rules: &str, path: &str) -> bool {
+        Ignore::parse(rules).unwrap().choose(Path::new(path)) == Choice::Take
+    }
+
+    #[test]
+    fn patterns_mean_what_they_mean_to_docker() {
+        for (rules, ignored, kept) in [
+            ("*.log", "a.log", "sub/a.log"),
+            ("**/*.log", "sub/deep/a.log", "a.logs"),
+            ("**.log", "sub/a.log", "log"),
+            ("*/temp*", "a/temporary/x", "temp"),
+            ("temp?", "tempa", "temp"),
+            ("/./a/../build/", "build/x", "a"),
+            ("dir/**", "dir/a/b", "dir"),
+            ("a/**/z", "a/z", "a/bz"),
+            ("[^a-c]x", "dx", "bx"),
+            ("a\\*+(b)", "a*+(b)", "ax+(b)"),
+            ("*.md\n!README*.md\nREADME-secret.md", "README-secret.md", "README-x.md"),
+            ("*\n! src", "target/x", "src/main.rs"),
+            ("#a\n #b", "#b", "#a"),
+            ("\u{feff}first\r\n\r\nsecond\r\n", "first", "third"),
+            (".\n.git", ".git/HEAD", "x"),
+        ] {
+            assert!(!taken(rules, ignored), "{rules:?} should ignore {ignored}");
+            assert!(taken(rules, kept), "{rules:?} should keep {kept}");
+        }
+    }
+
+    #[test]
+    fn a_bad_pattern_is_refused_by_its_line() {
+        for rules in ["ok\n[abc", "ok\n!"] {
+            assert!(Ignore::parse(rules).err().unwrap().to_string().starts_with("line 2"));
+        }
+    }
+
+    #[test]
+    fn an_exception_brings_its_folders_along_and_no_others() {
+        let context = tempfile::tempdir().unwrap();
+        for file in ["a/b/keep", "a/b/other", "a/c/other", "z"] {
+            let path = context.path().join(file);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, "").unwrap();
+        }
+        let (ignore, mut tar) = (Ignore::parse("a\n!**/keep").unwrap(), Vec::new());
+        Packer::new(&mut tar)
+            .choosing(&|path| ignore.choose(path))
+            .tree(context.path(), Path::new(""))
+            .unwrap();
+        let mut archive = tar::Archive::new(&tar[..]);
+        let names: Vec<_> =
+            archive.entries().unwrap().map(|e| e.unwrap().path().unwrap().into_owned()).collect();
+        assert_eq!(names, ["a", "a/b", "a/b/keep", "z"].map(Path::new));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn nothing_in_a_skipped_folder_would_have_been_taken(
+            rules in r"(!?[ab*?/.\[\]\\]{1,5}\n){1,4}", folder in "[ab]{1,2}(/[ab])?", rest in "[ab](/[ab])?",
+        ) {
+            if let Ok(ignore) = Ignore::parse(&rules) && ignore.choose(Path::new(&folder)) == Choice::Skip {
+                prop_assert_ne!(ignore.choose(&Path::new(&folder).join(rest)), Choice::Take);
+            }
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! Carries this process's standard input to a process in a sandbox.
+
+use std::io::{self, ErrorKind, Read};
+
+use anyhow::{Context, Result};
+use ortet_api::client::{Envd, Error};
+use tokio::sync::mpsc;
+
+use super::session::RETRY_INTERVAL;
+
+const CHUNK: usize = 256 << 10;
+
+/// Sends keys to the process's terminal until there are no more.
+pub async fn keys(envd: &Envd, pid: u32) {
+    let mut chunks = read_stdin();
+    while let Some(Ok(chunk)) = chunks.recv().await {
+        // The user sees what did not arrive, and keys held back for later would be a surprise.
+        let _ = envd.write_terminal(pid, &chunk).await;
+    }
+}
+
+/// Sends all of standard input, each byte once, and then closes the process's.
+pub async fn bytes(envd: &Envd, pid: u32) -> Result<()> {
+    let mut chunks = read_stdin();
+    while let Some(chunk) = chunks.recv().await {
+        let chunk = chunk.context("cannot read standard input")?;
+        if !deliver(async || envd.write_stdin(pid, &chunk).await).await? {
+            return Ok(());
+        }
+    }
+    deliver(async || envd.close_stdin(pid).await).await.map(drop)
+}
+
+/// Repeats `send` for as long as it certainly had no effect. False if the process takes no input.
+async fn deliver(send: impl AsyncFn() -> Result<(), Error>) -> Result<bool> {
+    loop {
+        match send().await {
+            Ok(()) => return Ok(true),
+            Err(error) if error.is_rpc("not_found") || error.is_rpc("internal") => {
+                return Ok(false);
+            }
+            // The sandbox is paused or the node is down. The reader of output gives up if that lasts.
+            Err(Error::Unreachable { .. }) => {}
+            Err(Error::Status { status: 502, message }) if message.contains("was not found") => {}
+            Err(error) => return Err(error).context("some of the input may not have arrived"),
+        }
+        tokio::time::sleep(RETRY_INTERVAL).await;
+    }
+}
+
+/// Reads on a thread of its own: a read cannot be cancelled, and the runtime would wait for it.
+fn read_stdin() -> mpsc::Receiver<io::Result<Vec<u8>>> {
+    let (sender, receiver) = mpsc::channel(1);
+    std::thread::spawn(move || {
+        let mut buffer = vec![0; CHUNK];
+        loop {
+            let chunk = match io::stdin().read(&mut buffer) {
+                Ok(0) => return,
+                Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+                read => read.map(|length| buffer[..length].to_vec()),
+            };
+            if sender.blocking_send(chunk).is_err() {
+                return;
+            }
+        }
+    });
+    receiver
+}

@@ -1,0 +1,112 @@
+//! `ortet template` and `ortet snapshot`. A snapshot is a template that a sandbox made.
+
+use anyhow::{Context, Result};
+use ortet_api::client::Client;
+use ortet_api::{self as api, SnapshotInfo, SnapshotQuery, SnapshotRequest};
+
+use crate::output::{Format, Row, for_each, mebibytes, relative, waiting};
+
+#[derive(Debug, clap::Subcommand)]
+pub enum Template {
+    /// List templates
+    Ls {
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Delete templates; sandboxes made from them run on
+    #[command(visible_alias = "delete")]
+    Rm(Remove),
+}
+
+impl Template {
+    pub(crate) async fn run(self, client: &Client) -> Result<()> {
+        match self {
+            Self::Ls { format } => format.many(&client.templates().await?),
+            Self::Rm(remove) => remove.run(client).await,
+        }
+    }
+}
+
+#[derive(Debug, clap::Subcommand)]
+pub enum Snapshot {
+    /// Save a sandbox's disk and RAM; it runs on
+    Create {
+        /// The sandbox
+        id: String,
+        /// A name to start sandboxes by; using it again moves it to the new snapshot
+        #[arg(long)]
+        name: Option<String>,
+        /// Save only the disk, so that sandboxes made from it boot afresh
+        #[arg(long)]
+        disk_only: bool,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// List snapshots
+    Ls {
+        /// Only those of this sandbox
+        #[arg(long, value_name = "ID")]
+        sandbox: Option<String>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Delete snapshots; sandboxes made from them run on
+    #[command(visible_alias = "delete")]
+    Rm(Remove),
+}
+
+impl Snapshot {
+    pub(crate) async fn run(self, client: &Client) -> Result<()> {
+        match self {
+            Self::Create { id, name, disk_only, format } => {
+                let request = SnapshotRequest { name, memory: Some(!disk_only) };
+                format.one(&waiting("Taking a snapshot", client.snapshot(&id, &request)).await?)
+            }
+            Self::Ls { sandbox, format } => {
+                let query = SnapshotQuery { sandbox_id: sandbox, ..SnapshotQuery::default() };
+                format.many(&client.snapshots(&query).await?)
+            }
+            Self::Rm(remove) => remove.run(client).await,
+        }
+    }
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Remove {
+    /// Their names or ids
+    #[arg(required = true, value_name = "NAME")]
+    names: Vec<String>,
+}
+
+impl Remove {
+    async fn run(self, client: &Client) -> Result<()> {
+        for_each(&self.names, async |name| {
+            client.delete_template(name).await.with_context(|| format!("cannot delete {name}"))
+        })
+        .await
+    }
+}
+
+impl Row for api::Template {
+    const COLUMNS: &[&str] = &["ID", "NAME", "STATUS", "CPUS", "MEMORY", "DISK", "UPDATED"];
+
+    fn cells(&self) -> Vec<String> {
+        vec![
+            self.template_id.clone(),
+            self.aliases.join(", "),
+            format!("{:?}", self.build_status).to_lowercase(),
+            self.cpu_count.to_string(),
+            mebibytes(self.memory_mb),
+            mebibytes(self.disk_size_mb),
+            relative(self.updated_at),
+        ]
+    }
+}
+
+impl Row for SnapshotInfo {
+    const COLUMNS: &[&str] = &["ID", "NAME"];
+
+    fn cells(&self) -> Vec<String> {
+        vec![self.snapshot_id.clone(), self.names.join(", ")]
+    }
+}

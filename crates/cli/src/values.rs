@@ -1,0 +1,50 @@
+//! Parsers for the values of flags.
+
+use jiff::SignedDuration;
+
+/// Whole seconds, from `300`, `90s`, `10m` or `1h30m`.
+pub fn seconds(text: &str) -> Result<u32, String> {
+    let with_units = || u32::try_from(text.parse::<SignedDuration>().ok()?.as_secs()).ok();
+    text.parse()
+        .ok()
+        .or_else(with_units)
+        .ok_or_else(|| "give seconds, or a time such as 90s, 10m or 1h30m".into())
+}
+
+/// `KEY=VALUE`; the value may hold anything.
+pub fn pair(text: &str) -> Result<(String, String), String> {
+    match text.split_once('=') {
+        Some((key, value)) if !key.is_empty() => Ok((key.to_owned(), value.to_owned())),
+        _ => Err("give KEY=VALUE".into()),
+    }
+}
+
+/// `NAME=VALUE`, or `NAME` for this process's own value, which keeps a secret out of process lists.
+pub fn variable(text: &str) -> Result<(String, String), String> {
+    if text.contains('=') || text.is_empty() {
+        return pair(text);
+    }
+    let value =
+        std::env::var(text).map_err(|_| format!("{text} is not set here; give {text}=VALUE"))?;
+    Ok((text.to_owned(), value))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn times_take_units_and_cannot_be_negative() {
+        assert_eq!(seconds("300"), Ok(300));
+        assert_eq!(seconds("1h30m"), Ok(5400));
+        for bad in ["-5", "-5m", "soon", "", "99999999999"] {
+            assert!(seconds(bad).is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn a_value_keeps_its_own_equals_signs() {
+        assert_eq!(variable("A=b=c"), Ok(("A".into(), "b=c".into())));
+        assert!(variable("=c").is_err());
+    }
+}
