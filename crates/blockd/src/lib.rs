@@ -1,1 +1,34 @@
-//! The storage daemon, which shows layer stacks as paths.
+//! The storage daemon, which shows layer stacks as paths, and its client.
+//!
+//! The daemon is a process of its own, so that sandboxes outlive the server. Each image is opened
+//! for a *holder*, usually a sandbox, and stays open until that holder is released.
+//!
+//! ```text
+//! <dir>/control.sock   one request on each connection
+//! <dir>/mnt/           the FUSE mount: ram-<n> and disk-<n>
+//! <dir>/uppers/        what running guests have written since their last snapshot
+//! <dir>/blockd.log     the daemon's standard error
+//! ```
+//!
+//! A snapshot of a holder's disks has two steps. [`Client::cut`] marks the moment while the guest
+//! is stopped, and [`Client::seal`] makes the layers after it runs again.
+
+mod client;
+mod daemon;
+mod disk;
+mod error;
+mod files;
+mod fuse;
+mod holders;
+mod launch;
+mod options;
+mod protocol;
+mod ram;
+#[cfg(test)]
+mod tests;
+
+pub use client::Client;
+pub use daemon::run;
+pub use error::{Error, Result};
+pub use options::{Frontend, Options, probe_frontend};
+pub use protocol::Holding;

@@ -24,6 +24,11 @@ impl Images {
         Self { dir: dir.to_owned(), layers: Shared::default(), images: Shared::default() }
     }
 
+    /// The layer folder.
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
     /// Opens layers, bottom first, as one image.
     pub fn open(&self, ids: &[LayerId]) -> Result<Arc<Image>> {
         let Some(&top) = ids.last() else { return Ok(Arc::default()) };

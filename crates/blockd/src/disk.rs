@@ -1,0 +1,107 @@
+//! A guest's disk: a volume, the path that shows it, and the layers that it is sealed into.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use ortet_overlaybd::{Upper, Volume};
+use ortet_store::{Images, LayerId, StackRecord};
+
+use crate::files::{Content, Files, Shown};
+use crate::{Error, Result};
+
+/// Opens disks.
+pub(crate) struct Disks {
+    images: Arc<Images>,
+    files: Arc<Files>,
+    uppers: PathBuf,
+}
+
+/// Dropping it takes the path away, and deletes what was not sealed.
+pub(crate) struct Disk {
+    volume: Arc<Volume>,
+    stack: StackRecord,
+    images: Arc<Images>,
+    /// Layers that the server has not heard of, and so would not delete.
+    unreported: Vec<LayerId>,
+    shown: Shown,
+}
+
+impl Disks {
+    pub fn new(images: Arc<Images>, files: Arc<Files>, uppers: PathBuf) -> Self {
+        Self { images, files, uppers }
+    }
+
+    pub fn open(&self, stack: StackRecord, read_only: bool) -> Result<Disk> {
+        let base = self.images.open(&stack.layers)?;
+        let volume = Arc::new(Volume::new(base, stack.size, self.uppers.clone(), None));
+        let shown = self.files.show(Content::Disk { volume: volume.clone(), read_only });
+        Ok(Disk { volume, stack, images: self.images.clone(), unreported: Vec::new(), shown })
+    }
+}
+
+impl Disk {
+    pub fn path(&self) -> &Path {
+        self.shown.path()
+    }
+
+    /// The sealed layers, which from now on are the server's to keep or delete.
+    pub fn report(&mut self) -> StackRecord {
+        self.unreported.clear();
+        self.stack.clone()
+    }
+
+    pub fn cut(&self) -> Result<()> {
+        self.volume.cut();
+        Ok(())
+    }
+
+    /// Seals each upper that was cut. One that fails stays as it was, and still serves reads.
+    pub fn seal(&mut self) -> Result<()> {
+        while let Some(upper) = self.volume.oldest_cut() {
+            let id = LayerId(upper.uuid());
+            let path = id.path_in(self.images.dir());
+            let layers = [&self.stack.layers[..], &[id]].concat();
+            let image = seal_to(&upper, &path).and_then(|()| Ok(self.images.open(&layers)?));
+            self.volume.absorb(image.inspect_err(|_| drop(fs::remove_file(&path)))?);
+            self.stack.layers = layers;
+            self.unreported.push(id);
+        }
+        Ok(())
+    }
+
+    pub fn restack(&mut self, stack: StackRecord) -> Result<()> {
+        if stack.size != self.stack.size {
+            let why = format!("a disk of {} bytes cannot become {}", self.stack.size, stack.size);
+            return Err(Error::BadRequest(why));
+        }
+        if !self.unreported.is_empty() {
+            return Err(Error::BadRequest("the disk has newer layers; seal it again first".into()));
+        }
+        self.volume.rebase(self.images.open(&stack.layers)?);
+        self.stack = stack;
+        Ok(())
+    }
+}
+
+fn seal_to(upper: &Upper, path: &Path) -> Result<()> {
+    upper.seal().map_err(|cause| ortet_store::Error::Layer { id: LayerId(upper.uuid()), cause })?;
+    match fs::hard_link(upper.path(), path) {
+        Err(error) if error.kind() == ErrorKind::CrossesDevices => {
+            fs::copy(upper.path(), path).map(drop)
+        }
+        linked => linked,
+    }
+    .map_err(Error::file("create", path))
+}
+
+impl Drop for Disk {
+    fn drop(&mut self) {
+        self.volume.discard();
+        for id in &self.unreported {
+            // The server's next sweep gets any that is left.
+            let _ = fs::remove_file(id.path_in(self.images.dir()));
+        }
+    }
+}

@@ -1,0 +1,56 @@
+use std::io;
+use std::path::{Path, PathBuf};
+
+/// What can go wrong in the storage daemon, or on the way to it.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// A file, socket or mount could not be used.
+    #[error("cannot {action} {}: {cause}", path.display())]
+    File {
+        /// What was tried.
+        action: &'static str,
+        /// On what.
+        path: PathBuf,
+        /// What the system said.
+        cause: io::Error,
+    },
+    /// A layer could not be opened or sealed.
+    #[error(transparent)]
+    Store(#[from] ortet_store::Error),
+    /// The request makes no sense in the daemon's present state.
+    #[error("{0}")]
+    BadRequest(String),
+    /// The daemon answered with an error.
+    #[error("the storage daemon: {0}")]
+    Daemon(String),
+    /// The daemon ended before it took a request.
+    #[error("the storage daemon did not start: {0}")]
+    NotStarted(String),
+}
+
+/// The result of an operation on the storage daemon.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+impl Error {
+    pub(crate) fn file<E: Into<io::Error>>(
+        action: &'static str,
+        path: &Path,
+    ) -> impl FnOnce(E) -> Self {
+        move |cause| Self::File { action, path: path.to_owned(), cause: cause.into() }
+    }
+}
+
+/// Logs a failed read or write of a guest, and gives the error number that the guest is told.
+pub(crate) fn guest_errno(error: &ortet_overlaybd::Error) -> i32 {
+    use rustix::io::Errno;
+    tracing::warn!("a guest's I/O failed: {error}");
+    let errno = match error {
+        ortet_overlaybd::Error::Io(cause) => match cause.kind() {
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Errno::NOSPC,
+            _ => Errno::IO,
+        },
+        ortet_overlaybd::Error::BadRange { .. } => Errno::FBIG,
+        _ => Errno::IO,
+    };
+    errno.raw_os_error()
+}

@@ -1,0 +1,234 @@
+//! Answers the kernel's FUSE requests: one flat folder of files whose sizes never change.
+//!
+//! RAM images live in the page cache, where the VMMs that map them share them. Disks bypass it,
+//! so a write has reached its volume by the time it returns, and a cut cannot miss it.
+
+use std::cell::RefCell;
+use std::ffi::OsStr;
+use std::io;
+use std::time::{Duration, SystemTime};
+
+use fuser::{
+    Errno, FallocateFlags, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation,
+    INodeNo, InitFlags, KernelConfig, LockOwner, OpenAccMode, OpenFlags, ReplyAttr, ReplyData,
+    ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyWrite, ReplyXattr, Request, WriteFlags,
+};
+use ortet_overlaybd::{Volume, to_usize};
+
+use crate::error::guest_errno;
+use crate::files::{Content, Table};
+
+/// Nothing about a file changes, and the kernel is told when one goes.
+const TTL: Duration = Duration::from_secs(365 * 24 * 3600);
+const MAX_WRITE: u32 = 1 << 20;
+/// Page faults read ahead in the background, and the default of 16 would make guests queue.
+const MAX_BACKGROUND: u16 = 1024;
+
+thread_local! {
+    static BUFFER: RefCell<Vec<u8>> = RefCell::default();
+}
+
+pub(crate) struct ImageFs {
+    table: Table,
+}
+
+impl ImageFs {
+    pub fn new(table: Table) -> Self {
+        Self { table }
+    }
+
+    fn content(&self, inode: INodeNo) -> Result<Content, Errno> {
+        self.table.read().get(&inode.0).cloned().ok_or(Errno::ENOENT)
+    }
+
+    fn change(
+        &self,
+        inode: INodeNo,
+        change: impl FnOnce(&Volume) -> ortet_overlaybd::Result<()>,
+    ) -> Result<(), Errno> {
+        change(self.content(inode)?.writable().ok_or(Errno::EROFS)?).map_err(errno)
+    }
+}
+
+fn errno(error: ortet_overlaybd::Error) -> Errno {
+    Errno::from_i32(guest_errno(&error))
+}
+
+/// The attributes of a file, or without content those of the root.
+fn attributes(ino: INodeNo, content: Option<&Content>) -> FileAttr {
+    let (kind, perm, size) = match content {
+        None => (FileType::Directory, 0o700, 0),
+        Some(file) if file.writable().is_some() => (FileType::RegularFile, 0o666, file.size()),
+        Some(file) => (FileType::RegularFile, 0o444, file.size()),
+    };
+    let time = SystemTime::UNIX_EPOCH;
+    FileAttr {
+        ino,
+        size,
+        // The space is taken by the layers, and `du` must not count it twice.
+        blocks: 0,
+        atime: time,
+        mtime: time,
+        ctime: time,
+        crtime: time,
+        kind,
+        perm,
+        nlink: 1,
+        uid: rustix::process::geteuid().as_raw(),
+        gid: rustix::process::getegid().as_raw(),
+        rdev: 0,
+        blksize: 4096,
+        flags: 0,
+    }
+}
+
+fn finish(reply: ReplyEmpty, outcome: Result<(), Errno>) {
+    match outcome {
+        Ok(()) => reply.ok(),
+        Err(errno) => reply.error(errno),
+    }
+}
+
+fn answer_read(content: &Content, offset: u64, size: u32, reply: ReplyData) {
+    let len = to_usize(content.size().saturating_sub(offset).min(size.into()));
+    BUFFER.with_borrow_mut(|buffer| {
+        buffer.resize(buffer.len().max(len), 0);
+        match content.read(offset.min(content.size()), &mut buffer[..len]) {
+            Ok(()) => reply.data(&buffer[..len]),
+            Err(error) => reply.error(errno(error)),
+        }
+    });
+}
+
+impl Filesystem for ImageFs {
+    fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
+        // Each of these only makes things faster, so a kernel may refuse it.
+        let _ = config.set_max_write(MAX_WRITE);
+        let _ = config.set_max_background(MAX_BACKGROUND);
+        let _ = config.add_capabilities(InitFlags::FUSE_PARALLEL_DIROPS);
+        Ok(())
+    }
+
+    fn lookup(&self, _: &Request, _parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let found = || {
+            let inode = INodeNo(name.to_str()?.split_once('-')?.1.parse().ok()?);
+            let content = self.content(inode).ok()?;
+            (*name == *content.name(inode.0)).then(|| attributes(inode, Some(&content)))
+        };
+        match found() {
+            Some(attributes) => reply.entry(&TTL, &attributes, Generation(0)),
+            None => reply.error(Errno::ENOENT),
+        }
+    }
+
+    fn getattr(&self, _: &Request, inode: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        match self.content(inode) {
+            Ok(content) => reply.attr(&TTL, &attributes(inode, Some(&content))),
+            Err(_) if inode == INodeNo::ROOT => reply.attr(&TTL, &attributes(inode, None)),
+            Err(errno) => reply.error(errno),
+        }
+    }
+
+    /// Lists the images that are held.
+    fn readdir(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        mut reply: ReplyDirectory,
+    ) {
+        for (&inode, content) in self.table.read().range(offset..) {
+            let lingering = matches!(content, Content::Ram(ram) if ram.image().is_none());
+            if !lingering
+                && reply.add(INodeNo(inode), inode + 1, FileType::RegularFile, content.name(inode))
+            {
+                break;
+            }
+        }
+        reply.ok();
+    }
+
+    fn open(&self, _: &Request, inode: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
+        let caching = match self.content(inode) {
+            Err(errno) => return reply.error(errno),
+            Ok(file) if file.writable().is_none() && flags.acc_mode() != OpenAccMode::O_RDONLY => {
+                return reply.error(Errno::EROFS);
+            }
+            Ok(Content::Ram(_)) => FopenFlags::FOPEN_KEEP_CACHE,
+            Ok(Content::Disk { .. }) => {
+                FopenFlags::FOPEN_DIRECT_IO | FopenFlags::FOPEN_PARALLEL_DIRECT_WRITES
+            }
+        };
+        reply.opened(FileHandle(0), caching | FopenFlags::FOPEN_NOFLUSH);
+    }
+
+    fn read(
+        &self,
+        _: &Request,
+        inode: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        size: u32,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyData,
+    ) {
+        match self.content(inode) {
+            Ok(content) => answer_read(&content, offset, size, reply),
+            Err(_) => reply.error(Errno::EIO),
+        }
+    }
+
+    fn write(
+        &self,
+        _: &Request,
+        inode: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        data: &[u8],
+        _: WriteFlags,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyWrite,
+    ) {
+        match self.change(inode, |volume| volume.write(offset, data)) {
+            Ok(()) => reply.written(u32::try_from(data.len()).unwrap_or(MAX_WRITE)),
+            Err(errno) => reply.error(errno),
+        }
+    }
+
+    fn fsync(&self, _: &Request, inode: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+        let outcome = self.change(inode, Volume::flush);
+        finish(reply, if outcome == Err(Errno::EROFS) { Ok(()) } else { outcome });
+    }
+
+    fn fallocate(
+        &self,
+        _: &Request,
+        inode: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        len: u64,
+        mode: i32,
+        reply: ReplyEmpty,
+    ) {
+        let zeroing = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_ZERO_RANGE;
+        // Disks are thin, so space cannot be set aside.
+        if mode & zeroing.bits() == 0 {
+            return reply.error(Errno::EOPNOTSUPP);
+        }
+        let keep_size = mode & FallocateFlags::FALLOC_FL_KEEP_SIZE.bits() != 0;
+        let zero = |volume: &Volume| match volume.size().saturating_sub(offset) {
+            0 if keep_size => Ok(()),
+            room if keep_size => volume.zero(offset, len.min(room)),
+            _ => volume.zero(offset, len),
+        };
+        finish(reply, self.change(inode, zero));
+    }
+
+    /// The kernel asks before a write, until it is told that there are none.
+    fn getxattr(&self, _: &Request, _: INodeNo, _: &OsStr, _: u32, reply: ReplyXattr) {
+        reply.error(Errno::ENOSYS);
+    }
+}

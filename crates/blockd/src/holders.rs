@@ -1,0 +1,164 @@
+//! Who has what open.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use ortet_overlaybd::{MAX_SIZE, SECTOR};
+use ortet_store::StackRecord;
+use parking_lot::Mutex;
+
+use crate::disk::{Disk, Disks};
+use crate::files::Files;
+use crate::ram::{RamHandle, RamImages};
+use crate::{Error, Frontend, Holding, Options, Result};
+
+/// Each holder has its own lock, which its requests take in turn. Guests' I/O takes none of them.
+pub(crate) struct Holders {
+    by_name: Mutex<BTreeMap<String, Arc<Mutex<Holder>>>>,
+    ram: Arc<RamImages>,
+    disks: Disks,
+}
+
+#[derive(Default)]
+struct Holder {
+    ram: Option<RamHandle>,
+    disks: BTreeMap<u32, Disk>,
+    /// It has left the table, and whoever waited for it must look again.
+    gone: bool,
+}
+
+impl Holders {
+    pub fn new(options: &Options, uppers: PathBuf, files: Arc<Files>) -> Self {
+        let images = Arc::new(ortet_store::Images::new(&options.layers));
+        Self {
+            by_name: Mutex::default(),
+            ram: Arc::new(RamImages::new(images.clone(), files.clone())),
+            disks: Disks::new(images, files, uppers),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.by_name.lock().is_empty()
+    }
+
+    pub fn set_frontend(&self, frontend: Frontend) {
+        let _ = frontend;
+    }
+
+    pub fn tidy(&self) {
+        self.ram.tidy();
+    }
+
+    /// Works on a holder, which exists for as long as it has something open.
+    fn with<T>(&self, name: &str, work: impl FnOnce(&mut Holder) -> T) -> T {
+        loop {
+            let entry = self.by_name.lock().entry(name.to_owned()).or_default().clone();
+            let mut holder = entry.lock();
+            if holder.gone {
+                continue;
+            }
+            let outcome = work(&mut holder);
+            if holder.is_empty() {
+                holder.gone = true;
+                self.by_name.lock().remove(name);
+            }
+            return outcome;
+        }
+    }
+
+    fn with_known<T>(&self, name: &str, work: impl FnOnce(&mut Holder) -> Result<T>) -> Result<T> {
+        self.with(name, |holder| match holder.is_empty() {
+            true => Err(Error::BadRequest(format!("{name:?} has no open image"))),
+            false => work(holder),
+        })
+    }
+
+    pub fn open_ram(&self, name: &str, stack: StackRecord) -> Result<PathBuf> {
+        check_size(&stack)?;
+        self.with(name, |holder| {
+            if holder.ram.is_some() {
+                return Err(Error::BadRequest(format!("{name:?} already has a RAM image")));
+            }
+            Ok(holder.ram.insert(self.ram.open(stack)?).path().to_owned())
+        })
+    }
+
+    pub fn open_disk(
+        &self,
+        name: &str,
+        slot: u32,
+        stack: StackRecord,
+        read_only: bool,
+    ) -> Result<PathBuf> {
+        check_size(&stack)?;
+        self.with(name, |holder| {
+            if holder.disks.contains_key(&slot) {
+                return Err(Error::BadRequest(format!("{name:?} already has disk {slot}")));
+            }
+            let disk = self.disks.open(stack, read_only)?;
+            Ok(holder.disks.entry(slot).or_insert(disk).path().to_owned())
+        })
+    }
+
+    /// Closes one disk, or without a slot the RAM image.
+    pub fn close(&self, name: &str, slot: Option<u32>) {
+        self.with(name, |holder| match slot {
+            Some(slot) => drop(holder.disks.remove(&slot)),
+            None => holder.ram = None,
+        });
+    }
+
+    pub fn cut(&self, name: &str) -> Result<()> {
+        self.with_known(name, |holder| holder.disks.values().try_for_each(Disk::cut))
+    }
+
+    pub fn seal(&self, name: &str) -> Result<Vec<(u32, StackRecord)>> {
+        self.with_known(name, |holder| {
+            holder.disks.values_mut().try_for_each(Disk::seal)?;
+            Ok(holder.report_disks())
+        })
+    }
+
+    pub fn restack(&self, name: &str, slot: u32, stack: StackRecord) -> Result<()> {
+        self.with(name, |holder| match holder.disks.get_mut(&slot) {
+            Some(disk) => disk.restack(stack),
+            None => Err(Error::BadRequest(format!("{name:?} has no disk {slot}"))),
+        })
+    }
+
+    pub fn release(&self, name: &str) {
+        self.with(name, |holder| *holder = Holder::default());
+    }
+
+    /// Waits for seals in progress, so that a restarted server learns of their layers.
+    pub fn list(&self) -> Vec<Holding> {
+        let names: Vec<_> = self.by_name.lock().keys().cloned().collect();
+        let holding = |name: &String| {
+            self.with_known(name, |holder| {
+                let ram = holder.ram.as_ref().map(|ram| ram.stack().clone());
+                Ok(Holding { holder: name.clone(), ram, disks: holder.report_disks() })
+            })
+        };
+        names.iter().flat_map(holding).collect()
+    }
+}
+
+impl Holder {
+    fn is_empty(&self) -> bool {
+        self.ram.is_none() && self.disks.is_empty()
+    }
+
+    fn report_disks(&mut self) -> Vec<(u32, StackRecord)> {
+        self.disks.iter_mut().map(|(&slot, disk)| (slot, disk.report())).collect()
+    }
+}
+
+fn check_size(stack: &StackRecord) -> Result<()> {
+    let size = stack.size;
+    if size == 0 || size > MAX_SIZE || !size.is_multiple_of(SECTOR) {
+        let why = format!("an image takes whole sectors, up to {MAX_SIZE} bytes, and not {size}");
+        return Err(Error::BadRequest(why));
+    }
+    Ok(())
+}

@@ -1,0 +1,99 @@
+//! Finds the daemon, or starts it.
+
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::thread;
+
+use parking_lot::Mutex;
+
+use crate::options::Home;
+use crate::protocol::{Request, VERSION, encode};
+use crate::{Error, Frontend, Options, Result};
+
+#[derive(Debug)]
+pub(crate) struct Launcher {
+    home: Home,
+    frontend: Frontend,
+    command: Mutex<Command>,
+    /// The connection that keeps the daemon from ending.
+    presence: Mutex<Option<UnixStream>>,
+}
+
+impl Launcher {
+    pub fn new(options: &Options, mut command: Command) -> Result<Self> {
+        // A session of its own keeps the server's terminal and its Ctrl-C away from the daemon.
+        // SAFETY: setsid is async-signal-safe, and the closure touches no memory.
+        unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
+        Ok(Self {
+            home: Home::open(&options.dir)?,
+            frontend: options.frontend,
+            command: Mutex::new(command),
+            presence: Mutex::default(),
+        })
+    }
+
+    pub fn home(&self) -> &Home {
+        &self.home
+    }
+
+    pub fn ensure_running(&self) -> Result<()> {
+        let _only_starter = self.home.lock("start.lock")?;
+        if self.greet()? {
+            return Ok(());
+        }
+        let log_path = self.home.path().join("blockd.log");
+        // Why the last daemon died is in its log.
+        let _ = fs::rename(&log_path, log_path.with_added_extension("old"));
+        let log = File::create(&log_path).map_err(Error::file("create", &log_path))?;
+        let spawned =
+            self.command.lock().stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log).spawn();
+        let mut child = spawned.map_err(|error| Error::NotStarted(error.to_string()))?;
+
+        // The daemon prints a line once it listens.
+        let output = child.stdout.take().into_iter().flat_map(|out| BufReader::new(out).lines());
+        for _ in output.map_while(io::Result::ok) {
+            if self.greet()? {
+                // Without this thread, a daemon that dies is a zombie until the server ends.
+                let _ =
+                    thread::Builder::new().name("blockd-wait".into()).spawn(move || child.wait());
+                return Ok(());
+            }
+        }
+        let status = child.wait().map_or_else(|error| error.to_string(), |s| s.to_string());
+        let log = fs::read_to_string(&log_path).unwrap_or_default();
+        Err(Error::NotStarted(format!("{} ({status})", log.trim())))
+    }
+
+    /// Whether a daemon answers. One that is on its way out does not.
+    fn greet(&self) -> Result<bool> {
+        let exchange = || -> io::Result<(UnixStream, Result<(), String>)> {
+            let mut stream = UnixStream::connect(self.home.socket())?;
+            stream.write_all(&encode(&Request::Hello {
+                version: VERSION,
+                frontend: self.frontend,
+            })?)?;
+            let mut line = String::new();
+            BufReader::new(&stream).read_line(&mut line)?;
+            Ok((stream, serde_json::from_str(&line)?))
+        };
+        use io::ErrorKind::{
+            BrokenPipe, ConnectionRefused, ConnectionReset, NotFound, UnexpectedEof,
+        };
+        match exchange() {
+            Ok((stream, reply)) => {
+                reply.map_err(Error::Daemon)?;
+                *self.presence.lock() = Some(stream);
+                Ok(true)
+            }
+            Err(error) => match error.kind() {
+                NotFound | ConnectionRefused | ConnectionReset | BrokenPipe | UnexpectedEof => {
+                    Ok(false)
+                }
+                _ => Err(Error::file("reach the storage daemon in", self.home.path())(error)),
+            },
+        }
+    }
+}

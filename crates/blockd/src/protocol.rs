@@ -1,0 +1,63 @@
+//! What the client and the daemon say: one line of JSON each way, on a connection of its own.
+//!
+//! The reply is a `Result<T, String>`, where `T` is what the client's method returns.
+
+use ortet_store::StackRecord;
+use serde::{Deserialize, Serialize};
+
+use crate::Frontend;
+
+/// A daemon outlives the server that started it, so an upgraded server may meet an older one.
+pub(crate) const VERSION: u32 = 1;
+pub(crate) const MAX_REQUEST_BYTES: u64 = 1 << 20;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Request {
+    /// The connection stays open, and the daemon runs for at least as long.
+    Hello {
+        version: u32,
+        frontend: Frontend,
+    },
+    OpenRam {
+        holder: String,
+        stack: StackRecord,
+    },
+    OpenDisk {
+        holder: String,
+        slot: u32,
+        stack: StackRecord,
+        read_only: bool,
+    },
+    Cut {
+        holder: String,
+    },
+    Seal {
+        holder: String,
+    },
+    Restack {
+        holder: String,
+        slot: u32,
+        stack: StackRecord,
+    },
+    Release {
+        holder: String,
+    },
+    Holders,
+}
+
+/// What one holder has open.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Holding {
+    /// Its name.
+    pub holder: String,
+    /// Its RAM image.
+    pub ram: Option<StackRecord>,
+    /// The sealed layers of its disks, by slot.
+    pub disks: Vec<(u32, StackRecord)>,
+}
+
+pub(crate) fn encode(message: &impl Serialize) -> std::io::Result<Vec<u8>> {
+    let mut line = serde_json::to_vec(message)?;
+    line.push(b'\n');
+    Ok(line)
+}

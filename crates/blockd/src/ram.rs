@@ -1,0 +1,132 @@
+//! RAM images, which all holders of an equal stack share as one file.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ortet_overlaybd::Image;
+use ortet_store::{Images, StackRecord};
+use parking_lot::{Mutex, RwLock};
+
+use crate::Result;
+use crate::files::{Content, Files, Shown};
+
+/// How long the file of an image without holders stays, for the sake of its page cache.
+const LINGER: Duration = Duration::from_secs(600);
+/// How many reads are remembered between two tidyings.
+const MAX_SERVED: usize = 1 << 16;
+
+pub(crate) struct RamImages {
+    images: Arc<Images>,
+    files: Arc<Files>,
+    open: Mutex<HashMap<StackRecord, Entry>>,
+}
+
+struct Entry {
+    ram: Arc<Ram>,
+    shown: Shown,
+    holders: usize,
+    last_held: Instant,
+}
+
+/// What the file reads from.
+pub(crate) struct Ram {
+    pub size: u64,
+    /// None without holders: a lingering file keeps no layer open, so deleting one frees its space.
+    image: RwLock<Option<Arc<Image>>>,
+    /// Offsets and lengths that the kernel now caches as part of this file.
+    served: Mutex<Vec<(u64, u64)>>,
+}
+
+/// One holder's use of a RAM image.
+pub(crate) struct RamHandle {
+    owner: Arc<RamImages>,
+    stack: StackRecord,
+    path: PathBuf,
+}
+
+impl RamImages {
+    pub fn new(images: Arc<Images>, files: Arc<Files>) -> Self {
+        Self { images, files, open: Mutex::default() }
+    }
+
+    pub fn open(self: &Arc<Self>, stack: StackRecord) -> Result<RamHandle> {
+        let image = self.images.open(&stack.layers)?;
+        let mut open = self.open.lock();
+        let entry = open.entry(stack.clone()).or_insert_with(|| {
+            let (image, served) = Default::default();
+            let ram = Arc::new(Ram { size: stack.size, image, served });
+            let shown = self.files.show(Content::Ram(ram.clone()));
+            Entry { ram, shown, holders: 0, last_held: Instant::now() }
+        });
+        entry.holders += 1;
+        *entry.ram.image.write() = Some(image);
+        Ok(RamHandle { owner: self.clone(), stack, path: entry.shown.path().to_owned() })
+    }
+
+    /// Gives back page cache: that of images which will not be used again, and second copies.
+    pub fn tidy(&self) {
+        let deleted = |stack: &StackRecord| {
+            stack.layers.last().is_some_and(|top| !top.path_in(self.images.dir()).exists())
+        };
+        let mut open = self.open.lock();
+        let expired = open.extract_if(|stack, entry| {
+            entry.holders == 0 && (entry.last_held.elapsed() > LINGER || deleted(stack))
+        });
+        let expired: Vec<_> = expired.collect();
+        let live: Vec<_> = open.values().map(|entry| entry.ram.clone()).collect();
+        drop(open);
+        drop(expired);
+        live.iter().for_each(|ram| ram.uncache());
+    }
+}
+
+impl Ram {
+    pub fn image(&self) -> Option<Arc<Image>> {
+        self.image.read().clone()
+    }
+
+    pub fn read(&self, offset: u64, buf: &mut [u8]) -> ortet_overlaybd::Result<()> {
+        self.image().ok_or(ortet_overlaybd::Error::Closed)?.read(offset, buf)?;
+        let mut served = self.served.lock();
+        if served.len() < MAX_SERVED {
+            served.push((offset, buf.len() as u64));
+        }
+        Ok(())
+    }
+
+    /// Drops the copy beneath the file of what it has served, but only from a top layer that no
+    /// other open image uses. Lower layers stay cached, since every new descendant reads them.
+    /// This is left until later because it starts writeback, which a fault must not wait for.
+    fn uncache(&self) {
+        let served = std::mem::take(&mut *self.served.lock());
+        let Some(image) = self.image() else { return };
+        if matches!(image.layers(), [_, .., top] if Arc::strong_count(top) == 1) {
+            served.into_iter().for_each(|(offset, len)| image.uncache_top(offset, len));
+        }
+    }
+}
+
+impl RamHandle {
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn stack(&self) -> &StackRecord {
+        &self.stack
+    }
+}
+
+impl Drop for RamHandle {
+    fn drop(&mut self) {
+        let mut open = self.owner.open.lock();
+        let Some(entry) = open.get_mut(&self.stack) else { return };
+        entry.holders -= 1;
+        entry.last_held = Instant::now();
+        let unused = entry.ram.image.write().take_if(|_| entry.holders == 0);
+        // Closing a deleted layer is slow, so it happens after the lock is released.
+        drop(open);
+        drop(unused);
+    }
+}

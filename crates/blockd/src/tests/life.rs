@@ -1,0 +1,59 @@
+use super::*;
+use crate::Holding;
+
+#[tokio::test]
+async fn the_daemon_outlives_its_client_while_images_are_open_and_then_cleans_up() {
+    let node = Node::new(Frontend::Fuse);
+    let (ram, base) = (node.stack(1), node.stack(2));
+    let client = node.connect().await;
+    client.open_ram("a", &ram).await.unwrap();
+    let disk = open_rw(&client.open_disk("a", 3, &base, false).await.unwrap());
+    drop(client);
+    disk.write_all_at(&[9], 0).unwrap();
+
+    let client = node.connect().await;
+    let holding = Holding { holder: "a".into(), ram: Some(ram), disks: vec![(3, base)] };
+    assert_eq!(client.holders().await.unwrap(), [holding]);
+    assert_eq!(read(&disk, 0, 2), [9, 2]);
+    client.release("a").await.unwrap();
+    client.release("a").await.unwrap();
+    drop(client);
+    eventually(|| !node.is_running());
+    assert!(!node.is_mounted());
+}
+
+#[tokio::test]
+async fn a_daemon_that_died_is_replaced_along_with_its_mount_and_uppers() {
+    let node = Node::new(Frontend::Fuse);
+    let base = node.stack(1);
+    let client = node.connect().await;
+    open_rw(&client.open_disk("a", 0, &base, false).await.unwrap()).write_all_at(&[2], 0).unwrap();
+    node.kill_daemon();
+
+    assert_eq!(client.holders().await.unwrap(), []);
+    assert_eq!(entries(&node.path("uppers")), 0);
+    assert_eq!(read(&open_rw(&client.open_disk("a", 0, &base, false).await.unwrap()), 0, 1), [1]);
+}
+
+#[tokio::test]
+async fn bad_requests_name_their_cause_and_hold_nothing() {
+    let node = Node::new(Frontend::Fuse);
+    let client = node.connect().await;
+    let stack = node.stack(1);
+    fs::remove_file(stack.layers[0].path_in(node.layers.dir())).unwrap();
+    let missing = client.open_ram("a", &stack).await.unwrap_err().to_string();
+    assert!(missing.contains(&format!("{} is missing", stack.layers[0])), "{missing}");
+    let odd = StackRecord { layers: vec![], size: 1000 };
+    assert!(client.open_disk("a", 0, &odd, false).await.unwrap_err().to_string().contains("1000"));
+    assert!(client.cut("a").await.unwrap_err().to_string().contains("no open image"));
+    assert_eq!(client.holders().await.unwrap(), []);
+}
+
+#[tokio::test]
+async fn a_daemon_that_cannot_start_is_quoted() {
+    let node = Node::new(Frontend::Fuse);
+    let mut command = Command::new("sh");
+    command.args(["-c", "echo no FUSE here >&2; exit 3"]);
+    let error = Client::connect_or_spawn(&node.options, command).await.unwrap_err();
+    assert!(error.to_string().contains("no FUSE here"), "{error}");
+}
