@@ -1,1 +1,34 @@
 //! Network namespaces and egress policy for sandboxes.
+//!
+//! Each sandbox has an anonymous network namespace that holds two taps and no link to anywhere
+//! else. The server reaches into it by making sockets there, and carries the guest's permitted
+//! traffic out through ordinary sockets of its own:
+//!
+//! ```text
+//!  guest           the sandbox's namespace             the node's namespace
+//!  agent NIC ───── agent0 ◄── connect_agent
+//!  user NIC  ───── tap0 ────► relay's sockets ═ policy ═► outbound sockets ──► the world
+//! ```
+//!
+//! So the host needs no forwarding, address translation or firewall rule, nothing is left to clean
+//! up, and a guest whose server is not running reaches nothing. The price is that a guest's
+//! outbound connections end when the server does.
+
+mod boundary;
+mod config;
+mod error;
+mod kernel;
+mod network;
+mod policy;
+mod relay;
+mod rules;
+mod sandbox;
+#[cfg(test)]
+mod tests;
+mod uplink;
+
+pub use config::Config;
+pub use error::{Error, Result};
+pub use network::{Network, probe};
+pub use policy::{Policy, PolicyError};
+pub use sandbox::{Denials, SandboxNet};

@@ -1,0 +1,93 @@
+//! What the operator keeps from every guest, whatever the sandbox's own policy says.
+
+use std::net::{Ipv4Addr, SocketAddrV4};
+
+use ipnet::{IpNet, Ipv4Net};
+
+use crate::policy::parse_net;
+use crate::{Config, Error, Result};
+
+const fn net(a: u8, b: u8, c: u8, d: u8, prefix: u8) -> Ipv4Net {
+    Ipv4Net::new_assert(Ipv4Addr::new(a, b, c, d), prefix)
+}
+
+/// Ranges that name no other host. A guest can put them in a packet all the same, and an outbound
+/// socket would take them to mean the node itself or its whole link, so nothing opens them.
+const NEVER: [Ipv4Net; 3] = [net(0, 0, 0, 0, 8), net(127, 0, 0, 0, 8), net(224, 0, 0, 0, 3)];
+
+/// Ranges that are closed until the operator opens part of one.
+const INTERNAL: [Ipv4Net; 8] = [
+    net(10, 0, 0, 0, 8),
+    net(100, 64, 0, 0, 10),
+    // Azure's platform endpoint, which lies in public address space.
+    net(168, 63, 129, 16, 32),
+    net(169, 254, 0, 0, 16),
+    net(172, 16, 0, 0, 12),
+    net(192, 0, 0, 0, 24),
+    net(192, 168, 0, 0, 16),
+    net(198, 18, 0, 0, 15),
+];
+
+/// A range of addresses, on one port or on all.
+struct Range {
+    net: Ipv4Net,
+    port: Option<u16>,
+}
+
+impl Range {
+    fn parse(text: &str) -> Option<Self> {
+        let (net, port) = match text.split_once(':') {
+            Some((net, port)) => (net, Some(port.parse().ok().filter(|port| *port != 0)?)),
+            None => (text, None),
+        };
+        let IpNet::V4(net) = parse_net(net)? else { return None };
+        Some(Self { net, port })
+    }
+
+    fn contains(&self, to: SocketAddrV4) -> bool {
+        self.net.contains(to.ip()) && self.port.is_none_or(|port| port == to.port())
+    }
+}
+
+pub(crate) struct Boundary {
+    open: Vec<Range>,
+    closed: Vec<Range>,
+}
+
+impl Boundary {
+    pub fn new(config: &Config) -> Result<Self> {
+        let parse = |key, entries: &[String], usable: fn(&Range) -> bool, expected| {
+            let one = |entry: &String| {
+                Range::parse(entry).filter(usable).ok_or_else(|| Error::Config {
+                    key,
+                    value: entry.clone(),
+                    expected,
+                })
+            };
+            entries.iter().map(one).collect::<Result<Vec<_>>>()
+        };
+        Ok(Self {
+            open: parse(
+                "open",
+                &config.open,
+                |range| !NEVER.iter().any(|never| never.contains(&range.net)),
+                "an IPv4 address or CIDR outside the loopback and multicast ranges, with an optional :port",
+            )?,
+            closed: parse(
+                "closed",
+                &config.closed,
+                |_| true,
+                "an IPv4 address or CIDR with an optional :port",
+            )?,
+        })
+    }
+
+    /// Whether guests may go there. `is_own` is asked only if nothing else decides.
+    pub fn admits(&self, to: SocketAddrV4, is_own: impl FnOnce(Ipv4Addr) -> bool) -> bool {
+        let within = |nets: &[Ipv4Net]| nets.iter().any(|net| net.contains(to.ip()));
+        let listed = |ranges: &[Range]| ranges.iter().any(|range| range.contains(to));
+        !within(&NEVER)
+            && (listed(&self.open)
+                || !(within(&INTERNAL) || listed(&self.closed) || is_own(*to.ip())))
+    }
+}

@@ -1,0 +1,51 @@
+//! What can go wrong.
+
+use std::io;
+
+use crate::PolicyError;
+
+/// The result of this crate's operations.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A failure to set up or change a sandbox's network.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The caller's policy is not valid.
+    #[error(transparent)]
+    Policy(#[from] PolicyError),
+    /// A value in the `[network]` table is not valid.
+    #[error("network.{key} has {value:?}, which is not {expected}")]
+    Config {
+        /// The key within the table.
+        key: &'static str,
+        /// The value as it was given.
+        value: String,
+        /// What belongs there.
+        expected: &'static str,
+    },
+    /// The kernel refused the rules that hand a guest's packets to the relay.
+    #[error(
+        "cannot filter a guest's packets: {0}; egress needs the kernel modules nf_tables, nft_tproxy, nft_log and \
+         nfnetlink_log, so load them or set network.egress = false"
+    )]
+    Filter(io::Error),
+    /// Any other step failed in the kernel.
+    #[error("cannot {action}: {cause}")]
+    Kernel {
+        /// The step that failed.
+        action: &'static str,
+        /// The kernel's reason.
+        cause: io::Error,
+    },
+}
+
+/// Names the step that a system call belongs to.
+pub(crate) trait During<T> {
+    fn during(self, action: &'static str) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> During<T> for Result<T, E> {
+    fn during(self, action: &'static str) -> Result<T> {
+        self.map_err(|cause| Error::Kernel { action, cause: cause.into() })
+    }
+}

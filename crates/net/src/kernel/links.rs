@@ -1,0 +1,192 @@
+//! The taps, addresses and routes of a sandbox's namespace.
+
+use std::fs::File;
+use std::io;
+use std::net::Ipv4Addr;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+
+use nix::net::if_::if_nametoindex;
+use nix::sys::socket::{MsgFlags, NetlinkAddr, SockProtocol, bind, recv};
+use ortet_agent_proto::link::{AGENT, Link, USER};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use super::namespace::sysctl;
+use super::netlink::{ACK, Attributes, CREATE, Netlink, Request};
+use crate::Result;
+use crate::error::During;
+
+pub(crate) const LOOPBACK: u32 = 1;
+const INET: u8 = 2;
+const UP: u32 = libc::IFF_UP.cast_unsigned();
+
+/// A new namespace copies some of these from the host, where they may say anything.
+const SYSCTLS: [(&str, &str); 7] = [
+    // Forwarding would join the user's link to the agent's, and so a guest user to the agent.
+    ("ipv4/ip_forward", "0"),
+    // Neither link may speak with the other's addresses. The highest of these two settings counts.
+    ("ipv4/conf/all/rp_filter", "1"),
+    ("ipv4/conf/default/rp_filter", "1"),
+    ("ipv4/conf/all/route_localnet", "0"),
+    ("ipv4/conf/default/route_localnet", "0"),
+    // Every address is local here, and none of them should seem to answer.
+    ("ipv4/icmp_echo_ignore_all", "1"),
+    // A refusal that is held back is a hang.
+    ("ipv4/icmp_ratemask", "0"),
+];
+
+/// Turns a new namespace into a sandbox's.
+pub(crate) fn furnish() -> Result<()> {
+    for (name, value) in SYSCTLS {
+        sysctl(name, value).during("set the network namespace's kernel parameters")?;
+    }
+    match sysctl("ipv6/conf/all/disable_ipv6", "1") {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+        result => result.during("switch IPv6 off in the network namespace")?,
+    }
+    let mut requests = vec![Request::new(
+        libc::RTM_SETLINK,
+        ACK,
+        &link_header(LOOPBACK, UP),
+        &Attributes::default(),
+    )];
+    for link in [&USER, &AGENT] {
+        requests
+            .extend(configure(link, make_tap(link.tap).during("make a tap through /dev/net/tun")?));
+    }
+    // All other addresses are local, so that the relay can stand in for any host. Where it does not,
+    // the kernel refuses a connection at once, as it does one that a guest brought from a snapshot.
+    requests.push(route(libc::RTN_LOCAL, libc::RT_SCOPE_HOST, Ipv4Addr::UNSPECIFIED, 0, LOOPBACK));
+    Netlink::open(SockProtocol::NetlinkRoute)
+        .and_then(|netlink| netlink.call(&requests))
+        .during("configure the taps")?;
+    Ok(())
+}
+
+/// Makes a tap that outlives its descriptor and has no owner, so a jailed VMM can open it by name.
+fn make_tap(name: &str) -> io::Result<u32> {
+    let tun = open_tap(name)?;
+    // SAFETY: this request takes its argument by value.
+    if unsafe { libc::ioctl(tun.as_raw_fd(), libc::TUNSETPERSIST, 1 as libc::c_ulong) } < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(if_nametoindex(name)?)
+}
+
+/// Opens a tap for plain Ethernet frames, making it if need be. A VMM sets flags of its own.
+pub(crate) fn open_tap(name: &str) -> io::Result<File> {
+    const FLAGS: i16 = 0x1000 | 0x2; // IFF_NO_PI, IFF_TAP
+    let tun = File::options().read(true).write(true).open("/dev/net/tun")?;
+    interface_ioctl(&tun, libc::TUNSETIFF, name, FLAGS)?;
+    Ok(tun)
+}
+
+/// Makes a request whose argument is an interface's name and flags, and gives the flags it leaves.
+fn interface_ioctl(
+    on: &impl AsFd,
+    request: libc::Ioctl,
+    name: &str,
+    flags: i16,
+) -> io::Result<i16> {
+    // SAFETY: `ifreq` is plain data, for which all zeros is a valid value.
+    let mut argument: libc::ifreq = unsafe { std::mem::zeroed() };
+    for (slot, byte) in argument.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(name.bytes()) {
+        *slot = libc::c_char::from_ne_bytes([byte]);
+    }
+    argument.ifr_ifru.ifru_flags = flags;
+    // SAFETY: both requests that this file makes read and write one `ifreq`, and keep no pointer.
+    if unsafe { libc::ioctl(on.as_fd().as_raw_fd(), request, &raw mut argument) } < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    // SAFETY: the whole union is initialised, and any bits are a valid integer.
+    Ok(unsafe { argument.ifr_ifru.ifru_flags })
+}
+
+fn configure(link: &Link, index: u32) -> [Request; 5] {
+    let new = |kind, header: &[&[u8]], attributes| {
+        Request::new(kind, ACK | CREATE, &header.concat(), &attributes)
+    };
+    let none = Attributes::default;
+    let device = index.to_ne_bytes();
+    let root = u32::MAX.to_ne_bytes();
+    [
+        // A tap has a queue of its own, and the host's default discipline can cost 64 KiB a device.
+        new(
+            libc::RTM_NEWQDISC,
+            &[&[0; 4], &device, &[0; 4], &root, &[0; 4]],
+            none().text(libc::TCA_KIND, "noqueue"),
+        ),
+        new(
+            libc::RTM_SETLINK,
+            &[&link_header(index, UP)],
+            none().bytes(libc::IFLA_ADDRESS, &link.host_mac),
+        ),
+        new(
+            libc::RTM_NEWADDR,
+            &[&[INET, link.prefix, 0, 0], &device],
+            none().bytes(libc::IFA_LOCAL, &link.host_ip.octets()),
+        ),
+        new(
+            libc::RTM_NEWNEIGH,
+            &[&[INET, 0, 0, 0], &device, &libc::NUD_PERMANENT.to_ne_bytes(), &[0; 2]],
+            none()
+                .bytes(libc::NDA_DST, &link.guest_ip.octets())
+                .bytes(libc::NDA_LLADDR, &link.guest_mac),
+        ),
+        route(libc::RTN_UNICAST, libc::RT_SCOPE_LINK, link.guest_ip, 32, index),
+    ]
+}
+
+fn link_header(index: u32, flags: u32) -> Vec<u8> {
+    [0, index, flags, flags].map(u32::to_ne_bytes).concat()
+}
+
+/// A route in the local table, the only one that the kernel consults for which addresses it may use.
+fn route(kind: u8, scope: u8, to: Ipv4Addr, prefix: u8, device: u32) -> Request {
+    let header =
+        [INET, prefix, 0, 0, libc::RT_TABLE_LOCAL, libc::RTPROT_STATIC, scope, kind, 0, 0, 0, 0];
+    let attributes = Attributes::default().bytes(libc::RTA_DST, &to.octets());
+    Request::new(
+        libc::RTM_NEWROUTE,
+        ACK | CREATE,
+        &header,
+        &attributes.bytes(libc::RTA_OIF, &device.to_ne_bytes()),
+    )
+}
+
+/// Whether a packet sent there would come back to this machine, as its own address or a broadcast.
+pub(crate) fn is_own(address: Ipv4Addr) -> io::Result<bool> {
+    let header = [INET, 32, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+    let attributes = Attributes::default().bytes(libc::RTA_DST, &address.octets());
+    let request = Request::new(libc::RTM_GETROUTE, ACK, &header, &attributes);
+    match Netlink::open(SockProtocol::NetlinkRoute)?.call(&[request]) {
+        Ok(route) => Ok(route.get(7) != Some(&libc::RTN_UNICAST)),
+        Err(error) if error.kind() == io::ErrorKind::NetworkUnreachable => Ok(false),
+        Err(error) => Err(error),
+    }
+}
+
+/// Tells when a tap can carry packets. The kernel starts its queue a moment after the VMM opens it,
+/// and a SYN that is lost before then is sent again only after a whole second.
+pub(crate) struct Carrier(AsyncFd<OwnedFd>);
+
+impl Carrier {
+    pub fn watch() -> io::Result<Self> {
+        let Netlink(socket) = Netlink::open(SockProtocol::NetlinkRoute)?;
+        bind(socket.as_raw_fd(), &NetlinkAddr::new(0, libc::RTMGRP_LINK.cast_unsigned()))?;
+        Ok(Self(super::readable(socket)?))
+    }
+
+    pub async fn wait(self, tap: &str) -> io::Result<()> {
+        while i32::from(interface_ioctl(&self.0, libc::SIOCGIFFLAGS, tap, 0)?) & libc::IFF_RUNNING
+            == 0
+        {
+            self.0
+                .async_io(Interest::READABLE, |socket| {
+                    Ok(recv(socket.as_raw_fd(), &mut [0], MsgFlags::empty())?)
+                })
+                .await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,57 @@
+//! Anonymous network namespaces, which live as long as a descriptor, socket or process holds them.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+
+use nix::sched::{CloneFlags, setns, unshare};
+
+pub(crate) struct Namespace(OwnedFd);
+
+/// Takes the thread back to the namespace it came from.
+struct Return(Namespace);
+
+impl Drop for Return {
+    fn drop(&mut self) {
+        if let Err(error) = setns(&self.0.0, CloneFlags::CLONE_NEWNET) {
+            // Going on would put other sandboxes' sockets in this one's namespace.
+            tracing::error!(%error, "a thread cannot leave a sandbox's network namespace");
+            std::process::abort();
+        }
+    }
+}
+
+impl Namespace {
+    pub fn new() -> io::Result<Self> {
+        let _back = Return(Self::current()?);
+        unshare(CloneFlags::CLONE_NEWNET)?;
+        Self::current()
+    }
+
+    fn current() -> io::Result<Self> {
+        Ok(Self(File::open("/proc/thread-self/ns/net")?.into()))
+    }
+
+    /// Runs `work` with this thread inside the namespace. Sockets that it makes stay there. Entering
+    /// and leaving take microseconds and no lock, so an async task may call this.
+    pub fn enter<T>(&self, work: impl FnOnce() -> T) -> io::Result<T> {
+        let _back = Return(Self::current()?);
+        setns(&self.0, CloneFlags::CLONE_NEWNET)?;
+        Ok(work())
+    }
+
+    pub fn descriptor(&self) -> io::Result<OwnedFd> {
+        self.0.try_clone()
+    }
+}
+
+impl From<OwnedFd> for Namespace {
+    fn from(descriptor: OwnedFd) -> Self {
+        Self(descriptor)
+    }
+}
+
+/// Sets `net.<name>` in the calling thread's namespace.
+pub(crate) fn sysctl(name: &str, value: &str) -> io::Result<()> {
+    std::fs::write(format!("/proc/sys/net/{name}"), value)
+}

@@ -1,0 +1,206 @@
+//! UDP and pings. Each pair of a guest's port and a destination is a flow with a connected socket of
+//! its own, so only that destination can reply.
+
+use std::collections::HashMap;
+use std::io::{self, IoSliceMut};
+use std::net::SocketAddrV4;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use nix::sys::socket::{ControlMessageOwned, MsgFlags, SockaddrIn, recv, recvmsg, send};
+use ortet_agent_proto::link::USER;
+use parking_lot::Mutex;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::net::UdpSocket;
+use tokio::time::{Instant, sleep_until};
+use tokio_util::sync::CancellationToken;
+
+use super::packet::{self, Key, Unreachable};
+use super::permit::{Permit, Slot};
+use super::{Pace, Relay, dns, with_buffer};
+use crate::kernel::filter::RESOLVER;
+use crate::rules::Greeting;
+
+/// Nothing says when a flow is over, so past this many the longest idle one makes way.
+const MAX_FLOWS: usize = 256;
+const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// The open flows. Each is owned by the task that reads its replies.
+#[derive(Default)]
+pub(super) struct Flows(Mutex<HashMap<Key, std::sync::Weak<Flow>>>);
+
+struct Flow {
+    key: Key,
+    socket: UdpSocket,
+    /// The id of our own pings, which tells their replies from those to other guests.
+    ping_id: u16,
+    permit: Permit,
+    used: Mutex<Instant>,
+    evicted: CancellationToken,
+    _slot: Slot,
+}
+
+/// Whether a datagram took more than passing on, and so counts against the guest's pace.
+#[derive(PartialEq)]
+pub(super) enum Effort {
+    Routine,
+    Costly,
+}
+
+/// Reads every datagram that the guest sends.
+pub(super) async fn receive(relay: Arc<Relay>, socket: AsyncFd<OwnedFd>) {
+    let mut pace = Pace::default();
+    loop {
+        let effort = match socket.async_io(Interest::READABLE, receive_one).await {
+            Ok(Some((key, body))) if key.to() == RESOLVER => {
+                dns::serve_datagram(&relay, key, body);
+                Effort::Costly
+            }
+            Ok(Some((key, body))) => forward(&relay, key, &body),
+            Ok(None) | Err(_) => Effort::Costly,
+        };
+        if effort == Effort::Costly {
+            pace.step().await;
+        }
+    }
+}
+
+fn receive_one(socket: &OwnedFd) -> io::Result<Option<(Key, Vec<u8>)>> {
+    with_buffer(|buffer| {
+        let mut control = nix::cmsg_space!(libc::sockaddr_in);
+        let mut parts = [IoSliceMut::new(buffer)];
+        let message = recvmsg::<SockaddrIn>(
+            socket.as_raw_fd(),
+            &mut parts,
+            Some(&mut control),
+            MsgFlags::empty(),
+        )?;
+        let to = message.cmsgs()?.find_map(|control| match control {
+            ControlMessageOwned::Ipv4OrigDstAddr(to) => {
+                Some(SocketAddrV4::from(SockaddrIn::from(to)))
+            }
+            _ => None,
+        });
+        let from = message.address.filter(|from| from.ip() == USER.guest_ip);
+        let length = message.bytes;
+        Ok(from
+            .zip(to)
+            .map(|(from, to)| (Key::Udp { port: from.port(), to }, buffer[..length].to_vec())))
+    })
+}
+
+/// Passes one of the guest's datagrams on, or tells the guest that it may not.
+pub(super) fn forward(relay: &Arc<Relay>, key: Key, body: &[u8]) -> Effort {
+    let known = relay.flows.0.lock().get(&key).and_then(std::sync::Weak::upgrade);
+    if let Some(flow) = known.filter(|flow| flow.permit.holds()) {
+        flow.send(relay, body);
+        return Effort::Routine;
+    }
+    match open(relay, key) {
+        Ok(flow) => flow.send(relay, body),
+        Err(why) => {
+            relay.deny(key.to(), why);
+            relay.send(&key.refusal(body, Unreachable::Prohibited));
+        }
+    }
+    Effort::Costly
+}
+
+fn open(relay: &Arc<Relay>, key: Key) -> Result<Arc<Flow>, &'static str> {
+    let permit = Permit::ask(relay, key.to(), Greeting::Other)?;
+    let slot = Slot::take(relay).ok_or("too many connections")?;
+    let socket = match key {
+        Key::Udp { to, .. } => permit.uplink.udp(to.into()),
+        Key::Ping { to, .. } => permit.uplink.icmp(to),
+    };
+    let flow = Arc::new(Flow {
+        key,
+        socket: socket.map_err(|_| "the node cannot reach it")?,
+        ping_id: dns::random_id(),
+        permit,
+        used: Mutex::new(Instant::now()),
+        evicted: CancellationToken::new(),
+        _slot: slot,
+    });
+    let mut table = relay.flows.0.lock();
+    table.retain(|_, flow| flow.strong_count() > 0);
+    if table.len() >= MAX_FLOWS
+        && let Some(oldest) =
+            table.values().filter_map(std::sync::Weak::upgrade).min_by_key(|flow| *flow.used.lock())
+    {
+        table.remove(&oldest.key);
+        oldest.evicted.cancel();
+    }
+    table.insert(key, Arc::downgrade(&flow));
+    relay.spawn(flow.clone().bring_replies(relay.clone()));
+    Ok(flow)
+}
+
+impl Flow {
+    fn send(&self, relay: &Relay, body: &[u8]) {
+        *self.used.lock() = Instant::now();
+        let socket = self.socket.as_raw_fd();
+        let sent = match self.key {
+            Key::Udp { .. } => send(socket, body, MsgFlags::empty()),
+            Key::Ping { .. } => {
+                send(socket, &packet::echo_request(self.ping_id, body), MsgFlags::empty())
+            }
+        };
+        if let Err(error) = sent {
+            self.report(relay, &error.into());
+        }
+    }
+
+    /// Passes on the host's word that nothing listens there. Any other failure is a lost datagram.
+    fn report(&self, relay: &Relay, error: &io::Error) {
+        if error.kind() == io::ErrorKind::ConnectionRefused {
+            relay.send(&self.key.refusal(&[], Unreachable::Port));
+        }
+    }
+
+    async fn bring_replies(self: Arc<Self>, relay: Arc<Relay>) {
+        let replies = async {
+            loop {
+                match self
+                    .socket
+                    .async_io(Interest::READABLE | Interest::ERROR, || self.receive())
+                    .await
+                {
+                    Ok(packets) if self.permit.holds() => {
+                        packets.iter().for_each(|packet| relay.send(packet))
+                    }
+                    Ok(_) => break,
+                    Err(error) => self.report(&relay, &error),
+                }
+            }
+        };
+        let idle = async {
+            let expiry = || *self.used.lock() + IDLE_TIMEOUT;
+            while expiry() > Instant::now() {
+                sleep_until(expiry()).await;
+            }
+        };
+        tokio::select! {
+            () = replies => {}
+            () = idle => {}
+            () = self.permit.revoked() => {}
+            () = self.evicted.cancelled() => {}
+        }
+    }
+
+    /// Reads one reply, as packets for the guest.
+    fn receive(&self) -> io::Result<Vec<Vec<u8>>> {
+        with_buffer(|buffer| {
+            let length = recv(self.socket.as_raw_fd(), buffer, MsgFlags::empty())?;
+            let body = match self.key {
+                Key::Udp { .. } => Some(&buffer[..length]),
+                Key::Ping { .. } => packet::echo_reply(&buffer[..length], self.ping_id),
+            };
+            let Some(body) = body else { return Ok(vec![]) };
+            *self.used.lock() = Instant::now();
+            Ok(self.key.reply(body))
+        })
+    }
+}

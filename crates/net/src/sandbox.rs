@@ -1,0 +1,104 @@
+//! One sandbox's network.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use ortet_agent_proto::link::AGENT;
+use serde::{Deserialize, Serialize};
+use tokio::net::{TcpSocket, TcpStream};
+use tokio::sync::OnceCell;
+
+use crate::kernel::links::Carrier;
+use crate::kernel::namespace::{Namespace, sysctl};
+use crate::relay::Relay;
+use crate::{Policy, Result};
+
+const CARRIER_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// How often a guest has been refused since its network was created or adopted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Denials {
+    /// Connections refused or ended, and datagrams dropped.
+    pub packets: u64,
+    /// DNS queries refused.
+    pub lookups: u64,
+}
+
+impl std::ops::Add for Denials {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self { packets: self.packets + other.packets, lookups: self.lookups + other.lookups }
+    }
+}
+
+/// A namespace with both taps, and the relay that serves it. Dropping it ends the guest's egress
+/// without waiting for anything; the kernel frees the namespace once the VMM has left it too.
+pub struct SandboxNet {
+    namespace: Namespace,
+    relay: Arc<Relay>,
+    carrier: OnceCell<()>,
+    detached: AtomicBool,
+}
+
+impl SandboxNet {
+    pub(crate) fn new(namespace: Namespace, relay: Arc<Relay>) -> Self {
+        Self { namespace, relay, carrier: OnceCell::new(), detached: AtomicBool::new(false) }
+    }
+
+    /// The namespace, for the VMM to join.
+    pub fn netns(&self) -> io::Result<OwnedFd> {
+        self.namespace.descriptor()
+    }
+
+    /// Connects to a port of the guest's agent. The first call waits for the VMM to open its tap.
+    pub async fn connect_agent(&self, port: u16) -> io::Result<TcpStream> {
+        self.carrier.get_or_try_init(|| self.wait_for_carrier()).await?;
+        let socket = self.namespace.enter(TcpSocket::new_v4)??;
+        socket.bind_device(Some(AGENT.tap.as_bytes()))?;
+        socket.set_nodelay(true)?;
+        socket.connect((AGENT.guest_ip, port).into()).await
+    }
+
+    async fn wait_for_carrier(&self) -> io::Result<()> {
+        let carrier = self.namespace.enter(Carrier::watch)??;
+        tokio::time::timeout(CARRIER_TIMEOUT, carrier.wait(AGENT.tap)).await.map_err(|_| {
+            io::Error::new(io::ErrorKind::NotConnected, "no VMM has opened the agent's tap")
+        })?
+    }
+
+    /// Replaces the policy. Nothing that the new one forbids is passed on after this returns, and
+    /// connections that it forbids are reset. An invalid policy changes nothing.
+    pub fn set_policy(&self, policy: &Policy) -> Result<()> {
+        self.relay.set_rules(policy.compile()?);
+        Ok(())
+    }
+
+    /// What the guest has been refused so far.
+    pub fn denials(&self) -> Denials {
+        self.relay.denials()
+    }
+
+    /// Says that the guest will outlive this handle, for a later server to adopt. It has no egress
+    /// from the drop until then.
+    pub fn detach(&self) {
+        self.detached.store(true, Ordering::Relaxed);
+    }
+}
+
+impl Drop for SandboxNet {
+    fn drop(&mut self) {
+        self.relay.stop();
+        if !*self.detached.get_mut() {
+            // Closed sockets would keep the namespace for minutes, resending to a guest that is gone.
+            if let Err(error) =
+                self.namespace.enter(|| sysctl("ipv4/tcp_orphan_retries", "1")).flatten()
+            {
+                tracing::debug!(%error, "a network namespace may linger");
+            }
+        }
+    }
+}
