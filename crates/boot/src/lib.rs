@@ -1,1 +1,75 @@
 //! The guest's kernel, initramfs and module disk.
+//!
+//! The kernel is the distribution's own, downloaded with the host's package manager and never
+//! installed. It is unpacked once into a cache that any number of processes can share.
+
+mod apt;
+mod compress;
+mod elf;
+mod error;
+mod initramfs;
+mod kernel;
+mod modules;
+mod program;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+use sha2::{Digest, Sha256};
+
+use crate::error::Context;
+pub use crate::error::{Error, Result};
+use crate::kernel::Kernel;
+
+/// The host programs that unpacking a kernel needs, each with its Debian package.
+pub const PROGRAMS: [(&str, &str); 2] = [("depmod", "kmod"), ("mkfs.ext4", "e2fsprogs")];
+
+/// Where the guest's kernel comes from.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    /// The apt package to fetch. Default: the distribution's cloud kernel, 6.12 if it has one.
+    pub package: Option<String>,
+    /// A kernel to use instead of a package: a bzImage or an ELF file, built with `CONFIG_PVH`.
+    pub kernel: Option<PathBuf>,
+    /// That kernel's modules, such as `/lib/modules/6.12.0`. The folder's name is the release.
+    pub modules: Option<PathBuf>,
+    /// Where unpacked kernels are kept. Nodes may share it. Default: inside the data directory.
+    pub cache_dir: Option<PathBuf>,
+}
+
+/// What a guest boots from.
+#[derive(Clone, Debug)]
+pub struct Guest {
+    /// An ELF kernel with a PVH entry point.
+    pub kernel: PathBuf,
+    /// Holds the agent as `/init`, and `/modules/*.ko` to load in name order.
+    pub initramfs: PathBuf,
+    /// A raw ext4 image of the module tree, with `modules.dep` at its root. Modules are compressed
+    /// as the distribution ships them.
+    pub modules_image: PathBuf,
+    /// The kernel's release, as `uname -r` gives it.
+    pub release: String,
+    /// Changes when the kernel or the agent does.
+    pub id: String,
+}
+
+/// Makes the boot files in `dir`, or finds them there. The first call may download a kernel.
+pub fn prepare(config: &Config, dir: &Path, agent: &[u8]) -> Result<Guest> {
+    fs::create_dir_all(dir).at("create", dir)?;
+    let kernel = Kernel::cached(config, config.cache_dir.as_deref().unwrap_or(dir))?;
+    let digest = Sha256::new().chain_update(&kernel.digest).chain_update(agent).finalize();
+    let id = hex::encode(&digest[..12]);
+    let initramfs = initramfs::cached(dir, &id, agent, &kernel.early_modules())?;
+    Ok(Guest {
+        kernel: kernel.elf(),
+        initramfs,
+        modules_image: kernel.modules_image(),
+        release: kernel.release,
+        id,
+    })
+}
+
+#[cfg(test)]
+mod tests;

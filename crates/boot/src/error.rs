@@ -1,0 +1,77 @@
+//! What can go wrong while preparing the boot files.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+/// The result of preparing boot files.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// The boot files could not be prepared.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// A file could not be used.
+    #[error("cannot {action} {path}: {cause}")]
+    Io {
+        /// What was being done.
+        action: &'static str,
+        /// To which file.
+        path: PathBuf,
+        /// What the system said.
+        cause: io::Error,
+    },
+    /// The config names half of a kernel, or two kernels.
+    #[error("set `kernel` and `modules` together, and `package` only without them")]
+    Conflict,
+    /// The host has no apt, and the config names no kernel.
+    #[error(
+        "this host has no apt to fetch a guest kernel with; name one in the config, \
+         as `kernel` (a bzImage or ELF file) and `modules` (its folder under /lib/modules)"
+    )]
+    NoPackageManager,
+    /// None of the wanted packages exists.
+    #[error(
+        "apt knows no guest kernel (tried {0}); name another `package` in the config, \
+         or a `kernel` and its `modules`"
+    )]
+    NoPackage(String),
+    /// A host program is not installed.
+    #[error("{program} is not installed; it is in the package {package}")]
+    MissingProgram {
+        /// The program.
+        program: &'static str,
+        /// Its Debian package.
+        package: &'static str,
+    },
+    /// A host program failed.
+    #[error("{program} failed: {message}")]
+    Program {
+        /// The program.
+        program: &'static str,
+        /// The end of what it printed.
+        message: String,
+    },
+    /// The kernel cannot boot a guest.
+    #[error("{path} cannot be the guest's kernel: {reason}")]
+    Unsuitable {
+        /// The kernel, its modules or its package.
+        path: PathBuf,
+        /// What is wrong with it.
+        reason: String,
+    },
+}
+
+impl Error {
+    pub(crate) fn unsuitable(path: &Path, reason: impl ToString) -> Self {
+        Self::Unsuitable { path: path.into(), reason: reason.to_string() }
+    }
+}
+
+pub(crate) trait Context<T> {
+    fn at(self, action: &'static str, path: &Path) -> Result<T>;
+}
+
+impl<T> Context<T> for io::Result<T> {
+    fn at(self, action: &'static str, path: &Path) -> Result<T> {
+        self.map_err(|cause| Error::Io { action, path: path.into(), cause })
+    }
+}
