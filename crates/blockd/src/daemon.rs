@@ -6,14 +6,19 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
+use ortet_store::Images;
 use parking_lot::{Condvar, Mutex};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::Serialize;
 
+use crate::disk::Disks;
 use crate::files::Files;
 use crate::holders::Holders;
 use crate::options::Home;
 use crate::protocol::{MAX_REQUEST_BYTES, Request, VERSION, encode};
+use crate::ram::RamImages;
+use crate::ublk::Driver;
+use crate::workers::Workers;
 use crate::{Error, Options, Result};
 
 /// How often caches are tidied, and how long the daemon waits for its first client.
@@ -50,8 +55,12 @@ pub fn run(options: Options) -> Result<()> {
     .map_err(Error::file("empty", &uppers))?;
 
     let (files, mount, session) = Files::mount(home.path().join("mnt"))?;
+    let images = Arc::new(Images::new(&options.layers));
+    let ublk =
+        Driver::new(home.path(), Workers::default()).map_err(Error::file("open", home.path()))?;
+    let disks = Disks::new(images.clone(), files.clone(), ublk, uppers);
     let daemon = Arc::new(Daemon {
-        holders: Holders::new(&options, uppers, files),
+        holders: Holders::new(RamImages::new(images, files), disks),
         life: Mutex::default(),
         changed: Condvar::new(),
     });

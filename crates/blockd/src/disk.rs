@@ -4,17 +4,21 @@ use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use ortet_overlaybd::{Upper, Volume};
 use ortet_store::{Images, LayerId, StackRecord};
 
 use crate::files::{Content, Files, Shown};
-use crate::{Error, Result};
+use crate::ublk::{Device, Driver};
+use crate::{Error, Frontend, Result, probe_frontend};
 
 /// Opens disks.
 pub(crate) struct Disks {
     images: Arc<Images>,
     files: Arc<Files>,
+    ublk: Driver,
+    use_ublk: AtomicBool,
     uppers: PathBuf,
 }
 
@@ -25,25 +29,49 @@ pub(crate) struct Disk {
     images: Arc<Images>,
     /// Layers that the server has not heard of, and so would not delete.
     unreported: Vec<LayerId>,
-    shown: Shown,
+    export: Export,
+}
+
+enum Export {
+    File(Shown),
+    Device(Device),
 }
 
 impl Disks {
-    pub fn new(images: Arc<Images>, files: Arc<Files>, uppers: PathBuf) -> Self {
-        Self { images, files, uppers }
+    pub fn new(images: Arc<Images>, files: Arc<Files>, ublk: Driver, uppers: PathBuf) -> Self {
+        Self { images, files, ublk, use_ublk: false.into(), uppers }
+    }
+
+    /// Applies to the disks that are opened from now on.
+    pub fn set_frontend(&self, wanted: Frontend) {
+        self.use_ublk.store(probe_frontend(wanted).0 == Frontend::Ublk, Relaxed);
     }
 
     pub fn open(&self, stack: StackRecord, read_only: bool) -> Result<Disk> {
         let base = self.images.open(&stack.layers)?;
         let volume = Arc::new(Volume::new(base, stack.size, self.uppers.clone(), None));
-        let shown = self.files.show(Content::Disk { volume: volume.clone(), read_only });
-        Ok(Disk { volume, stack, images: self.images.clone(), unreported: Vec::new(), shown })
+        let export = self.export(volume.clone(), read_only);
+        Ok(Disk { volume, stack, images: self.images.clone(), unreported: Vec::new(), export })
+    }
+
+    fn export(&self, volume: Arc<Volume>, read_only: bool) -> Export {
+        // Every sandbox has a read-only disk that it hardly reads, and a file is quicker to make.
+        if !read_only && self.use_ublk.load(Relaxed) {
+            match self.ublk.create(volume.clone()) {
+                Ok(device) => return Export::Device(device),
+                Err(error) => tracing::warn!("FUSE serves a disk, since ublk failed: {error}"),
+            }
+        }
+        Export::File(self.files.show(Content::Disk { volume, read_only }))
     }
 }
 
 impl Disk {
     pub fn path(&self) -> &Path {
-        self.shown.path()
+        match &self.export {
+            Export::File(file) => file.path(),
+            Export::Device(device) => device.path(),
+        }
     }
 
     /// The sealed layers, which from now on are the server's to keep or delete.
@@ -53,6 +81,9 @@ impl Disk {
     }
 
     pub fn cut(&self) -> Result<()> {
+        if let Export::Device(device) = &self.export {
+            device.write_back().map_err(Error::file("write back", device.path()))?;
+        }
         self.volume.cut();
         Ok(())
     }
@@ -98,6 +129,9 @@ fn seal_to(upper: &Upper, path: &Path) -> Result<()> {
 
 impl Drop for Disk {
     fn drop(&mut self) {
+        if let Export::Device(device) = &mut self.export {
+            device.close();
+        }
         self.volume.discard();
         for id in &self.unreported {
             // The server's next sweep gets any that is left.

@@ -3,7 +3,6 @@
 //! RAM images live in the page cache, where the VMMs that map them share them. Disks bypass it,
 //! so a write has reached its volume by the time it returns, and a cut cannot miss it.
 
-use std::cell::RefCell;
 use std::ffi::OsStr;
 use std::io;
 use std::time::{Duration, SystemTime};
@@ -17,16 +16,13 @@ use ortet_overlaybd::{Volume, to_usize};
 
 use crate::error::guest_errno;
 use crate::files::{Content, Table};
+use crate::workers::with_buffer;
 
 /// Nothing about a file changes, and the kernel is told when one goes.
 const TTL: Duration = Duration::from_secs(365 * 24 * 3600);
 const MAX_WRITE: u32 = 1 << 20;
 /// Page faults read ahead in the background, and the default of 16 would make guests queue.
 const MAX_BACKGROUND: u16 = 1024;
-
-thread_local! {
-    static BUFFER: RefCell<Vec<u8>> = RefCell::default();
-}
 
 pub(crate) struct ImageFs {
     table: Table,
@@ -91,12 +87,9 @@ fn finish(reply: ReplyEmpty, outcome: Result<(), Errno>) {
 
 fn answer_read(content: &Content, offset: u64, size: u32, reply: ReplyData) {
     let len = to_usize(content.size().saturating_sub(offset).min(size.into()));
-    BUFFER.with_borrow_mut(|buffer| {
-        buffer.resize(buffer.len().max(len), 0);
-        match content.read(offset.min(content.size()), &mut buffer[..len]) {
-            Ok(()) => reply.data(&buffer[..len]),
-            Err(error) => reply.error(errno(error)),
-        }
+    with_buffer(len, |buffer| match content.read(offset.min(content.size()), buffer) {
+        Ok(()) => reply.data(buffer),
+        Err(error) => reply.error(errno(error)),
     });
 }
 

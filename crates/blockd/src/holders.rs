@@ -9,9 +9,9 @@ use ortet_store::StackRecord;
 use parking_lot::Mutex;
 
 use crate::disk::{Disk, Disks};
-use crate::files::Files;
+
 use crate::ram::{RamHandle, RamImages};
-use crate::{Error, Frontend, Holding, Options, Result};
+use crate::{Error, Frontend, Holding, Result};
 
 /// Each holder has its own lock, which its requests take in turn. Guests' I/O takes none of them.
 pub(crate) struct Holders {
@@ -29,13 +29,8 @@ struct Holder {
 }
 
 impl Holders {
-    pub fn new(options: &Options, uppers: PathBuf, files: Arc<Files>) -> Self {
-        let images = Arc::new(ortet_store::Images::new(&options.layers));
-        Self {
-            by_name: Mutex::default(),
-            ram: Arc::new(RamImages::new(images.clone(), files.clone())),
-            disks: Disks::new(images, files, uppers),
-        }
+    pub fn new(ram: RamImages, disks: Disks) -> Self {
+        Self { by_name: Mutex::default(), ram: Arc::new(ram), disks }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -43,7 +38,7 @@ impl Holders {
     }
 
     pub fn set_frontend(&self, frontend: Frontend) {
-        let _ = frontend;
+        self.disks.set_frontend(frontend);
     }
 
     pub fn tidy(&self) {

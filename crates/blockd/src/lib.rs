@@ -26,6 +26,8 @@ mod protocol;
 mod ram;
 #[cfg(test)]
 mod tests;
+mod ublk;
+mod workers;
 
 pub use client::Client;
 pub use daemon::run;

@@ -30,7 +30,7 @@ pub enum Frontend {
     Auto,
     /// Files on the FUSE mount.
     Fuse,
-    /// Block devices.
+    /// Block devices, for writable disks. FUSE serves any for which one cannot be made.
     Ublk,
 }
 
@@ -48,7 +48,10 @@ impl fmt::Display for Frontend {
 pub fn probe_frontend(wanted: Frontend) -> (Frontend, String) {
     match wanted {
         Frontend::Fuse => (Frontend::Fuse, "the config asks for it".into()),
-        Frontend::Auto | Frontend::Ublk => (Frontend::Fuse, "this build has no ublk".into()),
+        Frontend::Auto | Frontend::Ublk => match crate::ublk::check() {
+            Ok(()) => (Frontend::Ublk, "the kernel offers it".into()),
+            Err(why) => (Frontend::Fuse, why),
+        },
     }
 }
 

@@ -3,6 +3,7 @@
 mod disks;
 mod life;
 mod ram;
+mod ublk;
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;

@@ -1,0 +1,118 @@
+use std::io::Write;
+use std::os::unix::fs::FileTypeExt;
+
+use super::disks::{
+    a_seal_holds_what_was_written_before_the_cut, clones_do_not_see_each_others_writes,
+};
+use super::*;
+use crate::probe_frontend;
+
+/// Device numbers are shared by the whole host and soon used again, so these tests take turns.
+static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+
+async fn ublk_node() -> Option<(Node, impl Drop)> {
+    match probe_frontend(Frontend::Ublk) {
+        (Frontend::Ublk, _) => Some((Node::new(Frontend::Ublk), TURN.lock().await)),
+        (_, why) => {
+            assert!(std::env::var_os("ORTET_REQUIRE_UBLK").is_none(), "ublk is required: {why}");
+            // Straight to stderr, which the test harness does not swallow.
+            writeln!(std::io::stderr(), "SKIPPED: a ublk test, since {why}").unwrap();
+            None
+        }
+    }
+}
+
+async fn open_device(client: &Client, stack: &StackRecord) -> PathBuf {
+    let path = client.open_disk("a", 0, stack, false).await.unwrap();
+    assert!(fs::metadata(&path).unwrap().file_type().is_block_device(), "{path:?}");
+    path
+}
+
+fn devices() -> usize {
+    entries(Path::new("/sys/class/ublk-char"))
+}
+
+#[tokio::test]
+async fn a_disk_is_served_whether_or_not_the_host_has_ublk() {
+    let _turn = TURN.lock().await;
+    let node = Node::new(Frontend::Ublk);
+    let client = node.connect().await;
+    let disk = open_rw(&client.open_disk("a", 0, &node.stack(1), false).await.unwrap());
+    let is_device = disk.metadata().unwrap().file_type().is_block_device();
+    assert_eq!(is_device, probe_frontend(Frontend::Auto).0 == Frontend::Ublk);
+    assert_eq!(read(&disk, 0, 1), [1]);
+    drop(disk);
+    client.release("a").await.unwrap();
+}
+
+#[tokio::test]
+async fn a_seal_holds_what_was_in_a_devices_page_cache_at_the_cut() {
+    let Some((node, _turn)) = ublk_node().await else { return };
+    a_seal_holds_what_was_written_before_the_cut(&node).await;
+}
+
+#[tokio::test]
+async fn cloned_devices_are_separate_and_leave_nothing_behind() {
+    let Some((node, _turn)) = ublk_node().await else { return };
+    let before = devices();
+    clones_do_not_see_each_others_writes(&node, 8).await;
+    assert_eq!(devices(), before);
+}
+
+#[tokio::test]
+async fn a_new_device_never_shows_the_pages_of_an_old_one() {
+    let Some((node, _turn)) = ublk_node().await else { return };
+    let client = node.connect().await;
+    let mut still_open = Vec::new();
+    for byte in 1..5 {
+        let stack = node.stack(byte);
+        let path = open_device(&client, &stack).await;
+        still_open.extend((byte % 2 == 0).then(|| open_rw(&path)));
+        assert!(fs::read(&path).unwrap() == node.content(&stack));
+        client.release("a").await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_discard_becomes_a_zeroed_range() {
+    let Some((node, _turn)) = ublk_node().await else { return };
+    let client = node.connect().await;
+    let disk = open_rw(&open_device(&client, &node.stack(1)).await);
+    const BLKDISCARD: rustix::ioctl::Opcode = rustix::ioctl::opcode::none(0x12, 119);
+    // SAFETY: BLKDISCARD reads an offset and a length, each a u64.
+    unsafe {
+        rustix::ioctl::ioctl(&disk, rustix::ioctl::Setter::<BLKDISCARD, _>::new([4096_u64, 8192]))
+    }
+    .unwrap();
+    client.cut("a").await.unwrap();
+    let sealed = node.content(&client.seal("a").await.unwrap()[0].1);
+    assert_eq!([4095, 4096, 12287, 12288].map(|at| sealed[at]), [1, 0, 0, 1]);
+    drop(disk);
+    client.release("a").await.unwrap();
+}
+
+#[tokio::test]
+async fn the_host_does_not_parse_a_guests_partition_table() {
+    let Some((node, _turn)) = ublk_node().await else { return };
+    let mut mbr = [0; 512];
+    mbr[446..462].copy_from_slice(&[0, 0, 0, 0, 0x83, 0, 0, 0, 8, 0, 0, 0, 64, 0, 0, 0]);
+    mbr[510..].copy_from_slice(&[0x55, 0xaa]);
+    let mut layer = node.layers.create(SIZE).unwrap();
+    layer.write(0, &mbr).unwrap();
+    let stack = StackRecord { layers: vec![layer.finish().unwrap().id()], size: SIZE };
+    let client = node.connect().await;
+    let path = open_device(&client, &stack).await;
+    assert!(!Path::new(&format!("{}p1", path.display())).exists());
+    client.release("a").await.unwrap();
+}
+
+#[tokio::test]
+async fn the_devices_of_a_daemon_that_died_are_deleted_by_the_next() {
+    let Some((node, _turn)) = ublk_node().await else { return };
+    let before = devices();
+    let client = node.connect().await;
+    open_device(&client, &node.stack(1)).await;
+    node.kill_daemon();
+    assert_eq!(client.holders().await.unwrap(), []);
+    eventually(|| devices() == before);
+}

@@ -1,0 +1,84 @@
+//! Commands to the ublk driver.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::fd::AsRawFd;
+
+use io_uring::{IoUring, opcode, squeue, types};
+
+use super::abi::{self, DeviceInfo, Params};
+
+pub const PATH: &str = "/dev/ublk-control";
+
+pub struct Control {
+    file: File,
+    ring: IoUring<squeue::Entry128>,
+}
+
+impl Control {
+    pub fn open() -> io::Result<Self> {
+        let file = File::options().read(true).write(true).open(PATH)?;
+        Ok(Self { file, ring: IoUring::builder().build(2)? })
+    }
+
+    pub fn features(&mut self) -> io::Result<u64> {
+        self.call(abi::GET_FEATURES, u32::MAX, 0, 0)
+    }
+
+    /// Makes a device that is not started yet, and gives its number.
+    pub fn add(&mut self, info: DeviceInfo) -> io::Result<u32> {
+        Ok(self.call(abi::ADD_DEV, u32::MAX, DeviceInfo { id: u32::MAX, ..info }, 0)?.id)
+    }
+
+    pub fn info(&mut self, device: u32) -> io::Result<DeviceInfo> {
+        self.call(abi::GET_DEV_INFO, device, DeviceInfo::default(), 0)
+    }
+
+    pub fn set_params(&mut self, device: u32, params: Params) -> io::Result<()> {
+        self.call(abi::SET_PARAMS, device, params, 0).map(drop)
+    }
+
+    pub fn start(&mut self, device: u32) -> io::Result<()> {
+        self.call(abi::START_DEV, device, (), std::process::id().into())
+    }
+
+    /// Removes the block device, once its requests are answered.
+    pub fn stop(&mut self, device: u32) -> io::Result<()> {
+        self.call(abi::STOP_DEV, device, (), 0)
+    }
+
+    /// Deletes a device. The kernel gives its number out again only when nobody has it open.
+    pub fn delete(mut self, device: u32) -> io::Result<()> {
+        if self.call(abi::DEL_DEV_ASYNC, device, (), 0).is_ok() {
+            return Ok(());
+        }
+        // Older kernels only have the command that waits for the last user.
+        let delete = move || self.call(abi::DEL_DEV, device, (), 0);
+        std::thread::Builder::new().name("ublk-delete".into()).spawn(delete).map(drop)
+    }
+
+    /// Runs a command that reads or fills `argument`, which is made of plain integers.
+    fn call<T>(&mut self, op: u32, device: u32, argument: T, data: u64) -> io::Result<T> {
+        let len = u16::try_from(size_of::<T>()).map_err(io::Error::other)?;
+        let mut argument = Box::new(argument);
+        let address = if len == 0 { 0 } else { (&raw mut *argument).expose_provenance() as u64 };
+        let command = opcode::UringCmd80::new(types::Fd(self.file.as_raw_fd()), op)
+            .cmd(abi::control_command(device, address, len, data));
+        // SAFETY: the argument is freed only after the command has completed.
+        unsafe { self.ring.submission().push(&command.build()) }.map_err(io::Error::other)?;
+        loop {
+            match self.ring.submit_and_wait(1) {
+                Err(error) if error.kind() != ErrorKind::Interrupted => {
+                    std::mem::forget(argument);
+                    return Err(error);
+                }
+                _ => {}
+            }
+            match self.ring.completion().next().map(|done| done.result()) {
+                Some(0..) => return Ok(*argument),
+                Some(errno) => return Err(io::Error::from_raw_os_error(-errno)),
+                None => {}
+            }
+        }
+    }
+}

@@ -1,0 +1,197 @@
+//! The thread that serves one device.
+//!
+//! The kernel describes each request in shared memory and completes a fetch command for its tag.
+//! The answer goes back with the next fetch, which only this thread may send.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+use std::ptr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use io_uring::{IoUring, opcode, squeue, types};
+use ortet_overlaybd::{SECTOR, Volume, to_usize};
+use parking_lot::Mutex;
+use rustix::event::{EventfdFlags, PollFlags, eventfd};
+use rustix::io::Errno;
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
+
+use super::abi::{self, Request};
+use crate::error::guest_errno;
+use crate::workers::{Workers, with_buffer};
+
+pub const DEPTH: u16 = 64;
+/// Marks the completion that says that the bell rang. All others carry a tag.
+const BELL: u64 = u64::MAX;
+
+/// What the queue's thread shares with the workers and with the device's owner.
+pub struct Shared {
+    device: File,
+    volume: Arc<Volume>,
+    /// The tags and results of reads that workers have finished.
+    finished: Mutex<Vec<(u16, i32)>>,
+    bell: OwnedFd,
+    stopping: AtomicBool,
+}
+
+pub struct Queue {
+    ring: IoUring,
+    requests: Requests,
+    shared: Arc<Shared>,
+    workers: Workers,
+}
+
+/// The kernel's table of requests, by tag.
+struct Requests(*const Request);
+
+impl Shared {
+    pub fn new(device: File, volume: Arc<Volume>) -> io::Result<Self> {
+        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        Ok(Self { device, volume, finished: Mutex::default(), bell, stopping: false.into() })
+    }
+
+    pub fn stop(&self) {
+        self.stopping.store(true, SeqCst);
+        self.ring_bell();
+    }
+
+    fn ring_bell(&self) {
+        // This fails only when the counter is full, and then the bell is ringing already.
+        let _ = rustix::io::write(&self.bell, &1_u64.to_ne_bytes());
+    }
+
+    /// Carries out a request, and gives the bytes moved or a negative error number.
+    fn serve(&self, tag: u16, request: Request) -> i32 {
+        let (offset, len) = (request.start_sector * SECTOR, u64::from(request.sectors) * SECTOR);
+        let outcome = match request.op_and_flags & 0xff {
+            abi::OP_READ => with_buffer(to_usize(len), |buffer| {
+                self.volume.read(offset, buffer)?;
+                self.device.write_all_at(buffer, abi::data_offset(tag))?;
+                Ok(len)
+            }),
+            abi::OP_WRITE => with_buffer(to_usize(len), |buffer| {
+                self.device.read_exact_at(buffer, abi::data_offset(tag))?;
+                self.volume.write(offset, buffer).map(|()| len)
+            }),
+            abi::OP_FLUSH => self.volume.flush().map(|()| 0),
+            abi::OP_DISCARD | abi::OP_WRITE_ZEROES => self.volume.zero(offset, len).map(|()| 0),
+            _ => return -Errno::OPNOTSUPP.raw_os_error(),
+        };
+        match outcome {
+            Ok(moved) => i32::try_from(moved).unwrap_or(-Errno::IO.raw_os_error()),
+            Err(error) => -guest_errno(&error),
+        }
+    }
+}
+
+impl Queue {
+    /// Makes the calling thread the server of the device, which can then be started.
+    pub fn attach(shared: Arc<Shared>, workers: Workers) -> io::Result<Self> {
+        // Writeback waits for this thread, which therefore must not wait for writeback.
+        let _ = rustix::process::configure_io_flusher_behavior(true);
+        // The kernel does not parse the partition table of a device whose server is unprivileged,
+        // and a guest's disk is nothing that it should parse.
+        let mut own = capabilities(None)?;
+        own.effective.remove(CapabilitySet::SYS_ADMIN);
+        set_capabilities(None, own)?;
+
+        let ring = IoUring::builder().setup_coop_taskrun().build(2 * u32::from(DEPTH))?;
+        let mut queue = Self { ring, requests: Requests::map(&shared.device)?, shared, workers };
+        (0..DEPTH).try_for_each(|tag| queue.fetch(abi::FETCH_REQ, tag, 0))?;
+        queue.listen_for_bell()?;
+        queue.ring.submit()?;
+        // No request can come before the device is started, so any completion is a refusal.
+        let refusal = queue.ring.completion().next();
+        refusal.map_or(Ok(queue), |done| Err(io::Error::from_raw_os_error(-done.result())))
+    }
+
+    pub fn run(mut self) -> io::Result<()> {
+        let mut batch = Vec::new();
+        while !self.shared.stopping.load(SeqCst) {
+            match self.ring.submit_and_wait(1) {
+                Err(error) if error.kind() != ErrorKind::Interrupted => return Err(error),
+                _ => batch.extend(self.ring.completion()),
+            }
+            while let Some(done) = batch.pop() {
+                match u16::try_from(done.user_data()) {
+                    Ok(tag) if done.result() == 0 => self.take(tag, !batch.is_empty())?,
+                    // The device is being stopped, and this tag is retired.
+                    Ok(_) => {}
+                    Err(_) => self.commit_finished()?,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// A lone request is served here, which saves two thread switches. Reads overlap otherwise.
+    fn take(&mut self, tag: u16, more_waiting: bool) -> io::Result<()> {
+        let request = self.requests.get(tag);
+        if request.op_and_flags & 0xff != abi::OP_READ || !more_waiting {
+            return self.fetch(abi::COMMIT_AND_FETCH_REQ, tag, self.shared.serve(tag, request));
+        }
+        let shared = self.shared.clone();
+        self.workers.run(move || {
+            let result = shared.serve(tag, request);
+            shared.finished.lock().push((tag, result));
+            shared.ring_bell();
+        });
+        Ok(())
+    }
+
+    fn commit_finished(&mut self) -> io::Result<()> {
+        // Silenced before the list is taken, so that a later result rings it again.
+        let _ = rustix::io::read(&self.shared.bell, &mut [0; 8]);
+        let finished = std::mem::take(&mut *self.shared.finished.lock());
+        for (tag, result) in finished {
+            self.fetch(abi::COMMIT_AND_FETCH_REQ, tag, result)?;
+        }
+        self.listen_for_bell()
+    }
+
+    fn fetch(&mut self, op: u32, tag: u16, result: i32) -> io::Result<()> {
+        let command = opcode::UringCmd16::new(types::Fd(self.shared.device.as_raw_fd()), op);
+        self.push(command.cmd(abi::io_command(tag, result)).build().user_data(tag.into()))
+    }
+
+    fn listen_for_bell(&mut self) -> io::Result<()> {
+        let bell = types::Fd(self.shared.bell.as_raw_fd());
+        self.push(opcode::PollAdd::new(bell, PollFlags::IN.bits().into()).build().user_data(BELL))
+    }
+
+    fn push(&mut self, entry: squeue::Entry) -> io::Result<()> {
+        // SAFETY: no entry of this ring points to memory, and their descriptors outlive it.
+        unsafe { self.ring.submission().push(&entry) }.map_err(io::Error::other)
+    }
+}
+
+impl Requests {
+    fn len() -> usize {
+        (usize::from(DEPTH) * size_of::<Request>()).next_multiple_of(rustix::param::page_size())
+    }
+
+    fn map(device: &File) -> io::Result<Self> {
+        let flags = MapFlags::SHARED | MapFlags::POPULATE;
+        // SAFETY: a new mapping, at an address of the kernel's choice.
+        let table =
+            unsafe { mmap(ptr::null_mut(), Self::len(), ProtFlags::READ, flags, device, 0) }?;
+        Ok(Self(table.cast_const().cast()))
+    }
+
+    fn get(&self, tag: u16) -> Request {
+        assert!(tag < DEPTH);
+        // SAFETY: the entry is inside the mapping, and the kernel leaves it alone from the
+        // completion of its fetch until its commit.
+        unsafe { self.0.add(tag.into()).read_volatile() }
+    }
+}
+
+impl Drop for Requests {
+    fn drop(&mut self) {
+        // SAFETY: this is the mapping made in `map`, and nothing borrows from it.
+        let _ = unsafe { munmap(self.0.cast_mut().cast(), Self::len()) };
+    }
+}
