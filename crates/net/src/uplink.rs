@@ -17,12 +17,16 @@ use crate::kernel::{self, links};
 use crate::{Config, Error, Result};
 
 pub(crate) const DNS_PORT: u16 = 53;
+/// Each UDP flow takes one of the host's 28,000 or so ephemeral ports, which look-ups need too.
+const MAX_NODE_FLOWS: usize = 8192;
 
 pub(crate) struct Uplink {
     boundary: Boundary,
     pub resolvers: Vec<SocketAddr>,
     /// Connections left for all sandboxes together.
     pub slots: Arc<Semaphore>,
+    /// Datagram flows left for all sandboxes together.
+    pub flows: Arc<Semaphore>,
 }
 
 impl Uplink {
@@ -42,7 +46,12 @@ impl Uplink {
         let (files, _) =
             getrlimit(Resource::RLIMIT_NOFILE).during("read the limit on open files")?;
         let slots = usize::try_from(files / 4).unwrap_or(usize::MAX).min(Semaphore::MAX_PERMITS);
-        Ok(Some(Self { boundary, resolvers, slots: Arc::new(Semaphore::new(slots)) }))
+        Ok(Some(Self {
+            boundary,
+            resolvers,
+            slots: Arc::new(Semaphore::new(slots)),
+            flows: Arc::new(Semaphore::new(MAX_NODE_FLOWS)),
+        }))
     }
 
     /// Whether the operator lets guests go there. The node's addresses come and go, so the kernel is

@@ -50,9 +50,11 @@ pub(crate) fn furnish() -> Result<()> {
         &link_header(LOOPBACK, UP),
         &Attributes::default(),
     )];
-    for link in [&USER, &AGENT] {
-        requests
-            .extend(configure(link, make_tap(link.tap).during("make a tap through /dev/net/tun")?));
+    let taps = with_private_descriptors(|| Ok([make_tap(USER.tap)?, make_tap(AGENT.tap)?]));
+    for (link, index) in
+        [&USER, &AGENT].into_iter().zip(taps.during("make a tap through /dev/net/tun")?)
+    {
+        requests.extend(configure(link, index));
     }
     // All other addresses are local, so that the relay can stand in for any host. Where it does not,
     // the kernel refuses a connection at once, as it does one that a guest brought from a snapshot.
@@ -61,6 +63,23 @@ pub(crate) fn furnish() -> Result<()> {
         .and_then(|netlink| netlink.call(&requests))
         .during("configure the taps")?;
     Ok(())
+}
+
+/// Runs `work`, which must use no descriptor but those it opens, on a thread with a table of its own.
+/// A tap can be open only once, and a process that another thread forks (some other sandbox's VMM)
+/// would otherwise hold a copy of ours until it runs its program.
+fn with_private_descriptors(work: fn() -> io::Result<[u32; 2]>) -> io::Result<[u32; 2]> {
+    let thread = std::thread::Builder::new().spawn(move || {
+        // SAFETY: the flag first gives this thread its own table, so no other loses a descriptor,
+        // and this one holds none.
+        if unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_UNSHARE) }
+            < 0
+        {
+            return Err(io::Error::last_os_error());
+        }
+        work()
+    });
+    thread?.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
 /// Makes a tap that outlives its descriptor and has no owner, so a jailed VMM can open it by name.

@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::net::UdpSocket;
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
@@ -40,6 +41,7 @@ struct Flow {
     used: Mutex<Instant>,
     evicted: CancellationToken,
     _slot: Slot,
+    _port: OwnedSemaphorePermit,
 }
 
 /// Whether a datagram took more than passing on, and so counts against the guest's pace.
@@ -111,6 +113,12 @@ pub(super) fn forward(relay: &Arc<Relay>, key: Key, body: &[u8]) -> Effort {
 fn open(relay: &Arc<Relay>, key: Key) -> Result<Arc<Flow>, &'static str> {
     let permit = Permit::ask(relay, key.to(), Greeting::Other)?;
     let slot = Slot::take(relay).ok_or("too many connections")?;
+    let port = permit
+        .uplink
+        .flows
+        .clone()
+        .try_acquire_owned()
+        .map_err(|_| "too many flows on the node")?;
     let socket = match key {
         Key::Udp { to, .. } => permit.uplink.udp(to.into()),
         Key::Ping { to, .. } => permit.uplink.icmp(to),
@@ -123,6 +131,7 @@ fn open(relay: &Arc<Relay>, key: Key) -> Result<Arc<Flow>, &'static str> {
         used: Mutex::new(Instant::now()),
         evicted: CancellationToken::new(),
         _slot: slot,
+        _port: port,
     });
     let mut table = relay.flows.0.lock();
     table.retain(|_, flow| flow.strong_count() > 0);

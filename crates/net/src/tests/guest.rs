@@ -194,7 +194,10 @@ pub fn http(host: &str) -> Vec<u8> {
 }
 
 /// A real ClientHello. For an address it has no server name.
-#[allow(deprecated, reason = "ring has no post-quantum key exchange, and this handshake is never finished")]
+#[allow(
+    deprecated,
+    reason = "ring has no post-quantum key exchange, and this handshake is never finished"
+)]
 pub fn tls(server: &str) -> Vec<u8> {
     let config = rustls::ClientConfig::builder_with_provider(
         rustls::crypto::ring::default_provider().into(),

@@ -12,6 +12,7 @@ use super::guest::{Guest, echo};
 use super::hosts::{INTERNAL, ONE, TWO};
 use super::lab::{Lab, NODE, eventually, ip};
 use super::{ALL, offline, policy, strings};
+use crate::kernel::links::open_tap;
 use crate::kernel::namespace::{Namespace, sysctl};
 use crate::{Config, Policy};
 
@@ -224,4 +225,33 @@ fn many_networks_can_be_made_at_once_and_each_is_its_own() {
     let inode =
         |net: &crate::SandboxNet| nix::sys::stat::fstat(net.netns().unwrap()).unwrap().st_ino;
     assert_eq!(nets.iter().map(inode).collect::<std::collections::HashSet<_>>().len(), 32);
+}
+
+#[test]
+fn a_new_tap_is_free_although_processes_were_forked_while_it_was_made() {
+    let server = Lab::new().server_with(Config { pool: 0, ..Config::default() });
+    let network = server.network.clone();
+    let making = server.runtime.spawn(async move {
+        let policy = Policy::default();
+        futures_util::future::try_join_all((0..8).map(|_| network.create("test", &policy)))
+            .await
+            .unwrap()
+    });
+    // Copies of the descriptor table, as a child has between its fork and its exec.
+    let (copied, all_copied) = (std::sync::Barrier::new(2), parking_lot::RwLock::new(()));
+    std::thread::scope(|scope| {
+        let _keep = all_copied.write();
+        for _ in 0..100 {
+            scope.spawn(|| {
+                nix::sched::unshare(nix::sched::CloneFlags::CLONE_FILES).unwrap();
+                copied.wait();
+                drop(all_copied.read());
+            });
+            copied.wait();
+        }
+        for net in server.runtime.block_on(making).unwrap() {
+            let namespace = Namespace::from(net.netns().unwrap());
+            namespace.enter(|| open_tap(USER.tap).and(open_tap(AGENT.tap))).unwrap().unwrap();
+        }
+    });
 }

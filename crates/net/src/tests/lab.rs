@@ -55,7 +55,8 @@ impl Lab {
 
     /// Starts a server. Its threads inherit the node's namespace from this one.
     pub fn server_with(&self, config: Config) -> Server {
-        let config = Config { resolvers: vec![hosts::RESOLVER.into()], pool: 1, ..config };
+        let config =
+            Config { resolvers: vec![hosts::RESOLVER.into()], pool: config.pool.min(1), ..config };
         let start = || {
             let runtime = tokio::runtime::Builder::new_multi_thread()
                 .worker_threads(2)
