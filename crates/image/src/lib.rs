@@ -1,1 +1,35 @@
-//! OCI pulls, layer conversion and template builds.
+//! Turns images, E2B build steps and Dockerfiles into root disks.
+//!
+//! Images are untrusted, so the host never mounts or unpacks one. It decompresses and verifies each
+//! OCI layer as a stream, the guest agent applies it inside a VM, and the result is sealed as one
+//! block layer. Every chain starts from the same empty filesystem, so images that share OCI layers
+//! share block layers. Build steps work the same way: each is sealed and cached by its inputs, and
+//! a VM boots only when something is not in the cache.
+
+mod archive;
+mod base;
+mod builder;
+mod command;
+mod config;
+mod convert;
+mod copy;
+mod dockerfile;
+mod error;
+mod expand;
+mod gates;
+mod guest;
+mod host;
+mod oci;
+mod recipe;
+mod site;
+mod steps;
+mod workshop;
+
+pub use builder::Builder;
+pub use config::{BaseConfig, Config};
+pub use error::BuildError;
+pub use host::PROGRAMS;
+pub use oci::is_image_name;
+pub use ortet_agent_client::BoxError;
+pub use recipe::{Built, Credentials, DiskSize, ImageConfig, Recipe, Source, Step};
+pub use workshop::{Level, Log, Workbench, Workshop};

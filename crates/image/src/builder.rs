@@ -1,0 +1,154 @@
+//! The entry point: from a recipe to a disk.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use ortet_store::Layers;
+
+use crate::archive::Allowance;
+use crate::error::{Error, Place, Result};
+use crate::gates::Gates;
+use crate::oci::Registries;
+use crate::site::Site;
+use crate::{BuildError, Built, Config, DiskSize, Level, Log, Recipe, Source, Workshop};
+use crate::{base, dockerfile, steps};
+
+/// Makes disks. Clones share their connections, and do each piece of work once between them.
+#[derive(Clone)]
+pub struct Builder(Arc<Shared>);
+
+/// What all the builds of a node have in common.
+pub(crate) struct Shared {
+    pub(crate) config: Config,
+    pub(crate) layers: Layers,
+    pub(crate) scratch: PathBuf,
+    pub(crate) registries: Registries,
+    pub(crate) gates: Gates,
+}
+
+/// One build.
+pub(crate) struct Job {
+    pub(crate) node: Arc<Shared>,
+    pub(crate) team: String,
+    pub(crate) size: DiskSize,
+    pub(crate) workshop: Arc<dyn Workshop>,
+    pub(crate) log: Arc<dyn Log>,
+}
+
+impl Builder {
+    /// Checks `config`. `scratch` is a folder that may be emptied whenever no build runs.
+    pub fn new(config: Config, layers: Layers, scratch: PathBuf) -> Result<Self, BuildError> {
+        fs::create_dir_all(&scratch).map_err(Error::from)?;
+        let registries = Registries::new(&config).map_err(Error::from)?;
+        Ok(Self(Arc::new(Shared { config, layers, scratch, registries, gates: Gates::default() })))
+    }
+
+    /// Makes the disk that `recipe` describes. Dropping the future cancels the build; the layers
+    /// and steps that were finished stay in the cache.
+    pub async fn build(
+        &self,
+        team: &str,
+        recipe: Recipe,
+        size: DiskSize,
+        workshop: Arc<dyn Workshop>,
+        log: Arc<dyn Log>,
+    ) -> Result<Built, BuildError> {
+        let job = self.job(team, size, workshop, log)?;
+        let mut site = Site::new(&job);
+        // Boxed, or every caller's future would be as large as the largest build's.
+        let outcome = follow(&mut site, recipe).boxed().await;
+        site.conclude(outcome).await
+    }
+
+    /// Grows a finished disk.
+    pub async fn resize(
+        &self,
+        built: &Built,
+        size: DiskSize,
+        workshop: Arc<dyn Workshop>,
+    ) -> Result<Built, BuildError> {
+        let job = self.job("", size, workshop, Arc::new(Unheard))?;
+        let mut site = Site::new(&job);
+        site.built = built.clone();
+        site.conclude(Ok(())).await
+    }
+
+    fn job(
+        &self,
+        team: &str,
+        size: DiskSize,
+        workshop: Arc<dyn Workshop>,
+        log: Arc<dyn Log>,
+    ) -> Result<Job> {
+        let (asked, most) = (size.total.unwrap_or(size.min_free), self.0.config.max_disk_gb);
+        if asked > gib(most) {
+            return Err(Error::DiskTooLarge { asked: asked >> 20, most });
+        }
+        Ok(Job { node: self.0.clone(), team: team.into(), size, workshop, log })
+    }
+}
+
+async fn follow(site: &mut Site<'_>, recipe: Recipe) -> Result<(), BuildError> {
+    let job = site.job;
+    match recipe {
+        Recipe::Pull(Source::Base) => job.step(site.enter_base(), base::make(site).boxed()).await,
+        Recipe::Pull(source) => {
+            if job.step(site.enter_base(), site.start_from(&source).boxed()).await?.is_image() {
+                site.take_dockers_defaults();
+            }
+            Ok(())
+        }
+        Recipe::Steps { from, steps, force } => steps::build(site, from, &steps, force).await,
+        Recipe::Dockerfile { text, context, args, target, force } => {
+            site.force = force;
+            dockerfile::build(site, &text, &context, &args, target.as_deref()).await
+        }
+    }
+}
+
+impl Job {
+    /// Bounds `work` in time, and blames `place` if it fails.
+    pub(crate) async fn step<T>(
+        &self,
+        place: Place,
+        work: BoxFuture<'_, Result<T>>,
+    ) -> Result<T, BuildError> {
+        let seconds = self.node.config.step_timeout_seconds;
+        let outcome = tokio::time::timeout(Duration::from_secs(seconds), work).await;
+        outcome.unwrap_or(Err(Error::Timeout(seconds))).map_err(|cause| place.blame(cause))
+    }
+
+    /// A file without a name, which is gone once it is closed, even if the node is killed.
+    pub(crate) fn scratch_file(&self) -> io::Result<File> {
+        tempfile::tempfile_in(&self.node.scratch)
+    }
+
+    /// What one image or upload may unpack to.
+    pub(crate) fn allowance(&self) -> Allowance {
+        Allowance::new(gib(self.node.config.max_unpacked_gb))
+    }
+}
+
+pub(crate) fn gib(count: u64) -> u64 {
+    count.saturating_mul(1 << 30)
+}
+
+/// Runs `work` off the async threads.
+pub(crate) async fn blocking<T: Send + 'static, E: Into<Error> + Send + 'static>(
+    work: impl FnOnce() -> Result<T, E> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(io::Error::other)?.map_err(Into::into)
+}
+
+struct Unheard;
+
+impl Log for Unheard {
+    fn line(&self, _: Level, _: Option<&str>, _: &str) {}
+
+    fn progress(&self, _: &str, _: u64, _: Option<u64>) {}
+}

@@ -1,0 +1,162 @@
+//! The steps that run a command or change where commands run.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use ortet_agent_client::{Agent, Command, Error as AgentError, Stream};
+use serde_json::json;
+
+use crate::error::{Error, Result};
+use crate::oci::absolute;
+use crate::site::{Site, title};
+use crate::{Level, Log, guest};
+
+/// Where a script is put to be run. It is not on the disk.
+pub(crate) const SCRIPT_PATH: &str = "/dev/.heredoc";
+
+/// A longer line of output is logged in pieces.
+const LINE_BYTES: usize = 4096;
+
+/// How many lines of a failed command's output its error repeats.
+const TAIL_LINES: usize = 30;
+
+/// The most bytes of variables. Linux passes a program 2 MiB, its arguments included.
+const MOST_ENV_BYTES: usize = 1 << 20;
+
+/// A `RUN` step.
+pub(crate) struct Run {
+    /// The command as its author wrote it.
+    pub(crate) text: String,
+    pub(crate) argv: Vec<String>,
+    /// In place of the present user.
+    pub(crate) user: Option<String>,
+    /// Variables for this command alone. The image's own win over them.
+    pub(crate) env: BTreeMap<String, String>,
+    /// What to put at [`SCRIPT_PATH`] first.
+    pub(crate) script: Option<String>,
+}
+
+impl Site<'_> {
+    pub(crate) async fn run(&mut self, run: Run) -> Result<()> {
+        let Run { text, argv, user, mut env, script } = run;
+        let inputs = json!(["run", argv, user, env, script, self.room()]);
+        let Some(work) = self.begin(inputs).await? else { return Ok(()) };
+        let agent = &work.agent;
+        agent.grow_disk(self.room()).await?;
+        let cwd = self.built.config.workdir.clone();
+        if let Some(cwd) = &cwd {
+            agent.make_workdir(cwd, "0").await?;
+        }
+        if let Some(script) = script {
+            guest::write(agent, SCRIPT_PATH, script).await?;
+        }
+        env.extend(self.built.config.env.clone());
+        let user = user.unwrap_or_else(|| self.user().into());
+        let mut output = Output {
+            log: &*self.job.log,
+            step: &self.step,
+            partial: Default::default(),
+            tail: VecDeque::new(),
+        };
+        let command = Command { argv, env, user: Some(user), cwd };
+        let outcome = agent.run(command, |stream, bytes| output.take(stream, bytes)).await;
+        let tail = output.finish();
+        let cause = match outcome {
+            Ok(exit) if exit.success() => return self.finish(work).await,
+            Ok(exit) => format!("{exit}{tail}"),
+            Err(AgentError::UnknownUser(message)) => format!("unauthenticated: {message}"),
+            Err(error) => format!("{error}{tail}"),
+        };
+        Err(Error::Command { command: title(&text), cause })
+    }
+
+    /// A `WORKDIR` step.
+    pub(crate) async fn change_folder(&mut self, path: &str) -> Result<()> {
+        if let Some(work) = self.begin(json!(["workdir", path])).await? {
+            let path = self.locate(&work.agent, path).await?;
+            work.agent.make_workdir(&path, self.user()).await?;
+            self.built.config.workdir = Some(path);
+            self.finish(work).await?;
+        }
+        Ok(())
+    }
+
+    /// Makes `path` absolute. It starts at the working directory, or else at the user's home.
+    pub(crate) async fn locate(&self, agent: &Agent, path: &str) -> Result<String> {
+        Ok(match &self.built.config.workdir {
+            Some(workdir) => absolute(workdir, path),
+            None if path.starts_with('/') => absolute("/", path),
+            None => absolute(&guest::home(agent, self.user()).await?, path),
+        })
+    }
+}
+
+/// Adds variables to `env`, refusing those that no process could be given.
+pub(crate) fn set_variables(
+    env: &mut BTreeMap<String, String>,
+    variables: impl IntoIterator<Item = Result<(String, String)>>,
+) -> Result<()> {
+    let mut bytes: usize = env.iter().map(|(name, value)| name.len() + value.len()).sum();
+    for variable in variables {
+        let (name, value) = variable?;
+        if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') {
+            return Err(Error::Invalid(format!(
+                "cannot set {:?}: a name must not be empty or hold '=', and nothing may hold NUL",
+                title(&name)
+            )));
+        }
+        bytes += name.len() + value.len();
+        bytes -= env.get(&name).map_or(0, |old| name.len() + old.len());
+        if bytes > MOST_ENV_BYTES {
+            return Err(Error::Invalid("the variables are larger than 1 MiB in all".into()));
+        }
+        env.insert(name, value);
+    }
+    Ok(())
+}
+
+/// Cuts a command's output into lines for the log, and keeps the last ones.
+struct Output<'a> {
+    log: &'a dyn Log,
+    step: &'a str,
+    /// The unfinished line of each stream.
+    partial: [Vec<u8>; 2],
+    tail: VecDeque<String>,
+}
+
+impl Output<'_> {
+    fn take(&mut self, stream: Stream, bytes: &[u8]) {
+        let index = usize::from(stream == Stream::Stderr);
+        for &byte in bytes {
+            let starts_character = byte & 0xc0 != 0x80;
+            let room = if starts_character { LINE_BYTES } else { LINE_BYTES + 3 };
+            // Progress meters end their lines with a bare carriage return.
+            let ends = matches!(byte, b'\n' | b'\r');
+            if ends || self.partial[index].len() >= room {
+                self.end_line(index);
+            }
+            if !ends {
+                self.partial[index].push(byte);
+            }
+        }
+    }
+
+    fn end_line(&mut self, index: usize) {
+        if self.partial[index].is_empty() {
+            return;
+        }
+        let line = String::from_utf8_lossy(&self.partial[index]).into_owned();
+        self.partial[index].clear();
+        self.log.line(Level::Info, Some(self.step), &line);
+        if self.tail.len() == TAIL_LINES {
+            self.tail.pop_front();
+        }
+        self.tail.push_back(line);
+    }
+
+    /// The last lines, each after a line break.
+    fn finish(mut self) -> String {
+        self.end_line(0);
+        self.end_line(1);
+        self.tail.iter().flat_map(|line| ["\n", line]).collect()
+    }
+}

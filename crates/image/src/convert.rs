@@ -1,0 +1,229 @@
+//! Turns an image's OCI layers into block layers.
+
+use std::collections::VecDeque;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
+use tokio::sync::watch;
+
+use crate::archive::{Allowance, ArchiveError, Arrival, Blob, Tarball, feed, unpack};
+use crate::builder::{Job, blocking};
+use crate::error::{Error, Result};
+use crate::gates::Pass;
+use crate::oci::{Digest, Hashing, Image, Layer, Reference, Stored, read_archive};
+use crate::site::{Site, cache_key};
+use crate::{Credentials, ImageConfig, Source, base, host};
+
+/// As many as Docker runs.
+const PARALLEL_DOWNLOADS: usize = 3;
+
+/// What a build turned out to start from.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Start {
+    Template,
+    Image,
+    /// An image with `ONBUILD` instructions.
+    ImageWithTriggers,
+}
+
+impl Start {
+    pub(crate) fn is_image(self) -> bool {
+        self != Self::Template
+    }
+}
+
+/// A layer that this build is to convert.
+struct Pending {
+    title: String,
+    key: String,
+    diff_id: Digest,
+    blob: Blob,
+    /// The digest of `blob`, if no download checks it.
+    unchecked: Option<Digest>,
+    _pass: Pass,
+}
+
+impl Job {
+    /// Indexes an upload.
+    pub(crate) async fn open_tar(&self, path: &Path) -> Result<Arc<Tarball>> {
+        let (blob, spare, allowance) = (Blob::open(path)?, self.scratch_file()?, self.allowance());
+        blocking(move || Tarball::new(blob, spare, &allowance).map(Arc::new)).await
+    }
+}
+
+impl Site<'_> {
+    /// Makes `source` the present disk.
+    pub(crate) async fn start_from(&mut self, source: &Source) -> Result<Start> {
+        match source {
+            Source::Base => self.use_template(base::TEMPLATE).await,
+            Source::Template(name) => self.use_template(name).await,
+            Source::Image { reference, credentials } => {
+                if reference.parse::<Reference>()?.is_e2b_base() {
+                    return self.use_template(base::TEMPLATE).await;
+                }
+                self.pull(reference, credentials.as_ref()).await
+            }
+            Source::Archive { path, tag } => {
+                let image = async {
+                    let archive = self.job.open_tar(path).await?;
+                    read_archive(&archive, tag.as_deref()).await
+                };
+                let image = image.await.map_err(|error| error.about("the uploaded image"))?;
+                self.convert(image).await
+            }
+        }
+    }
+
+    async fn use_template(&mut self, name: &str) -> Result<Start> {
+        self.say(&format!("Starting from template {name}"));
+        let found = self.job.workshop.template(name).await.map_err(Error::Workshop)?;
+        self.built = found.ok_or_else(|| Error::NoTemplate(name.into()))?;
+        Ok(Start::Template)
+    }
+
+    pub(crate) async fn pull(&mut self, name: &str, login: Option<&Credentials>) -> Result<Start> {
+        let (reference, job): (Reference, _) = (name.parse()?, self.job);
+        self.say(&format!("Pulling {reference}"));
+        let image = job.node.registries.resolve(&reference, login, &job.team, |why| self.warn(why));
+        let image = image.await.map_err(|error| error.about(&reference))?;
+        self.convert(image).await
+    }
+
+    /// Makes `image` the present disk, converting the layers that no earlier build has.
+    pub(crate) async fn convert(&mut self, image: Image) -> Result<Start> {
+        let Image { name, config, has_triggers, layers } = image;
+        self.built.config = ImageConfig::default();
+        self.stack(layers).await.map_err(|error| error.about(name))?;
+        self.built.config = config;
+        Ok(if has_triggers { Start::ImageWithTriggers } else { Start::Image })
+    }
+
+    async fn stack(&mut self, layers: Vec<Layer>) -> Result<()> {
+        let keys = chain_keys(&layers);
+        if let Some(top) = keys.last()
+            && let Some(whole) = self.cached(top).await?
+        {
+            self.say("All layers are converted already");
+            self.built.disk = whole.disk;
+            return Ok(());
+        }
+        self.start_empty().await?;
+        // Every build locks its chain from the bottom up, so none waits for another in a circle.
+        // Holding all that is missing means that a second build downloads none of it either.
+        let mut passes = Vec::new();
+        for key in &keys {
+            passes.push(self.pass(key).await);
+            if let Some(found) = self.cached(key).await? {
+                self.built.disk = found.disk;
+                passes.clear();
+            }
+        }
+        let (count, done) = (keys.len(), keys.len() - passes.len());
+        if done > 0 {
+            self.say(&format!("{done} of {count} layers are converted already"));
+        }
+
+        let (mut pending, mut downloads) = (VecDeque::new(), Vec::new());
+        let packed = self.job.allowance();
+        let missing = layers.into_iter().zip(keys).enumerate().skip(done);
+        for ((index, (Layer { diff_id, stored }, key)), _pass) in missing.zip(passes) {
+            let title = format!("layer {}/{count}", index + 1);
+            let (blob, unchecked) = match stored {
+                Stored::Local { blob, digest } => (blob, digest),
+                Stored::Remote { session, digest, size } => {
+                    let file = Arc::new(self.job.scratch_file()?);
+                    let (sender, arrival) = watch::channel(Arrival::default());
+                    let blob = Blob::arriving(file.clone(), size, arrival);
+                    let title = title.clone();
+                    let download = async move {
+                        let outcome = session.download(digest, size, file, sender).await;
+                        outcome.map_err(|error| error.about(title))
+                    };
+                    downloads.push(download.boxed());
+                    (blob, None)
+                }
+            };
+            packed.spend(blob.len())?;
+            pending.push_back(Pending { title, key, diff_id, blob, unchecked, _pass });
+        }
+        // Downloads come first, so that their failure is reported and not what it leads to.
+        tokio::try_join!(biased; download_all(downloads), self.apply_all(pending)).map(drop)
+    }
+
+    /// Takes the empty filesystem that every chain starts from.
+    async fn start_empty(&mut self) -> Result<()> {
+        let key = cache_key("empty", &[]);
+        let _pass = self.pass(&key).await;
+        if let Some(empty) = self.cached(&key).await? {
+            self.built.disk = empty.disk;
+            return Ok(());
+        }
+        let image = tempfile::NamedTempFile::new_in(&self.job.node.scratch)?;
+        host::make_filesystem(image.path(), None).await?;
+        let layers = self.job.node.layers.clone();
+        self.built.disk = blocking(move || layers.import(image.path())).await?;
+        self.remember(&key).await
+    }
+
+    async fn apply_all(&mut self, pending: VecDeque<Pending>) -> Result<()> {
+        let allowance = self.job.allowance();
+        let total = pending.iter().map(|layer| layer.blob.len()).sum();
+        let mut before = 0;
+        for mut layer in pending {
+            let size = layer.blob.len();
+            self.say(&format!("Converting {} ({} KiB)", layer.title, size.div_ceil(1024)));
+            let log = self.job.log.clone();
+            let progress = move |read| log.progress("layers", before + read, Some(total));
+            let agent = self.agent().await?;
+            let produce = layer.producer(allowance.clone(), progress);
+            if let Err(error) = feed(produce, |tar| agent.apply_layer(tar)).await {
+                // Bytes that are not the layer's explain any other failure.
+                layer.blob.settled().await;
+                return Err(error.about(layer.title));
+            }
+            self.seal(&agent).await?;
+            self.remember(&layer.key).await?;
+            before += size;
+        }
+        Ok(())
+    }
+}
+
+impl Pending {
+    /// Writes the layer's tar, and fails at its end unless it is the one that the image names.
+    fn producer<P: FnMut(u64) + Send + 'static>(
+        &self,
+        allowance: Allowance,
+        progress: P,
+    ) -> impl FnOnce(&mut dyn io::Write) -> Result<(), ArchiveError> + Send + use<P> {
+        let (blob, unchecked, diff_id) = (self.blob.clone(), self.unchecked, self.diff_id);
+        move |output| {
+            if let Some(digest) = unchecked {
+                let mut hashing = Hashing::new(io::sink());
+                let mut input = io::BufReader::with_capacity(256 << 10, blob.clone());
+                io::copy(&mut input, &mut hashing).map_err(ArchiveError::Damaged)?;
+                digest.check(hashing.digest())?;
+            }
+            let mut hashing = Hashing::new(output);
+            unpack(&blob, &allowance, &mut hashing, progress)?;
+            diff_id.check(hashing.digest())
+        }
+    }
+}
+
+async fn download_all(downloads: Vec<BoxFuture<'static, Result<()>>>) -> Result<()> {
+    stream::iter(downloads).buffer_unordered(PARALLEL_DOWNLOADS).try_collect().await
+}
+
+/// For each layer, the cache key of it and all below it.
+fn chain_keys(layers: &[Layer]) -> Vec<String> {
+    let mut below = String::new();
+    let next = |layer: &Layer| {
+        below = cache_key("layer", format!("{below} {}", layer.diff_id).as_bytes());
+        below.clone()
+    };
+    layers.iter().map(next).collect()
+}

@@ -1,0 +1,256 @@
+//! `COPY` and `ADD`: picks files out of a tar or another stage, and puts them on the disk.
+
+use std::collections::BTreeSet;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use glob::Pattern;
+use http_body_util::BodyExt;
+use ortet_agent_client::{Agent, CopyIn, Error as AgentError};
+use serde::Serialize;
+use serde_json::json;
+use sha2::{Digest, Sha256};
+use tokio::io::AsyncWriteExt;
+
+use crate::archive::{ArchiveError, Blob, Member, Tarball, feed, holds_tar, unpack, write_members};
+use crate::builder::{Job, blocking};
+use crate::error::{Error, Result};
+use crate::guest;
+use crate::oci::absolute;
+use crate::site::Site;
+
+/// The most paths that the wildcards of one `COPY --from` source may match.
+const MOST_MATCHES: usize = 100_000;
+
+/// One source of a copy.
+#[derive(Clone)]
+pub(crate) enum Part {
+    /// Anything but a folder, with its name.
+    File(PathBuf, Box<Member>),
+    /// A folder of a tar, whose contents are merged into the destination.
+    Folder(Arc<Tarball>, PathBuf),
+    /// A tar that is unpacked there.
+    Archive(Blob),
+}
+
+/// Where a copy goes, and as whose.
+#[derive(Serialize)]
+pub(crate) struct Target {
+    /// It may be relative. A final `/` says that it is a folder.
+    pub(crate) path: String,
+    /// Without one, folders and files keep the owners that they have.
+    pub(crate) owner: Option<String>,
+    /// The same for what is unpacked from an archive.
+    pub(crate) archive_owner: Option<String>,
+    pub(crate) mode: Option<u32>,
+    /// Whether folders that exist keep their owner and mode.
+    pub(crate) keep_folders: bool,
+}
+
+impl Part {
+    /// What is at exactly `path`, called as the last component of `name` is.
+    pub(crate) fn at(tar: &Arc<Tarball>, path: &Path, name: &Path) -> Option<Self> {
+        let is_root = path.as_os_str().is_empty();
+        match tar.get(path) {
+            Some(member) if !member.is_folder() && !is_root => {
+                Some(Self::File(name.file_name()?.into(), Box::new(member.clone())))
+            }
+            None if !is_root && tar.under(path).next().is_none() => None,
+            _ => Some(Self::Folder(tar.clone(), path.into())),
+        }
+    }
+
+    /// What a Dockerfile's `source` names in its context. Links are followed within the context.
+    pub(crate) fn in_context(context: &Arc<Tarball>, source: &str) -> Result<Vec<Self>> {
+        let mut paths = vec![PathBuf::new()];
+        for component in components(source) {
+            let Some(pattern) = wildcard(&component)? else {
+                paths.iter_mut().for_each(|path| path.push(&component));
+                continue;
+            };
+            let mut matches = BTreeSet::new();
+            for path in &paths {
+                let Some(folder) = context.resolve(path) else { continue };
+                let names = context.under(&folder).filter_map(|(below, _)| below.iter().next());
+                let names = names.filter(|name| pattern.matches(&name.to_string_lossy()));
+                matches.extend(names.map(|name| path.join(name)));
+            }
+            paths = Vec::from_iter(matches);
+        }
+        let found =
+            paths.iter().filter_map(|path| Self::at(context, &context.resolve(path)?, path));
+        match Vec::from_iter(found) {
+            parts if parts.is_empty() && !has_wildcard(source) => Err(Error::Invalid(format!(
+                "{source:?} is not in the build context (is it in .dockerignore?)"
+            ))),
+            parts => Ok(parts),
+        }
+    }
+
+    /// As `ADD` takes it: a file that holds a tar stands for that tar's contents.
+    pub(crate) fn unpacked(self) -> Self {
+        let Self::File(_, member) = &self else { return self };
+        member.blob().filter(|blob| holds_tar(blob)).cloned().map_or(self, Self::Archive)
+    }
+
+    fn hash(&self, hasher: &mut Sha256) -> io::Result<()> {
+        let mut add = |kind: &str, name: &Path, member: &Member| {
+            hasher.update(format!("{kind} {name:?} "));
+            member.hash(hasher)
+        };
+        match self {
+            Self::File(name, member) => add("file", name, member),
+            Self::Archive(blob) => add("archive", Path::new(""), &Member::file(blob.clone(), 0)),
+            Self::Folder(tar, path) => {
+                tar.under(path).try_for_each(|(name, member)| add("in", name, member))?;
+                hasher.update("end of folder");
+                Ok(())
+            }
+        }
+    }
+}
+
+pub(crate) fn has_wildcard(path: &str) -> bool {
+    path.contains(['*', '?', '['])
+}
+
+fn components(source: &str) -> Vec<String> {
+    absolute("/", source).split('/').filter(|part| !part.is_empty()).map(Into::into).collect()
+}
+
+/// One component of a path as Go's `filepath.Match` reads it, unless it is plain.
+fn wildcard(component: &str) -> Result<Option<Pattern>> {
+    if !has_wildcard(component) {
+        return Ok(None);
+    }
+    let mut pattern = component.replace("[^", "[!");
+    while pattern.contains("**") {
+        pattern = pattern.replace("**", "*");
+    }
+    let invalid = |error| Error::Invalid(format!("{component:?} is not a valid pattern: {error}"));
+    Pattern::new(&pattern).map(Some).map_err(invalid)
+}
+
+/// Reads `--chmod`.
+pub(crate) fn parse_mode(text: &str) -> Result<u32> {
+    let mode = u32::from_str_radix(text, 8).ok().filter(|&mode| mode <= 0o7777);
+    mode.ok_or_else(|| Error::Invalid(format!("the mode {text:?} is not octal, as 0755 is")))
+}
+
+impl Site<'_> {
+    /// Copies files that are at hand. It is cached by their content.
+    pub(crate) async fn copy(&mut self, parts: Vec<Part>, target: &Target) -> Result<()> {
+        let hashed = parts.clone();
+        let content = blocking(move || {
+            let mut hasher = Sha256::new();
+            let outcome = hashed.iter().try_for_each(|part| part.hash(&mut hasher));
+            outcome.map(|()| hex::encode(hasher.finalize())).map_err(ArchiveError::Damaged)
+        });
+        if let Some(work) = self.begin(json!(["copy", content.await?, target])).await? {
+            self.put(&work.agent, parts, target).await?;
+            self.finish(work).await?;
+        }
+        Ok(())
+    }
+
+    /// Copies from the disk of `stage`. It is cached by that disk's identity.
+    pub(crate) async fn copy_from(
+        &mut self,
+        stage: &mut Site<'_>,
+        sources: &[String],
+        target: &Target,
+    ) -> Result<()> {
+        let inputs = json!(["copy from", stage.layer_ids(), sources, target]);
+        if let Some(work) = self.begin(inputs).await? {
+            let parts = export(self.job, &stage.agent().await?, sources).await?;
+            self.put(&work.agent, parts, target).await?;
+            self.finish(work).await?;
+        }
+        Ok(())
+    }
+
+    async fn put(&self, agent: &Agent, parts: Vec<Part>, target: &Target) -> Result<()> {
+        let path = self.locate(agent, &target.path).await?;
+        let names_folder = matches!(target.path.rsplit('/').next(), Some("" | "." | ".."));
+        let renames = matches!(parts[..], [Part::File(..)])
+            && !names_folder
+            && !guest::is_folder(agent, &path).await?;
+        let allowance = self.job.allowance();
+        for mut part in parts {
+            let mut destination = path.clone();
+            if let (true, Part::File(name, _)) = (renames, &mut part) {
+                *name = path.rsplit('/').next().unwrap_or_default().into();
+                destination = absolute(&path, "..");
+            }
+            let is_archive = matches!(part, Part::Archive(_));
+            let owner = if is_archive { &target.archive_owner } else { &target.owner }.clone();
+            let (mode, keep_folders) = (target.mode, target.keep_folders);
+            let copy = CopyIn { destination, owner, mode, keep_folders };
+            let allowance = allowance.clone();
+            let produce = move |output: &mut dyn Write| match &part {
+                Part::Archive(blob) => unpack(blob, &allowance, output, drop),
+                Part::File(name, member) => write_members([(&**name, &**member)], output),
+                Part::Folder(tar, path) => write_members(tar.under(path), output),
+            };
+            feed(produce, |tar| agent.copy_in(tar, &copy)).await?;
+        }
+        Ok(())
+    }
+}
+
+/// Fetches what `sources` name in a guest.
+async fn export(job: &Job, agent: &Agent, sources: &[String]) -> Result<Vec<Part>> {
+    let (allowance, spool) = (job.allowance(), job.scratch_file()?);
+    let mut writer = tokio::fs::File::from_std(spool.try_clone()?);
+    let (mut stretches, mut end) = (Vec::new(), 0);
+    for source in sources {
+        for path in matches_in(agent, source).await? {
+            let mut tar = match agent.export(&path).await {
+                Err(AgentError::NotFound(_)) if has_wildcard(source) => continue,
+                outcome => outcome?,
+            };
+            let start = end;
+            while let Some(frame) = tar.frame().await {
+                let frame = frame.map_err(|error| AgentError::Transport(error.to_string()))?;
+                let data = frame.into_data().unwrap_or_default();
+                allowance.spend(data.len() as u64)?;
+                writer.write_all(&data).await?;
+                end += data.len() as u64;
+            }
+            stretches.push((path, start, end - start));
+        }
+    }
+    writer.flush().await?;
+    let spool = Blob::whole(spool)?;
+    blocking(move || {
+        let part = |(path, start, len): (String, u64, u64)| {
+            let tar = Arc::new(Tarball::plain(&spool.slice(start, len), &allowance)?);
+            let name = Path::new(path.trim_start_matches('/'));
+            let missing = || AgentError::Reply(format!("its export lacks {path}")).into();
+            Part::at(&tar, name, name).ok_or_else(missing)
+        };
+        stretches.into_iter().map(part).collect::<Result<_>>()
+    })
+    .await
+}
+
+async fn matches_in(agent: &Agent, source: &str) -> Result<Vec<String>> {
+    let mut paths = vec!["/".to_owned()];
+    for component in components(source) {
+        let pattern = wildcard(&component)?;
+        for path in std::mem::take(&mut paths) {
+            let Some(pattern) = &pattern else {
+                paths.push(absolute(&path, &component));
+                continue;
+            };
+            let names = guest::list(agent, &path).await?;
+            let names = names.iter().filter(|name| pattern.matches(name));
+            paths.extend(names.map(|name| absolute(&path, name)));
+            if paths.len() > MOST_MATCHES {
+                return Err(Error::Invalid(format!("{source:?} has over {MOST_MATCHES} matches")));
+            }
+        }
+    }
+    Ok(paths)
+}

@@ -1,0 +1,186 @@
+//! Docker builds: which stages are needed, and in which order.
+
+mod lines;
+mod parse;
+mod stage;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use futures_util::FutureExt;
+use parse::{Copy, Dockerfile, Instruction};
+use stage::{Scope, Shared};
+
+use crate::command::set_variables;
+use crate::convert::Start;
+use crate::error::{Error, Result};
+use crate::expand::{Syntax, expand};
+use crate::oci::Image;
+use crate::site::Site;
+use crate::{BuildError, Source};
+
+type Variables = BTreeMap<String, String>;
+
+#[derive(Debug, thiserror::Error)]
+#[error("Dockerfile, line {line}: {problem}")]
+pub(crate) struct SyntaxError {
+    line: usize,
+    problem: String,
+}
+
+/// What a `FROM` or a `--from` names.
+#[derive(Clone, Debug, PartialEq)]
+enum Origin {
+    Stage(usize),
+    Image(String),
+}
+
+/// A Dockerfile with its global `ARG`s settled.
+struct Plan {
+    file: Dockerfile,
+    globals: Variables,
+}
+
+impl Plan {
+    fn new(text: &str, given: &Variables) -> Result<Self> {
+        let mut plan = Self { file: parse::parse(text)?, globals: Variables::new() };
+        for side in ["BUILD", "TARGET"] {
+            let facts = [("PLATFORM", "linux/amd64"), ("OS", "linux"), ("ARCH", "amd64")];
+            plan.globals.extend(facts.map(|(name, value)| (format!("{side}{name}"), value.into())));
+        }
+        for (name, default) in &plan.file.globals {
+            let default = || default.as_deref().map(|default| plan.expand(default)).transpose();
+            let value = given.get(name).map_or_else(default, |value| Ok(Some(value.clone())))?;
+            set_variables(&mut plan.globals, value.map(|value| Ok((name.clone(), value))))?;
+        }
+        Ok(plan)
+    }
+
+    fn expand(&self, word: &str) -> Result<String> {
+        let lookup = |name: &str| self.globals.get(name).cloned();
+        Ok(expand(word, Syntax::Word(self.file.escape), &lookup)?)
+    }
+
+    /// What stage `index` starts from. Only an earlier stage hides an image of the same name.
+    fn base(&self, index: usize) -> Result<Origin> {
+        let stage = &self.file.stages[index];
+        let platform = stage.platform.as_deref().map(|word| self.expand(word)).transpose()?;
+        let fits = |name: &str| matches!(name, "" | "amd64" | "linux/amd64" | "linux/x86_64");
+        if let Some(platform) = platform.filter(|platform| !fits(platform)) {
+            return Err(crate::oci::ManifestError::Platform(platform).into());
+        }
+        let name = self.expand(&stage.from)?;
+        if name.is_empty() {
+            let problem = format!("FROM {} names no image; set its ARG", stage.from);
+            return Err(Error::Invalid(problem));
+        }
+        let earlier = self.file.find(&name).filter(|&found| found < index);
+        Ok(earlier.map_or(Origin::Image(name), Origin::Stage))
+    }
+
+    /// What a `COPY --from` in stage `index` reads.
+    fn source(&self, index: usize, word: &str) -> Result<Origin> {
+        let name = self.expand(word)?;
+        match name.parse().ok().or_else(|| self.file.find(&name)) {
+            Some(found) if found < index => Ok(Origin::Stage(found)),
+            Some(_) => Err(Error::Invalid(format!("--from={name} is not an earlier stage"))),
+            None => Ok(Origin::Image(name)),
+        }
+    }
+
+    /// The stages that `target` depends on, and then itself.
+    fn needed(&self, target: Option<&str>) -> Result<BTreeSet<usize>> {
+        let missing = |name| Error::Invalid(format!("the Dockerfile has no stage called {name}"));
+        let last = match target {
+            Some(name) => self.file.find(name).ok_or_else(|| missing(name))?,
+            None => self.file.stages.len() - 1,
+        };
+        let mut needed = BTreeSet::from([last]);
+        for index in (0..=last).rev() {
+            if !needed.contains(&index) {
+                continue;
+            }
+            let mut origins = vec![self.base(index)?];
+            for (_, instruction) in &self.file.stages[index].instructions {
+                if let Instruction::Copy(Copy { from: Some(from), .. }) = instruction {
+                    origins.push(self.source(index, from)?);
+                }
+            }
+            needed.extend(origins.iter().filter_map(|origin| match origin {
+                Origin::Stage(earlier) => Some(*earlier),
+                Origin::Image(_) => None,
+            }));
+        }
+        Ok(needed)
+    }
+}
+
+pub(crate) async fn build(
+    site: &mut Site<'_>,
+    text: &str,
+    context: &Path,
+    given: &Variables,
+    target: Option<&str>,
+) -> Result<(), BuildError> {
+    let plan = Plan::new(text, given)?;
+    let needed = plan.needed(target)?;
+    let context = site.job.open_tar(context).await;
+    let context = context.map_err(|error| error.about("the build context"))?;
+    let mut other = Site::new(site.job);
+    other.force = site.force;
+    let mut shared = Shared { plan: &plan, given, context, finished: BTreeMap::new(), other };
+    let outcome = build_stages(site, &mut shared, &needed).await;
+    shared.other.stop().await;
+    outcome
+}
+
+async fn build_stages<'a>(
+    site: &mut Site<'a>,
+    shared: &mut Shared<'_, 'a>,
+    needed: &BTreeSet<usize>,
+) -> Result<(), BuildError> {
+    let (job, plan) = (site.job, shared.plan);
+    let count = needed.iter().map(|&index| plan.file.stages[index].instructions.len()).sum();
+    let (mut number, mut previous) = (0, None);
+    for &index in needed {
+        let base = plan.base(index)?;
+        if previous.is_some_and(|previous| base != Origin::Stage(previous)) {
+            // The last stage's VM is the likeliest to be copied from, so it is kept.
+            std::mem::swap(site, &mut shared.other);
+        }
+        let mut scope = Scope::new(index);
+        let place = site.enter_base();
+        match base {
+            Origin::Stage(earlier) => (site.built, scope.args) = shared.finished[&earlier].clone(),
+            Origin::Image(name) => job.step(place, start(site, &name).boxed()).await?,
+        }
+        for (text, instruction) in &plan.file.stages[index].instructions {
+            number += 1;
+            let place = site.enter(number, count, text);
+            job.step(place, scope.perform(site, shared, instruction).boxed()).await?;
+        }
+        shared.finished.insert(index, (site.built.clone(), scope.args));
+        previous = Some(index);
+    }
+    Ok(())
+}
+
+async fn start(site: &mut Site<'_>, name: &str) -> Result<()> {
+    match open(site, name).await? {
+        Start::Image => {}
+        // The image that `base` stands for runs as root.
+        Start::Template => site.built.config.user = None,
+        Start::ImageWithTriggers => {
+            return Err(Error::Invalid(format!("{name} uses ONBUILD, which is not supported")));
+        }
+    }
+    site.take_dockers_defaults();
+    Ok(())
+}
+
+async fn open(site: &mut Site<'_>, name: &str) -> Result<Start> {
+    if name == "scratch" {
+        return site.convert(Image::scratch()).await;
+    }
+    site.start_from(&Source::Image { reference: name.into(), credentials: None }).await
+}

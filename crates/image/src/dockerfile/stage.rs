@@ -1,0 +1,237 @@
+//! What each instruction of a Dockerfile does.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::sync::Arc;
+use std::time::UNIX_EPOCH;
+
+use super::lines::{Heredoc, opener, words};
+use super::parse::{Copy, Form, Instruction};
+use super::{Origin, Plan, Variables, open};
+use crate::archive::{Blob, Member, Tarball};
+use crate::builder::{Job, blocking};
+use crate::command::{Run, SCRIPT_PATH, set_variables};
+use crate::copy::{Part, Target, parse_mode};
+use crate::error::{Error, Result};
+use crate::expand::{Syntax, expand};
+use crate::oci::absolute;
+use crate::site::Site;
+use crate::{Built, ImageConfig};
+
+/// Build arguments that reach `RUN` without an `ARG`, in either case.
+const PROXY_ARGS: [&str; 5] = ["http_proxy", "https_proxy", "ftp_proxy", "no_proxy", "all_proxy"];
+
+/// What the stages of one build have in common.
+pub(super) struct Shared<'p, 'a> {
+    pub(super) plan: &'p Plan,
+    /// The values of `--build-arg`.
+    pub(super) given: &'p Variables,
+    pub(super) context: Arc<Tarball>,
+    /// Each finished stage, with the `ARG`s that a stage built on it inherits.
+    pub(super) finished: BTreeMap<usize, (Built, Variables)>,
+    /// Where `COPY --from` reads.
+    pub(super) other: Site<'a>,
+}
+
+/// What one stage knows beyond its image's config.
+pub(super) struct Scope {
+    index: usize,
+    pub(super) args: Variables,
+    has_own_cmd: bool,
+}
+
+/// The variables as they were before an instruction.
+struct Expansion {
+    variables: Variables,
+    escape: char,
+}
+
+impl Expansion {
+    fn of(&self, text: &str, syntax: Syntax) -> Result<String> {
+        Ok(expand(text, syntax, &|name| self.variables.get(name).cloned())?)
+    }
+
+    fn word(&self, word: &str) -> Result<String> {
+        self.of(word, Syntax::Word(self.escape))
+    }
+
+    fn pairs(&self, pairs: &[(String, String)], into: &mut Variables) -> Result<()> {
+        let pairs = pairs.iter().map(|(name, value)| Ok((self.word(name)?, self.word(value)?)));
+        set_variables(into, pairs)
+    }
+
+    /// A flag's value, unless it is absent or empty.
+    fn flag(&self, value: Option<&String>) -> Result<Option<String>> {
+        Ok(value.map(|value| self.word(value)).transpose()?.filter(|value| !value.is_empty()))
+    }
+}
+
+impl Scope {
+    pub(super) fn new(index: usize) -> Self {
+        Self { index, args: Variables::new(), has_own_cmd: false }
+    }
+
+    pub(super) async fn perform(
+        &mut self,
+        site: &mut Site<'_>,
+        shared: &mut Shared<'_, '_>,
+        instruction: &Instruction,
+    ) -> Result<()> {
+        let config = &mut site.built.config;
+        let variables = self.args.clone().into_iter().chain(config.env.clone()).collect();
+        let mut expansion = Expansion { variables, escape: shared.plan.file.escape };
+        match instruction {
+            Instruction::Run(form, heredocs) => {
+                let mut env = shared.given.clone();
+                env.retain(|name, _| PROXY_ARGS.contains(&&*name.to_ascii_lowercase()));
+                env.extend(self.args.clone());
+                let run = command(config, form, heredocs, env);
+                site.run(run).await?;
+            }
+            Instruction::Copy(copy) => self.copy(site, shared, copy, &expansion).await?,
+            Instruction::Workdir(path) => site.change_folder(&expansion.word(path)?).await?,
+            Instruction::Env(pairs) => expansion.pairs(pairs, &mut config.env)?,
+            Instruction::Label(pairs) => expansion.pairs(pairs, &mut config.labels)?,
+            Instruction::Arg(names) => {
+                for (name, default) in names {
+                    let value = match (shared.given.get(name), default) {
+                        (Some(given), _) => given.clone(),
+                        (None, Some(default)) => expansion.word(default)?,
+                        (None, None) => match shared.plan.globals.get(name) {
+                            Some(global) => global.clone(),
+                            None => continue,
+                        },
+                    };
+                    set_variables(&mut self.args, [Ok((name.clone(), value.clone()))])?;
+                    expansion.variables.entry(name.clone()).or_insert(value);
+                }
+            }
+            Instruction::User(user) => {
+                config.user = Some(expansion.flag(Some(user))?.unwrap_or_else(|| "root".into()));
+            }
+            Instruction::Shell(argv) => config.shell = argv.clone(),
+            Instruction::Cmd(form) => (config.cmd, self.has_own_cmd) = (argv(config, form), true),
+            Instruction::Entrypoint(form) => {
+                config.entrypoint = argv(config, form);
+                if !self.has_own_cmd {
+                    config.cmd.clear();
+                }
+            }
+            Instruction::Expose(ports) => {
+                for port in expansion.word(&ports.join(" "))?.split_whitespace() {
+                    let protocol = if port.contains('/') { "" } else { "/tcp" };
+                    config.ports.insert(format!("{}{protocol}", port.to_ascii_lowercase()));
+                }
+            }
+            Instruction::Volume(paths) => {
+                for path in paths {
+                    config.volumes.insert(absolute("/", &expansion.word(path)?));
+                }
+            }
+            Instruction::Inert => site.warn("This instruction has no effect on a sandbox"),
+        }
+        Ok(())
+    }
+
+    async fn copy(
+        &self,
+        site: &mut Site<'_>,
+        shared: &mut Shared<'_, '_>,
+        copy: &Copy,
+        expansion: &Expansion,
+    ) -> Result<()> {
+        let sources = copy.sources.iter().map(|source| expansion.word(source));
+        let sources = sources.collect::<Result<Vec<_>>>()?;
+        let owner = expansion.flag(copy.owner.as_ref())?;
+        let mut target = Target {
+            path: expansion.word(&copy.destination)?,
+            archive_owner: owner.clone(),
+            owner,
+            mode: expansion.flag(copy.mode.as_ref())?.as_deref().map(parse_mode).transpose()?,
+            keep_folders: false,
+        };
+        if let Some(from) = &copy.from {
+            if !copy.heredocs.is_empty() {
+                return Err(Error::Invalid("--from cannot go with a here-document".into()));
+            }
+            shared.other.step = site.step.clone();
+            match shared.plan.source(self.index, from)? {
+                Origin::Stage(earlier) => shared.other.built = shared.finished[&earlier].0.clone(),
+                Origin::Image(name) => drop(open(&mut shared.other, &name).await?),
+            }
+            return site.copy_from(&mut shared.other, &sources, &target).await;
+        }
+
+        let is_remote = |source: &&String| source.contains("://") || source.starts_with("git@");
+        if let Some(url) = sources.iter().find(is_remote) {
+            let problem = format!("{url} is remote, which is not supported; fetch it with RUN");
+            return Err(Error::Invalid(problem));
+        }
+        let (context, unpacks) = (shared.context.clone(), copy.unpacks);
+        let mut parts = blocking(move || {
+            let mut parts = Vec::new();
+            for source in &sources {
+                let found = Part::in_context(&context, source)?.into_iter();
+                parts.extend(found.map(|part| if unpacks { part.unpacked() } else { part }));
+            }
+            Ok::<_, Error>(parts)
+        })
+        .await?;
+        for heredoc in &copy.heredocs {
+            parts.push(inline_file(site.job, heredoc, expansion)?);
+        }
+        target.owner.get_or_insert_with(|| "0:0".into());
+        site.copy(parts, &target).await
+    }
+}
+
+fn inline_file(job: &Job, heredoc: &Heredoc, expansion: &Expansion) -> Result<Part> {
+    let Heredoc { name, body, expands } = heredoc;
+    let body = if *expands { &expansion.of(body, Syntax::Document)? } else { body };
+    let mut file = job.scratch_file()?;
+    file.write_all(body.as_bytes())?;
+    let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+    Ok(Part::File(name.into(), Box::new(Member::file(Blob::whole(file)?, now))))
+}
+
+fn argv(config: &ImageConfig, form: &Form) -> Vec<String> {
+    match form {
+        Form::Exec(argv) => argv.clone(),
+        Form::Shell(text) if config.shell.is_empty() => {
+            ["/bin/sh", "-c", text].map(Into::into).into()
+        }
+        Form::Shell(text) => config.shell.iter().chain([text]).cloned().collect(),
+    }
+}
+
+pub(super) fn command(
+    config: &ImageConfig,
+    form: &Form,
+    heredocs: &[Heredoc],
+    env: Variables,
+) -> Run {
+    let line = match form {
+        Form::Exec(argv) => {
+            return Run { text: argv.join(" "), argv: argv.clone(), user: None, env, script: None };
+        }
+        Form::Shell(line) => line,
+    };
+    let text = match (heredocs, &words(line, '\\')[..]) {
+        // A here-document by itself is the script.
+        ([only], [word]) if opener(word).is_some() => only.body.clone(),
+        ([only], ["<<" | "<<-", _]) => only.body.clone(),
+        _ => heredocs
+            .iter()
+            .fold(line.clone(), |text, Heredoc { name, body, .. }| format!("{text}\n{body}{name}")),
+    };
+    let shebang = text.strip_prefix("#!").and_then(|rest| rest.lines().next()).map(str::trim);
+    let (argv, script) = match shebang {
+        // As the kernel reads it: a program, and at most one argument.
+        Some(shebang) => {
+            let start = shebang.splitn(2, char::is_whitespace).map(str::trim);
+            (start.chain([SCRIPT_PATH]).map(Into::into).collect(), Some(text.clone()))
+        }
+        None => (argv(config, &Form::Shell(text.clone())), None),
+    };
+    Run { text, argv, user: None, env, script }
+}

@@ -1,0 +1,113 @@
+//! Why a build failed.
+
+use std::{fmt, io};
+
+use ortet_agent_client::BoxError;
+
+use crate::archive::ArchiveError;
+use crate::base::BootstrapError;
+use crate::dockerfile::SyntaxError;
+use crate::expand::ExpandError;
+use crate::host::ToolError;
+use crate::oci::{ManifestError, ReferenceError, RegistryError};
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A failed build. It displays as the step, the cause and, for a command, the end of its output.
+#[derive(Debug)]
+pub struct BuildError {
+    place: Option<Place>,
+    cause: Box<Error>,
+}
+
+/// A step of a build.
+#[derive(Clone, Debug)]
+pub(crate) struct Place {
+    /// `base`, a number or `finalize`.
+    pub(crate) id: String,
+    /// The instruction, for a numbered step.
+    pub(crate) title: Option<String>,
+}
+
+impl Place {
+    pub(crate) fn blame(self, cause: Error) -> BuildError {
+        BuildError { place: Some(self), cause: Box::new(cause) }
+    }
+}
+
+impl BuildError {
+    /// `base`, the failed step's number counted from 1, or `finalize`. `None` if nothing began.
+    pub fn step(&self) -> Option<String> {
+        self.place.as_ref().map(|place| place.id.clone())
+    }
+}
+
+impl fmt::Display for BuildError {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(Place { id, title: Some(title) }) = &self.place {
+            write!(formatter, "step {id} ({title}): ")?;
+        }
+        self.cause.fmt(formatter)
+    }
+}
+
+impl std::error::Error for BuildError {}
+
+impl From<Error> for BuildError {
+    fn from(cause: Error) -> Self {
+        Self { place: None, cause: Box::new(cause) }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error(transparent)]
+    Reference(#[from] ReferenceError),
+    #[error(transparent)]
+    Manifest(#[from] ManifestError),
+    #[error(transparent)]
+    Registry(#[from] RegistryError),
+    #[error(transparent)]
+    Archive(#[from] ArchiveError),
+    #[error(transparent)]
+    Syntax(#[from] SyntaxError),
+    #[error(transparent)]
+    Expand(#[from] ExpandError),
+    #[error(transparent)]
+    Bootstrap(#[from] BootstrapError),
+    #[error(transparent)]
+    Tool(#[from] ToolError),
+    #[error(transparent)]
+    Agent(#[from] ortet_agent_client::Error),
+    #[error(transparent)]
+    Store(#[from] ortet_store::Error),
+    #[error(transparent)]
+    Workshop(BoxError),
+    #[error("cannot use the node's scratch space: {0}")]
+    Scratch(#[from] io::Error),
+    /// A cause, with the image or layer that it is about.
+    #[error("{subject}: {cause}")]
+    About { subject: String, cause: Box<Error> },
+    /// The request is wrong or asks for what is not implemented.
+    #[error("{0}")]
+    Invalid(String),
+    #[error("template '{0}' does not exist")]
+    NoTemplate(String),
+    /// E2B's clients match on this wording.
+    #[error("failed to run command '{command}': command failed: {cause}")]
+    Command { command: String, cause: String },
+    #[error("not finished after {0} s (the node's image.step_timeout_seconds)")]
+    Timeout(u64),
+    #[error(
+        "a disk of {asked} MiB is too small: this filesystem has {actual} MiB and cannot shrink"
+    )]
+    DiskTooSmall { asked: u64, actual: u64 },
+    #[error("a disk of {asked} MiB is over the limit of {most} GiB (the node's image.max_disk_gb)")]
+    DiskTooLarge { asked: u64, most: u64 },
+}
+
+impl Error {
+    pub(crate) fn about(self, subject: impl fmt::Display) -> Self {
+        Self::About { subject: subject.to_string(), cause: Box::new(self) }
+    }
+}

@@ -1,0 +1,230 @@
+//! Which hosts may be asked for an image, in which order, and how they are reached.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use reqwest::{Client, StatusCode, Url};
+
+use super::auth::{Login, stored_login};
+use super::reference::{DOCKER_HUB, canonical};
+use super::{Image, Reference, Session};
+use crate::error::Result;
+use crate::{Config, Credentials};
+
+/// The only team that may use the logins of the node's own Docker config.
+const ADMIN_TEAM: &str = "admin";
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum RegistryError {
+    #[error("registry {0} is not allowed here (the node's image.allowed_registries)")]
+    NotAllowed(String),
+    #[error("{0:?} in image.mirrors is not of the form [http[s]://]host[:port][/prefix]")]
+    Mirror(String),
+    #[error("cannot set up an HTTP client: {0}")]
+    Client(String),
+    #[error("cannot reach {host}: {cause}")]
+    Unreachable { host: String, cause: String },
+    #[error("{host} stalled: it sent nothing for {seconds} s")]
+    Stalled { host: String, seconds: u64 },
+    #[error("{host} answered {status}{detail}{}", advice(*.status))]
+    Status { host: String, status: StatusCode, detail: String, retry_after: Option<Duration> },
+    #[error("{host} {problem}")]
+    Protocol { host: String, problem: String },
+    #[error("cannot get the login for {host} from {}: {cause}", path.display())]
+    Login { host: String, path: PathBuf, cause: String },
+}
+
+fn advice(status: StatusCode) -> &'static str {
+    match status.as_u16() {
+        401 | 403 => "; check the image's name and the credentials",
+        404 => "; check the image's name and tag",
+        429 => "; this is its rate limit, so log in, use a mirror or try later",
+        _ => "",
+    }
+}
+
+pub(crate) struct Registries {
+    allowed: Option<Vec<String>>,
+    insecure: Vec<String>,
+    mirrors: BTreeMap<String, Vec<Url>>,
+    mirror_fallback: bool,
+    docker_config: Option<PathBuf>,
+    transport: Arc<Transport>,
+}
+
+impl Registries {
+    pub(crate) fn new(config: &Config) -> Result<Self, RegistryError> {
+        let names = |list: &Vec<String>| list.iter().map(|name| canonical(name)).collect();
+        let folder = std::env::var_os("DOCKER_CONFIG").map(PathBuf::from);
+        let folder = folder.or_else(|| Some(std::env::home_dir()?.join(".docker")));
+        let usual = folder.map(|folder| folder.join("config.json"));
+        let stall = Duration::from_secs(config.stall_timeout_seconds);
+        let mut registries = Self {
+            allowed: config.allowed_registries.as_ref().map(names),
+            insecure: names(&config.insecure_registries),
+            mirrors: BTreeMap::new(),
+            mirror_fallback: config.mirror_fallback,
+            docker_config: config.docker_config.clone().or(usual),
+            transport: Arc::new(Transport { stall, clients: Default::default() }),
+        };
+        for (registry, mirrors) in &config.mirrors {
+            let urls = mirrors.iter().map(|mirror| registries.url(mirror));
+            let urls = urls.collect::<Result<_, _>>()?;
+            registries.mirrors.insert(canonical(registry), urls);
+        }
+        Ok(registries)
+    }
+
+    /// Asks the image's mirrors and then its registry. `warn` hears of each that is passed over.
+    pub(crate) async fn resolve(
+        &self,
+        reference: &Reference,
+        credentials: Option<&Credentials>,
+        team: &str,
+        warn: impl Fn(&str),
+    ) -> Result<Image> {
+        let registry = &reference.registry;
+        if self.allowed.as_ref().is_some_and(|allowed| !allowed.contains(registry)) {
+            return Err(RegistryError::NotAllowed(registry.clone()).into());
+        }
+        let mirrors = self.mirrors.get(registry).map_or(&[][..], Vec::as_slice);
+        for (index, mirror) in mirrors.iter().enumerate() {
+            // The request's login is for the registry, and no mirror is to see it.
+            match self.ask(mirror, mirror.authority(), reference, None, team).await {
+                Err(error) if self.mirror_fallback || index + 1 < mirrors.len() => {
+                    warn(&format!("Passing over a mirror: {error}"));
+                }
+                outcome => return outcome,
+            }
+        }
+        let (host, login_key) = match registry.as_str() {
+            DOCKER_HUB => ("registry-1.docker.io", "https://index.docker.io/v1/"),
+            other => (other, other),
+        };
+        self.ask(&self.url(host)?, login_key, reference, credentials, team).await
+    }
+
+    async fn ask(
+        &self,
+        root: &Url,
+        login_key: &str,
+        reference: &Reference,
+        credentials: Option<&Credentials>,
+        team: &str,
+    ) -> Result<Image> {
+        let login = match (credentials, &self.docker_config) {
+            (Some(credentials), _) => Some(Login::Password(credentials.clone())),
+            (None, Some(path)) if team == ADMIN_TEAM => {
+                stored_login(path, login_key, self.transport.stall).await?
+            }
+            (None, _) => None,
+        };
+        let session = Session::new(self.transport.clone(), root, &reference.repository, login);
+        Arc::new(session).resolve(reference).await
+    }
+
+    fn url(&self, place: &str) -> Result<Url, RegistryError> {
+        let parse = |text: &str| {
+            let url = Url::parse(text).ok().filter(|url| url.username().is_empty());
+            let url = url.filter(|url| matches!(url.scheme(), "http" | "https"));
+            url.ok_or_else(|| RegistryError::Mirror(place.into()))
+        };
+        if place.contains("://") {
+            return parse(place);
+        }
+        let plain = parse(&format!("http://{place}"))?;
+        let host = canonical(place.split('/').next().unwrap_or_default());
+        if is_loopback(&plain) || self.insecure.contains(&host) {
+            return Ok(plain);
+        }
+        parse(&format!("https://{place}"))
+    }
+}
+
+fn is_loopback(url: &Url) -> bool {
+    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+    host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
+}
+
+/// Whether the registry at `root` may send the node to `target`, by a redirect or as its token
+/// service. Plain HTTP is refused so that a registry can neither expose a login nor make the node
+/// call a private service. Only one that the operator listed as insecure is trusted with it.
+pub(super) fn may_follow(root: &Url, target: &Url) -> bool {
+    match (root.scheme(), target.scheme()) {
+        (_, "https") => true,
+        ("http", "http") => !is_loopback(root) || is_loopback(target),
+        _ => false,
+    }
+}
+
+/// HTTP clients, made on first use because loading the system's certificates is slow.
+pub(super) struct Transport {
+    pub(super) stall: Duration,
+    clients: [OnceLock<Result<Client, String>>; 2],
+}
+
+impl Transport {
+    pub(super) fn client(&self, url: &Url) -> Result<&Client, RegistryError> {
+        let local = url.scheme() == "http" && is_loopback(url);
+        let client = self.clients[usize::from(local)].get_or_init(|| {
+            // It fails only if the process has a provider already.
+            #[expect(
+                deprecated,
+                reason = "ring has no post-quantum key exchange, but needs no CMake"
+            )]
+            let _ = rustls::crypto::ring::default_provider().install_default();
+            let agent = concat!("ortet/", env!("CARGO_PKG_VERSION"));
+            let builder = Client::builder().user_agent(agent);
+            let builder = if local { builder.no_proxy().tls_certs_only([]) } else { builder };
+            builder.redirect(reqwest::redirect::Policy::none()).build().map_err(causes)
+        });
+        client.as_ref().map_err(|cause| RegistryError::Client(cause.clone()))
+    }
+}
+
+/// An error's causes, without its URL, which may be signed.
+pub(super) fn causes(error: reqwest::Error) -> String {
+    let error = error.without_url();
+    let mut text = error.to_string();
+    let mut source = std::error::Error::source(&error);
+    while let Some(cause) = source {
+        text = format!("{text}: {cause}");
+        source = cause.source();
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn plain_http_is_only_for_loopback_and_listed_registries() {
+        let config =
+            Config { insecure_registries: vec!["lab.test:80".into()], ..Config::default() };
+        let registries = Registries::new(&config).unwrap();
+        let scheme = |host| registries.url(host).unwrap().scheme().to_owned();
+        for host in ["localhost:5000", "127.0.0.2", "[::1]:5000", "lab.test:80"] {
+            assert_eq!(scheme(host), "http", "{host}");
+        }
+        for host in ["lab.test", "localhost.test", "127.0.0.1.test:5000"] {
+            assert_eq!(scheme(host), "https", "{host}");
+        }
+    }
+
+    #[test]
+    fn a_registry_cannot_send_the_node_to_plain_http_elsewhere() {
+        let follows =
+            |root: &str, to: &str| may_follow(&root.parse().unwrap(), &to.parse().unwrap());
+        assert!(follows("https://registry.test", "https://cdn.test"));
+        assert!(follows("http://localhost:1", "http://127.0.0.1:2"));
+        assert!(follows("http://listed.test", "http://store.test"));
+        assert!(!follows("https://registry.test", "http://localhost:2"));
+        assert!(!follows("https://registry.test", "http://cdn.test"));
+        assert!(!follows("http://localhost:1", "http://cdn.test"));
+        assert!(!follows("http://listed.test", "file:///x"));
+    }
+}

@@ -1,0 +1,352 @@
+//! Requests to one repository of one registry: tokens, redirects, retries and resumed downloads.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use http::header::{ACCEPT, CONTENT_RANGE, HeaderName, LOCATION, RANGE, RETRY_AFTER};
+use parking_lot::Mutex;
+use reqwest::{RequestBuilder, Response, StatusCode, Url};
+use serde_json::Value;
+use tokio::sync::watch;
+
+use super::auth::{Challenge, Login};
+use super::manifest::{MOST_DOCUMENT_BYTES, Origin, parse, resolve};
+use super::registries::{Transport, causes, may_follow};
+use super::{Digest, Hashing, Image, ManifestError, Reference, RegistryError, Stored};
+use crate::Credentials;
+use crate::archive::Arrival;
+use crate::builder::blocking;
+use crate::error::{Error, Result};
+
+const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
+    application/vnd.oci.image.manifest.v1+json, \
+    application/vnd.docker.distribution.manifest.list.v2+json, \
+    application/vnd.docker.distribution.manifest.v2+json, */*;q=0.1";
+
+const MOST_REDIRECTS: usize = 10;
+
+/// The largest token or error reply.
+const MOST_REPLY_BYTES: u64 = 256 << 10;
+
+/// A request is given up at this many failures in a row. A stall, being slow, counts as three.
+const MOST_FAILURES: u32 = 5;
+
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+
+pub(crate) struct Session {
+    transport: Arc<Transport>,
+    root: Url,
+    repository: String,
+    login: Option<Login>,
+    proof: Mutex<Option<Proof>>,
+}
+
+/// What answered the registry's last challenge.
+enum Proof {
+    Basic(Credentials),
+    Bearer(String),
+}
+
+impl Session {
+    pub(super) fn new(
+        transport: Arc<Transport>,
+        root: &Url,
+        repository: &str,
+        login: Option<Login>,
+    ) -> Self {
+        let repository = format!("{}/{repository}", root.path().trim_end_matches('/'));
+        let repository = repository.trim_start_matches('/').into();
+        Self { transport, root: root.clone(), repository, login, proof: Mutex::new(None) }
+    }
+
+    pub(super) async fn resolve(self: Arc<Self>, reference: &Reference) -> Result<Image> {
+        let manifest = self.fetch("manifests", &reference.version()).await?;
+        if let Some(digest) = reference.digest {
+            digest.check(Digest::of(&manifest))?;
+        }
+        resolve(&self, reference.to_string(), parse("manifest", &manifest)?).await
+    }
+
+    /// Writes a blob to `file`, telling `arrival` as it goes, and verifies it.
+    pub(crate) async fn download(
+        &self,
+        digest: Digest,
+        size: u64,
+        file: Arc<File>,
+        arrival: watch::Sender<Arrival>,
+    ) -> Result<()> {
+        let mut download = Download { size, file, arrival, hashing: Hashing::new(io::sink()) };
+        let mut failures = Failures(0);
+        loop {
+            let before = download.bytes();
+            match self.resume(digest, &mut download).await {
+                Ok(()) => break,
+                Err(Error::Registry(error)) => {
+                    if download.bytes() > before {
+                        failures = Failures(0);
+                    }
+                    failures.pause(error).await?;
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        digest.check(download.hashing.digest())?;
+        download.arrival.send_modify(|arrival| arrival.verified = true);
+        Ok(())
+    }
+
+    async fn resume(&self, digest: Digest, download: &mut Download) -> Result<()> {
+        let have = download.bytes();
+        if have == download.size {
+            return Ok(());
+        }
+        let mut response = self.get("blobs", &digest.to_string(), have).await?;
+        // A server that does not know ranges starts over.
+        let mut position = 0;
+        if response.status() == StatusCode::PARTIAL_CONTENT {
+            let range = header(&response, CONTENT_RANGE).unwrap_or_default();
+            if !range.starts_with(&format!("bytes {have}-")) {
+                return Err(self.breach("sent another range than was asked for").into());
+            }
+            position = have;
+        }
+        while let Some(chunk) = self.patiently(response.chunk()).await? {
+            let known = usize::try_from(have.saturating_sub(position)).unwrap_or(usize::MAX);
+            position += chunk.len() as u64;
+            if position > download.size {
+                let problem = format!("sent more than the {} bytes of {digest}", download.size);
+                return Err(self.breach(&format!("{problem}: wrong digest or size")).into());
+            }
+            if known < chunk.len() {
+                download.append(chunk.slice(known..)).await?;
+            }
+        }
+        if position < download.size {
+            let cause = format!("{digest} ended after {position} of {} bytes", download.size);
+            return Err(RegistryError::Unreachable { host: self.host(), cause }.into());
+        }
+        Ok(())
+    }
+
+    /// A whole index, manifest or config.
+    async fn fetch(&self, kind: &str, version: &str) -> Result<Vec<u8>> {
+        let mut failures = Failures(0);
+        loop {
+            let attempt =
+                async { self.read(self.get(kind, version, 0).await?, MOST_DOCUMENT_BYTES).await };
+            match attempt.await {
+                Ok(bytes) => return Ok(bytes.ok_or(ManifestError::TooLarge)?),
+                Err(error) => failures.pause(error).await?,
+            }
+        }
+    }
+
+    /// A successful response. A token that has expired is renewed on the way.
+    async fn get(&self, kind: &str, version: &str, from: u64) -> Result<Response, RegistryError> {
+        let mut url = self.root.clone();
+        url.set_path(&format!("/v2/{}/{kind}/{version}", self.repository));
+        let mut answered = false;
+        for _ in 0..MOST_REDIRECTS {
+            let mut request = self.transport.client(&url)?.get(url.clone());
+            if kind == "manifests" {
+                request = request.header(ACCEPT, MANIFEST_TYPES);
+            }
+            if from > 0 {
+                request = request.header(RANGE, format!("bytes={from}-"));
+            }
+            let own = url.origin() == self.root.origin();
+            let response = self.patiently(self.prove(request, own).send()).await?;
+            match (response.status(), header(&response, LOCATION)) {
+                (status, _) if status.is_success() => return Ok(response),
+                (status, Some(location)) if status.is_redirection() => {
+                    let target = url.join(location);
+                    url = self.vetted(target.map_err(|_| self.breach("redirects to no URL"))?)?;
+                }
+                (StatusCode::UNAUTHORIZED, _) if own && !answered => {
+                    answered = true;
+                    let Some(proof) = self.answer(Challenge::find(response.headers())).await?
+                    else {
+                        return Err(self.refusal(response).await);
+                    };
+                    *self.proof.lock() = Some(proof);
+                }
+                _ => return Err(self.refusal(response).await),
+            }
+        }
+        Err(self.breach("redirects without end"))
+    }
+
+    /// Only the registry itself sees the proof, and not a store that it redirects to.
+    fn prove(&self, request: RequestBuilder, own: bool) -> RequestBuilder {
+        match self.proof.lock().as_ref().filter(|_| own) {
+            Some(Proof::Basic(login)) => request.basic_auth(&login.username, Some(&login.password)),
+            Some(Proof::Bearer(token)) => request.bearer_auth(token),
+            None => request,
+        }
+    }
+
+    async fn answer(&self, challenge: Option<Challenge>) -> Result<Option<Proof>, RegistryError> {
+        let (realm, service) = match (challenge, &self.login) {
+            (Some(Challenge::Bearer { realm, service }), _) => (self.vetted(realm)?, service),
+            (Some(Challenge::Basic), Some(Login::Password(login))) => {
+                return Ok(Some(Proof::Basic(login.clone())));
+            }
+            _ => return Ok(None),
+        };
+        let scope = format!("repository:{}:pull", self.repository);
+        let mut fields = vec![("scope", scope.as_str())];
+        fields.extend(service.as_deref().map(|service| ("service", service)));
+        let client = self.transport.client(&realm)?;
+        let request = match &self.login {
+            None => client.get(realm).query(&fields),
+            Some(Login::Password(Credentials { username, password })) => {
+                client.get(realm).query(&fields).basic_auth(username, Some(password))
+            }
+            Some(Login::Refresh(token)) => {
+                let grant = [("grant_type", "refresh_token"), ("client_id", "ortet")];
+                fields.extend(grant.into_iter().chain([("refresh_token", token.as_str())]));
+                client.post(realm).form(&fields)
+            }
+        };
+        let response = self.patiently(request.send()).await?;
+        if !response.status().is_success() {
+            return Err(self.refusal(response).await);
+        }
+        let reply = self.json(response).await;
+        let token = reply["token"].as_str().or(reply["access_token"].as_str());
+        let token = token.ok_or_else(|| self.breach("has a token service that gave no token"))?;
+        Ok(Some(Proof::Bearer(token.into())))
+    }
+
+    fn vetted(&self, target: Url) -> Result<Url, RegistryError> {
+        if may_follow(&self.root, &target) {
+            return Ok(target);
+        }
+        let place = format!("{}://{}", target.scheme(), target.host_str().unwrap_or_default());
+        Err(self.breach(&format!("sent the node to {place:.256}, which is not HTTPS")))
+    }
+
+    /// Repeats only the message of a registry's own error format, as the server may be anything.
+    async fn refusal(&self, response: Response) -> RegistryError {
+        let status = response.status();
+        let retry_after = header(&response, RETRY_AFTER).and_then(|seconds| seconds.parse().ok());
+        let reply = self.json(response).await;
+        let detail = reply["errors"][0]["message"].as_str().map(|text| format!(" ({text:.200})"));
+        RegistryError::Status {
+            host: self.host(),
+            status,
+            detail: detail.unwrap_or_default().replace(char::is_control, " "),
+            retry_after: retry_after.map(Duration::from_secs),
+        }
+    }
+
+    /// The body, or null if it is not a small JSON document.
+    async fn json(&self, response: Response) -> Value {
+        let body = self.read(response, MOST_REPLY_BYTES).await.ok().flatten();
+        body.and_then(|body| serde_json::from_slice(&body).ok()).unwrap_or_default()
+    }
+
+    /// The body, unless it is longer than `most`.
+    async fn read(
+        &self,
+        mut response: Response,
+        most: u64,
+    ) -> Result<Option<Vec<u8>>, RegistryError> {
+        let mut body = Vec::new();
+        while let Some(chunk) = self.patiently(response.chunk()).await? {
+            body.extend_from_slice(&chunk);
+            if body.len() as u64 > most {
+                return Ok(None);
+            }
+        }
+        Ok(Some(body))
+    }
+
+    async fn patiently<T>(
+        &self,
+        exchange: impl Future<Output = reqwest::Result<T>>,
+    ) -> Result<T, RegistryError> {
+        let stall = self.transport.stall;
+        match tokio::time::timeout(stall, exchange).await {
+            Ok(outcome) => outcome.map_err(|error| RegistryError::Unreachable {
+                host: self.host(),
+                cause: causes(error),
+            }),
+            Err(_) => Err(RegistryError::Stalled { host: self.host(), seconds: stall.as_secs() }),
+        }
+    }
+
+    fn host(&self) -> String {
+        self.root.authority().into()
+    }
+
+    fn breach(&self, problem: &str) -> RegistryError {
+        RegistryError::Protocol { host: self.host(), problem: problem.into() }
+    }
+}
+
+#[async_trait]
+impl Origin for Arc<Session> {
+    async fn document(&self, kind: &str, digest: Digest) -> Result<Vec<u8>> {
+        self.fetch(kind, &digest.to_string()).await
+    }
+
+    fn layer(&self, digest: Digest, size: u64) -> Result<Stored> {
+        Ok(Stored::Remote { session: self.clone(), digest, size })
+    }
+}
+
+fn header(response: &Response, name: HeaderName) -> Option<&str> {
+    response.headers().get(name)?.to_str().ok()
+}
+
+struct Download {
+    size: u64,
+    file: Arc<File>,
+    hashing: Hashing<io::Sink>,
+    arrival: watch::Sender<Arrival>,
+}
+
+impl Download {
+    fn bytes(&self) -> u64 {
+        self.arrival.borrow().bytes
+    }
+
+    async fn append(&mut self, chunk: bytes::Bytes) -> Result<()> {
+        let (file, offset, count) = (self.file.clone(), self.bytes(), chunk.len() as u64);
+        self.hashing.write_all(&chunk)?;
+        blocking(move || file.write_all_at(&chunk, offset)).await?;
+        self.arrival.send_modify(|arrival| arrival.bytes += count);
+        Ok(())
+    }
+}
+
+/// Failures in a row.
+struct Failures(u32);
+
+impl Failures {
+    /// Waits before the next attempt, or gives `error` back if there is to be none.
+    async fn pause(&mut self, error: RegistryError) -> Result<(), RegistryError> {
+        let (weight, asked) = match &error {
+            RegistryError::Unreachable { .. } => (1, None),
+            RegistryError::Stalled { .. } => (3, Some(Duration::ZERO)),
+            RegistryError::Status { status, retry_after, .. }
+                if status.is_server_error() || matches!(status.as_u16(), 408 | 429) =>
+            {
+                (1, *retry_after)
+            }
+            _ => return Err(error),
+        };
+        let pause = asked.unwrap_or(Duration::from_millis(250 << self.0));
+        self.0 += weight;
+        if self.0 >= MOST_FAILURES || pause > LONGEST_PAUSE {
+            return Err(error);
+        }
+        tokio::time::sleep(pause).await;
+        Ok(())
+    }
+}

@@ -1,0 +1,236 @@
+//! A disk under construction, with a VM that boots only when a step is not in the cache.
+
+use futures_util::FutureExt;
+use ortet_agent_client::{Agent, Grow};
+use ortet_store::{LayerId, Stack};
+use serde_json::{Value, json};
+
+use crate::builder::{Job, blocking, gib};
+use crate::error::{Error, Place, Result};
+use crate::gates::Pass;
+use crate::oci::Digest;
+use crate::{BuildError, Built, DiskSize, ImageConfig, Level, Workbench};
+
+/// Changes whenever the same inputs would give another disk, which retires what is cached.
+const CACHE_VERSION: u32 = 1;
+
+/// A stack this deep is compacted between steps. The format holds 255 layers.
+const DEEP: usize = 224;
+
+/// The most characters of an instruction that logs and errors repeat.
+const TITLE_CHARS: usize = 200;
+
+pub(crate) struct Site<'a> {
+    pub(crate) job: &'a Job,
+    /// The result so far.
+    pub(crate) built: Built,
+    /// Whether cached steps run again.
+    pub(crate) force: bool,
+    /// The step that log lines belong to.
+    pub(crate) step: String,
+    vm: Option<Vm>,
+}
+
+struct Vm {
+    bench: Box<dyn Workbench>,
+    /// The disk as it was at boot or at the last seal.
+    at: Vec<LayerId>,
+}
+
+/// A step that has to run, and that no other build will run meanwhile.
+pub(crate) struct Work {
+    pub(crate) agent: Agent,
+    key: String,
+    _pass: Pass,
+}
+
+/// The cache key of something of the given kind.
+pub(crate) fn cache_key(kind: &str, inputs: &[u8]) -> String {
+    format!("{kind}/{CACHE_VERSION}/{}", Digest::of(inputs).hex())
+}
+
+impl<'a> Site<'a> {
+    pub(crate) fn new(job: &'a Job) -> Self {
+        let disk = Stack { layers: Vec::new(), size: 0 };
+        let built = Built { disk, config: ImageConfig::default() };
+        Self { job, built, force: false, step: "base".into(), vm: None }
+    }
+
+    pub(crate) fn enter_base(&mut self) -> Place {
+        self.step = "base".into();
+        Place { id: self.step.clone(), title: None }
+    }
+
+    /// Announces step `number` of `count`.
+    pub(crate) fn enter(&mut self, number: usize, count: usize, instruction: &str) -> Place {
+        let title = title(instruction);
+        self.step = number.to_string();
+        self.say(&format!("[{number}/{count}] {title}"));
+        Place { id: self.step.clone(), title: Some(title) }
+    }
+
+    pub(crate) fn say(&self, message: &str) {
+        self.job.log.line(Level::Info, Some(&self.step), message);
+    }
+
+    pub(crate) fn warn(&self, message: &str) {
+        self.job.log.line(Level::Warn, Some(&self.step), message);
+    }
+
+    /// The user that steps run as.
+    pub(crate) fn user(&self) -> &str {
+        self.built.config.user.as_deref().unwrap_or("root")
+    }
+
+    pub(crate) fn take_dockers_defaults(&mut self) {
+        self.built.config.user.get_or_insert_with(|| "root".into());
+        self.built.config.workdir.get_or_insert_with(|| "/".into());
+    }
+
+    /// The disk's identity. Keys made from it need no invalidation: a step that runs again gives
+    /// new layers, and so new keys for all the steps after it.
+    pub(crate) fn layer_ids(&self) -> Vec<LayerId> {
+        self.built.disk.record().layers
+    }
+
+    /// Starts a step that depends on the disk, the commands' defaults and `inputs`. If it is in the
+    /// cache the site takes its result, and there is no work.
+    pub(crate) async fn begin(&mut self, inputs: Value) -> Result<Option<Work>> {
+        let key = self.key(&inputs);
+        let pass = self.pass(&key).await;
+        if !self.force
+            && let Some(Built { disk, config }) = self.cached(&key).await?
+        {
+            self.say("CACHED");
+            self.built.disk = disk;
+            self.built.config.env = config.env;
+            self.built.config.workdir = config.workdir;
+            return Ok(None);
+        }
+        Ok(Some(Work { agent: self.agent().await?, key, _pass: pass }))
+    }
+
+    /// Seals a step that succeeded, and caches it.
+    pub(crate) async fn finish(&mut self, work: Work) -> Result<()> {
+        self.seal(&work.agent).await?;
+        self.remember(&work.key).await
+    }
+
+    fn key(&self, inputs: &Value) -> String {
+        let ImageConfig { env, user, workdir, .. } = &self.built.config;
+        let all = json!([self.layer_ids(), env, user, workdir, inputs]);
+        cache_key("step", all.to_string().as_bytes())
+    }
+
+    /// Waits until no other build of the team works on `key`.
+    pub(crate) async fn pass(&mut self, key: &str) -> Pass {
+        let gate = self.job.node.gates.get(format!("{key} {}", self.job.team));
+        if let Ok(pass) = gate.clone().try_lock_owned() {
+            return pass;
+        }
+        // The other build's result will replace this VM's disk, and it may need the room.
+        self.stop().await;
+        gate.lock_owned().await
+    }
+
+    pub(crate) async fn cached(&self, key: &str) -> Result<Option<Built>> {
+        self.job.workshop.cached(key).await.map_err(Error::Workshop)
+    }
+
+    pub(crate) async fn remember(&self, key: &str) -> Result<()> {
+        self.job.workshop.remember(key, &self.built).await.map_err(Error::Workshop)
+    }
+
+    /// The agent of a VM on the present disk.
+    pub(crate) async fn agent(&mut self) -> Result<Agent> {
+        let at = self.layer_ids();
+        if let Some(vm) = self.vm.as_ref().filter(|vm| vm.at == at) {
+            return Ok(vm.bench.agent().clone());
+        }
+        self.stop().await;
+        let size = gib(self.job.node.config.max_disk_gb).max(self.built.disk.size);
+        let device = Stack { layers: self.built.disk.layers.clone(), size };
+        let bench = self.job.workshop.start(&device).await.map_err(Error::Workshop)?;
+        Ok(self.vm.insert(Vm { bench, at }).bench.agent().clone())
+    }
+
+    /// Makes what `agent`'s VM has written the present disk.
+    pub(crate) async fn seal(&mut self, agent: &Agent) -> Result<()> {
+        let size = agent.grow_disk(Grow::To(0)).await?;
+        let Some(vm) = &mut self.vm else { unreachable!("an agent comes with a VM") };
+        let sealed = vm.bench.seal().await.map_err(Error::Workshop)?;
+        vm.at = sealed.record().layers;
+        // A RUN step can make the guest say anything.
+        self.built.disk = Stack { size: size.min(sealed.size), layers: sealed.layers };
+        if self.built.disk.layers.len() >= DEEP {
+            let (layers, deep) = (self.job.node.layers.clone(), self.built.disk.clone());
+            self.built.disk = blocking(move || Ok::<_, Error>(layers.compacted(&deep))).await?;
+        }
+        Ok(())
+    }
+
+    /// Makes sure that the account `name` exists.
+    pub(crate) async fn ensure_user(&mut self, name: &str) -> Result<()> {
+        if let Some(work) = self.begin(json!(["account", name])).await? {
+            work.agent.ensure_user(name, name == crate::base::USER).await?;
+            self.finish(work).await?;
+        }
+        Ok(())
+    }
+
+    /// How far to grow the disk before a command runs on it.
+    pub(crate) fn room(&self) -> Grow {
+        let DiskSize { total, min_free } = self.job.size;
+        total.map_or(Grow::Free(min_free.max(DiskSize::default().min_free)), Grow::To)
+    }
+
+    pub(crate) async fn stop(&mut self) {
+        if let Some(vm) = self.vm.take() {
+            vm.bench.stop().await;
+        }
+    }
+
+    /// Finalizes the disk if all went well, and stops the VM either way.
+    pub(crate) async fn conclude(
+        mut self,
+        mut outcome: Result<(), BuildError>,
+    ) -> Result<Built, BuildError> {
+        if outcome.is_ok() {
+            self.step = "finalize".into();
+            let place = Place { id: self.step.clone(), title: None };
+            outcome = self.job.step(place, self.finalize().boxed()).await;
+        }
+        self.stop().await;
+        outcome.map(|()| self.built)
+    }
+
+    /// Grows the disk, and makes the folders that Docker would make when it starts a container.
+    async fn finalize(&mut self) -> Result<()> {
+        let DiskSize { total, min_free } = self.job.size;
+        let actual = self.built.disk.size;
+        if let Some(asked) = total.filter(|&asked| asked < actual) {
+            return Err(Error::DiskTooSmall { asked: asked >> 20, actual: actual >> 20 });
+        }
+        let ImageConfig { workdir, volumes, .. } = self.built.config.clone();
+        let grow = total.map_or(Grow::Free(min_free), Grow::To);
+        let inputs = json!(["finalize", grow, volumes]);
+        self.force = false;
+        self.say("Sizing the disk");
+        let Some(work) = self.begin(inputs.clone()).await? else { return Ok(()) };
+        for folder in workdir.iter().chain(&volumes) {
+            let made = work.agent.make_workdir(folder, "0").await;
+            made.map_err(|error| Error::from(error).about(format_args!("cannot make {folder}")))?;
+        }
+        work.agent.grow_disk(grow).await?;
+        self.finish(work).await?;
+        // Doing it again would change nothing, so a build that adds nothing needs no VM.
+        self.remember(&self.key(&inputs)).await
+    }
+}
+
+/// The start of an instruction, on one line.
+pub(crate) fn title(instruction: &str) -> String {
+    let line = instruction.trim().lines().next().unwrap_or_default();
+    let start: String = line.chars().take(TITLE_CHARS).collect();
+    if start.len() < instruction.trim().len() { start + " ..." } else { start }
+}

@@ -1,0 +1,58 @@
+//! What a build needs from the node that runs it.
+
+use async_trait::async_trait;
+use ortet_agent_client::{Agent, BoxError};
+use ortet_store::Stack;
+
+use crate::Built;
+
+/// A build's cache, templates and VMs, all within one team.
+#[async_trait]
+pub trait Workshop: Send + Sync {
+    /// What was remembered under `key`, with the very same layers: later keys are made from them.
+    async fn cached(&self, key: &str) -> Result<Option<Built>, BoxError>;
+
+    /// Keeps `built` under `key`, in place of anything that was there.
+    async fn remember(&self, key: &str, built: &Built) -> Result<(), BoxError>;
+
+    /// The disk of the template `name`. Waits if it is still building.
+    async fn template(&self, name: &str) -> Result<Option<Built>, BoxError>;
+
+    /// Boots a VM with `disk` as its root device, whose commands run as root by default.
+    async fn start(&self, disk: &Stack) -> Result<Box<dyn Workbench>, BoxError>;
+}
+
+/// A build's VM. Dropping it stops the VM too, without waiting.
+#[async_trait]
+pub trait Workbench: Send + Sync {
+    /// Its guest agent.
+    fn agent(&self) -> &Agent;
+
+    /// The root disk as it is now, quiesced. The VM goes on.
+    async fn seal(&mut self) -> Result<Stack, BoxError>;
+
+    /// Stops the VM and discards what was not sealed.
+    async fn stop(self: Box<Self>);
+}
+
+/// How much a line of a build's log matters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Level {
+    /// Detail.
+    Debug,
+    /// Progress, and the output of commands.
+    Info,
+    /// Something the user may want to change.
+    Warn,
+    /// The cause of a failure.
+    Error,
+}
+
+/// Where a build reports as it goes. Neither call may block.
+pub trait Log: Send + Sync {
+    /// One line. `step` is `base`, a step's number counted from 1, or `finalize`.
+    fn line(&self, level: Level, step: Option<&str>, message: &str);
+
+    /// How many bytes of some long work are done.
+    fn progress(&self, what: &str, done: u64, total: Option<u64>);
+}
