@@ -47,3 +47,14 @@ pub enum Error {
         reason: String,
     },
 }
+
+pub(crate) trait Context<T> {
+    /// Says what failed, as the words after "cannot".
+    fn doing(self, action: impl std::fmt::Display) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
+    fn doing(self, action: impl std::fmt::Display) -> Result<T> {
+        self.map_err(|cause| Error::Io { action: action.to_string(), cause: cause.into() })
+    }
+}

@@ -9,12 +9,15 @@ use async_trait::async_trait;
 use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 
-use crate::{Fingerprint, Pages, Result};
+use crate::error::Context;
+use crate::{Error, Fingerprint, Pages, Result};
 
 /// The most disks that a machine can have. Each takes one of a few interrupt lines.
 pub const MAX_DISKS: usize = 12;
 /// The most vCPUs that a machine can have.
 pub const MAX_VCPUS: u32 = 32;
+/// The highest rate limit, which is QEMU's.
+const MAX_RATE: u64 = 1_000_000_000_000_000;
 
 /// The VMM that this node uses.
 #[derive(Clone)]
@@ -99,6 +102,33 @@ pub struct VmSpec {
     pub netns: OwnedFd,
 }
 
+impl VmSpec {
+    pub(crate) fn memory_bytes(&self) -> u64 {
+        u64::from(self.memory_mib) << 20
+    }
+
+    pub(crate) fn validate(&self) -> Result<()> {
+        let Self { vcpus, memory_mib, ram, disks, nics, .. } = self;
+        let image = std::fs::metadata(ram).doing(format_args!("find {}", ram.display()))?;
+        let mut limits = disks.iter().filter_map(|disk| disk.limit);
+        let bad_rate = |rate: Option<u64>| rate.is_some_and(|rate| !(1..=MAX_RATE).contains(&rate));
+        let problem = if !(1..=MAX_VCPUS).contains(vcpus) {
+            format!("{vcpus} vCPUs; it can have from 1 to {MAX_VCPUS}")
+        } else if disks.len() > MAX_DISKS {
+            format!("{} disks; it can have {MAX_DISKS}", disks.len())
+        } else if *memory_mib == 0 || image.len() != self.memory_bytes() {
+            format!("{memory_mib} MiB of memory on a RAM image of {} bytes", image.len())
+        } else if limits.any(|it| bad_rate(it.bytes_per_second) || bad_rate(it.ops_per_second)) {
+            format!("a disk's rate limit must be from 1 to {MAX_RATE} per second")
+        } else if let Some(nic) = nics.iter().find(|nic| nic.tap.contains(',')) {
+            format!("{:?} cannot be a tap's name", nic.tap)
+        } else {
+            return Ok(());
+        };
+        Err(Error::InvalidSpec(problem))
+    }
+}
+
 /// A disk of a machine.
 #[derive(Clone, Debug)]
 pub struct Disk {
@@ -126,6 +156,12 @@ pub struct Nic {
     pub tap: String,
     /// The guest's address.
     pub mac: [u8; 6],
+}
+
+impl Nic {
+    pub(crate) fn mac_text(&self) -> String {
+        self.mac.map(|byte| format!("{byte:02x}")).join(":")
+    }
 }
 
 /// A paused machine, apart from its disks.

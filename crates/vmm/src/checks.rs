@@ -1,0 +1,132 @@
+//! What `ortet doctor` finds out about running VMs on this host.
+
+use std::path::Path;
+
+use serde::Serialize;
+
+use crate::choose::{decide, write_protects};
+use crate::jail::Cgroups;
+use crate::{Config, Result, host};
+
+/// Debian 12's.
+const MIN_KERNEL: [u32; 3] = [6, 1, 0];
+
+/// One finding.
+#[derive(Clone, Debug, Serialize)]
+pub struct Check {
+    /// What was looked at.
+    pub name: &'static str,
+    /// Whether it will do.
+    pub status: Status,
+    /// What was found, and what to do about it.
+    pub detail: String,
+}
+
+/// Whether a part of the host will do.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Status {
+    /// It is as good as it gets.
+    Ok,
+    /// It works, and could be better.
+    Warn,
+    /// No sandbox will run.
+    Fail,
+}
+
+type Finding = (Status, String);
+
+/// Checks the host, and changes nothing on it. This blocks.
+pub fn checks(config: &Config, data_dir: &Path) -> Vec<Check> {
+    let mut findings = vec![("root", root()), ("kernel", kernel()), ("cgroups", cgroups())];
+    for (path, module) in [("/dev/net/tun", "tun"), ("/dev/fuse", "fuse")] {
+        let finding = match Path::new(path).exists() {
+            true => (Status::Ok, format!("{path} exists")),
+            false => (Status::Fail, format!("{path} is missing; run `modprobe {module}`")),
+        };
+        findings.push((module, finding));
+    }
+    for (program, package) in ortet_boot::PROGRAMS {
+        let finding = match host::on_path(program) {
+            Some(path) => (Status::Ok, path.display().to_string()),
+            None => (Status::Fail, format!("it is not installed; install {package}")),
+        };
+        findings.push((program, finding));
+    }
+    let decision = decide(config, data_dir);
+    let on_qemu = decision.as_ref().is_ok_and(|decision| !decision.firecracker);
+    let vmm = decision.map(|decision| {
+        let chosen = format!("{}, because {}", decision.fingerprint(), decision.why);
+        match decision.faster {
+            Some(faster) => (Status::Warn, format!("{chosen}. Faster: {faster}")),
+            None => (Status::Ok, chosen),
+        }
+    });
+    findings.push(("vmm", or_fail(vmm)));
+    if on_qemu {
+        findings.push(("dirty tracking", dirty_tracking(config)));
+    }
+    findings.into_iter().map(|(name, (status, detail))| Check { name, status, detail }).collect()
+}
+
+fn or_fail(finding: Result<Finding>) -> Finding {
+    finding.unwrap_or_else(|error| (Status::Fail, error.to_string()))
+}
+
+fn root() -> Finding {
+    match rustix::process::geteuid().is_root() {
+        true => (Status::Ok, "running as root".into()),
+        false => (Status::Fail, "a node makes namespaces and mounts; run it with sudo".into()),
+    }
+}
+
+fn kernel() -> Finding {
+    judge_kernel(&rustix::system::uname().release().to_string_lossy())
+}
+
+fn judge_kernel(release: &str) -> Finding {
+    let [major, minor, _] = MIN_KERNEL;
+    let status = match host::parse_version(release) {
+        Some(version) if version >= MIN_KERNEL => Status::Ok,
+        Some(_) => Status::Fail,
+        None => Status::Warn,
+    };
+    (status, format!("Linux {release}; {major}.{minor} or later is needed"))
+}
+
+fn cgroups() -> Finding {
+    or_fail(Cgroups::version().map(|version| (Status::Ok, format!("v{version}"))))
+}
+
+fn dirty_tracking(config: &Config) -> Finding {
+    or_fail(write_protects(config).map(|write_protects| match write_protects {
+        true => (Status::Ok, "by write-protection".into()),
+        false => {
+            let detail = "by comparing pages, so each snapshot rereads all that the guest has \
+                          written; write-protection, from Linux 6.7, is faster";
+            (Status::Warn, detail.into())
+        }
+    }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_kernel_before_the_minimum_fails() {
+        assert_eq!(judge_kernel("5.15.0-91-generic").0, Status::Fail);
+        assert_eq!(judge_kernel("6.1.0-47-amd64").0, Status::Ok);
+        assert_eq!(judge_kernel("6.12.8+deb13-amd64").0, Status::Ok);
+    }
+
+    #[test]
+    fn a_missing_vmm_fails_and_is_named() {
+        let qemu = Some("/no/such/qemu".into());
+        let config = Config { backend: crate::Backend::Qemu, qemu, ..Config::default() };
+        let checks = checks(&config, Path::new("/no/such/data"));
+        let vmm = checks.iter().find(|check| check.name == "vmm").unwrap();
+        assert_eq!(vmm.status, Status::Fail);
+        assert!(vmm.detail.contains("/no/such/qemu"), "{}", vmm.detail);
+    }
+}

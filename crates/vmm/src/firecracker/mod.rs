@@ -1,0 +1,239 @@
+//! Firecracker, unpatched.
+//!
+//! A capture is a diff snapshot into the jail's tmpfs, where Firecracker's `fsync` costs nothing.
+//! Taking one clears Firecracker's record of written pages, so the file is kept until the capture
+//! is committed: Firecracker merges the next diff into it, and no page is lost.
+//!
+//! Free page reporting does not mark the pages that it drops. That is sound, since the guest
+//! relies on nothing in them, and its next write to one is tracked as any other.
+
+mod api;
+mod diff;
+pub(crate) mod release;
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileTypeExt;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use http::Method;
+use serde_json::{Value, json};
+
+use self::diff::Diff;
+use crate::error::Context;
+use crate::jail::{Command, Root, disk_name};
+use crate::machine::{Backend, Driver, Start, blocking};
+use crate::memory::Memory;
+use crate::process::{CAPTURED_STATE, CONTROL_SOCKET, Handle, Process, reopen_path};
+use crate::{Capture, Disk, Error, MAX_DISKS, Pages, Result, VmSpec};
+
+pub(crate) const PROGRAM: &str = "firecracker";
+pub(crate) const MIN_VERSION: [u32; 3] = [1, 16, 1];
+
+const CAPTURED_PAGES: &str = "run/pages";
+/// RAM up to here is one mapping, and the rest is another.
+const LOW_RAM_BYTES: u64 = 3 << 30;
+/// Starts a capture's state, and ends with the version of what follows: one byte that says whether
+/// a disk may have a rate limit, then Firecracker's own state.
+const STATE_HEADER: &[u8] = b"ortet-firecracker\x01";
+
+pub(crate) struct Firecracker;
+
+/// Whether the captured machine may have had rate limits, and Firecracker's part of `state`.
+fn split_state(state: &[u8]) -> Result<(bool, &[u8])> {
+    match state.strip_prefix(STATE_HEADER) {
+        Some([limited, rest @ ..]) => Ok((*limited != 0, rest)),
+        _ => Err(Error::InvalidSpec("the device state is not Firecracker's".into())),
+    }
+}
+
+/// Both buckets are always given, since one of size zero lifts a limit that a snapshot brought.
+fn rate_limiter(disk: &Disk) -> Value {
+    let bucket = |rate: Option<u64>| json!({"size": rate.unwrap_or(0), "refill_time": 1000});
+    let limit = disk.limit.unwrap_or_default();
+    json!({"bandwidth": bucket(limit.bytes_per_second), "ops": bucket(limit.ops_per_second)})
+}
+
+fn boot_config(spec: &VmSpec, kernel_args: &str) -> Value {
+    let drives = spec.disks.iter().enumerate().map(|(slot, disk)| {
+        json!({
+            "drive_id": disk_name(slot),
+            "path_on_host": format!("/{}", disk_name(slot)),
+            "is_root_device": false,
+            "is_read_only": disk.read_only,
+            // A pause flushes the disks whatever this says, and only a snapshot outlives the host.
+            "cache_type": "Unsafe",
+            "io_engine": "Sync",
+            "rate_limiter": rate_limiter(disk),
+        })
+    });
+    let nics = spec.nics.iter().enumerate().map(|(index, nic)| {
+        let id = format!("net{index}");
+        json!({"iface_id": id, "host_dev_name": nic.tap, "guest_mac": nic.mac_text()})
+    });
+    json!({
+        "boot-source": {
+            "kernel_image_path": "/kernel",
+            "initrd_path": "/initramfs",
+            "boot_args": format!("reboot=k {kernel_args}"),
+        },
+        "machine-config": {
+            "vcpu_count": spec.vcpus,
+            "mem_size_mib": spec.memory_mib,
+            "track_dirty_pages": true,
+        },
+        "drives": Vec::from_iter(drives),
+        "network-interfaces": Vec::from_iter(nics),
+        "balloon": {"amount_mib": 0, "deflate_on_oom": false, "free_page_reporting": true},
+        "entropy": {},
+    })
+}
+
+#[async_trait]
+impl Backend for Firecracker {
+    fn command(&self, spec: &VmSpec, start: &Start, root: &Root) -> Result<Command> {
+        let mut args = vec!["--api-sock".into(), format!("/{CONTROL_SOCKET}")];
+        match start {
+            Start::Boot(kernel_args) => {
+                root.write("config", boot_config(spec, kernel_args).to_string().as_bytes())?;
+                args.extend(["--config-file".into(), "/config".into()]);
+            }
+            Start::Restore(state) => drop(root.write("state", split_state(state)?.1)?),
+        }
+        Ok(Command { args, ..Command::default() })
+    }
+
+    async fn started(
+        &self,
+        vmm: &Process,
+        spec: &VmSpec,
+        start: &Start,
+    ) -> Result<Box<dyn Driver>> {
+        api::listening(vmm).await?;
+        let mut running = Running {
+            vmm: vmm.handle().clone(),
+            memory_bytes: spec.memory_bytes(),
+            limited: spec.disks.iter().any(|disk| disk.limit.is_some()),
+            lost_track: false,
+        };
+        match start {
+            // This is answered once the configured machine runs.
+            Start::Boot(_) => api::call(&running.vmm, Method::GET, "/", None).await?,
+            Start::Restore(state) => running.load(spec, split_state(state)?.0).await?,
+        }
+        Ok(Box::new(running))
+    }
+
+    async fn adopted(&self, vmm: &Process, memory_bytes: u64) -> Result<Box<dyn Driver>> {
+        let vmm = vmm.handle().clone();
+        Ok(Box::new(Running { vmm, memory_bytes, limited: true, lost_track: true }))
+    }
+}
+
+struct Running {
+    vmm: Arc<Handle>,
+    memory_bytes: u64,
+    /// Whether a disk may have a rate limit.
+    limited: bool,
+    /// Whether an earlier server took diffs, so that the next one alone would not be enough.
+    lost_track: bool,
+}
+
+impl Running {
+    async fn load(&mut self, spec: &VmSpec, was_limited: bool) -> Result<()> {
+        let set_limits = was_limited || self.limited;
+        let load = json!({
+            "snapshot_path": "/state",
+            "mem_backend": {"backend_type": "File", "backend_path": "/ram"},
+            "track_dirty_pages": true,
+            "resume_vm": !set_limits,
+        });
+        api::call(&self.vmm, Method::PUT, "/snapshot/load", Some(load)).await?;
+        if !set_limits {
+            return Ok(());
+        }
+        for (slot, disk) in spec.disks.iter().enumerate() {
+            let id = disk_name(slot);
+            let update = json!({"drive_id": id, "rate_limiter": rate_limiter(disk)});
+            api::call(&self.vmm, Method::PATCH, &format!("/drives/{id}"), Some(update)).await?;
+        }
+        self.resume().await
+    }
+
+    async fn set_state(&self, state: &str) -> Result<()> {
+        api::call(&self.vmm, Method::PATCH, "/vm", Some(json!({"state": state}))).await
+    }
+
+    /// The mapping of the RAM image. A machine that booted has none.
+    fn memory(&self) -> io::Result<Option<Memory>> {
+        let split = self.memory_bytes.min(LOW_RAM_BYTES);
+        let parts = [0..split, split..self.memory_bytes];
+        Memory::find(&self.vmm, parts.into_iter().filter(|part| !part.is_empty()))
+    }
+}
+
+/// Firecracker writes to a device through the page cache, and itself flushes only for a snapshot.
+fn flush_devices(vmm: &Handle) -> io::Result<()> {
+    for slot in 0..MAX_DISKS {
+        let disk = match vmm.locate(&disk_name(slot)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => break,
+            disk => disk?,
+        };
+        if disk.metadata()?.file_type().is_block_device() {
+            File::open(reopen_path(&disk))?.sync_data()?;
+        }
+    }
+    Ok(())
+}
+
+#[async_trait]
+impl Driver for Running {
+    async fn pause(&mut self) -> Result<()> {
+        self.set_state("Paused").await?;
+        let vmm = self.vmm.clone();
+        blocking(move || flush_devices(&vmm).doing("flush the guest's disks")).await
+    }
+
+    async fn capture(&mut self) -> Result<Capture> {
+        // What differs from the RAM image is then read from the process, or failing that, all is.
+        let memory = match self.lost_track {
+            true => self.memory().doing("read Firecracker's mappings")?,
+            false => None,
+        };
+        let create = json!({
+            "snapshot_type": if self.lost_track && memory.is_none() { "Full" } else { "Diff" },
+            "snapshot_path": format!("/{CAPTURED_STATE}"),
+            "mem_file_path": format!("/{CAPTURED_PAGES}"),
+        });
+        api::call(&self.vmm, Method::PUT, "/snapshot/create", Some(create)).await?;
+        let state = [STATE_HEADER, &[self.limited.into()], &self.vmm.captured_state()?].concat();
+        let pages = match memory {
+            Some(memory) => {
+                let copy = move || memory.copy(memory.anonymous()?).map(Pages::new);
+                blocking(move || copy().doing("copy the written pages")).await?
+            }
+            None => {
+                let file = self.vmm.open_output(CAPTURED_PAGES);
+                let diff = file.and_then(|file| Diff::new(file, self.memory_bytes));
+                Pages::new(diff.doing("open the captured pages")?)
+            }
+        };
+        Ok(Capture { state, pages })
+    }
+
+    fn commit(&mut self) {
+        self.lost_track = false;
+        // A file that stays only makes the next capture larger.
+        let file = self.vmm.locate(CAPTURED_PAGES);
+        let _ = self.vmm.remove_output(CAPTURED_PAGES);
+        // Closing it last frees its pages, which takes a while.
+        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+            runtime.spawn_blocking(move || drop(file));
+        }
+    }
+
+    async fn resume(&mut self) -> Result<()> {
+        self.set_state("Resumed").await
+    }
+}

@@ -1,0 +1,174 @@
+//! Facts about the host.
+
+use std::fs::{self, File};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use crate::error::Context;
+use crate::{Error, Result};
+
+const KVM_CREATE_VM: libc::Ioctl = 0xae01;
+
+/// What `/dev/kvm` is good for.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Kvm {
+    /// It runs any guest.
+    Hardware,
+    /// It runs only a kernel that was built for PVM.
+    Pvm,
+    /// It runs nothing, for this reason.
+    Unusable(String),
+}
+
+/// Judges `/dev/kvm` without running a guest, since a stock one hangs for minutes on PVM.
+pub(crate) fn kvm() -> Kvm {
+    let device = match File::options().read(true).write(true).open("/dev/kvm") {
+        Ok(device) => device,
+        Err(error) => return Kvm::Unusable(format!("/dev/kvm cannot be opened: {error}")),
+    };
+    // SAFETY: this request takes a machine type, and 0 is the default one.
+    let vm = unsafe { libc::ioctl(device.as_raw_fd(), KVM_CREATE_VM, 0) };
+    if vm < 0 {
+        let error = std::io::Error::last_os_error();
+        return Kvm::Unusable(format!("/dev/kvm cannot create a VM: {error}"));
+    }
+    // SAFETY: the kernel has just made this descriptor for us.
+    drop(unsafe { OwnedFd::from_raw_fd(vm) });
+    if Path::new("/sys/module/kvm_pvm").exists() {
+        Kvm::Pvm
+    } else if cpu_info("flags").split(' ').any(|flag| matches!(flag, "vmx" | "svm")) {
+        Kvm::Hardware
+    } else {
+        Kvm::Unusable("/dev/kvm exists, but the processor has neither vmx nor svm".into())
+    }
+}
+
+/// Clouds give several generations of processor one name, so the numbers are part of it.
+pub(crate) fn cpu_model() -> String {
+    let [name, family, model] = ["model name", "cpu family", "model"].map(cpu_info);
+    format!("{name}, family {family} model {model}")
+}
+
+fn cpu_info(key: &str) -> String {
+    let info = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let mut fields = info.lines().filter_map(|line| line.split_once(':'));
+    fields.find(|(name, _)| name.trim() == key).map_or("", |(_, value)| value.trim()).into()
+}
+
+/// Differs after each boot of the host.
+pub(crate) fn boot_id() -> String {
+    fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into()
+}
+
+/// Whether the host forces huge pages on every tmpfs, which fills the holes of sparse files.
+pub(crate) fn forces_huge_tmpfs() -> bool {
+    fs::read_to_string("/sys/kernel/mm/transparent_hugepage/shmem_enabled")
+        .is_ok_and(|setting| setting.contains("[force]"))
+}
+
+/// A VMM that is installed.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Program {
+    pub(crate) path: PathBuf,
+    pub(crate) version: [u32; 3],
+}
+
+impl Program {
+    /// Asks the program for its version, which must be `minimum` or later.
+    pub(crate) fn inspect(path: PathBuf, minimum: [u32; 3]) -> Result<Self> {
+        let printed = output(Command::new(&path).arg("--version"))?;
+        let problem = match parse_version(&printed) {
+            Some(version) if version >= minimum => return Ok(Self { path, version }),
+            Some(version) => format!("is version {}", version_text(version)),
+            None => "prints no version".into(),
+        };
+        let (path, minimum) = (path.display(), version_text(minimum));
+        Err(Error::Unavailable(format!("{path} {problem}, and {minimum} or later is needed")))
+    }
+}
+
+/// The first word of `text` that starts like `1.2.3` or `v1.2.3`.
+pub(crate) fn parse_version(text: &str) -> Option<[u32; 3]> {
+    text.split_whitespace().find_map(|word| {
+        let mut numbers = word.trim_start_matches('v').split(|c: char| !c.is_ascii_digit());
+        let mut next = || numbers.next()?.parse().ok();
+        Some([next()?, next()?, next()?])
+    })
+}
+
+pub(crate) fn version_text([major, minor, patch]: [u32; 3]) -> String {
+    format!("{major}.{minor}.{patch}")
+}
+
+/// Finds a program on `PATH`, or in the sbin folders that an ordinary user's lacks.
+pub(crate) fn on_path(name: &str) -> Option<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_else(|| "/usr/local/bin:/usr/bin".into());
+    let folders = std::env::split_paths(&path).chain(["/usr/sbin".into(), "/sbin".into()]);
+    folders.map(|folder| folder.join(name)).find(|program| program.is_file())
+}
+
+/// What a program that succeeds prints.
+pub(crate) fn output(command: &mut Command) -> Result<String> {
+    let program = command.get_program().display().to_string();
+    let output = command.stdin(Stdio::null()).output().doing(format_args!("run {program}"))?;
+    if !output.status.success() {
+        let said = String::from_utf8_lossy(&output.stderr);
+        return Err(Error::Unavailable(format!("{program} fails ({}): {said}", output.status)));
+    }
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+/// Measures the frequency of the host's TSC, which the kernel does not tell.
+pub(crate) struct Stopwatch {
+    time: Instant,
+    ticks: u64,
+}
+
+impl Stopwatch {
+    /// Long enough for an error of a few parts in a million.
+    const MINIMUM: Duration = Duration::from_millis(50);
+
+    /// Reads both clocks at as nearly the same moment as a few tries give.
+    pub(crate) fn start() -> Self {
+        // SAFETY: every x86-64 processor has this instruction.
+        let tsc = || unsafe { std::arch::x86_64::_rdtsc() };
+        let sample = || {
+            let (before, time, after) = (tsc(), Instant::now(), tsc());
+            (after.wrapping_sub(before), time, before.midpoint(after))
+        };
+        let (_, time, ticks) = (0..16).fold(sample(), |best, _| best.min(sample()));
+        Self { time, ticks }
+    }
+
+    /// The frequency since the start. This blocks if that was only just now.
+    pub(crate) fn tsc_khz(&self) -> u128 {
+        let over = |from: &Self| {
+            std::thread::sleep(Self::MINIMUM.saturating_sub(from.time.elapsed()));
+            let now = Self::start();
+            u128::from(now.ticks.wrapping_sub(from.ticks)) * 1_000_000
+                / (now.time - from.time).as_nanos()
+        };
+        // Over a long time the host may have been suspended, which the two clocks count unlike.
+        if self.time.elapsed() < Duration::from_secs(60) {
+            over(self)
+        } else {
+            over(&Self::start())
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn versions_are_read_as_programs_print_them() {
+        let qemu = "QEMU emulator version 7.2.22 (Debian 1:7.2+dfsg-7+deb12u18)";
+        assert_eq!(parse_version(qemu), Some([7, 2, 22]));
+        assert_eq!(parse_version("Firecracker v1.17.0-dev\n"), Some([1, 17, 0]));
+        assert_eq!(parse_version("6.1.0-47-cloud-amd64"), Some([6, 1, 0]));
+        assert_eq!(parse_version("version 7 of 99999999999.1.1"), None);
+    }
+}

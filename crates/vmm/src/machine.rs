@@ -1,0 +1,199 @@
+//! What the two VMMs have in common: [`Vmm`] and [`Vm`], around a backend and its driver.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use futures_util::future::BoxFuture;
+
+use crate::error::Context;
+use crate::jail::{Command, Jailer, MAX_STATE_BYTES, Root};
+use crate::process::{Handle, Process};
+use crate::{Capture, Error, Exit, Fingerprint, Result, Vm, VmRecord, VmSpec, Vmm};
+
+/// Kernel arguments for either VMM. A panic reboots at once, and a reboot ends the VMM.
+///
+/// Reported free pages lose their content, so the guest must not count on having cleared or
+/// poisoned them. Its watchdogs would take a busy host for a stall.
+const KERNEL_ARGS: &str = "console=ttyS0 quiet panic=-1 init_on_free=0 page_poison=0 nowatchdog \
+                           rcupdate.rcu_cpu_stall_suppress=1 no_timer_check cryptomgr.notests \
+                           swiotlb=noforce i8042.noaux i8042.nomux i8042.dumbkbd";
+
+/// How a machine begins.
+pub(crate) enum Start {
+    /// From `/kernel` and `/initramfs` in its jail, with these kernel arguments.
+    Boot(String),
+    /// From this device state.
+    Restore(Vec<u8>),
+}
+
+/// One kind of VMM.
+#[async_trait]
+pub(crate) trait Backend: Send + Sync + 'static {
+    /// Adds to the jail what the VMM needs, and says how to run it. This may block.
+    fn command(&self, spec: &VmSpec, start: &Start, root: &Root) -> Result<Command>;
+
+    /// Sees a VMM that has just been executed through to a running guest.
+    async fn started(&self, vmm: &Process, spec: &VmSpec, start: &Start)
+    -> Result<Box<dyn Driver>>;
+
+    /// Connects to a VMM that an earlier server started.
+    async fn adopted(&self, vmm: &Process, memory_bytes: u64) -> Result<Box<dyn Driver>>;
+}
+
+/// Talks to one running VMM. The methods are those of [`Vm`].
+#[async_trait]
+pub(crate) trait Driver: Send + Sync {
+    async fn pause(&mut self) -> Result<()>;
+    async fn capture(&mut self) -> Result<Capture>;
+    fn commit(&mut self);
+    async fn resume(&mut self) -> Result<()>;
+}
+
+/// Runs a backend's VMMs in jails.
+pub(crate) struct Launcher {
+    pub(crate) backend: Arc<dyn Backend>,
+    pub(crate) jailer: Arc<Jailer>,
+    pub(crate) fingerprint: Fingerprint,
+    pub(crate) extra_kernel_args: String,
+}
+
+impl Launcher {
+    /// Starts a machine, whose jail also shows `files` by name.
+    async fn launch(
+        &self,
+        spec: VmSpec,
+        start: Start,
+        files: Vec<(&'static str, PathBuf)>,
+    ) -> Result<Box<dyn Vm>> {
+        let (backend, jailer) = (self.backend.clone(), self.jailer.clone());
+        let (process, spec, start) = blocking(move || {
+            spec.validate()?;
+            let mut root = jailer.root(&spec)?;
+            files.iter().try_for_each(|(name, path)| root.bind(name, path, true))?;
+            let command = backend.command(&spec, &start, &root)?;
+            Ok((jailer.start(&spec, root, command)?, spec, start))
+        })
+        .await?;
+        let driver = process.ask(self.backend.started(&process, &spec, &start)).await;
+        self.machine(process, driver, spec.memory_mib).await
+    }
+
+    async fn machine(
+        &self,
+        process: Process,
+        driver: Result<Box<dyn Driver>>,
+        memory_mib: u32,
+    ) -> Result<Box<dyn Vm>> {
+        if driver.is_err() {
+            // The caller will close the images next, so the VMM must have let go of them.
+            process.kill().await;
+        }
+        let record = process.handle().record(&self.fingerprint.vmm, memory_mib);
+        Ok(Box::new(Machine { process, driver: driver?, record, paused: false }))
+    }
+}
+
+#[async_trait]
+impl Vmm for Launcher {
+    fn fingerprint(&self) -> &Fingerprint {
+        &self.fingerprint
+    }
+
+    async fn boot(&self, spec: VmSpec, kernel: &Path, initramfs: &Path) -> Result<Box<dyn Vm>> {
+        let start = Start::Boot(format!("{KERNEL_ARGS} {}", self.extra_kernel_args));
+        let files = vec![("kernel", kernel.into()), ("initramfs", initramfs.into())];
+        self.launch(spec, start, files).await
+    }
+
+    async fn restore(&self, spec: VmSpec, state: &[u8]) -> Result<Box<dyn Vm>> {
+        if state.len() as u64 > 2 * MAX_STATE_BYTES {
+            return Err(Error::InvalidSpec(format!("{} bytes of device state", state.len())));
+        }
+        self.launch(spec, Start::Restore(state.to_vec()), Vec::new()).await
+    }
+
+    async fn adopt(&self, record: &VmRecord) -> Result<Box<dyn Vm>> {
+        let (theirs, ours) = (&record.vmm, &self.fingerprint.vmm);
+        if theirs != ours {
+            let reason = format!("the machine runs on {theirs}, and this node now uses {ours}");
+            return Err(Error::Unavailable(reason));
+        }
+        let process = Process::adopt(record, &self.jailer.cgroups)?;
+        let adopt = async {
+            let memory_bytes = u64::from(record.memory_mib) << 20;
+            let mut driver = self.backend.adopted(&process, memory_bytes).await?;
+            driver.resume().await?;
+            Ok(driver)
+        };
+        let driver = process.ask(adopt).await;
+        self.machine(process, driver, record.memory_mib).await
+    }
+
+    fn reap(&self, keep: &[VmRecord]) -> Result<()> {
+        let keep: Vec<_> = keep.iter().filter_map(Handle::find).map(|vmm| vmm.pid()).collect();
+        self.jailer.cgroups.reap(&keep).doing("kill the VMMs that were left over")?;
+        self.jailer.bundle.remove_others().doing("remove the programs of earlier VMMs")
+    }
+}
+
+struct Machine {
+    process: Process,
+    driver: Box<dyn Driver>,
+    record: VmRecord,
+    paused: bool,
+}
+
+#[async_trait]
+impl Vm for Machine {
+    async fn pause(&mut self) -> Result<()> {
+        self.process.ask(self.driver.pause()).await?;
+        self.paused = true;
+        Ok(())
+    }
+
+    async fn capture(&mut self) -> Result<Capture> {
+        if !self.paused {
+            return Err(Error::Refused { request: "a capture".into(), reason: "it runs".into() });
+        }
+        self.process.ask(self.driver.capture()).await
+    }
+
+    fn commit(&mut self) {
+        self.driver.commit();
+    }
+
+    async fn resume(&mut self) -> Result<()> {
+        self.paused = false;
+        self.process.ask(self.driver.resume()).await
+    }
+
+    async fn kill(&mut self) {
+        self.process.kill().await;
+    }
+
+    fn exited(&self) -> BoxFuture<'static, Exit> {
+        self.process.exited()
+    }
+
+    fn record(&self) -> VmRecord {
+        self.record.clone()
+    }
+
+    fn netns(&self) -> io::Result<OwnedFd> {
+        Ok(self.process.handle().open_proc("ns/net")?.into())
+    }
+
+    fn detach(self: Box<Self>) {
+        self.process.detach();
+    }
+}
+
+/// Runs `work` where it may block.
+pub(crate) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.doing("finish a background task")?
+}

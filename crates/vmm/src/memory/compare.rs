@@ -1,0 +1,68 @@
+//! Finds written pages on a host before Linux 6.7, by comparing hashes.
+//!
+//! Every page written since the VMM started is copied while the guest is stopped. Hashing waits
+//! until the capture is read, when the guest runs again. A guest that makes two of its pages collide
+//! spoils only its own snapshot.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use xxhash_rust::xxh3::xxh3_128;
+
+use super::{Copied, Memory, PAGE_BYTES, Tracker};
+use crate::Pages;
+use crate::pages::{Source, Visit};
+
+/// The hashes of pages, by offset.
+type Hashes = HashMap<u64, u128>;
+
+#[derive(Default)]
+pub(crate) struct Comparer {
+    /// What the committed captures hold. An entry stays true when the guest frees its page.
+    stored: Arc<Hashes>,
+    /// What the last capture was found to change.
+    changed: Arc<Mutex<Hashes>>,
+}
+
+impl Tracker for Comparer {
+    fn capture(&mut self, memory: &Memory) -> io::Result<Pages> {
+        let copied = memory.copy(memory.anonymous()?)?;
+        self.changed = Arc::default();
+        Ok(Pages::new(Changed { copied, stored: self.stored.clone(), found: self.changed.clone() }))
+    }
+
+    fn commit(&mut self) {
+        Arc::make_mut(&mut self.stored).extend(self.changed.lock().drain());
+    }
+}
+
+/// Those of the copied pages that differ from what is stored.
+struct Changed {
+    copied: Copied,
+    stored: Arc<Hashes>,
+    found: Arc<Mutex<Hashes>>,
+}
+
+impl Source for Changed {
+    fn for_each(&self, visit: &mut Visit<'_>) -> io::Result<()> {
+        let mut found = Hashes::new();
+        self.copied.for_each(&mut |start, run| {
+            for (offset, page) in (start..).step_by(PAGE_BYTES).zip(run.chunks(PAGE_BYTES)) {
+                let hash = xxh3_128(page);
+                if self.stored.get(&offset) != Some(&hash) {
+                    found.insert(offset, hash);
+                    visit(offset, page)?;
+                }
+            }
+            Ok(())
+        })?;
+        *self.found.lock() = found;
+        Ok(())
+    }
+
+    fn bytes_read(&self) -> u64 {
+        self.copied.bytes_read()
+    }
+}

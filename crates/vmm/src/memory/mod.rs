@@ -1,0 +1,257 @@
+//! Reads a guest's memory out of its VMM's process.
+//!
+//! RAM is a private mapping of the RAM image. A page that the guest has written is therefore
+//! anonymous, and one that it has not is the file's or absent. A page that the guest reports free
+//! stops being anonymous, and what a capture says about it no longer matters.
+
+mod compare;
+mod write_protect;
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+pub(crate) use compare::Comparer;
+pub(crate) use write_protect::{WriteProtector, write_protection_works};
+
+use crate::Pages;
+use crate::pages::{Source, Visit};
+use crate::process::Handle;
+
+pub(crate) const PAGE: u64 = 4096;
+const PAGE_BYTES: usize = 4096;
+/// With [`MAX_PIECES`], this keeps one read below the kernel's limit of 2 GiB.
+const MAX_PIECE_BYTES: u64 = 1 << 20;
+const MAX_PIECES: usize = 1024;
+
+// Bits of an entry in `/proc/<pid>/pagemap`.
+const PRESENT: u64 = 1 << 63;
+const SWAPPED: u64 = 1 << 62;
+const FILE: u64 = 1 << 61;
+
+/// Ascending, disjoint ranges of whole pages in the RAM image.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Runs(Vec<Range<u64>>);
+
+impl Runs {
+    /// Adds a range that starts no earlier than the last one.
+    fn push(&mut self, range: Range<u64>) {
+        match self.0.last_mut() {
+            Some(last) if range.start <= last.end => last.end = last.end.max(range.end),
+            _ => self.0.push(range),
+        }
+    }
+
+    fn add(&mut self, other: Runs) {
+        let mut all = std::mem::take(&mut self.0);
+        all.extend(other.0);
+        all.sort_by_key(|range| range.start);
+        all.into_iter().for_each(|range| self.push(range));
+    }
+}
+
+/// Finds the pages that a stopped guest wrote. The methods may block.
+pub(crate) trait Tracker: Send {
+    /// Copies those written since the last commit.
+    fn capture(&mut self, memory: &Memory) -> io::Result<Pages>;
+    /// Notes that the last capture is stored.
+    fn commit(&mut self);
+}
+
+/// A part of the RAM image that is mapped in one piece.
+struct Region {
+    image: Range<u64>,
+    address: u64,
+}
+
+/// Where a VMM has mapped its RAM image.
+pub(crate) struct Memory {
+    vmm: Arc<Handle>,
+    regions: Vec<Region>,
+}
+
+impl Memory {
+    /// Finds the mapping of each of the image's `parts`. `None` if one of them is not mapped.
+    pub(crate) fn find(
+        vmm: &Arc<Handle>,
+        parts: impl IntoIterator<Item = Range<u64>>,
+    ) -> io::Result<Option<Self>> {
+        let maps = vmm.read_proc("maps")?;
+        let region = |image: Range<u64>| {
+            // Any piece tells where the whole is. Others may have been replaced by now.
+            let (address, offset) =
+                maps.lines().filter_map(ram_mapping).find(|(_, offset)| image.contains(offset))?;
+            Some(Region { address: address.checked_sub(offset - image.start)?, image })
+        };
+        let regions: Option<_> = parts.into_iter().map(region).collect();
+        Ok(regions.map(|regions| Self { vmm: vmm.clone(), regions }))
+    }
+
+    /// Every page that was written since the VMM started. The cost follows the size of RAM.
+    pub(crate) fn anonymous(&self) -> io::Result<Runs> {
+        let pagemap = self.pagemap()?;
+        let mut runs = Runs::default();
+        let mut buffer = vec![[0; 8]; 1 << 16];
+        for Region { image, address } in &self.regions {
+            let mut offset = image.start;
+            while offset < image.end {
+                let count = buffer.len().min(length(&(offset..image.end)) / PAGE_BYTES);
+                let entries = &mut buffer[..count];
+                let first_page = (address + offset - image.start) / PAGE;
+                pagemap.read_exact_at(entries.as_flattened_mut(), first_page * 8)?;
+                for entry in entries.iter().map(|entry| u64::from_ne_bytes(*entry)) {
+                    if entry & (PRESENT | SWAPPED) != 0 && entry & FILE == 0 {
+                        runs.push(offset..offset + PAGE);
+                    }
+                    offset += PAGE;
+                }
+            }
+        }
+        Ok(runs)
+    }
+
+    /// Copies `runs` out of the VMM.
+    pub(crate) fn copy(&self, runs: Runs) -> io::Result<Copied> {
+        let total = runs.0.iter().map(length).sum();
+        let mut bytes = Vec::new();
+        bytes.try_reserve_exact(total)?;
+        prefer_huge_pages(&mut bytes);
+        let pieces: Vec<_> = self.regions.iter().flat_map(|region| region.pieces(&runs)).collect();
+        for pieces in pieces.chunks(MAX_PIECES) {
+            let wanted: usize = pieces.iter().map(|piece| piece.iov_len).sum();
+            let room = &mut bytes.spare_capacity_mut()[..wanted];
+            let local = libc::iovec { iov_base: room.as_mut_ptr().cast(), iov_len: wanted };
+            let (pid, count) = (self.vmm.pid().cast_signed(), pieces.len() as u64);
+            // SAFETY: `local` is spare room of ours, and the pieces are the other process's.
+            let read = unsafe { libc::process_vm_readv(pid, &local, 1, pieces.as_ptr(), count, 0) };
+            match usize::try_from(read) {
+                // SAFETY: the kernel has filled that much of the spare room.
+                Ok(read) if read == wanted => unsafe { bytes.set_len(bytes.len() + read) },
+                Ok(_) => return Err(io::Error::other("a part of the guest's RAM is unreadable")),
+                Err(_) => return Err(io::Error::last_os_error()),
+            }
+        }
+        // Otherwise its pid, and so these bytes, might have been another process's.
+        if !self.vmm.is_running() {
+            return Err(io::Error::other("the VMM has ended"));
+        }
+        Ok(Copied { runs, bytes })
+    }
+
+    fn pagemap(&self) -> io::Result<File> {
+        self.vmm.open_proc("pagemap")
+    }
+}
+
+impl Region {
+    /// The addresses of the parts of `runs` that lie in this region.
+    fn pieces(&self, runs: &Runs) -> impl Iterator<Item = libc::iovec> {
+        runs.0.iter().flat_map(move |run| {
+            let end = run.end.min(self.image.end);
+            let starts =
+                (run.start.max(self.image.start)..end).step_by(length(&(0..MAX_PIECE_BYTES)));
+            starts.map(move |start| libc::iovec {
+                iov_base: (self.address + start - self.image.start) as *mut _,
+                iov_len: length(&(start..end.min(start + MAX_PIECE_BYTES))),
+            })
+        })
+    }
+}
+
+/// The address and file offset in a line of `/proc/<pid>/maps`, if it maps the RAM image.
+fn ram_mapping(line: &str) -> Option<(u64, u64)> {
+    let fields: Vec<_> = line.split_whitespace().collect();
+    // The kernel adds a word to the path once the file is unlinked.
+    let [addresses, _, offset, _, _, "/ram", ..] = fields[..] else { return None };
+    let number = |hex| u64::from_str_radix(hex, 16).ok();
+    Some((number(addresses.split_once('-')?.0)?, number(offset)?))
+}
+
+#[expect(clippy::cast_possible_truncation, reason = "the host is 64-bit")]
+pub(crate) fn length(range: &Range<u64>) -> usize {
+    (range.end - range.start) as usize
+}
+
+/// Faulting in fresh 4 KiB pages costs more than the copy that fills them.
+fn prefer_huge_pages(buffer: &mut Vec<u8>) {
+    const HUGE: usize = 2 << 20;
+    let room = buffer.spare_capacity_mut();
+    let skip = room.as_ptr().align_offset(HUGE);
+    if let Some(room) = room.get_mut(skip..).filter(|room| room.len() >= HUGE) {
+        let (start, whole) = (room.as_mut_ptr().cast(), room.len() / HUGE * HUGE);
+        // SAFETY: the range is ours, and this advice does not change what it holds.
+        unsafe { libc::madvise(start, whole, libc::MADV_HUGEPAGE) };
+    }
+}
+
+/// Pages in the server's own memory.
+pub(crate) struct Copied {
+    runs: Runs,
+    bytes: Vec<u8>,
+}
+
+impl Source for Copied {
+    fn for_each(&self, visit: &mut Visit<'_>) -> io::Result<()> {
+        let mut rest = &self.bytes[..];
+        self.runs.0.iter().try_for_each(|run| {
+            let bytes;
+            (bytes, rest) = rest.split_at(length(run));
+            visit(run.start, bytes)
+        })
+    }
+
+    fn bytes_read(&self) -> u64 {
+        self.bytes.len() as u64
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn runs(pages: &BTreeSet<u64>) -> Runs {
+        let mut runs = Runs::default();
+        pages.iter().for_each(|page| runs.push(page * PAGE..(page + 1) * PAGE));
+        runs
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn adding_runs_gives_their_union(
+            left in prop::collection::btree_set(0..64u64, 0..50),
+            right in prop::collection::btree_set(0..64u64, 0..50),
+        ) {
+            let mut sum = runs(&left);
+            sum.add(runs(&right));
+            prop_assert_eq!(sum, runs(&(&left | &right)));
+        }
+
+        #[test]
+        fn only_the_ram_image_is_taken_for_ram(address: u64, offset: u64, path in "/r?a?m?[a-z/]?") {
+            let line = format!("{address:x}-ffff rw-p {offset:08x} 00:2a 7    {path}");
+            prop_assert_eq!(ram_mapping(&line), (path == "/ram").then_some((address, offset)));
+        }
+    }
+
+    #[test]
+    fn a_run_is_split_between_the_regions_that_it_spans() {
+        let mut all = Runs::default();
+        all.push(PAGE..4 * PAGE);
+        let pieces = |image, address| {
+            let region = Region { image, address };
+            Vec::from_iter(region.pieces(&all).map(|it| (it.iov_base as u64, it.iov_len as u64)))
+        };
+        assert_eq!(pieces(0..2 * PAGE, 0x10_0000), [(0x10_1000, PAGE)]);
+        assert_eq!(pieces(2 * PAGE..8 * PAGE, 0x90_0000), [(0x90_0000, 2 * PAGE)]);
+        assert_eq!(pieces(8 * PAGE..9 * PAGE, 0xa0_0000), []);
+    }
+}

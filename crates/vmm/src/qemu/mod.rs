@@ -1,0 +1,169 @@
+//! QEMU's `microvm`, on KVM or emulated.
+//!
+//! QEMU's own migration would copy all of RAM. So a capture asks it for the device state alone,
+//! through a command that was made for Xen and needs none, and takes the written pages straight
+//! from its process. A restore maps the RAM image and loads that state as an incoming migration.
+
+mod arguments;
+mod qmp;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use parking_lot::Mutex;
+use serde_json::json;
+
+use self::arguments::{Arguments, FIRMWARE};
+use self::qmp::Qmp;
+use crate::error::Context;
+use crate::host::{self, Program, Stopwatch};
+use crate::jail::{Bundle, Command, Root};
+use crate::machine::{Backend, Driver, Start, blocking};
+use crate::memory::{Comparer, Memory, Tracker, WriteProtector};
+use crate::process::{CAPTURED_STATE, CONTROL_SOCKET, Handle, Process};
+use crate::{Capture, Error, Result, VmSpec};
+
+pub(crate) const PROGRAM: &str = "qemu-system-x86_64";
+pub(crate) const MIN_VERSION: [u32; 3] = [7, 2, 0];
+/// From this version on, a migration is read from a file by name and not by descriptor.
+const FILE_MIGRATION: [u32; 3] = [8, 2, 0];
+
+const SHIM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/shim.so"));
+
+pub(crate) struct Qemu {
+    version: [u32; 3],
+    kvm: bool,
+    write_protect: bool,
+    stopwatch: Stopwatch,
+}
+
+impl Qemu {
+    pub(crate) fn new(program: &Program, kvm: bool, write_protect: bool) -> Self {
+        Self { version: program.version, kvm, write_protect, stopwatch: Stopwatch::start() }
+    }
+
+    pub(crate) fn bundle(program: &Path, data_dir: &Path) -> Result<Bundle> {
+        let folders = host::output(std::process::Command::new(program).args(["-L", "help"]))?;
+        let firmware = |name| {
+            let mut paths = folders.lines().map(|folder| Path::new(folder).join(name));
+            paths.find(|path| path.exists()).ok_or_else(|| {
+                Error::Unavailable(format!("QEMU's {name} is missing; install qemu-system-data"))
+            })
+        };
+        let mut files: Vec<_> = FIRMWARE.into_iter().map(firmware).collect::<Result<_>>()?;
+        files.extend(emulator_module(program));
+        Bundle::gather(data_dir, PROGRAM, program, files, &[("shim.so", SHIM)])
+    }
+
+    fn driver(&self, vmm: &Process, qmp: Qmp, memory_bytes: u64, adopted: bool) -> Box<dyn Driver> {
+        let tracker: Box<dyn Tracker> = match self.write_protect {
+            true => Box::new(WriteProtector::new(adopted)),
+            false => Box::new(Comparer::default()),
+        };
+        let ram = Ram { vmm: vmm.handle().clone(), bytes: memory_bytes, memory: None, tracker };
+        Box::new(Running { qmp, ram: Arc::new(Mutex::new(ram)) })
+    }
+}
+
+/// Some builds keep the emulator in a module.
+fn emulator_module(program: &Path) -> Option<PathBuf> {
+    let prefix = program.canonicalize().ok()?.ancestors().nth(2)?.to_owned();
+    ["lib/x86_64-linux-gnu", "lib64", "lib"]
+        .map(|lib| prefix.join(lib).join("qemu/accel-tcg-x86_64.so"))
+        .into_iter()
+        .find(|path| path.exists())
+}
+
+#[async_trait]
+impl Backend for Qemu {
+    fn command(&self, spec: &VmSpec, start: &Start, root: &Root) -> Result<Command> {
+        let mut fds = vec![root.listen(CONTROL_SOCKET)?];
+        let mut args = Arguments::machine(spec, self.kvm, Command::FIRST_FD);
+        match start {
+            Start::Boot(kernel_args) => {
+                let mut line = String::from("reboot=t pci=off ");
+                if !self.kvm {
+                    // The emulator passes the host's TSC on, and there is no PIT to measure it
+                    // by. Nor does it speculate.
+                    let khz = self.stopwatch.tsc_khz();
+                    line += &format!("tsc_early_khz={khz} tsc=reliable mitigations=off ");
+                }
+                args.add("-append", line + kernel_args);
+                args.add("-kernel", "/kernel");
+                args.add("-initrd", "/initramfs");
+            }
+            Start::Restore(state) => {
+                let file = root.write("state", state)?;
+                if self.version >= FILE_MIGRATION {
+                    args.add("-incoming", "file:/state");
+                } else {
+                    args.add("-incoming", format!("fd:{}", Command::FIRST_FD + 1));
+                    fds.push(file);
+                }
+            }
+        }
+        let env = ["LD_PRELOAD=/vmm/shim.so", "QEMU_MODULE_DIR=/vmm"].map(Into::into).into();
+        Ok(Command { args: args.0, env, fds })
+    }
+
+    async fn started(&self, vmm: &Process, spec: &VmSpec, _: &Start) -> Result<Box<dyn Driver>> {
+        let mut qmp = Qmp::connect(vmm.handle()).await?;
+        qmp.running().await?;
+        Ok(self.driver(vmm, qmp, spec.memory_bytes(), false))
+    }
+
+    async fn adopted(&self, vmm: &Process, memory_bytes: u64) -> Result<Box<dyn Driver>> {
+        Ok(self.driver(vmm, Qmp::connect(vmm.handle()).await?, memory_bytes, true))
+    }
+}
+
+struct Running {
+    qmp: Qmp,
+    /// Shared with the thread that copies, so that a cancelled capture loses no page.
+    ram: Arc<Mutex<Ram>>,
+}
+
+struct Ram {
+    vmm: Arc<Handle>,
+    bytes: u64,
+    /// Looked up at the first capture, which most machines never have.
+    memory: Option<Memory>,
+    tracker: Box<dyn Tracker>,
+}
+
+impl Ram {
+    fn capture(&mut self) -> Result<Capture> {
+        let state = self.vmm.captured_state()?;
+        if self.memory.is_none() {
+            let whole = std::iter::once(0..self.bytes);
+            self.memory = Memory::find(&self.vmm, whole).doing("read QEMU's mappings")?;
+        }
+        let memory = self.memory.as_ref().ok_or(std::io::ErrorKind::NotFound);
+        let memory = memory.doing("find the guest's RAM in QEMU")?;
+        Ok(Capture { state, pages: self.tracker.capture(memory).doing("copy the written pages")? })
+    }
+}
+
+#[async_trait]
+impl Driver for Running {
+    async fn pause(&mut self) -> Result<()> {
+        // This also waits for the disk requests in flight.
+        self.qmp.call("stop", json!({})).await.map(drop)
+    }
+
+    async fn capture(&mut self) -> Result<Capture> {
+        let arguments = json!({"filename": format!("/{CAPTURED_STATE}"), "live": false});
+        self.qmp.call("xen-save-devices-state", arguments).await?;
+        let ram = self.ram.clone();
+        blocking(move || ram.lock().capture()).await
+    }
+
+    fn commit(&mut self) {
+        self.ram.lock().tracker.commit();
+    }
+
+    async fn resume(&mut self) -> Result<()> {
+        self.qmp.call("cont", json!({})).await.map(drop)
+    }
+}
