@@ -1,0 +1,60 @@
+//! Tar archives into and out of the filesystem. All of this blocks.
+//!
+//! Paths start at the calling thread's root, so a link in an archive cannot lead out of the image.
+
+mod pack;
+mod reader;
+mod store;
+#[cfg(test)]
+mod tests;
+mod unpack;
+
+use std::fs::{self, Metadata};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use rustix::fs::{Timespec, Timestamps};
+
+pub use pack::{Fidelity, check_source, pack};
+pub use unpack::{Merge, Rules, unpack};
+
+const BLOCK_BYTES: u64 = 512;
+
+/// An extended attribute's name and value.
+type Xattr = (Vec<u8>, Vec<u8>);
+
+pub fn times_of(found: &Metadata) -> Timestamps {
+    Timestamps {
+        last_access: Timespec { tv_sec: found.atime(), tv_nsec: found.atime_nsec() },
+        last_modification: Timespec { tv_sec: found.mtime(), tv_nsec: found.mtime_nsec() },
+    }
+}
+
+/// The extended attributes of `path` itself that can be read.
+pub fn xattrs_of(path: &Path) -> Vec<Xattr> {
+    let read = |call: &dyn Fn(&mut [u8]) -> rustix::io::Result<usize>| {
+        let mut bytes = vec![0; call(&mut []).ok()?];
+        if !bytes.is_empty() {
+            let length = call(&mut bytes).ok()?;
+            bytes.truncate(length);
+        }
+        Some(bytes)
+    };
+    let names = read(&|buffer| rustix::fs::llistxattr(path, buffer)).unwrap_or_default();
+    let names = names.split(|byte| *byte == 0).filter(|name| !name.is_empty());
+    names
+        .filter_map(|name| {
+            Some((name.into(), read(&|buffer| rustix::fs::lgetxattr(path, name, buffer))?))
+        })
+        .collect()
+}
+
+/// Removes whatever is at `path`, if anything is.
+pub fn remove(path: &Path) -> io::Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == ErrorKind::IsADirectory => fs::remove_dir_all(path),
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        removed => removed,
+    }
+}

@@ -1,0 +1,164 @@
+//! The control port, which only the host uses.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use http::StatusCode;
+use http::header::{CONNECTION, HeaderValue, UPGRADE};
+use ortet_agent_proto::control::{
+    ARGUMENTS, Account, CopyIn, Init, Initialized, Port, Workdir, route,
+};
+use ortet_agent_proto::{VERSION, link};
+use serde::de::DeserializeOwned;
+use tokio::net::TcpStream;
+
+use crate::accounts;
+use crate::archive::{self, Fidelity, Merge, Rules};
+use crate::error::{Code, Context, Result, invalid};
+use crate::guest::Guest;
+use crate::server::Peer;
+use crate::system::{disk::Room, mounts};
+use crate::users::{self, Users};
+use crate::web::{self, Body, BodyReader, Request, Response, blocking, json, read_json};
+
+pub async fn handle(guest: &Rc<Guest>, peer: &Peer, request: Request) -> Response {
+    dispatch(guest, peer, request).await.unwrap_or_else(web::failure)
+}
+
+async fn dispatch(guest: &Rc<Guest>, peer: &Peer, request: Request) -> Result<Response> {
+    let system = &guest.system;
+    match request.uri().path() {
+        route::VERSION => return Ok(json(&VERSION)),
+        route::INIT => {
+            return Ok(json(&init(guest, peer, read_json(request.into_body()).await?).await?));
+        }
+        route::METRICS => return Ok(json(&system.meter.read(&system.disk)?)),
+        route::TUNNEL => return tunnel(peer, request).await,
+        route::EXPORT => {
+            return export(absolute(&read_json::<String>(request.into_body()).await?)?).await;
+        }
+        route::GROW => {
+            let (disk, grow) = (system.disk.clone(), read_json(request.into_body()).await?);
+            return Ok(json(&blocking(move || disk.grow(grow)).await?));
+        }
+        route::FREEZE => system.freezer.freeze(read_json(request.into_body()).await?).await?,
+        route::THAW => system.freezer.thaw().await?,
+        route::LAYER => unpack(guest, request, || Ok(Rules::Layer)).await?,
+        route::COPY => {
+            let copy: CopyIn = arguments(&request)?;
+            let rules = move || {
+                Ok(Rules::Merge(Merge {
+                    destination: absolute(&copy.destination)?,
+                    top: None,
+                    owner: copy.owner.map(|owner| Users::load().owner(&owner)).transpose()?,
+                    mode: copy.mode,
+                    keep_folders: copy.keep_folders,
+                }))
+            };
+            unpack(guest, request, rules).await?;
+        }
+        route::USER => {
+            let account: Account = read_json(request.into_body()).await?;
+            blocking(move || accounts::ensure(&account)).await?;
+        }
+        route::WORKDIR => {
+            let Workdir { path, user } = read_json(request.into_body()).await?;
+            blocking(move || {
+                users::make_folders(&absolute(&path)?, Users::load().find(&user)?.owner)
+            })
+            .await?;
+        }
+        _ => return Err(web::no_route(&request)),
+    }
+    Ok(json(&()))
+}
+
+/// Everything that makes a clone distinct comes before the thaw, and the clock comes last of all.
+async fn init(guest: &Guest, peer: &Peer, init: Init) -> Result<Initialized> {
+    let system = &guest.system;
+    guest.connections.drop_all_but(peer).await;
+    system.freezer.thaw_disks().await?;
+    system.reseed(&init.entropy)?;
+    system.set_hostname(&init.identity.hostname)?;
+    for drive in &init.identity.mounts {
+        system.attach(drive)?;
+    }
+    guest.set_identity(init.identity);
+    crate::system::set_clock(init.now)?;
+    let thawed = peer.time_since_prompt()? <= init.tolerance;
+    if thawed {
+        system.freezer.thaw().await?;
+    }
+    Ok(Initialized { version: VERSION, thawed })
+}
+
+async fn tunnel(peer: &Peer, request: Request) -> Result<Response> {
+    let port: Port = arguments(&request)?;
+    let addresses: [IpAddr; 3] =
+        [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into(), link::USER.guest_ip.into()];
+    for address in addresses.into_iter().filter(|address| port.loopback || !address.is_loopback()) {
+        let Ok(inner) = TcpStream::connect((address, port.number)).await else { continue };
+        // A port in the ephemeral range with no listener can end up connected to itself.
+        if inner.local_addr().ok() == inner.peer_addr().ok() {
+            continue;
+        }
+        inner.set_nodelay(true).context("cannot set up the tunnel")?;
+        peer.tunnel.set(Some((hyper::upgrade::on(request), inner)));
+        let mut response = web::empty(StatusCode::SWITCHING_PROTOCOLS);
+        response.headers_mut().insert(CONNECTION, HeaderValue::from_static("upgrade"));
+        response.headers_mut().insert(UPGRADE, HeaderValue::from_static("tcp"));
+        return Ok(response);
+    }
+    Err(Code::Unavailable.error(format!("port {} is not open", port.number)))
+}
+
+async fn unpack(
+    guest: &Guest,
+    request: Request,
+    rules: impl FnOnce() -> Result<Rules> + Send + 'static,
+) -> Result<()> {
+    let (disk, mut tar) = (guest.system.disk.clone(), BodyReader::new(request.into_body()));
+    blocking(move || {
+        let (rules, mut room) = (rules()?, Room::new(&disk));
+        let unpacked = mounts::on_bare_root(|| {
+            archive::unpack(&mut tar, &rules, &mut |bytes| room.reserve(bytes))
+        });
+        // An entry that replaces a mount point takes the mount with it.
+        unpacked.and(mounts::ensure())
+    })
+    .await
+}
+
+async fn export(path: PathBuf) -> Result<Response> {
+    let asked = path.clone();
+    blocking(move || mounts::on_bare_root(|| archive::check_source(&asked))).await?;
+    let body = Body::written_by(move |tar| {
+        let name = path
+            .strip_prefix("/")
+            .ok()
+            .filter(|name| *name != Path::new(""))
+            .unwrap_or(Path::new("."));
+        mounts::on_bare_root(|| archive::pack(&path, name, Fidelity::Exact, tar))
+    });
+    Ok(web::reply(StatusCode::OK, "application/x-tar", body))
+}
+
+fn arguments<T: DeserializeOwned>(request: &Request) -> Result<T> {
+    let encoded = web::header(request, ARGUMENTS).and_then(|text| STANDARD.decode(text).ok());
+    web::parse(
+        &encoded.ok_or_else(|| {
+            invalid(format!("the {ARGUMENTS} header is missing or is not base64"))
+        })?,
+    )
+}
+
+fn absolute(path: &str) -> Result<PathBuf> {
+    if path.starts_with('/') {
+        Ok(users::clean(Path::new(path)))
+    } else {
+        Err(invalid(format!("'{path}' is not an absolute path")))
+    }
+}

@@ -1,0 +1,129 @@
+//! E2B's envd protocol: two Connect services and a few plain routes.
+//!
+//! As in E2B, file operations run as root. The user of a request only decides where relative paths
+//! start and who owns what is created.
+
+mod connect;
+mod download;
+mod entry;
+mod filesystem;
+mod inotify;
+mod multipart;
+mod process;
+mod tree;
+mod upload;
+mod watch;
+
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use http::header::{self, HeaderValue};
+use http::{Method, StatusCode};
+use ortet_agent_proto::control::Identity;
+
+pub use watch::Watchers;
+
+use crate::error::{Code, Result};
+use crate::guest::Guest;
+use crate::users::{User, Users};
+use crate::web::{self, Request, Response};
+
+pub async fn handle(guest: &Rc<Guest>, request: Request) -> Response {
+    let from_browser = request.headers().contains_key(header::ORIGIN);
+    let mut response = route(guest, request).await.unwrap_or_else(web::failure);
+    if from_browser {
+        let allowed = [
+            header::ACCESS_CONTROL_ALLOW_ORIGIN,
+            header::ACCESS_CONTROL_ALLOW_METHODS,
+            header::ACCESS_CONTROL_EXPOSE_HEADERS,
+        ];
+        response.headers_mut().extend(allowed.map(|name| (name, HeaderValue::from_static("*"))));
+    }
+    response
+}
+
+async fn route(guest: &Rc<Guest>, request: Request) -> Result<Response> {
+    let uri = request.uri().clone();
+    let caller = Caller::of(guest, &request);
+    match (request.method().clone(), uri.path()) {
+        (Method::GET | Method::HEAD, "/health") => Ok(web::empty(StatusCode::NO_CONTENT)),
+        (Method::GET, "/envs") => Ok(web::json(&caller.identity.env)),
+        (Method::GET | Method::HEAD, "/files") => download::download(caller, request).await,
+        (Method::POST, "/files") => upload::upload(caller, request).await,
+        (Method::GET, "/tree") => tree::download(caller, request).await,
+        (Method::PUT, "/tree") => tree::upload(caller, request).await,
+        (Method::OPTIONS, _) => {
+            let mut response = web::empty(StatusCode::NO_CONTENT);
+            if let Some(asked) = request.headers().get(header::ACCESS_CONTROL_REQUEST_HEADERS) {
+                response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_HEADERS, asked.clone());
+            }
+            Ok(response)
+        }
+        (Method::POST, path) => {
+            let result = if let Some(method) = path.strip_prefix("/process.Process/") {
+                process::call(guest, caller, method, request).await
+            } else if let Some(method) = path.strip_prefix("/filesystem.Filesystem/") {
+                filesystem::call(guest, caller, method, request).await
+            } else {
+                return Err(web::no_route(&request));
+            };
+            Ok(result.unwrap_or_else(connect::failure))
+        }
+        _ => Err(web::no_route(&request)),
+    }
+}
+
+fn query(request: &Request, name: &str) -> Option<String> {
+    let mut pairs = form_urlencoded::parse(request.uri().query()?.as_bytes());
+    pairs.find(|(key, _)| key == name).map(|(_, value)| value.into_owned())
+}
+
+fn no_method(method: &str) -> crate::error::Error {
+    Code::Unimplemented.error(format!("there is no method {method}"))
+}
+
+/// Who a request says it is from.
+struct Caller {
+    user: String,
+    identity: Arc<Identity>,
+}
+
+impl Caller {
+    fn of(guest: &Guest, request: &Request) -> Self {
+        let identity = guest.identity();
+        let basic = || {
+            let encoded = web::header(request, "authorization")?.strip_prefix("Basic ")?;
+            // What cannot be decoded must fail as a name, not fall back to the default user.
+            let text = STANDARD.decode(encoded).map_or_else(
+                |_| encoded.into(),
+                |bytes| String::from_utf8_lossy(&bytes).into_owned(),
+            );
+            // The password is empty, so every colon but the last is part of `user:group`.
+            Some(text.rsplit_once(':').map_or(text.as_str(), |(user, _)| user).to_owned())
+        };
+        let user = query(request, "username").or_else(basic).filter(|user| !user.is_empty());
+        Self { user: user.unwrap_or_else(|| identity.default_user.clone()), identity }
+    }
+
+    /// Looks the user up, which may block.
+    fn view(self) -> Result<View> {
+        let users = Users::load();
+        Ok(View { user: users.find(&self.user)?, users, identity: self.identity })
+    }
+}
+
+/// The filesystem as a caller sees it.
+struct View {
+    user: User,
+    users: Users,
+    identity: Arc<Identity>,
+}
+
+impl View {
+    fn resolve(&self, path: &str) -> Result<PathBuf> {
+        self.user.resolve(path, self.identity.default_workdir.as_deref())
+    }
+}

@@ -1,0 +1,43 @@
+//! `GET /tree` and `PUT /tree`: whole trees as tar streams, for images that have no `tar`. These
+//! routes are not in E2B's envd. In both directions the tree's top is the entry named [`TOP`].
+
+use std::path::Path;
+
+use http::StatusCode;
+
+use super::{Caller, query};
+use crate::archive::{self, Fidelity, Merge, Rules};
+use crate::error::Result;
+use crate::web::{self, Body, BodyReader, Request, Response, blocking};
+
+const TOP: &str = "root";
+
+pub(super) async fn download(caller: Caller, request: Request) -> Result<Response> {
+    let path = query(&request, "path").unwrap_or_default();
+    let path = blocking(move || {
+        let path = caller.view()?.resolve(&path)?;
+        archive::check_source(&path).map(|()| path)
+    })
+    .await?;
+    let body =
+        Body::written_by(move |tar| archive::pack(&path, Path::new(TOP), Fidelity::Portable, tar));
+    Ok(web::reply(StatusCode::OK, "application/x-tar", body))
+}
+
+pub(super) async fn upload(caller: Caller, request: Request) -> Result<Response> {
+    let path = query(&request, "path").unwrap_or_default();
+    let mut tar = BodyReader::new(request.into_body());
+    blocking(move || {
+        let view = caller.view()?;
+        let merge = Merge {
+            destination: view.resolve(&path)?,
+            top: Some(TOP),
+            owner: Some(view.user.owner),
+            mode: None,
+            keep_folders: true,
+        };
+        archive::unpack(&mut tar, &Rules::Merge(merge), &mut |_| Ok(()))
+    })
+    .await?;
+    Ok(web::empty(StatusCode::NO_CONTENT))
+}

@@ -1,0 +1,152 @@
+//! `POST /files`.
+
+use std::collections::HashSet;
+use std::fs::OpenOptions;
+use std::io::{self, BufWriter, Read, Write};
+use std::os::unix::fs::{OpenOptionsExt, fchown};
+use std::path::{Path, PathBuf};
+
+use flate2::read::MultiGzDecoder;
+use rustix::fs::XattrFlags;
+use serde::Serialize;
+
+use super::entry::{METADATA_PREFIX, Metadata, metadata_of, name_of};
+use super::multipart::{Multipart, parameter};
+use super::{Caller, View, query};
+use crate::error::{Context, Result, invalid};
+use crate::users::make_folders;
+use crate::web::{self, BodyReader, CHUNK_BYTES, Request, Response, blocking};
+
+const MOST_KEY_BYTES: usize = 246;
+const MOST_METADATA_BYTES: usize = 4096;
+
+#[derive(Serialize)]
+struct Written {
+    name: String,
+    path: String,
+    r#type: &'static str,
+    #[serde(skip_serializing_if = "Metadata::is_empty")]
+    metadata: Metadata,
+}
+
+pub(super) async fn upload(caller: Caller, request: Request) -> Result<Response> {
+    let (path, metadata) =
+        (query(&request, "path").filter(|path| !path.is_empty()), metadata(&request));
+    let [content_type, encoding] = ["content-type", "content-encoding"]
+        .map(|name| web::header(&request, name).unwrap_or_default().to_owned());
+    let body = BodyReader::new(request.into_body());
+    blocking(move || {
+        let (view, metadata) = (caller.view()?, metadata?);
+        let mut body: Box<dyn Read> = match encoding.to_ascii_lowercase().as_str() {
+            "" | "identity" => Box::new(body),
+            "gzip" => Box::new(MultiGzDecoder::new(body)),
+            _ => return Err(invalid(format!("unsupported Content-Encoding '{encoding}': use gzip or none"))),
+        };
+        let written = match content_type.split(';').next().unwrap_or_default().trim().to_ascii_lowercase().as_str() {
+            "application/octet-stream" => {
+                let path = path.ok_or_else(|| invalid("a raw upload needs the path parameter"))?;
+                vec![write(&view, &view.resolve(&path)?, &metadata, &mut body)?]
+            }
+            "multipart/form-data" => {
+                let boundary = parameter(&content_type, "boundary").ok_or_else(|| invalid("the Content-Type has no boundary"))?;
+                write_parts(&view, path, &metadata, Multipart::new(body, &boundary))?
+            }
+            _ => return Err(invalid(format!("unsupported Content-Type '{content_type}': use multipart/form-data or application/octet-stream"))),
+        };
+        Ok(web::json(&written))
+    })
+    .await
+}
+
+fn metadata(request: &Request) -> Result<Metadata> {
+    let mut metadata = Metadata::new();
+    for (name, value) in request.headers() {
+        let Some(key) = name.as_str().strip_prefix("x-metadata-") else { continue };
+        match value.to_str() {
+            Ok(value) if (1..=MOST_KEY_BYTES).contains(&key.len()) && !value.contains('\t') => {
+                metadata.insert(key.into(), value.into())
+            }
+            _ => {
+                return Err(invalid(format!(
+                    "metadata '{key}' needs a key of 1 to {MOST_KEY_BYTES} bytes and a value in printable ASCII"
+                )));
+            }
+        };
+    }
+    let total: usize =
+        metadata.iter().map(|(key, value)| METADATA_PREFIX.len() + key.len() + value.len()).sum();
+    if total > MOST_METADATA_BYTES {
+        return Err(invalid(format!(
+            "{total} bytes of metadata are over the limit of {MOST_METADATA_BYTES}"
+        )));
+    }
+    Ok(metadata)
+}
+
+fn write_parts(
+    view: &View,
+    path: Option<String>,
+    metadata: &Metadata,
+    mut parts: Multipart<impl Read>,
+) -> Result<Vec<Written>> {
+    let (mut written, mut seen) = (Vec::new(), HashSet::<PathBuf>::new());
+    while let Some(part) = parts.next_part().context("cannot read the upload")? {
+        if part.name.as_deref() != Some("file") {
+            continue;
+        }
+        let name = path
+            .clone()
+            .or(part.filename)
+            .ok_or_else(|| invalid("a part has no filename, and there is no path parameter"))?;
+        let path = view.resolve(&name)?;
+        if !seen.insert(path.clone()) {
+            return Err(invalid(format!(
+                "'{}' comes twice in one upload; only the first was written",
+                path.display()
+            )));
+        }
+        written.push(write(view, &path, metadata, &mut parts)?);
+    }
+    Ok(written)
+}
+
+/// Writes in place, so that links, modes and open descriptors carry on. Watchers count on a small
+/// new file raising just three events: its creation, its change of owner and one write.
+fn write(view: &View, path: &Path, metadata: &Metadata, content: &mut dyn Read) -> Result<Written> {
+    let owner = view.user.owner;
+    make_folders(path.parent().unwrap_or(path), owner)?;
+    let mut options = OpenOptions::new();
+    // Opening a FIFO must not wait for a reader.
+    options
+        .write(true)
+        .create(true)
+        .truncate(true)
+        .mode(0o644)
+        .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY);
+    let file = options.open(path).cannot("write", path)?;
+    if !file.metadata().cannot("write", path)?.is_file() {
+        return Err(invalid(format!("path '{}' is not a regular file", path.display())));
+    }
+    fchown(&file, Some(owner.uid), Some(owner.gid)).cannot("set the owner of", path)?;
+    let mut writer = BufWriter::with_capacity(CHUNK_BYTES, &file);
+    io::copy(content, &mut writer).and_then(|_| writer.flush()).cannot("write", path)?;
+    for key in metadata_of(&std::fs::canonicalize(path).cannot("resolve", path)?).keys() {
+        rustix::fs::fremovexattr(&file, format!("{METADATA_PREFIX}{key}"))
+            .cannot("clear the metadata of", path)?;
+    }
+    for (key, value) in metadata {
+        rustix::fs::fsetxattr(
+            &file,
+            format!("{METADATA_PREFIX}{key}"),
+            value.as_bytes(),
+            XattrFlags::empty(),
+        )
+        .cannot("set the metadata of", path)?;
+    }
+    Ok(Written {
+        name: name_of(path),
+        path: path.to_string_lossy().into_owned(),
+        r#type: "file",
+        metadata: metadata.clone(),
+    })
+}

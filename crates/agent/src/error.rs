@@ -1,0 +1,111 @@
+//! The agent's one error type. Every failure ends up on the wire as a code and a message.
+
+use std::fmt::Display;
+use std::io::{self, ErrorKind, Write};
+use std::path::Path;
+
+use http::StatusCode;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// The kinds of failure that clients tell apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Code {
+    AlreadyExists,
+    DeadlineExceeded,
+    DiskFull,
+    FailedPrecondition,
+    Internal,
+    InvalidArgument,
+    NotFound,
+    ResourceExhausted,
+    Unauthenticated,
+    Unavailable,
+    Unimplemented,
+    Unknown,
+}
+
+impl Code {
+    pub fn error(self, message: impl Into<String>) -> Error {
+        Error { code: self, message: message.into() }
+    }
+
+    /// Its name in the Connect protocol, and its HTTP status.
+    pub fn wire(self) -> (&'static str, StatusCode) {
+        match self {
+            Self::AlreadyExists => ("already_exists", StatusCode::CONFLICT),
+            Self::DeadlineExceeded => ("deadline_exceeded", StatusCode::GATEWAY_TIMEOUT),
+            // Not `resource_exhausted`, which E2B's clients report as a rate limit.
+            Self::DiskFull => ("internal", StatusCode::INSUFFICIENT_STORAGE),
+            Self::FailedPrecondition => ("failed_precondition", StatusCode::BAD_REQUEST),
+            Self::Internal => ("internal", StatusCode::INTERNAL_SERVER_ERROR),
+            Self::InvalidArgument => ("invalid_argument", StatusCode::BAD_REQUEST),
+            Self::NotFound => ("not_found", StatusCode::NOT_FOUND),
+            Self::ResourceExhausted => ("resource_exhausted", StatusCode::TOO_MANY_REQUESTS),
+            Self::Unauthenticated => ("unauthenticated", StatusCode::UNAUTHORIZED),
+            Self::Unavailable => ("unavailable", StatusCode::SERVICE_UNAVAILABLE),
+            Self::Unimplemented => ("unimplemented", StatusCode::NOT_IMPLEMENTED),
+            Self::Unknown => ("unknown", StatusCode::INTERNAL_SERVER_ERROR),
+        }
+    }
+
+    fn of(error: &io::Error) -> Self {
+        match (error.kind(), error.raw_os_error()) {
+            (ErrorKind::NotFound, _) => Self::NotFound,
+            (ErrorKind::StorageFull | ErrorKind::QuotaExceeded, _) => Self::DiskFull,
+            (ErrorKind::WouldBlock | ErrorKind::OutOfMemory, _) | (_, Some(libc::EMFILE)) => {
+                Self::ResourceExhausted
+            }
+            (_, Some(libc::ELOOP)) => Self::FailedPrecondition,
+            (_, Some(libc::EISDIR | libc::ENOTDIR | libc::ENAMETOOLONG))
+            | (ErrorKind::InvalidData | ErrorKind::InvalidInput | ErrorKind::UnexpectedEof, None) => {
+                Self::InvalidArgument
+            }
+            _ => Self::Internal,
+        }
+    }
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    pub code: Code,
+    pub message: String,
+}
+
+impl Error {
+    /// Prints an error that no client is waiting for on the console.
+    pub fn report(&self) {
+        // Unlike `eprintln`, this cannot panic, which would be the end of the guest.
+        let _ = writeln!(io::stderr(), "ortet-agent: {self}");
+    }
+}
+
+/// An error in what the client sent.
+pub fn invalid(message: impl Into<String>) -> Error {
+    Code::InvalidArgument.error(message)
+}
+
+/// Says what was being done when a system call failed.
+pub trait Context<T>: Sized {
+    fn context(self, doing: impl Display) -> Result<T>;
+
+    /// Gives `cannot <verb> '<path>': <cause>`.
+    fn cannot(self, verb: &str, path: impl AsRef<Path>) -> Result<T> {
+        self.context(format_args!("cannot {verb} '{}'", path.as_ref().display()))
+    }
+}
+
+impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
+    fn context(self, doing: impl Display) -> Result<T> {
+        self.map_err(|error| {
+            let error = error.into();
+            Code::of(&error).error(format!("{doing}: {error}"))
+        })
+    }
+}
+
+/// Turns the return value of a libc call into a result.
+pub fn check(returned: impl Into<i64>) -> io::Result<()> {
+    if returned.into() < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}

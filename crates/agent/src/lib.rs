@@ -1,1 +1,0 @@
-//! PID 1 in an ortet guest.

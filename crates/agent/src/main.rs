@@ -1,0 +1,77 @@
+//! PID 1 in an ortet guest. It needs nothing from the image: no shell, no libc, no init system.
+//!
+//! ```text
+//!  host ── control port ──► control ──► system    boot, mounts, network, cgroups, clock
+//!      │                        └─────► archive   layers, COPY, export
+//!      └── envd port ─────► envd ─────► process   commands, terminals, their output
+//!                               └─────► files and watches
+//! ```
+//!
+//! One thread runs the event loop and owns all state. Whatever may wait on a filesystem or on a
+//! frozen process goes to a pool of threads, so the loop can always answer a thaw.
+
+mod accounts;
+mod archive;
+mod control;
+mod envd;
+mod error;
+mod guest;
+mod process;
+mod server;
+mod system;
+mod users;
+mod web;
+
+use std::process::ExitCode;
+use std::rc::Rc;
+use std::time::Duration;
+
+use error::{Context, Result};
+
+/// Threads for file transfers and other calls that block. More such calls wait their turn.
+const MOST_THREADS: usize = 256;
+
+/// Removing a tree recurses as deep as the tree goes. Untouched stack costs nothing.
+const STACK_BYTES: usize = 32 << 20;
+
+fn main() -> ExitCode {
+    let arguments: Vec<_> = std::env::args_os().collect();
+    let result =
+        match arguments.as_slice() {
+            _ if std::process::id() == 1 => run(),
+            [helper, .., module] if helper == system::modules::HELPER => {
+                system::modules::load_on_demand(&module.to_string_lossy())
+            }
+            _ => Err(error::Code::InvalidArgument
+                .error("this program runs only as PID 1 of an ortet guest")),
+        };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            error.report();
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run() -> Result<()> {
+    // SAFETY: mallopt only sets a parameter, and no other thread exists yet. With an arena for each
+    // thread, memory that one has freed would be of no use to the others.
+    unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
+    let (system, listeners) = system::boot()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .max_blocking_threads(MOST_THREADS)
+        .thread_stack_size(STACK_BYTES)
+        // Threads never retire: that would wake an idle guest, and would kill any command that has
+        // asked for a signal at its parent's death.
+        .thread_keep_alive(Duration::from_secs(u32::MAX.into()))
+        .build()
+        .context("cannot start the event loop")?;
+    tokio::task::LocalSet::new().block_on(&runtime, async {
+        // The first thread is made now, so that snapshots hold it and no clone waits for it.
+        web::blocking(|| Ok(())).await?;
+        let guest = Rc::new(guest::Guest::new(system));
+        tokio::try_join!(guest.processes.reap(), server::serve(&guest, listeners)).map(drop)
+    })
+}

@@ -1,0 +1,285 @@
+//! What a process has printed, on all its streams, in the order in which it was read.
+//!
+//! A byte's offset counts from the process's start and never changes. Old bytes are forgotten once
+//! the log is full, with one exception: what the fastest attached reader has not had yet stays, and
+//! the process waits for it as it would for a pipe. A reader that accepts nothing for [`PATIENCE`]
+//! loses that right until it moves again, and slower readers never have it.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+/// The most that one event carries.
+pub const MOST_CHUNK_BYTES: usize = 32 << 10;
+
+/// How long a process waits for a reader that accepts nothing.
+pub const PATIENCE: Duration = Duration::from_secs(5);
+
+/// What a chunk costs apart from its bytes.
+const CHUNK_OVERHEAD: u64 = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stream {
+    Stdout,
+    Stderr,
+    Pty,
+}
+
+struct Chunk {
+    stream: Stream,
+    start: u64,
+    bytes: Vec<u8>,
+}
+
+impl Chunk {
+    fn end(&self) -> u64 {
+        self.start + self.bytes.len() as u64
+    }
+
+    fn cost(&self) -> u64 {
+        self.bytes.len() as u64 + CHUNK_OVERHEAD
+    }
+}
+
+/// Consecutive bytes of one stream.
+pub struct Piece<'a> {
+    pub stream: Stream,
+    pub offset: u64,
+    pub bytes: &'a [u8],
+    /// How many bytes just before these were forgotten before the reader got them.
+    pub lost: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct ReaderId(u64);
+
+struct Reader {
+    id: ReaderId,
+    position: u64,
+    waiting_since: Option<Instant>,
+}
+
+#[derive(Default)]
+pub struct Log {
+    chunks: VecDeque<Chunk>,
+    end: u64,
+    cost: u64,
+    /// The furthest that any reader has come.
+    delivered: u64,
+    readers: Vec<Reader>,
+    last_reader: u64,
+}
+
+impl Log {
+    pub fn end(&self) -> u64 {
+        self.end
+    }
+
+    /// Roughly the memory in use.
+    pub fn cost(&self) -> u64 {
+        self.cost
+    }
+
+    pub fn append(&mut self, stream: Stream, bytes: &[u8]) {
+        match self.chunks.back_mut() {
+            Some(last)
+                if last.stream == stream && last.bytes.len() + bytes.len() <= MOST_CHUNK_BYTES =>
+            {
+                last.bytes.extend(bytes)
+            }
+            last => {
+                if let Some(last) = last {
+                    last.bytes.shrink_to_fit();
+                }
+                self.chunks.push_back(Chunk { stream, start: self.end, bytes: bytes.into() });
+                self.cost += CHUNK_OVERHEAD;
+            }
+        }
+        self.end += bytes.len() as u64;
+        self.cost += bytes.len() as u64;
+    }
+
+    /// Adds a reader at `offset`, or else where the readers before it stopped.
+    pub fn attach(&mut self, offset: Option<u64>) -> ReaderId {
+        self.last_reader += 1;
+        let id = ReaderId(self.last_reader);
+        self.readers.push(Reader {
+            id,
+            position: offset.unwrap_or(self.delivered),
+            waiting_since: None,
+        });
+        id
+    }
+
+    pub fn detach(&mut self, id: ReaderId) {
+        self.readers.retain(|reader| reader.id != id);
+    }
+
+    /// Whether there is output for a reader. If so, it counts as stuck from `now` until it takes some.
+    pub fn offer(&mut self, id: ReaderId, now: Instant) -> bool {
+        let behind =
+            self.readers.iter_mut().find(|reader| reader.id == id && reader.position < self.end);
+        behind.map(|reader| reader.waiting_since.get_or_insert(now)).is_some()
+    }
+
+    /// Moves a reader past its next piece, which is empty if all that it missed is forgotten.
+    pub fn take(&mut self, id: ReaderId) -> Option<Piece<'_>> {
+        let reader =
+            self.readers.iter_mut().find(|reader| reader.id == id && reader.position < self.end)?;
+        let from = reader.position;
+        let piece = match self.chunks.get(self.chunks.partition_point(|chunk| chunk.end() <= from))
+        {
+            Some(chunk) => {
+                let offset = from.max(chunk.start);
+                let bytes = &chunk.bytes[usize::try_from(offset - chunk.start).ok()?..];
+                Piece { stream: chunk.stream, offset, bytes, lost: offset - from }
+            }
+            None => Piece {
+                stream: Stream::Stdout,
+                offset: self.end,
+                bytes: &[],
+                lost: self.end - from,
+            },
+        };
+        reader.position = piece.offset + piece.bytes.len() as u64;
+        reader.waiting_since = None;
+        self.delivered = self.delivered.max(reader.position);
+        Some(piece)
+    }
+
+    /// The fastest reader that is not stuck.
+    fn leader(&self, now: Instant) -> Option<&Reader> {
+        let moving = self
+            .readers
+            .iter()
+            .filter(|reader| reader.waiting_since.is_none_or(|since| now < since + PATIENCE));
+        moving.max_by_key(|reader| reader.position)
+    }
+
+    /// If the leader is `window` bytes behind or more, the time until which to wait for it.
+    pub fn hold_until(&self, window: u64, now: Instant) -> Option<Instant> {
+        let leader = self.leader(now).filter(|leader| self.end - leader.position >= window)?;
+        Some(leader.waiting_since.unwrap_or(now) + PATIENCE)
+    }
+
+    /// Forgets old output down to a cost of `keep`, but none that the leader has yet to take.
+    pub fn trim(&mut self, keep: u64, now: Instant) {
+        self.forget(keep, self.leader(now).map_or(self.end, |leader| leader.position));
+    }
+
+    /// Forgets the output that has been delivered, and that no attached reader is waiting for.
+    pub fn forget_delivered(&mut self) {
+        self.forget(
+            0,
+            self.readers.iter().map(|reader| reader.position).fold(self.delivered, u64::min),
+        );
+    }
+
+    fn forget(&mut self, keep: u64, before: u64) {
+        while let Some(chunk) = self
+            .chunks
+            .pop_front_if(|chunk| chunk.end() <= before && self.cost - chunk.cost() >= keep)
+        {
+            self.cost -= chunk.cost();
+        }
+        if self.chunks.is_empty() {
+            self.chunks.shrink_to_fit();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    const CHUNK: u64 = MOST_CHUNK_BYTES as u64;
+
+    fn fill(log: &mut Log, chunks: usize) {
+        for _ in 0..chunks {
+            log.append(Stream::Stdout, &[0; MOST_CHUNK_BYTES]);
+        }
+    }
+
+    #[test]
+    fn a_reader_without_an_offset_starts_where_the_last_one_stopped() {
+        let mut log = Log::default();
+        let first = log.attach(None);
+        log.append(Stream::Stdout, b"seen");
+        log.take(first);
+        log.detach(first);
+        log.append(Stream::Stdout, b"missed");
+        let (second, replay) = (log.attach(None), log.attach(Some(2)));
+        assert_eq!(log.take(second).unwrap().bytes, b"missed");
+        assert_eq!(log.take(replay).unwrap().bytes, b"enmissed");
+    }
+
+    #[test]
+    fn a_process_waits_for_its_reader_only_while_that_moves() {
+        let (mut log, now) = (Log::default(), Instant::now());
+        let reader = log.attach(None);
+        fill(&mut log, 4);
+        assert!(log.offer(reader, now));
+        log.trim(CHUNK, now);
+        assert_eq!(log.hold_until(CHUNK, now), Some(now + PATIENCE));
+        assert!(log.cost() > 4 * CHUNK);
+
+        assert_eq!(log.hold_until(CHUNK, now + PATIENCE), None);
+        log.trim(CHUNK, now + PATIENCE);
+        assert_eq!(log.take(reader).unwrap().lost, 3 * CHUNK);
+    }
+
+    #[test]
+    fn a_slow_reader_does_not_hold_back_a_fast_one() {
+        let (mut log, now) = (Log::default(), Instant::now());
+        let (_slow, fast) = (log.attach(None), log.attach(None));
+        fill(&mut log, 4);
+        while log.take(fast).is_some() {}
+        assert_eq!(log.hold_until(CHUNK, now), None);
+    }
+
+    #[test]
+    fn output_that_nobody_has_had_outlasts_delivered_output() {
+        let mut log = Log::default();
+        fill(&mut log, 3);
+        let reader = log.attach(None);
+        log.take(reader);
+        log.detach(reader);
+        log.forget_delivered();
+        let replay = log.attach(Some(0));
+        assert_eq!(log.take(replay).unwrap().lost, CHUNK);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn every_byte_is_delivered_once_or_counted_as_lost(
+            writes in prop::collection::vec((any::<bool>(), 1..20_000usize, any::<bool>()), 0..20),
+            keep in 0..100_000u64,
+        ) {
+            let (mut log, mut printed, mut position) = (Log::default(), Vec::new(), 0);
+            let last = writes.len();
+            for (index, (to_stderr, length, read)) in (1u8..).zip(writes) {
+                let stream = if to_stderr { Stream::Stderr } else { Stream::Stdout };
+                log.append(stream, &vec![index; length]);
+                printed.extend(std::iter::repeat_n((stream, index), length));
+                log.trim(keep, Instant::now());
+                if read || usize::from(index) == last {
+                    let reader = log.attach(None);
+                    while let Some(piece) = log.take(reader) {
+                        prop_assert_eq!(piece.offset, position + piece.lost);
+                        let expected = printed[usize::try_from(piece.offset).unwrap()..].iter().copied();
+                        prop_assert!(piece.bytes.iter().map(|byte| (piece.stream, *byte)).eq(expected.take(piece.bytes.len())));
+                        position = piece.offset + piece.bytes.len() as u64;
+                    }
+                    log.detach(reader);
+                }
+            }
+            prop_assert_eq!(position, printed.len() as u64);
+        }
+    }
+}

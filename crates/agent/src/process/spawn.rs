@@ -1,0 +1,132 @@
+//! Starts a process straight inside a cgroup, without copying the agent's address space.
+//!
+//! The standard library can do neither: it forks whenever a child needs preparing, and moving a
+//! child to a cgroup afterwards waits for an RCU grace period.
+
+use std::arch::asm;
+use std::ffi::{CStr, CString, c_char};
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::sync::atomic::{AtomicI32, Ordering};
+
+use crate::users::User;
+
+const CLONE_VM: u64 = 0x100;
+const CLONE_VFORK: u64 = 0x4000;
+const CLONE_CLEAR_SIGHAND: u64 = 1 << 32;
+const CLONE_INTO_CGROUP: u64 = 1 << 33;
+
+pub struct Spawn<'a> {
+    /// The paths to try, in order.
+    pub programs: &'a [CString],
+    pub argv: &'a [CString],
+    pub env: &'a [CString],
+    pub cwd: &'a CStr,
+    pub user: &'a User,
+    /// None of these may itself be descriptor 0, 1 or 2.
+    pub stdio: [BorrowedFd<'a>; 3],
+    /// Whether `stdio` is to be the controlling terminal.
+    pub terminal: bool,
+    pub cgroup: BorrowedFd<'a>,
+}
+
+/// What the child reads from the memory that it shares with its suspended parent.
+struct Shared<'a> {
+    spawn: &'a Spawn<'a>,
+    argv: Vec<*const c_char>,
+    env: Vec<*const c_char>,
+    errno: AtomicI32,
+}
+
+impl Spawn<'_> {
+    /// Gives the pid, and the reason if the program could not be run. That process has then exited
+    /// as a shell would: with 127 if the program is missing, else with 126.
+    ///
+    /// This blocks until the program has been loaded, and so for as long as the cgroup is frozen.
+    pub fn start(&self) -> io::Result<(u32, Option<io::Error>)> {
+        let pointers = |strings: &[CString]| {
+            strings.iter().map(|string| string.as_ptr()).chain([std::ptr::null()]).collect()
+        };
+        let shared = Shared {
+            spawn: self,
+            argv: pointers(self.argv),
+            env: pointers(self.env),
+            errno: AtomicI32::new(0),
+        };
+        // SAFETY: clone_args is plain integers, for which zero is valid.
+        let mut arguments: libc::clone_args = unsafe { std::mem::zeroed() };
+        arguments.flags = CLONE_VM | CLONE_VFORK | CLONE_CLEAR_SIGHAND | CLONE_INTO_CGROUP;
+        arguments.exit_signal = libc::SIGCHLD.unsigned_abs().into();
+        arguments.cgroup = self.cgroup.as_raw_fd().unsigned_abs().into();
+        let returned: i64;
+        // SAFETY: this is vfork. The calling thread is suspended until the child execs or exits, so
+        // the child may use its stack, and does so only below the stack pointer: it never returns
+        // into this function. No signal handler can run in it, since they are all cleared.
+        unsafe {
+            asm!(
+                "syscall",
+                "test rax, rax",
+                "jnz 2f",
+                "mov rdi, rdx",
+                "call {child}",
+                "2:",
+                child = sym child,
+                inlateout("rax") libc::SYS_clone3 => returned,
+                in("rdi") &arguments,
+                in("rsi") size_of::<libc::clone_args>(),
+                in("rdx") &shared,
+                clobber_abi("C"),
+            );
+        }
+        let Ok(pid) = u32::try_from(returned) else {
+            return Err(io::Error::from_raw_os_error(
+                i32::try_from(-returned).unwrap_or(libc::EINVAL),
+            ));
+        };
+        let errno = shared.errno.load(Ordering::Acquire);
+        Ok((pid, (errno != 0).then(|| io::Error::from_raw_os_error(errno))))
+    }
+}
+
+/// The child. It shares memory with the agent's other threads, so it must not allocate or lock.
+extern "C" fn child(shared: &Shared<'_>) -> ! {
+    let errno = if prepare(shared.spawn) { execute(shared) } else { last_errno() };
+    shared.errno.store(errno, Ordering::Release);
+    // SAFETY: _exit runs no handlers, and ends only this process.
+    unsafe { libc::_exit(if errno == libc::ENOENT { 127 } else { 126 }) }
+}
+
+fn prepare(spawn: &Spawn<'_>) -> bool {
+    let User { owner, groups, .. } = spawn.user;
+    // SAFETY: these are plain system calls on live descriptors and on memory that the suspended
+    // parent owns. Credentials go through `syscall` because libc's wrappers signal every thread.
+    unsafe {
+        libc::signal(libc::SIGPIPE, libc::SIG_DFL) != libc::SIG_ERR
+            && (0..).zip(&spawn.stdio).all(|(number, fd)| libc::dup2(fd.as_raw_fd(), number) >= 0)
+            && libc::setsid() >= 0
+            && (!spawn.terminal || libc::ioctl(0, libc::TIOCSCTTY, 0) == 0)
+            && libc::chdir(spawn.cwd.as_ptr()) == 0
+            && libc::syscall(libc::SYS_setgroups, groups.len(), groups.as_ptr()) == 0
+            && libc::syscall(libc::SYS_setresgid, owner.gid, owner.gid, owner.gid) == 0
+            && libc::syscall(libc::SYS_setresuid, owner.uid, owner.uid, owner.uid) == 0
+    }
+}
+
+/// Tries each path as `execvp` does, and gives the most telling error.
+fn execute(shared: &Shared<'_>) -> i32 {
+    let mut errno = libc::ENOENT;
+    for program in shared.spawn.programs {
+        // SAFETY: both lists end in null, and point to strings that the suspended parent owns.
+        unsafe { libc::execve(program.as_ptr(), shared.argv.as_ptr(), shared.env.as_ptr()) };
+        match last_errno() {
+            libc::ENOENT | libc::ENOTDIR => {}
+            libc::EACCES => errno = libc::EACCES,
+            other => return other,
+        }
+    }
+    errno
+}
+
+fn last_errno() -> i32 {
+    io::Error::last_os_error().raw_os_error().unwrap_or(libc::EINVAL)
+}

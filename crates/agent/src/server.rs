@@ -1,0 +1,147 @@
+//! Accepts connections on both ports, and keeps track of them so that `init` can end them.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::rc::Rc;
+use std::time::Duration;
+
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use rustix::net::sockopt;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::{JoinHandle, spawn_local};
+
+use crate::error::{Context, Result, check};
+use crate::guest::Guest;
+use crate::system::Listeners;
+use crate::{control, envd};
+
+/// How long to leave a listener alone after the kernel had no memory or descriptor for a connection.
+const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
+
+/// One connection from the host.
+pub struct Peer {
+    id: u64,
+    socket: OwnedFd,
+    /// Set by a tunnel request: the two ends to join once HTTP is done with the connection.
+    pub tunnel: Cell<Option<(OnUpgrade, TcpStream)>>,
+}
+
+impl Peer {
+    /// An upper bound on the age of anything that the host wrote in answer to what we last sent,
+    /// be that a response or our half of the handshake.
+    pub fn time_since_prompt(&self) -> Result<Duration> {
+        // SAFETY: tcp_info is plain integers, for which zero is valid.
+        let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
+        let mut length = libc::socklen_t::try_from(size_of_val(&info)).unwrap_or_default();
+        // SAFETY: the kernel writes at most `length` bytes to `info`, which is that large.
+        check(unsafe {
+            libc::getsockopt(
+                self.socket.as_raw_fd(),
+                libc::IPPROTO_TCP,
+                libc::TCP_INFO,
+                (&raw mut info).cast(),
+                &mut length,
+            )
+        })
+        .context("cannot read the connection's timing")?;
+        // On a new connection the first figure counts from the end of the handshake, and the second
+        // is the handshake's length.
+        Ok(Duration::from_millis(info.tcpi_last_data_sent.into())
+            + Duration::from_micros(info.tcpi_rtt.into()))
+    }
+}
+
+struct Connection {
+    peer: Rc<Peer>,
+    task: JoinHandle<()>,
+}
+
+#[derive(Default)]
+pub struct Connections {
+    open: RefCell<HashMap<u64, Connection>>,
+    last_id: Cell<u64>,
+}
+
+impl Connections {
+    /// Resets every connection but `peer`. In a restored guest they lead nowhere, and would swallow
+    /// output that the next reader should get.
+    pub async fn drop_all_but(&self, peer: &Peer) {
+        let others: Vec<_> = self.open.borrow_mut().extract_if(|id, _| *id != peer.id).collect();
+        for (_, Connection { peer: other, task }) in others {
+            // This cannot fail on a socket, and the task's only result is that it was aborted.
+            let _ = sockopt::set_socket_linger(&other.socket, Some(Duration::ZERO));
+            task.abort();
+            let _ = task.await;
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Service {
+    Control,
+    Envd,
+}
+
+pub async fn serve(guest: &Rc<Guest>, listeners: Listeners) -> Result<()> {
+    let control = TcpListener::from_std(listeners.control).context("cannot listen")?;
+    let envd = TcpListener::from_std(listeners.envd).context("cannot listen")?;
+    loop {
+        let (accepted, service) = tokio::select! {
+            biased;
+            accepted = control.accept() => (accepted, Service::Control),
+            accepted = envd.accept() => (accepted, Service::Envd),
+        };
+        if let Err(error) =
+            accepted.and_then(|(stream, _)| admit(guest, stream, service)).context("cannot accept")
+        {
+            error.report();
+            tokio::time::sleep(ACCEPT_BACKOFF).await;
+        }
+    }
+}
+
+fn admit(guest: &Rc<Guest>, stream: TcpStream, service: Service) -> std::io::Result<()> {
+    let id = guest.connections.last_id.get() + 1;
+    guest.connections.last_id.set(id);
+    let peer = Rc::new(Peer {
+        id,
+        socket: rustix::io::fcntl_dupfd_cloexec(&stream, 0)?,
+        tunnel: Cell::new(None),
+    });
+    let task = spawn_local(converse(guest.clone(), peer.clone(), stream, service));
+    guest.connections.open.borrow_mut().insert(id, Connection { peer, task });
+    Ok(())
+}
+
+async fn converse(guest: Rc<Guest>, peer: Rc<Peer>, stream: TcpStream, service: Service) {
+    let handler = service_fn(|request| async {
+        Ok::<_, Infallible>(match service {
+            Service::Control => control::handle(&guest, &peer, request).await,
+            Service::Envd => envd::handle(&guest, request).await,
+        })
+    });
+    // A connection that fails is simply over; whoever was on it has been told by its end.
+    let _ = http1::Builder::new()
+        .auto_date_header(false)
+        .serve_connection(TokioIo::new(stream), handler)
+        .with_upgrades()
+        .await;
+    if let Some((upgrade, mut inner)) = peer.tunnel.take()
+        && let Ok(outer) = upgrade.await
+    {
+        let size = 64 << 10;
+        let _ = tokio::io::copy_bidirectional_with_sizes(
+            &mut TokioIo::new(outer),
+            &mut inner,
+            size,
+            size,
+        )
+        .await;
+    }
+    guest.connections.open.borrow_mut().remove(&peer.id);
+}

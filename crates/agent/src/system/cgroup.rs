@@ -1,0 +1,141 @@
+//! The cgroups that hold user processes.
+//!
+//! ```text
+//!  (root)            the agent
+//!   └─ sandbox       frozen for captures, and limited; users see it as /sys/fs/cgroup
+//!       ├─ commands  ordinary commands
+//!       ├─ step-N    a build step, killed as a whole when it ends
+//!       └─ ...       whatever users make, as Docker does
+//! ```
+//!
+//! Users live in a cgroup namespace rooted at `sandbox`, so no cgroup they make escapes the freezer.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use rustix::fs::{AtFlags, Mode, OFlags};
+use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
+use rustix::thread::UnshareFlags;
+use tokio::io::Interest;
+
+use crate::error::{Context, Result};
+
+/// Memory that users cannot have, so that the agent can still answer when they have used up theirs.
+const RESERVED_BYTES: u64 = 16 << 20;
+
+pub struct Cgroup(OwnedFd);
+
+impl Cgroup {
+    fn child(&self, name: &str) -> io::Result<Self> {
+        rustix::fs::mkdirat(&self.0, name, Mode::from_raw_mode(0o755))?;
+        Ok(Self(self.open(name, OFlags::DIRECTORY)?.into()))
+    }
+
+    pub fn open(&self, name: &str, flags: OFlags) -> io::Result<File> {
+        Ok(rustix::fs::openat(&self.0, name, flags | OFlags::CLOEXEC, Mode::empty())?.into())
+    }
+
+    fn write(&self, name: &str, value: &str) -> Result<()> {
+        self.open(name, OFlags::WRONLY)
+            .and_then(|mut file| file.write_all(value.as_bytes()))
+            .cannot("write", name)
+    }
+
+    /// Waits until `cgroup.events` holds `line`.
+    pub async fn wait_for(&self, line: &str) -> Result<()> {
+        let holds = |events: &File| {
+            let mut text = [0; 128];
+            events.read_at(&mut text, 0).map(|length| {
+                text[..length].split(|byte| *byte == b'\n').any(|found| found == line.as_bytes())
+            })
+        };
+        let wait = async {
+            let events = self.open("cgroup.events", OFlags::RDONLY)?;
+            if !holds(&events)? {
+                let changes = super::register(events.try_clone()?.into(), Interest::PRIORITY)?;
+                while !holds(&events)? {
+                    changes.ready(Interest::PRIORITY).await?.clear_ready();
+                }
+            }
+            io::Result::Ok(())
+        };
+        wait.await.cannot("watch", "cgroup.events")
+    }
+}
+
+impl AsFd for Cgroup {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// The cgroup of one build step.
+pub struct Step {
+    pub cgroup: Cgroup,
+    name: String,
+}
+
+pub struct Cgroups {
+    pub sandbox: Cgroup,
+    pub commands: Cgroup,
+    steps: AtomicU64,
+}
+
+impl Cgroups {
+    /// Makes the cgroups and enters the namespace. Call it while there is only one thread.
+    pub fn create() -> Result<Self> {
+        let root = fsopen("cgroup2", FsOpenFlags::FSOPEN_CLOEXEC)
+            .and_then(|context| {
+                fsconfig_create(&context)?;
+                fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())
+            })
+            .map(Cgroup)
+            .context("cannot mount cgroup v2")?;
+        // With `cpu`, any number of busy user processes weigh as much as one thread of the agent.
+        root.write("cgroup.subtree_control", "+cpu +memory +pids")?;
+        let sandbox = root.child("sandbox").context("cannot make a cgroup")?;
+        let commands = sandbox.child("commands").context("cannot make a cgroup")?;
+        // A namespace is rooted where its maker stands.
+        sandbox.write("cgroup.procs", "1")?;
+        // SAFETY: the descriptor table stays shared.
+        unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWCGROUP) }
+            .context("cannot make a cgroup namespace")?;
+        root.write("cgroup.procs", "1")?;
+        Ok(Self { sandbox, commands, steps: AtomicU64::new(0) })
+    }
+
+    /// Keeps some memory and some pids back for the agent.
+    pub fn limit(&self, available_bytes: u64) -> Result<()> {
+        let read = |name| {
+            std::fs::read_to_string(name).ok().and_then(|text| text.trim().parse::<usize>().ok())
+        };
+        let most = ["/proc/sys/kernel/threads-max", "/proc/sys/kernel/pid_max"]
+            .into_iter()
+            .filter_map(read)
+            .min();
+        if let Some(most) = most {
+            self.sandbox
+                .write("pids.max", &(most - (most / 2).min(2 * crate::MOST_THREADS)).to_string())?;
+        }
+        self.sandbox.write(
+            "memory.max",
+            &(available_bytes - RESERVED_BYTES.min(available_bytes / 4)).to_string(),
+        )
+    }
+
+    pub fn begin_step(&self) -> Result<Step> {
+        let name = format!("step-{}", self.steps.fetch_add(1, Ordering::Relaxed));
+        Ok(Step { cgroup: self.sandbox.child(&name).context("cannot make a cgroup")?, name })
+    }
+
+    /// Kills all that is left of a step, and waits until it is gone.
+    pub async fn end_step(&self, step: Step) -> Result<()> {
+        step.cgroup.write("cgroup.kill", "1")?;
+        step.cgroup.wait_for("populated 0").await?;
+        rustix::fs::unlinkat(&self.sandbox, &step.name, AtFlags::REMOVEDIR)
+            .cannot("remove the cgroup", &step.name)
+    }
+}

@@ -1,0 +1,217 @@
+//! What is mounted where.
+//!
+//! The root is the image itself, as plain ext4. The agent's own files live in memory under [`OWN`].
+//! Three of them are bound over their namesakes in `/etc`, as Docker does it, so the image's
+//! versions stay as they are. All that the agent ever adds to the disk is missing mount points and
+//! a missing `/tmp`.
+
+use std::ffi::CStr;
+use std::fs::{self, File, Permissions};
+use std::os::fd::AsFd;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::Path;
+
+use ortet_agent_proto::control::Mount;
+use ortet_agent_proto::link;
+use rustix::fs::{AtFlags, CWD, FileType, Mode, StatxAttributes, StatxFlags};
+use rustix::mount::{
+    MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags, mount,
+    mount_change, mount_move, move_mount, open_tree, unmount,
+};
+use rustix::thread::UnshareFlags;
+
+use super::modules;
+use crate::archive;
+use crate::error::{Context, Result, invalid};
+use crate::process::login;
+
+const OWN: &str = "/dev/.ortet";
+
+/// The kernel must not zero inode tables or read bitmaps in the background: each clone would do it
+/// again, and would store the result.
+const EXT4_OPTIONS: &CStr = c"noinit_itable,no_prefetch_block_bitmaps";
+
+const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV).union(MountFlags::NOEXEC);
+
+/// The kernel's filesystems: where, which, and how.
+const SPECIAL: &[(&str, &str, MountFlags, &CStr)] = &[
+    ("/proc", "proc", INERT, c""),
+    ("/sys", "sysfs", INERT, c""),
+    ("/sys/fs/cgroup", "cgroup2", INERT, c""),
+    ("/dev", "devtmpfs", MountFlags::NOSUID, c""),
+    (
+        "/dev/pts",
+        "devpts",
+        MountFlags::NOSUID.union(MountFlags::NOEXEC),
+        c"gid=5,mode=620,ptmxmode=666",
+    ),
+    ("/dev/shm", "tmpfs", MountFlags::NOSUID.union(MountFlags::NODEV), c"mode=1777"),
+    ("/dev/mqueue", "mqueue", INERT, c""),
+];
+
+/// Devices whose drivers load when they are first opened, so the node must come first: path, minor
+/// number among the miscellaneous devices, and mode.
+const NODES: &[(&str, u32, u32)] =
+    &[("/dev/net/tun", 200, 0o666), ("/dev/fuse", 229, 0o666), ("/dev/loop-control", 237, 0o660)];
+
+/// Leaves the initramfs for the root disk.
+pub fn switch_root() -> Result<()> {
+    for folder in ["/dev", "/root"] {
+        fs::create_dir_all(folder).cannot("create", folder)?;
+    }
+    mount("devtmpfs", "/dev", "devtmpfs", MountFlags::NOSUID, None).cannot("mount", "/dev")?;
+    mount("/dev/vda", "/root", "ext4", MountFlags::NOATIME, EXT4_OPTIONS)
+        .context("cannot mount the root disk")?;
+    furnish_dev()?;
+    unmount("/dev", UnmountFlags::DETACH).cannot("unmount", "/dev")?;
+    rustix::process::chdir("/root")
+        .and_then(|()| mount_move(".", "/"))
+        .and_then(|()| rustix::process::chroot("."))
+        .context("cannot switch to the root disk")?;
+    // No image has this folder, which mkfs leaves and fsck makes again when it needs it.
+    if fs::read_dir("/").cannot("list", "/")?.count() == 1 {
+        let _ = fs::remove_dir("/lost+found");
+    }
+    Ok(())
+}
+
+/// There is only one devtmpfs, so what is put there now appears wherever it is mounted later.
+fn furnish_dev() -> Result<()> {
+    for folder in ["/dev/net", modules::TREE] {
+        fs::create_dir_all(folder).cannot("create", folder)?;
+    }
+    for (name, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
+        symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}")).cannot("link", name)?;
+    }
+    for &(path, minor, mode) in NODES {
+        // It exists already if the driver is built in; any other failure shows in the next line.
+        let _ = rustix::fs::mknodat(
+            CWD,
+            path,
+            FileType::CharacterDevice,
+            Mode::empty(),
+            rustix::fs::makedev(10, minor),
+        );
+        fs::set_permissions(path, Permissions::from_mode(mode)).cannot("create", path)?;
+    }
+    write_own("hosts", "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n")?;
+    write_own("hostname", "")?;
+    write_own("resolv.conf", &format!("nameserver {}\n", link::USER.host_ip))?;
+    fs::write(login::SCRIPT_PATH, login::SCRIPT).cannot("write", login::SCRIPT_PATH)
+}
+
+fn write_own(name: &str, text: &str) -> Result<()> {
+    fs::write(Path::new(OWN).join(name), text).cannot("write", name)
+}
+
+/// Puts the host name in `/etc/hostname` and `/etc/hosts`, keeping the lines that users have added.
+pub fn write_names(old: &str, new: &str) -> Result<()> {
+    let line = |name| format!("{}\t{name}\n", link::USER.guest_ip);
+    let hosts = fs::read(Path::new(OWN).join("hosts")).unwrap_or_default();
+    write_own("hosts", &(String::from_utf8_lossy(&hosts).replace(&line(old), "") + &line(new)))?;
+    write_own("hostname", &format!("{new}\n"))
+}
+
+/// Mounts whatever should be mounted and is not.
+pub fn ensure() -> Result<()> {
+    for &(path, kind, flags, options) in SPECIAL {
+        if !is_mounted(path) {
+            if !fs::symlink_metadata(path).is_ok_and(|found| found.is_dir()) {
+                unnoticed(path, || {
+                    fs::remove_file(path).or(Ok(())).and_then(|()| fs::create_dir(path))
+                })?;
+            }
+            mount(kind, path, kind, flags, options).cannot("mount", path)?;
+        }
+    }
+    if !is_mounted(modules::TREE) {
+        mount("/dev/vdb", modules::TREE, "ext4", INERT | MountFlags::RDONLY, EXT4_OPTIONS)
+            .context("cannot mount the kernel's modules")?;
+    }
+    // An odd image, or a full disk, can do without these.
+    let names = ["hosts", "hostname", "resolv.conf"];
+    let results = [ensure_folder("/tmp", 0o1777), ensure_folder("/etc", 0o755)]
+        .into_iter()
+        .chain(names.map(bind_into_etc));
+    results.filter_map(Result::err).for_each(|error| error.report());
+    Ok(())
+}
+
+fn is_mounted(path: &str) -> bool {
+    rustix::fs::statx(CWD, path, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty())
+        .is_ok_and(|found| found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
+}
+
+/// Creates `path` without changing the times of its folder.
+fn unnoticed(path: &str, create: impl FnOnce() -> std::io::Result<()>) -> Result<()> {
+    let folder = Path::new(path).parent().unwrap_or(Path::new("/"));
+    let times = archive::times_of(&fs::metadata(folder).cannot("read", folder)?);
+    create().cannot("create", path)?;
+    rustix::fs::utimensat(CWD, folder, &times, AtFlags::empty())
+        .cannot("restore the times of", folder)
+}
+
+fn ensure_folder(path: &str, mode: u32) -> Result<()> {
+    if fs::symlink_metadata(path).is_ok() {
+        return Ok(());
+    }
+    unnoticed(path, || {
+        fs::create_dir(path).and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode)))
+    })
+}
+
+fn bind_into_etc(name: &str) -> Result<()> {
+    let target = format!("/etc/{name}");
+    if is_mounted(&target) {
+        return Ok(());
+    }
+    if fs::symlink_metadata(&target).is_err() {
+        unnoticed(&target, || File::create(&target).map(drop))?;
+    }
+    // Unlike mount(2), this covers a link instead of following it, and resolv.conf often dangles.
+    open_tree(
+        CWD,
+        Path::new(OWN).join(name),
+        OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC,
+    )
+    .and_then(|file| {
+        move_mount(file.as_fd(), "", CWD, &target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)
+    })
+    .cannot("mount", &target)
+}
+
+pub fn mount_drive(drive: &Mount) -> Result<()> {
+    let letter = ('a'..='z').nth(drive.slot as usize).filter(|letter| *letter > 'b');
+    let letter = letter
+        .ok_or_else(|| invalid(format!("drive slot {} is not between 2 and 25", drive.slot)))?;
+    let flags = if drive.read_only { MountFlags::RDONLY } else { MountFlags::NOATIME };
+    fs::create_dir_all(&drive.path).cannot("create", &drive.path)?;
+    mount(format!("/dev/vd{letter}"), &drive.path, "ext4", flags, EXT4_OPTIONS)
+        .cannot("mount a drive at", &drive.path)
+}
+
+/// Runs `work` on a thread that sees the root filesystem with nothing mounted on it.
+pub fn on_bare_root<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    let enter = || {
+        // SAFETY: the descriptor table stays shared, which is all that other threads rely on.
+        unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }?;
+        mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+        let root =
+            open_tree(CWD, "/", OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)?;
+        // Only a mount point in another namespace can be removed or replaced.
+        unmount("/", UnmountFlags::DETACH)?;
+        rustix::process::fchdir(&root)?;
+        rustix::process::chroot(".").map(|()| root)
+    };
+    std::thread::scope(|scope| {
+        let thread =
+            std::thread::Builder::new().stack_size(crate::STACK_BYTES).spawn_scoped(scope, || {
+                let _root = enter().context("cannot look beneath the mounts")?;
+                work()
+            });
+        thread
+            .context("cannot start a thread")?
+            .join()
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}

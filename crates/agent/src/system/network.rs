@@ -1,0 +1,88 @@
+//! The guest's two NICs.
+//!
+//! The agent's NIC goes to a network namespace that only its listening sockets refer to, while the
+//! agent itself stays with the users. So no firewall or route of theirs can cut it off, they cannot
+//! connect to it, and it can reach their ports and start their commands without switching.
+
+use std::fs::{self, File};
+use std::io;
+use std::net::TcpListener;
+use std::os::fd::AsFd;
+
+use ortet_agent_proto::link::{self, Link};
+use ortet_agent_proto::{CONTROL_PORT, ENVD_PORT};
+use rustix::net::sockopt;
+use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
+
+use super::netlink::Netlink;
+use super::set;
+use crate::error::{Code, Context, Result};
+
+const LOOPBACK_INDEX: u32 = 1;
+
+pub struct Listeners {
+    pub control: TcpListener,
+    pub envd: TcpListener,
+}
+
+pub fn start() -> Result<Listeners> {
+    let current_namespace =
+        || File::open("/proc/thread-self/ns/net").context("cannot open the network namespace");
+    let (user_nic, agent_nic) = (name_of(&link::USER)?, name_of(&link::AGENT)?);
+    let (users, netlink) = (current_namespace()?, Netlink::open().context("cannot open netlink")?);
+    netlink.set_up(LOOPBACK_INDEX).context("cannot set up the loopback device")?;
+    configure(&user_nic, &link::USER)?;
+    netlink.add_default_route(link::USER.host_ip).context("cannot add the default route")?;
+
+    // SAFETY: the descriptor table stays shared.
+    unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }
+        .context("cannot make a network namespace")?;
+    let own = current_namespace()?;
+    netlink
+        .index_of(&agent_nic)
+        .and_then(|index| netlink.move_link(index, own.as_fd()))
+        .cannot("move", &agent_nic)?;
+    // What waits unsent in a socket is lost with it, so little should. And the link is never congested.
+    set("net/ipv4/tcp_notsent_lowat", "131072")?;
+    set("net/ipv4/tcp_slow_start_after_idle", "0")?;
+    // Listening comes first, so that the host's earliest attempts are answered instead of refused.
+    let listen = |port| listen(port).context(format_args!("cannot listen on port {port}"));
+    let listeners = Listeners { control: listen(CONTROL_PORT)?, envd: listen(ENVD_PORT)? };
+    configure(&agent_nic, &link::AGENT)?;
+    move_into_link_name_space(users.as_fd(), Some(LinkNameSpaceType::Network))
+        .context("cannot rejoin the users' network")?;
+    Ok(listeners)
+}
+
+fn name_of(link: &Link) -> Result<String> {
+    let mac = link.guest_mac.map(|byte| format!("{byte:02x}")).join(":");
+    let mut nics = fs::read_dir("/sys/class/net").cannot("list", "/sys/class/net")?.flatten();
+    nics.find(|nic| {
+        fs::read_to_string(nic.path().join("address")).is_ok_and(|address| address.trim() == mac)
+    })
+    .map(|nic| nic.file_name().to_string_lossy().into_owned())
+    .ok_or_else(|| Code::NotFound.error(format!("no network device has the address {mac}")))
+}
+
+fn configure(name: &str, link: &Link) -> Result<()> {
+    match set(&format!("net/ipv6/conf/{name}/disable_ipv6"), "1") {
+        Err(error) if error.code != Code::NotFound => return Err(error),
+        _ => {}
+    }
+    let configure = |netlink: Netlink| {
+        let index = netlink.index_of(name)?;
+        netlink.add_address(index, link.guest_ip, link.prefix)?;
+        netlink.add_neighbour(index, link.host_ip, link.host_mac)?;
+        netlink.set_up(index)
+    };
+    Netlink::open().and_then(configure).cannot("configure", name)
+}
+
+fn listen(port: u16) -> io::Result<TcpListener> {
+    let listener = TcpListener::bind(("0.0.0.0", port))?;
+    rustix::net::listen(&listener, 1024)?;
+    // Accepted sockets inherit this.
+    sockopt::set_tcp_nodelay(&listener, true)?;
+    listener.set_nonblocking(true)?;
+    Ok(listener)
+}
