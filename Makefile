@@ -1,0 +1,76 @@
+# make run    builds ortet, starts a node in the background and shows a fork
+# make stop   pauses that node's sandboxes and stops it
+# make test   runs every test, with real VMs
+# make lint   checks formatting, lints and types
+#
+# Each installs what it needs, and uses sudo where that takes root.
+
+DATA_DIR ?= /var/lib/ortet
+LISTEN ?= 127.0.0.1:8000
+PROFILE ?= release
+
+HOST_PACKAGES := ca-certificates e2fsprogs gcc kmod libc6-dev mmdebstrap nftables qemu-system-x86
+TEST_PACKAGES := busybox-static iproute2 python3-venv skopeo umoci
+
+TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
+ORTET := $(TARGET)/$(PROFILE:dev=debug)/ortet
+TOOLS := $(TARGET)/tools
+VENV := $(TOOLS)/venv
+AS_ROOT := $(CURDIR)/scripts/as-root
+WITH_TOOLS := PATH="$(VENV)/bin:$(TOOLS)/usr/bin:$(CURDIR)/scripts:$$PATH"
+TYPED_PYTHON = $(shell find . -name '*.py' -not -path './tests/*' -not -path './target/*' -not -path '*/.*')
+
+.PHONY: run stop test test-rust test-sdk test-nested lint host-packages test-tools
+.NOTPARALLEL:
+
+run: host-packages
+	cargo build --locked --profile $(PROFILE)
+	-@"$(AS_ROOT)" "$(ORTET)" setup --data-dir "$(DATA_DIR)"
+	@"$(AS_ROOT)" "$(ORTET)" doctor --data-dir "$(DATA_DIR)"
+	@set -e; \
+	ORTET_URL=$$("$(AS_ROOT)" scripts/background-node start "$(ORTET)" "$(DATA_DIR)" $(LISTEN)); \
+	ORTET_API_KEY=$${ORTET_API_KEY:-$$("$(AS_ROOT)" cat "$(DATA_DIR)/api-key")}; \
+	export ORTET_URL ORTET_API_KEY; \
+	echo; ORTET="$(ORTET)" examples/live-fork.sh; echo; \
+	echo "The node runs on until 'make stop', and logs to $(DATA_DIR)/serve.log."; \
+	echo "For E2B's SDKs and the ortet command:"; echo; \
+	echo "  export E2B_API_URL=$$ORTET_URL E2B_SANDBOX_URL=$$ORTET_URL"; \
+	echo "  export E2B_API_KEY=$$ORTET_API_KEY"; \
+	echo "  export PATH=\"$(dir $(ORTET)):\$$PATH\""
+
+stop:
+	@"$(AS_ROOT)" scripts/background-node stop "$(DATA_DIR)"
+
+test: test-rust test-sdk test-nested
+
+# Cargo builds as the user, and only the tests themselves run as root.
+test-rust: test-tools
+	$(WITH_TOOLS) CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER=as-root \
+		cargo test --locked --workspace --no-fail-fast
+
+test-sdk: test-tools
+	cargo test --locked --workspace --no-run --quiet
+	cd tests/sdk/js && $(WITH_TOOLS) npm update
+	$(WITH_TOOLS) ORTET_TEST_BINARY="$${ORTET_TEST_BINARY:-$(TARGET)/debug/ortet}" \
+		as-root python -B -m pytest -p no:cacheprovider
+
+test-nested: test-tools
+	$(WITH_TOOLS) cargo xtask nested
+
+lint: test-tools
+	cargo fmt --all --check
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(if $(TYPED_PYTHON),$(VENV)/bin/mypy $(TYPED_PYTHON))
+	cargo clippy --locked --workspace --all-targets --features ortet-cli/standalone -- -D warnings
+
+host-packages:
+	@scripts/install-packages $(HOST_PACKAGES)
+
+test-tools:
+	@scripts/install-packages $(HOST_PACKAGES) $(TEST_PACKAGES)
+	@test -x "$(VENV)/bin/pip" || python3 -m venv "$(VENV)"
+	@"$(VENV)/bin/pip" install --quiet --disable-pip-version-check --upgrade -r tests/sdk/requirements.txt
+	@# Unpacked, because installing it would start a registry that listens on every address.
+	@$(WITH_TOOLS); command -v docker-registry >/dev/null || { cd "$(TOOLS)" && \
+		apt-get download -q docker-registry && dpkg-deb -x docker-registry_*.deb .; }

@@ -1,0 +1,39 @@
+"""One node with the real `base` template, for all tests of the stock E2B SDKs."""
+
+import os
+import tempfile
+
+import pytest
+from e2b import Sandbox
+from harness import PATIENCE, Node
+
+
+@pytest.fixture(scope="session")
+def running_node():
+    with (
+        tempfile.TemporaryDirectory(prefix="ortet-sdk-") as scratch,
+        Node(os.environ.get("ORTET_TEST_NODE_DIR", scratch)) as node,
+    ):
+        # This waits for as long as `base` takes to make, where the SDK would give up.
+        node.cli("rm", node.cli("start", "--detach", "--quiet", "base").strip())
+        yield node
+
+
+@pytest.fixture
+def node(running_node, monkeypatch):
+    """The node, with the SDKs pointed at it. Its sandboxes are deleted after each test."""
+    for name in [name for name in os.environ if name.startswith("E2B_")]:
+        monkeypatch.delenv(name)
+    for name, value in running_node.env.items():
+        monkeypatch.setenv(name, value)
+    seen = len(running_node.log())
+    yield running_node
+    # pytest shows this only if the test failed.
+    print(running_node.log()[seen:])
+    if ids := running_node.cli("ls", "--quiet").split():
+        running_node.cli("rm", *ids)
+
+
+@pytest.fixture
+def sandbox(node):
+    return Sandbox.create(timeout=3600, request_timeout=PATIENCE)

@@ -1,0 +1,163 @@
+"""Runs a real `ortet serve` for the SDK tests. It reads the variables in docs/testing.md."""
+
+import json
+import os
+import resource
+import secrets
+import signal
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+BINARY = Path(os.environ.get("ORTET_TEST_BINARY", ROOT / "target/debug/ortet")).resolve()
+CACHE = Path(os.environ.get("ORTET_TEST_CACHE", "/var/cache/ortet-test"))
+
+# Seconds that anything may take. It only ends a test that hangs, so it suits the slowest host.
+PATIENCE = 300
+
+# Linux has long ignored this limit, and every descendant inherits it, so its value serves as a tag.
+RLIMIT_LOCKS = 10
+
+SETTINGS = {
+    "network.egress": False,
+    "sandbox.cpu_count": 1,
+    "sandbox.memory_mb": 512,
+    "sandbox.agent_timeout_seconds": PATIENCE,
+    "guest.cache_dir": str(CACHE / "kernel"),
+    "image.base.cache_dir": str(CACHE / "base"),
+    "vmm.backend": os.environ.get("ORTET_TEST_VMM", "auto"),
+    "storage.frontend": os.environ.get("ORTET_TEST_FRONTEND", "auto"),
+}
+
+
+def until(what, condition):
+    """Waits until `condition()` is true, and gives its value."""
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting until {what}"
+        time.sleep(0.05)
+    return value
+
+
+class Node:
+    """A node whose files are in `folder`. As a context manager, it leaves no process or mount.
+
+    `settings` maps dotted config keys to values, over the usual ones.
+    """
+
+    def __init__(self, folder, settings=None):
+        assert os.geteuid() == 0, "these tests start VMs, which needs root; run `make test`"
+        self.folder = Path(folder).resolve()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.data_dir = self.folder / "data"
+        self.log_path = self.folder / "node.log"
+        self.url = "http://127.0.0.1:0"
+        self._tag = secrets.randbits(56)
+        self._server = None
+        lines = (f"{k} = {json.dumps(v)}\n" for k, v in (SETTINGS | (settings or {})).items())
+        (self.folder / "config.toml").write_text("".join(lines))
+        self.log_path.write_text("")
+
+    def __enter__(self):
+        try:
+            self.serve()
+        except BaseException:
+            self._remove_leftovers()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        try:
+            # Only a server knows how to take down what an earlier one left.
+            if self._server.poll() is not None and self.processes():
+                self.serve()
+            self.stop(signal.SIGINT)
+        finally:
+            left = self._remove_leftovers()
+        assert not left, f"the node left {left}"
+        assert "panicked at" not in self.log(), self.log()
+
+    def serve(self):
+        """Starts the server: after `stop`, at the address that it had."""
+        command = [BINARY, "serve", "--listen", self.url.rpartition("/")[2]]
+        command += ["--config", self.folder / "config.toml", "--data-dir", self.data_dir]
+        env = {name: value for name, value in os.environ.items() if name != "ORTET_API_KEY"}
+        with self.log_path.open("a") as log:
+            self._server = subprocess.Popen(
+                command,
+                env=env | {"DOCKER_CONFIG": str(self.folder / "no-docker")},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+                preexec_fn=lambda: resource.setrlimit(RLIMIT_LOCKS, (self._tag, self._tag)),
+            )
+        with self._server.stdout as output:
+            line = output.readline()
+        assert line.startswith("listening on "), f"the node did not start:\n{self.log()}"
+        self.url = line.split()[-1]
+
+    def stop(self, how):
+        """SIGTERM leaves sandboxes running. SIGINT pauses them, and ends every process."""
+        self._server.send_signal(how)
+        assert self._server.wait(PATIENCE) == 0, self.log()
+        if how == signal.SIGINT:
+            until("all of the node's processes end", lambda: not self.processes())
+
+    @property
+    def key(self):
+        return (self.data_dir / "api-key").read_text().strip()
+
+    @property
+    def env(self):
+        """The variables that point E2B's SDKs and the CLI at this node, and nowhere else."""
+        return {
+            "E2B_API_URL": self.url,
+            "E2B_SANDBOX_URL": self.url,
+            "E2B_VOLUME_API_URL": self.url,
+            "E2B_DOMAIN": "localhost",
+            "E2B_API_KEY": self.key,
+            "ORTET_URL": self.url,
+            "ORTET_API_KEY": self.key,
+            "NO_PROXY": "*",
+            "no_proxy": "*",
+        }
+
+    def cli(self, *args):
+        """Runs the CLI, which must succeed, and gives its output."""
+        env = os.environ | self.env
+        ran = subprocess.run(
+            [BINARY, *args], env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True
+        )
+        assert ran.returncode == 0, f"{ran.stderr}\n{self.log()}"
+        return ran.stdout
+
+    def log(self):
+        return self.log_path.read_text(errors="replace")
+
+    def processes(self):
+        """The program of the server and of each of its live descendants, by pid."""
+        found = {}
+        for folder in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                tagged = str(self._tag) in (folder / "limits").read_text().split()
+                if tagged and (arguments := (folder / "cmdline").read_text()):
+                    found[int(folder.name)] = Path(arguments.split("\0")[0]).name
+        return found
+
+    def vmms(self):
+        programs = self.processes().items()
+        return {pid for pid, name in programs if "qemu" in name or "firecracker" in name}
+
+    def _remove_leftovers(self):
+        processes = self.processes()
+        for pid in processes:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        points = [line.split()[1] for line in Path("/proc/self/mounts").read_text().splitlines()]
+        mounts = [point for point in points if point.startswith(f"{self.folder}/")]
+        for point in reversed(mounts):
+            subprocess.run(["umount", "--lazy", point], check=False)
+        return [*processes.values(), *mounts]
