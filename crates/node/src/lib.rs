@@ -1,1 +1,110 @@
 //! The lifecycle of sandboxes and templates on one machine.
+//!
+//! [`Node`] is the whole interface. It knows nothing of HTTP, and nothing of which VMM runs. Each
+//! call that concerns a team's property takes that team, and finds nothing of any other's.
+
+mod admission;
+mod config;
+mod db;
+mod error;
+mod events;
+mod flights;
+mod limits;
+mod machine;
+mod quota;
+mod random;
+mod sandbox;
+mod snapshot;
+mod startup;
+mod templates;
+
+use std::collections::HashMap;
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::RwLock;
+use tokio_util::sync::CancellationToken;
+
+pub use self::admission::HostMemory;
+pub use self::config::{
+    Config, Quota, QuotasConfig, SandboxConfig, StorageConfig, TemplatesConfig,
+};
+pub use self::error::{Error, Result};
+pub use self::events::{Blame, Event, EventKind};
+pub use self::limits::MIN_MEMORY_MIB;
+pub use self::quota::Usage;
+pub use self::sandbox::{
+    AttachedDrive, CaptureCost, ColdStart, Create, Fork, Ingress, MAX_DRIVES, MAX_FORKS, Pause,
+    Paused, Retention, Route, Sample, SandboxInfo, Settings, Size, SizeRequest, Wake,
+};
+pub use self::startup::{Programs, Shutdown};
+pub use self::templates::{
+    BuildInfo, BuildPlan, BuildState, BuildStatus, DEFAULT_TAG, Failure, LogEntry, NewBuild,
+    Progress, SnapshotInfo, TagInfo, TemplateInfo,
+};
+
+/// The operator's team. Every team can name its public templates, such as `base`, without a prefix.
+pub const ADMIN_TEAM: &str = "admin";
+
+/// A running node. Clones are handles to the same one.
+#[derive(Clone)]
+pub struct Node(Arc<Inner>);
+
+struct Inner {
+    id: String,
+    host: Arc<machine::Host>,
+    db: db::Db,
+    sandboxes: RwLock<HashMap<String, Arc<sandbox::Handle>>>,
+    templates: templates::Templates,
+    quotas: QuotasConfig,
+    ledger: quota::Ledger,
+    frontend: ortet_blockd::Frontend,
+    /// Set before `stopping` is cancelled.
+    shutdown: OnceLock<Shutdown>,
+    stopping: CancellationToken,
+    /// Keeps a second server out of the data directory.
+    _lock: std::fs::File,
+}
+
+/// A node's capacity and use.
+#[derive(Clone, Debug)]
+pub struct NodeStatus {
+    /// Made with the data directory, and the same after a restart.
+    pub id: String,
+    /// What its snapshots depend on.
+    pub vmm: ortet_vmm::Fingerprint,
+    /// How its disks reach the VMM.
+    pub frontend: ortet_blockd::Frontend,
+    /// The host's CPUs.
+    pub cpus: usize,
+    /// The host's memory.
+    pub memory: HostMemory,
+    /// Running sandboxes, of all teams.
+    pub running: Usage,
+    /// Paused sandboxes, of all teams.
+    pub paused: usize,
+}
+
+impl Node {
+    /// See [`NodeStatus::id`].
+    pub fn id(&self) -> &str {
+        &self.0.id
+    }
+
+    /// Its capacity and use now.
+    pub fn status(&self) -> Result<NodeStatus> {
+        let sandboxes = self.0.sandboxes.read();
+        Ok(NodeStatus {
+            id: self.0.id.clone(),
+            vmm: self.0.host.vmm.fingerprint().clone(),
+            frontend: self.0.frontend,
+            cpus: admission::host_cpus(),
+            memory: HostMemory::read()?,
+            running: self.0.ledger.total(),
+            paused: sandboxes.values().filter(|sandbox| sandbox.info().paused.is_some()).count(),
+        })
+    }
+
+    fn check_running(&self) -> Result<()> {
+        if self.0.stopping.is_cancelled() { Err(Error::ShuttingDown) } else { Ok(()) }
+    }
+}

@@ -34,6 +34,17 @@ pub enum Status {
     Fail,
 }
 
+impl Check {
+    /// Looks for a host program, whose absence has the status `missing`.
+    pub fn program(name: &'static str, package: &str, missing: Status) -> Self {
+        let (status, detail) = match host::on_path(name) {
+            Some(path) => (Status::Ok, path.display().to_string()),
+            None => (missing, format!("it is not installed; install {package}")),
+        };
+        Self { name, status, detail }
+    }
+}
+
 type Finding = (Status, String);
 
 /// Checks the host, and changes nothing on it. This blocks.
@@ -45,13 +56,6 @@ pub fn checks(config: &Config, data_dir: &Path) -> Vec<Check> {
             false => (Status::Fail, format!("{path} is missing; run `modprobe {module}`")),
         };
         findings.push((module, finding));
-    }
-    for (program, package) in ortet_boot::PROGRAMS {
-        let finding = match host::on_path(program) {
-            Some(path) => (Status::Ok, path.display().to_string()),
-            None => (Status::Fail, format!("it is not installed; install {package}")),
-        };
-        findings.push((program, finding));
     }
     let decision = decide(config, data_dir);
     let on_qemu = decision.as_ref().is_ok_and(|decision| !decision.firecracker);
@@ -66,7 +70,11 @@ pub fn checks(config: &Config, data_dir: &Path) -> Vec<Check> {
     if on_qemu {
         findings.push(("dirty tracking", dirty_tracking(config)));
     }
-    findings.into_iter().map(|(name, (status, detail))| Check { name, status, detail }).collect()
+    let programs =
+        ortet_boot::PROGRAMS.map(|(name, package)| Check::program(name, package, Status::Fail));
+    let checks =
+        findings.into_iter().map(|(name, (status, detail))| Check { name, status, detail });
+    checks.chain(programs).collect()
 }
 
 fn or_fail(finding: Result<Finding>) -> Finding {

@@ -1,0 +1,247 @@
+//! The node's records: JSON rows and sandbox events in one SQLite file.
+//!
+//! A write survives the death of the process at once, and a power cut after [`Db::sync`]. Keeping
+//! the two apart keeps disk flushes off the start path, and out from under the connection's lock.
+
+use std::fs::File;
+use std::path::Path;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use rusqlite::{Connection, OptionalExtension, params};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::error::{Doing, Error, Result, blocking};
+use crate::events::Event;
+
+const FORMAT_VERSION: i64 = 1;
+const EVENTS_KEPT: i64 = 1000;
+
+const SCHEMA: &str = "
+    CREATE TABLE records (kind TEXT, id TEXT, body TEXT NOT NULL, PRIMARY KEY (kind, id));
+    CREATE TABLE events (sandbox TEXT NOT NULL, team TEXT NOT NULL, body TEXT NOT NULL);
+    CREATE INDEX events_by_sandbox ON events (sandbox);
+    CREATE TABLE ended (sandbox TEXT PRIMARY KEY, time INTEGER NOT NULL);";
+
+/// What a row describes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Kind {
+    Sandbox,
+    Template,
+    BuildLog,
+    CachedDisk,
+    Setting,
+}
+
+impl Kind {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Sandbox => "sandbox",
+            Self::Template => "template",
+            Self::BuildLog => "build_log",
+            Self::CachedDisk => "cached_disk",
+            Self::Setting => "setting",
+        }
+    }
+}
+
+/// One part of a transaction.
+pub(crate) enum Change {
+    Put(Kind, String, String),
+    Delete(Kind, String),
+    Event {
+        sandbox: String,
+        team: String,
+        event: Event,
+    },
+    /// Removes a sandbox's record and starts the countdown on its events.
+    End(String),
+}
+
+impl Change {
+    pub(crate) fn put(kind: Kind, id: &str, value: &impl Serialize) -> Self {
+        Self::Put(kind, id.to_owned(), json(value))
+    }
+}
+
+fn json(value: &impl Serialize) -> String {
+    serde_json::to_string(value).expect("records hold only strings, numbers and string-keyed maps")
+}
+
+#[derive(Clone)]
+pub(crate) struct Db(Arc<Inner>);
+
+struct Inner {
+    connection: Mutex<Connection>,
+    /// SQLite's write-ahead log. It takes no locks on this file, so a second descriptor is safe.
+    log: File,
+}
+
+impl Db {
+    pub(crate) fn open(path: &Path) -> Result<Self> {
+        let what = format!("open the node's records in {}", path.display());
+        let connection = Connection::open(path).doing(&what)?;
+        connection
+            .execute_batch(
+                "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL;
+                 PRAGMA synchronous = NORMAL;",
+            )
+            .doing(&what)?;
+        match connection.query_row("PRAGMA user_version", [], |row| row.get(0)).doing(&what)? {
+            0 => connection
+                .execute_batch(&format!(
+                    "BEGIN; {SCHEMA} PRAGMA user_version = {FORMAT_VERSION}; COMMIT;"
+                ))
+                .doing(&what)?,
+            FORMAT_VERSION => {}
+            other => {
+                return Err(Error::Platform(format!(
+                    "{} has format version {other}, and this ortet reads only version \
+                     {FORMAT_VERSION}; run the newer ortet that wrote it",
+                    path.display()
+                )));
+            }
+        }
+        let mut log = path.as_os_str().to_owned();
+        log.push("-wal");
+        let log = File::open(log).doing(&what)?;
+        Ok(Self(Arc::new(Inner { connection: Mutex::new(connection), log })))
+    }
+
+    /// Applies all of `changes` or none.
+    pub(crate) async fn write(&self, changes: Vec<Change>) -> Result<()> {
+        let db = self.0.clone();
+        blocking(move || {
+            apply(&mut db.connection.lock(), &changes).doing("write the node's records")
+        })
+        .await
+    }
+
+    /// Makes every earlier write durable.
+    pub(crate) async fn sync(&self) -> Result<()> {
+        let db = self.0.clone();
+        blocking(move || db.log.sync_data().doing("flush the node's records")).await
+    }
+
+    pub(crate) fn get<T: DeserializeOwned>(&self, kind: Kind, id: &str) -> Result<Option<T>> {
+        let what = format!("read the {} record {id}", kind.name());
+        let query = "SELECT body FROM records WHERE kind = ?1 AND id = ?2";
+        let body: Option<String> = (self.0.connection.lock())
+            .query_row(query, [kind.name(), id], |row| row.get(0))
+            .optional()
+            .doing(&what)?;
+        body.map(|body| serde_json::from_str(&body).doing(&what)).transpose()
+    }
+
+    pub(crate) fn all<T: DeserializeOwned>(&self, kind: Kind) -> Result<Vec<T>> {
+        self.select("SELECT body FROM records WHERE kind = ?1", &[kind.name()])
+            .doing(&format!("read the {} records", kind.name()))
+    }
+
+    /// A sandbox's events, oldest first.
+    pub(crate) async fn events(&self, team: &str, sandbox: &str) -> Result<Vec<Event>> {
+        let (db, team, sandbox) = (self.clone(), team.to_owned(), sandbox.to_owned());
+        let query = "SELECT body FROM events WHERE sandbox = ?1 AND team = ?2 ORDER BY rowid";
+        blocking(move || db.select(query, &[&sandbox, &team]).doing("read a sandbox's events"))
+            .await
+    }
+
+    /// Forgets the events of sandboxes that ended before `cutoff`, and all but the latest of others.
+    pub(crate) async fn prune_events(&self, cutoff: Timestamp) -> Result<()> {
+        let db = self.0.clone();
+        let cutoff = cutoff.as_second();
+        let statements = format!(
+            "DELETE FROM events WHERE sandbox IN (SELECT sandbox FROM ended WHERE time < {cutoff});
+             DELETE FROM ended WHERE time < {cutoff};
+             DELETE FROM events WHERE rowid IN (SELECT id FROM (
+                 SELECT rowid AS id, row_number() OVER (PARTITION BY sandbox ORDER BY rowid DESC) AS age
+                 FROM events) WHERE age > {EVENTS_KEPT});"
+        );
+        blocking(move || db.connection.lock().execute_batch(&statements).doing("prune old events"))
+            .await
+    }
+
+    fn select<T: DeserializeOwned>(
+        &self,
+        query: &str,
+        values: &[&str],
+    ) -> Result<Vec<T>, Box<dyn std::error::Error>> {
+        let connection = self.0.connection.lock();
+        let mut statement = connection.prepare_cached(query)?;
+        let bodies = statement
+            .query_map(rusqlite::params_from_iter(values), |row| row.get::<_, String>(0))?;
+        bodies.map(|body| Ok(serde_json::from_str(&body?)?)).collect()
+    }
+}
+
+fn apply(connection: &mut Connection, changes: &[Change]) -> rusqlite::Result<()> {
+    const DELETE: &str = "DELETE FROM records WHERE kind = ?1 AND id = ?2";
+    let transaction = connection.transaction()?;
+    let run = |query: &str, values: &[&dyn rusqlite::ToSql]| {
+        transaction.prepare_cached(query)?.execute(values)
+    };
+    for change in changes {
+        match change {
+            Change::Put(kind, id, body) => {
+                run("REPLACE INTO records VALUES (?1, ?2, ?3)", params![kind.name(), id, body])
+            }
+            Change::Delete(kind, id) => run(DELETE, params![kind.name(), id]),
+            Change::Event { sandbox, team, event } => {
+                run("INSERT INTO events VALUES (?1, ?2, ?3)", params![sandbox, team, json(event)])
+            }
+            Change::End(id) => {
+                run(DELETE, params![Kind::Sandbox.name(), id])?;
+                run("REPLACE INTO ended VALUES (?1, ?2)", params![id, Timestamp::now().as_second()])
+            }
+        }?;
+    }
+    transaction.commit()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::events::EventKind;
+
+    fn event(sandbox: &str) -> Change {
+        let event = Event::asked(EventKind::Created, "");
+        Change::Event { sandbox: sandbox.into(), team: "a".into(), event }
+    }
+
+    #[tokio::test]
+    async fn records_survive_reopening() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("node.db");
+        for round in 0..3 {
+            let db = Db::open(&path).unwrap();
+            assert_eq!(db.all::<usize>(Kind::Setting).unwrap().len(), round);
+            db.write(vec![Change::put(Kind::Setting, &round.to_string(), &round)]).await.unwrap();
+            db.sync().await.unwrap();
+        }
+    }
+
+    #[test]
+    fn a_newer_format_is_refused_by_number() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("node.db");
+        Connection::open(&path).unwrap().execute_batch("PRAGMA user_version = 99").unwrap();
+        let error = Db::open(&path).err().unwrap().to_string();
+        assert!(error.contains("format version 99"), "{error}");
+    }
+
+    #[tokio::test]
+    async fn events_belong_to_their_team_and_outlive_their_sandbox_for_a_while() {
+        let dir = tempfile::tempdir().unwrap();
+        let db = Db::open(&dir.path().join("node.db")).unwrap();
+        db.write(vec![event("gone"), event("alive"), Change::End("gone".into())]).await.unwrap();
+        assert!(db.events("b", "gone").await.unwrap().is_empty());
+
+        db.prune_events(Timestamp::UNIX_EPOCH).await.unwrap();
+        assert_eq!(db.events("a", "gone").await.unwrap().len(), 1);
+        db.prune_events(Timestamp::MAX).await.unwrap();
+        assert!(db.events("a", "gone").await.unwrap().is_empty());
+        assert_eq!(db.events("a", "alive").await.unwrap().len(), 1);
+    }
+}

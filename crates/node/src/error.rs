@@ -1,0 +1,70 @@
+//! What can go wrong, sorted by what the caller should do about it.
+
+use std::fmt::Display;
+
+/// The result of a node operation.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a node operation failed. The messages are written for the user who asked.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    /// The request can never succeed as it is.
+    #[error("{0}")]
+    Invalid(String),
+    /// The sandbox, template, build or tag does not exist, or belongs to another team.
+    #[error("{0}")]
+    NotFound(String),
+    /// The caller may see the thing but not change it.
+    #[error("{0}")]
+    Forbidden(String),
+    /// The thing is in a state that does not allow the request.
+    #[error("{0}")]
+    Conflict(String),
+    /// The guest did not answer or did not freeze, so its memory could not be captured safely.
+    #[error("{0}")]
+    GuestUnresponsive(String),
+    /// A quota or the node's capacity is used up. Trying again later can succeed.
+    #[error("{0}")]
+    Exhausted(String),
+    /// An upload is over its limit.
+    #[error("{0}")]
+    TooLarge(String),
+    /// The node is stopping.
+    #[error("the node is shutting down")]
+    ShuttingDown,
+    /// The platform failed. Neither the caller nor the guest is at fault.
+    #[error("{0}")]
+    Platform(String),
+}
+
+impl Error {
+    pub(crate) fn no_sandbox(id: &str) -> Self {
+        Self::NotFound(format!("sandbox {id:?} was not found"))
+    }
+}
+
+/// Turns a lower layer's error into [`Error::Platform`].
+pub(crate) trait Doing<T> {
+    /// `what` completes the sentence "cannot ...".
+    fn doing(self, what: &str) -> Result<T>;
+}
+
+impl<T, E: Display> Doing<T> for Result<T, E> {
+    fn doing(self, what: &str) -> Result<T> {
+        self.map_err(|error| Error::Platform(format!("cannot {what}: {error}")))
+    }
+}
+
+/// Runs blocking work off the async threads.
+pub(crate) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.doing("finish a background task")?
+}
+
+/// Runs `work` to its end even if the caller stops waiting, so that nothing is left half-way.
+pub(crate) async fn to_completion<T: Send + 'static>(
+    work: impl Future<Output = Result<T>> + Send + 'static,
+) -> Result<T> {
+    tokio::spawn(work).await.doing("finish a background task")?
+}

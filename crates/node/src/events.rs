@@ -1,0 +1,79 @@
+//! What happened to a sandbox, and whose doing it was.
+
+use jiff::Timestamp;
+use ortet_vmm::Exit;
+use serde::{Deserialize, Serialize};
+
+/// One thing that happened to a sandbox.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Event {
+    /// When.
+    pub time: Timestamp,
+    /// What.
+    pub kind: EventKind,
+    /// Whose doing.
+    pub blame: Blame,
+    /// The particulars, for a person to read.
+    pub detail: String,
+}
+
+/// What can happen to a sandbox.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum EventKind {
+    /// It started, from a template or as a fork.
+    Created,
+    /// Its state was stored and its VM stopped.
+    Paused,
+    /// It runs again.
+    Resumed,
+    /// Children were made from it.
+    Forked,
+    /// A snapshot was made of it.
+    Snapshotted,
+    /// It was deleted.
+    Killed,
+    /// It reached its deadline, or the end of its retention.
+    Expired,
+    /// Its kernel panicked, rebooted or powered off.
+    GuestPanic,
+    /// Its VMM crashed or was killed.
+    VmmExit,
+    /// Its disk or RAM could not be stored or read.
+    StorageError,
+    /// The node came back and found its VM gone.
+    NodeLost,
+}
+
+/// Whose doing an event was.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Blame {
+    /// A caller asked for it.
+    Client,
+    /// Code in the guest caused it, or could have.
+    Guest,
+    /// Nothing in the guest could have caused it.
+    Platform,
+}
+
+impl Event {
+    pub(crate) fn now(kind: EventKind, blame: Blame, detail: impl Into<String>) -> Self {
+        Self { time: Timestamp::now(), kind, blame, detail: detail.into() }
+    }
+
+    pub(crate) fn asked(kind: EventKind, detail: impl Into<String>) -> Self {
+        Self::now(kind, Blame::Client, detail)
+    }
+
+    /// The platform is blamed only for a signal that no guest can raise: a kill from outside, or a
+    /// RAM image that could not be read. A hostile guest may be able to crash its VMM otherwise.
+    pub(crate) fn of_exit(exit: &Exit) -> Self {
+        let (kind, blame) = match (exit.code, exit.signal) {
+            (Some(0), _) => (EventKind::GuestPanic, Blame::Guest),
+            (_, Some(libc::SIGKILL | libc::SIGBUS)) => (EventKind::VmmExit, Blame::Platform),
+            _ => (EventKind::VmmExit, Blame::Guest),
+        };
+        Self::now(kind, blame, exit.to_string())
+    }
+}

@@ -1,0 +1,159 @@
+//! Capturing a running machine as a snapshot.
+//!
+//! ```text
+//! freeze processes ─ stop vCPUs ─┬─ cut the disks ────┬─ run ─ thaw ─┬─ seal the disks ───┬─►
+//!                                └─ copy written RAM ─┘              └─ write a RAM layer ┘
+//! ```
+//!
+//! Only copying happens before the thaw. Files are written after it, and flushed by the caller.
+//! If any step fails, the guest runs on and the next capture holds what this one would have.
+
+use std::time::Instant;
+
+use ortet_agent_client::Freeze;
+use ortet_store::{Layers, Stack};
+use ortet_vmm::Pages;
+
+use super::{Machine, disk_slots};
+use crate::CaptureCost;
+use crate::error::{Doing, Result, blocking};
+use crate::snapshot::{DeviceState, Memory, Snapshot};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Capture {
+    /// Leave RAM out, and have the guest flush its disks instead.
+    pub disk_only: bool,
+    /// Fail if the guest does not freeze, rather than capture it as it is.
+    pub require_frozen: bool,
+    pub afterwards: Afterwards,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Afterwards {
+    Run,
+    /// The caller stops the machine, or calls [`Machine::carry_on`].
+    Hold,
+}
+
+pub(crate) struct Captured {
+    pub snapshot: Snapshot,
+    /// Whether the guest froze when asked.
+    pub frozen: bool,
+    pub cost: CaptureCost,
+}
+
+impl Machine {
+    pub(crate) async fn capture(&mut self, how: Capture) -> Result<Captured> {
+        let began = Instant::now();
+        let freeze = if how.disk_only { Freeze::Disks } else { Freeze::Processes };
+        let frozen = match self.ask("freeze", self.agent().freeze(freeze)).await {
+            Ok(()) => true,
+            Err(error) if how.require_frozen => {
+                self.thaw().await;
+                return Err(error);
+            }
+            Err(error) => {
+                tracing::warn!(vm = self.images.holder, %error, "capturing an unfrozen guest");
+                false
+            }
+        };
+        let copied = self.copy(how.disk_only).await;
+        let held = copied.is_ok() && how.afterwards == Afterwards::Hold;
+        if !held {
+            self.carry_on().await?;
+        }
+        let mut cost = CaptureCost { frozen: began.elapsed(), ..CaptureCost::default() };
+        let stored = self.store(copied?, frozen, &mut cost).await;
+        if stored.is_err() && held {
+            self.carry_on().await?;
+        }
+        tracing::debug!(vm = self.images.holder, ?cost, total = ?began.elapsed(), "captured a VM");
+        Ok(Captured { snapshot: stored?, frozen, cost })
+    }
+
+    /// Lets a captured guest run again. A VMM that cannot is killed, so that its owner learns of
+    /// it like any other death rather than keeping a sandbox that only seems to run.
+    pub(crate) async fn carry_on(&mut self) -> Result<()> {
+        let resumed = self.vm.resume().await.doing("resume the VM");
+        match resumed {
+            Ok(()) => self.thaw().await,
+            Err(_) => self.vm.kill().await,
+        }
+        resumed
+    }
+
+    async fn thaw(&self) {
+        if let Err(error) = self.ask("thaw", self.agent().thaw()).await {
+            tracing::warn!(vm = self.images.holder, %error);
+        }
+    }
+
+    async fn copy(&mut self, disk_only: bool) -> Result<Option<ortet_vmm::Capture>> {
+        self.vm.pause().await.doing("stop the VM's CPUs")?;
+        let vm = &mut self.vm;
+        let memory = async { if disk_only { Ok(None) } else { vm.capture().await.map(Some) } };
+        let (cut, memory) = tokio::join!(self.host.blockd.cut(&self.images.holder), memory);
+        cut.doing("cut the disks")?;
+        memory.doing("capture the VM's memory")
+    }
+
+    async fn store(
+        &mut self,
+        copied: Option<ortet_vmm::Capture>,
+        frozen: bool,
+        cost: &mut CaptureCost,
+    ) -> Result<Snapshot> {
+        let (layers, below) = (self.host.layers.clone(), self.ram.clone());
+        let write_ram = blocking(move || {
+            let Some(ortet_vmm::Capture { state, pages }) = copied else { return Ok(None) };
+            let ram = stack_pages(&layers, &below, &pages)?;
+            let cost = (pages.bytes_read(), added_bytes(&below, &ram));
+            Ok(Some((layers.compacted(&ram), DeviceState::pack(&state)?, cost)))
+        });
+        let (disk_bytes, written) = tokio::join!(self.seal_disks(), write_ram);
+        cost.stored_bytes = disk_bytes?;
+        let memory = written?.map(|(ram, devices, (read_bytes, stored_bytes))| {
+            self.vm.commit();
+            self.ram = ram.clone();
+            cost.read_bytes = read_bytes;
+            cost.stored_bytes += stored_bytes;
+            let (modules, origin) = (self.modules.clone(), self.origin.clone());
+            Memory { ram, modules, devices, origin, frozen }
+        });
+        Ok(Snapshot { layout: self.layout.clone(), disks: self.disks.clone(), memory })
+    }
+
+    /// Brings `self.disks` up to the last cut, and gives the bytes that this added.
+    async fn seal_disks(&mut self) -> Result<u64> {
+        let (blockd, holder) = (&self.host.blockd, &self.images.holder);
+        let sealed = blockd.seal(holder).await.doing("seal the disks")?;
+        let mut added = 0;
+        for (slot, disk) in disk_slots().zip(&mut self.disks) {
+            let Some((_, record)) = sealed.iter().find(|(s, _)| *s == slot) else { continue };
+            let stack = self.host.layers.load(record).doing("open a sealed disk")?;
+            added += added_bytes(disk, &stack);
+            *disk = stack.clone();
+
+            let layers = self.host.layers.clone();
+            let compact = blocking(move || Ok(layers.compacted(&stack))).await?;
+            if compact.record() != *record {
+                blockd.restack(holder, slot, &compact.record()).await.doing("compact a disk")?;
+                *disk = compact;
+            }
+        }
+        Ok(added)
+    }
+}
+
+fn stack_pages(layers: &Layers, below: &Stack, pages: &Pages) -> Result<Stack> {
+    const WHAT: &str = "store the guest's RAM";
+    let mut layer = layers.create(below.size).doing(WHAT)?;
+    pages
+        .for_each(|offset, data| layer.write(offset, data).map_err(std::io::Error::other))
+        .doing(WHAT)?;
+    Ok(below.with(layer.finish().doing(WHAT)?))
+}
+
+fn added_bytes(before: &Stack, after: &Stack) -> u64 {
+    after.stored_bytes().saturating_sub(before.stored_bytes())
+}

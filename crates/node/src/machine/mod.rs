@@ -1,0 +1,208 @@
+//! One running VM with its images and network: started from a snapshot, captured into the next.
+//!
+//! Sandboxes, template builds and the making of RAM snapshots all use this one start path and this
+//! one capture path. Nothing here knows which VMM runs.
+
+mod capture;
+mod start;
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use ortet_agent_client::{Agent, Dial};
+use ortet_net::{Network, SandboxNet};
+use ortet_store::{Layers, Stack};
+use ortet_vmm::{Exit, Vm, VmRecord, Vmm};
+use serde::{Deserialize, Serialize};
+use tokio::net::TcpStream;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+pub(crate) use self::capture::{Afterwards, Capture, Captured};
+pub(crate) use self::start::Launch;
+use crate::SandboxConfig;
+use crate::admission::Admission;
+use crate::error::{Error, Result};
+use crate::snapshot::{Layout, Origin};
+
+/// The module disk sits between the root disk and the attached ones.
+const MODULES_SLOT: u32 = 1;
+
+/// The slot of each of a snapshot's disks, in order.
+fn disk_slots() -> impl Iterator<Item = u32> {
+    (0..).filter(|slot| *slot != MODULES_SLOT)
+}
+
+/// What all machines on this node share.
+pub(crate) struct Host {
+    pub vmm: Arc<dyn Vmm>,
+    pub blockd: ortet_blockd::Client,
+    pub layers: Layers,
+    pub network: Network,
+    pub guest: ortet_boot::Guest,
+    /// The module disk of `guest`.
+    pub modules: Stack,
+    pub admission: Admission,
+    pub config: SandboxConfig,
+    /// Work that a shutdown waits for.
+    pub tasks: TaskTracker,
+}
+
+/// The way into a running guest.
+pub(crate) struct Link {
+    pub net: Arc<SandboxNet>,
+    pub agent: Agent,
+    /// Cancelled when the VM stops.
+    pub closed: CancellationToken,
+}
+
+struct AgentLink(Arc<SandboxNet>);
+
+#[async_trait::async_trait]
+impl Dial for AgentLink {
+    async fn dial(&self, port: u16) -> io::Result<TcpStream> {
+        self.0.connect_agent(port).await
+    }
+}
+
+impl Link {
+    fn new(net: SandboxNet) -> Arc<Self> {
+        let net = Arc::new(net);
+        let agent = Agent::new(Arc::new(AgentLink(net.clone())));
+        Arc::new(Self { net, agent, closed: CancellationToken::new() })
+    }
+
+    fn close(&self) {
+        self.closed.cancel();
+        self.agent.disconnect();
+    }
+}
+
+/// The images that the storage daemon has open for one VM, released when dropped.
+struct Images {
+    host: Arc<Host>,
+    /// New for each VM, so that a late release can never close a successor's images.
+    holder: String,
+    held: bool,
+}
+
+impl Images {
+    fn release(&mut self) -> impl Future<Output = ()> + use<> {
+        self.held = false;
+        let (blockd, holder) = (self.host.blockd.clone(), self.holder.clone());
+        async move {
+            if let Err(error) = blockd.release(&holder).await {
+                tracing::warn!(holder, %error, "cannot release a VM's images");
+            }
+        }
+    }
+}
+
+impl Drop for Images {
+    fn drop(&mut self) {
+        if self.held {
+            let release = self.release();
+            self.host.tasks.spawn(release);
+        }
+    }
+}
+
+/// What a later server needs in order to adopt a running machine. Its stacks are not here: the
+/// storage daemon knows them, so a capture need not rewrite this.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct MachineRecord {
+    pub holder: String,
+    pub vm: VmRecord,
+    pub layout: Layout,
+    pub origin: Origin,
+}
+
+/// Dropping a machine kills it.
+pub(crate) struct Machine {
+    host: Arc<Host>,
+    // Declared before `images`, so that the VMM is gone before its files are.
+    vm: Box<dyn Vm>,
+    images: Images,
+    link: Arc<Link>,
+    layout: Layout,
+    origin: Origin,
+    /// The disks as of the last capture.
+    disks: Vec<Stack>,
+    /// RAM as of the last capture.
+    ram: Stack,
+    modules: Stack,
+    /// The RAM image that the VMM has mapped, which compaction may have taken out of `ram`.
+    _mapped: Stack,
+}
+
+impl Machine {
+    pub(crate) fn link(&self) -> &Arc<Link> {
+        &self.link
+    }
+
+    pub(crate) fn agent(&self) -> &Agent {
+        &self.link.agent
+    }
+
+    pub(crate) fn stacks(&self) -> impl Iterator<Item = &Stack> {
+        self.disks.iter().chain([&self.ram])
+    }
+
+    pub(crate) fn exited(&self) -> BoxFuture<'static, Exit> {
+        self.vm.exited()
+    }
+
+    pub(crate) fn record(&self) -> MachineRecord {
+        MachineRecord {
+            holder: self.images.holder.clone(),
+            vm: self.vm.record(),
+            layout: self.layout.clone(),
+            origin: self.origin.clone(),
+        }
+    }
+
+    /// Returns once the VMM is gone and its images are closed.
+    pub(crate) async fn stop(mut self) {
+        self.link.close();
+        self.vm.kill().await;
+        self.images.release().await;
+    }
+
+    /// Leaves the VM running, for the next server to adopt.
+    pub(crate) fn detach(mut self) {
+        self.link.close();
+        self.link.net.detach();
+        self.images.held = false;
+        self.vm.detach();
+    }
+
+    /// Waits for a call to the guest, but not beyond `limit` or the VM's end. `what` completes the
+    /// sentence "the guest did not ...".
+    pub(crate) async fn within<T, E: std::fmt::Display>(
+        &self,
+        limit: Duration,
+        what: &str,
+        call: impl Future<Output = Result<T, E>>,
+    ) -> Result<T> {
+        let why = tokio::select! {
+            result = call => match result {
+                Ok(value) => return Ok(value),
+                Err(error) => error.to_string(),
+            },
+            exit = self.vm.exited() => exit.to_string(),
+            () = tokio::time::sleep(limit) => format!("no answer in {} s", limit.as_secs()),
+        };
+        Err(Error::GuestUnresponsive(format!("the guest did not {what}: {why}")))
+    }
+
+    /// [`Self::within`] the time that an agent normally has.
+    pub(crate) async fn ask<T, E: std::fmt::Display>(
+        &self,
+        what: &str,
+        call: impl Future<Output = Result<T, E>>,
+    ) -> Result<T> {
+        self.within(Duration::from_secs(self.host.config.agent_timeout_seconds), what, call).await
+    }
+}

@@ -1,0 +1,210 @@
+//! Starting a machine: by restoring its RAM, by booting its disk, or by adopting a running one.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::future::join_all;
+use ortet_agent_client::{Identity, Mount};
+use ortet_agent_proto::link;
+use ortet_blockd::Holding;
+use ortet_net::Policy;
+use ortet_store::Stack;
+use ortet_vmm::{Disk, Nic, RateLimit, VmSpec};
+
+use super::{Host, Images, Link, MODULES_SLOT, Machine, MachineRecord, disk_slots};
+use crate::error::{Doing, Error, Result};
+use crate::snapshot::{MIB, Memory, Origin, Snapshot};
+use crate::{SandboxInfo, random};
+
+/// The same in every guest, so that a fork changes nothing under a running program.
+const HOSTNAME: &str = "sandbox";
+
+/// Who a machine is, and what it may do.
+#[derive(Default)]
+pub(crate) struct Launch {
+    pub id: String,
+    pub template_id: String,
+    pub env: BTreeMap<String, String>,
+    pub egress: Policy,
+    pub disk_limit: Option<RateLimit>,
+}
+
+impl Launch {
+    pub(crate) fn sandbox(info: &SandboxInfo) -> Self {
+        let settings = &info.settings;
+        let limit = RateLimit {
+            bytes_per_second: settings.disk_bytes_per_second,
+            ops_per_second: settings.disk_ops_per_second,
+        };
+        let limited = limit.bytes_per_second.or(limit.ops_per_second).is_some();
+        Self {
+            id: info.id.clone(),
+            template_id: info.template_id.clone(),
+            env: settings.env.clone(),
+            egress: settings.egress.clone(),
+            disk_limit: limited.then_some(limit),
+        }
+    }
+
+    /// A machine that works on a template and belongs to no user.
+    pub(crate) fn builder(template_id: &str) -> Self {
+        let id = format!("b{}", random::id());
+        Self { id, template_id: template_id.to_owned(), ..Self::default() }
+    }
+}
+
+impl Host {
+    fn origin(&self) -> Origin {
+        Origin { vmm: self.vmm.fingerprint().clone(), agent_protocol: ortet_agent_proto::VERSION }
+    }
+
+    fn check_can_restore(&self, memory: &Memory) -> Result<()> {
+        let Origin { vmm, agent_protocol } = &memory.origin;
+        let refuse = |why| Error::Conflict(format!("this node cannot restore the snapshot: {why}"));
+        if *agent_protocol > ortet_agent_proto::VERSION {
+            return Err(refuse(format!(
+                "its agent speaks protocol {agent_protocol}, and this ortet only up to {}",
+                ortet_agent_proto::VERSION
+            )));
+        }
+        self.vmm.fingerprint().can_restore(vmm).map_err(|mismatch| refuse(mismatch.to_string()))
+    }
+}
+
+impl Machine {
+    /// Returns once the guest has its identity, clock and entropy, and its processes run.
+    pub(crate) async fn start(host: &Arc<Host>, from: &Snapshot, launch: &Launch) -> Result<Self> {
+        let _turn = match &from.memory {
+            Some(memory) => {
+                host.check_can_restore(memory)?;
+                Some(host.admission.restore_turn().await?)
+            }
+            None => None,
+        };
+        host.admission.check_memory()?;
+        let began = Instant::now();
+        let machine = Self::spawn(host, from, launch).await?;
+        let spawned = began.elapsed();
+        if from.memory.is_none() {
+            let limit = Duration::from_secs(host.config.boot_timeout_seconds);
+            machine.within(limit, "boot", machine.agent().wait_ready()).await?;
+        }
+        machine.introduce(launch).await?;
+        tracing::debug!(sandbox = launch.id, ?spawned, ready = ?began.elapsed(), "started a VM");
+        Ok(machine)
+    }
+
+    async fn spawn(host: &Arc<Host>, from: &Snapshot, launch: &Launch) -> Result<Self> {
+        let Snapshot { layout, disks, memory } = from;
+        let (ram, modules, origin) = match memory {
+            Some(memory) => (memory.ram.clone(), memory.modules.clone(), memory.origin.clone()),
+            None => {
+                let size = u64::from(layout.size.memory_mib) * MIB;
+                (Stack { layers: Vec::new(), size }, host.modules.clone(), host.origin())
+            }
+        };
+        let holder = format!("{}-{}", launch.id, &random::id()[..6]);
+        let images = Images { host: host.clone(), holder: holder.clone(), held: true };
+
+        let mut slots = vec![(&disks[0], false), (&modules, true)];
+        slots.extend(disks[1..].iter().zip(layout.mounts.iter().map(|mount| mount.read_only)));
+        let holder = holder.as_str();
+        let open_disks = (0..).zip(slots).map(|(slot, (stack, read_only))| async move {
+            let path = host.blockd.open_disk(holder, slot, &stack.record(), read_only).await;
+            path.map(|path| Disk { path, read_only, limit: launch.disk_limit })
+        });
+        let ram_record = ram.record();
+        // All run to their end even if one fails, or an image could open after the release.
+        let (net, ram_path, opened) = tokio::join!(
+            host.network.create(holder, &launch.egress),
+            host.blockd.open_ram(holder, &ram_record),
+            join_all(open_disks.collect::<Vec<_>>()),
+        );
+        let net = net.doing("set up the sandbox's network")?;
+        let nic = |link: &link::Link| Nic { tap: link.tap.to_owned(), mac: link.guest_mac };
+        let spec = VmSpec {
+            id: holder.to_owned(),
+            vcpus: layout.size.vcpus,
+            memory_mib: layout.size.memory_mib,
+            ram: ram_path.doing("open the RAM image")?,
+            disks: opened.into_iter().collect::<Result<_, _>>().doing("open a disk")?,
+            nics: vec![nic(&link::USER), nic(&link::AGENT)],
+            netns: net.netns().doing("open the network namespace")?,
+        };
+        let vm = match memory {
+            Some(memory) => {
+                host.vmm.restore(spec, &memory.devices.unpack()?).await.doing("restore the VM")?
+            }
+            None => (host.vmm.boot(spec, &host.guest.kernel, &host.guest.initramfs).await)
+                .doing("boot the VM")?,
+        };
+        Ok(Self {
+            host: host.clone(),
+            vm,
+            images,
+            link: Link::new(net),
+            layout: layout.clone(),
+            origin,
+            disks: disks.clone(),
+            _mapped: ram.clone(),
+            ram,
+            modules,
+        })
+    }
+
+    /// Takes over a VM that an earlier server left running. The guest is not spoken to, so one
+    /// that hangs cannot hold up the node's start: [`Self::introduce`] is to follow.
+    pub(crate) async fn adopt(
+        host: &Arc<Host>,
+        record: MachineRecord,
+        holding: &Holding,
+        egress: &Policy,
+    ) -> Result<Self> {
+        let load = |stack: Option<&_>| {
+            let stack = stack.ok_or("the storage daemon has lost it").doing("find an image")?;
+            host.layers.load(stack).doing("open an image's layers")
+        };
+        let disk = |slot| load(holding.disks.iter().find(|(s, _)| *s == slot).map(|(_, d)| d));
+        let disks = disk_slots().take(1 + record.layout.mounts.len()).map(disk);
+        let disks = disks.collect::<Result<_>>()?;
+        let (ram, modules) = (load(holding.ram.as_ref())?, disk(MODULES_SLOT)?);
+
+        let vm = host.vmm.adopt(&record.vm).await.doing("adopt the VMM")?;
+        let netns = vm.netns().doing("open the network namespace")?;
+        let net = host.network.adopt(&record.holder, netns, egress).await;
+        Ok(Self {
+            host: host.clone(),
+            link: Link::new(net.doing("adopt the sandbox's network")?),
+            vm,
+            images: Images { host: host.clone(), holder: record.holder, held: true },
+            layout: record.layout,
+            origin: record.origin,
+            disks,
+            _mapped: ram.clone(),
+            ram,
+            modules,
+        })
+    }
+
+    /// Tells the guest who it is and what time it is, and thaws it.
+    pub(crate) async fn introduce(&self, launch: &Launch) -> Result<()> {
+        let config = &self.layout.config;
+        let mut env = config.env.clone();
+        env.extend(launch.env.clone());
+        let mounts = disk_slots().skip(1).zip(&self.layout.mounts);
+        let identity = Identity {
+            sandbox_id: launch.id.clone(),
+            template_id: launch.template_id.clone(),
+            hostname: HOSTNAME.into(),
+            env,
+            default_user: config.user.clone().unwrap_or_else(|| "root".into()),
+            default_workdir: config.workdir.clone(),
+            mounts: mounts
+                .map(|(slot, m)| Mount { slot, path: m.path.clone(), read_only: m.read_only })
+                .collect(),
+            output_limit_bytes: u64::from(self.host.config.output_limit_mb) * MIB,
+        };
+        self.ask("take its identity", self.agent().init(&identity)).await
+    }
+}

@@ -1,0 +1,274 @@
+//! The task that owns one sandbox. It takes requests from a queue, one at a time, and finishes
+//! each whether or not its caller still waits.
+//!
+//! ```text
+//!            snapshot, fork
+//!              ┌───────┐        pause, or the deadline
+//!              ▼       │      ───────────────────────►
+//!  create ─► Running ──┘                                 Paused ◄─ snapshot, fork
+//!              │              ◄───────────────────────     │
+//!              │                 connect, or traffic       │ kill, or the end of
+//!              └─ kill, the deadline, VM exit ─► Gone ◄────┘ its retention
+//! ```
+//!
+//! A transition is written to the records before it is shown, and before the state that it leaves
+//! is destroyed. So a crash finds the sandbox in one state or the other, and a failure leaves it
+//! where it was.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use jiff::Timestamp;
+use ortet_store::StackRecord;
+use ortet_vmm::Exit;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{mpsc, watch};
+
+use super::handle::{Access, Handle, View};
+use crate::db::{Change, Kind};
+use crate::error::{Error, Result};
+use crate::events::{Blame, Event, EventKind};
+use crate::machine::{Launch, Machine, MachineRecord};
+use crate::quota::Lease;
+use crate::snapshot::Snapshot;
+use crate::{Node, Pause, Retention, SandboxInfo, Shutdown};
+
+/// How long a sandbox runs on when the pause at its deadline fails.
+const PAUSE_RETRY: Duration = Duration::from_secs(60);
+
+/// Requests that can wait in the queue. Further callers wait for room.
+const QUEUE: usize = 32;
+
+pub(super) type Request = Box<dyn for<'a> FnOnce(&'a mut Actor) -> BoxFuture<'a, ()> + Send>;
+
+pub(super) enum State {
+    Running(Box<Machine>, Lease),
+    Paused(Box<Snapshot>),
+    Gone,
+}
+
+/// A sandbox as it is stored.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Record {
+    pub info: SandboxInfo,
+    pub state: StateRecord,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum StateRecord {
+    Running(MachineRecord),
+    Paused(Snapshot<StackRecord>),
+}
+
+pub(super) struct Actor {
+    pub node: Node,
+    pub info: Arc<SandboxInfo>,
+    pub state: State,
+    view: watch::Sender<View>,
+}
+
+impl State {
+    fn record(&self) -> Option<StateRecord> {
+        match self {
+            Self::Running(machine, _) => Some(StateRecord::Running(machine.record())),
+            Self::Paused(snapshot) => Some(StateRecord::Paused(snapshot.record())),
+            Self::Gone => None,
+        }
+    }
+
+    fn view(&self, info: &Arc<SandboxInfo>) -> View {
+        let (access, stacks) = match self {
+            Self::Running(machine, _) => {
+                (Access::Open(machine.link().clone()), machine.stacks().cloned().collect())
+            }
+            Self::Paused(snapshot) => (Access::Closed, snapshot.stacks().cloned().collect()),
+            Self::Gone => (Access::Closed, Vec::new()),
+        };
+        View { info: info.clone(), access, stacks }
+    }
+}
+
+/// The transaction that stores a sandbox in `state`, or ends it.
+pub(super) fn changes(info: &SandboxInfo, state: &State, event: Option<Event>) -> Vec<Change> {
+    let record = match state.record() {
+        Some(state) => Change::put(Kind::Sandbox, &info.id, &Record { info: info.clone(), state }),
+        None => Change::End(info.id.clone()),
+    };
+    [record].into_iter().chain(event.map(|event| logged(info, event))).collect()
+}
+
+fn logged(info: &SandboxInfo, event: Event) -> Change {
+    let Event { kind, blame, detail, .. } = &event;
+    tracing::info!(sandbox = info.id, ?kind, ?blame, detail);
+    Change::Event { sandbox: info.id.clone(), team: info.team.clone(), event }
+}
+
+/// `duration` from now, or the end of time if that is sooner.
+pub(super) fn from_now(duration: Duration) -> Timestamp {
+    Timestamp::now().checked_add(duration).unwrap_or(Timestamp::MAX)
+}
+
+impl Actor {
+    /// Makes a stored sandbox visible and gives it its task. An `adopted` guest may have been
+    /// left frozen, and is introduced again before anything else reaches it.
+    pub(super) fn spawn(node: &Node, info: Arc<SandboxInfo>, state: State, adopted: bool) {
+        let (requests, queue) = mpsc::channel(QUEUE);
+        let (view, watcher) = watch::channel(state.view(&info));
+        let handle = Arc::new(Handle::new(requests, watcher));
+        let actor = Self { node: node.clone(), info, state, view };
+        if adopted {
+            actor.hold_traffic();
+        }
+        node.0.sandboxes.write().insert(actor.info.id.clone(), handle);
+        node.0.host.tasks.spawn(actor.run(queue, adopted));
+    }
+
+    async fn run(mut self, mut queue: mpsc::Receiver<Request>, adopted: bool) {
+        if adopted && let State::Running(machine, _) = &self.state {
+            if let Err(error) = machine.introduce(&Launch::sandbox(&self.info)).await {
+                tracing::warn!(sandbox = self.info.id, %error, "an adopted guest does not answer");
+            }
+            self.show();
+        }
+        self.watch_guest();
+        let stopping = self.node.0.stopping.clone();
+        while !matches!(self.state, State::Gone) {
+            let exited = self.exited();
+            // Boxed, so that the thousands of sandboxes at rest do not each hold room for these.
+            tokio::select! {
+                biased;
+                exit = exited => Box::pin(self.died(exit)).await,
+                () = stopping.cancelled() => return Box::pin(self.shut_down()).await,
+                () = until(self.deadline()) => Box::pin(self.expire()).await,
+                Some(request) = queue.recv() => request(&mut self).await,
+            }
+        }
+    }
+
+    fn exited(&self) -> BoxFuture<'static, Exit> {
+        match &self.state {
+            State::Running(machine, _) => machine.exited(),
+            _ => Box::pin(std::future::pending()),
+        }
+    }
+
+    fn deadline(&self) -> Option<Timestamp> {
+        match &self.info.paused {
+            Some(paused) => paused.expires_at,
+            None => Some(self.info.end_at),
+        }
+    }
+
+    /// Tells readers the present state.
+    pub(super) fn show(&self) {
+        self.view.send_replace(self.state.view(&self.info));
+    }
+
+    /// Has new traffic wait until the next [`Self::show`].
+    pub(super) fn hold_traffic(&self) {
+        self.view.send_modify(|view| view.access = Access::Changing);
+    }
+
+    /// Stores and shows a change that leaves the state as it is.
+    pub(super) async fn update(&mut self, change: impl FnOnce(&mut SandboxInfo)) -> Result<()> {
+        let mut info = SandboxInfo::clone(&self.info);
+        change(&mut info);
+        self.node.0.db.write(changes(&info, &self.state, None)).await?;
+        self.info = Arc::new(info);
+        self.show();
+        Ok(())
+    }
+
+    /// Enters a state that is already stored, and stops the VM of the one it leaves.
+    pub(super) async fn enter(&mut self, info: SandboxInfo, state: State) {
+        self.info = Arc::new(info);
+        let left = std::mem::replace(&mut self.state, state);
+        if matches!(self.state, State::Gone) {
+            self.node.0.sandboxes.write().remove(&self.info.id);
+        }
+        self.show();
+        self.watch_guest();
+        if let State::Running(machine, _lease) = left {
+            machine.stop().await;
+        }
+    }
+
+    /// Adds an event that changes nothing. Failing to is no reason to fail what it tells of.
+    pub(super) async fn note(&self, event: Event) {
+        if let Err(error) = self.node.0.db.write(vec![logged(&self.info, event)]).await {
+            tracing::warn!(sandbox = self.info.id, %error, "cannot record an event");
+        }
+    }
+
+    /// Ends the sandbox. This works on a full disk too, since it is how room is made.
+    pub(super) async fn end(&mut self, event: Event) {
+        let ending = changes(&self.info, &State::Gone, Some(event));
+        let stored = self.node.0.db.write(ending).await;
+        self.enter(SandboxInfo::clone(&self.info), State::Gone).await;
+        if stored.is_err()
+            && let Err(error) = self.node.0.db.write(vec![Change::End(self.info.id.clone())]).await
+        {
+            tracing::warn!(sandbox = self.info.id, %error, "cannot record a sandbox's end");
+        }
+    }
+
+    async fn died(&mut self, exit: Exit) {
+        self.end(Event::of_exit(&exit)).await;
+    }
+
+    async fn expire(&mut self) {
+        if self.info.paused.is_some() {
+            return self.end(Event::asked(EventKind::Expired, "its retention ran out")).await;
+        }
+        if !self.info.pauses_at_deadline {
+            return self.end(Event::asked(EventKind::Expired, "it reached its deadline")).await;
+        }
+        let settings = &self.info.settings;
+        let how = Pause { disk_only: settings.auto_pause_disk_only, ..Pause::default() };
+        let retention = match (settings.retention, settings.auto_pause) {
+            (Retention::Default, None) => {
+                Retention::Seconds(self.node.0.host.config.auto_pause_retention_seconds)
+            }
+            (retention, _) => retention,
+        };
+        if let Err(error) = self.pause(how, retention, "it reached its deadline").await {
+            let detail = format!("it runs on past its deadline: {error}");
+            self.note(Event::now(EventKind::StorageError, Blame::Platform, detail)).await;
+            Arc::make_mut(&mut self.info).end_at = from_now(PAUSE_RETRY);
+            self.show();
+        }
+    }
+
+    async fn shut_down(mut self) {
+        if self.node.0.shutdown.get() == Some(&Shutdown::PauseSandboxes)
+            && self.info.paused.is_none()
+        {
+            let retention = self.info.settings.retention;
+            if let Err(error) = self.pause(Pause::default(), retention, "the node stopped").await {
+                tracing::warn!(sandbox = self.info.id, %error, "left running: it cannot be paused");
+            }
+        }
+        self.view.send_modify(|view| view.access = Access::Closed);
+        if let State::Running(machine, _) = self.state {
+            machine.detach();
+        }
+    }
+
+    pub(super) fn machine(&mut self) -> Result<&mut Machine> {
+        match &mut self.state {
+            State::Running(machine, _) => Ok(machine),
+            _ => Err(Error::Conflict(format!("sandbox {:?} is already paused", self.info.id))),
+        }
+    }
+}
+
+async fn until(time: Option<Timestamp>) {
+    // Short enough for any timer, and to follow a change of the host's clock.
+    const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
+    let Some(time) = time else { return std::future::pending().await };
+    while let Ok(left) = Duration::try_from(time.duration_since(Timestamp::now())) {
+        tokio::time::sleep(left.min(LONGEST_SLEEP)).await;
+    }
+}

@@ -1,0 +1,229 @@
+//! New sandboxes: from a template, from images, or from another sandbox.
+
+use std::collections::HashSet;
+use std::path::{Component, Path};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use jiff::Timestamp;
+
+use super::actor::{Actor, State, changes, from_now};
+use crate::error::{Error, Result, to_completion};
+use crate::events::{Event, EventKind};
+use crate::machine::{Launch, Machine};
+use crate::snapshot::{Mount, Snapshot};
+use crate::{
+    AttachedDrive, ColdStart, Create, Fork, MAX_DRIVES, MAX_FORKS, Node, SandboxInfo, Settings,
+    random,
+};
+
+/// Where a new sandbox comes from.
+#[derive(Clone)]
+struct Descent {
+    team: String,
+    template_id: String,
+    alias: Option<String>,
+    parent: Option<String>,
+}
+
+impl Node {
+    /// Starts a sandbox from a template, a snapshot or an image name, and returns once its agent
+    /// answers. Waits for a template that is still building.
+    pub async fn create(
+        &self,
+        team: &str,
+        template: &str,
+        request: Create,
+    ) -> Result<Arc<SandboxInfo>> {
+        self.check_new(team, &request.settings)?;
+        let start = self.startable(team, template, request.size).await?;
+        let descent = Descent {
+            team: team.to_owned(),
+            template_id: start.template_id,
+            alias: start.name,
+            parent: None,
+        };
+        self.launch(descent, start.snapshot, request.settings, request.timeout).await
+    }
+
+    /// Boots a sandbox straight from images, leaving no template behind.
+    pub async fn create_cold(
+        &self,
+        team: &str,
+        images: ColdStart,
+        request: Create,
+    ) -> Result<Arc<SandboxInfo>> {
+        self.check_new(team, &request.settings)?;
+        let size = self.size(request.size, self.default_size())?;
+        let mounts = mounts(&images.drives)?;
+        let root_size = self.disk_size(images.disk_mib, None)?;
+        let root = self.pull(team, &images.image, images.credentials, root_size).await?;
+        let mut snapshot = Snapshot::of_disk(root, size);
+        snapshot.layout.mounts = mounts;
+        for drive in images.drives {
+            let disk_size = self.disk_size(None, drive.read_only.then_some(0))?;
+            let built = self.pull(team, &drive.image, drive.credentials, disk_size).await?;
+            snapshot.disks.push(built.disk);
+        }
+        let descent =
+            Descent { team: team.to_owned(), template_id: images.image, alias: None, parent: None };
+        self.launch(descent, Arc::new(snapshot), request.settings, request.timeout).await
+    }
+
+    /// Captures a sandbox once and starts children from that. The parent goes on as it was, and
+    /// each child succeeds or fails by itself.
+    pub async fn fork(
+        &self,
+        team: &str,
+        id: &str,
+        request: Fork,
+    ) -> Result<Vec<Result<Arc<SandboxInfo>>>> {
+        let Fork { count, timeout } = request;
+        if !(1..=MAX_FORKS).contains(&count) {
+            return Err(Error::Invalid(format!("count is {count}; it must be 1 to {MAX_FORKS}")));
+        }
+        self.check_storage(team)?;
+        let (snapshot, parent) = self
+            .ask(team, id, move |actor| {
+                Box::pin(async move {
+                    let (snapshot, _) = actor.clone_source(false).await?;
+                    actor.note(Event::asked(EventKind::Forked, format!("into {count}"))).await;
+                    Ok((Arc::new(snapshot), actor.info.clone()))
+                })
+            })
+            .await?;
+        let descent = Descent {
+            team: parent.team.clone(),
+            template_id: parent.template_id.clone(),
+            alias: parent.alias.clone(),
+            parent: Some(parent.id.clone()),
+        };
+        let child =
+            |_| self.launch(descent.clone(), snapshot.clone(), parent.settings.clone(), timeout);
+        Ok(join_all((0..count).map(child)).await)
+    }
+
+    fn check_new(&self, team: &str, settings: &Settings) -> Result<()> {
+        settings.egress.validate().map_err(|error| Error::Invalid(error.to_string()))?;
+        if settings.auto_resume && settings.auto_pause_disk_only {
+            return Err(Error::Invalid(
+                "auto-resume needs the sandbox's memory, so it cannot go with a disk-only auto-pause"
+                    .into(),
+            ));
+        }
+        self.check_storage(team)
+    }
+
+    async fn launch(
+        &self,
+        descent: Descent,
+        from: Arc<Snapshot>,
+        settings: Settings,
+        timeout: Duration,
+    ) -> Result<Arc<SandboxInfo>> {
+        let private = settings.ingress.allow_public_traffic == Some(false);
+        let mut info = SandboxInfo {
+            id: format!("i{}", random::id()),
+            team: descent.team,
+            template_id: descent.template_id,
+            alias: descent.alias,
+            parent: descent.parent,
+            size: from.layout.size,
+            disk_mib: from.disk_mib(),
+            started_at: Timestamp::now(),
+            end_at: Timestamp::now(),
+            access_token: (!settings.no_access_token).then(random::token),
+            traffic_token: private.then(random::token),
+            pauses_at_deadline: settings.auto_pause.unwrap_or(self.0.host.config.auto_pause),
+            settings,
+            paused: None,
+        };
+        let lease = self.lease(&info)?;
+        let node = self.clone();
+        // A VM that is started and not yet recorded needs no note of intent: a server that finds
+        // one kills it, and nobody was told of it.
+        to_completion(self.0.host.tasks.track_future(async move {
+            let machine = Machine::start(&node.0.host, &from, &Launch::sandbox(&info)).await?;
+            (info.started_at, info.end_at) = (Timestamp::now(), from_now(timeout));
+            let detail = match &info.parent {
+                Some(parent) => format!("as a fork of {parent}"),
+                None => format!("from {}", info.alias.as_ref().unwrap_or(&info.template_id)),
+            };
+            let state = State::Running(Box::new(machine), lease);
+            let event = Event::asked(EventKind::Created, detail);
+            node.0.db.write(changes(&info, &state, Some(event))).await?;
+            let info = Arc::new(info);
+            Actor::spawn(&node, info.clone(), state, false);
+            Ok(info)
+        }))
+        .await
+    }
+}
+
+/// Where each drive goes in the guest.
+fn mounts(drives: &[AttachedDrive]) -> Result<Vec<Mount>> {
+    const RESERVED: [&str; 3] = ["/dev", "/proc", "/sys"];
+    if drives.len() > MAX_DRIVES {
+        let count = drives.len();
+        return Err(Error::Invalid(format!("{count} attached drives; the limit is {MAX_DRIVES}")));
+    }
+    let mut ids = HashSet::new();
+    let mut mounts: Vec<Mount> = Vec::new();
+    for AttachedDrive { id, read_only, mount_path, .. } in drives {
+        let refuse = |why: &str| Err(Error::Invalid(format!("attached drive {id:?}: {why}")));
+        let plain = |c: char| c.is_ascii_alphanumeric() || "_-".contains(c);
+        if !(1..=64).contains(&id.len()) || !id.chars().all(plain) {
+            return refuse("its id must be 1 to 64 letters, digits, '_' or '-'");
+        }
+        if !ids.insert(id) {
+            return refuse("its id is used twice");
+        }
+        let text = mount_path.clone().unwrap_or_else(|| format!("/mnt/{id}"));
+        let path = Path::new(&text);
+        let climbs = path.components().any(|part| part == Component::ParentDir);
+        if !path.is_absolute() || climbs || text.len() > 1024 || text.contains('\0') {
+            return refuse("its mount path must be absolute, without '..', and at most 1024 bytes");
+        }
+        if path.parent().is_none() || RESERVED.iter().any(|reserved| path.starts_with(reserved)) {
+            return refuse("it cannot be mounted on /, or under /dev, /proc or /sys");
+        }
+        if mounts.iter().any(|m| path.starts_with(&m.path) || Path::new(&m.path).starts_with(path))
+        {
+            return refuse("its mount path overlaps another drive's");
+        }
+        mounts.push(Mount { path: text, read_only: *read_only });
+    }
+    Ok(mounts)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn drive(id: &str, path: Option<&str>) -> AttachedDrive {
+        let mount_path = path.map(str::to_owned);
+        AttachedDrive {
+            id: id.into(),
+            image: "x".into(),
+            credentials: None,
+            read_only: true,
+            mount_path,
+        }
+    }
+
+    #[test]
+    fn a_drive_without_a_path_goes_under_mnt() {
+        let mounts = mounts(&[drive("data", None), drive("b", Some("/devices"))]).unwrap();
+        assert_eq!([&mounts[0].path, &mounts[1].path], ["/mnt/data", "/devices"]);
+    }
+
+    #[test]
+    fn drives_that_would_hide_each_other_or_the_system_are_refused() {
+        for path in ["/", "//", "data", "/a/../proc", "/proc/x", "/mnt", "/mnt/a/b", "/mnt/a/"] {
+            assert!(mounts(&[drive("a", None), drive("b", Some(path))]).is_err(), "{path}");
+        }
+        assert!(mounts(&[drive("a", None), drive("a", Some("/x"))]).is_err());
+        assert!(mounts(&[drive("../a", None)]).is_err());
+    }
+}

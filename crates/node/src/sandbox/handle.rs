@@ -1,0 +1,74 @@
+//! How everyone else reaches a sandbox: its request queue, and a view that never waits on it.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use ortet_store::Stack;
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, oneshot, watch};
+
+use super::actor::{Actor, Request};
+use crate::error::{Error, Result};
+use crate::machine::Link;
+use crate::{Sample, SandboxInfo};
+
+pub(crate) struct Handle {
+    requests: mpsc::Sender<Request>,
+    view: watch::Receiver<View>,
+    pub(super) samples: Mutex<VecDeque<Sample>>,
+}
+
+pub(super) struct View {
+    pub info: Arc<SandboxInfo>,
+    pub access: Access,
+    /// The layers that it keeps alive.
+    pub stacks: Vec<Stack>,
+}
+
+pub(super) enum Access {
+    Open(Arc<Link>),
+    /// It is pausing or resuming.
+    Changing,
+    Closed,
+}
+
+impl Handle {
+    pub(super) fn new(requests: mpsc::Sender<Request>, view: watch::Receiver<View>) -> Self {
+        Self { requests, view, samples: Mutex::default() }
+    }
+
+    pub(crate) fn info(&self) -> Arc<SandboxInfo> {
+        self.view.borrow().info.clone()
+    }
+
+    pub(crate) fn stacks(&self) -> Vec<Stack> {
+        self.view.borrow().stacks.clone()
+    }
+
+    /// The way into the guest if it runs, once a pause or resume under way has ended.
+    pub(super) async fn link(&self) -> Option<Arc<Link>> {
+        let mut view = self.view.clone();
+        let view = view.wait_for(|view| !matches!(view.access, Access::Changing)).await.ok()?;
+        match &view.access {
+            Access::Open(link) => Some(link.clone()),
+            _ => None,
+        }
+    }
+
+    /// Has the sandbox's task do `work` in its turn. `None` if the task ended first.
+    pub(super) async fn ask<T: Send + 'static>(
+        &self,
+        work: impl for<'a> FnOnce(&'a mut Actor) -> BoxFuture<'a, Result<T>> + Send + 'static,
+    ) -> Option<Result<T, Error>> {
+        let (reply, answer) = oneshot::channel();
+        let request: Request = Box::new(move |actor| {
+            Box::pin(async move {
+                // The caller may have gone away; the work is done all the same.
+                let _ = reply.send(work(actor).await);
+            })
+        });
+        self.requests.send(request).await.ok()?;
+        answer.await.ok()
+    }
+}

@@ -1,0 +1,171 @@
+//! Requests about existing sandboxes. Each is handed to the sandbox's own task (see [`actor`]).
+
+mod actor;
+mod create;
+mod handle;
+mod metrics;
+mod recover;
+mod transitions;
+mod types;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use ortet_net::{Denials, Policy};
+
+use self::actor::{Actor, from_now};
+pub(crate) use self::handle::Handle;
+pub use self::types::*;
+use crate::error::{Error, Result};
+use crate::events::{Event, EventKind};
+use crate::{Node, SnapshotInfo};
+
+/// The least time that a sandbox woken by traffic runs for.
+const AUTO_RESUME_TIME: Duration = Duration::from_secs(300);
+
+impl Node {
+    fn handle(&self, id: &str) -> Option<Arc<Handle>> {
+        self.0.sandboxes.read().get(id).cloned()
+    }
+
+    fn owned(&self, team: &str, id: &str) -> Result<Arc<Handle>> {
+        let own = self.handle(id).filter(|sandbox| sandbox.info().team == team);
+        own.ok_or_else(|| Error::no_sandbox(id))
+    }
+
+    async fn ask<T: Send + 'static>(
+        &self,
+        team: &str,
+        id: &str,
+        work: impl for<'a> FnOnce(&'a mut Actor) -> BoxFuture<'a, Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        self.owned(team, id)?.ask(work).await.unwrap_or_else(|| Err(self.unreachable(id)))
+    }
+
+    /// A stopping node must not say that a sandbox is gone.
+    fn unreachable(&self, id: &str) -> Error {
+        self.check_running().err().unwrap_or_else(|| Error::no_sandbox(id))
+    }
+
+    /// One of the team's sandboxes, running or paused.
+    pub fn sandbox(&self, team: &str, id: &str) -> Result<Arc<SandboxInfo>> {
+        Ok(self.owned(team, id)?.info())
+    }
+
+    /// All of the team's sandboxes, in no order.
+    pub fn sandboxes(&self, team: &str) -> Vec<Arc<SandboxInfo>> {
+        let all = self.0.sandboxes.read();
+        all.values().map(|sandbox| sandbox.info()).filter(|info| info.team == team).collect()
+    }
+
+    /// Any team's sandbox, for a caller that will check its tokens.
+    pub fn peek(&self, id: &str) -> Option<Arc<SandboxInfo>> {
+        self.handle(id).map(|sandbox| sandbox.info())
+    }
+
+    /// Some sandbox, of any team, that `matches`.
+    pub fn find(&self, mut matches: impl FnMut(&SandboxInfo) -> bool) -> Option<Arc<SandboxInfo>> {
+        let all: Vec<_> = self.0.sandboxes.read().values().map(|sandbox| sandbox.info()).collect();
+        all.into_iter().find(|info| matches(info))
+    }
+
+    /// The way into a sandbox. A paused one is resumed if it asked for that, and else not found.
+    pub async fn route(&self, id: &str) -> Result<Route> {
+        let sandbox = self.handle(id).ok_or_else(|| Error::no_sandbox(id))?;
+        let mut link = sandbox.link().await;
+        let info = sandbox.info();
+        if link.is_none() && info.settings.auto_resume && info.paused.is_some_and(|p| !p.disk_only)
+        {
+            let wake = Wake { timeout: AUTO_RESUME_TIME, ..Wake::default() };
+            self.wake(&info.team, id, wake).await?;
+            link = sandbox.link().await;
+        }
+        let link = link.ok_or_else(|| self.unreachable(id))?;
+        Ok(Route { info: sandbox.info(), agent: link.agent.clone(), closed: link.closed.clone() })
+    }
+
+    /// Deletes a sandbox, running or paused. Returns once its VMM is gone.
+    pub async fn kill(&self, team: &str, id: &str) -> Result<()> {
+        self.ask(team, id, |actor| {
+            Box::pin(async move {
+                actor.end(Event::asked(EventKind::Killed, "it was deleted")).await;
+                Ok(())
+            })
+        })
+        .await
+    }
+
+    /// Puts the deadline `timeout` from now, even if that is sooner than it was.
+    pub async fn set_timeout(&self, team: &str, id: &str, timeout: Duration) -> Result<()> {
+        self.ask(team, id, move |actor| Box::pin(actor.set_deadline(from_now(timeout)))).await
+    }
+
+    /// Puts the deadline at least `duration` from now.
+    pub async fn refresh(&self, team: &str, id: &str, duration: Duration) -> Result<()> {
+        self.ask(team, id, move |actor| {
+            let end_at = from_now(duration).max(actor.info.end_at);
+            Box::pin(actor.set_deadline(end_at))
+        })
+        .await
+    }
+
+    /// Stores a sandbox durably and stops its VMM. After a failure it runs on.
+    pub async fn pause(&self, team: &str, id: &str, how: Pause) -> Result<()> {
+        self.ask(team, id, move |actor| {
+            let retention = actor.info.settings.retention;
+            Box::pin(actor.pause(how, retention, "on request"))
+        })
+        .await
+    }
+
+    /// Has a sandbox running, and tells whether that took a resume.
+    pub async fn wake(&self, team: &str, id: &str, how: Wake) -> Result<(Arc<SandboxInfo>, bool)> {
+        self.ask(team, id, move |actor| Box::pin(actor.wake(how))).await
+    }
+
+    /// Stores a sandbox's present state as a template, durably. The sandbox goes on as it was.
+    pub async fn snapshot(
+        &self,
+        team: &str,
+        id: &str,
+        name: Option<&str>,
+        disk_only: bool,
+    ) -> Result<SnapshotInfo> {
+        let name = name.map(|name| crate::templates::OwnName::parse(team, name)).transpose()?;
+        self.check_storage(team)?;
+        self.ask(team, id, move |actor| {
+            Box::pin(async move {
+                let (mut snapshot, cost) = actor.clone_source(disk_only).await?;
+                // Sandboxes made from it see the variables that this one saw.
+                snapshot.layout.config.env.extend(actor.info.settings.env.clone());
+                let stored = actor.node.keep_snapshot(&actor.info, name, snapshot).await?;
+                actor.note(Event::asked(EventKind::Snapshotted, &stored.id)).await;
+                Ok(SnapshotInfo { cost: Some(cost), ..stored })
+            })
+        })
+        .await
+    }
+
+    /// Replaces what a sandbox may reach. It holds from the return, and after a resume or fork.
+    pub async fn set_egress(&self, team: &str, id: &str, policy: Policy) -> Result<()> {
+        policy.validate().map_err(|error| Error::Invalid(error.to_string()))?;
+        self.ask(team, id, move |actor| Box::pin(actor.set_egress(policy))).await
+    }
+
+    /// Changes how long a sandbox is kept once paused, counted from the pause.
+    pub async fn set_retention(&self, team: &str, id: &str, retention: Retention) -> Result<()> {
+        self.ask(team, id, move |actor| Box::pin(actor.set_retention(retention))).await
+    }
+
+    /// What has happened to a sandbox, oldest first. This works for a day after it has ended.
+    pub async fn events(&self, team: &str, id: &str) -> Result<Vec<Event>> {
+        let events = self.0.db.events(team, id).await?;
+        if events.is_empty() { Err(Error::no_sandbox(id)) } else { Ok(events) }
+    }
+
+    /// What the network policy has refused since the sandbox last started; `None` while paused.
+    pub async fn denials(&self, team: &str, id: &str) -> Result<Option<Denials>> {
+        Ok(self.owned(team, id)?.link().await.map(|link| link.net.denials()))
+    }
+}

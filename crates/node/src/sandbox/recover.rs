@@ -1,0 +1,102 @@
+//! Takes up the sandboxes of the server that ran before, and clears away what it left half-made.
+
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use ortet_blockd::Holding;
+
+use super::actor::{Actor, Record, State, StateRecord, changes};
+use crate::db::Kind;
+use crate::error::{Doing, Error, Result};
+use crate::events::{Blame, Event, EventKind};
+use crate::machine::Machine;
+use crate::{Node, Quota};
+
+impl Node {
+    /// Gives the step that sets the sandboxes going, to be taken once unused layers are swept:
+    /// a sandbox that captures itself makes layers that the sweep would not know.
+    pub(crate) async fn recover_sandboxes(&self) -> Result<impl FnOnce() + use<'_>> {
+        let host = &self.0.host;
+        let records: Vec<Record> = self.0.db.all(Kind::Sandbox)?;
+        let holdings =
+            host.blockd.holders().await.doing("ask the storage daemon for its images")?;
+        self.check_same_vmm(&records, &holdings)?;
+
+        let states = join_all(records.iter().map(|record| self.recover(record, &holdings))).await;
+        let mut recovered = Vec::new();
+        for (Record { info, .. }, state) in records.into_iter().zip(states) {
+            match state {
+                Ok(state) => recovered.push((Arc::new(info), state)),
+                Err(error) => {
+                    let kind = match info.paused {
+                        Some(_) => EventKind::StorageError,
+                        None => EventKind::NodeLost,
+                    };
+                    let event = Event::now(kind, Blame::Platform, error.to_string());
+                    self.0.db.write(changes(&info, &State::Gone, Some(event))).await?;
+                }
+            }
+        }
+
+        let machines = recovered.iter().filter_map(|(_, state)| match state {
+            State::Running(machine, _) => Some(machine.record()),
+            _ => None,
+        });
+        let (holders, vms): (Vec<_>, Vec<_>) = machines.map(|m| (m.holder, m.vm)).unzip();
+        // From here on an error would drop, and so kill, the machines just adopted.
+        let warn = |what: &str, error: &dyn std::fmt::Display| {
+            tracing::warn!(%error, "cannot remove orphaned {what}");
+        };
+        host.vmm.reap(&vms).unwrap_or_else(|error| warn("VMMs", &error));
+        for orphan in holdings.iter().filter(|holding| !holders.contains(&holding.holder)) {
+            host.blockd.release(&orphan.holder).await.unwrap_or_else(|e| warn("images", &e));
+        }
+
+        Ok(move || {
+            for (info, state) in recovered {
+                let adopted = matches!(state, State::Running(..));
+                Actor::spawn(self, info, state, adopted);
+            }
+        })
+    }
+
+    /// A server set to another VMM could only kill the running sandboxes, so it does not start.
+    fn check_same_vmm(&self, records: &[Record], holdings: &[Holding]) -> Result<()> {
+        let ours = self.0.host.vmm.fingerprint();
+        for record in records {
+            if let StateRecord::Running(machine) = &record.state
+                && machine.origin.vmm.vmm != ours.vmm
+                && holdings.iter().any(|holding| holding.holder == machine.holder)
+            {
+                return Err(Error::Conflict(format!(
+                    "sandbox {} is running on {}, and this node is now set to {ours}; start it as \
+                     it was and end its sandboxes first",
+                    record.info.id, machine.origin.vmm
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    async fn recover(
+        &self,
+        Record { info, state }: &Record,
+        holdings: &[Holding],
+    ) -> Result<State> {
+        let host = &self.0.host;
+        match state {
+            StateRecord::Paused(snapshot) => {
+                Ok(State::Paused(Box::new(snapshot.load(&host.layers)?)))
+            }
+            StateRecord::Running(machine) => {
+                let holding = holdings.iter().find(|holding| holding.holder == machine.holder);
+                let holding = holding.ok_or("it ended while no server ran").doing("find its VM")?;
+                let egress = &info.settings.egress;
+                let machine = Machine::adopt(host, machine.clone(), holding, egress).await?;
+                // It runs already, whatever the quota has become.
+                let lease = self.0.ledger.lease(&info.team, info.size, Quota::default())?;
+                Ok(State::Running(Box::new(machine), lease))
+            }
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! Pausing, resuming and capturing, as a sandbox's own task does them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use ortet_net::Policy;
+
+use super::actor::{Actor, State, changes, from_now};
+use crate::error::{Doing, Error, Result};
+use crate::events::{Event, EventKind};
+use crate::machine::{Afterwards, Capture, Captured, Launch, Machine};
+use crate::snapshot::Snapshot;
+use crate::{CaptureCost, Node, Pause, Paused, Retention, SandboxInfo, Wake};
+
+impl Retention {
+    fn expiry(self, paused_at: Timestamp) -> Option<Timestamp> {
+        match self {
+            Self::Default | Self::Forever => None,
+            Self::Seconds(seconds) => paused_at.checked_add(Duration::from_secs(seconds)).ok(),
+        }
+    }
+}
+
+impl Node {
+    /// A snapshot's disks. Files that the guest had not synced are still in its RAM, so it is run
+    /// once more, without a network, to flush them. A guest that cannot do that gives its disks as
+    /// a power cut would leave them.
+    pub(crate) async fn without_memory(&self, snapshot: Snapshot, who: Launch) -> Result<Snapshot> {
+        if snapshot.memory.as_ref().is_some_and(|memory| memory.frozen) {
+            let egress = Policy { allow_internet: false, ..Policy::default() };
+            let launch = Launch { egress, ..who };
+            let flush = async {
+                let mut machine = Machine::start(&self.0.host, &snapshot, &launch).await?;
+                let how = Capture {
+                    disk_only: true,
+                    require_frozen: false,
+                    afterwards: Afterwards::Hold,
+                };
+                let captured = machine.capture(how).await;
+                machine.stop().await;
+                captured
+            };
+            match flush.await {
+                Ok(captured) => return Ok(captured.snapshot),
+                Err(error @ (Error::GuestUnresponsive(_) | Error::Conflict(_))) => {
+                    tracing::warn!(sandbox = launch.id, %error, "taking a disk unflushed");
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(Snapshot { memory: None, ..snapshot })
+    }
+}
+
+impl Actor {
+    /// Returns once the pause is durable and the VMM is gone. After a failure the guest runs on.
+    pub(super) async fn pause(&mut self, how: Pause, keep: Retention, why: &str) -> Result<()> {
+        self.machine()?;
+        self.hold_traffic();
+        let paused = self.try_pause(how, keep, why).await;
+        self.show();
+        paused
+    }
+
+    async fn try_pause(&mut self, how: Pause, keep: Retention, why: &str) -> Result<()> {
+        let Pause { disk_only, require_healthy_guest: require_frozen } = how;
+        let capture = Capture { disk_only, require_frozen, afterwards: Afterwards::Hold };
+        let Captured { snapshot, frozen, .. } = self.machine()?.capture(capture).await?;
+
+        let now = Timestamp::now();
+        let paused = Paused { disk_only, unresponsive: !frozen, expires_at: keep.expiry(now) };
+        let info = SandboxInfo { end_at: now, paused: Some(paused), ..(*self.info).clone() };
+        let state = State::Paused(Box::new(snapshot.clone()));
+        let node = self.node.0.clone();
+        let stored = async {
+            snapshot.sync(&node.host.layers).await?;
+            let event = Event::asked(EventKind::Paused, why);
+            node.db.write(changes(&info, &state, Some(event))).await?;
+            node.db.sync().await
+        };
+        if let Err(error) = stored.await {
+            self.machine()?.carry_on().await?;
+            // The record may say "paused" without being durable.
+            let _ = self.update(|_| {}).await;
+            return Err(error);
+        }
+        self.enter(info, state).await;
+        Ok(())
+    }
+
+    /// Gives the running sandbox, and whether it had to be resumed.
+    pub(super) async fn wake(&mut self, how: Wake) -> Result<(Arc<SandboxInfo>, bool)> {
+        let id = &self.info.id;
+        let size = self.node.size(how.size, self.info.size)?;
+        let resized = size != self.info.size;
+        let State::Paused(snapshot) = &self.state else {
+            if how.must_be_paused || resized {
+                let advice = if resized { "; pause it to change its size" } else { "" };
+                return Err(Error::Conflict(format!("sandbox {id:?} is already running{advice}")));
+            }
+            self.set_deadline(from_now(how.timeout).max(self.info.end_at)).await?;
+            return Ok((self.info.clone(), false));
+        };
+        if resized && snapshot.memory.is_some() && !how.disk_only {
+            return Err(Error::Invalid(format!(
+                "sandbox {id:?} was paused with its memory, so it keeps its size; resume it with \
+                 memory set to false to boot its disk at another size"
+            )));
+        }
+        let snapshot = Snapshot::clone(snapshot);
+        let info = SandboxInfo { size, paused: None, ..(*self.info).clone() };
+        self.hold_traffic();
+        let resumed = self.resume(snapshot, info, how).await;
+        self.show();
+        resumed.map(|()| (self.info.clone(), true))
+    }
+
+    async fn resume(&mut self, mut from: Snapshot, mut info: SandboxInfo, how: Wake) -> Result<()> {
+        let lease = self.node.lease(&info)?;
+        if how.disk_only {
+            from = self.node.without_memory(from, Launch::sandbox(&info)).await?;
+        }
+        from.layout.size = info.size;
+        let machine = Machine::start(&self.node.0.host, &from, &Launch::sandbox(&info)).await?;
+        if let Some(auto_pause) = how.auto_pause {
+            info.settings.auto_pause = Some(auto_pause);
+            info.pauses_at_deadline = auto_pause;
+        }
+        (info.started_at, info.end_at) = (Timestamp::now(), from_now(how.timeout));
+        let state = State::Running(Box::new(machine), lease);
+        let detail = if from.memory.is_some() { "with its memory" } else { "from its disk" };
+        let event = Event::asked(EventKind::Resumed, detail);
+        self.node.0.db.write(changes(&info, &state, Some(event))).await?;
+        self.enter(info, state).await;
+        Ok(())
+    }
+
+    /// The sandbox as it is now, fit to be cloned. It stays in the state it was in.
+    pub(super) async fn clone_source(
+        &mut self,
+        disk_only: bool,
+    ) -> Result<(Snapshot, CaptureCost)> {
+        if let State::Paused(snapshot) = &self.state {
+            let snapshot = Snapshot::clone(snapshot);
+            if disk_only {
+                let disks = self.node.without_memory(snapshot, Launch::sandbox(&self.info)).await?;
+                return Ok((disks, CaptureCost::default()));
+            }
+            if snapshot.memory.as_ref().is_some_and(|memory| !memory.frozen) {
+                return Err(Error::GuestUnresponsive(format!(
+                    "sandbox {:?} did not freeze when it was paused, so its clones could not be \
+                     made distinct; resume it first",
+                    self.info.id
+                )));
+            }
+            return Ok((snapshot, CaptureCost::default()));
+        }
+        let how = Capture { disk_only, require_frozen: true, afterwards: Afterwards::Run };
+        let Captured { snapshot, cost, .. } = self.machine()?.capture(how).await?;
+        self.show();
+        Ok((snapshot, cost))
+    }
+
+    pub(super) async fn set_deadline(&mut self, end_at: Timestamp) -> Result<()> {
+        if self.info.paused.is_some() {
+            let id = &self.info.id;
+            return Err(Error::Conflict(format!("sandbox {id:?} is paused; resume it first")));
+        }
+        if end_at == self.info.end_at {
+            return Ok(());
+        }
+        self.update(|info| info.end_at = end_at).await
+    }
+
+    pub(super) async fn set_retention(&mut self, retention: Retention) -> Result<()> {
+        self.update(|info| {
+            info.settings.retention = retention;
+            if let Some(paused) = &mut info.paused {
+                paused.expires_at = retention.expiry(info.end_at);
+            }
+        })
+        .await?;
+        self.node.0.db.sync().await
+    }
+
+    /// Stored first: if the server dies in between, the next one applies it.
+    pub(super) async fn set_egress(&mut self, policy: Policy) -> Result<()> {
+        let before = self.info.settings.egress.clone();
+        self.update(|info| info.settings.egress = policy).await?;
+        let State::Running(machine, _) = &self.state else { return self.node.0.db.sync().await };
+        let applied = machine.link().net.set_policy(&self.info.settings.egress);
+        if applied.is_err() {
+            self.update(|info| info.settings.egress = before).await?;
+        }
+        applied.doing("change the sandbox's network policy")
+    }
+}

@@ -1,0 +1,132 @@
+//! A stopped machine: layer stacks for its disks and RAM, and a little device state.
+//!
+//! The types take the stack as a parameter. In memory it is a [`Stack`], whose handles keep the
+//! layers alive; in a record it is a [`StackRecord`], which only names them.
+
+use std::convert::Infallible;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use ortet_image::{Built, ImageConfig};
+use ortet_store::{Layers, Stack, StackRecord};
+use ortet_vmm::Fingerprint;
+use serde::{Deserialize, Serialize};
+
+use crate::Size;
+use crate::error::{Doing, Result, blocking};
+
+pub(crate) const MIB: u64 = 1 << 20;
+
+/// What stays the same from one capture of a machine to the next.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Layout {
+    pub size: Size,
+    pub config: ImageConfig,
+    /// One for each disk after the root.
+    pub mounts: Vec<Mount>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Mount {
+    pub path: String,
+    pub read_only: bool,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Snapshot<S = Stack> {
+    pub layout: Layout,
+    /// The root disk, then the attached ones.
+    pub disks: Vec<S>,
+    /// Without it, the machine can only be booted.
+    pub memory: Option<Memory<S>>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Memory<S = Stack> {
+    pub ram: S,
+    /// The module disk that this guest's kernel has mounted. It outlives an upgrade of the node's.
+    pub modules: S,
+    pub devices: DeviceState,
+    pub origin: Origin,
+    /// Whether user processes were frozen. Only then can clones be made distinct before they run.
+    pub frozen: bool,
+}
+
+/// What a running guest depends on.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Origin {
+    pub vmm: Fingerprint,
+    pub agent_protocol: u32,
+}
+
+/// The VMM's own state, kept compressed because every paused sandbox holds one in memory.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(transparent)]
+pub(crate) struct DeviceState(String);
+
+impl DeviceState {
+    pub(crate) fn pack(state: &[u8]) -> Result<Self> {
+        let packed = zstd::bulk::compress(state, 1).doing("compress device state")?;
+        Ok(Self(BASE64_STANDARD.encode(packed)))
+    }
+
+    pub(crate) fn unpack(&self) -> Result<Vec<u8>> {
+        let packed = BASE64_STANDARD.decode(&self.0).doing("decode device state")?;
+        zstd::decode_all(packed.as_slice()).doing("decompress device state")
+    }
+}
+
+impl<S> Snapshot<S> {
+    pub(crate) fn stacks(&self) -> impl Iterator<Item = &S> {
+        self.disks.iter().chain(self.memory.iter().flat_map(|m| [&m.ram, &m.modules]))
+    }
+
+    fn try_map<T, E>(&self, convert: impl Fn(&S) -> Result<T, E>) -> Result<Snapshot<T>, E> {
+        let memory = match &self.memory {
+            None => None,
+            Some(memory) => Some(Memory {
+                ram: convert(&memory.ram)?,
+                modules: convert(&memory.modules)?,
+                devices: memory.devices.clone(),
+                origin: memory.origin.clone(),
+                frozen: memory.frozen,
+            }),
+        };
+        let disks = self.disks.iter().map(convert).collect::<Result<_, E>>()?;
+        Ok(Snapshot { layout: self.layout.clone(), disks, memory })
+    }
+}
+
+impl Snapshot {
+    /// A machine that has only a root disk and has never run.
+    pub(crate) fn of_disk(built: Built, size: Size) -> Self {
+        let layout = Layout { size, config: built.config, mounts: Vec::new() };
+        Self { layout, disks: vec![built.disk], memory: None }
+    }
+
+    pub(crate) fn record(&self) -> Snapshot<StackRecord> {
+        let Ok(record) = self.try_map(|stack| Ok::<_, Infallible>(stack.record()));
+        record
+    }
+
+    pub(crate) fn disk_mib(&self) -> u64 {
+        self.disks[0].size / MIB
+    }
+
+    /// Makes every layer durable.
+    pub(crate) async fn sync(&self, layers: &Layers) -> Result<()> {
+        sync_stacks(layers, self.stacks().cloned().collect()).await
+    }
+}
+
+impl Snapshot<StackRecord> {
+    pub(crate) fn load(&self, layers: &Layers) -> Result<Snapshot> {
+        self.try_map(|record| layers.load(record)).doing("open a snapshot's layers")
+    }
+}
+
+pub(crate) async fn sync_stacks(layers: &Layers, stacks: Vec<Stack>) -> Result<()> {
+    let layers = layers.clone();
+    blocking(move || stacks.iter().try_for_each(|s| layers.sync(s)).doing("flush layers to disk"))
+        .await
+}

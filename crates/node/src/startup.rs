@@ -1,0 +1,187 @@
+//! Starting a node on a data directory, and stopping it.
+
+use std::fs::{File, TryLockError};
+use std::path::Path;
+use std::process::Command;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use jiff::Timestamp;
+use ortet_net::Network;
+use ortet_store::{Layers, Stack, StackRecord};
+use parking_lot::RwLock;
+use serde::{Deserialize, Serialize};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::admission::Admission;
+use crate::db::{Change, Db, Kind};
+use crate::error::{Doing, Error, Result, blocking};
+use crate::machine::Host;
+use crate::quota::Ledger;
+use crate::templates::Templates;
+use crate::{Config, Inner, Node, random};
+
+const TIDY_INTERVAL: Duration = Duration::from_secs(600);
+const EVENTS_OUTLIVE_SANDBOX: Duration = Duration::from_secs(24 * 3600);
+
+/// The programs that the binary carries for the node.
+pub struct Programs {
+    /// The guest agent, a static executable.
+    pub agent: &'static [u8],
+    /// The command that runs the storage daemon with these options.
+    pub storage_daemon: fn(&ortet_blockd::Options) -> Command,
+}
+
+/// What becomes of running sandboxes when the node stops.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shutdown {
+    /// They run on, and the next server adopts them.
+    LeaveSandboxes,
+    /// They are paused, so that no process of the node's is left.
+    PauseSandboxes,
+}
+
+impl Node {
+    /// Opens `data_dir`, which may be empty, adopts the sandboxes that run from it, and begins to build
+    /// `base` if that is missing.
+    pub async fn start(config: Config, data_dir: &Path, programs: Programs) -> Result<Self> {
+        config.validate()?;
+        let lock = lock_data_dir(data_dir)?;
+        let data_dir = data_dir.canonicalize().doing("find the data directory")?;
+        let choice = ortet_vmm::choose(&config.vmm, &data_dir).doing("find a VMM")?;
+        let (frontend, frontend_why) = ortet_blockd::probe_frontend(config.storage.frontend);
+        tracing::info!(
+            faster = choice.faster,
+            "running guests on {} ({}), with disks over {frontend} ({frontend_why})",
+            choice.vmm.fingerprint(),
+            choice.why,
+        );
+
+        let db = Db::open(&data_dir.join("node.db"))?;
+        let layers_dir = data_dir.join("layers");
+        let layers = Layers::open(&layers_dir).doing("open the layers")?;
+        let (guest_config, guest_dir) = (config.guest.clone(), data_dir.join("guest"));
+        let guest = blocking(move || {
+            ortet_boot::prepare(&guest_config, &guest_dir, programs.agent)
+                .doing("prepare the guest")
+        });
+        let guest = guest.await?;
+        let modules = module_disk(&db, &layers, &guest).await?;
+        let templates = Templates::open(&config, &data_dir, &db, &layers)?;
+        let id = node_id(&db).await?;
+
+        let options =
+            ortet_blockd::Options { dir: data_dir.join("blockd"), layers: layers_dir, frontend };
+        let daemon = (programs.storage_daemon)(&options);
+        let blockd = ortet_blockd::Client::connect_or_spawn(&options, daemon).await;
+        let host = Host {
+            vmm: choice.vmm,
+            blockd: blockd.doing("start the storage daemon")?,
+            layers,
+            network: Network::start(&config.network).await.doing("set up networking")?,
+            guest,
+            modules,
+            admission: Admission::new(config.sandbox.host_reserve_mb),
+            config: config.sandbox,
+            tasks: TaskTracker::new(),
+        };
+        let node = Self(Arc::new(Inner {
+            id,
+            host: Arc::new(host),
+            db,
+            sandboxes: RwLock::default(),
+            templates,
+            quotas: config.quotas,
+            ledger: Ledger::default(),
+            frontend,
+            shutdown: OnceLock::new(),
+            stopping: CancellationToken::new(),
+            _lock: lock,
+        }));
+
+        let set_going = node.recover_sandboxes().await?;
+        // Sandboxes are running now, so nothing below may stop the node.
+        if let Err(error) = node.0.host.layers.sweep() {
+            tracing::warn!(%error, "cannot remove unused layers");
+        }
+        set_going();
+        node.tidy(true).await;
+        if let Err(error) = node.provide_base().await {
+            tracing::warn!(%error, "cannot begin to build the base template");
+        }
+        let tidier = node.clone();
+        tokio::spawn(node.0.stopping.clone().run_until_cancelled_owned(async move {
+            loop {
+                tokio::time::sleep(TIDY_INTERVAL).await;
+                tidier.tidy(false).await;
+            }
+        }));
+        Ok(node)
+    }
+
+    /// Cancels builds, lets operations under way end, and deals with running sandboxes. The
+    /// process should exit afterwards.
+    pub async fn shutdown(&self, how: Shutdown) {
+        let host = &self.0.host;
+        self.0.shutdown.get_or_init(|| how);
+        self.0.stopping.cancel();
+        host.tasks.close();
+        host.tasks.wait().await;
+        host.layers.close();
+        if let Err(error) = self.0.db.sync().await {
+            tracing::warn!(%error);
+        }
+    }
+
+    async fn tidy(&self, restarted: bool) {
+        let events = self.0.db.prune_events(Timestamp::now() - EVENTS_OUTLIVE_SANDBOX).await;
+        for error in
+            [events, self.tidy_templates(restarted).await].into_iter().filter_map(Result::err)
+        {
+            tracing::warn!(%error, "cannot tidy up");
+        }
+    }
+}
+
+fn lock_data_dir(dir: &Path) -> Result<File> {
+    let what = format!("use the data directory {}", dir.display());
+    let lock = File::create(dir.join("lock")).doing(&what)?;
+    match lock.try_lock() {
+        Err(TryLockError::WouldBlock) => Err(Error::Conflict(format!(
+            "another node is using {}; stop it, or give this one its own --data-dir",
+            dir.display()
+        ))),
+        other => other.map(|()| lock).doing(&what),
+    }
+}
+
+async fn node_id(db: &Db) -> Result<String> {
+    const KEY: &str = "node_id";
+    if let Some(id) = db.get(Kind::Setting, KEY)? {
+        return Ok(id);
+    }
+    let id = random::id();
+    db.write(vec![Change::put(Kind::Setting, KEY, &id)]).await?;
+    Ok(id)
+}
+
+/// The guest's module disk as a layer, which snapshots can hold on to like any other.
+async fn module_disk(db: &Db, layers: &Layers, guest: &ortet_boot::Guest) -> Result<Stack> {
+    #[derive(Serialize, Deserialize)]
+    struct Imported {
+        guest: String,
+        disk: StackRecord,
+    }
+    const KEY: &str = "module_disk";
+    let known = db.get::<Imported>(Kind::Setting, KEY)?.filter(|known| known.guest == guest.id);
+    if let Some(disk) = known.and_then(|known| layers.load(&known.disk).ok()) {
+        return Ok(disk);
+    }
+    let (layers, image) = (layers.clone(), guest.modules_image.clone());
+    let import = move || layers.import(&image).and_then(|disk| layers.sync(&disk).map(|()| disk));
+    let disk = blocking(move || import().doing("store the guest's modules")).await?;
+    let imported = Imported { guest: guest.id.clone(), disk: disk.record() };
+    db.write(vec![Change::put(Kind::Setting, KEY, &imported)]).await?;
+    Ok(disk)
+}

@@ -1,0 +1,176 @@
+//! All templates, by id and by name. Reads come from memory; each change is one durable record.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use ortet_store::{Layers, StackRecord};
+use parking_lot::{Mutex, RwLock};
+use tokio::sync::watch;
+
+use super::names::{Reference, shortened};
+use super::template::Template;
+use crate::db::{Change, Db, Kind};
+use crate::error::{Doing, Error, Result};
+use crate::{ADMIN_TEAM, TemplateInfo};
+
+pub(super) struct Catalog {
+    db: Db,
+    index: RwLock<Index>,
+    /// Held from reading a template to showing its successor.
+    writing: tokio::sync::Mutex<()>,
+    changed: watch::Sender<()>,
+    spawns: Mutex<HashMap<String, (u64, Timestamp)>>,
+}
+
+#[derive(Default)]
+struct Index {
+    by_id: HashMap<String, Arc<Template>>,
+    /// From team and name to id.
+    by_name: HashMap<(String, String), String>,
+}
+
+/// Which template a change is for.
+pub(super) enum Target<'a> {
+    Id(&'a str),
+    /// The team's template of this name, or a new one. Without a name, always a new one.
+    Named(&'a str, Option<&'a str>),
+}
+
+impl Index {
+    fn named(&self, team: &str, name: &str) -> Option<&Arc<Template>> {
+        self.by_id.get(self.by_name.get(&(team.to_owned(), name.to_owned()))?)
+    }
+
+    /// A template without builds is removed.
+    fn put(&mut self, template: Template) {
+        let head = &template.head;
+        let name = head.name.clone().map(|name| (head.team.clone(), name));
+        if template.builds.is_empty() {
+            self.by_id.remove(&head.id);
+            name.map(|name| self.by_name.remove(&name));
+        } else {
+            self.by_name.extend(name.map(|name| (name, head.id.clone())));
+            self.by_id.insert(head.id.clone(), Arc::new(template));
+        }
+    }
+}
+
+pub(super) fn no_template(reference: &str) -> Error {
+    Error::NotFound(format!("template {:?} was not found", shortened(reference)))
+}
+
+impl Catalog {
+    pub(super) fn open(db: Db, layers: &Layers) -> Result<Self> {
+        let mut index = Index::default();
+        for record in db.all::<Template<StackRecord>>(Kind::Template)? {
+            // Going on without it would let the sweep delete the layers that it still has.
+            index.put(record.load(layers).doing(&format!("open template {}", record.head.id))?);
+        }
+        Ok(Self {
+            db,
+            index: RwLock::new(index),
+            writing: tokio::sync::Mutex::default(),
+            changed: watch::Sender::default(),
+            spawns: Mutex::default(),
+        })
+    }
+
+    pub(super) fn all(&self) -> Vec<Arc<Template>> {
+        self.index.read().by_id.values().cloned().collect()
+    }
+
+    pub(super) fn get(&self, id: &str) -> Result<Arc<Template>> {
+        self.index.read().by_id.get(id).cloned().ok_or_else(|| no_template(id))
+    }
+
+    /// What `text` means to `team`, and the tag in it. A bare name is the team's own template or
+    /// else a public one of the operator's, so no team can put its own in the place of `base`.
+    pub(super) fn lookup(&self, team: &str, text: &str) -> Result<(Arc<Template>, Option<String>)> {
+        let index = self.index.read();
+        let own_image = text.strip_prefix(team).and_then(|rest| rest.strip_prefix('/'));
+        let image = [Some(text), own_image].into_iter().flatten();
+        if let Some(template) = image
+            .filter(|name| ortet_image::is_image_name(name))
+            .find_map(|name| index.named(team, name))
+        {
+            return Ok((template.clone(), None));
+        }
+        let Reference { team: owner, name, tag } = Reference::parse(text);
+        let candidates = match &owner {
+            Some(owner) => [index.named(owner, &name), None, None],
+            None => {
+                [index.by_id.get(&name), index.named(team, &name), index.named(ADMIN_TEAM, &name)]
+            }
+        };
+        let visible = candidates.into_iter().flatten();
+        let visible = visible.filter(|template| template.head.team == team || template.head.public);
+        let best = visible.min_by_key(|template| !template.exists());
+        Ok((best.ok_or_else(|| no_template(text))?.clone(), tag))
+    }
+
+    /// Wakes after each change.
+    pub(super) fn subscribe(&self) -> watch::Receiver<()> {
+        self.changed.subscribe()
+    }
+
+    /// Applies `change` to a template, all or nothing, and returns once that is durable. Layers
+    /// that it adds must be durable already. Taking every build away deletes the template.
+    pub(super) async fn change<T>(
+        &self,
+        target: Target<'_>,
+        change: impl FnOnce(&mut Template) -> Result<T>,
+    ) -> Result<T> {
+        let writing = self.writing.lock().await;
+        // Kept to the end, so that no layer is deleted while a durable record still names it.
+        let before = match target {
+            Target::Id(id) => self.get(id)?,
+            Target::Named(team, name) => {
+                let known = name.and_then(|name| self.index.read().named(team, name).cloned());
+                known.unwrap_or_else(|| Arc::new(Template::new(team, name.map(Into::into))))
+            }
+        };
+        let mut after = Template::clone(&before);
+        let result = change(&mut after)?;
+
+        let id = &before.head.id;
+        let dropped = before.builds.iter().filter(|build| after.build(build.info.id).is_err());
+        let mut changes: Vec<_> = dropped
+            .map(|build| Change::Delete(Kind::BuildLog, build.info.id.to_string()))
+            .collect();
+        if after.builds.is_empty() {
+            changes.push(Change::Delete(Kind::Template, id.clone()));
+            self.spawns.lock().remove(id);
+        } else {
+            changes.push(Change::put(Kind::Template, id, &after.record()?));
+        }
+        self.db.write(changes).await?;
+        self.index.write().put(after);
+        drop(writing);
+        self.changed.send_replace(());
+        self.db.sync().await?;
+        Ok(result)
+    }
+
+    pub(super) fn count_spawn(&self, id: &str) {
+        let mut spawns = self.spawns.lock();
+        let count = spawns.get(id).map_or(0, |(count, _)| *count);
+        spawns.insert(id.to_owned(), (count + 1, Timestamp::now()));
+    }
+
+    pub(super) fn describe(&self, template: &Template) -> TemplateInfo {
+        let head = template.head.clone();
+        let spawns = self.spawns.lock().get(&head.id).copied();
+        TemplateInfo {
+            id: head.id,
+            team: head.team,
+            name: head.name,
+            public: head.public,
+            is_snapshot: head.is_snapshot,
+            created_at: head.created_at,
+            spawn_count: spawns.map_or(0, |(count, _)| count),
+            last_spawned_at: spawns.map(|(_, time)| time),
+            builds: template.builds.iter().map(|build| build.info.clone()).collect(),
+        }
+    }
+}

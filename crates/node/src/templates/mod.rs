@@ -1,0 +1,277 @@
+//! Templates and snapshots, which are one thing: a name, its builds, and tags that point at them.
+//!
+//! A build is a disk. The RAM snapshots that sandboxes start from are made from that disk on
+//! demand, one for each size and VMM (see [`warm`]). A snapshot of a sandbox is a build that
+//! comes with its own RAM.
+
+mod build;
+mod cache;
+mod catalog;
+mod log;
+mod names;
+mod resolve;
+mod template;
+mod types;
+mod uploads;
+mod warm;
+mod workshop;
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use ortet_image::Builder;
+use ortet_store::{Layers, Stack};
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+use uuid::Uuid;
+
+use self::cache::DiskCache;
+use self::catalog::{Catalog, Target, no_template};
+pub use self::names::DEFAULT_TAG;
+pub(crate) use self::names::OwnName;
+use self::names::checked_tag;
+use self::template::{Build, MAX_TAGS, Template};
+pub use self::types::*;
+use self::uploads::Uploads;
+use crate::db::Db;
+use crate::error::{Doing, Error, Result};
+use crate::snapshot::Snapshot;
+use crate::{Config, Node, SandboxInfo, TemplatesConfig};
+
+/// The node's state for all that is in this module.
+pub(crate) struct Templates {
+    config: TemplatesConfig,
+    catalog: Catalog,
+    cache: DiskCache,
+    uploads: Uploads,
+    builder: Builder,
+    build_turns: Arc<Semaphore>,
+    jobs: build::Jobs,
+    /// Builds under way.
+    active: Mutex<HashMap<Uuid, build::Active>>,
+    warming: warm::Warming,
+}
+
+impl Templates {
+    pub(crate) fn open(config: &Config, data_dir: &Path, db: &Db, layers: &Layers) -> Result<Self> {
+        let builder = Builder::new(config.image.clone(), layers.clone(), data_dir.join("scratch"));
+        Ok(Self {
+            config: config.templates.clone(),
+            catalog: Catalog::open(db.clone(), layers)?,
+            cache: DiskCache::open(db.clone(), layers.clone())?,
+            uploads: Uploads::open(data_dir.join("uploads"))?,
+            builder: builder.doing("set up template builds")?,
+            build_turns: Arc::new(Semaphore::new(config.templates.max_concurrent_builds)),
+            jobs: build::Jobs::default(),
+            active: Mutex::default(),
+            warming: warm::Warming::default(),
+        })
+    }
+
+    /// The stacks of the templates that `counts`, given each one's team and whether it is public.
+    pub(crate) fn stacks(&self, counts: impl Fn(&str, bool) -> bool) -> Vec<Stack> {
+        let all = self.catalog.all();
+        let chosen =
+            all.iter().filter(|template| counts(&template.head.team, template.head.public));
+        chosen.flat_map(|template| template.stacks()).cloned().collect()
+    }
+}
+
+fn checked_tags<'a>(tags: impl IntoIterator<Item = &'a String>) -> Result<Vec<String>> {
+    let mut checked = tags.into_iter().map(|tag| checked_tag(tag)).collect::<Result<Vec<_>>>()?;
+    checked.sort();
+    checked.dedup();
+    if checked.len() > MAX_TAGS {
+        let count = checked.len();
+        return Err(Error::Invalid(format!("{count} tags; a build can have {MAX_TAGS}")));
+    }
+    Ok(checked)
+}
+
+fn describe_snapshot(template: &Template, build: &Build) -> Option<SnapshotInfo> {
+    let head = &template.head;
+    let tags = &build.info.tags;
+    let names: Vec<_> = (head.name.iter())
+        .flat_map(|name| tags.iter().map(move |tag| format!("{}/{name}:{tag}", head.team)))
+        .collect();
+    let by_id = format!("{}:{}", head.id, tags.first()?);
+    Some(SnapshotInfo {
+        id: names.first().cloned().unwrap_or(by_id),
+        names,
+        sandbox_id: build.info.sandbox_id.clone()?,
+        created_at: build.info.created_at,
+        cost: None,
+    })
+}
+
+impl Node {
+    fn catalog(&self) -> &Catalog {
+        &self.0.templates.catalog
+    }
+
+    fn existing(&self, team: &str, reference: &str) -> Result<(Arc<Template>, Option<String>)> {
+        let found = self.catalog().lookup(team, reference)?;
+        if found.0.exists() { Ok(found) } else { Err(no_template(reference)) }
+    }
+
+    fn changeable(&self, team: &str, reference: &str) -> Result<(Arc<Template>, Option<String>)> {
+        let found = self.existing(team, reference)?;
+        if found.0.head.team != team {
+            return Err(Error::Forbidden(format!(
+                "template {reference:?} belongs to another team"
+            )));
+        }
+        Ok(found)
+    }
+
+    /// A template of the team's, or a public one, with a build that is ready or under way.
+    pub fn template(&self, team: &str, reference: &str) -> Result<TemplateInfo> {
+        Ok(self.catalog().describe(&self.existing(team, reference)?.0))
+    }
+
+    /// Like [`Self::template`], but only if the tag asked for (or, without one, any) is ready.
+    pub fn ready_template(&self, team: &str, reference: &str) -> Result<TemplateInfo> {
+        let (template, tag) = self.existing(team, reference)?;
+        let ready = |build: &Build| build.info.state == BuildState::Ready;
+        match tag {
+            Some(tag) if template.find(&tag).is_some_and(ready) => {}
+            None if template.builds.iter().any(ready) => {}
+            _ => return Err(no_template(reference)),
+        }
+        Ok(self.catalog().describe(&template))
+    }
+
+    /// The team's templates and snapshots, and the operator's public ones, oldest first.
+    pub fn templates(&self, team: &str) -> Vec<TemplateInfo> {
+        let mut all = self.catalog().all();
+        all.retain(|template| {
+            let head = &template.head;
+            template.exists()
+                && (head.team == team || head.public && head.team == crate::ADMIN_TEAM)
+        });
+        all.sort_by_key(|template| template.head.created_at);
+        all.iter().map(|template| self.catalog().describe(template)).collect()
+    }
+
+    /// A template's tags, those of builds under way among them.
+    pub fn tags(&self, team: &str, reference: &str) -> Result<Vec<TagInfo>> {
+        Ok(self.existing(team, reference)?.0.tags())
+    }
+
+    /// Points `tags` at the ready build that `target` names.
+    pub async fn assign_tags(
+        &self,
+        team: &str,
+        target: &str,
+        tags: &[String],
+    ) -> Result<BuildInfo> {
+        let tags = checked_tags(tags)?;
+        let (template, tag) = self.changeable(team, target)?;
+        let assign = |template: &mut Template| {
+            let build = template.find(tag.as_deref().unwrap_or(DEFAULT_TAG));
+            let build = build.filter(|build| build.info.state == BuildState::Ready);
+            let id = build.ok_or_else(|| no_template(target))?.info.id;
+            template.untag(&tags);
+            let info = &mut template.build_mut(id)?.info;
+            info.tags = checked_tags(info.tags.iter().chain(&tags))?;
+            Ok(info.clone())
+        };
+        self.catalog().change(Target::Id(&template.head.id), assign).await
+    }
+
+    /// Removes tags. Their builds stay, and can be named by id.
+    pub async fn remove_tags(&self, team: &str, name: &str, tags: &[String]) -> Result<()> {
+        let tags = checked_tags(tags)?;
+        if tags.iter().any(|tag| tag == DEFAULT_TAG) {
+            return Err(Error::Invalid(format!("the tag {DEFAULT_TAG:?} cannot be removed")));
+        }
+        let (template, _) = self.changeable(team, name)?;
+        let remove = |template: &mut Template| Ok(template.untag(&tags));
+        self.catalog().change(Target::Id(&template.head.id), remove).await.map(drop)
+    }
+
+    /// Lets other teams start from a template, by its id or as `<team>/<name>`, or stops them.
+    pub async fn set_public(
+        &self,
+        team: &str,
+        reference: &str,
+        public: bool,
+    ) -> Result<TemplateInfo> {
+        let (template, _) = self.changeable(team, reference)?;
+        let publish = |template: &mut Template| {
+            template.head.public = public;
+            Ok(self.catalog().describe(template))
+        };
+        self.catalog().change(Target::Id(&template.head.id), publish).await
+    }
+
+    /// Deletes a template or snapshot, and cancels its builds. With a tag, builds that other tags
+    /// still name are spared. Sandboxes that came from it keep the layers that they use.
+    pub async fn delete_template(&self, team: &str, reference: &str) -> Result<()> {
+        let (template, tag) = self.changeable(team, reference)?;
+        let delete = |template: &mut Template| {
+            let doomed = tag.map(|tag| match template.find(&tag) {
+                Some(build) => Ok(build.info.id),
+                None => Err(no_template(reference)),
+            });
+            let doomed = doomed.transpose()?;
+            let ids: Vec<_> = template.builds.iter().map(|build| build.info.id).collect();
+            template.builds.retain(|build| doomed.is_some_and(|id| id != build.info.id));
+            if template.tags().is_empty() {
+                template.builds.clear();
+            }
+            Ok(ids.into_iter().filter(|id| template.build(*id).is_err()).collect::<Vec<_>>())
+        };
+        for id in self.catalog().change(Target::Id(&template.head.id), delete).await? {
+            self.cancel_build(id);
+        }
+        Ok(())
+    }
+
+    /// The team's snapshots, newest first; only those of one sandbox or one name if that is given.
+    pub fn snapshots(
+        &self,
+        team: &str,
+        sandbox_id: Option<&str>,
+        name: Option<&str>,
+    ) -> Vec<SnapshotInfo> {
+        let (templates, tag) = match name.map(|name| self.catalog().lookup(team, name)) {
+            None => (self.catalog().all(), None),
+            Some(Ok((template, tag))) => (vec![template], tag),
+            Some(Err(_)) => return Vec::new(),
+        };
+        let mut found = Vec::new();
+        for template in templates.iter().filter(|template| template.head.team == team) {
+            let builds = template.builds.iter();
+            let builds =
+                builds.filter(|b| tag.as_ref().is_none_or(|tag| b.info.tags.contains(tag)));
+            found.extend(builds.filter_map(|build| describe_snapshot(template, build)));
+        }
+        found.retain(|snapshot| sandbox_id.is_none_or(|id| snapshot.sandbox_id == id));
+        found.sort_by_key(|snapshot| std::cmp::Reverse(snapshot.created_at));
+        found
+    }
+
+    /// Makes a capture of `source` durable and files it as a ready build.
+    pub(crate) async fn keep_snapshot(
+        &self,
+        source: &SandboxInfo,
+        name: Option<OwnName>,
+        snapshot: Snapshot,
+    ) -> Result<SnapshotInfo> {
+        snapshot.sync(&self.0.host.layers).await?;
+        let (name, tag) = name.map_or((None, None), |own| (Some(own.name), own.tag));
+        let add = |template: &mut Template| {
+            template.head.is_snapshot |= template.builds.is_empty();
+            let tags = vec![tag.unwrap_or_else(|| DEFAULT_TAG.into())];
+            let build = template.add_build(tags, snapshot.layout.size)?;
+            build.info.sandbox_id = Some(source.id.clone());
+            let id = build.info.id;
+            template.finish(id, snapshot)?;
+            let described = describe_snapshot(template, template.build(id)?);
+            Ok(described.expect("the newest build keeps its tag"))
+        };
+        self.catalog().change(Target::Named(&source.team, name.as_deref()), add).await
+    }
+}

@@ -1,0 +1,143 @@
+//! From the name in a create request to a snapshot with RAM, making whatever is missing on the way.
+
+use std::sync::Arc;
+
+use ortet_image::{Recipe, Source};
+
+use super::catalog::{Target, no_template};
+use super::names::{BASE, DEFAULT_TAG, Reference, shortened};
+use super::template::{Build, Template};
+use crate::error::{Error, Result, to_completion};
+use crate::snapshot::Snapshot;
+use crate::{ADMIN_TEAM, BuildPlan, BuildState, Node, SizeRequest};
+
+/// What a sandbox starts from.
+pub(crate) struct Startable {
+    pub template_id: String,
+    pub name: Option<String>,
+    pub snapshot: Arc<Snapshot>,
+}
+
+/// A ready build.
+pub(super) struct Ready {
+    pub template: Arc<Template>,
+    index: usize,
+}
+
+impl Ready {
+    pub(super) fn build(&self) -> &Build {
+        &self.template.builds[self.index]
+    }
+
+    pub(super) fn image(&self) -> &Snapshot {
+        self.build().image.as_ref().expect("a ready build has an image")
+    }
+}
+
+impl Node {
+    pub(crate) async fn startable(
+        &self,
+        team: &str,
+        reference: &str,
+        size: SizeRequest,
+    ) -> Result<Startable> {
+        // A bad size is refused before the long wait for a build, not after.
+        self.size(size, self.default_size())?;
+        let ready = self.ready_build(team, reference, None).await?;
+        let image = ready.image();
+        let size = self.size(size, image.layout.size)?;
+        let snapshot = match &image.memory {
+            None => self.warm_snapshot(&ready, size).await?,
+            Some(_) if size == image.layout.size => Arc::new(image.clone()),
+            Some(_) => {
+                let had = image.layout.size;
+                return Err(Error::Invalid(format!(
+                    "snapshot {reference:?} holds the memory of a sandbox with {} vCPUs and {} MiB, \
+                     and cannot start at another size; a snapshot with memory set to false can",
+                    had.vcpus, had.memory_mib
+                )));
+            }
+        };
+        let head = &ready.template.head;
+        self.catalog().count_spawn(&head.id);
+        Ok(Startable { template_id: head.id.clone(), name: head.name.clone(), snapshot })
+    }
+
+    /// The build that `reference` names, once it is ready. `base` and images are built if they are
+    /// missing. A build of the template `asking` is not waited for, as it would wait for itself.
+    pub(super) async fn ready_build(
+        &self,
+        team: &str,
+        reference: &str,
+        asking: Option<&str>,
+    ) -> Result<Ready> {
+        if self.existing(team, reference).is_err() {
+            if ortet_image::is_image_name(reference) {
+                self.check_storage(team)?;
+                let source = Source::Image { reference: reference.to_owned(), credentials: None };
+                self.provide(team, reference, source).await?;
+            } else if Reference::parse(reference).name == BASE {
+                self.provide_base().await?;
+            }
+        }
+        let mut changes = self.catalog().subscribe();
+        loop {
+            let (template, tag) = self.catalog().lookup(team, reference)?;
+            let tag = tag.as_deref().unwrap_or(DEFAULT_TAG);
+            let build = template.find(tag).ok_or_else(|| no_template(reference))?;
+            match build.info.state {
+                BuildState::Ready => {
+                    let index = template.builds.element_offset(build).expect("it is in the list");
+                    return Ok(Ready { template, index });
+                }
+                BuildState::Failed => {
+                    let why = build.info.failure.as_ref().map_or("", |failure| &failure.message);
+                    let reference = shortened(reference);
+                    return Err(Error::Invalid(format!("{reference:?} failed to build: {why}")));
+                }
+                _ if asking == Some(&template.head.id) => return Err(no_template(reference)),
+                _ => {}
+            }
+            drop(template);
+            let changed = self.0.stopping.run_until_cancelled(changes.changed());
+            changed.await.and_then(Result::ok).ok_or(Error::ShuttingDown)?;
+        }
+    }
+
+    /// Begins to build `base`, unless it is there or the operator has said not to.
+    pub(crate) async fn provide_base(&self) -> Result<()> {
+        if !self.0.templates.config.build_base || self.existing(ADMIN_TEAM, BASE).is_ok() {
+            return Ok(());
+        }
+        self.provide(ADMIN_TEAM, BASE, Source::Base).await
+    }
+
+    /// Begins to build the template `name` from `source`, unless someone just has.
+    async fn provide(&self, team: &str, name: &str, source: Source) -> Result<()> {
+        let (node, team, name) = (self.clone(), team.to_owned(), name.to_owned());
+        to_completion(async move {
+            let add = |template: &mut Template| {
+                if template.exists() {
+                    return Ok(None);
+                }
+                template.builds.clear();
+                template.head.public = source == Source::Base;
+                let build = template.add_build(vec![DEFAULT_TAG.into()], node.default_size())?;
+                build.set_state(BuildState::Building);
+                Ok(Some(build.clone()))
+            };
+            let added = node.catalog().change(Target::Named(&team, Some(&name)), add).await?;
+            if let Some(build) = added {
+                tracing::info!(template = name, "building a template on first use");
+                let recipe = Recipe::Pull(source);
+                node.run_build(
+                    &team,
+                    &build,
+                    BuildPlan { recipe, start_cmd: None, ready_cmd: None },
+                );
+            }
+            Ok(())
+        })
+        .await
+    }
+}

@@ -1,0 +1,280 @@
+//! One template: its builds, and which of them each tag names. This is also its stored form.
+
+use jiff::Timestamp;
+use ortet_store::{Layers, Stack, StackRecord};
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::error::{Error, Result};
+use crate::snapshot::Snapshot;
+use crate::{BuildInfo, BuildState, Failure, Size, TagInfo, random};
+
+const MAX_BUILDS: usize = 1000;
+pub(super) const MAX_TAGS: usize = 100;
+
+/// RAM snapshots kept for one build. The oldest makes way, and is made again if it is wanted.
+const MAX_WARM: usize = 16;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Template<S = Stack> {
+    #[serde(flatten)]
+    pub head: Head,
+    /// Oldest first.
+    pub builds: Vec<Build<S>>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Head {
+    pub id: String,
+    pub team: String,
+    pub name: Option<String>,
+    pub public: bool,
+    pub is_snapshot: bool,
+    pub created_at: Timestamp,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Build<S = Stack> {
+    pub info: BuildInfo,
+    pub min_free_disk_mib: Option<u64>,
+    pub startup: Startup,
+    /// Present once it is ready. Only a snapshot of a sandbox has memory here.
+    pub image: Option<Snapshot<S>>,
+    /// RAM snapshots made from `image`, oldest first.
+    pub warm: Vec<Warm<S>>,
+}
+
+/// What runs in a freshly booted guest before its RAM is captured.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Startup {
+    pub start_cmd: Option<String>,
+    pub ready_cmd: Option<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Warm<S = Stack> {
+    /// The kernel and agent that it was booted with.
+    pub guest: String,
+    pub snapshot: Snapshot<S>,
+}
+
+impl<S> Template<S> {
+    fn try_map<T>(
+        &self,
+        convert: impl Fn(&Snapshot<S>) -> Result<Snapshot<T>>,
+    ) -> Result<Template<T>> {
+        let build = |build: &Build<S>| {
+            // A RAM snapshot that has lost a layer is simply made again.
+            let warm = build.warm.iter().filter_map(|warm| {
+                Some(Warm { guest: warm.guest.clone(), snapshot: convert(&warm.snapshot).ok()? })
+            });
+            Ok(Build {
+                info: build.info.clone(),
+                min_free_disk_mib: build.min_free_disk_mib,
+                startup: build.startup.clone(),
+                image: build.image.as_ref().map(&convert).transpose()?,
+                warm: warm.collect(),
+            })
+        };
+        let builds = self.builds.iter().map(build).collect::<Result<_>>()?;
+        Ok(Template { head: self.head.clone(), builds })
+    }
+}
+
+impl Template<StackRecord> {
+    pub(super) fn load(&self, layers: &Layers) -> Result<Template> {
+        self.try_map(|record| record.load(layers))
+    }
+}
+
+impl Template {
+    pub(super) fn new(team: &str, name: Option<String>) -> Self {
+        let head = Head {
+            id: random::id(),
+            team: team.to_owned(),
+            name,
+            public: false,
+            is_snapshot: false,
+            created_at: Timestamp::now(),
+        };
+        Self { head, builds: Vec::new() }
+    }
+
+    pub(super) fn record(&self) -> Result<Template<StackRecord>> {
+        self.try_map(|snapshot| Ok(snapshot.record()))
+    }
+
+    pub(super) fn stacks(&self) -> impl Iterator<Item = &Stack> {
+        let snapshots = self.builds.iter().flat_map(|build| {
+            build.image.iter().chain(build.warm.iter().map(|warm| &warm.snapshot))
+        });
+        snapshots.flat_map(Snapshot::stacks)
+    }
+
+    /// A template whose builds have all failed is kept only so that their logs can be read.
+    pub(super) fn exists(&self) -> bool {
+        self.builds.iter().any(|build| build.info.state != BuildState::Failed)
+    }
+
+    pub(super) fn build(&self, id: Uuid) -> Result<&Build> {
+        self.builds.iter().find(|build| build.info.id == id).ok_or_else(|| no_build(id))
+    }
+
+    pub(super) fn build_mut(&mut self, id: Uuid) -> Result<&mut Build> {
+        self.builds.iter_mut().find(|build| build.info.id == id).ok_or_else(|| no_build(id))
+    }
+
+    /// Adds a build that waits for its plan.
+    pub(super) fn add_build(&mut self, tags: Vec<String>, size: Size) -> Result<&mut Build> {
+        if self.builds.len() >= MAX_BUILDS {
+            return Err(Error::Conflict(format!(
+                "the template has {MAX_BUILDS} builds, which is the limit; delete it or use \
+                 another name"
+            )));
+        }
+        let now = Timestamp::now();
+        let info = BuildInfo {
+            id: Uuid::new_v4(),
+            template_id: self.head.id.clone(),
+            state: BuildState::Waiting,
+            failure: None,
+            tags,
+            size,
+            disk_mib: 0,
+            sandbox_id: None,
+            created_at: now,
+            updated_at: now,
+        };
+        let startup = Startup::default();
+        let build = Build { info, min_free_disk_mib: None, startup, image: None, warm: Vec::new() };
+        Ok(self.builds.push_mut(build))
+    }
+
+    /// The build with this id or tag. A ready build goes on serving its tag during a rebuild.
+    pub(super) fn find(&self, tag: &str) -> Option<&Build> {
+        if let Ok(id) = Uuid::try_parse(tag) {
+            return self.build(id).ok();
+        }
+        let tagged = self.builds.iter().filter(|build| build.info.tags.iter().any(|t| t == tag));
+        tagged.max_by_key(|build| match build.info.state {
+            BuildState::Ready => 3,
+            BuildState::Building => 2,
+            BuildState::Waiting => 1,
+            BuildState::Failed => 0,
+        })
+    }
+
+    pub(super) fn tags(&self) -> Vec<TagInfo> {
+        let mut tags: Vec<_> = self.builds.iter().flat_map(|build| &build.info.tags).collect();
+        tags.sort();
+        tags.dedup();
+        let named = tags.into_iter().filter_map(|tag| Some((tag, &self.find(tag)?.info)));
+        named
+            .filter(|(_, build)| build.state != BuildState::Failed)
+            .map(|(tag, b)| TagInfo { tag: tag.clone(), build_id: b.id, created_at: b.created_at })
+            .collect()
+    }
+
+    /// Makes a build ready. It takes its tags from older builds, and leaves them to newer ones
+    /// that finished first.
+    pub(super) fn finish(&mut self, id: Uuid, image: Snapshot) -> Result<()> {
+        let build = self.build_mut(id)?;
+        build.info.disk_mib = image.disk_mib();
+        build.image = Some(image);
+        build.set_state(BuildState::Ready);
+        let mut taken = Vec::new();
+        for build in self.builds.iter_mut().rev().filter(|b| b.info.state == BuildState::Ready) {
+            build.info.tags.retain(|tag| !taken.contains(tag));
+            taken.extend(build.info.tags.clone());
+        }
+        Ok(())
+    }
+
+    /// Takes tags from the ready builds that hold them, and says whether any did.
+    pub(super) fn untag(&mut self, tags: &[String]) -> bool {
+        let mut any = false;
+        for build in self.builds.iter_mut().filter(|b| b.info.state == BuildState::Ready) {
+            any |= build.info.tags.iter().any(|tag| tags.contains(tag));
+            build.info.tags.retain(|tag| !tags.contains(tag));
+        }
+        any
+    }
+}
+
+impl Build {
+    pub(super) fn set_state(&mut self, state: BuildState) {
+        (self.info.state, self.info.updated_at) = (state, Timestamp::now());
+    }
+
+    pub(super) fn fail(&mut self, failure: Failure) {
+        self.info.failure = Some(failure);
+        self.set_state(BuildState::Failed);
+    }
+
+    pub(super) fn add_warm(&mut self, warm: Warm) {
+        self.warm.retain(|other| other.guest == warm.guest);
+        if self.warm.len() >= MAX_WARM {
+            self.warm.remove(0);
+        }
+        self.warm.push(warm);
+    }
+}
+
+fn no_build(id: Uuid) -> Error {
+    Error::NotFound(format!("build {id} was not found"))
+}
+
+#[cfg(test)]
+mod tests {
+    use ortet_image::{Built, ImageConfig};
+
+    use super::*;
+
+    const SIZE: Size = Size { vcpus: 1, memory_mib: 256 };
+
+    fn add(template: &mut Template, tags: &[&str]) -> Uuid {
+        template.add_build(tags.iter().map(|&tag| tag.into()).collect(), SIZE).unwrap().info.id
+    }
+
+    fn finish(template: &mut Template, id: Uuid) {
+        let disk = Stack { layers: Vec::new(), size: 0 };
+        let image = Snapshot::of_disk(Built { disk, config: ImageConfig::default() }, SIZE);
+        template.finish(id, image).unwrap();
+    }
+
+    fn named(template: &Template, tag: &str) -> Uuid {
+        template.find(tag).unwrap().info.id
+    }
+
+    #[test]
+    fn the_old_build_serves_a_tag_until_the_new_one_is_ready() {
+        let mut template = Template::new("a", None);
+        let old = add(&mut template, &["default", "v1"]);
+        assert_eq!(template.tags().len(), 2, "tags are listed from the start of a build");
+        finish(&mut template, old);
+        let new = add(&mut template, &["default"]);
+        assert_eq!(named(&template, "default"), old);
+        finish(&mut template, new);
+        assert_eq!((named(&template, "default"), named(&template, "v1")), (new, old));
+        assert_eq!(named(&template, &old.to_string()), old);
+    }
+
+    #[test]
+    fn a_slow_older_build_does_not_take_the_tag_back() {
+        let mut template = Template::new("a", None);
+        let (old, new) = (add(&mut template, &["default"]), add(&mut template, &["default"]));
+        finish(&mut template, new);
+        finish(&mut template, old);
+        assert_eq!(named(&template, "default"), new);
+        assert!(template.build(old).unwrap().info.tags.is_empty());
+    }
+
+    #[test]
+    fn a_template_whose_only_build_failed_does_not_exist() {
+        let mut template = Template::new("a", None);
+        let id = add(&mut template, &["default"]);
+        template.build_mut(id).unwrap().fail(Failure { message: "no".into(), step: None });
+        assert!(!template.exists());
+        assert!(template.tags().is_empty());
+    }
+}

@@ -1,0 +1,173 @@
+//! Makes the RAM snapshot that a template's sandboxes start from: boot its disk, run its start
+//! command until it is ready, and capture. One is made for each size, VMM, kernel and agent.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ortet_agent_client::{Command, Exit, Running};
+use ortet_image::{Level, Log};
+use tokio::time::{Instant, sleep, sleep_until};
+use uuid::Uuid;
+
+use super::catalog::Target;
+use super::log::BuildLog;
+use super::resolve::Ready;
+use super::template::{Startup, Template, Warm};
+use crate::error::{Error, Result, to_completion};
+use crate::flights::Flights;
+use crate::machine::{Afterwards, Capture, Launch, Machine};
+use crate::snapshot::Snapshot;
+use crate::{Node, Size};
+
+/// As on E2B: how long a ready command is retried, and how long a start command without one gets.
+const READY_LIMIT: Duration = Duration::from_secs(600);
+const DEFAULT_READY_CMD: &str = "sleep 20";
+const READY_RETRY: Duration = Duration::from_millis(500);
+
+/// How much of a command's last output an error repeats.
+const TAIL_BYTES: usize = 2048;
+
+const STEP: Option<&str> = Some("finalize");
+
+pub(super) type Warming = Flights<(Uuid, Size), Result<Arc<Snapshot>>>;
+
+impl Node {
+    /// The build's RAM snapshot for this node at `size`, made now if there is none.
+    pub(super) async fn warm_snapshot(&self, ready: &Ready, size: Size) -> Result<Arc<Snapshot>> {
+        let (host, build) = (&self.0.host, ready.build());
+        let fits = |warm: &&Warm| {
+            let vmm = warm.snapshot.memory.as_ref().map(|memory| &memory.origin.vmm);
+            warm.guest == host.guest.id
+                && warm.snapshot.layout.size == size
+                && vmm.is_some_and(|vmm| host.vmm.fingerprint().can_restore(vmm).is_ok())
+        };
+        if let Some(warm) = build.warm.iter().find(fits) {
+            return Ok(Arc::new(warm.snapshot.clone()));
+        }
+        let (node, template_id) = (self.clone(), ready.template.head.id.clone());
+        let (id, startup, mut image) =
+            (build.info.id, build.startup.clone(), ready.image().clone());
+        image.layout.size = size;
+        let make = async move {
+            let log = BuildLog::default();
+            let warm_up = node.warm_up(&template_id, &image, &startup, &log);
+            let warm = node.0.stopping.run_until_cancelled(warm_up).await;
+            let warm = warm.ok_or(Error::ShuttingDown)??;
+            let snapshot = Arc::new(warm.snapshot.clone());
+            let keep = |template: &mut Template| template.build_mut(id).map(|b| b.add_warm(warm));
+            match node.catalog().change(Target::Id(&template_id), keep).await {
+                Ok(()) | Err(Error::NotFound(_)) => Ok(snapshot),
+                Err(error) => Err(error),
+            }
+        };
+        // A client that gives up on a slow start finds the work done when it tries again.
+        let (run, ()) = self.0.templates.warming.join((id, size), |()| make);
+        to_completion(host.tasks.track_future(run)).await
+    }
+
+    /// Boots `image` and gives a durable capture of it, ready for its first command.
+    pub(super) async fn warm_up(
+        &self,
+        template_id: &str,
+        image: &Snapshot,
+        startup: &Startup,
+        log: &dyn Log,
+    ) -> Result<Warm> {
+        let host = &self.0.host;
+        log.line(Level::Info, STEP, "booting the template to capture its memory");
+        let mut machine = Machine::start(host, image, &Launch::builder(template_id)).await?;
+        let captured = async {
+            tokio::select! {
+                started = start_up(&machine, startup, log) => started?,
+                exit = machine.exited() => return Err(Error::Invalid(exit.to_string())),
+            }
+            // Brings the login shell into the guest's page cache, which all clones then share.
+            // An image may have none, so the result does not matter.
+            let _ = machine.ask("run a shell", machine.agent().run(shell("true"), |_, _| {})).await;
+            let how =
+                Capture { disk_only: false, require_frozen: true, afterwards: Afterwards::Hold };
+            machine.capture(how).await
+        };
+        let captured = captured.await;
+        machine.stop().await;
+        let snapshot = captured?.snapshot;
+        snapshot.sync(&host.layers).await?;
+        Ok(Warm { guest: host.guest.id.clone(), snapshot })
+    }
+}
+
+/// A command as the E2B SDKs send it.
+fn shell(text: &str) -> Command {
+    Command { argv: ["/bin/bash", "-l", "-c", text].map(Into::into).into(), ..Command::default() }
+}
+
+async fn start_up(machine: &Machine, startup: &Startup, log: &dyn Log) -> Result<()> {
+    let fallback = startup.start_cmd.as_ref().map(|_| DEFAULT_READY_CMD);
+    let Some(ready_cmd) = startup.ready_cmd.as_deref().or(fallback) else { return Ok(()) };
+    let start_fails = async {
+        if let Some(start_cmd) = &startup.start_cmd {
+            log.line(Level::Info, STEP, &format!("running the start command: {start_cmd}"));
+            let mut output = Output::logged(log);
+            let exit = output.follow(spawn(machine, start_cmd).await?).await?;
+            // One that ends well has put its work in the background, or had none.
+            if !exit.success() {
+                return Err(output.error(format!("the start command failed: {exit}")));
+            }
+        }
+        std::future::pending().await
+    };
+    tokio::select! {
+        biased;
+        failed = start_fails => failed,
+        ready = until_ready(machine, ready_cmd, log) => ready,
+    }
+}
+
+async fn until_ready(machine: &Machine, ready_cmd: &str, log: &dyn Log) -> Result<()> {
+    log.line(Level::Info, STEP, &format!("waiting for the ready command: {ready_cmd}"));
+    let deadline = Instant::now() + READY_LIMIT;
+    let mut output = Output::default();
+    let retry = async {
+        while !output.follow(spawn(machine, ready_cmd).await?).await?.success() {
+            sleep(READY_RETRY).await;
+        }
+        Ok(())
+    };
+    tokio::select! {
+        ready = retry => return ready,
+        () = sleep_until(deadline) => {}
+    }
+    Err(output.error(format!("the ready command did not succeed in {} s", READY_LIMIT.as_secs())))
+}
+
+async fn spawn(machine: &Machine, text: &str) -> Result<Running> {
+    machine.ask("start a command", machine.agent().spawn(shell(text))).await
+}
+
+/// Keeps the end of what commands print, and may pass it all to a log.
+#[derive(Default)]
+struct Output<'a> {
+    log: Option<&'a dyn Log>,
+    tail: Vec<u8>,
+}
+
+impl<'a> Output<'a> {
+    fn logged(log: &'a dyn Log) -> Self {
+        Self { log: Some(log), tail: Vec::new() }
+    }
+
+    async fn follow(&mut self, mut process: Running) -> Result<Exit> {
+        let exit = process.wait(|_, bytes| {
+            if let Some(log) = self.log {
+                String::from_utf8_lossy(bytes).lines().for_each(|l| log.line(Level::Info, STEP, l));
+            }
+            self.tail.extend(bytes);
+            self.tail.drain(..self.tail.len().saturating_sub(TAIL_BYTES));
+        });
+        exit.await.map_err(|error| Error::GuestUnresponsive(error.to_string()))
+    }
+
+    fn error(&self, what: String) -> Error {
+        Error::Invalid(format!("{what}\n{}", String::from_utf8_lossy(&self.tail)).trim_end().into())
+    }
+}

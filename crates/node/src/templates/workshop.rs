@@ -1,0 +1,110 @@
+//! Gives the image builder what it needs from the node: VMs, a cache and other templates.
+
+use std::sync::{Arc, Weak};
+
+use async_trait::async_trait;
+use ortet_agent_client::{Agent, BoxError};
+use ortet_image::{Built, ImageConfig, Workbench, Workshop};
+use ortet_store::Stack;
+use tokio::sync::{Mutex, OwnedSemaphorePermit};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::error::Error;
+use crate::machine::{Afterwards, Capture, Launch, Machine};
+use crate::snapshot::Snapshot;
+use crate::{Node, Size};
+
+/// Unpacking a layer in less is slow, whatever the template's own sandboxes get.
+const LEAST_MEMORY_MIB: u32 = 256;
+
+/// The workshop of one build.
+pub(super) struct TeamWorkshop {
+    node: Node,
+    team: String,
+    template_id: String,
+    size: Size,
+    /// The build's turn, held while it has a VM. Its second VM must not queue behind its first.
+    turn: Mutex<Weak<OwnedSemaphorePermit>>,
+}
+
+impl TeamWorkshop {
+    pub(super) fn new(node: &Node, team: &str, template_id: &str, size: Size) -> Arc<Self> {
+        Arc::new(Self {
+            node: node.clone(),
+            team: team.to_owned(),
+            template_id: template_id.to_owned(),
+            size: Size { memory_mib: size.memory_mib.max(LEAST_MEMORY_MIB), ..size },
+            turn: Mutex::default(),
+        })
+    }
+
+    async fn turn(&self) -> Result<Arc<OwnedSemaphorePermit>, BoxError> {
+        let mut held = self.turn.lock().await;
+        let turn = match held.upgrade() {
+            Some(turn) => turn,
+            None => Arc::new(self.node.0.templates.build_turns.clone().acquire_owned().await?),
+        };
+        *held = Arc::downgrade(&turn);
+        Ok(turn)
+    }
+}
+
+#[async_trait]
+impl Workshop for TeamWorkshop {
+    async fn cached(&self, key: &str) -> Result<Option<Built>, BoxError> {
+        Ok(self.node.0.templates.cache.get(&self.team, key).await?)
+    }
+
+    async fn remember(&self, key: &str, built: &Built) -> Result<(), BoxError> {
+        Ok(self.node.0.templates.cache.put(&self.team, key, built).await?)
+    }
+
+    async fn template(&self, name: &str) -> Result<Option<Built>, BoxError> {
+        let ready = match self.node.ready_build(&self.team, name, Some(&self.template_id)).await {
+            Err(Error::NotFound(_)) => return Ok(None),
+            other => other?,
+        };
+        let image = ready.image().clone();
+        let image = self.node.without_memory(image, Launch::builder(&self.template_id)).await?;
+        Ok(Some(Built { disk: image.disks[0].clone(), config: image.layout.config }))
+    }
+
+    async fn start(&self, disk: &Stack) -> Result<Box<dyn Workbench>, BoxError> {
+        let turn = self.turn().await?;
+        let built = Built { disk: disk.clone(), config: ImageConfig::default() };
+        let (image, launch) =
+            (Snapshot::of_disk(built, self.size), Launch::builder(&self.template_id));
+        let machine = Machine::start(&self.node.0.host, &image, &launch).await?;
+        // A dead guest closes no connection, so calls to it would wait for ever.
+        let (exited, agent) = (machine.exited(), machine.agent().clone());
+        let watch = tokio::spawn(async move {
+            let exit = exited.await;
+            tracing::warn!(%exit, "a build's VM ended");
+            agent.disconnect();
+        });
+        Ok(Box::new(Bench { watch: AbortOnDropHandle::new(watch), machine, _turn: turn }))
+    }
+}
+
+struct Bench {
+    watch: AbortOnDropHandle<()>,
+    machine: Machine,
+    _turn: Arc<OwnedSemaphorePermit>,
+}
+
+#[async_trait]
+impl Workbench for Bench {
+    fn agent(&self) -> &Agent {
+        self.machine.agent()
+    }
+
+    async fn seal(&mut self) -> Result<Stack, BoxError> {
+        let how = Capture { disk_only: true, require_frozen: true, afterwards: Afterwards::Run };
+        Ok(self.machine.capture(how).await?.snapshot.disks.swap_remove(0))
+    }
+
+    async fn stop(self: Box<Self>) {
+        self.watch.abort();
+        self.machine.stop().await;
+    }
+}
