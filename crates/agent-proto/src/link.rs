@@ -3,6 +3,10 @@
 
 use std::net::Ipv4Addr;
 
+/// The group that owns every tap and that every VMM is in. Recent kernels keep a tap without an
+/// owner from unprivileged processes. A VMM still reaches only the taps in its own namespace.
+pub const TAP_GROUP: u32 = 1_899_999_999;
+
 /// A point-to-point link between a tap device on the host and a NIC in the guest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Link {

@@ -152,7 +152,7 @@ pub struct RateLimit {
 /// A network card of a machine.
 #[derive(Clone, Debug)]
 pub struct Nic {
-    /// The name of a persistent tap without an owner.
+    /// The name of a persistent tap of the group [`TAP_GROUP`](ortet_agent_proto::link::TAP_GROUP).
     pub tap: String,
     /// The guest's address.
     pub mac: [u8; 6],

@@ -82,12 +82,15 @@ fn with_private_descriptors(work: fn() -> io::Result<[u32; 2]>) -> io::Result<[u
     thread?.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
-/// Makes a tap that outlives its descriptor and has no owner, so a jailed VMM can open it by name.
+/// Makes a tap that outlives its descriptor and that a jailed VMM can open by name.
 fn make_tap(name: &str) -> io::Result<u32> {
     let tun = open_tap(name)?;
-    // SAFETY: this request takes its argument by value.
-    if unsafe { libc::ioctl(tun.as_raw_fd(), libc::TUNSETPERSIST, 1 as libc::c_ulong) } < 0 {
-        return Err(io::Error::last_os_error());
+    let group = ortet_agent_proto::link::TAP_GROUP;
+    for (request, value) in [(libc::TUNSETGROUP, group), (libc::TUNSETPERSIST, 1)] {
+        // SAFETY: these requests take their argument by value.
+        if unsafe { libc::ioctl(tun.as_raw_fd(), request, libc::c_ulong::from(value)) } < 0 {
+            return Err(io::Error::last_os_error());
+        }
     }
     Ok(if_nametoindex(name)?)
 }

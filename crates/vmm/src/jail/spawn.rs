@@ -9,6 +9,7 @@ use std::ffi::{CStr, CString, c_char, c_long};
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::{io, ptr};
 
+use ortet_agent_proto::link::TAP_GROUP;
 use rustix::fs::CWD;
 use rustix::io::Errno;
 use rustix::mount::{self, MountPropagationFlags, MoveMountFlags, UnmountFlags};
@@ -212,7 +213,7 @@ fn drop_privileges(id: u32) -> Result<(), Errno> {
         }
     }
     let (uid, gid) = (Uid::from_raw(id), Gid::from_raw(id));
-    thread::set_thread_groups(&[])?;
+    thread::set_thread_groups(&[Gid::from_raw(TAP_GROUP)])?;
     thread::set_thread_res_gid(gid, gid, gid)?;
     thread::set_thread_res_uid(uid, uid, uid)?;
     let none = CapabilitySet::empty();

@@ -10,6 +10,7 @@ use std::process::Command;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use ortet_agent_proto::link::TAP_GROUP;
 use ortet_vmm::{Backend, Capture, Config, Disk, Nic, RateLimit, Vm, VmSpec, Vmm};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
 use tempfile::TempDir;
@@ -147,13 +148,15 @@ impl Drop for Rig {
 
 impl Place {
     fn new(disk: PathBuf) -> Self {
-        let setup =
-            "ip tuntap add tap0 mode tap && ip link set tap0 address 02:00:00:00:00:02 up &&
-                     ip address add 169.254.0.22/30 dev tap0";
-        let make = || {
+        let setup = format!(
+            "ip tuntap add tap0 mode tap group {TAP_GROUP} &&
+             ip link set tap0 address 02:00:00:00:00:02 up &&
+             ip address add 169.254.0.22/30 dev tap0"
+        );
+        let make = move || {
             // SAFETY: only the network namespace of this thread changes.
             unsafe { unshare_unsafe(UnshareFlags::NEWNET) }.expect("these tests need root");
-            assert!(Command::new("sh").args(["-c", setup]).status().unwrap().success());
+            assert!(Command::new("sh").args(["-c", &setup]).status().unwrap().success());
             File::open("/proc/thread-self/ns/net").unwrap()
         };
         Self { disk, netns: std::thread::spawn(make).join().unwrap() }
