@@ -14,7 +14,7 @@ use crate::archive::Allowance;
 use crate::error::{Error, Place, Result};
 use crate::gates::Gates;
 use crate::oci::Registries;
-use crate::site::Site;
+use crate::site::{Site, Slot};
 use crate::{BuildError, Built, Config, DiskSize, Level, Log, Recipe, Source, Workshop};
 use crate::{base, dockerfile, steps};
 
@@ -38,6 +38,8 @@ pub(crate) struct Job {
     pub(crate) size: DiskSize,
     pub(crate) workshop: Arc<dyn Workshop>,
     pub(crate) log: Arc<dyn Log>,
+    /// One for the disk being built, and one for a stage that it copies from.
+    pub(crate) slots: [Slot; 2],
 }
 
 impl Builder {
@@ -59,7 +61,7 @@ impl Builder {
         log: Arc<dyn Log>,
     ) -> Result<Built, BuildError> {
         let job = self.job(team, size, workshop, log)?;
-        let mut site = Site::new(&job);
+        let mut site = Site::new(&job, &job.slots[0]);
         // Boxed, or every caller's future would be as large as the largest build's.
         let outcome = follow(&mut site, recipe).boxed().await;
         site.conclude(outcome).await
@@ -73,7 +75,7 @@ impl Builder {
         workshop: Arc<dyn Workshop>,
     ) -> Result<Built, BuildError> {
         let job = self.job("", size, workshop, Arc::new(Unheard))?;
-        let mut site = Site::new(&job);
+        let mut site = Site::new(&job, &job.slots[0]);
         site.built = built.clone();
         site.conclude(Ok(())).await
     }
@@ -89,7 +91,14 @@ impl Builder {
         if asked > gib(most) {
             return Err(Error::DiskTooLarge { asked: asked >> 20, most });
         }
-        Ok(Job { node: self.0.clone(), team: team.into(), size, workshop, log })
+        Ok(Job {
+            node: self.0.clone(),
+            team: team.into(),
+            size,
+            workshop,
+            log,
+            slots: Default::default(),
+        })
     }
 }
 

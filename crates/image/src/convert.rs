@@ -79,6 +79,7 @@ impl Site<'_> {
 
     async fn use_template(&mut self, name: &str) -> Result<Start> {
         self.say(&format!("Starting from template {name}"));
+        self.job.stop_vms().await;
         let found = self.job.workshop.template(name).await.map_err(Error::Workshop)?;
         self.built = found.ok_or_else(|| Error::NoTemplate(name.into()))?;
         Ok(Start::Template)

@@ -157,7 +157,7 @@ impl Site<'_> {
     /// Copies from the disk of `stage`. It is cached by that disk's identity.
     pub(crate) async fn copy_from(
         &mut self,
-        stage: &mut Site<'_>,
+        stage: &Site<'_>,
         sources: &[String],
         target: &Target,
     ) -> Result<()> {
@@ -253,4 +253,50 @@ async fn matches_in(agent: &Agent, source: &str) -> Result<Vec<String>> {
         }
     }
     Ok(paths)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{index, tar};
+
+    fn picked(source: &str) -> Result<Vec<String>> {
+        let entries = ["a.txt", ".b.txt", "c.md", "d/e/f.txt", "ln -> d/e", "host -> /etc/passwd"];
+        let parts = Part::in_context(&index(&tar(&entries)).unwrap(), source)?;
+        let name = |part: Part| match part {
+            Part::File(name, _) => name.display().to_string(),
+            Part::Folder(_, path) => format!("{}/", path.display()),
+            Part::Archive(_) => unreachable!(),
+        };
+        Ok(parts.into_iter().map(name).collect())
+    }
+
+    #[test]
+    fn sources_are_matched_and_followed_within_the_context() {
+        for (source, expected) in [
+            (".", &["/"][..]),
+            ("*.txt", &[".b.txt", "a.txt"]),
+            ("[^a].*", &["c.md"]),
+            ("../../a.txt", &["a.txt"]),
+            ("ln", &["d/e/"]),
+            ("l?/*", &["f.txt"]),
+            ("*.none", &[]),
+        ] {
+            assert_eq!(picked(source).unwrap(), expected, "{source}");
+        }
+        assert!(picked("host").unwrap_err().to_string().contains("is not in the build context"));
+    }
+
+    #[test]
+    fn a_copy_is_keyed_by_names_and_content() {
+        let key = |entries: &[&str]| {
+            let mut hasher = Sha256::new();
+            Part::Folder(index(&tar(entries)).unwrap(), "d".into()).hash(&mut hasher).unwrap();
+            hasher.finalize()
+        };
+        assert_eq!(key(&["d/a", "d/b"]), key(&["d/b", "elsewhere", "d/a"]));
+        assert_ne!(key(&["d/a"]), key(&["d/b"]));
+        assert_ne!(key(&["x", "d/a => x"]), key(&["y", "d/a => y"]));
+        assert_ne!(key(&["d/a -> x"]), key(&["d/a -> y"]));
+    }
 }

@@ -23,6 +23,8 @@ mod oci;
 mod recipe;
 mod site;
 mod steps;
+#[cfg(test)]
+mod testing;
 mod workshop;
 
 pub use builder::Builder;

@@ -4,6 +4,7 @@ use futures_util::FutureExt;
 use ortet_agent_client::{Agent, Grow};
 use ortet_store::{LayerId, Stack};
 use serde_json::{Value, json};
+use tokio::sync::Mutex;
 
 use crate::builder::{Job, blocking, gib};
 use crate::error::{Error, Place, Result};
@@ -28,10 +29,13 @@ pub(crate) struct Site<'a> {
     pub(crate) force: bool,
     /// The step that log lines belong to.
     pub(crate) step: String,
-    vm: Option<Vm>,
+    vm: &'a Slot,
 }
 
-struct Vm {
+/// Room for a VM.
+pub(crate) type Slot = Mutex<Option<Vm>>;
+
+pub(crate) struct Vm {
     bench: Box<dyn Workbench>,
     /// The disk as it was at boot or at the last seal.
     at: Vec<LayerId>,
@@ -49,11 +53,22 @@ pub(crate) fn cache_key(kind: &str, inputs: &[u8]) -> String {
     format!("{kind}/{CACHE_VERSION}/{}", Digest::of(inputs).hex())
 }
 
+impl Job {
+    /// A node runs few build VMs at once, so a build gives its own up before it waits for another.
+    pub(crate) async fn stop_vms(&self) {
+        for slot in &self.slots {
+            if let Some(vm) = slot.lock().await.take() {
+                vm.bench.stop().await;
+            }
+        }
+    }
+}
+
 impl<'a> Site<'a> {
-    pub(crate) fn new(job: &'a Job) -> Self {
+    pub(crate) fn new(job: &'a Job, vm: &'a Slot) -> Self {
         let disk = Stack { layers: Vec::new(), size: 0 };
         let built = Built { disk, config: ImageConfig::default() };
-        Self { job, built, force: false, step: "base".into(), vm: None }
+        Self { job, built, force: false, step: "base".into(), vm }
     }
 
     pub(crate) fn enter_base(&mut self) -> Place {
@@ -123,13 +138,12 @@ impl<'a> Site<'a> {
     }
 
     /// Waits until no other build of the team works on `key`.
-    pub(crate) async fn pass(&mut self, key: &str) -> Pass {
+    pub(crate) async fn pass(&self, key: &str) -> Pass {
         let gate = self.job.node.gates.get(format!("{key} {}", self.job.team));
         if let Ok(pass) = gate.clone().try_lock_owned() {
             return pass;
         }
-        // The other build's result will replace this VM's disk, and it may need the room.
-        self.stop().await;
+        self.job.stop_vms().await;
         gate.lock_owned().await
     }
 
@@ -142,22 +156,26 @@ impl<'a> Site<'a> {
     }
 
     /// The agent of a VM on the present disk.
-    pub(crate) async fn agent(&mut self) -> Result<Agent> {
+    pub(crate) async fn agent(&self) -> Result<Agent> {
         let at = self.layer_ids();
-        if let Some(vm) = self.vm.as_ref().filter(|vm| vm.at == at) {
+        let mut slot = self.vm.lock().await;
+        if let Some(vm) = slot.as_ref().filter(|vm| vm.at == at) {
             return Ok(vm.bench.agent().clone());
         }
-        self.stop().await;
+        if let Some(stale) = slot.take() {
+            stale.bench.stop().await;
+        }
         let size = gib(self.job.node.config.max_disk_gb).max(self.built.disk.size);
         let device = Stack { layers: self.built.disk.layers.clone(), size };
         let bench = self.job.workshop.start(&device).await.map_err(Error::Workshop)?;
-        Ok(self.vm.insert(Vm { bench, at }).bench.agent().clone())
+        Ok(slot.insert(Vm { bench, at }).bench.agent().clone())
     }
 
     /// Makes what `agent`'s VM has written the present disk.
     pub(crate) async fn seal(&mut self, agent: &Agent) -> Result<()> {
         let size = agent.grow_disk(Grow::To(0)).await?;
-        let Some(vm) = &mut self.vm else { unreachable!("an agent comes with a VM") };
+        let mut slot = self.vm.lock().await;
+        let Some(vm) = &mut *slot else { unreachable!("an agent comes with a VM") };
         let sealed = vm.bench.seal().await.map_err(Error::Workshop)?;
         vm.at = sealed.record().layers;
         // A RUN step can make the guest say anything.
@@ -184,13 +202,7 @@ impl<'a> Site<'a> {
         total.map_or(Grow::Free(min_free.max(DiskSize::default().min_free)), Grow::To)
     }
 
-    pub(crate) async fn stop(&mut self) {
-        if let Some(vm) = self.vm.take() {
-            vm.bench.stop().await;
-        }
-    }
-
-    /// Finalizes the disk if all went well, and stops the VM either way.
+    /// Finalizes the disk if all went well, and stops the VMs either way.
     pub(crate) async fn conclude(
         mut self,
         mut outcome: Result<(), BuildError>,
@@ -200,7 +212,7 @@ impl<'a> Site<'a> {
             let place = Place { id: self.step.clone(), title: None };
             outcome = self.job.step(place, self.finalize().boxed()).await;
         }
-        self.stop().await;
+        self.job.stop_vms().await;
         outcome.map(|()| self.built)
     }
 

@@ -3,6 +3,8 @@
 mod blob;
 mod feed;
 mod tarball;
+#[cfg(test)]
+mod tests;
 mod unpack;
 
 use std::io;

@@ -3,6 +3,8 @@
 mod lines;
 mod parse;
 mod stage;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -126,12 +128,10 @@ pub(crate) async fn build(
     let needed = plan.needed(target)?;
     let context = site.job.open_tar(context).await;
     let context = context.map_err(|error| error.about("the build context"))?;
-    let mut other = Site::new(site.job);
+    let mut other = Site::new(site.job, &site.job.slots[1]);
     other.force = site.force;
     let mut shared = Shared { plan: &plan, given, context, finished: BTreeMap::new(), other };
-    let outcome = build_stages(site, &mut shared, &needed).await;
-    shared.other.stop().await;
-    outcome
+    build_stages(site, &mut shared, &needed).await
 }
 
 async fn build_stages<'a>(

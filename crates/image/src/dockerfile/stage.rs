@@ -159,7 +159,7 @@ impl Scope {
                 Origin::Stage(earlier) => shared.other.built = shared.finished[&earlier].0.clone(),
                 Origin::Image(name) => drop(open(&mut shared.other, &name).await?),
             }
-            return site.copy_from(&mut shared.other, &sources, &target).await;
+            return site.copy_from(&shared.other, &sources, &target).await;
         }
 
         let is_remote = |source: &&String| source.contains("://") || source.starts_with("git@");

@@ -9,6 +9,8 @@ mod manifest;
 mod reference;
 mod registries;
 mod session;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use digest::{Digest, Hashing};
 pub(crate) use layout::read_archive;
