@@ -116,6 +116,10 @@ impl Registries {
         team: &str,
     ) -> Result<Image> {
         let login = match (credentials, &self.docker_config) {
+            // Docker's convention for an identity token in place of a name and password.
+            (Some(Credentials { username, password }), _) if username == "<token>" => {
+                Some(Login::Refresh(password.clone()))
+            }
             (Some(credentials), _) => Some(Login::Password(credentials.clone())),
             (None, Some(path)) if team == ADMIN_TEAM => {
                 stored_login(path, login_key, self.transport.stall).await?
