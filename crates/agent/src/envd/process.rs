@@ -105,6 +105,7 @@ pub(super) async fn call(
                     write(
                         &process,
                         request.input.ok_or_else(|| invalid("the request holds no input"))?,
+                        request.offset.map(Int64::value).transpose()?,
                     )
                     .await?
                 }
@@ -224,12 +225,12 @@ fn signal_name(signal: i32) -> String {
     name.into()
 }
 
-async fn write(process: &Process, input: Input) -> Result<()> {
+async fn write(process: &Process, input: Input, offset: Option<u64>) -> Result<()> {
     let (Input::Stdin(text) | Input::Pty(text)) = &input;
     let bytes = LENIENT
         .decode(text)
         .map_err(|error| invalid(format!("the input is not base64: {error}")))?;
-    process.write(&bytes, matches!(input, Input::Pty(_))).await
+    process.write(&bytes, matches!(input, Input::Pty(_)), offset).await
 }
 
 async fn stream_input(all: &Processes, call: &mut Call) -> Result<()> {
@@ -237,7 +238,7 @@ async fn stream_input(all: &Processes, call: &mut Call) -> Result<()> {
     while let Some(event) = call.receive().await? {
         match (event, &process) {
             (InputEvent::Start { process: selector }, _) => process = Some(all.find(&selector)?),
-            (InputEvent::Data { input }, Some(process)) => write(process, input).await?,
+            (InputEvent::Data { input }, Some(process)) => write(process, input, None).await?,
             (InputEvent::Data { .. }, None) => {
                 return Err(invalid("input came before the start event"));
             }

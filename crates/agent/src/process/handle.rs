@@ -39,6 +39,8 @@ pub struct Process {
     input: RefCell<Option<Channel>>,
     /// Keeps one client's input from being mixed with another's.
     input_turn: Mutex<()>,
+    /// How many bytes of input it has been given.
+    input_length: Cell<u64>,
     status: Cell<Option<ExitStatus>>,
     ended: Cell<bool>,
 }
@@ -77,6 +79,7 @@ impl Process {
             timed_out: Cell::new(false),
             input: RefCell::new(input),
             input_turn: Mutex::new(()),
+            input_length: Cell::new(0),
             status: Cell::new(None),
             ended: Cell::new(false),
         };
@@ -126,7 +129,14 @@ impl Process {
     }
 
     /// Writes all of `bytes` to the terminal or to standard input, whichever the process has.
-    pub async fn write(&self, mut bytes: &[u8], to_terminal: bool) -> Result<()> {
+    /// With `offset`, their place in all of its input, those that it has had already are left out,
+    /// so a client that got no reply can send them again.
+    pub async fn write(
+        &self,
+        mut bytes: &[u8],
+        to_terminal: bool,
+        offset: Option<u64>,
+    ) -> Result<()> {
         if to_terminal != self.terminal {
             let has = if self.terminal {
                 "a terminal: send pty input"
@@ -141,12 +151,24 @@ impl Process {
         };
         let _turn = self.input_turn.lock().await;
         let input = self.input.borrow().clone().ok_or_else(closed)?;
+        let length = self.input_length.get();
+        let repeated = length.checked_sub(offset.unwrap_or(length)).ok_or_else(|| {
+            Code::InvalidArgument.error(format!(
+                "the offset is beyond the {length} bytes that process {} has been sent",
+                self.pid
+            ))
+        })?;
+        bytes = usize::try_from(repeated).ok().and_then(|n| bytes.get(n..)).unwrap_or_default();
         let write = async {
             while !bytes.is_empty() {
                 let mut ready = input.writable().await?;
                 let hung_up = ready.ready().is_write_closed();
                 match ready.try_io(|fd| Ok(rustix::io::write(fd, bytes)?)) {
-                    Ok(written) => bytes = &bytes[written?..],
+                    Ok(written) => {
+                        let written = written?;
+                        bytes = &bytes[written..];
+                        self.input_length.update(|length| length + written as u64);
+                    }
                     Err(_) if hung_up => return Err(io::ErrorKind::BrokenPipe.into()),
                     Err(_) => {}
                 }

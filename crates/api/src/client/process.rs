@@ -149,10 +149,11 @@ impl Envd {
         self.start(exec).await?.output().await
     }
 
-    /// Writes to a process's standard input.
-    pub async fn write_stdin(&self, pid: u32, bytes: &[u8]) -> Result<()> {
+    /// Writes to a process's standard input. `offset` is how much was written before: the guest
+    /// leaves out what it has had already, so a call that failed can be repeated.
+    pub async fn write_stdin(&self, pid: u32, offset: u64, bytes: &[u8]) -> Result<()> {
         let input = json!({"stdin": BASE64_STANDARD.encode(bytes)});
-        self.tell("SendInput", pid, json!({"input": input})).await
+        self.tell("SendInput", pid, json!({"input": input, "offset": offset.to_string()})).await
     }
 
     /// Types on a process's terminal.

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use ortet_api::client::{Envd, Error};
 use tokio::sync::mpsc;
 
-use super::session::RETRY_INTERVAL;
+use super::session::{RETRY_INTERVAL, is_passing};
 
 const CHUNK: usize = 256 << 10;
 
@@ -21,17 +21,18 @@ pub async fn keys(envd: &Envd, pid: u32) {
 
 /// Sends all of standard input, each byte once, and then closes the process's.
 pub async fn bytes(envd: &Envd, pid: u32) -> Result<()> {
-    let mut chunks = read_stdin();
+    let (mut chunks, mut offset) = (read_stdin(), 0);
     while let Some(chunk) = chunks.recv().await {
         let chunk = chunk.context("cannot read standard input")?;
-        if !deliver(async || envd.write_stdin(pid, &chunk).await).await? {
+        if !deliver(async || envd.write_stdin(pid, offset, &chunk).await).await? {
             return Ok(());
         }
+        offset += chunk.len() as u64;
     }
     deliver(async || envd.close_stdin(pid).await).await.map(drop)
 }
 
-/// Repeats `send` for as long as it certainly had no effect. False if the process takes no input.
+/// Repeats `send` until the guest answers. False if the process takes no input.
 async fn deliver(send: impl AsyncFn() -> Result<(), Error>) -> Result<bool> {
     loop {
         match send().await {
@@ -39,10 +40,9 @@ async fn deliver(send: impl AsyncFn() -> Result<(), Error>) -> Result<bool> {
             Err(error) if error.is_rpc("not_found") || error.is_rpc("internal") => {
                 return Ok(false);
             }
-            // The sandbox is paused or the node is down. The reader of output gives up if that lasts.
-            Err(Error::Unreachable { .. }) => {}
-            Err(Error::Status { status: 502, message }) if message.contains("was not found") => {}
-            Err(error) => return Err(error).context("some of the input may not have arrived"),
+            // The reader of output gives up if this lasts.
+            Err(error) if is_passing(&error) => {}
+            Err(error) => return Err(error).context("cannot send the input"),
         }
         tokio::time::sleep(RETRY_INTERVAL).await;
     }

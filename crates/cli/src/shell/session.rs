@@ -114,6 +114,9 @@ fn signal_code(kind: SignalKind) -> u8 {
 
 fn exit_code(exit: &Exit) -> u8 {
     let by_signal = || {
+        if let Some(number) = exit.status.strip_prefix("signal: signal ") {
+            return number.parse::<u8>().ok()?.checked_add(128);
+        }
         let name = exit.status.strip_prefix("signal: ")?.trim_end_matches(" (core dumped)");
         (129..).zip(SIGNAL_NAMES).find_map(|(code, known)| (known == name).then_some(code))
     };
@@ -174,7 +177,7 @@ async fn tell(text: &str) {
 }
 
 /// Whether the way to the guest failed, rather than the request.
-fn is_passing(error: &Error) -> bool {
+pub fn is_passing(error: &Error) -> bool {
     matches!(
         error,
         Error::Unreachable { .. } | Error::Broken(_) | Error::Status { status: 502..=504, .. }
@@ -219,6 +222,7 @@ mod tests {
         assert_eq!(code(-1, "signal: killed"), 137);
         assert_eq!(code(-1, "signal: segmentation fault (core dumped)"), 139);
         assert_eq!(code(-1, "signal: terminated"), 143);
+        assert_eq!(code(-1, "signal: signal 10"), 138);
         assert_eq!(code(-1, "signal: unheard of"), 255);
     }
 }
