@@ -63,7 +63,8 @@ impl Rig {
     }
 
     pub async fn boot(&self) -> Guest {
-        let cache_dir = Some(std::env::temp_dir().join("ortet-test-kernels"));
+        let cache = std::env::var_os("ORTET_TEST_CACHE").unwrap_or("/var/cache/ortet-test".into());
+        let cache_dir = Some(Path::new(&cache).join("kernel"));
         let config = ortet_boot::Config { cache_dir, ..Default::default() };
         let files =
             ortet_boot::prepare(&config, self.dir.path(), include_bytes!("init.sh")).unwrap();
@@ -149,14 +150,18 @@ impl Drop for Rig {
 impl Place {
     fn new(disk: PathBuf) -> Self {
         let setup = format!(
-            "ip tuntap add tap0 mode tap group {TAP_GROUP} &&
-             ip link set tap0 address 02:00:00:00:00:02 up &&
-             ip address add 169.254.0.22/30 dev tap0"
+            "tuntap add tap0 mode tap group {TAP_GROUP}
+             link set tap0 address 02:00:00:00:00:02 up
+             address add 169.254.0.22/30 dev tap0"
         );
         let make = move || {
             // SAFETY: only the network namespace of this thread changes.
             unsafe { unshare_unsafe(UnshareFlags::NEWNET) }.expect("these tests need root");
-            assert!(Command::new("sh").args(["-c", &setup]).status().unwrap().success());
+            for line in setup.lines() {
+                assert!(
+                    Command::new("ip").args(line.split_whitespace()).status().unwrap().success()
+                );
+            }
             File::open("/proc/thread-self/ns/net").unwrap()
         };
         Self { disk, netns: std::thread::spawn(make).join().unwrap() }

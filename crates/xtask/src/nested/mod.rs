@@ -1,0 +1,170 @@
+//! The nested test host: an emulated machine with KVM and ublk, for hosts that have neither.
+//!
+//! It has no network and no distribution. Its disk holds BusyBox, the VMMs and the test binaries,
+//! each at the path that it has outside. Its guests are emulated twice over, so it shows how they
+//! behave and nothing about how fast they are.
+
+mod artifacts;
+mod disk;
+mod machine;
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, ValueEnum};
+
+use self::artifacts::Artifacts;
+use self::disk::{Disk, find_program};
+
+/// The modules of `tests/e2e` that run in every setup.
+const END_TO_END: [&str; 3] = ["core::", "jail::", "chain::"];
+
+#[derive(Args)]
+pub struct Options {
+    /// Use only these setups
+    #[arg(
+        long,
+        value_delimiter = ',',
+        default_value = "qemu-ublk,firecracker-ublk,firecracker-fuse"
+    )]
+    only: Vec<Setup>,
+    /// Put this file in the machine too
+    #[arg(long, value_name = "FILE")]
+    with: Vec<PathBuf>,
+    /// Give up after this long
+    #[arg(long, default_value_t = 45)]
+    minutes: u32,
+    /// A program to run in each setup, in place of the project's tests, and its arguments
+    #[arg(last = true)]
+    command: Vec<String>,
+}
+
+/// A VMM on KVM, and a front end for disks.
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Setup {
+    QemuUblk,
+    QemuFuse,
+    FirecrackerUblk,
+    FirecrackerFuse,
+}
+
+impl Setup {
+    fn vmm(self) -> &'static str {
+        match self {
+            Self::QemuUblk | Self::QemuFuse => "qemu",
+            Self::FirecrackerUblk | Self::FirecrackerFuse => "firecracker",
+        }
+    }
+
+    fn frontend(self) -> &'static str {
+        match self {
+            Self::QemuUblk | Self::FirecrackerUblk => "ublk",
+            Self::QemuFuse | Self::FirecrackerFuse => "fuse",
+        }
+    }
+}
+
+/// One run of a program in the machine.
+struct Step {
+    title: &'static str,
+    setup: Setup,
+    program: PathBuf,
+    args: Vec<String>,
+}
+
+impl Step {
+    fn name(&self) -> String {
+        format!("{} ({}, {})", self.title, self.setup.vmm(), self.setup.frontend())
+    }
+
+    /// A call of the `step` function in `run.sh`.
+    fn line(&self) -> String {
+        let (vmm, frontend) = (self.setup.vmm().into(), self.setup.frontend().into());
+        let words = [self.name(), vmm, frontend, self.program.display().to_string()];
+        let quote = |word: &String| format!(" '{}'", word.replace('\'', r"'\''"));
+        format!("step{}\n", String::from_iter(words.iter().chain(&self.args).map(quote)))
+    }
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let named = std::env::var_os("ORTET_FIRECRACKER").filter(|path| !path.is_empty());
+    let firecracker = named.map(PathBuf::from).or_else(|| find_program("firecracker").ok());
+    let mut setups = options.only.clone();
+    if firecracker.is_none() && setups.iter().any(|setup| setup.vmm() == "firecracker") {
+        println!("SKIPPED: Firecracker, since it is not on PATH and ORTET_FIRECRACKER is not set");
+        setups.retain(|setup| setup.vmm() != "firecracker");
+    }
+    ensure!(!setups.is_empty(), "nothing is left to run");
+
+    let target = std::env::current_exe()?.parent().context("xtask has no folder")?.to_owned();
+    let scratch = tempfile::tempdir_in(&target)?;
+    let disk = Disk::new(scratch.path().join("root"))?;
+    let steps = match options.command.split_first() {
+        Some((program, args)) => {
+            let program = find_program(program)?;
+            let step = |&setup| Step {
+                title: "command",
+                setup,
+                program: program.clone(),
+                args: args.into(),
+            };
+            setups.iter().map(step).collect()
+        }
+        None => {
+            let artifacts = Artifacts::build()?;
+            disk.add_program(artifacts.program("ortet")?)?;
+            project_tests(&artifacts, &setups)?
+        }
+    };
+    for program in steps.iter().map(|step| &step.program).chain(&options.with) {
+        disk.add_program(&std::path::absolute(program)?)?;
+    }
+    if let Some(firecracker) = firecracker {
+        disk.install(&firecracker, "firecracker")?;
+    }
+    let script = String::from_iter(steps.iter().map(Step::line));
+    disk.write("run.sh", &format!("{}{script}poweroff -f\n", include_str!("run.sh")))?;
+
+    let guest = kernel(scratch.path(), &target)?;
+    disk.add_kernel(&guest)?;
+    let timeout = Duration::from_secs(u64::from(options.minutes) * 60);
+    let passed = machine::run(&guest, &disk.into_image()?, timeout)?;
+    let failed = Vec::from_iter(steps.iter().map(Step::name).filter(|name| !passed.contains(name)));
+    ensure!(failed.is_empty(), "these did not pass in the nested host: {}", failed.join("; "));
+    Ok(())
+}
+
+fn project_tests(artifacts: &Artifacts, setups: &[Setup]) -> Result<Vec<Step>> {
+    let mut steps = Vec::new();
+    let mut add = |title, setup: Option<&Setup>, binary, filters: &[&str]| {
+        let program = artifacts.test(binary)?.to_owned();
+        let args = filters.iter().map(ToString::to_string).collect();
+        steps.extend(setup.map(|&setup| Step { title, setup, program, args }));
+        anyhow::Ok(())
+    };
+    let ublk = setups.iter().find(|setup| setup.frontend() == "ublk");
+    add("storage daemon", ublk, "ortet_blockd", &["ublk::"])?;
+    for setup in setups {
+        add("end to end", Some(setup), "e2e", &END_TO_END)?;
+    }
+    // What is below runs on QEMU outside, or needs both VMMs.
+    let firecracker = setups.iter().find(|setup| setup.vmm() == "firecracker");
+    add("both VMMs", firecracker, "e2e", &["both_vmms::"])?;
+    add("VMM", firecracker, "guests", &["--skip", "without_write_protection"])?;
+    Ok(steps)
+}
+
+/// The guests' kernel, which is the machine's too.
+fn kernel(scratch: &Path, target: &Path) -> Result<ortet_boot::Guest> {
+    let prepare = |cache: PathBuf| {
+        let config = ortet_boot::Config { cache_dir: Some(cache), ..Default::default() };
+        ortet_boot::prepare(&config, scratch, include_bytes!("init.sh"))
+    };
+    let cache = std::env::var_os("ORTET_TEST_CACHE").unwrap_or(disk::CACHE.into());
+    match prepare(Path::new(&cache).join("kernel")) {
+        // Only root can fill the tests' cache.
+        Err(ortet_boot::Error::Io { .. }) => Ok(prepare(target.join("nested-kernel"))?),
+        other => Ok(other?),
+    }
+}
