@@ -281,7 +281,7 @@ impl Unpacker<'_> {
             (Ok(found), Some(merge)) if found.is_dir() => {
                 let is_destination = merge.top.is_none()
                     && entry.path.components().all(|name| !matches!(name, Component::Normal(_)));
-                if (merge.keep_folders || is_destination) && !self.is_ours(path) {
+                if is_destination || merge.keep_folders && !self.is_ours(path) {
                     return Ok(());
                 }
             }

@@ -1,6 +1,6 @@
 # Read by a command's login shell after its profile files, some of which reset PATH. It puts the
 # sandbox's PATH in the place of the stock folders, and keeps what the profile added around them.
-if [[ ${ORTET_PATH+set} && $PATH != "$ORTET_PATH" ]]; then
+if shopt -q login_shell && [[ ${ORTET_PATH+set} && $PATH != "$ORTET_PATH" ]]; then
   __rest=:$PATH: __before= __after= __seen=
   __rest=${__rest/":$ORTET_PATH:"/:/bin:}
   while [[ $__rest ]]; do

@@ -67,12 +67,7 @@ pub fn switch_root() -> Result<()> {
     rustix::process::chdir("/root")
         .and_then(|()| mount_move(".", "/"))
         .and_then(|()| rustix::process::chroot("."))
-        .context("cannot switch to the root disk")?;
-    // No image has this folder, which mkfs leaves and fsck makes again when it needs it.
-    if fs::read_dir("/").cannot("list", "/")?.count() == 1 {
-        let _ = fs::remove_dir("/lost+found");
-    }
-    Ok(())
+        .context("cannot switch to the root disk")
 }
 
 /// There is only one devtmpfs, so what is put there now appears wherever it is mounted later.
