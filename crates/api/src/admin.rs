@@ -47,14 +47,29 @@ pub struct NodeInfo {
     pub version: String,
     /// The VMM that it runs sandboxes with.
     pub vmm: String,
-    /// `kvm`, or `tcg` for emulation.
+    /// `kvm`, `pvm` or `emulated`.
     pub accelerator: String,
-    /// What it admits at most.
-    pub capacity: Resources,
+    /// What its host has. Sandboxes may be given more, since they pay only for what they touch.
+    pub capacity: NodeCapacity,
     /// What its running sandboxes have been given.
     pub used: Resources,
     /// How many paused sandboxes it holds.
     pub paused_sandboxes: u64,
+}
+
+/// What a node's host has.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(rename_all = "camelCase")]
+pub struct NodeCapacity {
+    /// CPUs.
+    pub cpu_count: u64,
+    /// RAM in MiB.
+    #[serde(rename = "memoryMB")]
+    pub memory_mb: u64,
+    /// RAM in MiB that is free or can be reclaimed. New sandboxes are admitted by this.
+    #[serde(rename = "availableMemoryMB")]
+    pub available_memory_mb: u64,
 }
 
 /// An amount of a node.

@@ -69,3 +69,17 @@ pub struct SandboxLogEntry {
     /// Further facts.
     pub fields: BTreeMap<String, String>,
 }
+
+/// One item of the reply to `GET /sandboxes/{id}/events`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+pub struct SandboxEvent {
+    /// When it happened.
+    pub time: Timestamp,
+    /// What happened, such as `created`, `paused`, `expired` or `guest_panic`. The set may grow.
+    pub kind: String,
+    /// Whose doing it was: `client`, `guest` or `platform`.
+    pub blame: String,
+    /// The particulars, for a person to read.
+    pub detail: String,
+}

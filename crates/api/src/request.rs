@@ -158,7 +158,7 @@ pub struct AttachedDrive {
     pub drive_id: String,
     /// What the drive holds at first.
     pub source: RegistryImage,
-    /// Whether writes are refused.
+    /// Whether writes are refused; true by default.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub read_only: Option<bool>,
     /// An absolute path in the guest; by default `/mnt/<driveID>`.

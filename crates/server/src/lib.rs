@@ -1,1 +1,136 @@
-//! HTTP routes, authentication and the sandbox proxy.
+//! ortet's HTTP face: E2B's control plane and the proxy into sandboxes, on one listener.
+//!
+//! ```text
+//! listener ──► names a sandbox? ── yes ──► proxy: tokens ──► envd, or a tunnel to a port
+//!                    └──────────── no ───► routes: API key ──► Node
+//! ```
+//!
+//! The server holds no state about sandboxes. It checks who is asking, bounds what they send, and
+//! translates between the wire and [`Node`].
+
+mod config;
+mod error;
+mod extract;
+mod idempotency;
+mod keys;
+mod limits;
+mod listener;
+mod proxy;
+mod routes;
+mod secret;
+
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::Arc;
+
+use axum::Router;
+use axum::response::{IntoResponse, Response};
+use hyper::body::Incoming;
+use ortet_node::Node;
+use tower_service::Service;
+
+pub use crate::config::{Config, ConfigError};
+pub use crate::keys::KeyError;
+pub use crate::listener::TlsError;
+use crate::listener::{Handler, Listener};
+use crate::proxy::{Proxy, Target};
+pub use crate::routes::openapi_json;
+
+/// Why a server cannot start.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The settings cannot work.
+    #[error(transparent)]
+    Config(#[from] ConfigError),
+    /// The keys cannot be loaded.
+    #[error(transparent)]
+    Keys(#[from] KeyError),
+    /// The certificate cannot be served.
+    #[error(transparent)]
+    Tls(#[from] TlsError),
+    /// The address is taken, or is not this host's.
+    #[error("cannot listen on {address}: {cause}; choose another address with --listen")]
+    Listen {
+        /// The address asked for.
+        address: SocketAddr,
+        /// The system's answer.
+        cause: std::io::Error,
+    },
+}
+
+/// What every request shares.
+struct Shared {
+    config: Config,
+    node: Node,
+    keys: keys::Keys,
+    creates: idempotency::Answers<ortet_api::Sandbox>,
+    /// Signs upload URLs, which therefore end with the process.
+    upload_key: ring::hmac::Key,
+}
+
+type App = Arc<Shared>;
+
+/// A server that is listening, and answers once it is [run](Server::run).
+pub struct Server {
+    listener: Listener,
+    config: Config,
+    keys: keys::Keys,
+}
+
+impl Server {
+    /// Loads the keys and the certificate, and binds. The admin key is `ORTET_API_KEY` if that is
+    /// set, else the file `api-key` in `data_dir`, which is made if it is missing.
+    pub async fn bind(config: Config, data_dir: &Path) -> Result<Self, Error> {
+        config.validate()?;
+        let admin_key = std::env::var("ORTET_API_KEY").ok().filter(|key| !key.trim().is_empty());
+        let keys = keys::Keys::open(data_dir, admin_key)?;
+        let (listener, listen) = Listener::bind(&config)?;
+        Ok(Self { listener, config: Config { listen, ..config }, keys })
+    }
+
+    /// The address that it listens on.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.config.listen
+    }
+
+    /// Serves `node` until `shutdown`, then gives requests in flight a few seconds to finish.
+    pub async fn run(self, node: Node, shutdown: impl Future<Output = ()>) {
+        let app = Arc::new(Shared {
+            config: self.config,
+            node,
+            keys: self.keys,
+            creates: idempotency::Answers::new(),
+            upload_key: ring::hmac::Key::new(ring::hmac::HMAC_SHA256, &secret::random::<32>()),
+        });
+        let api = routes::router(Arc::clone(&app));
+        let front = || Front { api: api.clone(), proxy: Arc::new(Proxy::new(Arc::clone(&app))) };
+        self.listener.run(front, shutdown).await;
+    }
+}
+
+/// Sends each request of one connection to the proxy or to the API.
+#[derive(Clone)]
+struct Front {
+    api: Router,
+    proxy: Arc<Proxy>,
+}
+
+impl Handler for Front {
+    async fn handle(mut self, request: http::Request<Incoming>) -> Response {
+        if let Some(response) = proxy::preflight(&request) {
+            return response;
+        }
+        match Target::of(&request) {
+            Ok(Some(target)) => self.proxy.forward(target, request).await,
+            Ok(None) => self.api.call(request).await.into_response(),
+            Err(error) => error.into_response(),
+        }
+    }
+}
+
+/// Property tests try the same cases on every run.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
+}

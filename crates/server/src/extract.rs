@@ -1,0 +1,207 @@
+//! Extractors whose rejections have E2B's shape and name what is wrong.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use axum::extract::{FromRequest, FromRequestParts, Request};
+use bytes::Bytes;
+use http::header::{AUTHORIZATION, HOST};
+use http::request::Parts;
+use http::uri::Authority;
+use http::{HeaderValue, StatusCode};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use hyper::body::Body;
+use ortet_api::header::API_KEY;
+use serde::de::DeserializeOwned;
+
+use crate::error::ApiError;
+use crate::keys::Caller;
+use crate::{App, Config};
+
+/// The credential in an `Authorization: Bearer` value.
+pub(crate) fn bearer(value: &HeaderValue) -> Option<&[u8]> {
+    let (scheme, credential) = value.as_bytes().split_at_checked(7)?;
+    scheme.eq_ignore_ascii_case(b"bearer ").then(|| credential.trim_ascii())
+}
+
+impl FromRequestParts<App> for Caller {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self, ApiError> {
+        let refuse = |message| ApiError::new(StatusCode::UNAUTHORIZED, message);
+        let key = parts.headers.get(API_KEY).map(HeaderValue::as_bytes);
+        let key = key
+            .or_else(|| parts.headers.get(AUTHORIZATION).and_then(bearer))
+            .ok_or_else(|| refuse("No API key: send it in the X-API-Key header"))?;
+        app.keys.identify(key).ok_or_else(|| refuse("The API key is unknown or has been revoked"))
+    }
+}
+
+/// A request about the one thing that its path names. The node looks for it in this team alone.
+pub(crate) struct Own<Id = String> {
+    pub app: App,
+    pub team: Arc<str>,
+    pub id: Id,
+}
+
+impl<Id: DeserializeOwned + Send> FromRequestParts<App> for Own<Id> {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self, ApiError> {
+        let Caller { team, .. } = Caller::from_request_parts(parts, app).await?;
+        let Path(id) = Path::from_request_parts(parts, app).await?;
+        Ok(Self { app: Arc::clone(app), team, id })
+    }
+}
+
+/// Proof that the request carries the admin key.
+pub(crate) struct Admin;
+
+impl FromRequestParts<App> for Admin {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self, ApiError> {
+        if Caller::from_request_parts(parts, app).await?.is_admin {
+            return Ok(Self);
+        }
+        Err(ApiError::new(StatusCode::FORBIDDEN, "Only the admin key can do this"))
+    }
+}
+
+/// A JSON body, bounded in size and time. No body at all reads as `{}`.
+pub(crate) struct JsonBody<T>(pub T);
+
+impl<T: DeserializeOwned> FromRequest<App> for JsonBody<T> {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, app: &App) -> Result<Self, ApiError> {
+        parse_json(&RawBody::from_request(request, app).await?.0).map(Self)
+    }
+}
+
+/// A JSON body that has not been parsed yet.
+pub(crate) struct RawBody(pub Bytes);
+
+impl FromRequest<App> for RawBody {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, app: &App) -> Result<Self, ApiError> {
+        let limit = app.config.max_body_bytes();
+        let too_large = || {
+            let message = format!("The body is over the limit of {limit} bytes");
+            ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message)
+        };
+        if request.body().size_hint().lower() > limit as u64 {
+            return Err(too_large());
+        }
+        let body = Limited::new(request.into_body(), limit).collect();
+        match tokio::time::timeout(app.config.stall_timeout(), body).await {
+            Ok(Ok(body)) => Ok(Self(body.to_bytes())),
+            Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_large()),
+            Ok(Err(error)) => Err(ApiError::invalid(format!("The body broke off: {error}"))),
+            Err(_) => Err(ApiError::stalled(&app.config)),
+        }
+    }
+}
+
+pub(crate) fn parse_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, ApiError> {
+    let invalid =
+        |cause: &dyn std::fmt::Display| ApiError::invalid(format!("Invalid body: {cause}"));
+    let bytes = match bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes).trim_ascii() {
+        b"" | b"null" => b"{}",
+        object @ [b'{', ..] => object,
+        // serde would read an array as a struct's fields in order.
+        _ => return Err(invalid(&"expected a JSON object")),
+    };
+    let mut json = serde_json::Deserializer::from_slice(bytes);
+    let value = serde_path_to_error::deserialize(&mut json).map_err(|error| invalid(&error))?;
+    json.end().map_err(|error| invalid(&error))?;
+    Ok(value)
+}
+
+/// Query parameters.
+pub(crate) struct Query<T>(pub T);
+
+impl<T: DeserializeOwned> FromRequestParts<App> for Query<T> {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &App) -> Result<Self, ApiError> {
+        let query = axum::extract::Query::try_from_uri(&parts.uri);
+        query.map(|query| Self(query.0)).map_err(|error| ApiError::invalid(error.body_text()))
+    }
+}
+
+/// Percent-decoded path segments.
+pub(crate) struct Path<T>(pub T);
+
+impl<T: DeserializeOwned + Send> FromRequestParts<App> for Path<T> {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self, ApiError> {
+        let path = axum::extract::Path::from_request_parts(parts, app).await;
+        path.map(|path| Self(path.0)).map_err(|error| ApiError::invalid(error.body_text()))
+    }
+}
+
+/// The name that the client knows this server by.
+pub(crate) struct Origin(Option<Authority>);
+
+impl Origin {
+    /// The server's URL, without a trailing slash.
+    pub fn url(&self, config: &Config) -> String {
+        match (&config.public_url, &self.0) {
+            (Some(url), _) => url.trim_end_matches('/').to_owned(),
+            (None, Some(host)) => format!("{}://{host}", config.scheme()),
+            (None, None) => format!("{}://{}", config.scheme(), config.listen),
+        }
+    }
+
+    /// The domain of sandboxes' host names. A client on this machine gets one that needs no DNS;
+    /// without any, an SDK uses its own `E2B_DOMAIN`.
+    pub fn domain(&self, config: &Config) -> Option<String> {
+        config.domain.clone().or_else(|| {
+            let authority = self.0.as_ref()?;
+            let host = authority.host().trim_matches(['[', ']']);
+            let local = host.parse::<IpAddr>().map_or(host == "localhost", |ip| ip.is_loopback());
+            let port = authority.port().map(|port| format!(":{port}")).unwrap_or_default();
+            local.then(|| format!("localhost{port}"))
+        })
+    }
+}
+
+impl FromRequestParts<App> for Origin {
+    type Rejection = std::convert::Infallible;
+
+    async fn from_request_parts(parts: &mut Parts, _: &App) -> Result<Self, Self::Rejection> {
+        Ok(Self(parts.headers.get(HOST).and_then(|host| host.as_bytes().try_into().ok())))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use super::*;
+
+    #[test]
+    fn a_bad_body_is_refused_with_the_field_at_fault() {
+        let parse = parse_json::<BTreeMap<String, u32>>;
+        assert!(parse(br#"{"timeout": -1}"#).unwrap_err().message.contains("timeout"));
+        assert!(parse(b"[1]").unwrap_err().message.contains("object"));
+        assert!(parse(b"{} {}").unwrap_err().message.contains("trailing"));
+        assert!(parse(b"").unwrap().is_empty());
+        assert_eq!(parse(b"\xef\xbb\xbf{\"a\": 1}\r\n").unwrap()["a"], 1);
+    }
+
+    #[test]
+    fn only_a_local_client_is_given_a_domain_that_was_not_configured() {
+        let domain =
+            |host, config: &Config| Origin(Some(Authority::from_static(host))).domain(config);
+        let unset = Config::default();
+        assert_eq!(domain("127.0.0.1:9000", &unset).unwrap(), "localhost:9000");
+        assert_eq!(domain("[::1]", &unset).unwrap(), "localhost");
+        assert_eq!(domain("api.example.test", &unset), None);
+        let set = Config { domain: Some("example.test".to_owned()), ..unset };
+        assert_eq!(domain("localhost:9000", &set).unwrap(), "example.test");
+    }
+}

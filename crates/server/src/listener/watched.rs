@@ -1,0 +1,193 @@
+//! A client's socket, watched for stalls and closed politely.
+//!
+//! hyper has one timer for both an idle connection and a half-sent request. The first is normal and
+//! may last minutes; the second must end quickly. This wrapper tells them apart: a byte that arrives
+//! while no request is being served starts a head, and the head has a deadline.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use http::{Response, StatusCode};
+use hyper::body::{Body, Frame, SizeHint};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::{Instant, Sleep, sleep};
+
+/// Closing a socket with unread input resets it, and the client loses the refusal that it was sent.
+/// So input is discarded for this long first.
+const LINGER: Duration = Duration::from_secs(5);
+
+/// Counts the starts and ends of a connection's requests: odd while one is being served.
+#[derive(Clone, Default)]
+pub(super) struct Activity(Arc<AtomicU64>);
+
+impl Activity {
+    pub fn begin(&self) -> Busy {
+        self.0.fetch_add(1, Relaxed);
+        Busy(Some(self.clone()))
+    }
+
+    fn idle_turn(&self) -> Option<u64> {
+        Some(self.0.load(Relaxed)).filter(|turn| turn.is_multiple_of(2))
+    }
+}
+
+/// Marks a request as being served, until dropped.
+pub(super) struct Busy(Option<Activity>);
+
+impl Busy {
+    pub fn until_sent<B>(mut self, response: Response<B>) -> Response<Tracked<B>> {
+        if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+            // What follows an upgrade is not HTTP, so this request never ends.
+            self.0 = None;
+        }
+        response.map(|body| Tracked { body, _busy: self })
+    }
+}
+
+impl Drop for Busy {
+    fn drop(&mut self) {
+        if let Some(activity) = &self.0 {
+            activity.0.fetch_add(1, Relaxed);
+        }
+    }
+}
+
+/// A response body that keeps its connection busy.
+pub(super) struct Tracked<B> {
+    body: B,
+    _busy: Busy,
+}
+
+impl<B: Body + Unpin> Body for Tracked<B> {
+    type Data = B::Data;
+    type Error = B::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
+        Pin::new(&mut self.body).poll_frame(cx)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}
+
+pub(super) struct Watched<S> {
+    stream: S,
+    activity: Activity,
+    stall_timeout: Duration,
+    /// The idle turn in which the latest head began, and when it must be complete.
+    head: (u64, Instant),
+    timer: Pin<Box<Sleep>>,
+    lingering: bool,
+    /// Held here because an upgraded socket outlives its connection's task.
+    _slot: OwnedSemaphorePermit,
+}
+
+impl<S> Watched<S> {
+    pub fn new(
+        stream: S,
+        activity: Activity,
+        stall_timeout: Duration,
+        slot: OwnedSemaphorePermit,
+    ) -> Self {
+        let timer = Box::pin(sleep(stall_timeout));
+        Self {
+            stream,
+            activity,
+            stall_timeout,
+            head: (0, timer.deadline()),
+            timer,
+            lingering: false,
+            _slot: slot,
+        }
+    }
+}
+
+impl<S: AsyncRead + Unpin> AsyncRead for Watched<S> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let read = Pin::new(&mut self.stream).poll_read(cx, buf);
+        let Some(turn) = self.activity.idle_turn() else {
+            return read;
+        };
+        let (head_turn, deadline) = self.head;
+        if read.is_ready() {
+            if turn != head_turn {
+                self.head = (turn, Instant::now() + self.stall_timeout);
+            }
+            return read;
+        }
+        // The timer is touched only when a head arrives in pieces, which is rare.
+        if turn == head_turn {
+            if self.timer.deadline() != deadline {
+                self.timer.as_mut().reset(deadline);
+            }
+            ready!(self.timer.as_mut().poll(cx));
+            return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
+        }
+        Poll::Pending
+    }
+}
+
+impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for Watched<S> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(cx, buf)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write_vectored(cx, bufs)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.stream.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if !self.lingering {
+            ready!(Pin::new(&mut self.stream).poll_shutdown(cx))?;
+            // On an upgraded connection this is a half-close, and the input is still wanted.
+            if self.activity.idle_turn().is_none() {
+                return Poll::Ready(Ok(()));
+            }
+            self.lingering = true;
+            self.timer.as_mut().reset(Instant::now() + LINGER);
+        }
+        let mut scratch = [0; 16 * 1024];
+        while self.timer.as_mut().poll(cx).is_pending() {
+            let mut discarded = ReadBuf::new(&mut scratch);
+            let read = ready!(Pin::new(&mut self.stream).poll_read(cx, &mut discarded));
+            if read.is_err() || discarded.filled().is_empty() {
+                break;
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+}

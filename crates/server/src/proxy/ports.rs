@@ -1,0 +1,128 @@
+//! HTTP and WebSocket to a port in a guest, through the agent's tunnel.
+
+use axum::response::Response;
+use http::header::{CONNECTION, HOST, UPGRADE};
+use http::{HeaderValue, Request, StatusCode};
+use hyper::body::Incoming;
+use hyper::client::conn::http1::{self, SendRequest};
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use ortet_agent_client::Body;
+use ortet_node::Route;
+use parking_lot::Mutex;
+use tokio::io::{AsyncRead, AsyncWrite, copy_bidirectional_with_sizes};
+
+use super::{Unreachable, body, headers, tls};
+
+const SPLICE_BUFFER_BYTES: usize = 32 * 1024;
+
+struct Upstream {
+    sandbox_id: String,
+    port: u16,
+    sender: SendRequest<Body>,
+}
+
+/// Keeps a client's last connection into a guest for its next request. So there is no pool to
+/// bound or expire: the guest's connection ends with the client's.
+#[derive(Default)]
+pub(super) struct Ports(Mutex<Option<Upstream>>);
+
+impl Ports {
+    pub async fn forward(
+        &self,
+        route: &Route,
+        port: u16,
+        scheme: &'static str,
+        mut request: Request<Body>,
+    ) -> Result<Response, Unreachable> {
+        let protocol = headers::upgrade(request.headers());
+        let client = protocol.is_some().then(|| hyper::upgrade::on(&mut request));
+        *request.version_mut() = http::Version::HTTP_11;
+        let sent = request.headers_mut();
+        headers::remove_hop_by_hop(sent);
+        if let Some(protocol) = protocol {
+            sent.insert(CONNECTION, HeaderValue::from_static("upgrade"));
+            sent.insert(UPGRADE, protocol);
+        }
+        sent.entry("x-forwarded-proto").or_insert(HeaderValue::from_static(scheme));
+        let mask = route.info.settings.ingress.mask_request_host.as_ref();
+        if let Some(masked) = mask.and_then(|mask| headers::masked_host(mask, port))
+            && let Some(original) = sent.insert(HOST, masked)
+        {
+            sent.insert("x-forwarded-host", original);
+        }
+        let mut response = self.send(route, port, request).await?;
+        match client {
+            Some(client) if response.status() == StatusCode::SWITCHING_PROTOCOLS => {
+                let splice = splice(client, hyper::upgrade::on(&mut response));
+                tokio::spawn(route.closed.clone().run_until_cancelled_owned(splice));
+                Ok(response.map(|_| axum::body::Body::empty()))
+            }
+            _ => body::relay(response, route),
+        }
+    }
+
+    async fn send(
+        &self,
+        route: &Route,
+        port: u16,
+        mut request: Request<Body>,
+    ) -> Result<Response<Incoming>, Unreachable> {
+        let mut kept = self.0.lock().take().filter(|kept| {
+            kept.sandbox_id == route.info.id && kept.port == port && kept.sender.is_ready()
+        });
+        loop {
+            let reused = kept.is_some();
+            let mut upstream = match kept.take() {
+                Some(kept) => kept,
+                None => connect(route, port).await?,
+            };
+            match upstream.sender.try_send_request(request).await {
+                Ok(response) => {
+                    *self.0.lock() = Some(upstream);
+                    return Ok(response);
+                }
+                Err(mut error) => match error.take_message() {
+                    Some(unsent) if reused => request = unsent,
+                    _ => return Err(Unreachable::broken(error.into_error())),
+                },
+            }
+        }
+    }
+}
+
+async fn connect(route: &Route, port: u16) -> Result<Upstream, Unreachable> {
+    let ingress = &route.info.settings.ingress;
+    let loopback = ingress.expose_localhost_ports != Some(false);
+    let tunnel = route.agent.tunnel(port, loopback).await.map_err(|error| match error {
+        ortet_agent_client::Error::PortClosed(_) => Unreachable::PortClosed,
+        error => Unreachable::broken(error),
+    })?;
+    let sender = if ingress.https_ports.contains(&port) {
+        let stream = Box::pin(tls::connect(tunnel)).await.map_err(Unreachable::broken)?;
+        speak_http(route, stream).await
+    } else {
+        speak_http(route, tunnel).await
+    };
+    let sender = sender.map_err(Unreachable::broken)?;
+    Ok(Upstream { sandbox_id: route.info.id.clone(), port, sender })
+}
+
+async fn speak_http(
+    route: &Route,
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+) -> hyper::Result<SendRequest<Body>> {
+    let (sender, driver) = http1::handshake(TokioIo::new(stream)).await?;
+    // Its errors reach the client through the response or its body.
+    tokio::spawn(route.closed.clone().run_until_cancelled_owned(driver.with_upgrades()));
+    Ok(sender)
+}
+
+async fn splice(client: OnUpgrade, guest: OnUpgrade) {
+    if let Ok((client, guest)) = tokio::try_join!(client, guest) {
+        let (mut client, mut guest) = (TokioIo::new(client), TokioIo::new(guest));
+        let size = SPLICE_BUFFER_BYTES;
+        // However it ends, both sides learn of it by being closed.
+        let _ = copy_bidirectional_with_sizes(&mut client, &mut guest, size, size).await;
+    }
+}

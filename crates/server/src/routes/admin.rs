@@ -1,0 +1,80 @@
+//! The node's health, and what only the admin key may do.
+
+use axum::Json;
+use axum::extract::State;
+use http::StatusCode;
+use ortet_api::{Key, NewKey, NodeInfo};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use super::{AppState, Result, views};
+use crate::App;
+use crate::error::ApiError;
+use crate::extract::{Admin, JsonBody, Path};
+use crate::keys::{KeyRecord, Keys};
+
+pub(super) fn routes() -> OpenApiRouter<App> {
+    OpenApiRouter::new()
+        .routes(routes!(health))
+        .routes(routes!(list_nodes))
+        .routes(routes!(create_key, list_keys))
+        .routes(routes!(revoke_key))
+}
+
+/// Ask whether the node is serving.
+#[utoipa::path(get, path = "/health", tag = "node", security(()),
+    responses((status = 204, description = "It is")))]
+async fn health() -> StatusCode {
+    StatusCode::NO_CONTENT
+}
+
+/// List nodes with their capacity and use. Admin key only.
+#[utoipa::path(get, path = "/nodes", tag = "node",
+    responses((status = 200, description = "The nodes", body = [NodeInfo])))]
+async fn list_nodes(_: Admin, State(app): AppState) -> Result<Json<[NodeInfo; 1]>> {
+    Ok(Json([views::node(app.node.status()?)]))
+}
+
+/// Make a key for a team. Admin key only.
+#[utoipa::path(post, path = "/keys", tag = "keys", request_body = NewKey,
+    responses((status = 201, description = "The key, shown only this once", body = Key)))]
+async fn create_key(
+    _: Admin,
+    State(app): AppState,
+    JsonBody(NewKey { team, name }): JsonBody<NewKey>,
+) -> Result<(StatusCode, Json<Key>)> {
+    let (key, record) = with_keys(app, move |keys| keys.create(&team, name)).await??;
+    tracing::info!("made {} for team {}", record.id, record.team);
+    Ok((StatusCode::CREATED, Json(Key { key: Some(key), ..view(record) })))
+}
+
+/// List team keys, without their secrets. Admin key only.
+#[utoipa::path(get, path = "/keys", tag = "keys",
+    responses((status = 200, description = "The keys, oldest first", body = [Key])))]
+async fn list_keys(_: Admin, State(app): AppState) -> Result<Json<Vec<Key>>> {
+    Ok(Json(with_keys(app, Keys::list).await?.into_iter().map(view).collect()))
+}
+
+/// Revoke a key. Its team's sandboxes and their tokens are not affected. Admin key only.
+#[utoipa::path(delete, path = "/keys/{keyID}", tag = "keys",
+    params(("keyID" = String, Path)), responses((status = 204, description = "Revoked")))]
+async fn revoke_key(_: Admin, State(app): AppState, Path(id): Path<String>) -> Result<StatusCode> {
+    let wanted = id.clone();
+    if !with_keys(app, move |keys| keys.revoke(&wanted)).await?? {
+        let message = "No key has this id; give a keyID from the list of keys, not the key itself";
+        return Err(ApiError::new(StatusCode::NOT_FOUND, message));
+    }
+    tracing::info!("revoked {id}");
+    Ok(StatusCode::NO_CONTENT)
+}
+
+async fn with_keys<T: Send + 'static>(
+    app: App,
+    work: impl FnOnce(&Keys) -> T + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(move || work(&app.keys)).await.map_err(ApiError::internal)
+}
+
+fn view(KeyRecord { id, team, name, created_at, .. }: KeyRecord) -> Key {
+    Key { key_id: id, key: None, team, name, created_at }
+}

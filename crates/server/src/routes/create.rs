@@ -1,0 +1,174 @@
+//! New sandboxes: from a template, from an image, or by forking.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::{FromRequest, FromRequestParts, Request, State};
+use http::StatusCode;
+use ortet_api::{ForkRequest, ForkResult, NewColdSandbox, NewSandbox, Sandbox, SandboxOptions};
+use ortet_node::{AttachedDrive, ColdStart, Fork, SandboxInfo};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use utoipa::IntoParams;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use super::options::{self, Generation};
+use super::{AppState, Result, recipe, views};
+use crate::error::ApiError;
+use crate::extract::{JsonBody, Origin, Own, RawBody, parse_json};
+use crate::keys::Caller;
+use crate::secret::Digest;
+use crate::{App, idempotency, limits};
+
+pub(super) fn routes() -> OpenApiRouter<App> {
+    OpenApiRouter::new()
+        .routes(routes!(create_sandbox))
+        .routes(routes!(create_sandbox_v1))
+        .routes(routes!(create_cold_sandbox))
+        .routes(routes!(fork_sandbox))
+}
+
+type Created = Result<(StatusCode, Json<Sandbox>)>;
+
+/// The hashes of a request's idempotency key and of the request itself.
+#[derive(IntoParams)]
+#[into_params(parameter_in = Header)]
+struct Repeatable {
+    /// A repeat of a request with this key gets the first one's sandbox.
+    #[param(rename = "Idempotency-Key", value_type = Option<String>, nullable = false)]
+    key: Option<(Digest, Digest)>,
+}
+
+/// A request to create a sandbox.
+struct Creation<T> {
+    body: T,
+    repeatable: Repeatable,
+    origin: Origin,
+}
+
+impl<T: DeserializeOwned + Serialize> FromRequest<App> for Creation<T> {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, app: &App) -> Result<Self> {
+        let (mut head, body) = request.into_parts();
+        let Ok(origin) = Origin::from_request_parts(&mut head, app).await;
+        let (key, uri) = (idempotency::key(&head.headers)?, head.uri.clone());
+        let RawBody(bytes) = RawBody::from_request(Request::from_parts(head, body), app).await?;
+        // serde cannot name a field of a flattened struct, so an error is sought there first.
+        let body: T = parse_json(&bytes)
+            .map_err(|error| parse_json::<SandboxOptions>(&bytes).err().unwrap_or(error))?;
+        let fingerprint = || serde_json::to_vec(&(uri.path(), &body)).expect("it was just JSON");
+        let key = key.map(|key| (key, Digest::of(fingerprint())));
+        Ok(Self { body, repeatable: Repeatable { key }, origin })
+    }
+}
+
+impl<T: Send + 'static> Creation<T> {
+    async fn run<F>(self, app: App, team: Arc<str>, start: fn(App, Arc<str>, T) -> F) -> Created
+    where
+        F: Future<Output = Result<Arc<SandboxInfo>>> + Send + 'static,
+    {
+        let Self { body, repeatable, origin } = self;
+        let (started, shared) = (start(app.clone(), team.clone(), body), app.clone());
+        let work = async move { Ok(views::sandbox(&shared, &origin, &*started.await?)) };
+        let sandbox = match repeatable.key {
+            None => work.await,
+            // A client that hangs up is about to ask again, so the work goes on without it.
+            Some((key, request)) => {
+                tokio::spawn(async move { app.creates.once(&team, key, request, work).await })
+                    .await
+                    .map_err(ApiError::internal)?
+            }
+        }?;
+        Ok((StatusCode::CREATED, Json(sandbox)))
+    }
+}
+
+async fn from_template(
+    app: App,
+    team: Arc<str>,
+    body: NewSandbox,
+    generation: Generation,
+) -> Result<Arc<SandboxInfo>> {
+    limits::reference("templateID", &body.template_id)?;
+    let request = options::create(body.options, generation)?;
+    Ok(app.node.create(&team, &body.template_id, request).await?)
+}
+
+async fn from_images(app: App, team: Arc<str>, body: NewColdSandbox) -> Result<Arc<SandboxInfo>> {
+    limits::reference("image", &body.image)?;
+    let drive = |drive: ortet_api::AttachedDrive| {
+        limits::reference("an attached drive's image", &drive.source.image)?;
+        Ok(AttachedDrive {
+            id: drive.drive_id,
+            image: drive.source.image,
+            credentials: recipe::credentials(drive.source.username, drive.source.password)?,
+            read_only: drive.read_only.unwrap_or(true),
+            mount_path: drive.mount_path,
+        })
+    };
+    let images = ColdStart {
+        image: body.image,
+        credentials: recipe::credentials(body.username, body.password)?,
+        disk_mib: body.disk_size_mb,
+        drives: body.attached_drives.into_iter().flatten().map(drive).collect::<Result<_>>()?,
+    };
+    let request = options::create(body.options, Generation::V2)?;
+    Ok(app.node.create_cold(&team, images, request).await?)
+}
+
+/// Create a sandbox. The reply waits for a template that is still building.
+#[utoipa::path(post, path = "/v2/sandboxes", tag = "sandboxes", params(Repeatable),
+    request_body = NewSandbox, responses((status = 201, description = "Running", body = Sandbox)))]
+async fn create_sandbox(
+    caller: Caller,
+    State(app): AppState,
+    new: Creation<NewSandbox>,
+) -> Created {
+    new.run(app, caller.team, |app, team, body| from_template(app, team, body, Generation::V2))
+        .await
+}
+
+/// Create a sandbox, with the defaults of older clients.
+#[utoipa::path(post, path = "/sandboxes", tag = "sandboxes", params(Repeatable),
+    request_body = NewSandbox, responses((status = 201, description = "Running", body = Sandbox)))]
+async fn create_sandbox_v1(
+    caller: Caller,
+    State(app): AppState,
+    new: Creation<NewSandbox>,
+) -> Created {
+    new.run(app, caller.team, |app, team, body| from_template(app, team, body, Generation::V1))
+        .await
+}
+
+/// Boot a sandbox straight from an image, leaving no template behind.
+#[utoipa::path(post, path = "/sandboxes-cold", tag = "sandboxes", params(Repeatable),
+    request_body = NewColdSandbox,
+    responses((status = 201, description = "Running", body = Sandbox)))]
+async fn create_cold_sandbox(
+    caller: Caller,
+    State(app): AppState,
+    new: Creation<NewColdSandbox>,
+) -> Created {
+    new.run(app, caller.team, from_images).await
+}
+
+/// Make running copies of a sandbox, RAM included.
+#[utoipa::path(post, path = "/sandboxes/{sandboxID}/fork", tag = "sandboxes",
+    params(("sandboxID" = String, Path)), request_body = ForkRequest,
+    responses((status = 201, description = "One entry for each child", body = [ForkResult])))]
+async fn fork_sandbox(
+    Own { app, team, id }: Own,
+    origin: Origin,
+    JsonBody(body): JsonBody<ForkRequest>,
+) -> Result<(StatusCode, Json<Vec<ForkResult>>)> {
+    let fork =
+        Fork { count: body.count.unwrap_or(1), timeout: Generation::V1.timeout(body.timeout) };
+    let children = app.node.fork(&team, &id, fork).await?;
+    let results = children.into_iter().map(|child| ForkResult {
+        sandbox: child.as_ref().ok().map(|child| views::sandbox(&app, &origin, child)),
+        error: child.err().map(|error| ApiError::from(error).into_body()),
+    });
+    Ok((StatusCode::CREATED, Json(results.collect())))
+}

@@ -1,0 +1,63 @@
+//! The control plane. Each handler is declared once, for both the router and the OpenAPI document,
+//! whose summaries are the handlers' doc comments.
+
+mod admin;
+mod builds;
+mod create;
+mod document;
+mod inspect;
+mod lifecycle;
+mod options;
+mod paging;
+mod recipe;
+mod snapshots;
+mod templates;
+mod uploads;
+mod views;
+
+use axum::Router;
+use axum::extract::State;
+use axum::routing::any;
+use http::{Method, StatusCode};
+use utoipa_axum::router::OpenApiRouter;
+
+pub use self::document::openapi_json;
+use crate::App;
+use crate::error::ApiError;
+
+type Result<T, E = ApiError> = std::result::Result<T, E>;
+type AppState = State<App>;
+
+fn documented() -> OpenApiRouter<App> {
+    OpenApiRouter::new()
+        .merge(admin::routes())
+        .merge(builds::routes())
+        .merge(create::routes())
+        .merge(document::routes())
+        .merge(inspect::routes())
+        .merge(lifecycle::routes())
+        .merge(snapshots::routes())
+        .merge(templates::routes())
+        .merge(uploads::routes())
+}
+
+pub(crate) fn router(app: App) -> Router {
+    let mut router = Router::from(documented());
+    for (path, refuse) in [
+        ("/volumes", options::no_volumes as fn() -> ApiError),
+        ("/volumecontent", options::no_volumes),
+        ("/secrets", options::no_secrets),
+    ] {
+        let refuse = any(move || async move { refuse() });
+        router = router.route(path, refuse.clone()).route(&format!("{path}/{{*rest}}"), refuse);
+    }
+    router
+        .fallback(|| async {
+            ApiError::new(StatusCode::NOT_FOUND, "No such route; GET /openapi.json lists them")
+        })
+        .method_not_allowed_fallback(|method: Method| async move {
+            let message = format!("This route does not take {method}; see the Allow header");
+            ApiError::new(StatusCode::METHOD_NOT_ALLOWED, message)
+        })
+        .with_state(app)
+}

@@ -1,0 +1,188 @@
+//! Turns a request's options into the node's, refusing what is too large or not implemented.
+
+use std::time::Duration;
+
+use ortet_api::{NetworkConfig, NetworkUpdate, SandboxOptions};
+use ortet_net::Policy;
+use ortet_node::{Create, Ingress, Retention, Settings, SizeRequest};
+use serde_json::Value;
+
+use super::Result;
+use crate::error::ApiError;
+use crate::limits;
+use crate::proxy::masked_host;
+
+/// E2B's two generations of routes differ in their defaults.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Generation {
+    V1,
+    V2,
+}
+
+impl Generation {
+    pub fn timeout(self, seconds: Option<u32>) -> Duration {
+        let default = if self == Self::V1 { 15 } else { 300 };
+        Duration::from_secs(seconds.unwrap_or(default).into())
+    }
+}
+
+pub(super) fn no_volumes() -> ApiError {
+    ApiError::unsupported("volumes", "keep files in a snapshot, or attach an image as a drive")
+}
+
+pub(super) fn no_secrets() -> ApiError {
+    ApiError::unsupported("secrets", "pass values in envVars, where the guest can read them")
+}
+
+pub(super) fn no_growth(max_cpu_count: Option<u32>, max_memory_mb: Option<u32>) -> Result<()> {
+    match max_cpu_count.or(max_memory_mb) {
+        Some(_) => Err(ApiError::unsupported(
+            "maxCpuCount or maxMemoryMB",
+            "give cpuCount and memoryMB when a sandbox is created, which works with any template",
+        )),
+        None => Ok(()),
+    }
+}
+
+/// Clients send empty containers for options that they do not use.
+fn is_used(option: Option<&Value>) -> bool {
+    match option {
+        None | Some(Value::Null) => false,
+        Some(Value::Array(items)) => !items.is_empty(),
+        Some(Value::Object(fields)) => fields.values().any(|field| is_used(Some(field))),
+        Some(_) => true,
+    }
+}
+
+pub(super) fn create(options: SandboxOptions, generation: Generation) -> Result<Create> {
+    if options.volume_mounts.is_some_and(|mounts| !mounts.is_empty()) {
+        return Err(no_volumes());
+    }
+    if is_used(options.iam.as_ref()) {
+        return Err(ApiError::unsupported("iam tokens", "pass credentials in envVars"));
+    }
+    no_growth(options.max_cpu_count, options.max_memory_mb)?;
+    let (metadata, env) =
+        (options.metadata.unwrap_or_default(), options.env_vars.unwrap_or_default());
+    limits::metadata(&metadata)?;
+    limits::variables("envVars", &env)?;
+    let network = options.network.unwrap_or_default();
+    let rate = options.disk_rate_limit.unwrap_or_default();
+    if [rate.bytes_per_second, rate.ops_per_second].contains(&Some(0)) {
+        return Err(ApiError::invalid("diskRateLimit holds a 0; leave a rate out to lift it"));
+    }
+    let settings = Settings {
+        metadata,
+        env,
+        auto_pause: options.auto_pause,
+        auto_pause_disk_only: options.auto_pause_memory == Some(false),
+        auto_resume: options.auto_resume.is_some_and(|resume| resume.enabled),
+        retention: options.paused_retention_seconds.map_or(Ok(Retention::Default), retention)?,
+        ingress: ingress(&network)?,
+        egress: egress(NetworkUpdate {
+            allow_out: network.allow_out,
+            deny_out: network.deny_out,
+            allow_internet_access: options.allow_internet_access,
+            dns_servers: network.dns_servers,
+            rules: network.rules,
+            egress_proxy: network.egress_proxy,
+        })?,
+        no_access_token: generation == Generation::V1 && options.secure == Some(false),
+        disk_bytes_per_second: rate.bytes_per_second,
+        disk_ops_per_second: rate.ops_per_second,
+    };
+    let size = SizeRequest { vcpus: options.cpu_count, memory_mib: options.memory_mb };
+    Ok(Create { timeout: generation.timeout(options.timeout), size, settings })
+}
+
+pub(super) fn retention(seconds: Option<u64>) -> Result<Retention> {
+    let Some(seconds) = seconds else {
+        return Ok(Retention::Forever);
+    };
+    limits::within("pausedRetentionSeconds", seconds, limits::RETENTION_SECONDS)
+        .map(Retention::Seconds)
+}
+
+pub(super) fn egress(update: NetworkUpdate) -> Result<Policy> {
+    if is_used(update.rules.as_ref()) {
+        let instead = "set the headers in the sandbox";
+        return Err(ApiError::unsupported("header transforms (network.rules)", instead));
+    }
+    if is_used(update.egress_proxy.as_ref()) {
+        let instead = "allow only the proxy with allowOut, and name it in envVars";
+        return Err(ApiError::unsupported("network.egressProxy", instead));
+    }
+    if update.dns_servers.is_some_and(|servers| !servers.is_empty()) {
+        return Err(ApiError::unsupported("network.dnsServers", "the node's resolver is used"));
+    }
+    Ok(Policy {
+        allow_out: update.allow_out.unwrap_or_default(),
+        deny_out: update.deny_out.unwrap_or_default(),
+        allow_internet: update.allow_internet_access.unwrap_or(true),
+    })
+}
+
+fn ingress(network: &NetworkConfig) -> Result<Ingress> {
+    let https_ports = network.https_ports.clone().unwrap_or_default();
+    limits::at_most("network.httpsPorts", "ports", https_ports.len(), limits::HTTPS_PORTS)?;
+    if let Some(mask) = &network.mask_request_host {
+        limits::at_most("network.maskRequestHost", "bytes", mask.len(), limits::HOST_BYTES)?;
+        masked_host(mask, 1).ok_or_else(|| {
+            ApiError::invalid("network.maskRequestHost must be a host, such as localhost:${PORT}")
+        })?;
+    }
+    Ok(Ingress {
+        allow_public_traffic: network.allow_public_traffic,
+        expose_localhost_ports: network.expose_localhost_ports,
+        mask_request_host: network.mask_request_host.clone(),
+        https_ports,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn convert(body: Value, generation: Generation) -> Result<Create> {
+        create(serde_json::from_value(body).unwrap(), generation)
+    }
+
+    #[test]
+    fn what_is_not_implemented_or_cannot_work_is_refused_by_name() {
+        let transform = json!({"a.test": [{"transform": {"headers": {"a": "b"}}}]});
+        for (body, named) in [
+            (json!({"volumeMounts": [{"name": "a", "path": "/a"}]}), "volumes"),
+            (json!({"iam": {"tokens": {"a": {"audience": "b"}}}}), "iam"),
+            (json!({"maxMemoryMB": 4096}), "maxMemoryMB"),
+            (json!({"network": {"rules": transform}}), "header transforms"),
+            (json!({"network": {"egressProxy": {"address": "a.test:1"}}}), "egressProxy"),
+            (json!({"network": {"dnsServers": ["127.0.0.1"]}}), "dnsServers"),
+            (json!({"network": {"maskRequestHost": "a\nb"}}), "maskRequestHost"),
+            (json!({"envVars": {"A=B": ""}}), "envVars"),
+            (json!({"envVars": {"BIG": "x".repeat(128 * 1024)}}), "envVars.BIG"),
+            (json!({"metadata": {"a": "x".repeat(256 * 1024)}}), "metadata"),
+            (json!({"pausedRetentionSeconds": 1}), "pausedRetentionSeconds"),
+            (json!({"diskRateLimit": {"opsPerSecond": 0}}), "diskRateLimit"),
+        ] {
+            let error = convert(body, Generation::V2).unwrap_err();
+            assert!(error.status == 400 && error.message.contains(named), "{error:?}");
+        }
+    }
+
+    #[test]
+    fn empty_options_ask_for_nothing() {
+        let body = json!({"volumeMounts": [], "iam": {"tokens": {}}, "network": {"rules": {}}});
+        assert!(convert(body, Generation::V2).unwrap().settings.egress.allow_internet);
+    }
+
+    #[test]
+    fn only_an_old_client_that_says_so_goes_without_a_token() {
+        let declines =
+            |body, generation| convert(body, generation).unwrap().settings.no_access_token;
+        assert!(declines(json!({"secure": false}), Generation::V1));
+        assert!(!declines(json!({}), Generation::V1));
+        assert!(!declines(json!({"secure": false}), Generation::V2));
+    }
+}

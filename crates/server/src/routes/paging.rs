@@ -1,0 +1,150 @@
+//! Pages of a list, and the filters that travel in a query.
+
+use axum::Json;
+use axum::response::{IntoResponse, Response};
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+use http::HeaderValue;
+use jiff::Timestamp;
+use ortet_api::Order;
+use percent_encoding::percent_decode_str;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::error::ApiError;
+use crate::limits::{PAGE, within};
+
+/// A query's `limit` and `nextToken`.
+pub(super) struct Paging {
+    pub limit: Option<u32>,
+    pub next_token: Option<String>,
+}
+
+pub(super) struct Page<T> {
+    items: Vec<T>,
+    next_token: Option<String>,
+}
+
+impl Paging {
+    /// The token names the last item given and not a position, so items that come and go between
+    /// two requests make no other item repeat or vanish.
+    pub fn cut<T>(
+        &self,
+        mut items: Vec<T>,
+        order: Order,
+        key: impl Fn(&T) -> (Timestamp, &str),
+    ) -> Result<Page<T>, ApiError> {
+        let limit = within("limit", self.limit.unwrap_or(PAGE), 1..=PAGE)? as usize;
+        let compare = |a: (Timestamp, &str), b: (Timestamp, &str)| match order {
+            Order::Asc => a.cmp(&b),
+            Order::Desc => b.cmp(&a),
+        };
+        if let Some(token) = self.next_token.as_deref().filter(|token| !token.is_empty()) {
+            let (time, id) = decode_token(token)
+                .ok_or_else(|| ApiError::invalid("nextToken is not one that this server gave"))?;
+            items.retain(|item| compare(key(item), (time, &id)).is_gt());
+        }
+        items.sort_unstable_by(|a, b| compare(key(a), key(b)));
+        let next_token = (items.len() > limit).then(|| {
+            let (time, id) = key(&items[limit - 1]);
+            BASE64_URL_SAFE_NO_PAD.encode(format!("{time} {id}"))
+        });
+        items.truncate(limit);
+        Ok(Page { items, next_token })
+    }
+}
+
+fn decode_token(token: &str) -> Option<(Timestamp, String)> {
+    let text = String::from_utf8(BASE64_URL_SAFE_NO_PAD.decode(token).ok()?).ok()?;
+    let (time, id) = text.split_once(' ')?;
+    Some((time.parse().ok()?, id.to_owned()))
+}
+
+impl<T> Page<T> {
+    pub fn map<U>(self, convert: impl FnMut(T) -> U) -> Page<U> {
+        Page { items: self.items.into_iter().map(convert).collect(), next_token: self.next_token }
+    }
+}
+
+impl<T: Serialize> IntoResponse for Page<T> {
+    fn into_response(self) -> Response {
+        let token = self.next_token.and_then(|token| HeaderValue::try_from(token).ok());
+        (token.map(|token| [("x-next-token", token)]), Json(self.items)).into_response()
+    }
+}
+
+/// The items of a comma-joined parameter.
+pub(super) fn commas(list: Option<&str>) -> impl Iterator<Item = &str> {
+    list.unwrap_or_default().split(',').filter(|item| !item.is_empty())
+}
+
+/// The items of a comma-joined parameter, each a variant of an enum.
+pub(super) fn variants<T: DeserializeOwned>(
+    name: &str,
+    list: Option<&str>,
+) -> Result<Vec<T>, ApiError> {
+    let parsed = commas(list).map(|word| serde_json::from_value(word.into()));
+    parsed.collect::<Result<_, _>>().map_err(|error| ApiError::invalid(format!("{name}: {error}")))
+}
+
+/// The pairs of a `metadata` filter. The SDKs encode each key and value twice more than a query
+/// needs: once by itself, and once as part of an inner query.
+pub(super) fn metadata_pairs(filter: Option<&str>) -> Result<Vec<(String, String)>, ApiError> {
+    let filter = filter.unwrap_or_default();
+    if filter.split('&').any(|pair| !pair.is_empty() && !pair.contains('=')) {
+        return Err(ApiError::invalid("metadata must be key=value pairs joined by '&'"));
+    }
+    let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
+    let pairs = form_urlencoded::parse(filter.as_bytes());
+    Ok(pairs.map(|(key, value)| (decode(&key), decode(&value))).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::seeded;
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn pages_give_each_item_once_even_if_the_earlier_ones_are_deleted(
+            times in prop::collection::vec(0..5_i128, 0..30),
+            limit in 1..8_u32,
+            order in prop::sample::select(&[Order::Asc, Order::Desc][..]),
+        ) {
+            let at = |time| Timestamp::from_nanosecond(time).unwrap();
+            let item = |(id, time): (usize, _)| (at(time), id.to_string());
+            let mut left: Vec<_> = times.into_iter().enumerate().map(item).collect();
+            let mut expected = left.clone();
+            expected.sort();
+            if order == Order::Desc {
+                expected.reverse();
+            }
+            let mut paging = Paging { limit: Some(limit), next_token: None };
+            let mut seen = Vec::new();
+            loop {
+                let page = paging.cut(left.clone(), order, |(time, id)| (*time, id)).unwrap();
+                left.retain(|item| Some(item) != page.items.first());
+                seen.extend(page.items);
+                paging.next_token = page.next_token;
+                if paging.next_token.is_none() {
+                    break;
+                }
+            }
+            prop_assert_eq!(seen, expected);
+        }
+
+        #[test]
+        fn any_metadata_survives_the_sdks_encoding(pairs in prop::collection::vec((".*", ".*"), 0..4)) {
+            let quote = |text: &str| utf8_percent_encode(text, NON_ALPHANUMERIC).to_string();
+            let filter = form_urlencoded::Serializer::new(String::new())
+                .extend_pairs(pairs.iter().map(|(key, value)| (quote(key), quote(value))))
+                .finish();
+            prop_assert_eq!(metadata_pairs(Some(&filter)).unwrap(), pairs);
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! Turns the body that starts a build into the node's plan.
+
+use std::path::PathBuf;
+
+use ortet_api::{BuildStep, RegistryLogin, Secret, StartBuild};
+use ortet_image::{Credentials, Recipe, Source, Step};
+use ortet_node::BuildPlan;
+
+use super::Result;
+use crate::error::ApiError;
+use crate::limits;
+
+/// `upload` finds a team's uploaded file by its hash: no client ever names a path.
+pub(super) fn plan(
+    body: StartBuild,
+    upload: impl Fn(&str) -> Result<PathBuf>,
+) -> Result<BuildPlan> {
+    let command = |what, text: Option<String>| {
+        let text = text.filter(|text| !text.trim().is_empty());
+        text.map(|text| limits::argument(what, &text).map(|()| text)).transpose()
+    };
+    let (start_cmd, ready_cmd) =
+        (command("startCmd", body.start_cmd)?, command("readyCmd", body.ready_cmd)?);
+    let force = body.force == Some(true);
+    let steps = body.steps.unwrap_or_default();
+    limits::at_most("steps", "entries", steps.len(), limits::BUILD_STEPS)?;
+    let given = |name: Option<String>| name.filter(|name| !name.is_empty());
+    let login = body.from_image_registry.map(login).transpose()?;
+    let from = match (given(body.from_image), given(body.from_template)) {
+        (Some(_), Some(_)) => {
+            return Err(ApiError::invalid("Give fromImage or fromTemplate, not both"));
+        }
+        (Some(reference), None) => Some(image("fromImage", reference, login)?),
+        (None, Some(name)) => {
+            limits::reference("fromTemplate", &name)?;
+            Some(Source::Template(name))
+        }
+        (None, None) => None,
+    };
+    let has_steps = from.is_some() || !steps.is_empty();
+    let recipe = match (has_steps, body.pull, body.archive, body.dockerfile) {
+        (_, None, None, None) => Recipe::Steps {
+            from: from.map_or_else(|| image("fromImage", "e2bdev/base".to_owned(), None), Ok)?,
+            steps: steps.into_iter().map(|one| step(one, &upload)).collect::<Result<_>>()?,
+            force,
+        },
+        (false, Some(pull), None, None) => Recipe::Pull(image(
+            "pull.image",
+            pull.image,
+            credentials(pull.username, pull.password)?,
+        )?),
+        (false, None, Some(archive), None) => {
+            Recipe::Pull(Source::Archive { path: upload(&archive.files_hash)?, tag: archive.tag })
+        }
+        (false, None, None, Some(file)) => {
+            let args = file.build_args.unwrap_or_default();
+            limits::variables("dockerfile.buildArgs", &args)?;
+            let context = upload(&file.files_hash)?;
+            Recipe::Dockerfile { text: file.text, context, args, target: file.target, force }
+        }
+        _ => {
+            let message = "Give only one of pull, archive, dockerfile, and a base with steps";
+            return Err(ApiError::invalid(message));
+        }
+    };
+    Ok(BuildPlan { recipe, start_cmd, ready_cmd })
+}
+
+fn image(what: &str, reference: String, credentials: Option<Credentials>) -> Result<Source> {
+    limits::reference(what, &reference)?;
+    Ok(Source::Image { reference, credentials })
+}
+
+fn step(step: BuildStep, upload: impl Fn(&str) -> Result<PathBuf>) -> Result<Step> {
+    let files_hash = step.files_hash.filter(|hash| !hash.is_empty());
+    Ok(Step {
+        kind: step.kind,
+        args: step.args,
+        files: files_hash.as_deref().map(upload).transpose()?,
+        files_hash,
+        force: step.force == Some(true),
+    })
+}
+
+pub(super) fn credentials(
+    username: Option<String>,
+    password: Option<Secret>,
+) -> Result<Option<Credentials>> {
+    match (username, password) {
+        (Some(username), Some(Secret(password))) => Ok(Some(Credentials { username, password })),
+        (None, None) => Ok(None),
+        _ => Err(ApiError::invalid("Give a registry's username and password together")),
+    }
+}
+
+fn login(login: RegistryLogin) -> Result<Credentials> {
+    let (username, Secret(password)) = match login {
+        RegistryLogin::Registry { username, password } => (username, password),
+        // Google's registries take a service account's key file as this user's password.
+        RegistryLogin::Gcp { service_account_json } => {
+            ("_json_key".to_owned(), service_account_json)
+        }
+        RegistryLogin::Aws {} => {
+            let instead = "log in as the user AWS with the output of `aws ecr get-login-password`";
+            return Err(ApiError::unsupported("AWS access keys for registries", instead));
+        }
+    };
+    Ok(Credentials { username, password })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn recipe(body: Value) -> Result<Recipe> {
+        let upload = |hash: &str| Ok(PathBuf::from("/uploads").join(hash));
+        plan(serde_json::from_value(body).unwrap(), upload).map(|plan| plan.recipe)
+    }
+
+    #[test]
+    fn a_body_with_two_sources_is_refused() {
+        let pull = json!({"image": "a"});
+        for body in [
+            json!({"fromImage": "a", "fromTemplate": "b"}),
+            json!({"fromImage": "a", "pull": pull}),
+            json!({"steps": [{"type": "RUN", "args": ["true"]}], "pull": pull}),
+            json!({"archive": {"filesHash": "1"}, "pull": pull}),
+        ] {
+            assert_eq!(recipe(body).unwrap_err().status, 400);
+        }
+    }
+
+    #[test]
+    fn a_copy_step_reads_the_upload_that_its_hash_names() {
+        let steps = json!([{"type": "COPY", "filesHash": "1"}, {"type": "RUN", "filesHash": ""}]);
+        let Recipe::Steps { steps, .. } = recipe(json!({"steps": steps})).unwrap() else {
+            panic!()
+        };
+        let files: Vec<_> = steps.into_iter().map(|step| step.files).collect();
+        assert_eq!(files, [Some("/uploads/1".into()), None]);
+    }
+}

@@ -1,0 +1,54 @@
+//! Snapshots of sandboxes. Each is a template, and is deleted as one.
+
+use axum::Json;
+use axum::extract::State;
+use http::StatusCode;
+use ortet_api::{CaptureStats, Order, SnapshotInfo, SnapshotQuery, SnapshotRequest};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use super::paging::{Page, Paging};
+use super::{AppState, Result};
+use crate::App;
+use crate::extract::{JsonBody, Own, Query};
+use crate::keys::Caller;
+
+pub(super) fn routes() -> OpenApiRouter<App> {
+    OpenApiRouter::new().routes(routes!(create_snapshot)).routes(routes!(list_snapshots))
+}
+
+/// Store a sandbox's present state. The sandbox goes on.
+#[utoipa::path(post, path = "/sandboxes/{sandboxID}/snapshots", tag = "snapshots",
+    params(("sandboxID" = String, Path)), request_body = SnapshotRequest,
+    responses((status = 201, description = "Stored", body = SnapshotInfo)))]
+async fn create_snapshot(
+    Own { app, team, id }: Own,
+    JsonBody(body): JsonBody<SnapshotRequest>,
+) -> Result<(StatusCode, Json<SnapshotInfo>)> {
+    let disk_only = body.memory == Some(false);
+    let snapshot = app.node.snapshot(&team, &id, body.name.as_deref(), disk_only).await?;
+    Ok((StatusCode::CREATED, Json(view(snapshot))))
+}
+
+/// List snapshots, newest first, a page at a time.
+#[utoipa::path(get, path = "/snapshots", tag = "snapshots", params(SnapshotQuery),
+    responses((status = 200, description = "A page", body = [SnapshotInfo],
+        headers(("X-Next-Token" = String, description = "Present if more remain")))))]
+async fn list_snapshots(
+    caller: Caller,
+    State(app): AppState,
+    Query(SnapshotQuery { sandbox_id, name, next_token, limit }): Query<SnapshotQuery>,
+) -> Result<Page<SnapshotInfo>> {
+    let all = app.node.snapshots(&caller.team, sandbox_id.as_deref(), name.as_deref());
+    let paging = Paging { limit, next_token };
+    Ok(paging.cut(all, Order::Desc, |snapshot| (snapshot.created_at, &snapshot.id))?.map(view))
+}
+
+fn view(snapshot: ortet_node::SnapshotInfo) -> SnapshotInfo {
+    let capture = snapshot.cost.map(|cost| CaptureStats {
+        read_bytes: cost.read_bytes,
+        stored_bytes: cost.stored_bytes,
+        frozen_micros: cost.frozen.as_micros().try_into().unwrap_or(u64::MAX),
+    });
+    SnapshotInfo { snapshot_id: snapshot.id, names: snapshot.names, capture }
+}
