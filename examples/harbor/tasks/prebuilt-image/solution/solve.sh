@@ -1,0 +1,3 @@
+#!/bin/bash
+set -eu
+python3 -c "import sys; print(sum(map(int, sys.stdin)))" < numbers.txt > sum.txt
