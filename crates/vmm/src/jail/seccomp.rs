@@ -59,10 +59,16 @@ pub(super) fn filter() -> Vec<sock_filter> {
     filter.push(load(NUMBER));
     filter.extend(deny_if(BPF_JSET, X32_SYSCALL_BIT));
     filter.extend(DENIED.iter().flat_map(|number| deny_if(BPF_JEQ, *number as u32)));
-    // A user namespace would give the VMM capabilities again.
-    filter.extend([op(BPF_JMP | BPF_JEQ | BPF_K, libc::SYS_clone as u32, 1, 0), allow]);
-    filter.push(load(FIRST_ARGUMENT));
-    filter.extend(deny_if(BPF_JSET, libc::CLONE_NEWUSER as u32));
+    let by_argument = [
+        // A user namespace would give the VMM capabilities again.
+        (libc::SYS_clone, deny_if(BPF_JSET, libc::CLONE_NEWUSER as u32)),
+        // The taps are its only way onto a network, so the guest's egress policy binds it too.
+        (libc::SYS_socket, deny_unless(BPF_JEQ, libc::AF_UNIX as u32)),
+    ];
+    for (number, [test, deny]) in by_argument {
+        let skip_others = op(BPF_JMP | BPF_JEQ | BPF_K, number as u32, 0, 4);
+        filter.extend([skip_others, load(FIRST_ARGUMENT), test, deny, allow]);
+    }
     filter.push(allow);
     filter
 }
@@ -86,23 +92,25 @@ mod tests {
     use super::*;
 
     #[test]
-    fn namespaces_are_denied_and_threads_are_not() {
-        // The kernel itself rejects both calls as invalid, so neither has an effect.
+    fn namespaces_and_networks_are_denied_and_threads_are_not() {
+        // The kernel itself rejects these calls as invalid, so none has an effect.
         let attempts = || {
-            // SAFETY: neither call takes a pointer, or gets past the check of its flags.
+            // SAFETY: no call takes a pointer, or gets past the check of its flags.
             unsafe {
                 let clone = libc::CLONE_NEWUSER | libc::CLONE_FS;
                 [
                     check(libc::syscall(libc::SYS_unshare, -1)),
                     check(libc::syscall(libc::SYS_clone, clone, 0, 0, 0, 0)),
+                    check(libc::syscall(libc::SYS_socket, libc::AF_INET, -1, 0)),
                 ]
             }
         };
         let filtered = std::thread::spawn(move || {
-            assert_eq!(attempts(), [Err(Errno::INVAL); 2]);
+            assert_eq!(attempts(), [Err(Errno::INVAL); 3]);
             install(&filter()).unwrap();
+            std::os::unix::net::UnixDatagram::unbound().unwrap();
             std::thread::spawn(attempts).join().unwrap()
         });
-        assert_eq!(filtered.join().unwrap(), [Err(Errno::NOSYS); 2]);
+        assert_eq!(filtered.join().unwrap(), [Err(Errno::NOSYS); 3]);
     }
 }

@@ -177,11 +177,11 @@ async fn disks_come_in_order_and_obey_their_settings() {
         assert_eq!(blocks(), 0);
     }
 
-    // A busy host can only make this take longer.
+    // The first 20 may come in a burst. A busy host can only make this take longer.
     rig.limit = Some(RateLimit { bytes_per_second: None, ops_per_second: Some(10) });
     let limited = rig.restore(&rig.snapshot(&mut guest).await).await.unwrap();
     limited.run("true").await;
     let started = Instant::now();
-    limited.run("dd if=/dev/vda of=/dev/null bs=4k count=45 iflag=direct").await;
-    assert!(started.elapsed() > Duration::from_secs(3));
+    limited.run("dd if=/dev/vda of=/dev/null bs=4k count=70 iflag=direct").await;
+    assert!(started.elapsed() > Duration::from_secs(4));
 }

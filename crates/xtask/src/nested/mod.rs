@@ -32,6 +32,9 @@ pub struct Options {
     /// Put this file in the machine too
     #[arg(long, value_name = "FILE")]
     with: Vec<PathBuf>,
+    /// The apt package of the machine's own kernel, if not the guests'
+    #[arg(long, value_name = "PACKAGE")]
+    host_kernel: Option<String>,
     /// Give up after this long
     #[arg(long, default_value_t = 45)]
     minutes: u32,
@@ -126,10 +129,10 @@ pub fn run(options: &Options) -> Result<()> {
     let script = String::from_iter(steps.iter().map(Step::line));
     disk.write("run.sh", &format!("{}{script}poweroff -f\n", include_str!("run.sh")))?;
 
-    let guest = kernel(scratch.path(), &target)?;
-    disk.add_kernel(&guest)?;
+    disk.add_kernel(&kernel(None, scratch.path(), &target)?)?;
+    let host = kernel(options.host_kernel.as_ref(), scratch.path(), &target)?;
     let timeout = Duration::from_secs(u64::from(options.minutes) * 60);
-    let passed = machine::run(&guest, &disk.into_image()?, timeout)?;
+    let passed = machine::run(&host, &disk.into_image()?, timeout)?;
     let failed = Vec::from_iter(steps.iter().map(Step::name).filter(|name| !passed.contains(name)));
     ensure!(failed.is_empty(), "these did not pass in the nested host: {}", failed.join("; "));
     Ok(())
@@ -155,10 +158,11 @@ fn project_tests(artifacts: &Artifacts, setups: &[Setup]) -> Result<Vec<Step>> {
     Ok(steps)
 }
 
-/// The guests' kernel, which is the machine's too.
-fn kernel(scratch: &Path, target: &Path) -> Result<ortet_boot::Guest> {
+/// Boot files for the machine, with the kernel in `package` or else the guests' default.
+fn kernel(package: Option<&String>, scratch: &Path, target: &Path) -> Result<ortet_boot::Guest> {
     let prepare = |cache: PathBuf| {
-        let config = ortet_boot::Config { cache_dir: Some(cache), ..Default::default() };
+        let (package, cache_dir) = (package.cloned(), Some(cache));
+        let config = ortet_boot::Config { package, cache_dir, ..Default::default() };
         ortet_boot::prepare(&config, scratch, include_bytes!("init.sh"))
     };
     let cache = std::env::var_os("ORTET_TEST_CACHE").unwrap_or(disk::CACHE.into());

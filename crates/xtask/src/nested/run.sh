@@ -8,7 +8,8 @@ mount -t proc proc /proc
 mount -t sysfs sysfs /sys
 mount -t cgroup2 cgroup2 /sys/fs/cgroup
 mount -t ext4 -o ro /dev/vdb "$modules"
-/opt/bin/modprobe -a kvm-amd ublk_drv tun veth
+/opt/bin/modprobe -a kvm-amd fuse tun veth
+/opt/bin/modprobe ublk_drv || echo "This kernel has no ublk."
 ip link set lo up
 echo "Linux $(uname -r)"
 qemu-system-x86_64 --version | head -n 1
