@@ -78,3 +78,6 @@ impl std::fmt::Debug for Agent {
         formatter.debug_struct("Agent").finish_non_exhaustive()
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -115,8 +115,11 @@ fn write_parts(
 fn write(view: &View, path: &Path, metadata: &Metadata, content: &mut dyn Read) -> Result<Written> {
     let owner = view.user.owner;
     make_folders(path.parent().unwrap_or(path), owner)?;
+    if path.metadata().is_ok_and(|found| !found.is_file()) {
+        return Err(invalid(format!("path '{}' is not a regular file", path.display())));
+    }
     let mut options = OpenOptions::new();
-    // Opening a FIFO must not wait for a reader.
+    // Should it turn into a FIFO just now, opening must not wait for a reader.
     options
         .write(true)
         .create(true)
@@ -124,9 +127,6 @@ fn write(view: &View, path: &Path, metadata: &Metadata, content: &mut dyn Read) 
         .mode(0o644)
         .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY);
     let file = options.open(path).cannot("write", path)?;
-    if !file.metadata().cannot("write", path)?.is_file() {
-        return Err(invalid(format!("path '{}' is not a regular file", path.display())));
-    }
     fchown(&file, Some(owner.uid), Some(owner.gid)).cannot("set the owner of", path)?;
     let mut writer = BufWriter::with_capacity(CHUNK_BYTES, &file);
     io::copy(content, &mut writer).and_then(|_| writer.flush()).cannot("write", path)?;
