@@ -1,3 +1,92 @@
-//! The `ortet` binary.
+//! The `ortet` binary: the node's own commands here, and the client's from `ortet-cli`.
 
-fn main() {}
+mod config;
+mod doctor;
+mod logging;
+mod serve;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::{Args, CommandFactory, Parser, Subcommand};
+
+use crate::config::Config;
+
+/// MicroVM sandboxes that snapshot, pause, resume and fork in milliseconds.
+#[derive(Parser)]
+#[command(name = "ortet", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a node (as root)
+    ///
+    /// Ctrl-C pauses its sandboxes and stops everything. SIGTERM stops only the server: sandboxes
+    /// run on, and the next `ortet serve` adopts them.
+    Serve(serve::Serve),
+    /// Check this host and the config, and say what a node would use and what would be faster
+    Doctor(NodeArgs),
+    /// Download Firecracker, if KVM works and it is not installed
+    Setup(NodeArgs),
+    #[command(flatten)]
+    Client(ortet_cli::Command),
+    /// Print completions for a shell
+    Completions { shell: ortet_cli::Shell },
+    /// The storage daemon, which `serve` starts by itself
+    #[command(hide = true)]
+    Blockd { options: String },
+}
+
+/// Which node a command is about.
+#[derive(Args)]
+struct NodeArgs {
+    /// The TOML config [default: /etc/ortet/config.toml, if it exists]
+    #[arg(long, value_name = "FILE", env = "ORTET_CONFIG")]
+    config: Option<PathBuf>,
+    /// Where the node keeps all that it stores
+    #[arg(long, value_name = "DIR", env = "ORTET_DATA_DIR", default_value = "/var/lib/ortet")]
+    data_dir: PathBuf,
+}
+
+impl NodeArgs {
+    fn config(&self) -> Result<Config> {
+        Config::load(self.config.as_deref())
+    }
+}
+
+fn main() -> ExitCode {
+    run(Cli::parse().command).unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn run(command: Command) -> Result<ExitCode> {
+    match command {
+        Command::Serve(serve) => block_on(serve.run())??,
+        Command::Doctor(node) => return doctor::run(&node),
+        Command::Setup(node) => {
+            let config = node.config()?;
+            println!("{}", block_on(ortet_vmm::setup(&config.vmm, &node.data_dir))??);
+        }
+        Command::Client(command) => return block_on(ortet_cli::run(command)),
+        Command::Completions { shell } => return Ok(ortet_cli::completions(shell, Cli::command())),
+        Command::Blockd { options } => {
+            logging::start()?;
+            ortet_blockd::run(serde_json::from_str(&options).context("bad options")?)?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn block_on<T>(work: impl Future<Output = T>) -> Result<T> {
+    let runtime = tokio::runtime::Runtime::new().context("cannot start the async runtime")?;
+    let result = runtime.block_on(work);
+    // A thread that is blocked on standard input must not hold up the exit.
+    runtime.shutdown_background();
+    Ok(result)
+}

@@ -1,0 +1,130 @@
+//! Reads the node's TOML config. Each table belongs to the crate that uses it.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail};
+use serde::Deserialize;
+
+const DEFAULT_PATH: &str = "/etc/ortet/config.toml";
+const MAX_BYTES: u64 = 4 << 20;
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub server: ortet_server::Config,
+    pub sandbox: ortet_node::SandboxConfig,
+    pub templates: ortet_node::TemplatesConfig,
+    pub quotas: ortet_node::QuotasConfig,
+    pub storage: ortet_node::StorageConfig,
+    pub vmm: ortet_vmm::Config,
+    pub guest: ortet_boot::Config,
+    pub network: ortet_net::Config,
+    pub image: ortet_image::Config,
+}
+
+impl Config {
+    /// Reads `path`, or else the default file if there is one.
+    pub fn load(path: Option<&Path>) -> Result<Self> {
+        let default = Some(Path::new(DEFAULT_PATH)).filter(|path| path.exists());
+        let Some(path) = path.or(default) else { return Ok(Self::default()) };
+        let read = || {
+            let mut bytes = Vec::new();
+            File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
+            if bytes.len() as u64 > MAX_BYTES {
+                bail!("it is over the limit of {} MiB", MAX_BYTES >> 20);
+            }
+            Self::parse(&bytes)
+        };
+        read().with_context(|| format!("cannot use the config {}", path.display()))
+    }
+
+    fn parse(bytes: &[u8]) -> Result<Self> {
+        let text = str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
+        let text = text.context("it is not UTF-8 text; save it as UTF-8")?;
+        let config: Self = toml::from_str(text).map_err(|error| explain(text, &error))?;
+        config.server.validate()?;
+        config.node().validate()?;
+        Ok(config)
+    }
+
+    pub fn node(&self) -> ortet_node::Config {
+        ortet_node::Config {
+            sandbox: self.sandbox.clone(),
+            templates: self.templates.clone(),
+            quotas: self.quotas.clone(),
+            storage: self.storage.clone(),
+            vmm: self.vmm.clone(),
+            guest: self.guest.clone(),
+            network: self.network.clone(),
+            image: self.image.clone(),
+        }
+    }
+}
+
+/// Names the line, but does not quote it: it may hold a secret.
+fn explain(text: &str, error: &toml::de::Error) -> anyhow::Error {
+    let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+    let line = before.matches('\n').count() + 1;
+    let message = error.message();
+    // Serde's wording: unknown field `name`, expected one of `a`, `b`
+    let mut quoted = message.split('`').skip(1).step_by(2);
+    if let Some(unknown) = quoted.next().filter(|_| message.starts_with("unknown field")) {
+        let known: Vec<_> = quoted.collect();
+        let likeness = |key: &str| strsim::jaro_winkler(key, &unknown.to_lowercase());
+        if let Some(nearest) = known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
+            let known = known.join(", ");
+            return anyhow!(
+                "line {line}: unknown key `{unknown}`; did you mean `{nearest}`? (keys here: {known})"
+            );
+        }
+    }
+    anyhow!("line {line}: {message}")
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn refusal(text: &str) -> String {
+        Config::parse(text.as_bytes()).unwrap_err().to_string()
+    }
+
+    #[test]
+    fn an_unknown_key_is_refused_with_its_line_and_the_nearest_key() {
+        let error = refusal("[sandbox]\ncpu_count = 1\nauto_puase = true\n");
+        assert!(error.starts_with("line 3: unknown key `auto_puase`; did you mean `auto_pause`?"));
+        assert!(refusal("[netwrok]\n").contains("did you mean `network`?"));
+    }
+
+    #[test]
+    fn a_value_that_cannot_work_is_refused_by_its_key() {
+        assert!(refusal("[sandbox]\nmemory_mb = 1\n").starts_with("sandbox.memory_mb is 1"));
+    }
+
+    #[test]
+    fn a_file_saved_on_windows_reads_the_same() {
+        let config = Config::parse("\u{feff}[sandbox]\r\ncpu_count = 3\r\n".as_bytes()).unwrap();
+        assert_eq!(config.sandbox.cpu_count, 3);
+        let utf16: Vec<u8> = "[sandbox]".encode_utf16().flat_map(u16::to_le_bytes).collect();
+        assert!(Config::parse(&utf16).unwrap_err().to_string().contains("save it as UTF-8"));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn a_bad_line_is_always_refused_by_number(blank in 0..5usize, key in "x\\PC{0,12}") {
+            let error = refusal(&format!("{}{key} = 1", "\n".repeat(blank)));
+            prop_assert!(error.starts_with(&format!("line {}: ", blank + 1)), "{error}");
+        }
+    }
+}
