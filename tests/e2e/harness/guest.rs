@@ -1,0 +1,92 @@
+//! A sandbox whose methods must succeed. For requests that may fail, use the client itself.
+
+use ortet_api::client::{Client, Envd, Exec};
+use ortet_api::{
+    ConnectRequest, ForkRequest, NewSandbox, PauseRequest, Sandbox, SandboxOptions, SandboxState,
+    SnapshotInfo, SnapshotRequest,
+};
+
+use super::{Node, TEMPLATE, in_time};
+
+/// Far enough that no test meets a deadline that it did not set.
+const LIFETIME: Option<u32> = Some(3600);
+
+pub struct Guest {
+    client: Client,
+    pub info: Sandbox,
+}
+
+impl Node {
+    /// Starts a sandbox from [`TEMPLATE`].
+    pub async fn sandbox(&self) -> Guest {
+        self.sandbox_from(TEMPLATE).await
+    }
+
+    /// Starts a sandbox from a template or snapshot.
+    pub async fn sandbox_from(&self, template: &str) -> Guest {
+        Guest::create(self.client(), template, SandboxOptions::default()).await
+    }
+}
+
+impl Guest {
+    pub async fn create(client: Client, template: &str, mut options: SandboxOptions) -> Self {
+        options.timeout = options.timeout.or(LIFETIME);
+        let request = NewSandbox { template_id: template.to_owned(), options };
+        Self { info: in_time("a create", client.create(&request)).await.unwrap(), client }
+    }
+
+    pub fn id(&self) -> &str {
+        &self.info.sandbox_id
+    }
+
+    pub fn envd(&self) -> Envd {
+        self.client.envd(&self.info)
+    }
+
+    /// Runs a script, and gives its output without the last newline.
+    pub async fn sh(&self, script: &str) -> String {
+        let output = in_time(script, self.envd().run(&Exec::shell(script))).await.unwrap();
+        let stdout = String::from_utf8_lossy(&output.stdout);
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        assert_eq!(output.exit.code, 0, "{script}: {}\n{stdout}{stderr}", output.exit.status);
+        stdout.trim_end().to_owned()
+    }
+
+    /// Leaves a script running, and gives its pid.
+    pub async fn spawn(&self, script: &str) -> u32 {
+        in_time(script, self.envd().start(&Exec::shell(script))).await.unwrap().pid()
+    }
+
+    pub async fn state(&self) -> SandboxState {
+        self.client.sandbox(self.id()).await.unwrap().listed.state
+    }
+
+    pub async fn pause(&self) {
+        in_time("a pause", self.client.pause(self.id(), &PauseRequest::default())).await.unwrap();
+    }
+
+    pub async fn resume(&self) {
+        let request = ConnectRequest { timeout: LIFETIME, ..ConnectRequest::default() };
+        in_time("a resume", self.client.connect(self.id(), &request)).await.unwrap();
+    }
+
+    pub async fn snapshot(&self, name: Option<&str>) -> SnapshotInfo {
+        let request = SnapshotRequest { name: name.map(str::to_owned), memory: None };
+        in_time("a snapshot", self.client.snapshot(self.id(), &request)).await.unwrap()
+    }
+
+    pub async fn fork(&self, count: u32) -> Vec<Guest> {
+        let request = ForkRequest { timeout: LIFETIME, count: Some(count) };
+        let results = in_time("a fork", self.client.fork(self.id(), &request)).await.unwrap();
+        assert_eq!(results.len(), count as usize);
+        let child = |result: ortet_api::ForkResult| Guest {
+            client: self.client.clone(),
+            info: result.sandbox.unwrap_or_else(|| panic!("{:?}", result.error)),
+        };
+        results.into_iter().map(child).collect()
+    }
+
+    pub async fn kill(&self) {
+        in_time("a kill", self.client.kill(self.id())).await.unwrap();
+    }
+}

@@ -1,0 +1,64 @@
+//! Finds every process that descends from a node, without asking the node.
+//!
+//! Its processes detach, change user and clear their environment, but all inherit resource limits.
+//! Linux has long ignored `RLIMIT_LOCKS`, so its value serves as a tag.
+
+use std::fs;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use rustix::process::{Pid, Resource, Rlimit, Signal, set_parent_process_death_signal, setrlimit};
+
+/// What marks the processes of one node.
+#[derive(Clone, Copy)]
+pub struct Tag(u64);
+
+/// A live process.
+#[derive(Debug)]
+pub struct Process {
+    pub pid: Pid,
+    /// The file name that it was started by.
+    pub program: String,
+}
+
+impl Tag {
+    pub fn new() -> Self {
+        Self(uuid::Uuid::new_v4().as_u64_pair().1 >> 8)
+    }
+
+    /// Tags `command`, and has it interrupted if this thread dies first.
+    pub fn apply(self, command: &mut Command) {
+        let limit = Rlimit { current: Some(self.0), maximum: Some(self.0) };
+        let mark = move || {
+            setrlimit(Resource::Locks, limit)?;
+            Ok(set_parent_process_death_signal(Some(Signal::INT))?)
+        };
+        // SAFETY: `mark` makes two system calls, and neither allocates nor locks.
+        unsafe { command.pre_exec(mark) };
+    }
+
+    pub fn processes(self) -> Vec<Process> {
+        let tag = self.0.to_string();
+        let inspect = |entry: fs::DirEntry| {
+            let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
+            let limits = fs::read_to_string(entry.path().join("limits")).ok()?;
+            limits.split_whitespace().find(|word| *word == tag)?;
+            // A zombie has no command line, and holds nothing.
+            let arguments = fs::read_to_string(entry.path().join("cmdline")).ok()?;
+            let program = arguments.split_once('\0')?.0.rsplit('/').next()?.to_owned();
+            Some(Process { pid, program })
+        };
+        fs::read_dir("/proc").unwrap().flatten().filter_map(inspect).collect()
+    }
+}
+
+impl Process {
+    pub fn is_vmm(&self) -> bool {
+        self.program.contains("qemu") || self.program.contains("firecracker")
+    }
+
+    /// The path of `name` in its folder under `/proc`.
+    pub fn proc(&self, name: &str) -> String {
+        format!("/proc/{}/{name}", self.pid.as_raw_nonzero())
+    }
+}

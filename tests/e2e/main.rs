@@ -1,0 +1,9 @@
+//! End-to-end tests: the real `ortet` binary, with real VMs. They need root.
+//! `docs/testing.md` lists the variables that they read.
+
+mod cli;
+mod core;
+mod harness;
+mod lifecycle;
+mod registry;
+mod terminal;

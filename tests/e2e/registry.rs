@@ -1,0 +1,144 @@
+//! Images from a real registry on loopback, and from the archives that skopeo writes.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::process::Stdio;
+
+use serde_json::json;
+use tokio::process::{Child, Command};
+
+use crate::harness::{Image, Layer, Node, Ran, until};
+
+/// The password of `me` is `secret`.
+const HTPASSWD: &str = "me:$2b$04$v/sz1.0EyBKDqd1nYUHN1OinK2zVFz6Z/YzTr6opovolQl458.my6";
+
+/// Debian's `docker-registry`, which asks for a password.
+struct Registry {
+    address: String,
+    _process: Child,
+}
+
+impl Registry {
+    async fn start(node: &Node) -> Self {
+        let config = json!({
+            "version": "0.1",
+            "storage": {"filesystem": {"rootdirectory": node.path("registry")}},
+            "http": {"addr": "127.0.0.1:0"},
+            "auth": {"htpasswd": {"realm": "test", "path": node.path("htpasswd")}},
+        });
+        fs::write(node.path("htpasswd"), HTPASSWD).unwrap();
+        fs::write(node.path("registry.yml"), config.to_string()).unwrap();
+        let mut command = Command::new("docker-registry");
+        command.arg("serve").arg(node.path("registry.yml")).env("OTEL_TRACES_EXPORTER", "none");
+        command.stdout(Stdio::null()).stderr(fs::File::create(node.path("registry.log")).unwrap());
+        let process =
+            command.kill_on_drop(true).spawn().expect("the tests need the package docker-registry");
+        let address = || {
+            let log = fs::read_to_string(node.path("registry.log")).unwrap();
+            Some(log.split_once("listening on ")?.1.split_once('"')?.0.to_owned())
+        };
+        until("the registry listens", async || address().is_some()).await;
+        Self { address: address().unwrap(), _process: process }
+    }
+
+    /// Pushes `image`, with its layers gzipped, and gives its full name.
+    async fn push(&self, node: &Node, image: &Image, name: &str) -> String {
+        let (source, name) =
+            (image.write(&node.path("pushed")), format!("{}/{name}", self.address));
+        skopeo(&[
+            "--dest-tls-verify=false",
+            "--dest-creds=me:secret",
+            &source,
+            &format!("docker://{name}"),
+        ])
+        .await;
+        name
+    }
+}
+
+async fn skopeo(args: &[&str]) {
+    Ran::from(Command::new("skopeo").args(["--insecure-policy", "copy"]).args(args)).await.ok();
+}
+
+fn write_docker_config(node: &Node, config: &serde_json::Value) {
+    fs::create_dir_all(node.path(".docker")).unwrap();
+    fs::write(node.path(".docker/config.json"), config.to_string()).unwrap();
+}
+
+#[tokio::test]
+async fn an_image_of_several_layers_is_pulled_with_dockers_login_and_runs() {
+    let node = Node::start().await;
+    let registry = Registry::start(&node).await;
+    let image = Image::busybox()
+        .layer(Layer::default().folder("app", 0o755).file("app/old", 0o644, "").file(
+            "app/version",
+            0o644,
+            "1",
+        ))
+        .layer(Layer::default().file("app/.wh.old", 0o644, "").file("app/version", 0o644, "2"))
+        .config(json!({"Env": ["PATH=/bin", "MOOD=fine"], "User": "user", "WorkingDir": "/app"}));
+    let name = registry.push(&node, &image, "team/app:v1.0").await;
+    node.cli(&["pull", &name]).await.failed_with("401");
+
+    write_docker_config(&node, &json!({"auths": {&registry.address: {"auth": "bWU6c2VjcmV0"}}}));
+    node.cli(&["pull", &name]).await.ok();
+    let guest = node.sandbox_from("app:v1.0").await;
+    assert_eq!(
+        guest.sh("echo $(id -un) $PWD $MOOD $(ls -A) $(cat version)").await,
+        "user /app fine version 2"
+    );
+}
+
+#[tokio::test]
+async fn an_image_without_a_shell_starts_cold_through_a_credential_helper() {
+    let node = Node::start().await;
+    let registry = Registry::start(&node).await;
+    let name = registry
+        .push(&node, &Image::default().layer(Layer::default().program("cat")), "bare")
+        .await;
+    let helper = node.path("bin/docker-credential-test");
+    fs::create_dir(node.path("bin")).unwrap();
+    fs::write(
+        &helper,
+        "#!/bin/sh\nread server; echo '{\"Username\": \"me\", \"Secret\": \"secret\"}'",
+    )
+    .unwrap();
+    fs::set_permissions(helper, PermissionsExt::from_mode(0o755)).unwrap();
+    write_docker_config(&node, &json!({"credsStore": "test"}));
+
+    let id = node.cli(&["start", "-dq", "--timeout=1h", "--cold", &name]).await.ok();
+    fs::write(node.path("note"), "no shell, no tar").unwrap();
+    node.cli(&["upload", &id, "note", "/data/"]).await.ok();
+    assert_eq!(node.cli(&["exec", &id, "/cat", "/data/note"]).await.ok(), "no shell, no tar");
+    let shell = node.cli(&["exec", &id, "/bin/sh"]).await;
+    assert_eq!(shell.code, Some(127));
+    shell.failed_with("/bin/sh");
+}
+
+#[tokio::test]
+async fn both_kinds_of_archive_are_uploaded_and_run() {
+    let node = Node::start().await;
+    let image = Image::busybox().layer(Layer::default().file("marker", 0o644, "archived"));
+    let layout = image.write(&node.path("layout"));
+    let [oci, docker] =
+        ["oci", "docker"].map(|kind| format!("{kind}-archive:{}", node.path(kind).display()));
+    skopeo(&[&layout, &oci]).await;
+    skopeo(&[&layout, &format!("{docker}:app:v1")]).await;
+
+    node.cli(&["pull", &oci]).await.ok();
+    assert_eq!(node.sandbox_from("oci").await.sh("cat /marker").await, "archived");
+
+    let templates = node.cli(&["template", "ls", "-q"]).await.ok();
+    let sizes = ["--cpu=2", "--memory=320", "--disk-size-mb=2048"];
+    let id = node
+        .cli(&[&["start", "-dq", "--timeout=1h", "--cold", &docker], &sizes[..]].concat())
+        .await
+        .ok();
+    let listed = node.client().sandbox(&id).await.unwrap().listed;
+    assert_eq!((listed.cpu_count, listed.memory_mb, listed.disk_size_mb), (2, 320, 2048));
+    let report = node
+        .cli(&["exec", &id, "sh", "-c", "echo $(cat /marker /sys/block/vda/size) $(nproc)"])
+        .await;
+    assert_eq!(report.ok(), format!("archived{} 2", 2048 * 2048));
+    assert_eq!(node.cli(&["template", "ls", "-q"]).await.ok(), templates);
+}
