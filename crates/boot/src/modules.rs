@@ -10,8 +10,10 @@ use crate::program::run;
 use crate::{Error, Result};
 
 /// The drivers that a guest needs before it can read the module disk, and whether it must have each.
-const EARLY: [(&str, bool); 7] = [
+const EARLY: [(&str, bool); 8] = [
     ("virtio_mmio", true),
+    // For the nested test host, which is a PC.
+    ("virtio_pci", false),
     ("virtio_blk", true),
     ("virtio_net", true),
     ("virtio_balloon", false),

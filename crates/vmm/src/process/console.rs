@@ -12,8 +12,9 @@ use std::os::unix::fs::FileTypeExt;
 use rustix::pipe::{PipeFlags, pipe_with};
 use tokio::net::unix::pipe;
 
-const KEPT_BYTES: usize = 8192;
-const KEPT_LINES: usize = 50;
+const KEPT_BYTES: usize = 12 << 10;
+/// Enough for a kernel panic, from its first line on.
+const KEPT_LINES: usize = 100;
 
 /// The server's end of the pipe, and the last bytes that came through it.
 pub(crate) struct Console {

@@ -58,7 +58,10 @@ impl Rig {
             _ => Backend::Qemu,
         };
         let dir = tempfile::tempdir().unwrap();
-        let vmm = ortet_vmm::choose(&Config { backend, ..config }, dir.path()).unwrap().vmm;
+        // They only slow the nested host down.
+        let kernel_args = "mitigations=off".into();
+        let vmm =
+            ortet_vmm::choose(&Config { backend, kernel_args, ..config }, dir.path()).unwrap().vmm;
         Self { vmm, vcpus: 1, limit: None, dir }
     }
 

@@ -24,7 +24,7 @@ pub fn run(guest: &ortet_boot::Guest, disk: &Path, timeout: Duration) -> Result<
     qemu.args(["-machine", "q35", "-accel", "tcg", "-cpu", "EPYC,+svm,+npt,check=off"]);
     qemu.args(["-smp", "2", "-m", "4G", "-device", "virtio-rng-pci"]);
     qemu.arg("-kernel").arg(&guest.kernel).arg("-initrd").arg(&guest.initramfs).arg("-append").arg(
-        "console=ttyS0 quiet panic=-1 mitigations=off tsc=reliable no_timer_check nowatchdog \
+        "console=ttyS0 loglevel=3 panic=-1 mitigations=off tsc=reliable no_timer_check nowatchdog \
          rcupdate.rcu_cpu_stall_suppress=1 init_on_alloc=0",
     );
     for (path, options) in [(disk, "cache=unsafe"), (&guest.modules_image, "read-only=on")] {
