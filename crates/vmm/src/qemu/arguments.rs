@@ -32,10 +32,11 @@ impl Arguments {
         let features = "acpi=on,pit=off,pic=off,rtc=on,x-option-roms=on,suppress-vmdesc=on";
         args.add("-machine", format!("microvm,{features},memory-backend=ram"));
         // A guest's own VMs would not survive a capture, so it gets no virtualization. Five-level
-        // paging only makes the emulator's page walks longer.
+        // paging only makes the emulator's page walks longer, and it runs the "fast" string copies
+        // a byte at a time.
         let (accelerator, cpu) = match kvm {
             true => ("kvm", "host,vmx=off,svm=off"),
-            false => ("tcg,tb-size=256", "max,svm=off,la57=off"),
+            false => ("tcg,tb-size=256", "max,svm=off,la57=off,erms=off,fsrm=off"),
         };
         args.add("-accel", accelerator);
         args.add("-cpu", cpu);
