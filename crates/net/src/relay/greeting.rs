@@ -1,7 +1,5 @@
 //! Finds the server name in the first bytes of a connection: TLS's SNI, or HTTP's `Host`.
 
-use rustls::server::Acceptor;
-
 use crate::policy::normal_name;
 use crate::rules::Greeting;
 
@@ -22,20 +20,61 @@ pub(crate) fn read(bytes: &[u8]) -> Reading {
     }
 }
 
-fn read_tls(mut bytes: &[u8]) -> Reading {
-    let mut acceptor = Acceptor::default();
-    while !bytes.is_empty() {
-        match acceptor.read_tls(&mut bytes).ok().and_then(|_| acceptor.accept().ok()) {
-            Some(Some(hello)) => {
-                return Reading::Done(Greeting::Web(
-                    hello.client_hello().server_name().and_then(normal_name),
-                ));
-            }
-            Some(None) => {}
-            None => return Reading::Done(Greeting::Web(None)),
+/// A TLS library would refuse the hellos of old and small clients, such as BusyBox's, which the
+/// real server may well accept.
+fn read_tls(bytes: &[u8]) -> Reading {
+    const CLIENT_HELLO: u8 = 1;
+    let (mut records, mut handshake) = (Fields(bytes), vec![]);
+    // A hello may be spread over any number of records.
+    while let Some(header) = records.take(3)
+        && let Some(record) = records.counted(2)
+    {
+        handshake.extend(record.0);
+        let mut message = Fields(&handshake);
+        if header[0] != TLS_HANDSHAKE || message.take(1) != Some(&[CLIENT_HELLO]) {
+            return Reading::Done(Greeting::Web(None));
+        }
+        if let Some(hello) = message.counted(3) {
+            return Reading::Done(Greeting::Web(server_name(hello)));
         }
     }
     Reading::Partial(Greeting::Web(None))
+}
+
+/// The hello's server name, unless it has two: servers differ on which one they would obey.
+fn server_name(mut hello: Fields<'_>) -> Option<String> {
+    const VERSION_AND_RANDOM: usize = 34;
+    const SERVER_NAME: [u8; 2] = [0, 0];
+    const HOST_NAME: [u8; 1] = [0];
+    hello.take(VERSION_AND_RANDOM)?;
+    let _session_ciphers_and_compression =
+        (hello.counted(1)?, hello.counted(2)?, hello.counted(1)?);
+    let (mut extensions, mut found) = (hello.counted(2)?, None);
+    while !extensions.0.is_empty() {
+        let (kind, data) = (extensions.take(2)?, extensions.counted(2)?);
+        if kind == SERVER_NAME && found.replace(data).is_some() {
+            return None;
+        }
+    }
+    let mut names = found?.counted(2)?;
+    let (kind, name) = (names.take(1)?, names.counted(2)?);
+    normal_name(str::from_utf8(name.0).ok()?).filter(|_| kind == HOST_NAME && names.0.is_empty())
+}
+
+/// What is left to read of a TLS structure.
+struct Fields<'a>(&'a [u8]);
+
+impl<'a> Fields<'a> {
+    fn take(&mut self, length: usize) -> Option<&'a [u8]> {
+        self.0.split_off(..length)
+    }
+
+    /// A field that starts with its length, in `width` bytes.
+    fn counted(&mut self, width: usize) -> Option<Self> {
+        let length =
+            self.take(width)?.iter().fold(0, |length, byte| length << 8 | usize::from(*byte));
+        self.take(length).map(Self)
+    }
 }
 
 fn read_http(bytes: &[u8]) -> Reading {

@@ -7,6 +7,7 @@ use proptest::test_runner::RngSeed;
 use simple_dns::TYPE;
 
 use super::guest::{http, query, tls};
+use super::hosts::framed;
 use super::policy;
 use crate::policy::normal_name;
 use crate::relay::dns::{parse_query, plain_name};
@@ -28,12 +29,37 @@ fn damage(mut bytes: Vec<u8>, edits: &[(Index, u8)], cut: Option<Index>) -> Vec<
     bytes
 }
 
+/// A TLS 1.2 hello with no extension but these lists of server names, in records of `size` bytes.
+fn bare_hello(lists: &[&[&str]], size: usize) -> Vec<u8> {
+    let name = |name: &&str| [&[0], &framed(name.as_bytes())[..]].concat();
+    let extension = |names: &&[&str]| {
+        [&[0, 0], &framed(&framed(&names.iter().flat_map(name).collect::<Vec<_>>()))[..]].concat()
+    };
+    let extensions = framed(&lists.iter().flat_map(extension).collect::<Vec<_>>());
+    let hello = [&[3; 34][..], b"\0\0\x02\0\x9c\x01\0", &extensions].concat();
+    let message = [&[1, 0], &framed(&hello)[..]].concat();
+    message.chunks(size).flat_map(|part| [&[0x16, 3, 1], &framed(part)[..]].concat()).collect()
+}
+
+#[test]
+fn a_hello_names_a_server_only_if_it_names_exactly_one() {
+    for (lists, name) in [
+        (&[&["one.test"][..]][..], Some("one.test".into())),
+        (&[], None),
+        (&[&["one.test", "two.test"]], None),
+        (&[&["one.test"], &["two.test"]], None),
+        (&[&["two.test\0.one.test"]], None),
+    ] {
+        assert_eq!(greeting::read(&bare_hello(lists, 999)), Reading::Done(Greeting::Web(name)));
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn a_greeting_gives_its_name_when_whole_and_none_before(name in NAME, cut: Index) {
-        for bytes in [http(&format!("{name}:80")), tls(&name)] {
+    fn a_greeting_gives_its_name_when_whole_and_none_before(name in NAME, record in 1..99usize, cut: Index) {
+        for bytes in [http(&format!("{name}:80")), tls(&name), bare_hello(&[&[&name]], record)] {
             prop_assert_eq!(greeting::read(&bytes), Reading::Done(Greeting::Web(Some(name.to_lowercase()))));
             let part = greeting::read(&bytes[..cut.index(bytes.len())]);
             prop_assert!(matches!(part, Reading::Partial(Greeting::Other | Greeting::Web(None))));
