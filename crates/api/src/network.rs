@@ -6,7 +6,8 @@ use serde_json::Value;
 /// What a sandbox may reach, and who may reach it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
-#[serde(rename_all = "camelCase")]
+// A misspelled key would otherwise leave the sandbox open.
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct NetworkConfig {
     /// Addresses, CIDRs, domains and `*.` domains that may be reached. Allow beats deny.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -40,7 +41,8 @@ pub struct NetworkConfig {
 /// The body of `PUT /sandboxes/{id}/network`. It replaces the whole egress policy: `{}` opens it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
-#[serde(rename_all = "camelCase")]
+// A misspelled key would otherwise leave the sandbox open.
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct NetworkUpdate {
     /// What may be reached from now on. Allow beats deny.
     #[serde(skip_serializing_if = "Option::is_none")]
