@@ -156,7 +156,7 @@ pub struct Quota {
     pub vcpus: Option<u64>,
     /// RAM of running sandboxes, in MiB.
     pub memory_mb: Option<u64>,
-    /// Stored layers of templates, snapshots and sandboxes, in MiB.
+    /// Stored layers of templates, snapshots and sandboxes, in MiB. Uploads may take as much again.
     pub storage_mb: Option<u64>,
 }
 

@@ -4,6 +4,7 @@
 //! the two apart keeps disk flushes off the start path, and out from under the connection's lock.
 
 use std::fs::File;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -82,6 +83,9 @@ struct Inner {
 impl Db {
     pub(crate) fn open(path: &Path) -> Result<Self> {
         let what = format!("open the node's records in {}", path.display());
+        // It holds tokens, and the folder may be one that others can read. SQLite copies this mode to
+        // its other files.
+        File::options().append(true).create(true).mode(0o600).open(path).doing(&what)?;
         let connection = Connection::open(path).doing(&what)?;
         connection
             .execute_batch(

@@ -179,6 +179,7 @@ impl Node {
             let built = builder.build(&team, plan.recipe, disk_size, workshop, log.clone()).await;
             let built = built.map_err(|error| failure(&error, error.step().as_deref()))?;
             let image = Snapshot::of_disk(built, size);
+            let _turn = self.0.templates.build_turns.acquire().await;
             let warm =
                 self.warm_up(&template_id, &image, &startup, &*log).await.map_err(finalize)?;
             image.sync(&self.0.host.layers).await.map_err(finalize)?;

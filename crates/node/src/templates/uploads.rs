@@ -19,6 +19,9 @@ use crate::snapshot::MIB;
 /// Holds uploads under way. Team folders are named in hex, so none can be called this.
 const PARTIAL: &str = "partial";
 
+/// An upload that nobody has asked about for this long may be removed to make room for another.
+const IDLE: Duration = Duration::from_secs(3 * 3600);
+
 pub(super) struct Uploads(PathBuf);
 
 impl Uploads {
@@ -40,12 +43,7 @@ impl Uploads {
         let dir = self.0.clone();
         let forget = move || {
             for team in fs::read_dir(dir)? {
-                for file in fs::read_dir(team?.path())? {
-                    let file = file?;
-                    if file.metadata()?.modified()?.elapsed().is_ok_and(|unused| unused > age) {
-                        fs::remove_file(file.path())?;
-                    }
-                }
+                remove_unused(&team?.path(), age)?;
             }
             io::Result::Ok(())
         };
@@ -53,7 +51,42 @@ impl Uploads {
     }
 }
 
+/// Removes the files that have not been used for `age`, and gives the bytes of the rest.
+fn remove_unused(folder: &Path, age: Duration) -> io::Result<u64> {
+    let mut kept = 0;
+    for file in fs::read_dir(folder)? {
+        let file = file?;
+        let metadata = file.metadata()?;
+        if metadata.modified()?.elapsed().is_ok_and(|unused| unused > age) {
+            fs::remove_file(file.path())?;
+        } else {
+            kept += metadata.len();
+        }
+    }
+    Ok(kept)
+}
+
+/// Whether a team's uploads are under `limit` bytes, if need be without its idle ones.
+fn has_room(folder: &Path, limit: u64) -> io::Result<bool> {
+    Ok(remove_unused(folder, Duration::MAX)? < limit || remove_unused(folder, IDLE)? < limit)
+}
+
 impl Node {
+    /// A team cannot delete its uploads, so they do not use up its storage quota. They have an
+    /// allowance of the same size to themselves.
+    async fn check_upload_room(&self, team: &str, folder: PathBuf) -> Result<()> {
+        let Some(limit) = self.0.quotas.of(team).storage_mb else { return Ok(()) };
+        let look = move || has_room(&folder, limit.saturating_mul(MIB)).doing("count the uploads");
+        if blocking(look).await? {
+            return Ok(());
+        }
+        Err(Error::Exhausted(format!(
+            "team {team:?} has reached its maximum number of concurrent MiB uploaded ({limit}); \
+             an upload makes way {} hours after its last use",
+            IDLE.as_secs() / 3600
+        )))
+    }
+
     /// Where the team's upload of this name is, if it has one. Asking counts as a use.
     pub fn upload(&self, team: &str, hash: &str) -> Result<Option<PathBuf>> {
         let path = self.0.templates.uploads.path(team, hash)?;
@@ -85,6 +118,9 @@ impl Node {
         let uploads = &self.0.templates.uploads;
         let path = uploads.path(team, hash)?;
         self.check_storage(team)?;
+        let folder = path.parent().unwrap_or(Path::new("."));
+        fs::create_dir_all(folder).doing(WHAT)?;
+        self.check_upload_room(team, folder.to_owned()).await?;
         let partial = tempfile::NamedTempFile::new_in(uploads.0.join(PARTIAL)).doing(WHAT)?;
         let (file, partial) = partial.into_parts();
         let mut file = tokio::fs::File::from_std(file);
@@ -97,7 +133,24 @@ impl Node {
         }
         file.flush().await.doing(WHAT)?;
         file.sync_data().await.doing(WHAT)?;
-        fs::create_dir_all(path.parent().unwrap_or(Path::new("."))).doing(WHAT)?;
         partial.persist(path).doing(WHAT)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_idle_uploads_make_way_and_only_when_room_is_short() {
+        let folder = tempfile::tempdir().unwrap();
+        let [idle, fresh] = ["idle", "fresh"].map(|name| folder.path().join(name));
+        for path in [&idle, &fresh] {
+            fs::write(path, [0; 10]).unwrap();
+        }
+        File::open(&idle).unwrap().set_modified(SystemTime::now() - 2 * IDLE).unwrap();
+        assert!(has_room(folder.path(), 21).unwrap() && idle.exists());
+        assert!(has_room(folder.path(), 20).unwrap() && !idle.exists());
+        assert!(!has_room(folder.path(), 10).unwrap() && fresh.exists());
     }
 }

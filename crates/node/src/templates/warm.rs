@@ -33,7 +33,12 @@ pub(super) type Warming = Flights<(Uuid, Size), Result<Arc<Snapshot>>>;
 
 impl Node {
     /// The build's RAM snapshot for this node at `size`, made now if there is none.
-    pub(super) async fn warm_snapshot(&self, ready: &Ready, size: Size) -> Result<Arc<Snapshot>> {
+    pub(super) async fn warm_snapshot(
+        &self,
+        team: &str,
+        ready: &Ready,
+        size: Size,
+    ) -> Result<Arc<Snapshot>> {
         let (host, build) = (&self.0.host, ready.build());
         let fits = |warm: &&Warm| {
             let vmm = warm.snapshot.memory.as_ref().map(|memory| &memory.origin.vmm);
@@ -44,6 +49,8 @@ impl Node {
         if let Some(warm) = build.warm.iter().find(fits) {
             return Ok(Arc::new(warm.snapshot.clone()));
         }
+        // This boots a VM of a size that the team chose, so it counts as one of the team's.
+        let lease = self.0.ledger.lease(team, size, self.0.quotas.of(team))?;
         let (node, template_id) = (self.clone(), ready.template.head.id.clone());
         let (id, startup, mut image) =
             (build.info.id, build.startup.clone(), ready.image().clone());
@@ -62,6 +69,10 @@ impl Node {
         };
         // A client that gives up on a slow start finds the work done when it tries again.
         let (run, ()) = self.0.templates.warming.join((id, size), |()| make);
+        let run = async move {
+            let _lease = lease;
+            run.await
+        };
         to_completion(host.tasks.track_future(run)).await
     }
 
