@@ -5,5 +5,7 @@ mod cli;
 mod core;
 mod harness;
 mod lifecycle;
+mod network;
 mod registry;
+mod safeguards;
 mod terminal;

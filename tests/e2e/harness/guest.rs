@@ -35,6 +35,11 @@ impl Guest {
         Self { info: in_time("a create", client.create(&request)).await.unwrap(), client }
     }
 
+    /// A sandbox that was created some other way.
+    pub fn of(client: Client, info: Sandbox) -> Self {
+        Self { client, info }
+    }
+
     pub fn id(&self) -> &str {
         &self.info.sandbox_id
     }

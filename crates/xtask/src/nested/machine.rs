@@ -21,7 +21,14 @@ pub fn run(guest: &ortet_boot::Guest, disk: &Path, timeout: Duration) -> Result<
     let mut qemu = Command::new(QEMU);
     qemu.args(["-nodefaults", "-no-reboot", "-display", "none", "-serial", "stdio"]);
     // QEMU emulates AMD's virtualization, and not Intel's.
-    qemu.args(["-machine", "q35", "-accel", "tcg", "-cpu", "EPYC,+svm,+npt,erms=off,fsrm=off,check=off"]);
+    qemu.args([
+        "-machine",
+        "q35",
+        "-accel",
+        "tcg",
+        "-cpu",
+        "EPYC,+svm,+npt,erms=off,fsrm=off,check=off",
+    ]);
     qemu.args(["-smp", "2", "-m", "4G", "-device", "virtio-rng-pci"]);
     qemu.arg("-kernel").arg(&guest.kernel).arg("-initrd").arg(&guest.initramfs).arg("-append").arg(
         "console=ttyS0 loglevel=3 panic=-1 mitigations=off tsc=reliable no_timer_check nowatchdog \
