@@ -1,9 +1,12 @@
 //! End-to-end tests: the real `ortet` binary, with real VMs. They need root.
 //! `docs/testing.md` lists the variables that they read.
 
+mod both_vmms;
+mod chain;
 mod cli;
 mod core;
 mod harness;
+mod jail;
 mod lifecycle;
 mod network;
 mod registry;

@@ -15,6 +15,7 @@ pub use self::cli::Ran;
 pub use self::guest::Guest;
 pub use self::image::{Image, Layer};
 pub use self::node::{Node, Stop};
+pub use self::processes::Process;
 
 /// The template that a node starts with: [`Image::busybox`], with 1 vCPU and 256 MiB.
 pub const TEMPLATE: &str = "busybox";

@@ -57,6 +57,13 @@ impl Process {
         self.program.contains("qemu") || self.program.contains("firecracker")
     }
 
+    /// A field of its status in `/proc`.
+    pub fn status(&self, field: &str) -> String {
+        let status = fs::read_to_string(self.proc("status")).unwrap();
+        let mut fields = status.lines().filter_map(|line| line.split_once(':'));
+        fields.find(|(name, _)| *name == field).expect(field).1.trim().to_owned()
+    }
+
     /// The path of `name` in its folder under `/proc`.
     pub fn proc(&self, name: &str) -> String {
         format!("/proc/{}/{name}", self.pid.as_raw_nonzero())
