@@ -33,21 +33,21 @@ pub fn times_of(found: &Metadata) -> Timestamps {
 
 /// The extended attributes of `path` itself that can be read.
 pub fn xattrs_of(path: &Path) -> Vec<Xattr> {
-    let read = |call: &dyn Fn(&mut [u8]) -> rustix::io::Result<usize>| {
-        let mut bytes = vec![0; call(&mut []).ok()?];
+    use rustix::fs::{lgetxattr, lgetxattr_query, llistxattr, llistxattr_query};
+    use rustix::io::Result;
+    let read = |size: Result<usize>, call: &dyn Fn(&mut [u8]) -> Result<usize>| {
+        let mut bytes = vec![0; size.ok()?];
         if !bytes.is_empty() {
             let length = call(&mut bytes).ok()?;
             bytes.truncate(length);
         }
         Some(bytes)
     };
-    let names = read(&|buffer| rustix::fs::llistxattr(path, buffer)).unwrap_or_default();
+    let names =
+        read(llistxattr_query(path), &|buffer| llistxattr(path, buffer)).unwrap_or_default();
     let names = names.split(|byte| *byte == 0).filter(|name| !name.is_empty());
-    names
-        .filter_map(|name| {
-            Some((name.into(), read(&|buffer| rustix::fs::lgetxattr(path, name, buffer))?))
-        })
-        .collect()
+    let value = |name| read(lgetxattr_query(path, name), &|buffer| lgetxattr(path, name, buffer));
+    names.filter_map(|name| Some((name.into(), value(name)?))).collect()
 }
 
 /// Removes whatever is at `path`, if anything is.
