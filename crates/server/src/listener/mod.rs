@@ -15,7 +15,6 @@ use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use socket2::{SockRef, TcpKeepalive};
-use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{sleep, timeout};
@@ -23,7 +22,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
 pub use self::tls::TlsError;
-use self::watched::{Activity, Watched};
+use self::watched::{Activity, Stream, Watched};
 use crate::error::ApiError;
 use crate::{Config, Error};
 
@@ -154,8 +153,8 @@ impl<H: Handler> Connection<H> {
         .await;
     }
 
-    async fn serve(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
-        let activity = Activity::default();
+    async fn serve(self, stream: impl Stream) {
+        let activity = Arc::new(Activity::default());
         let stream = Watched::new(stream, activity.clone(), self.stall_timeout, self.slot);
         let service = hyper::service::service_fn(|request| {
             let (handler, busy) = (self.handler.clone(), activity.begin());

@@ -9,7 +9,7 @@ use super::*;
 const STALL: Duration = Duration::from_secs(2);
 const GET: &[u8] = b"GET / HTTP/1.1\r\nhost: a\r\n\r\n";
 
-/// Answers without reading a body, and on `/slow` takes longer than a client may.
+/// Answers without reading a body. `/slow` takes longer than a client may, and `/broken` fails.
 #[derive(Clone)]
 struct Hello;
 
@@ -17,6 +17,10 @@ impl Handler for Hello {
     async fn handle(self, request: Request<Incoming>) -> Response {
         if request.uri() == "/slow" {
             sleep(STALL * 2).await;
+        }
+        if request.uri() == "/broken" {
+            let failure = futures_util::stream::iter([Err::<&str, _>("the sandbox is gone")]);
+            return Body::from_stream(failure).into_response();
         }
         "hello".into_response()
     }
@@ -109,4 +113,11 @@ async fn connections_past_the_limit_are_closed_and_the_others_go_on() {
     assert!(!is_greeted(&mut connect(address, GET).await).await);
     first.write_all(GET).await.unwrap();
     assert!(is_greeted(&mut first).await);
+}
+
+#[tokio::test]
+async fn a_response_that_fails_resets_the_connection() {
+    let mut stream = connect(serve(100), b"GET /broken HTTP/1.1\r\n\r\n").await;
+    let error = stream.read_to_end(&mut Vec::new()).await.unwrap_err();
+    assert_eq!(error.kind(), std::io::ErrorKind::ConnectionReset);
 }

@@ -7,38 +7,46 @@
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use http::{Response, StatusCode};
 use hyper::body::{Body, Frame, SizeHint};
+use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, Sleep, sleep};
+use tokio_rustls::server::TlsStream;
 
 /// Closing a socket with unread input resets it, and the client loses the refusal that it was sent.
 /// So input is discarded for this long first.
 const LINGER: Duration = Duration::from_secs(5);
 
-/// Counts the starts and ends of a connection's requests: odd while one is being served.
-#[derive(Clone, Default)]
-pub(super) struct Activity(Arc<AtomicU64>);
+/// What a connection's requests tell its socket.
+#[derive(Default)]
+pub(super) struct Activity {
+    /// Counts the starts and ends of requests: odd while one is being served.
+    turn: AtomicU64,
+    /// Whether a response failed after it had begun.
+    broken: AtomicBool,
+}
 
 impl Activity {
-    pub fn begin(&self) -> Busy {
-        self.0.fetch_add(1, Relaxed);
-        Busy(Some(self.clone()))
+    pub fn begin(self: &Arc<Self>) -> Busy {
+        self.turn.fetch_add(1, Relaxed);
+        Busy(Some(Arc::clone(self)))
     }
 
     fn idle_turn(&self) -> Option<u64> {
-        Some(self.0.load(Relaxed)).filter(|turn| turn.is_multiple_of(2))
+        Some(self.turn.load(Relaxed)).filter(|turn| turn.is_multiple_of(2))
     }
 }
 
 /// Marks a request as being served, until dropped.
-pub(super) struct Busy(Option<Activity>);
+pub(super) struct Busy(Option<Arc<Activity>>);
 
 impl Busy {
     pub fn until_sent<B>(mut self, response: Response<B>) -> Response<Tracked<B>> {
@@ -46,14 +54,14 @@ impl Busy {
             // What follows an upgrade is not HTTP, so this request never ends.
             self.0 = None;
         }
-        response.map(|body| Tracked { body, _busy: self })
+        response.map(|body| Tracked { body, busy: self })
     }
 }
 
 impl Drop for Busy {
     fn drop(&mut self) {
         if let Some(activity) = &self.0 {
-            activity.0.fetch_add(1, Relaxed);
+            activity.turn.fetch_add(1, Relaxed);
         }
     }
 }
@@ -61,7 +69,7 @@ impl Drop for Busy {
 /// A response body that keeps its connection busy.
 pub(super) struct Tracked<B> {
     body: B,
-    _busy: Busy,
+    busy: Busy,
 }
 
 impl<B: Body + Unpin> Body for Tracked<B> {
@@ -72,7 +80,11 @@ impl<B: Body + Unpin> Body for Tracked<B> {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
-        Pin::new(&mut self.body).poll_frame(cx)
+        let frame = Pin::new(&mut self.body).poll_frame(cx);
+        if let (Poll::Ready(Some(Err(_))), Some(activity)) = (&frame, &self.busy.0) {
+            activity.broken.store(true, Relaxed);
+        }
+        frame
     }
 
     fn is_end_stream(&self) -> bool {
@@ -84,9 +96,26 @@ impl<B: Body + Unpin> Body for Tracked<B> {
     }
 }
 
-pub(super) struct Watched<S> {
+/// A client's stream, in TLS or not.
+pub(super) trait Stream: AsyncRead + AsyncWrite + Unpin + Send + 'static {
+    fn socket(&self) -> &TcpStream;
+}
+
+impl Stream for TcpStream {
+    fn socket(&self) -> &TcpStream {
+        self
+    }
+}
+
+impl Stream for TlsStream<TcpStream> {
+    fn socket(&self) -> &TcpStream {
+        self.get_ref().0
+    }
+}
+
+pub(super) struct Watched<S: Stream> {
     stream: S,
-    activity: Activity,
+    activity: Arc<Activity>,
     stall_timeout: Duration,
     /// The idle turn in which the latest head began, and when it must be complete.
     head: (u64, Instant),
@@ -96,10 +125,10 @@ pub(super) struct Watched<S> {
     _slot: OwnedSemaphorePermit,
 }
 
-impl<S> Watched<S> {
+impl<S: Stream> Watched<S> {
     pub fn new(
         stream: S,
-        activity: Activity,
+        activity: Arc<Activity>,
         stall_timeout: Duration,
         slot: OwnedSemaphorePermit,
     ) -> Self {
@@ -116,7 +145,17 @@ impl<S> Watched<S> {
     }
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for Watched<S> {
+impl<S: Stream> Drop for Watched<S> {
+    fn drop(&mut self) {
+        // A broken response ends in a reset. Some SDKs take an orderly close in the middle of a body
+        // for a protocol error, and then never ask what became of the sandbox.
+        if self.activity.broken.load(Relaxed) {
+            let _ = SockRef::from(self.stream.socket()).set_linger(Some(Duration::ZERO));
+        }
+    }
+}
+
+impl<S: Stream> AsyncRead for Watched<S> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -145,7 +184,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for Watched<S> {
     }
 }
 
-impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for Watched<S> {
+impl<S: Stream> AsyncWrite for Watched<S> {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,

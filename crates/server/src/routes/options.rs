@@ -71,6 +71,12 @@ pub(super) fn create(options: SandboxOptions, generation: Generation) -> Result<
     if [rate.bytes_per_second, rate.ops_per_second].contains(&Some(0)) {
         return Err(ApiError::invalid("diskRateLimit holds a 0; leave a rate out to lift it"));
     }
+    let no_access_token = generation == Generation::V1 && options.secure == Some(false);
+    if no_access_token && network.allow_public_traffic == Some(false) {
+        return Err(ApiError::invalid(
+            "allowPublicTraffic: false needs secure: true, or anyone could still run commands",
+        ));
+    }
     let settings = Settings {
         metadata,
         env,
@@ -87,7 +93,7 @@ pub(super) fn create(options: SandboxOptions, generation: Generation) -> Result<
             rules: network.rules,
             egress_proxy: network.egress_proxy,
         })?,
-        no_access_token: generation == Generation::V1 && options.secure == Some(false),
+        no_access_token,
         disk_bytes_per_second: rate.bytes_per_second,
         disk_ops_per_second: rate.ops_per_second,
     };
@@ -184,5 +190,7 @@ mod tests {
         assert!(declines(json!({"secure": false}), Generation::V1));
         assert!(!declines(json!({}), Generation::V1));
         assert!(!declines(json!({"secure": false}), Generation::V2));
+        let private = json!({"secure": false, "network": {"allowPublicTraffic": false}});
+        assert!(convert(private, Generation::V1).unwrap_err().message.contains("secure"));
     }
 }
