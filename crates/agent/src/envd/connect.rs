@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::sync::mpsc::Permit;
+use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::error::{Code, Error, Result, invalid};
@@ -84,6 +85,8 @@ pub struct Call {
     body: Incoming,
     buffer: BytesMut,
     sender: Sender,
+    /// Dropped when the first message has arrived.
+    unheard: Option<oneshot::Sender<()>>,
     keepalive: Duration,
     /// The client's `Connect-Timeout-Ms`.
     pub timeout: Option<Duration>,
@@ -91,8 +94,9 @@ pub struct Call {
     pub deadline: Option<Instant>,
 }
 
-/// Answers at once and runs `serve` by itself, so that a client's leaving cannot cancel it halfway.
-pub fn stream(
+/// Runs `serve` by itself, so that a client's leaving cannot cancel it halfway. The answer begins
+/// only after the first message is in: the Python SDK stops sending once it sees a response.
+pub async fn stream(
     request: Request,
     serve: impl AsyncFnOnce(&mut Call) -> Result<()> + 'static,
 ) -> Result<Response> {
@@ -106,10 +110,12 @@ pub fn stream(
         number("keepalive-ping-interval")?.map_or(DEFAULT_KEEPALIVE, Duration::from_secs);
     let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
     let (sender, body) = Body::channel();
+    let (unheard, heard) = oneshot::channel();
     let mut call = Call {
         body: request.into_body(),
         buffer: BytesMut::new(),
         sender,
+        unheard: Some(unheard),
         keepalive,
         timeout,
         deadline,
@@ -124,6 +130,7 @@ pub fn stream(
         // This fails only if the client has gone.
         let _ = call.sender.send(Ok(bytes.into())).await;
     });
+    let _ = heard.await;
     Ok(web::reply(StatusCode::OK, STREAM_TYPE, body))
 }
 
@@ -143,6 +150,7 @@ impl Call {
                     )));
                 }
                 if self.buffer.len() >= 5 + length {
+                    self.unheard = None;
                     return web::parse(&self.buffer.split_to(5 + length)[5..]).map(Some);
                 }
             }

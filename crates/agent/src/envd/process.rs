@@ -77,13 +77,21 @@ pub(super) async fn call(
 ) -> Result<Response> {
     let all = guest.processes.clone();
     match method {
-        "Start" => connect::stream(request, async move |call| start(&all, caller, call).await),
-        "Connect" => connect::stream(request, async move |call| {
-            let Addressed { process, offset, .. } = call.only_message().await?;
-            let attachment = all.recall(&process)?.attach(offset.map(Int64::value).transpose()?)?;
-            send_end(call, follow(call, attachment).await?).await
-        }),
-        "StreamInput" => connect::stream(request, async move |call| stream_input(&all, call).await),
+        "Start" => {
+            connect::stream(request, async move |call| start(&all, caller, call).await).await
+        }
+        "Connect" => {
+            connect::stream(request, async move |call| {
+                let Addressed { process, offset, .. } = call.only_message().await?;
+                let attachment =
+                    all.recall(&process)?.attach(offset.map(Int64::value).transpose()?)?;
+                send_end(call, follow(call, attachment).await?).await
+            })
+            .await
+        }
+        "StreamInput" => {
+            connect::stream(request, async move |call| stream_input(&all, call).await).await
+        }
         "List" => {
             let Empty {} = unary(request).await?;
             let describe = |(process, config): (Rc<Process>, Config)| {

@@ -107,7 +107,7 @@ pub(super) async fn call(
     let watchers = &guest.watchers;
     let unknown = |id: &str| Code::NotFound.error(format!("watcher with id {id} not found"));
     match method {
-        "WatchDir" => connect::stream(request, async move |call| stream(caller, call).await),
+        "WatchDir" => connect::stream(request, async move |call| stream(caller, call).await).await,
         "CreateWatcher" => {
             let watcher = Rc::new(Watcher::open(caller, unary(request).await?).await?);
             watchers.last_id.update(|id| id + 1);
