@@ -3,6 +3,7 @@
 
 mod cli;
 mod guest;
+mod http;
 mod image;
 mod node;
 mod prepared;
@@ -13,6 +14,7 @@ use std::time::{Duration, Instant};
 
 pub use self::cli::Ran;
 pub use self::guest::Guest;
+pub use self::http::Reply;
 pub use self::image::{Image, Layer};
 pub use self::node::{Node, Stop};
 pub use self::processes::Process;
