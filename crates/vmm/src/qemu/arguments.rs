@@ -36,7 +36,9 @@ impl Arguments {
         // a byte at a time.
         let (accelerator, cpu) = match kvm {
             true => ("kvm", "host,vmx=off,svm=off"),
-            false => ("tcg,tb-size=256", "max,svm=off,la57=off,erms=off,fsrm=off"),
+            // With a thread for each vCPU, one can run a stale translation of code that another
+            // has patched, which on a busy host now and then panics the guest's kernel.
+            false => ("tcg,thread=single,tb-size=256", "max,svm=off,la57=off,erms=off,fsrm=off"),
         };
         args.add("-accel", accelerator);
         args.add("-cpu", cpu);

@@ -9,13 +9,16 @@ mod disk;
 mod machine;
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 
 use self::artifacts::Artifacts;
 use self::disk::{Disk, find_program};
+use self::machine::Machine;
 
 /// The modules of `tests/e2e` that run in every setup.
 const END_TO_END: [&str; 3] = ["core::", "jail::", "chain::"];
@@ -35,8 +38,8 @@ pub struct Options {
     /// The apt package of the machine's own kernel, if not the guests'
     #[arg(long, value_name = "PACKAGE")]
     host_kernel: Option<String>,
-    /// Give up after this long
-    #[arg(long, default_value_t = 45)]
+    /// Give up on a step after this long
+    #[arg(long, default_value_t = 30)]
     minutes: u32,
     /// A program to run in each setup, in place of the project's tests, and its arguments
     #[arg(last = true)]
@@ -81,12 +84,16 @@ impl Step {
         format!("{} ({}, {})", self.title, self.setup.vmm(), self.setup.frontend())
     }
 
-    /// A call of the `step` function in `run.sh`.
-    fn line(&self) -> String {
-        let (vmm, frontend) = (self.setup.vmm().into(), self.setup.frontend().into());
-        let words = [self.name(), vmm, frontend, self.program.display().to_string()];
+    fn script(&self) -> String {
+        let (vmm, frontend) = (self.setup.vmm(), self.setup.frontend());
+        let vmm_program = if vmm == "qemu" { disk::QEMU } else { vmm };
+        let program = self.program.display().to_string();
         let quote = |word: &String| format!(" '{}'", word.replace('\'', r"'\''"));
-        format!("step{}\n", String::from_iter(words.iter().chain(&self.args).map(quote)))
+        let command = String::from_iter([&program].into_iter().chain(&self.args).map(quote));
+        format!(
+            "{vmm_program} --version | sed -n 1p\n\
+             ORTET_TEST_VMM={vmm} ORTET_TEST_FRONTEND={frontend}{command}\n"
+        )
     }
 }
 
@@ -126,15 +133,42 @@ pub fn run(options: &Options) -> Result<()> {
     if let Some(firecracker) = firecracker {
         disk.install(&firecracker, "firecracker")?;
     }
-    let script = String::from_iter(steps.iter().map(Step::line));
-    disk.write("run.sh", &format!("{}{script}poweroff -f\n", include_str!("run.sh")))?;
-
+    disk.write("run.sh", include_str!("run.sh"))?;
+    for (number, step) in steps.iter().enumerate() {
+        disk.write(&format!("step{number}"), &step.script())?;
+    }
     disk.add_kernel(&kernel(None, scratch.path(), &target)?)?;
-    let host = kernel(options.host_kernel.as_ref(), scratch.path(), &target)?;
+    let boot = kernel(options.host_kernel.as_ref(), scratch.path(), &target)?;
     let timeout = Duration::from_secs(u64::from(options.minutes) * 60);
-    let passed = machine::run(&host, &disk.into_image()?, timeout)?;
-    let failed = Vec::from_iter(steps.iter().map(Step::name).filter(|name| !passed.contains(name)));
-    ensure!(failed.is_empty(), "these did not pass in the nested host: {}", failed.join("; "));
+    run_steps(&Machine::new(boot, disk.into_image()?, timeout)?, &steps)
+}
+
+/// Gives each step a boot of its own, with as many at once as this host has cores.
+fn run_steps(machine: &Machine, steps: &[Step]) -> Result<()> {
+    let (next, passed) = (AtomicUsize::new(0), AtomicUsize::new(0));
+    let work = || {
+        let numbers = std::iter::repeat_with(|| next.fetch_add(1, Relaxed));
+        for (number, step) in numbers.map_while(|number| Some((number, steps.get(number)?))) {
+            println!("[{number}] starting {}", step.name());
+            let started = Instant::now();
+            let outcome = match machine.run(number) {
+                Ok(true) => {
+                    passed.fetch_add(1, Relaxed);
+                    "passed".into()
+                }
+                Ok(false) => "FAILED".into(),
+                Err(error) => format!("FAILED ({error:#})"),
+            };
+            println!("[{number}] {outcome} in {} s: {}", started.elapsed().as_secs(), step.name());
+        }
+    };
+    std::thread::scope(|scope| {
+        for _ in 0..std::thread::available_parallelism().map_or(1, usize::from) {
+            scope.spawn(work);
+        }
+    });
+    let (passed, all) = (passed.into_inner(), steps.len());
+    ensure!(passed == all, "only {passed} of {all} steps passed in the nested host");
     Ok(())
 }
 
@@ -146,15 +180,15 @@ fn project_tests(artifacts: &Artifacts, setups: &[Setup]) -> Result<Vec<Step>> {
         steps.extend(setup.map(|&setup| Step { title, setup, program, args }));
         anyhow::Ok(())
     };
-    let ublk = setups.iter().find(|setup| setup.frontend() == "ublk");
-    add("storage daemon", ublk, "ortet_blockd", &["ublk::"])?;
     for setup in setups {
         add("end to end", Some(setup), "e2e", &END_TO_END)?;
     }
-    // What is below runs on QEMU outside, or needs both VMMs.
+    // These two need Firecracker: one to compare, and one since it runs on QEMU outside.
     let firecracker = setups.iter().find(|setup| setup.vmm() == "firecracker");
     add("both VMMs", firecracker, "e2e", &["both_vmms::"])?;
     add("VMM", firecracker, "guests", &["--skip", "without_write_protection"])?;
+    let ublk = setups.iter().find(|setup| setup.frontend() == "ublk");
+    add("storage daemon", ublk, "ortet_blockd", &["ublk::"])?;
     Ok(steps)
 }
 
