@@ -6,6 +6,7 @@ mod both_vmms;
 mod chain;
 mod cli;
 mod core;
+mod faults;
 mod harness;
 mod jail;
 mod lifecycle;

@@ -79,7 +79,7 @@ pub struct SandboxConfig {
     pub output_limit_mb: u32,
     /// How often a running guest's metrics are sampled.
     pub metrics_interval_seconds: u64,
-    /// How long a guest may take to boot.
+    /// How long a guest may take to boot, or to flush its disks.
     pub boot_timeout_seconds: u64,
     /// How long a guest may take to answer the node.
     pub agent_timeout_seconds: u64,

@@ -9,8 +9,9 @@ use super::{Client, Error, MAX_REPLY, Result, call, parse, read, send};
 use crate::{
     BuildInfo, BuildStatusQuery, ConnectRequest, CreatedBuild, FileUpload, ForkRequest, ForkResult,
     Key, ListedSandbox, LogsQuery, NetworkUpdate, NewBuild, NewColdSandbox, NewKey, NewSandbox,
-    NodeInfo, PauseRequest, RefreshRequest, Sandbox, SandboxDetail, SandboxLogs, SandboxQuery,
-    SnapshotInfo, SnapshotQuery, SnapshotRequest, StartBuild, Template, TimeoutRequest, header,
+    NodeInfo, PauseRequest, RefreshRequest, Sandbox, SandboxDetail, SandboxEvent, SandboxLogs,
+    SandboxQuery, SnapshotInfo, SnapshotQuery, SnapshotRequest, StartBuild, Template,
+    TimeoutRequest, header,
 };
 
 impl Client {
@@ -73,6 +74,11 @@ impl Client {
     /// Reads a sandbox's event log.
     pub async fn logs(&self, id: &str, query: &LogsQuery) -> Result<SandboxLogs> {
         call(self.get(&["sandboxes", id, "logs"])?.query(query)).await
+    }
+
+    /// What has happened to a sandbox, oldest first, also for a day after it has ended.
+    pub async fn events(&self, id: &str) -> Result<Vec<SandboxEvent>> {
+        call(self.get(&["sandboxes", id, "events"])?).await
     }
 
     /// Takes a snapshot; the sandbox runs on.

@@ -8,7 +8,7 @@
 //! Only copying happens before the thaw. Files are written after it, and flushed by the caller.
 //! If any step fails, the guest runs on and the next capture holds what this one would have.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ortet_agent_client::Freeze;
 use ortet_store::{Layers, Stack};
@@ -46,7 +46,13 @@ impl Machine {
     pub(crate) async fn capture(&mut self, how: Capture) -> Result<Captured> {
         let began = Instant::now();
         let freeze = if how.disk_only { Freeze::Disks } else { Freeze::Processes };
-        let frozen = match self.ask("freeze", self.agent().freeze(freeze)).await {
+        // A guest that must flush its disks may have all of its RAM to write.
+        let config = &self.host.config;
+        let limit = Duration::from_secs(match how.disk_only && how.require_frozen {
+            true => config.boot_timeout_seconds,
+            false => config.agent_timeout_seconds,
+        });
+        let frozen = match self.within(limit, "freeze", self.agent().freeze(freeze)).await {
             Ok(()) => true,
             Err(error) if how.require_frozen => {
                 self.thaw().await;

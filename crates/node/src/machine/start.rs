@@ -20,6 +20,9 @@ use crate::{SandboxInfo, random};
 /// The same in every guest, so that a fork changes nothing under a running program.
 const HOSTNAME: &str = "sandbox";
 
+/// A restored guest that is slower to answer stops holding up the restores behind it.
+const LONGEST_TURN: Duration = Duration::from_secs(5);
+
 /// Who a machine is, and what it may do.
 #[derive(Default)]
 pub(crate) struct Launch {
@@ -75,7 +78,7 @@ impl Host {
 impl Machine {
     /// Returns once the guest has its identity, clock and entropy, and its processes run.
     pub(crate) async fn start(host: &Arc<Host>, from: &Snapshot, launch: &Launch) -> Result<Self> {
-        let _turn = match &from.memory {
+        let turn = match &from.memory {
             Some(memory) => {
                 host.check_can_restore(memory)?;
                 Some(host.admission.restore_turn().await?)
@@ -90,7 +93,15 @@ impl Machine {
             let limit = Duration::from_secs(host.config.boot_timeout_seconds);
             machine.within(limit, "boot", machine.agent().wait_ready()).await?;
         }
-        machine.introduce(launch).await?;
+        let end_turn = async move {
+            tokio::time::sleep(LONGEST_TURN).await;
+            drop(turn);
+            std::future::pending().await
+        };
+        tokio::select! {
+            introduced = machine.introduce(launch) => introduced?,
+            () = end_turn => {}
+        }
         tracing::debug!(sandbox = launch.id, ?spawned, ready = ?began.elapsed(), "started a VM");
         Ok(machine)
     }

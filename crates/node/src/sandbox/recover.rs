@@ -23,6 +23,10 @@ impl Node {
         self.check_same_vmm(&records, &holdings)?;
 
         let states = join_all(records.iter().map(|record| self.recover(record, &holdings))).await;
+        // From here on an error would drop, and so kill, the machines just adopted.
+        let warn = |what: &str, error: &dyn std::fmt::Display| {
+            tracing::warn!(%error, "cannot remove orphaned {what}");
+        };
         let mut recovered = Vec::new();
         for (Record { info, .. }, state) in records.into_iter().zip(states) {
             match state {
@@ -33,7 +37,8 @@ impl Node {
                         None => EventKind::NodeLost,
                     };
                     let event = Event::now(kind, Blame::Platform, error.to_string());
-                    self.0.db.write(changes(&info, &State::Gone, Some(event))).await?;
+                    let ended = self.0.db.write(changes(&info, &State::Gone, Some(event))).await;
+                    ended.unwrap_or_else(|error| warn("records", &error));
                 }
             }
         }
@@ -43,10 +48,6 @@ impl Node {
             _ => None,
         });
         let (holders, vms): (Vec<_>, Vec<_>) = machines.map(|m| (m.holder, m.vm)).unzip();
-        // From here on an error would drop, and so kill, the machines just adopted.
-        let warn = |what: &str, error: &dyn std::fmt::Display| {
-            tracing::warn!(%error, "cannot remove orphaned {what}");
-        };
         host.vmm.reap(&vms).unwrap_or_else(|error| warn("VMMs", &error));
         for orphan in holdings.iter().filter(|holding| !holders.contains(&holding.holder)) {
             host.blockd.release(&orphan.holder).await.unwrap_or_else(|e| warn("images", &e));

@@ -50,6 +50,7 @@ impl Index {
             self.by_id.remove(&head.id);
             name.map(|name| self.by_name.remove(&name));
         } else {
+            template.mark_shared();
             self.by_name.extend(name.map(|name| (name, head.id.clone())));
             self.by_id.insert(head.id.clone(), Arc::new(template));
         }

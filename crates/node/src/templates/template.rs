@@ -105,10 +105,14 @@ impl Template {
     }
 
     pub(super) fn stacks(&self) -> impl Iterator<Item = &Stack> {
-        let snapshots = self.builds.iter().flat_map(|build| {
-            build.image.iter().chain(build.warm.iter().map(|warm| &warm.snapshot))
-        });
-        snapshots.flat_map(Snapshot::stacks)
+        self.builds.iter().flat_map(Build::stacks)
+    }
+
+    /// Spares the layers of built disks, and of their RAM snapshots, from compaction. Snapshots
+    /// of sandboxes are not spared, as they are what makes a stack deep.
+    pub(super) fn mark_shared(&self) {
+        let built = self.builds.iter().filter(|build| build.info.sandbox_id.is_none());
+        built.flat_map(Build::stacks).for_each(Stack::mark_shared);
     }
 
     /// A template whose builds have all failed is kept only so that their logs can be read.
@@ -202,6 +206,11 @@ impl Template {
 }
 
 impl Build {
+    fn stacks(&self) -> impl Iterator<Item = &Stack> {
+        let warm = self.warm.iter().map(|warm| &warm.snapshot);
+        self.image.iter().chain(warm).flat_map(Snapshot::stacks)
+    }
+
     pub(super) fn set_state(&mut self, state: BuildState) {
         (self.info.state, self.info.updated_at) = (state, Timestamp::now());
     }
