@@ -20,6 +20,9 @@ use crate::process::log::{Piece, Stream};
 use crate::process::{Attachment, Config, Process, Processes, Selector, Size, Start, Wiring};
 use crate::web::{self, Request, Response};
 
+/// How long the start of a terminal's shell waits for its first output, which is usually the prompt.
+const PROMPT_PATIENCE: Duration = Duration::from_secs(5);
+
 /// How long a SIGKILL's reply waits for the process to be gone.
 const KILL_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -132,6 +135,7 @@ pub(super) async fn call(
 
 async fn start(all: &Rc<Processes>, caller: Caller, call: &mut Call) -> Result<()> {
     let StartRequest { process: config, pty, tag, stdin, contained } = call.only_message().await?;
+    let prompts = pty.is_some() && config.args == ["-i", "-l"];
     let wiring = match pty {
         Some(pty) => Wiring::Terminal(pty.size.unwrap_or_default()),
         None => Wiring::Pipes { stdin: stdin.unwrap_or(true) },
@@ -143,6 +147,11 @@ async fn start(all: &Rc<Processes>, caller: Caller, call: &mut Call) -> Result<(
         .start(Start { config, user, identity, wiring, tag, lifetime: call.timeout, contained })
         .await?;
     let process = attachment.process.clone();
+    if prompts {
+        // Clients type as soon as they have the pid. Until the shell reads, that is echoed twice
+        // and answered late.
+        let _ = tokio::time::timeout(PROMPT_PATIENCE, attachment.next()).await;
+    }
     match follow(call, attachment).await {
         Ok(_) if process.timed_out() => {
             Err(Code::DeadlineExceeded.error("the command's timeout has passed, and it was killed"))
