@@ -73,7 +73,8 @@ async fn a_sandbox_from_an_image_runs_commands_and_holds_files() {
 
 #[tokio::test]
 async fn fork_children_share_a_past_but_no_future_and_leave_nothing_behind() {
-    let node = Node::start().await;
+    // Namespaces made ahead of need could not be told from ones left behind.
+    let node = Node::with_config("network.pool = 0").await;
     let before = Footprint::of(&node);
     let parent = node.sandbox().await;
     let counter = Counter::start(&parent).await;

@@ -212,7 +212,7 @@ fn announced_url(output: ChildStdout) -> Option<String> {
 /// The config of a test's node: small guests, no way out, and `extra` on top.
 pub fn settings(extra: &str) -> String {
     let usual = format!(
-        "network.egress = false
+        "network = {{ egress = false, pool = 2 }}
          templates.build_base = false
          sandbox = {{ cpu_count = 1, memory_mb = 256, agent_timeout_seconds = {} }}
          guest.cache_dir = {}

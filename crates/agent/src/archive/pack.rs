@@ -78,7 +78,7 @@ impl Packer<'_> {
             FileType::Fifo => (EntryType::Fifo, None),
         };
         let size = if kind == EntryType::Regular { found.len() } else { 0 };
-        let mut header = header(kind, size, found).map_err(io::Error::other)?;
+        let mut header = header(kind, size, found, exact).map_err(io::Error::other)?;
         header
             .path([name.as_os_str().as_bytes(), if found.is_dir() { b"/" } else { b"" }].concat());
         if let Some(target) = target {
@@ -111,8 +111,14 @@ impl Packer<'_> {
     }
 }
 
-fn header(kind: EntryType, size: u64, found: &Metadata) -> Result<EntryBuilder, HeaderError> {
-    let mut header = EntryBuilder::new_ustar();
+fn header(
+    kind: EntryType,
+    size: u64,
+    found: &Metadata,
+    pax: bool,
+) -> Result<EntryBuilder, HeaderError> {
+    // GNU's long names where they will do: some readers end a PAX record at a newline in a name.
+    let mut header = if pax { EntryBuilder::new_ustar() } else { EntryBuilder::new_gnu() };
     header
         .entry_type(kind)
         .size(size)?
