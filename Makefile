@@ -10,7 +10,7 @@ LISTEN ?= 127.0.0.1:8000
 PROFILE ?= release
 
 HOST_PACKAGES := ca-certificates e2fsprogs gcc kmod libc6-dev mmdebstrap nftables qemu-system-x86
-TEST_PACKAGES := busybox-static iproute2 openssl python3-venv skopeo umoci
+TEST_PACKAGES := busybox-static iproute2 musl openssl python3-venv skopeo umoci
 
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 ORTET := $(TARGET)/$(PROFILE:dev=debug)/ortet
@@ -50,6 +50,7 @@ test-rust: test-tools
 
 test-sdk: test-tools
 	cargo test --locked --workspace --no-run --quiet
+	scripts/install-harbor "$(TOOLS)"
 	cd tests/sdk/js && $(WITH_TOOLS) npm update
 	$(WITH_TOOLS) ORTET_TEST_BINARY="$${ORTET_TEST_BINARY:-$(TARGET)/debug/ortet}" \
 		as-root python -B -m pytest -p no:cacheprovider

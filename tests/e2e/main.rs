@@ -3,12 +3,16 @@
 
 mod api;
 mod both_vmms;
+mod builds;
 mod chain;
 mod cli;
 mod core;
+mod dockerfile;
 mod faults;
 mod harness;
+mod images;
 mod jail;
+mod layers;
 mod lifecycle;
 mod network;
 mod proxy;

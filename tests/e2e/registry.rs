@@ -2,63 +2,10 @@
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
-use std::process::Stdio;
 
 use serde_json::json;
-use tokio::process::{Child, Command};
 
-use crate::harness::{Image, Layer, Node, Ran, until};
-
-/// The password of `me` is `secret`.
-const HTPASSWD: &str = "me:$2b$04$v/sz1.0EyBKDqd1nYUHN1OinK2zVFz6Z/YzTr6opovolQl458.my6";
-
-/// Debian's `docker-registry`, which asks for a password.
-struct Registry {
-    address: String,
-    _process: Child,
-}
-
-impl Registry {
-    async fn start(node: &Node) -> Self {
-        let config = json!({
-            "version": "0.1",
-            "storage": {"filesystem": {"rootdirectory": node.path("registry")}},
-            "http": {"addr": "127.0.0.1:0"},
-            "auth": {"htpasswd": {"realm": "test", "path": node.path("htpasswd")}},
-        });
-        fs::write(node.path("htpasswd"), HTPASSWD).unwrap();
-        fs::write(node.path("registry.yml"), config.to_string()).unwrap();
-        let mut command = Command::new("docker-registry");
-        command.arg("serve").arg(node.path("registry.yml")).env("OTEL_TRACES_EXPORTER", "none");
-        command.stdout(Stdio::null()).stderr(fs::File::create(node.path("registry.log")).unwrap());
-        let process =
-            command.kill_on_drop(true).spawn().expect("the tests need the package docker-registry");
-        let address = || {
-            let log = fs::read_to_string(node.path("registry.log")).unwrap();
-            Some(log.split_once("listening on ")?.1.split_once('"')?.0.to_owned())
-        };
-        until("the registry listens", async || address().is_some()).await;
-        Self { address: address().unwrap(), _process: process }
-    }
-
-    /// Pushes `image`, with its layers gzipped, and gives its full name.
-    async fn push(&self, node: &Node, image: &Image, name: &str) -> String {
-        let (source, name) =
-            (image.write(&node.path("pushed")), format!("{}/{name}", self.address));
-        skopeo(&[
-            "--dest-tls-verify=false",
-            "--dest-creds=me:secret",
-            &source,
-            &format!("docker://{name}"),
-        ])
-        .await;
-        name
-    }
-}
-
-async fn skopeo(args: &[&str]) {
-    Ran::from(Command::new("skopeo").args(["--insecure-policy", "copy"]).args(args)).await.ok();
-}
+use crate::harness::{Image, Layer, Node, Registry, skopeo};
 
 fn write_docker_config(node: &Node, config: &serde_json::Value) {
     fs::create_dir_all(node.path(".docker")).unwrap();

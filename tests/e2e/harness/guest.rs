@@ -2,8 +2,8 @@
 
 use ortet_api::client::{Client, Envd, Exec};
 use ortet_api::{
-    ConnectRequest, ForkRequest, NewSandbox, PauseRequest, Sandbox, SandboxOptions, SandboxState,
-    SnapshotInfo, SnapshotRequest,
+    ConnectRequest, ForkRequest, NewColdSandbox, NewSandbox, PauseRequest, Sandbox, SandboxOptions,
+    SandboxState, SnapshotInfo, SnapshotRequest,
 };
 
 use super::{Node, TEMPLATE, in_time};
@@ -20,6 +20,13 @@ impl Node {
     /// Starts a sandbox from [`TEMPLATE`].
     pub async fn sandbox(&self) -> Guest {
         self.sandbox_from(TEMPLATE).await
+    }
+
+    /// Boots an image without making a template of it.
+    pub async fn cold(&self, mut request: NewColdSandbox) -> Guest {
+        let client = self.client();
+        request.options.timeout = LIFETIME;
+        Guest { info: in_time("a cold start", client.create_cold(&request)).await.unwrap(), client }
     }
 
     /// Starts a sandbox from a template or snapshot.
@@ -55,6 +62,13 @@ impl Guest {
         let stderr = String::from_utf8_lossy(&output.stderr);
         assert_eq!(output.exit.code, 0, "{script}: {}\n{stdout}{stderr}", output.exit.status);
         stdout.trim_end().to_owned()
+    }
+
+    /// Runs each script, and compares its output, with line breaks as spaces, to the text beside it.
+    pub async fn expect(&self, cases: &[(&str, &str)]) {
+        for (script, expected) in cases {
+            assert_eq!(self.sh(script).await.replace('\n', " "), *expected, "{script}");
+        }
     }
 
     /// Leaves a script running, and gives its pid.

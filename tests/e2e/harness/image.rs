@@ -1,6 +1,7 @@
 //! Small OCI images, made from the host's static BusyBox.
 
 use std::fs;
+use std::io::Read;
 use std::path::Path;
 use std::process::Command;
 
@@ -49,7 +50,7 @@ impl Layer {
         self
     }
 
-    fn tar(self) -> Vec<u8> {
+    pub fn tar(self) -> Vec<u8> {
         let mut tar = tar::Builder::new(Vec::new());
         for (mut header, path, contents) in self.0 {
             tar.append_data(&mut header, path, &contents[..]).unwrap();
@@ -63,6 +64,7 @@ impl Layer {
 pub struct Image {
     layers: Vec<Vec<u8>>,
     config: Value,
+    architecture: Option<&'static str>,
 }
 
 impl Image {
@@ -104,6 +106,10 @@ impl Image {
         Self { config, ..self }
     }
 
+    pub fn architecture(self, name: &'static str) -> Self {
+        Self { architecture: Some(name), ..self }
+    }
+
     /// Writes an OCI layout with the tag `latest`, and gives its name for `ortet pull` and skopeo.
     pub fn write(&self, folder: &Path) -> String {
         let blobs = folder.join("blobs/sha256");
@@ -117,7 +123,7 @@ impl Image {
         let layers: Vec<_> = self.layers.iter().map(|tar| blob("layer.v1.tar", tar)).collect();
         let diff_ids: Vec<_> = layers.iter().map(|layer| &layer["digest"]).collect();
         let config = json!({
-            "architecture": "amd64",
+            "architecture": self.architecture.unwrap_or("amd64"),
             "os": "linux",
             "config": self.config.as_object().cloned().unwrap_or_default(),
             "rootfs": {"type": "layers", "diff_ids": diff_ids},
@@ -131,6 +137,12 @@ impl Image {
         fs::write(folder.join("oci-layout"), r#"{"imageLayoutVersion": "1.0.0"}"#).unwrap();
         format!("oci:{}:latest", folder.display())
     }
+}
+
+pub fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut packed = Vec::new();
+    flate2::read::GzEncoder::new(bytes, Default::default()).read_to_end(&mut packed).unwrap();
+    packed
 }
 
 pub fn sha256(bytes: impl AsRef<[u8]>) -> String {

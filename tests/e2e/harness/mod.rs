@@ -1,6 +1,7 @@
 //! What the tests share. Each test has a [`Node`] of its own, which costs about a second, since its
 //! data directory is a copy of one that has pulled and booted [`TEMPLATE`] already.
 
+mod build;
 mod cli;
 mod guest;
 mod http;
@@ -8,16 +9,20 @@ mod image;
 mod node;
 mod prepared;
 mod processes;
+mod registry;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+pub use self::build::{Build, Plan};
 pub use self::cli::Ran;
 pub use self::guest::Guest;
 pub use self::http::Reply;
 pub use self::image::{Image, Layer};
+pub use self::image::{Image, Layer, gzip, sha256};
 pub use self::node::{Node, Stop};
 pub use self::processes::Process;
+pub use self::registry::{Registry, skopeo};
 
 /// The template that a node starts with: [`Image::busybox`], with 1 vCPU and 256 MiB.
 pub const TEMPLATE: &str = "busybox";

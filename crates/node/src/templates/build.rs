@@ -43,7 +43,7 @@ pub(super) struct Job {
 
 pub(super) struct Outcome {
     image: Snapshot,
-    warm: Warm,
+    warm: Option<Warm>,
 }
 
 /// A build under way.
@@ -171,17 +171,29 @@ impl Node {
         log: Arc<BuildLog>,
     ) -> Result<Arc<Outcome>, Failure> {
         let Job { team, plan, size, min_free_disk_mib } = job;
+        tracing::info!(template = template_id, "a build began");
         let work = async {
             let finalize = |error: Error| failure(error, Some("finalize"));
             let disk_size = self.disk_size(None, min_free_disk_mib).map_err(finalize)?;
             let workshop = TeamWorkshop::new(&self, &team, &template_id, size);
+            // A RAM snapshot outweighs the few layers in which images often differ, and users pull
+            // whole benchmarks ahead of time. So a plain image gets it from its first sandbox.
+            let is_plain = startup.start_cmd.is_none()
+                && startup.ready_cmd.is_none()
+                && matches!(
+                    plan.recipe,
+                    Recipe::Pull(Source::Image { .. } | Source::Archive { .. })
+                );
             let builder = &self.0.templates.builder;
             let built = builder.build(&team, plan.recipe, disk_size, workshop, log.clone()).await;
             let built = built.map_err(|error| failure(&error, error.step().as_deref()))?;
             let image = Snapshot::of_disk(built, size);
-            let _turn = self.0.templates.build_turns.acquire().await;
-            let warm =
-                self.warm_up(&template_id, &image, &startup, &*log).await.map_err(finalize)?;
+            let warm = if is_plain {
+                None
+            } else {
+                let _turn = self.0.templates.build_turns.acquire().await;
+                Some(self.warm_up(&template_id, &image, &startup, &*log).await.map_err(finalize)?)
+            };
             image.sync(&self.0.host.layers).await.map_err(finalize)?;
             Ok(Arc::new(Outcome { image, warm }))
         };
@@ -219,7 +231,9 @@ impl Node {
             match result {
                 Ok(outcome) => {
                     build.startup = startup;
-                    build.add_warm(outcome.warm.clone());
+                    if let Some(warm) = &outcome.warm {
+                        build.add_warm(warm.clone());
+                    }
                     template.finish(id, outcome.image.clone())?;
                 }
                 Err(failure) => build.fail(failure),

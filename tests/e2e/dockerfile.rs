@@ -1,0 +1,90 @@
+//! `ortet build`. What is expected here follows Docker's reference for the Dockerfile.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+
+use crate::harness::{Image, Layer, Node, Registry, gzip};
+
+const DOCKERFILE: &str = r#"
+ARG B
+FROM ${B} AS tools
+ARG MARK=default
+RUN mkdir -p /out/sub && cd /out && echo $MARK > one.so && ln one.so sub/same && touch two.so x \
+    && chown 7:8 two.so && ln -s nowhere sub/link
+
+FROM --platform=linux/arm64 never.invalid/pulled AS unused
+
+FROM ${B}
+ENV GREETING="hello there" PATH=/opt/bin:$PATH
+COPY --from=tools /out /whole
+COPY --from=0 /out/*.so /libs/
+COPY --from=${B} /etc/group /etc/group.copy
+COPY a b /new/
+COPY tree /
+COPY --chown=user:0 --chmod=0750 link /renamed
+ADD packed.tar.gz a /added/
+COPY --chmod=755 <<EOF /opt/bin/greet
+#!/bin/sh
+echo $GREETING \$1
+EOF
+RUN cat > /plain <<'EOF' && greet build > /greeted
+$GREETING
+EOF
+RUN <<EOF
+#!/bin/awk -f
+BEGIN { print "awk" > "/interpreted" }
+EOF
+SHELL ["/bin/env", "VIA=env", "/bin/sh", "-c"]
+USER 1234:1234
+WORKDIR /srv
+WORKDIR app
+RUN echo $VIA $(id -u) > here
+VOLUME /volume
+"#;
+
+#[tokio::test]
+async fn a_multi_stage_build_gives_dockers_files_users_and_variables() {
+    let node = Node::start().await;
+    let registry = Registry::start_open(&node).await;
+    let merged_usr = Layer::default().folder("usr/lib", 0o755).symlink("lib", "usr/lib");
+    let image = registry.push(&node, &Image::busybox().layer(merged_usr), "start").await;
+    let packed = Layer::default().file("inner/file", 0o600, "unpacked").tar();
+    let files = [
+        ("Dockerfile", DOCKERFILE.replace('\n', "\r\n").into_bytes()),
+        ("a", b"A".into()),
+        ("b", b"B".into()),
+        ("tree/etc/profile.d/x", Vec::new()),
+        ("tree/lib/y", Vec::new()),
+        ("packed.tar.gz", gzip(&packed)),
+    ];
+    for (name, content) in files {
+        let path = node.path("context").join(name);
+        fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, content)).unwrap();
+    }
+    symlink("/b", node.path("context/link")).unwrap();
+    let argument = format!("--build-arg=B={image}");
+    let build = ["build", "context", "--name=built", &argument, "--build-arg=MARK=given"];
+    node.cli(&build).await.ok();
+
+    let expected = [
+        ("id -u; id -g; pwd; cat here; stat -c %u /srv", "1234 1234 /srv/app env 1234 1234"),
+        ("echo $GREETING ${MARK-unset}; greet later", "hello there unset hello there later"),
+        (
+            "cat /whole/sub/same; stat -c %h /whole/one.so; readlink /whole/sub/link",
+            "given 2 nowhere",
+        ),
+        ("stat -c %n:%u:%g /libs/*", "/libs/one.so:0:0 /libs/two.so:7:8"),
+        ("cmp /etc/group /etc/group.copy && ls /new", "a b"),
+        ("readlink /lib; ls /usr/lib/* /etc/profile.d/*", "usr/lib /etc/profile.d/x /usr/lib/y"),
+        ("stat -c %F:%u:%g:%a /renamed", "regular file:1000:0:750"),
+        ("find /added -type f | sort", "/added/a /added/inner/file"),
+        ("cat /plain /greeted /interpreted", "$GREETING hello there build awk"),
+        ("ls -d /volume", "/volume"),
+    ];
+    node.sandbox_from("built").await.expect(&expected).await;
+
+    let again = node.cli(&build).await;
+    assert!(again.stderr.contains("CACHED") && !again.stderr.contains("Converting"), "{again:?}");
+    let steps_that_write = 16;
+    assert_eq!(again.stderr.matches("CACHED").count(), steps_that_write, "{}", again.stderr);
+}

@@ -1,0 +1,83 @@
+//! A real registry on loopback.
+
+use std::fs;
+use std::path::PathBuf;
+
+use serde_json::{Value, json};
+use tokio::process::{Child, Command};
+
+use super::{Image, Node, Ran, until};
+
+/// The password of `me` is `secret`.
+const HTPASSWD: &str = "me:$2b$04$v/sz1.0EyBKDqd1nYUHN1OinK2zVFz6Z/YzTr6opovolQl458.my6";
+
+/// Debian's `docker-registry`.
+pub struct Registry {
+    pub address: String,
+    access_log: PathBuf,
+    _process: Child,
+}
+
+impl Registry {
+    /// One that asks for a password.
+    pub async fn start(node: &Node) -> Self {
+        let auth = json!({"htpasswd": {"realm": "test", "path": node.path("htpasswd")}});
+        Self::with_auth(node, auth).await
+    }
+
+    /// One that serves anybody.
+    pub async fn start_open(node: &Node) -> Self {
+        Self::with_auth(node, Value::Null).await
+    }
+
+    async fn with_auth(node: &Node, auth: Value) -> Self {
+        let config = json!({
+            "version": "0.1",
+            "storage": {"filesystem": {"rootdirectory": node.path("registry")}},
+            "http": {"addr": "127.0.0.1:0"},
+            "auth": auth,
+        });
+        fs::write(node.path("htpasswd"), HTPASSWD).unwrap();
+        fs::write(node.path("registry.yml"), config.to_string()).unwrap();
+        let mut command = Command::new("docker-registry");
+        command.arg("serve").arg(node.path("registry.yml")).env("OTEL_TRACES_EXPORTER", "none");
+        let access_log = node.path("registry-access.log");
+        command.stdout(fs::File::create(&access_log).unwrap());
+        command.stderr(fs::File::create(node.path("registry.log")).unwrap());
+        let process =
+            command.kill_on_drop(true).spawn().expect("the tests need the package docker-registry");
+        let address = || {
+            let log = fs::read_to_string(node.path("registry.log")).unwrap();
+            Some(log.split_once("listening on ")?.1.split_once('"')?.0.to_owned())
+        };
+        until("the registry listens", async || address().is_some()).await;
+        Self { address: address().unwrap(), access_log, _process: process }
+    }
+
+    /// How many replies of more than `bytes` it has sent to a node.
+    pub fn blobs_served_over(&self, bytes: u64) -> usize {
+        let log = fs::read_to_string(&self.access_log).unwrap();
+        let replies = log.lines().filter(|line| line.contains("ortet/"));
+        replies
+            .filter(|line| line.split(' ').nth(9).unwrap().parse::<u64>().unwrap() > bytes)
+            .count()
+    }
+
+    /// Pushes `image`, with its layers gzipped, and gives its full name.
+    pub async fn push(&self, node: &Node, image: &Image, name: &str) -> String {
+        let (source, name) =
+            (image.write(&node.path("pushed")), format!("{}/{name}", self.address));
+        skopeo(&[
+            "--dest-tls-verify=false",
+            "--dest-creds=me:secret",
+            &source,
+            &format!("docker://{name}"),
+        ])
+        .await;
+        name
+    }
+}
+
+pub async fn skopeo(args: &[&str]) {
+    Ran::from(Command::new("skopeo").args(["--insecure-policy", "copy"]).args(args)).await.ok();
+}
