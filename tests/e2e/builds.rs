@@ -78,13 +78,16 @@ async fn a_rebuild_runs_only_what_changed_and_a_failure_names_its_step() {
 
 #[tokio::test]
 async fn sixteen_clients_share_one_build_which_serves_until_its_rebuild_is_ready() {
-    let node = Node::start().await;
-    let mut plan = Plan::from_template(TEMPLATE);
+    let node = Node::with_config("image.stall_timeout_seconds = 300").await;
+    let registry = Registry::start_open(&node).await;
+    let image = registry.push(&node, &Image::busybox(), "start").await;
+    let mut plan = Plan::from_image(&image).step("USER", &["root"]);
     plan = plan.step("RUN", &["cat /proc/sys/kernel/random/uuid > /built"]);
     // The start command is in no cache, so its result tells builds apart.
     plan.request.start_cmd = Some("cat /proc/sys/kernel/random/uuid > /started".into());
     plan.request.ready_cmd = Some("test -s /started".into());
-    let builds = join_all((0..16).map(|_| node.start_build("shared", &plan))).await;
+    let all = join_all((0..16).map(|_| node.start_build("shared", &plan)));
+    let builds = registry.hold_during(all).await;
     let client = async |build: &Build| {
         let guest = node.sandbox_from("shared").await;
         build.ready().await;
@@ -99,7 +102,10 @@ async fn sixteen_clients_share_one_build_which_serves_until_its_rebuild_is_ready
     let held = node.start_build("shared", &endless).await;
     until("the rebuild runs", async || held.log().await.contains(&"holding".into())).await;
     assert_eq!(node.sandbox_from("shared").await.sh("cat /built /started").await, seen[0]);
-    assert_eq!(held.status().await.status, BuildStatus::Building);
+    let info = held.status().await;
+    assert_eq!(info.status, BuildStatus::Building);
+    let by_id = format!("shared:{}", info.build_id);
+    node.cli(&["start", "--detach", &by_id]).await.failed_with("does not exist yet");
 
     node.build("shared", &plan.step("RUN", &["echo new > /built"])).await;
     assert_eq!(node.sandbox_from("shared").await.sh("cat /built").await, "new");

@@ -85,6 +85,6 @@ async fn a_multi_stage_build_gives_dockers_files_users_and_variables() {
 
     let again = node.cli(&build).await;
     assert!(again.stderr.contains("CACHED") && !again.stderr.contains("Converting"), "{again:?}");
-    let steps_that_write = 16;
-    assert_eq!(again.stderr.matches("CACHED").count(), steps_that_write, "{}", again.stderr);
+    // The 14 steps that write, and the sizing of the disk.
+    assert_eq!(again.stderr.matches("CACHED").count(), 15, "{}", again.stderr);
 }

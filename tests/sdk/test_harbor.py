@@ -47,7 +47,9 @@ def test_two_harbors_starting_cold_share_each_build_and_score_as_under_docker(
             run.kill()
 
     for agent, score in (("oracle", 1), ("nop", 0)):
-        results = [json.loads(path.read_text()) for path in tmp_path.glob(f"{agent}/*/*/result.json")]
+        results = [
+            json.loads(path.read_text()) for path in tmp_path.glob(f"{agent}/*/*/result.json")
+        ]
         scores = {
             result["task_name"]: result["exception_info"] or result["verifier_result"]["rewards"]
             for result in results

@@ -10,14 +10,13 @@ use http_body_util::BodyExt;
 use ortet_agent_client::{Agent, CopyIn, Error as AgentError};
 use serde::Serialize;
 use serde_json::json;
-use sha2::{Digest, Sha256};
 use tokio::io::AsyncWriteExt;
 
 use crate::archive::{ArchiveError, Blob, Member, Tarball, feed, holds_tar, unpack, write_members};
 use crate::builder::{Job, blocking};
 use crate::error::{Error, Result};
 use crate::guest;
-use crate::oci::absolute;
+use crate::oci::{Hashing, absolute};
 use crate::site::Site;
 
 /// The most paths that the wildcards of one `COPY --from` source may match.
@@ -94,18 +93,17 @@ impl Part {
         member.blob().filter(|blob| holds_tar(blob)).cloned().map_or(self, Self::Archive)
     }
 
-    fn hash(&self, hasher: &mut Sha256) -> io::Result<()> {
+    fn fingerprint(&self, output: &mut dyn Write) -> io::Result<()> {
         let mut add = |kind: &str, name: &Path, member: &Member| {
-            hasher.update(format!("{kind} {name:?} "));
-            member.hash(hasher)
+            write!(output, "{kind} {name:?} ")?;
+            member.fingerprint(output)
         };
         match self {
             Self::File(name, member) => add("file", name, member),
             Self::Archive(blob) => add("archive", Path::new(""), &Member::file(blob.clone(), 0)),
             Self::Folder(tar, path) => {
                 tar.under(path).try_for_each(|(name, member)| add("in", name, member))?;
-                hasher.update("end of folder");
-                Ok(())
+                write!(output, "end of folder")
             }
         }
     }
@@ -143,9 +141,9 @@ impl Site<'_> {
     pub(crate) async fn copy(&mut self, parts: Vec<Part>, target: &Target) -> Result<()> {
         let hashed = parts.clone();
         let content = blocking(move || {
-            let mut hasher = Sha256::new();
-            let outcome = hashed.iter().try_for_each(|part| part.hash(&mut hasher));
-            outcome.map(|()| hex::encode(hasher.finalize())).map_err(ArchiveError::Damaged)
+            let mut hasher = Hashing::new(io::sink());
+            let outcome = hashed.iter().try_for_each(|part| part.fingerprint(&mut hasher));
+            outcome.map(|()| hasher.digest().hex()).map_err(ArchiveError::Damaged)
         });
         if let Some(work) = self.begin(json!(["copy", content.await?, target])).await? {
             self.put(&work.agent, parts, target).await?;
@@ -290,9 +288,11 @@ mod tests {
     #[test]
     fn a_copy_is_keyed_by_names_and_content() {
         let key = |entries: &[&str]| {
-            let mut hasher = Sha256::new();
-            Part::Folder(index(&tar(entries)).unwrap(), "d".into()).hash(&mut hasher).unwrap();
-            hasher.finalize()
+            let mut hasher = Hashing::new(io::sink());
+            Part::Folder(index(&tar(entries)).unwrap(), "d".into())
+                .fingerprint(&mut hasher)
+                .unwrap();
+            hasher.digest()
         };
         assert_eq!(key(&["d/a", "d/b"]), key(&["d/b", "elsewhere", "d/a"]));
         assert_ne!(key(&["d/a"]), key(&["d/b"]));

@@ -18,7 +18,6 @@ pub use self::build::{Build, Plan};
 pub use self::cli::Ran;
 pub use self::guest::Guest;
 pub use self::http::Reply;
-pub use self::image::{Image, Layer};
 pub use self::image::{Image, Layer, gzip, sha256};
 pub use self::node::{Node, Stop};
 pub use self::processes::Process;

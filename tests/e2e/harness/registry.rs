@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 use tokio::process::{Child, Command};
 
@@ -15,7 +16,7 @@ const HTPASSWD: &str = "me:$2b$04$v/sz1.0EyBKDqd1nYUHN1OinK2zVFz6Z/YzTr6opovolQl
 pub struct Registry {
     pub address: String,
     access_log: PathBuf,
-    _process: Child,
+    process: Child,
 }
 
 impl Registry {
@@ -51,7 +52,16 @@ impl Registry {
             Some(log.split_once("listening on ")?.1.split_once('"')?.0.to_owned())
         };
         until("the registry listens", async || address().is_some()).await;
-        Self { address: address().unwrap(), access_log, _process: process }
+        Self { address: address().unwrap(), access_log, process }
+    }
+
+    /// Keeps it from answering until `work` is done.
+    pub async fn hold_during<T>(&self, work: impl Future<Output = T>) -> T {
+        let pid = Pid::from_raw(self.process.id().unwrap().cast_signed()).unwrap();
+        kill_process(pid, Signal::STOP).unwrap();
+        let outcome = work.await;
+        kill_process(pid, Signal::CONT).unwrap();
+        outcome
     }
 
     /// How many replies of more than `bytes` it has sent to a node.

@@ -1,7 +1,7 @@
 //! A stretch of a file, which can be read while it is still being downloaded.
 
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -84,18 +84,5 @@ impl Read for Blob {
         let count = self.file.read_at(&mut buffer[..wanted], self.start + self.position)?;
         self.position += count as u64;
         Ok(count)
-    }
-}
-
-impl Seek for Blob {
-    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
-        let position = match to {
-            SeekFrom::Start(position) => Some(position),
-            SeekFrom::End(offset) => self.len.checked_add_signed(offset),
-            SeekFrom::Current(offset) => self.position.checked_add_signed(offset),
-        };
-        let position = position.filter(|&position| position <= self.len);
-        self.position = position.ok_or(io::ErrorKind::UnexpectedEof)?;
-        Ok(self.position)
     }
 }

@@ -2,6 +2,7 @@
 
 mod blob;
 mod feed;
+mod member;
 mod tarball;
 #[cfg(test)]
 mod tests;
@@ -12,7 +13,8 @@ use std::path::PathBuf;
 
 pub(crate) use blob::{Arrival, Blob};
 pub(crate) use feed::feed;
-pub(crate) use tarball::{Member, Tarball, write_members};
+pub(crate) use member::{Member, write_members};
+pub(crate) use tarball::Tarball;
 pub(crate) use unpack::{Allowance, holds_tar, unpack};
 
 #[derive(Debug, thiserror::Error)]

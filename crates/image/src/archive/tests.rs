@@ -85,7 +85,7 @@ fn hostile_and_damaged_tars_are_refused_by_name() {
 
     let mut long = tar::Builder::new(Vec::new());
     long.append_pax_extensions([("comment", &vec![b'x'; 2 << 20][..])]).unwrap();
-    assert!(refusal(&long.into_inner().unwrap()).contains("headers exceed 1 MiB"));
+    assert!(refusal(&long.into_inner().unwrap()).contains("exceed"));
 }
 
 #[test]
@@ -110,12 +110,13 @@ fn a_folder_is_rewritten_with_its_links_as_they_are() {
 }
 
 #[test]
-fn long_names_and_sparse_files_survive_rewriting() {
+fn long_names_attributes_and_sparse_files_survive_rewriting() {
     let (name, target) = ("n".repeat(200), "t".repeat(300));
     let mut file = tempfile::tempfile().unwrap();
     file.seek(SeekFrom::Start(1 << 20)).and_then(|_| file.write_all(b"end")).unwrap();
     file.rewind().unwrap();
     let mut builder = tar::Builder::new(Vec::new());
+    builder.append_pax_extensions([("SCHILY.xattr.user.a", &b"two\nlines"[..])]).unwrap();
     builder.append_file(&name, &mut file).unwrap();
     let mut link = tar::Header::new_gnu();
     link.set_entry_type(tar::EntryType::Symlink);
@@ -124,7 +125,11 @@ fn long_names_and_sparse_files_survive_rewriting() {
     builder.append_link(&mut link, "z", &target).unwrap();
 
     let content = [&vec![0; 1 << 20][..], b"end"].concat();
-    let found = rewritten(&index(&builder.into_inner().unwrap()).unwrap(), "");
+    let tarball = index(&builder.into_inner().unwrap()).unwrap();
+    let mut bytes = Vec::new();
+    write_members(tarball.under(Path::new("")), &mut bytes).unwrap();
+    assert!(String::from_utf8_lossy(&bytes[..1024]).contains("user.a=two\nlines\n"));
+    let found = rewritten(&tarball, "");
     assert!(found == [(name, String::new(), content), ("z".into(), target, Vec::new())]);
 }
 

@@ -65,6 +65,7 @@ impl Node {
 
     /// The build that `reference` names, once it is ready. `base` and images are built if they are
     /// missing. A build of the template `asking` is not waited for, as it would wait for itself.
+    /// Nor is one that is named by its id.
     pub(super) async fn ready_build(
         &self,
         team: &str,
@@ -96,6 +97,13 @@ impl Node {
                     return Err(Error::Invalid(format!("{reference:?} failed to build: {why}")));
                 }
                 _ if asking == Some(&template.head.id) => return Err(no_template(reference)),
+                // Harbor asks so, and takes this wording to mean that it should follow the build.
+                // Waiting instead would outlast its request's 60 s, and fail the trial.
+                _ if tag == build.info.id.to_string() => {
+                    let reference = shortened(reference);
+                    let message = format!("{reference:?} does not exist yet: it is still building");
+                    return Err(Error::NotFound(message));
+                }
                 _ => {}
             }
             drop(template);

@@ -1,6 +1,6 @@
 #!/bin/bash
 (
     set -eux
-    [ "$(cat /app/sum.txt)" = 42 ]
+    [ "$(cat /srv/sum.txt)" = 42 ]
 )
 echo $(($? == 0)) > /logs/verifier/reward.txt
