@@ -13,7 +13,8 @@ pub const BUSYBOX: &str = "/bin/busybox";
 pub const QEMU: &str = "qemu-system-x86_64";
 
 /// What the node and the tests run, and BusyBox lacks or does too simply.
-const PROGRAMS: [&str; 7] = ["cp", "depmod", "ip", "mke2fs", "mkfs.ext4", "modprobe", QEMU];
+const PROGRAMS: [&str; 8] =
+    ["cp", "debugfs", "depmod", "ip", "mke2fs", "mkfs.ext4", "modprobe", QEMU];
 /// Each is copied if this host has it.
 const FILES: [&str; 4] = [
     "/etc/mke2fs.conf",
