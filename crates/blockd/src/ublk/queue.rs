@@ -65,7 +65,9 @@ impl Shared {
 
     /// Carries out a request, and gives the bytes moved or a negative error number.
     fn serve(&self, tag: u16, request: Request) -> i32 {
-        let (offset, len) = (request.start_sector * SECTOR, u64::from(request.sectors) * SECTOR);
+        // A flush has no position, which the kernel gives as all ones.
+        let offset = request.start_sector.saturating_mul(SECTOR);
+        let len = u64::from(request.sectors) * SECTOR;
         let outcome = match request.op_and_flags & 0xff {
             abi::OP_READ => with_buffer(to_usize(len), |buffer| {
                 self.volume.read(offset, buffer)?;
