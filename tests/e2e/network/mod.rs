@@ -2,7 +2,7 @@
 
 mod lab;
 
-use ortet_api::{NetworkDenials, SandboxOptions};
+use ortet_api::NetworkDenials;
 use reqwest::Method;
 use serde_json::{Value, json};
 
@@ -17,9 +17,9 @@ const BY_ADDRESS: &str = "tcp udp";
 async fn create(node: &Node, template: &str, mut body: Value) -> Guest {
     body["templateID"] = template.into();
     body["timeout"] = 3600.into();
-    let request = node.client().request(Method::POST, &["v2", "sandboxes"]).unwrap().json(&body);
-    let created = request.send().await.unwrap().error_for_status().unwrap();
-    Guest::of(node.client(), created.json().await.unwrap())
+    let created = node.call(&node.key(), Method::POST, "/v2/sandboxes", body).await;
+    assert_eq!(created.status, 201, "{created:?}");
+    Guest::of(node.client(), serde_json::from_value(created.json()).unwrap())
 }
 
 async fn set_network(node: &Node, guest: &Guest, body: Value) {
@@ -214,8 +214,7 @@ async fn root_in_a_guest_cannot_reach_a_neighbour_the_node_or_a_denied_host() {
 async fn with_egress_off_a_guest_is_refused_whatever_its_policy() {
     let lab = Lab::enter().await;
     let node = Node::start().await;
-    let options = serde_json::from_value::<SandboxOptions>(json!({"network": {"allowOut": [ALL]}}));
-    let guest = Guest::create(node.client(), TEMPLATE, options.unwrap()).await;
+    let guest = node.sandbox_with(json!({"network": {"allowOut": [ALL]}})).await;
     assert_eq!(ways(&guest, ONE).await, "");
     assert_eq!((lab.requests(ONE), lab.datagrams(ONE)), (String::new(), 0));
     assert!(
@@ -234,13 +233,7 @@ async fn a_policy_that_cannot_be_understood_is_refused_rather_than_left_open() {
         (json!({"allowInternetAccess": false}), "allowInternetAccess"),
         (json!({"denyOut": ["0.0.0.0/33"]}), "0.0.0.0/33"),
     ] {
-        let request = node.client().request(Method::POST, &["v2", "sandboxes"]).unwrap();
-        let reply = request
-            .json(&json!({"templateID": TEMPLATE, "network": network}))
-            .send()
-            .await
-            .unwrap();
-        assert_eq!(reply.status(), 400);
-        assert!(reply.text().await.unwrap().contains(named));
+        let body = json!({"templateID": TEMPLATE, "network": network});
+        node.call(&node.key(), Method::POST, "/v2/sandboxes", body).await.assert_error(400, named);
     }
 }
