@@ -13,7 +13,7 @@ use ortet_api::{
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 use rustix::process::{Signal, kill_process};
 
-use crate::harness::{Guest, Node, Stop, in_time, until};
+use crate::harness::{Guest, Node, Process, Stop, in_time, until};
 
 /// Waits until the sandbox is gone, and gives its last event.
 async fn ending(node: &Node, guest: &Guest) -> SandboxEvent {
@@ -41,6 +41,23 @@ async fn a_panic_is_the_guests_doing_and_a_killed_vmm_the_platforms() {
     assert!(event.detail.contains("Kernel panic"), "{}", event.detail);
 
     assert_eq!(neighbour.sh("echo alive").await, "alive");
+}
+
+#[tokio::test]
+async fn a_killed_storage_daemon_ends_running_sandboxes_and_spares_paused_ones() {
+    let node = Node::start().await;
+    let (running, paused) = (node.sandbox().await, node.sandbox().await);
+    paused.sh("echo work | tee /on-disk >/dev/shm/in-ram").await;
+    paused.pause().await;
+
+    let is_daemon = |process: &&Process| {
+        fs::read(process.proc("cmdline")).is_ok_and(|line| line.starts_with(b"ortet\0blockd"))
+    };
+    kill_process(node.processes().iter().find(is_daemon).unwrap().pid, Signal::KILL).unwrap();
+    assert_eq!(ending(&node, &running).await.blame, "platform");
+
+    paused.resume().await;
+    assert_eq!(paused.sh("cat /on-disk /dev/shm/in-ram").await, "work\nwork");
 }
 
 #[tokio::test]

@@ -39,10 +39,21 @@ async fn a_vmm_has_no_privileges_and_reaches_only_its_own_images() {
         assert_in_own_namespaces(vmm, neighbour);
         assert_limited(vmm);
         assert_ram_is_read_only(vmm);
+        assert_disk_is_of_the_kind_asked_for(vmm);
         assert_sees_only_its_own(vmm, neighbour, &node.data_dir());
     }
     let mounts = node.mounts();
     assert_eq!(mounts.len(), 1, "the host should have only the storage daemon's: {mounts:?}");
+}
+
+/// A node falls back to FUSE by itself, and a run that is meant to test ublk must notice that.
+fn assert_disk_is_of_the_kind_asked_for(vmm: &Process) {
+    let kind = fs::metadata(vmm.proc("root/disk0")).unwrap().file_type();
+    match std::env::var("ORTET_TEST_FRONTEND").as_deref() {
+        Ok("ublk") => assert!(std::os::unix::fs::FileTypeExt::is_block_device(&kind), "{kind:?}"),
+        Ok("fuse") => assert!(kind.is_file(), "{kind:?}"),
+        _ => {}
+    }
 }
 
 fn uid(vmm: &Process) -> u32 {

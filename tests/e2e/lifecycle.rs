@@ -2,12 +2,13 @@
 
 use std::cell::Cell;
 use std::fs;
+use std::io::Write;
 use std::process::Command;
 
 use futures_util::future::join_all;
 use ortet_api::{SandboxOptions, SandboxQuery, SandboxState};
 
-use crate::harness::{Guest, Node, Stop, TEMPLATE, until};
+use crate::harness::{Guest, Node, Stop, TEMPLATE, binary, until};
 
 const MIB: u64 = 1 << 20;
 
@@ -148,7 +149,16 @@ async fn snapshots_and_restores_cost_what_changed_and_not_what_there_is() {
         guest.snapshot(None).await;
     }
     let tenth = guest.snapshot(None).await.capture.unwrap();
-    assert!(tenth.read_bytes < 8 * MIB && tenth.stored_bytes < 8 * MIB, "{tenth:?}");
+    assert!(tenth.stored_bytes < 8 * MIB, "{tenth:?}");
+    let mut doctor = Command::new(binary());
+    let report = doctor.arg("doctor").arg("--config").arg(node.path("config.toml")).output();
+    if String::from_utf8_lossy(&report.unwrap().stdout).contains("by comparing pages") {
+        // Past the test runner, which hides what a passing test prints.
+        let why = "SKIPPED: the bytes that a snapshot reads, since QEMU before Linux 6.7 rereads";
+        writeln!(std::io::stderr(), "{why}").unwrap();
+    } else {
+        assert!(tenth.read_bytes < 8 * MIB, "{tenth:?}");
+    }
 }
 
 /// The bytes that a node's data directory takes on the host's disk.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ortet_store::StackRecord;
 use serde::de::DeserializeOwned;
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 
 use crate::launch::Launcher;
@@ -72,6 +72,19 @@ impl Client {
     /// All that is open, by holder's name.
     pub async fn holders(&self) -> Result<Vec<Holding>> {
         self.call(Request::Holders).await
+    }
+
+    /// Returns when the daemon dies, and all its images with it. Starts one if there is none.
+    pub async fn ended(&self) -> Result<()> {
+        self.ensure_running().await?;
+        let watch = async {
+            let presence = self.0.presence()?;
+            presence.set_nonblocking(true)?;
+            // The daemon sends nothing more on it, so any outcome means that it is gone.
+            let _ = UnixStream::from_std(presence)?.read_u8().await;
+            io::Result::Ok(())
+        };
+        watch.await.map_err(Error::file("watch the storage daemon in", self.0.home().path()))
     }
 
     async fn ensure_running(&self) -> Result<()> {

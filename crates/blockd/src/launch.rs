@@ -39,6 +39,11 @@ impl Launcher {
         &self.home
     }
 
+    /// A second handle on the connection that ends when the daemon does.
+    pub fn presence(&self) -> io::Result<UnixStream> {
+        self.presence.lock().as_ref().ok_or(io::ErrorKind::NotConnected)?.try_clone()
+    }
+
     pub fn ensure_running(&self) -> Result<()> {
         let _only_starter = self.home.lock("start.lock")?;
         if self.greet()? {

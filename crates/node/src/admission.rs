@@ -1,4 +1,4 @@
-//! Decides when the host can take one more VM.
+//! Decides when the host can take one more VM, or one more capture.
 
 use std::num::NonZero;
 use std::time::Duration;
@@ -35,8 +35,24 @@ pub(crate) fn host_cpus() -> usize {
     std::thread::available_parallelism().map_or(1, NonZero::get)
 }
 
+/// Waits for a call to a guest, and gives up `turn` if that takes long, so that a guest which does
+/// not answer cannot hold up the queue behind it.
+pub(crate) async fn unless_slow<T>(
+    turn: &mut Option<SemaphorePermit<'_>>,
+    call: impl Future<Output = T>,
+) -> T {
+    const PATIENCE: Duration = Duration::from_secs(5);
+    let mut call = std::pin::pin!(call);
+    if let Ok(result) = tokio::time::timeout(PATIENCE, &mut call).await {
+        return result;
+    }
+    *turn = None;
+    call.await
+}
+
 pub(crate) struct Admission {
     restores: Semaphore,
+    captures: Semaphore,
     reserve_mib: u64,
 }
 
@@ -44,7 +60,8 @@ impl Admission {
     pub(crate) fn new(reserve_mib: u64) -> Self {
         // Restores are bound by CPU, so more at once only makes each slower, and a slow round trip
         // sets a guest's clock badly. Two per core keep the cores busy while one waits on a fault.
-        Self { restores: Semaphore::new(2 * host_cpus()), reserve_mib }
+        let restores = Semaphore::new(2 * host_cpus());
+        Self { restores, captures: Semaphore::new(host_cpus().clamp(4, 16)), reserve_mib }
     }
 
     /// Refuses when the host is short of memory.
@@ -58,6 +75,12 @@ impl Admission {
             )));
         }
         Ok(())
+    }
+
+    /// Waits for a turn to capture RAM. Each capture holds a copy of all that its guest has
+    /// written, so pausing every sandbox at once would double the memory that they take.
+    pub(crate) async fn capture_turn(&self) -> Result<SemaphorePermit<'_>> {
+        self.captures.acquire().await.doing("queue for a capture")
     }
 
     /// Waits for a turn to restore.

@@ -9,7 +9,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use ortet_net::Network;
 use ortet_store::{Layers, Stack, StackRecord};
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -78,6 +78,7 @@ impl Node {
         let host = Host {
             vmm: choice.vmm,
             blockd: blockd.doing("start the storage daemon")?,
+            storage_lost: Mutex::default(),
             layers,
             network: Network::start(&config.network).await.doing("set up networking")?,
             guest,
@@ -110,6 +111,9 @@ impl Node {
         if let Err(error) = node.provide_base().await {
             tracing::warn!(%error, "cannot begin to build the base template");
         }
+        let host = node.0.host.clone();
+        let watch = async move { host.watch_storage().await };
+        tokio::spawn(node.0.stopping.clone().run_until_cancelled_owned(watch));
         let tidier = node.clone();
         tokio::spawn(node.0.stopping.clone().run_until_cancelled_owned(async move {
             loop {
@@ -124,11 +128,12 @@ impl Node {
     /// process should exit afterwards.
     pub async fn shutdown(&self, how: Shutdown) {
         let host = &self.0.host;
+        // First, since a machine that is left running drops its layers, and still needs them.
+        host.layers.close();
         self.0.shutdown.get_or_init(|| how);
         self.0.stopping.cancel();
         host.tasks.close();
         host.tasks.wait().await;
-        host.layers.close();
         if let Err(error) = self.0.db.sync().await {
             tracing::warn!(%error);
         }

@@ -19,4 +19,5 @@ pub use error::{Error, Result};
 pub use images::Images;
 pub use layers::{Layer, Layers};
 pub use new_layer::NewLayer;
+pub use ortet_overlaybd::MAX_LAYERS;
 pub use stack::{LayerId, Stack, StackRecord};

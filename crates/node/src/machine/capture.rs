@@ -11,12 +11,13 @@
 use std::time::{Duration, Instant};
 
 use ortet_agent_client::Freeze;
-use ortet_store::{Layers, Stack};
+use ortet_store::{Layers, MAX_LAYERS, Stack};
 use ortet_vmm::Pages;
 
 use super::{Machine, disk_slots};
 use crate::CaptureCost;
-use crate::error::{Doing, Result, blocking};
+use crate::admission::unless_slow;
+use crate::error::{Doing, Error, Result, blocking};
 use crate::snapshot::{DeviceState, Memory, Snapshot};
 
 #[derive(Clone, Copy)]
@@ -44,15 +45,22 @@ pub(crate) struct Captured {
 
 impl Machine {
     pub(crate) async fn capture(&mut self, how: Capture) -> Result<Captured> {
+        self.make_room().await?;
+        let host = self.host.clone();
+        let mut turn = match how.disk_only {
+            true => None,
+            false => Some(host.admission.capture_turn().await?),
+        };
         let began = Instant::now();
         let freeze = if how.disk_only { Freeze::Disks } else { Freeze::Processes };
         // A guest that must flush its disks may have all of its RAM to write.
         let config = &self.host.config;
-        let limit = Duration::from_secs(match how.disk_only && how.require_frozen {
+        let limit = Duration::from_secs(match how.disk_only {
             true => config.boot_timeout_seconds,
             false => config.agent_timeout_seconds,
         });
-        let frozen = match self.within(limit, "freeze", self.agent().freeze(freeze)).await {
+        let freezing = self.within(limit, "freeze", self.agent().freeze(freeze));
+        let frozen = match unless_slow(&mut turn, freezing).await {
             Ok(()) => true,
             Err(error) if how.require_frozen => {
                 self.thaw().await;
@@ -63,6 +71,9 @@ impl Machine {
                 false
             }
         };
+        if turn.is_none() && !how.disk_only {
+            turn = host.admission.capture_turn().await.ok();
+        }
         let copied = self.copy(how.disk_only).await;
         let held = copied.is_ok() && how.afterwards == Afterwards::Hold;
         if !held {
@@ -70,6 +81,7 @@ impl Machine {
         }
         let mut cost = CaptureCost { frozen: began.elapsed(), ..CaptureCost::default() };
         let stored = self.store(copied?, frozen, &mut cost).await;
+        drop(turn);
         if stored.is_err() && held {
             self.carry_on().await?;
         }
@@ -86,6 +98,23 @@ impl Machine {
             Err(_) => self.vm.kill().await,
         }
         resumed
+    }
+
+    /// Stacks reach the format's limit only while merges fail, as on a full volume. A capture on
+    /// top of one could never be restored.
+    async fn make_room(&mut self) -> Result<()> {
+        let full = |this: &Self| this.stacks().any(|stack| stack.layers.len() >= MAX_LAYERS - 1);
+        if !full(self) {
+            return Ok(());
+        }
+        self.seal_disks().await?;
+        let (layers, ram) = (self.host.layers.clone(), self.ram.clone());
+        self.ram = blocking(move || Ok(layers.compacted(&ram))).await?;
+        if full(self) {
+            let why = "cannot merge the sandbox's layers; the node's volume may be full";
+            return Err(Error::Platform(why.into()));
+        }
+        Ok(())
     }
 
     async fn thaw(&self) {

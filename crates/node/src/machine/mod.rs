@@ -14,7 +14,8 @@ use futures_util::future::BoxFuture;
 use ortet_agent_client::{Agent, Dial};
 use ortet_net::{Network, SandboxNet};
 use ortet_store::{Layers, Stack};
-use ortet_vmm::{Exit, Vm, VmRecord, Vmm};
+use ortet_vmm::{Vm, VmRecord, Vmm};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::net::TcpStream;
 use tokio_util::sync::CancellationToken;
@@ -25,6 +26,7 @@ pub(crate) use self::start::Launch;
 use crate::SandboxConfig;
 use crate::admission::Admission;
 use crate::error::{Error, Result};
+use crate::events::{Blame, Event, EventKind};
 use crate::snapshot::{Layout, Origin};
 
 /// The module disk sits between the root disk and the attached ones.
@@ -39,6 +41,8 @@ fn disk_slots() -> impl Iterator<Item = u32> {
 pub(crate) struct Host {
     pub vmm: Arc<dyn Vmm>,
     pub blockd: ortet_blockd::Client,
+    /// Cancelled, and replaced, when the storage daemon dies.
+    pub storage_lost: Mutex<CancellationToken>,
     pub layers: Layers,
     pub network: Network,
     pub guest: ortet_boot::Guest,
@@ -48,6 +52,24 @@ pub(crate) struct Host {
     pub config: SandboxConfig,
     /// Work that a shutdown waits for.
     pub tasks: TaskTracker,
+}
+
+impl Host {
+    /// Tells machines when the storage daemon dies, and starts another. A guest whose pages are
+    /// all cached would not notice, and would seem to run on with dead disks.
+    pub(crate) async fn watch_storage(&self) {
+        const RETRY: Duration = Duration::from_secs(1);
+        loop {
+            match self.blockd.ended().await {
+                Ok(()) => {
+                    tracing::error!("the storage daemon died, and running sandboxes with it");
+                    std::mem::take(&mut *self.storage_lost.lock()).cancel();
+                }
+                Err(error) => tracing::error!(%error, "cannot restart the storage daemon"),
+            }
+            tokio::time::sleep(RETRY).await;
+        }
+    }
 }
 
 /// The way into a running guest.
@@ -86,9 +108,14 @@ struct Images {
     /// New for each VM, so that a late release can never close a successor's images.
     holder: String,
     held: bool,
+    lost: CancellationToken,
 }
 
 impl Images {
+    fn new(host: &Arc<Host>, holder: String) -> Self {
+        Self { host: host.clone(), holder, held: true, lost: host.storage_lost.lock().clone() }
+    }
+
     fn release(&mut self) -> impl Future<Output = ()> + use<> {
         self.held = false;
         let (blockd, holder) = (self.host.blockd.clone(), self.holder.clone());
@@ -150,8 +177,18 @@ impl Machine {
         self.disks.iter().chain([&self.ram])
     }
 
-    pub(crate) fn exited(&self) -> BoxFuture<'static, Exit> {
-        self.vm.exited()
+    /// Resolves when the machine can no longer run, with the reason.
+    pub(crate) fn exited(&self) -> BoxFuture<'static, Event> {
+        let (exited, lost) = (self.vm.exited(), self.images.lost.clone());
+        Box::pin(async move {
+            tokio::select! {
+                biased;
+                () = lost.cancelled() => {
+                    Event::now(EventKind::StorageError, Blame::Platform, "the storage daemon died")
+                }
+                exit = exited => Event::of_exit(&exit),
+            }
+        })
     }
 
     pub(crate) fn record(&self) -> MachineRecord {
@@ -191,7 +228,7 @@ impl Machine {
                 Ok(value) => return Ok(value),
                 Err(error) => error.to_string(),
             },
-            exit = self.vm.exited() => exit.to_string(),
+            end = self.exited() => end.detail,
             () = tokio::time::sleep(limit) => format!("no answer in {} s", limit.as_secs()),
         };
         Err(Error::GuestUnresponsive(format!("the guest did not {what}: {why}")))

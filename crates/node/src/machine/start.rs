@@ -13,15 +13,13 @@ use ortet_store::Stack;
 use ortet_vmm::{Disk, Nic, RateLimit, VmSpec};
 
 use super::{Host, Images, Link, MODULES_SLOT, Machine, MachineRecord, disk_slots};
+use crate::admission::unless_slow;
 use crate::error::{Doing, Error, Result};
 use crate::snapshot::{MIB, Memory, Origin, Snapshot};
 use crate::{SandboxInfo, random};
 
 /// The same in every guest, so that a fork changes nothing under a running program.
 const HOSTNAME: &str = "sandbox";
-
-/// A restored guest that is slower to answer stops holding up the restores behind it.
-const LONGEST_TURN: Duration = Duration::from_secs(5);
 
 /// Who a machine is, and what it may do.
 #[derive(Default)]
@@ -78,7 +76,7 @@ impl Host {
 impl Machine {
     /// Returns once the guest has its identity, clock and entropy, and its processes run.
     pub(crate) async fn start(host: &Arc<Host>, from: &Snapshot, launch: &Launch) -> Result<Self> {
-        let turn = match &from.memory {
+        let mut turn = match &from.memory {
             Some(memory) => {
                 host.check_can_restore(memory)?;
                 Some(host.admission.restore_turn().await?)
@@ -93,15 +91,7 @@ impl Machine {
             let limit = Duration::from_secs(host.config.boot_timeout_seconds);
             machine.within(limit, "boot", machine.agent().wait_ready()).await?;
         }
-        let end_turn = async move {
-            tokio::time::sleep(LONGEST_TURN).await;
-            drop(turn);
-            std::future::pending().await
-        };
-        tokio::select! {
-            introduced = machine.introduce(launch) => introduced?,
-            () = end_turn => {}
-        }
+        unless_slow(&mut turn, machine.introduce(launch)).await?;
         tracing::debug!(sandbox = launch.id, ?spawned, ready = ?began.elapsed(), "started a VM");
         Ok(machine)
     }
@@ -116,7 +106,7 @@ impl Machine {
             }
         };
         let holder = format!("{}-{}", launch.id, &random::id()[..6]);
-        let images = Images { host: host.clone(), holder: holder.clone(), held: true };
+        let images = Images::new(host, holder.clone());
 
         let mut slots = vec![(&disks[0], false), (&modules, true)];
         slots.extend(disks[1..].iter().zip(layout.mounts.iter().map(|mount| mount.read_only)));
@@ -188,7 +178,7 @@ impl Machine {
             host: host.clone(),
             link: Link::new(net.doing("adopt the sandbox's network")?),
             vm,
-            images: Images { host: host.clone(), holder: record.holder, held: true },
+            images: Images::new(host, record.holder),
             layout: record.layout,
             origin: record.origin,
             disks,

@@ -21,7 +21,6 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use jiff::Timestamp;
 use ortet_store::StackRecord;
-use ortet_vmm::Exit;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, watch};
 
@@ -139,7 +138,7 @@ impl Actor {
             // Boxed, so that the thousands of sandboxes at rest do not each hold room for these.
             tokio::select! {
                 biased;
-                exit = exited => Box::pin(self.died(exit)).await,
+                event = exited => Box::pin(self.end(event)).await,
                 () = stopping.cancelled() => return Box::pin(self.shut_down()).await,
                 () = until(self.deadline()) => Box::pin(self.expire()).await,
                 Some(request) = queue.recv() => request(&mut self).await,
@@ -147,7 +146,7 @@ impl Actor {
         }
     }
 
-    fn exited(&self) -> BoxFuture<'static, Exit> {
+    fn exited(&self) -> BoxFuture<'static, Event> {
         match &self.state {
             State::Running(machine, _) => machine.exited(),
             _ => Box::pin(std::future::pending()),
@@ -212,10 +211,6 @@ impl Actor {
         {
             tracing::warn!(sandbox = self.info.id, %error, "cannot record a sandbox's end");
         }
-    }
-
-    async fn died(&mut self, exit: Exit) {
-        self.end(Event::of_exit(&exit)).await;
     }
 
     async fn expire(&mut self) {

@@ -11,14 +11,14 @@ use tokio::sync::watch;
 use super::names::{Reference, shortened};
 use super::template::Template;
 use crate::db::{Change, Db, Kind};
-use crate::error::{Doing, Error, Result};
+use crate::error::{Doing, Error, Result, to_completion};
 use crate::{ADMIN_TEAM, TemplateInfo};
 
 pub(super) struct Catalog {
     db: Db,
-    index: RwLock<Index>,
+    index: Arc<RwLock<Index>>,
     /// Held from reading a template to showing its successor.
-    writing: tokio::sync::Mutex<()>,
+    writing: Arc<tokio::sync::Mutex<()>>,
     changed: watch::Sender<()>,
     spawns: Mutex<HashMap<String, (u64, Timestamp)>>,
 }
@@ -70,8 +70,8 @@ impl Catalog {
         }
         Ok(Self {
             db,
-            index: RwLock::new(index),
-            writing: tokio::sync::Mutex::default(),
+            index: Arc::new(RwLock::new(index)),
+            writing: Arc::default(),
             changed: watch::Sender::default(),
             spawns: Mutex::default(),
         })
@@ -122,7 +122,7 @@ impl Catalog {
         target: Target<'_>,
         change: impl FnOnce(&mut Template) -> Result<T>,
     ) -> Result<T> {
-        let writing = self.writing.lock().await;
+        let writing = self.writing.clone().lock_owned().await;
         // Kept to the end, so that no layer is deleted while a durable record still names it.
         let before = match target {
             Target::Id(id) => self.get(id)?,
@@ -145,11 +145,15 @@ impl Catalog {
         } else {
             changes.push(Change::put(Kind::Template, id, &after.record()?));
         }
-        self.db.write(changes).await?;
-        self.index.write().put(after);
-        drop(writing);
-        self.changed.send_replace(());
-        self.db.sync().await?;
+        let (db, index, changed) = (self.db.clone(), self.index.clone(), self.changed.clone());
+        to_completion(async move {
+            db.write(changes).await?;
+            index.write().put(after);
+            drop(writing);
+            changed.send_replace(());
+            db.sync().await.inspect(|()| drop(before))
+        })
+        .await?;
         Ok(result)
     }
 

@@ -269,6 +269,8 @@ impl Node {
             build.info.sandbox_id = Some(source.id.clone());
             let id = build.info.id;
             template.finish(id, snapshot)?;
+            // An earlier snapshot that this one took its last name from would be listed nowhere.
+            template.builds.retain(|b| b.info.sandbox_id.is_none() || !b.info.tags.is_empty());
             let described = describe_snapshot(template, template.build(id)?);
             Ok(described.expect("the newest build keeps its tag"))
         };

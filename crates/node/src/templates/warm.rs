@@ -90,7 +90,7 @@ impl Node {
         let captured = async {
             tokio::select! {
                 started = start_up(&machine, startup, log) => started?,
-                exit = machine.exited() => return Err(Error::Invalid(exit.to_string())),
+                end = machine.exited() => return Err(Error::Invalid(end.detail)),
             }
             // Brings the login shell into the guest's page cache, which all clones then share.
             // An image may have none, so the result does not matter.

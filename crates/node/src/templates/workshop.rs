@@ -78,8 +78,8 @@ impl Workshop for TeamWorkshop {
         // A dead guest closes no connection, so calls to it would wait for ever.
         let (exited, agent) = (machine.exited(), machine.agent().clone());
         let watch = tokio::spawn(async move {
-            let exit = exited.await;
-            tracing::warn!(%exit, "a build's VM ended");
+            let why = exited.await.detail;
+            tracing::warn!(why, "a build's VM ended");
             agent.disconnect();
         });
         Ok(Box::new(Bench { watch: AbortOnDropHandle::new(watch), machine, _turn: turn }))
