@@ -1,9 +1,10 @@
 //! What a process has printed, on all its streams, in the order in which it was read.
 //!
 //! A byte's offset counts from the process's start and never changes. Old bytes are forgotten once
-//! the log is full, with one exception: what the fastest attached reader has not had yet stays, and
-//! the process waits for it as it would for a pipe. A reader that accepts nothing for [`PATIENCE`]
-//! loses that right until it moves again, and slower readers never have it.
+//! the log is full, but not those that an attached reader has yet to take. The process waits for its
+//! fastest reader, the leader, as it would for a pipe. For slower ones the log only grows, until the
+//! guest needs the memory back. A reader that accepts nothing for [`PATIENCE`] does not count at all
+//! until it moves again.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -148,13 +149,15 @@ impl Log {
         Some(piece)
     }
 
-    /// The fastest reader that is not stuck.
-    fn leader(&self, now: Instant) -> Option<&Reader> {
-        let moving = self
-            .readers
+    /// The readers that are not stuck.
+    fn moving(&self, now: Instant) -> impl Iterator<Item = &Reader> {
+        self.readers
             .iter()
-            .filter(|reader| reader.waiting_since.is_none_or(|since| now < since + PATIENCE));
-        moving.max_by_key(|reader| reader.position)
+            .filter(move |reader| reader.waiting_since.is_none_or(|since| now < since + PATIENCE))
+    }
+
+    fn leader(&self, now: Instant) -> Option<&Reader> {
+        self.moving(now).max_by_key(|reader| reader.position)
     }
 
     /// If the leader is `window` bytes behind or more, the time until which to wait for it.
@@ -163,15 +166,20 @@ impl Log {
         Some(leader.waiting_since.unwrap_or(now) + PATIENCE)
     }
 
-    /// Forgets old output down to a cost of `keep`, but none that the leader has yet to take.
+    /// Forgets old output down to a cost of `keep`, but none that a moving reader has yet to take.
     pub fn trim(&mut self, keep: u64, now: Instant) {
+        self.forget(keep, self.moving(now).map(|reader| reader.position).fold(self.end, u64::min));
+    }
+
+    /// The same, but sparing only the leader.
+    pub fn squeeze(&mut self, keep: u64, now: Instant) {
         self.forget(keep, self.leader(now).map_or(self.end, |leader| leader.position));
     }
 
-    /// Forgets the output that has been delivered, and that no attached reader is waiting for.
-    pub fn forget_delivered(&mut self) {
+    /// Forgets, down to a cost of `keep`, output that has been delivered and that no reader awaits.
+    pub fn forget_delivered(&mut self, keep: u64) {
         self.forget(
-            0,
+            keep,
             self.readers.iter().map(|reader| reader.position).fold(self.delivered, u64::min),
         );
     }
@@ -233,12 +241,16 @@ mod tests {
     }
 
     #[test]
-    fn a_slow_reader_does_not_hold_back_a_fast_one() {
+    fn a_slow_reader_holds_nobody_back_and_loses_output_only_when_memory_is_short() {
         let (mut log, now) = (Log::default(), Instant::now());
-        let (_slow, fast) = (log.attach(None), log.attach(None));
+        let (slow, fast) = (log.attach(None), log.attach(None));
         fill(&mut log, 4);
         while log.take(fast).is_some() {}
         assert_eq!(log.hold_until(CHUNK, now), None);
+        log.trim(CHUNK, now);
+        assert_eq!(log.take(slow).unwrap().lost, 0);
+        log.squeeze(CHUNK, now);
+        assert_eq!(log.take(slow).unwrap().lost, 2 * CHUNK);
     }
 
     #[test]
@@ -248,7 +260,7 @@ mod tests {
         let reader = log.attach(None);
         log.take(reader);
         log.detach(reader);
-        log.forget_delivered();
+        log.forget_delivered(0);
         let replay = log.attach(Some(0));
         assert_eq!(log.take(replay).unwrap().lost, CHUNK);
     }

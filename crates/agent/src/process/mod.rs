@@ -263,12 +263,13 @@ impl Processes {
         let excess = || self.output_cost.get().saturating_sub(self.output_budget() / 8 * 7);
         all.sort_by_key(|process| std::cmp::Reverse(process.log.borrow().cost()));
         for process in all.iter().take_while(|_| excess() > 0) {
-            self.change_log(process, Log::forget_delivered);
+            // The end of what was sent may never have arrived, and its reader will ask again.
+            self.change_log(process, |log| log.forget_delivered(TIGHT_WINDOW));
         }
         if self.output_cost.get() > self.output_budget() {
             for process in all.iter().take_while(|_| excess() > 0) {
                 let excess = excess();
-                self.change_log(process, |log| log.trim(log.cost().saturating_sub(excess), now));
+                self.change_log(process, |log| log.squeeze(log.cost().saturating_sub(excess), now));
             }
         }
     }

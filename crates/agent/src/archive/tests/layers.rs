@@ -62,6 +62,21 @@ fn a_folder_keeps_its_time_when_a_later_layer_adds_below_it() {
 }
 
 #[test]
+fn a_layer_replaces_a_folders_extended_attributes() {
+    let root = tempdir().unwrap();
+    for name in ["user.old", "user.new"] {
+        let mut header = EntryBuilder::new_ustar();
+        header.mode(0o755).unwrap().add_pax(&format!("SCHILY.xattr.{name}"), b"a\n\0");
+        unpack_into(root.path(), &entry_in(header, "d", EntryType::Directory, ""), Rules::Layer)
+            .unwrap();
+    }
+    assert_eq!(
+        survey(root.path())[Path::new("d")].xattrs,
+        [(b"user.new".to_vec(), b"a\n\0".to_vec())]
+    );
+}
+
+#[test]
 fn bad_entries_are_refused_by_name() {
     for (entries, name) in [
         (&["a/../../b="][..], "a/../../b"),
