@@ -6,9 +6,15 @@ mod both_vmms;
 mod builds;
 mod chain;
 mod cli;
+mod commands;
 mod core;
+<<<<<<< HEAD
 mod dockerfile;
 mod faults;
+=======
+mod files;
+mod guest;
+>>>>>>> f1d347a (Test commands, files and the guest's properties in real VMs)
 mod harness;
 mod images;
 mod jail;

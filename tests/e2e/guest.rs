@@ -1,0 +1,150 @@
+//! What programs find in a guest, and what its agent outlives.
+
+use ortet_api::client::{Exec, Signal};
+use serde_json::json;
+
+use crate::harness::{Image, Layer, Node, in_time, until};
+
+#[tokio::test]
+async fn a_guest_has_the_devices_mounts_and_modules_that_programs_expect() {
+    let node = Node::start().await;
+    let guest = node.sandbox().await;
+    let as_user = "echo x >/dev/shm/a && echo y >/tmp/b && exec 3</dev/shm/a 4<>/dev/ptmx && cat /dev/fd/3 && ls /dev/pts";
+    assert_eq!(
+        guest.envd().as_user(Some("user")).run(&Exec::shell(as_user)).await.unwrap().stdout,
+        b"x\n0\nptmx\n"
+    );
+    assert_eq!(guest.sh("stat -c %d /tmp").await, guest.sh("stat -c %d /").await);
+    assert_eq!(guest.sh("cat /sys/fs/cgroup/cgroup.controllers").await, "cpu memory pids");
+
+    let loaded = "cut -d' ' -f1 /proc/modules | grep -xE 'overlay|tun|veth|bridge' | sort | xargs";
+    assert_eq!(guest.sh(loaded).await, "");
+    guest.sh("mkdir /a /b /c && mount -t overlay o -o lowerdir=/a:/b /c && tunctl -t t0 && ip link add v type veth && ip link add b type bridge").await;
+    assert_eq!(guest.sh(loaded).await, "bridge overlay tun veth");
+}
+
+#[tokio::test]
+async fn the_name_files_are_the_guests_own_and_the_images_stay_beneath_them() {
+    let node = Node::start().await;
+    let layer = Layer::default()
+        .file("etc/hosts", 0o644, "from the image")
+        .symlink("etc/resolv.conf", "../run/missing")
+        .file("dev/kept", 0o644, ", and in its /dev");
+    node.pull(&Image::busybox().layer(layer), "names").await;
+    let parent = node.sandbox_from("names").await;
+    parent.sh("echo 127.0.0.9 added >>/etc/hosts").await;
+    let guest = &parent.fork(1).await[0];
+    guest.sh("for name in localhost added $(hostname); do ping -4 -c1 $name || exit; done; grep nameserver /etc/resolv.conf").await;
+    let beneath = "mkdir /mnt && mount --bind / /mnt && cat /mnt/etc/hosts /mnt/dev/kept";
+    assert_eq!(guest.sh(beneath).await, "from the image, and in its /dev");
+}
+
+#[tokio::test]
+async fn users_can_neither_reach_the_agent_nor_cut_it_off() {
+    let node = Node::start().await;
+    let guest = node.sandbox().await;
+    assert_eq!(guest.sh("netstat -tan | tail -n +3; ls /sys/class/net").await, "eth0\nlo");
+    guest.sh("ip link set eth0 down && ip link set lo down").await;
+    assert_eq!(guest.sh("echo still here").await, "still here");
+}
+
+#[tokio::test]
+async fn a_connection_inside_the_guest_survives_a_pause() {
+    let node = Node::start().await;
+    let guest = node.sandbox().await;
+    guest.spawn("nc -l -p 7000 -e cat").await;
+    guest.sh("until netstat -tln | grep -q :7000; do sleep 0.1; done").await;
+    let envd = guest.envd();
+    let client = Exec { stdin: true, ..Exec::shell("nc 127.0.0.1 7000") };
+    let pid = envd.start(&client).await.unwrap().pid();
+    guest.sh("until netstat -tn | grep -q ESTABLISHED; do sleep 0.1; done").await;
+    guest.pause().await;
+    guest.resume().await;
+    envd.write_stdin(pid, 0, b"echo").await.unwrap();
+    envd.close_stdin(pid).await.unwrap();
+    assert_eq!(
+        in_time("the echo", envd.attach(pid, 0).await.unwrap().output()).await.unwrap().stdout,
+        b"echo"
+    );
+}
+
+#[tokio::test]
+async fn orphans_are_reaped() {
+    let node = Node::start().await;
+    let guest = node.sandbox().await;
+    let pids =
+        guest.sh("for _ in $(seq 20); do (sleep 3600 >&- 2>&- & echo $!); done | xargs").await;
+    guest
+        .sh(&format!(
+            "kill {pids}; for pid in {pids}; do while [ -e /proc/$pid ]; do sleep 0.1; done; done"
+        ))
+        .await;
+}
+
+#[tokio::test]
+async fn the_agent_outlives_a_guest_that_runs_out_of_memory() {
+    let node = Node::start().await;
+    let guest = node.sandbox().await;
+    let hog = Exec::new("dd", &["if=/dev/zero", "of=/dev/null", "bs=200M", "count=1"]);
+    assert_eq!(
+        in_time("the hog", guest.envd().run(&hog)).await.unwrap().exit.status,
+        "signal: killed"
+    );
+
+    // Memory that no kill gives back.
+    let fill = "mkdir /mnt && mount -t tmpfs -o size=1g none /mnt && exec dd if=/dev/zero of=/mnt/full bs=64k";
+    assert_ne!(
+        in_time("the filling", guest.envd().run(&Exec::shell(fill))).await.unwrap().exit.code,
+        0
+    );
+    guest
+        .envd()
+        .rpc("filesystem.Filesystem", "Remove", &json!({"path": "/mnt/full"}))
+        .await
+        .unwrap();
+    assert_eq!(guest.sh("echo well").await, "well");
+}
+
+#[tokio::test]
+async fn the_agent_outlives_a_fork_bomb_and_can_end_it() {
+    let node = Node::start().await;
+    let guest = node.sandbox().await;
+    let envd = guest.envd();
+    // The usual limit would take minutes to reach under emulation.
+    let most: u32 = guest
+        .sh("cat /sys/fs/cgroup/pids.max; echo 100 >/sys/fs/cgroup/pids.max")
+        .await
+        .parse()
+        .unwrap();
+    assert!(most + 256 < guest.sh("cat /proc/sys/kernel/threads-max").await.parse().unwrap());
+    let bomb =
+        guest.spawn("bomb() { while :; do (bomb &) 2>&-; done; }; bomb & exec sleep 3600").await;
+    until("forks are refused", async || {
+        envd.read_file("/sys/fs/cgroup/pids.events").await.unwrap() != "max 0\n"
+    })
+    .await;
+    guest.pause().await;
+    guest.resume().await;
+    envd.signal(bomb, Signal::Kill).await.unwrap();
+    envd.write_file("/sys/fs/cgroup/commands/cgroup.kill", "1").await.unwrap();
+    until("the bomb is gone", async || {
+        envd.read_file("/sys/fs/cgroup/pids.current").await.unwrap() == "0\n"
+    })
+    .await;
+    assert_eq!(guest.sh("echo well").await, "well");
+}
+
+#[tokio::test]
+async fn the_agent_outlives_a_full_disk() {
+    let node = Node::start().await;
+    let guest = node.sandbox().await;
+    let envd = guest.envd();
+    guest.sh("fallocate -l 1000G /full; cat /dev/zero >/rest; ! cat /bin/busybox >/more").await;
+    let refusal = envd.write_file("/upload", vec![1; 32 << 20]).await.unwrap_err().to_string();
+    assert!(refusal.contains("No space left"), "{refusal}");
+    guest.pause().await;
+    guest.resume().await;
+    guest.sh("rm /full; sync").await;
+    envd.write_file("/upload", "fits").await.unwrap();
+    assert_eq!(guest.sh("cat /upload").await, "fits");
+}
