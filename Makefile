@@ -9,8 +9,8 @@ DATA_DIR ?= /var/lib/ortet
 LISTEN ?= 127.0.0.1:8000
 PROFILE ?= release
 
-HOST_PACKAGES := ca-certificates e2fsprogs gcc kmod libc6-dev mmdebstrap nftables qemu-system-x86
-TEST_PACKAGES := busybox-static iproute2 musl openssl python3-venv skopeo umoci
+HOST_PACKAGES := ca-certificates e2fsprogs gcc kmod libc6-dev mmdebstrap qemu-system-x86
+TEST_PACKAGES := busybox-static iproute2 musl nftables openssl python3-venv skopeo umoci
 
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 ORTET := $(TARGET)/$(PROFILE:dev=debug)/ortet

@@ -8,13 +8,10 @@ mod chain;
 mod cli;
 mod commands;
 mod core;
-<<<<<<< HEAD
 mod dockerfile;
 mod faults;
-=======
 mod files;
 mod guest;
->>>>>>> f1d347a (Test commands, files and the guest's properties in real VMs)
 mod harness;
 mod images;
 mod jail;

@@ -9,11 +9,8 @@ mod image;
 mod node;
 mod prepared;
 mod processes;
-<<<<<<< HEAD
 mod registry;
-=======
 mod stream;
->>>>>>> f1d347a (Test commands, files and the guest's properties in real VMs)
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
