@@ -15,6 +15,7 @@ use crate::disk::Disks;
 use crate::files::Files;
 use crate::holders::Holders;
 use crate::options::Home;
+use crate::prefetch::Prefetcher;
 use crate::protocol::{MAX_REQUEST_BYTES, Request, VERSION, encode};
 use crate::ram::RamImages;
 use crate::ublk::Driver;
@@ -26,6 +27,7 @@ const TIDY_INTERVAL: Duration = Duration::from_secs(30);
 
 struct Daemon {
     holders: Holders,
+    images: Arc<Images>,
     life: Mutex<Life>,
     changed: Condvar,
 }
@@ -54,13 +56,16 @@ pub fn run(options: Options) -> Result<()> {
     }
     .map_err(Error::file("empty", &uppers))?;
 
-    let (files, mount, session) = Files::mount(home.path().join("mnt"))?;
-    let images = Arc::new(Images::new(&options.layers));
+    let images = Arc::new(Images::with_cache(&options.layers, &options.cache));
+
+    let (prefetcher, workers) = (Arc::new(Prefetcher::new(images.clone())), Workers::default());
     let ublk =
-        Driver::new(home.path(), Workers::default()).map_err(Error::file("open", home.path()))?;
-    let disks = Disks::new(images.clone(), files.clone(), ublk, uppers);
+        Driver::new(home.path(), workers.clone()).map_err(Error::file("open", home.path()))?;
+    let (files, mount, session) = Files::mount(home.path().join("mnt"), workers)?;
+    let disks = Disks::new(images.clone(), prefetcher.clone(), files.clone(), ublk, uppers);
     let daemon = Arc::new(Daemon {
-        holders: Holders::new(RamImages::new(images, files), disks),
+        holders: Holders::new(RamImages::new(images.clone(), prefetcher, files), disks),
+        images,
         life: Mutex::default(),
         changed: Condvar::new(),
     });
@@ -177,9 +182,9 @@ impl Daemon {
                      pause the sandboxes with the server that started them, then upgrade"
                 ),
             ),
-            Request::Hello { frontend, .. } => {
+            Request::Hello { frontend, store, .. } => {
                 holders.set_frontend(frontend);
-                reply(stream, Ok(()))?;
+                reply(stream, self.images.configure(&store).map_err(Error::Store))?;
                 io::copy(&mut stream, &mut io::sink()).map(drop)
             }
             Request::OpenRam { holder, stack } => {

@@ -7,15 +7,17 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use ortet_overlaybd::{Upper, Volume};
-use ortet_store::{Images, LayerId, StackRecord};
+use ortet_store::{Images, LayerId, StackRecord, Trace};
 
 use crate::files::{Content, Files, Shown};
+use crate::prefetch::Prefetcher;
 use crate::ublk::{Device, Driver};
 use crate::{Error, Frontend, Result, probe_frontend};
 
 /// Opens disks.
 pub(crate) struct Disks {
     images: Arc<Images>,
+    prefetcher: Arc<Prefetcher>,
     files: Arc<Files>,
     ublk: Driver,
     use_ublk: AtomicBool,
@@ -32,14 +34,35 @@ pub(crate) struct Disk {
     export: Export,
 }
 
+/// What a front end serves.
+pub(crate) struct Drive {
+    pub volume: Arc<Volume>,
+    /// Whether a read may have to wait for a network.
+    pub is_remote: bool,
+    trace: Option<Arc<Trace>>,
+}
+
+impl Drive {
+    pub fn read(&self, offset: u64, buf: &mut [u8]) -> ortet_overlaybd::Result<()> {
+        self.trace.as_ref().inspect(|trace| trace.note(offset, buf.len() as u64));
+        self.volume.read(offset, buf)
+    }
+}
+
 enum Export {
     File(Shown),
     Device(Device),
 }
 
 impl Disks {
-    pub fn new(images: Arc<Images>, files: Arc<Files>, ublk: Driver, uppers: PathBuf) -> Self {
-        Self { images, files, ublk, use_ublk: false.into(), uppers }
+    pub fn new(
+        images: Arc<Images>,
+        prefetcher: Arc<Prefetcher>,
+        files: Arc<Files>,
+        ublk: Driver,
+        uppers: PathBuf,
+    ) -> Self {
+        Self { images, prefetcher, files, ublk, use_ublk: false.into(), uppers }
     }
 
     /// Applies to the disks that are opened from now on.
@@ -48,21 +71,24 @@ impl Disks {
     }
 
     pub fn open(&self, stack: StackRecord, read_only: bool) -> Result<Disk> {
+        self.prefetcher.prefetch(&stack.layers);
         let base = self.images.open(&stack.layers)?;
+        let (is_remote, trace) = (base.is_remote(), self.prefetcher.record(&stack.layers));
         let volume = Arc::new(Volume::new(base, stack.size, self.uppers.clone(), None));
-        let export = self.export(volume.clone(), read_only);
+        let export =
+            self.export(Arc::new(Drive { volume: volume.clone(), is_remote, trace }), read_only);
         Ok(Disk { volume, stack, images: self.images.clone(), unreported: Vec::new(), export })
     }
 
-    fn export(&self, volume: Arc<Volume>, read_only: bool) -> Export {
+    fn export(&self, drive: Arc<Drive>, read_only: bool) -> Export {
         // Every sandbox has a read-only disk that it hardly reads, and a file is quicker to make.
         if !read_only && self.use_ublk.load(Relaxed) {
-            match self.ublk.create(volume.clone()) {
+            match self.ublk.create(drive.clone()) {
                 Ok(device) => return Export::Device(device),
                 Err(error) => tracing::warn!("FUSE serves a disk, since ublk failed: {error}"),
             }
         }
-        Export::File(self.files.show(Content::Disk { volume, read_only }))
+        Export::File(self.files.show(Content::Disk { drive, read_only }))
     }
 }
 

@@ -11,8 +11,10 @@ use ortet_overlaybd::Volume;
 use parking_lot::RwLock;
 use rustix::mount::{UnmountFlags, unmount};
 
+use crate::disk::Drive;
 use crate::fuse::ImageFs;
 use crate::ram::Ram;
+use crate::workers::Workers;
 use crate::{Error, Result};
 
 /// The files by inode number. A number is never used twice, so no cached page can outlive its image.
@@ -21,7 +23,7 @@ pub(crate) type Table = Arc<RwLock<BTreeMap<u64, Content>>>;
 #[derive(Clone)]
 pub(crate) enum Content {
     Ram(Arc<Ram>),
-    Disk { volume: Arc<Volume>, read_only: bool },
+    Disk { drive: Arc<Drive>, read_only: bool },
 }
 
 impl Content {
@@ -35,13 +37,13 @@ impl Content {
     pub fn size(&self) -> u64 {
         match self {
             Self::Ram(ram) => ram.size,
-            Self::Disk { volume, .. } => volume.size(),
+            Self::Disk { drive, .. } => drive.volume.size(),
         }
     }
 
     pub fn writable(&self) -> Option<&Volume> {
         match self {
-            Self::Disk { volume, read_only: false } => Some(volume),
+            Self::Disk { drive, read_only: false } => Some(&drive.volume),
             _ => None,
         }
     }
@@ -49,7 +51,15 @@ impl Content {
     pub fn read(&self, offset: u64, buf: &mut [u8]) -> ortet_overlaybd::Result<()> {
         match self {
             Self::Ram(ram) => ram.read(offset, buf),
-            Self::Disk { volume, .. } => volume.read(offset, buf),
+            Self::Disk { drive, .. } => drive.read(offset, buf),
+        }
+    }
+
+    /// Whether a read may have to wait for a network.
+    pub fn is_remote(&self) -> bool {
+        match self {
+            Self::Ram(ram) => ram.image().is_some_and(|image| image.is_remote()),
+            Self::Disk { drive, .. } => drive.is_remote,
         }
     }
 }
@@ -73,7 +83,10 @@ pub(crate) struct Shown {
 
 impl Files {
     /// Mounts an empty filesystem in place of any that a dead daemon left. The caller runs the session.
-    pub fn mount(mount_point: PathBuf) -> Result<(Arc<Self>, Mount, Session<ImageFs>)> {
+    pub fn mount(
+        mount_point: PathBuf,
+        workers: Workers,
+    ) -> Result<(Arc<Self>, Mount, Session<ImageFs>)> {
         detach(&mount_point);
         fs::create_dir_all(&mount_point).map_err(Error::file("create", &mount_point))?;
 
@@ -91,7 +104,7 @@ impl Files {
         config.clone_fd = true;
 
         let table = Table::default();
-        let session = Session::new(ImageFs::new(table.clone()), &mount_point, &config)
+        let session = Session::new(ImageFs::new(table.clone(), workers), &mount_point, &config)
             .map_err(Error::file("mount FUSE (which needs root and /dev/fuse) on", &mount_point))?;
         let mount = Mount(mount_point.clone());
         let next_inode = AtomicU64::new(INodeNo::ROOT.0 + 1);

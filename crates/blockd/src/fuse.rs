@@ -12,11 +12,11 @@ use fuser::{
     INodeNo, InitFlags, KernelConfig, LockOwner, OpenAccMode, OpenFlags, ReplyAttr, ReplyData,
     ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyWrite, ReplyXattr, Request, WriteFlags,
 };
-use ortet_overlaybd::{Volume, to_usize};
+use ortet_overlaybd::{BLOCK, Volume, to_usize};
 
 use crate::error::guest_errno;
 use crate::files::{Content, Table};
-use crate::workers::with_buffer;
+use crate::workers::{Workers, with_buffer};
 
 /// Nothing about a file changes, and the kernel is told when one goes.
 const TTL: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -26,23 +26,37 @@ const MAX_BACKGROUND: u16 = 1024;
 
 pub(crate) struct ImageFs {
     table: Table,
+    /// Takes what may wait for a network, which must not use up the few threads of all guests.
+    workers: Workers,
 }
 
 impl ImageFs {
-    pub fn new(table: Table) -> Self {
-        Self { table }
+    pub fn new(table: Table, workers: Workers) -> Self {
+        Self { table, workers }
     }
 
     fn content(&self, inode: INodeNo) -> Result<Content, Errno> {
         self.table.read().get(&inode.0).cloned().ok_or(Errno::ENOENT)
     }
 
-    fn change(
-        &self,
-        inode: INodeNo,
-        change: impl FnOnce(&Volume) -> ortet_overlaybd::Result<()>,
-    ) -> Result<(), Errno> {
-        change(self.content(inode)?.writable().ok_or(Errno::EROFS)?).map_err(errno)
+    /// Whether changing this range copies part of a block up from a remote layer.
+    fn may_wait(&self, inode: INodeNo, offset: u64, len: u64) -> bool {
+        !(offset | len).is_multiple_of(BLOCK)
+            && self.content(inode).is_ok_and(|file| file.is_remote())
+    }
+}
+
+fn change(
+    file: Result<Content, Errno>,
+    change: impl FnOnce(&Volume) -> ortet_overlaybd::Result<()>,
+) -> Result<(), Errno> {
+    change(file?.writable().ok_or(Errno::EROFS)?).map_err(errno)
+}
+
+fn answer_write(file: Result<Content, Errno>, offset: u64, data: &[u8], reply: ReplyWrite) {
+    match change(file, |volume| volume.write(offset, data)) {
+        Ok(()) => reply.written(u32::try_from(data.len()).unwrap_or(MAX_WRITE)),
+        Err(errno) => reply.error(errno),
     }
 }
 
@@ -168,6 +182,9 @@ impl Filesystem for ImageFs {
         reply: ReplyData,
     ) {
         match self.content(inode) {
+            Ok(content) if content.is_remote() => {
+                self.workers.run(move || answer_read(&content, offset, size, reply));
+            }
             Ok(content) => answer_read(&content, offset, size, reply),
             Err(_) => reply.error(Errno::EIO),
         }
@@ -185,14 +202,16 @@ impl Filesystem for ImageFs {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        match self.change(inode, |volume| volume.write(offset, data)) {
-            Ok(()) => reply.written(u32::try_from(data.len()).unwrap_or(MAX_WRITE)),
-            Err(errno) => reply.error(errno),
+        let file = self.content(inode);
+        if !self.may_wait(inode, offset, data.len() as u64) {
+            return answer_write(file, offset, data, reply);
         }
+        let data = data.to_vec();
+        self.workers.run(move || answer_write(file, offset, &data, reply));
     }
 
     fn fsync(&self, _: &Request, inode: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
-        let outcome = self.change(inode, Volume::flush);
+        let outcome = change(self.content(inode), Volume::flush);
         finish(reply, if outcome == Err(Errno::EROFS) { Ok(()) } else { outcome });
     }
 
@@ -212,12 +231,14 @@ impl Filesystem for ImageFs {
             return reply.error(Errno::EOPNOTSUPP);
         }
         let keep_size = mode & FallocateFlags::FALLOC_FL_KEEP_SIZE.bits() != 0;
-        let zero = |volume: &Volume| match volume.size().saturating_sub(offset) {
+        let zero = move |volume: &Volume| match volume.size().saturating_sub(offset) {
             0 if keep_size => Ok(()),
             room if keep_size => volume.zero(offset, len.min(room)),
             _ => volume.zero(offset, len),
         };
-        finish(reply, self.change(inode, zero));
+        let file = self.content(inode);
+        let answer = move || finish(reply, change(file, zero));
+        if self.may_wait(inode, offset, len) { self.workers.run(answer) } else { answer() }
     }
 
     /// The kernel asks before a write, until it is told that there are none.

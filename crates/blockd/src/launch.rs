@@ -11,12 +11,12 @@ use parking_lot::Mutex;
 
 use crate::options::Home;
 use crate::protocol::{Request, VERSION, encode};
-use crate::{Error, Frontend, Options, Result};
+use crate::{Error, Options, Result};
 
 #[derive(Debug)]
 pub(crate) struct Launcher {
     home: Home,
-    frontend: Frontend,
+    hello: Request,
     command: Mutex<Command>,
     /// The connection that keeps the daemon from ending.
     presence: Mutex<Option<UnixStream>>,
@@ -29,7 +29,11 @@ impl Launcher {
         unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
         Ok(Self {
             home: Home::open(&options.dir)?,
-            frontend: options.frontend,
+            hello: Request::Hello {
+                version: VERSION,
+                frontend: options.frontend,
+                store: Box::new(options.store.clone()),
+            },
             command: Mutex::new(command),
             presence: Mutex::default(),
         })
@@ -76,10 +80,7 @@ impl Launcher {
     fn greet(&self) -> Result<bool> {
         let exchange = || -> io::Result<(UnixStream, Result<(), String>)> {
             let mut stream = UnixStream::connect(self.home.socket())?;
-            stream.write_all(&encode(&Request::Hello {
-                version: VERSION,
-                frontend: self.frontend,
-            })?)?;
+            stream.write_all(&encode(&self.hello)?)?;
             let mut line = String::new();
             BufReader::new(&stream).read_line(&mut line)?;
             Ok((stream, serde_json::from_str(&line)?))

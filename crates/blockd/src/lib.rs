@@ -22,6 +22,7 @@ mod fuse;
 mod holders;
 mod launch;
 mod options;
+mod prefetch;
 mod protocol;
 mod ram;
 #[cfg(test)]

@@ -19,6 +19,12 @@ pub struct Options {
     pub layers: PathBuf,
     /// How disks are shown.
     pub frontend: Frontend,
+    /// The folder in which the daemon caches what it fetches.
+    pub cache: PathBuf,
+    /// Where layers without a file are read from. It holds secrets, so the client sends it over the
+    /// socket, and it is left out of the serialized form.
+    #[serde(skip)]
+    pub store: ortet_store::Config,
 }
 
 /// How disks are shown to a VMM. RAM images are always files on the FUSE mount.

@@ -17,6 +17,7 @@ pub(crate) enum Request {
     Hello {
         version: u32,
         frontend: Frontend,
+        store: Box<ortet_store::Config>,
     },
     OpenRam {
         holder: String,

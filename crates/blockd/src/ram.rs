@@ -6,11 +6,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ortet_overlaybd::Image;
-use ortet_store::{Images, StackRecord};
+use ortet_store::{Images, StackRecord, Trace};
 use parking_lot::{Mutex, RwLock};
 
 use crate::Result;
 use crate::files::{Content, Files, Shown};
+use crate::prefetch::Prefetcher;
 
 /// How long the file of an image without holders stays, for the sake of its page cache.
 const LINGER: Duration = Duration::from_secs(600);
@@ -19,6 +20,7 @@ const MAX_SERVED: usize = 1 << 16;
 
 pub(crate) struct RamImages {
     images: Arc<Images>,
+    prefetcher: Arc<Prefetcher>,
     files: Arc<Files>,
     open: Mutex<HashMap<StackRecord, Entry>>,
 }
@@ -37,6 +39,7 @@ pub(crate) struct Ram {
     image: RwLock<Option<Arc<Image>>>,
     /// Offsets and lengths that the kernel now caches as part of this file.
     served: Mutex<Vec<(u64, u64)>>,
+    trace: Option<Arc<Trace>>,
 }
 
 /// One holder's use of a RAM image.
@@ -47,16 +50,19 @@ pub(crate) struct RamHandle {
 }
 
 impl RamImages {
-    pub fn new(images: Arc<Images>, files: Arc<Files>) -> Self {
-        Self { images, files, open: Mutex::default() }
+    pub fn new(images: Arc<Images>, prefetcher: Arc<Prefetcher>, files: Arc<Files>) -> Self {
+        Self { images, prefetcher, files, open: Mutex::default() }
     }
 
     pub fn open(self: &Arc<Self>, stack: StackRecord) -> Result<RamHandle> {
+        self.prefetcher.prefetch(&stack.layers);
         let image = self.images.open(&stack.layers)?;
         let mut open = self.open.lock();
         let entry = open.entry(stack.clone()).or_insert_with(|| {
             let (image, served) = Default::default();
-            let ram = Arc::new(Ram { size: stack.size, image, served });
+            // Only now is nothing in the page cache, so that every first touch is seen.
+            let trace = self.prefetcher.record(&stack.layers);
+            let ram = Arc::new(Ram { size: stack.size, image, served, trace });
             let shown = self.files.show(Content::Ram(ram.clone()));
             Entry { ram, shown, holders: 0, last_held: Instant::now() }
         });
@@ -68,7 +74,7 @@ impl RamImages {
     /// Gives back page cache: that of images which will not be used again, and second copies.
     pub fn tidy(&self) {
         let deleted = |stack: &StackRecord| {
-            stack.layers.last().is_some_and(|top| !top.path_in(self.images.dir()).exists())
+            stack.layers.last().is_some_and(|top| !self.images.contains(*top))
         };
         let mut open = self.open.lock();
         let expired = open.extract_if(|stack, entry| {
@@ -88,6 +94,7 @@ impl Ram {
     }
 
     pub fn read(&self, offset: u64, buf: &mut [u8]) -> ortet_overlaybd::Result<()> {
+        self.trace.as_ref().inspect(|trace| trace.note(offset, buf.len() as u64));
         self.image().ok_or(ortet_overlaybd::Error::Closed)?.read(offset, buf)?;
         let mut served = self.served.lock();
         if served.len() < MAX_SERVED {

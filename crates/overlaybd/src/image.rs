@@ -1,7 +1,9 @@
 //! A stack of sealed layers.
 
 use std::io::Write;
+use std::ops::Range;
 use std::sync::Arc;
+use std::thread;
 
 use uuid::Uuid;
 
@@ -66,6 +68,29 @@ impl Image {
         }
         buf[done..].fill(0);
         Ok(())
+    }
+
+    /// Whether a read may have to wait for a network.
+    pub fn is_remote(&self) -> bool {
+        self.layers.iter().any(|layer| layer.stream().is_remote())
+    }
+
+    /// Fetches what reading these ranges would, from all remote layers at once.
+    pub fn prefetch(&self, ranges: &[Range<u64>]) {
+        let mut wanted = vec![Vec::new(); self.layers.len()];
+        for range in ranges {
+            for extent in self.data_within(range.start, range.end.saturating_sub(range.start)) {
+                wanted[usize::from(extent.layer)].push(extent.at..extent.at + extent.len);
+            }
+        }
+        thread::scope(|scope| {
+            for (layer, ranges) in self.layers.iter().zip(wanted) {
+                if layer.stream().is_remote() && !ranges.is_empty() {
+                    // Without a thread, the ranges are fetched when they are read.
+                    let _ = thread::Builder::new().spawn_scoped(scope, || layer.prefetch(ranges));
+                }
+            }
+        });
     }
 
     /// Lets the page cache drop what the top layer holds of a range.

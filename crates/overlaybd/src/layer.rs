@@ -1,5 +1,6 @@
 //! One sealed layer.
 
+use std::ops::Range;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
@@ -16,6 +17,7 @@ pub struct Layer {
     size: u64,
     index: Vec<Extent>,
     table: Option<Table>,
+    checked: bool,
 }
 
 /// The checksum table, read a page at a time so that opening costs nothing per byte of data.
@@ -27,13 +29,13 @@ struct Table {
 impl Layer {
     /// Opens a layer, through its tar wrapper and its compression if it has them.
     pub fn open(source: Arc<dyn ReadAt>) -> Result<Self> {
-        let stream = Self::decode(source)?;
+        let (stream, checked) = Self::decode(source)?;
         let Metadata { size, index, table_at } = Metadata::read(&*stream)?;
         let table = table_at.map(|at| {
             let pages = to_usize(at / BLOCK).div_ceil(CRCS_PER_PAGE);
             Table { at, pages: vec![OnceLock::new(); pages] }
         });
-        Ok(Self { stream, size, index, table })
+        Ok(Self { stream, size, index, checked: checked || table.is_some(), table })
     }
 
     /// Opens a layer in a local file.
@@ -41,14 +43,25 @@ impl Layer {
         Self::open(Arc::new(FileSource::open(path)?))
     }
 
-    fn decode(mut source: Arc<dyn ReadAt>) -> Result<Arc<dyn ReadAt>> {
+    /// Gives the LSMT stream, and whether its compression has checksums.
+    fn decode(mut source: Arc<dyn ReadAt>) -> Result<(Arc<dyn ReadAt>, bool)> {
         let magic = |source: &dyn ReadAt| source.read_vec(0, lsmt::MAGIC.len() as u64);
         let mut found = magic(&*source)?;
         if found != lsmt::MAGIC && found != zfile::MAGIC {
             source = wrapper::payload(source)?;
             found = magic(&*source)?;
         }
-        Ok(if found == zfile::MAGIC { Arc::new(ZFile::open(source)?) } else { source })
+        if found != zfile::MAGIC {
+            return Ok((source, false));
+        }
+        let zfile = ZFile::open(source)?;
+        let checked = zfile.has_checksums();
+        Ok((Arc::new(zfile), checked))
+    }
+
+    /// Whether damage to its data would be noticed. Another tool's layer may have no checksums.
+    pub fn has_checksums(&self) -> bool {
+        self.checked
     }
 
     /// The size of the image that it is a layer of.
@@ -63,6 +76,17 @@ impl Layer {
 
     pub(crate) fn index(&self) -> &[Extent] {
         &self.index
+    }
+
+    /// Has these ranges of the stream at hand, with their checksums.
+    pub(crate) fn prefetch(&self, mut ranges: Vec<Range<u64>>) {
+        if let Some(table) = &self.table {
+            let entry = |at: u64| table.at + (at / BLOCK - 1) * 4;
+            let entries: Vec<_> =
+                ranges.iter().map(|range| entry(range.start)..entry(range.end)).collect();
+            ranges.extend(entries);
+        }
+        self.stream.prefetch(&ranges);
     }
 
     /// Reads data from a position in the stream that the index gave.

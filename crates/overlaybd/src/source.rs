@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::ErrorKind;
 use std::num::NonZeroU64;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
@@ -21,6 +22,19 @@ pub trait ReadAt: Send + Sync {
 
     /// A hint that the range is now held elsewhere, and need not stay in the page cache.
     fn uncache(&self, _offset: u64, _len: u64) {}
+
+    /// Whether a read may have to wait for a network.
+    fn is_remote(&self) -> bool {
+        false
+    }
+
+    /// A hint that these ranges will be read soon. It returns when they are at hand.
+    fn prefetch(&self, _ranges: &[Range<u64>]) {}
+
+    /// Says that the range failed a check, and gives whether reading it again may help.
+    fn distrust(&self, _range: Range<u64>) -> bool {
+        false
+    }
 
     /// Reads `len` bytes into a new buffer.
     fn read_vec(&self, offset: u64, len: u64) -> Result<Vec<u8>> {

@@ -77,6 +77,14 @@ impl Volume {
         let end = offset + len;
         let first = offset.next_multiple_of(BLOCK).min(end);
         let last = (end - end % BLOCK).max(first);
+        for partial in [offset..first, last..end].into_iter().filter(|range| !range.is_empty()) {
+            // Copying up must not wait for a network under the lock.
+            let start = partial.start - partial.start % BLOCK;
+            let base = self.base();
+            if base.is_remote() {
+                base.prefetch(std::slice::from_ref(&(start..start + BLOCK)));
+            }
+        }
         let mut state = self.state.write();
         for range in [offset..first, first..last, last..end] {
             if range.is_empty() {

@@ -1,6 +1,7 @@
 //! The tar archive of one member in which registries carry a layer.
 
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 
 use tar::{EntryType, Header, PaxExtensions};
@@ -81,6 +82,12 @@ struct Member {
     size: u64,
 }
 
+impl Member {
+    fn outer(&self, range: &Range<u64>) -> Range<u64> {
+        self.start + range.start.min(self.size)..self.start + range.end.min(self.size)
+    }
+}
+
 impl ReadAt for Member {
     fn size(&self) -> u64 {
         self.size
@@ -89,5 +96,17 @@ impl ReadAt for Member {
     fn read_at(&self, offset: u64, buf: &mut [u8]) -> Result<()> {
         check_inside(offset, buf.len() as u64, self.size)?;
         self.archive.read_at(self.start + offset, buf)
+    }
+
+    fn is_remote(&self) -> bool {
+        self.archive.is_remote()
+    }
+
+    fn prefetch(&self, ranges: &[Range<u64>]) {
+        self.archive.prefetch(&ranges.iter().map(|range| self.outer(range)).collect::<Vec<_>>());
+    }
+
+    fn distrust(&self, range: Range<u64>) -> bool {
+        self.archive.distrust(self.outer(&range))
     }
 }

@@ -6,6 +6,7 @@
 
 use std::collections::HashSet;
 use std::ops::Range;
+use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::thread;
@@ -59,7 +60,7 @@ impl Layers {
             let mut running = self.compactor.running.lock();
             let stack = with_merges(stack);
             let urgent = stack.layers.len() >= NEARLY_FULL;
-            let Some(run) = choose_run(&stack.layers) else { return stack };
+            let Some(run) = choose_run(&stack.layers, self.dir()) else { return stack };
             let inputs = stack.layers[run].to_vec();
             let ids: HashSet<_> = inputs.iter().map(Layer::id).collect();
             if running.iter().any(|other| !other.is_disjoint(&ids)) {
@@ -150,9 +151,14 @@ fn claim_merge_of_top(layers: &[Layer]) -> Option<(usize, Layer)> {
     Some((merge.inputs.len(), output))
 }
 
-fn choose_run(layers: &[Layer]) -> Option<Range<usize>> {
+fn choose_run(layers: &[Layer], dir: &Path) -> Option<Range<usize>> {
     let sizes: Vec<_> = layers.iter().map(Layer::stored_bytes).collect();
-    let shared = layers.iter().rposition(|layer| layer.0.shared.load(Relaxed)).map_or(0, |i| i + 1);
+    // Merging a layer that is only in the repository would fetch all of it.
+    let spared = |layer: &Layer| {
+        layer.0.shared.load(Relaxed)
+            || layer.pointer().is_some() && !layer.id().path_in(dir).exists()
+    };
+    let shared = layers.iter().rposition(spared).map_or(0, |i| i + 1);
     plan(&sizes, shared)
 }
 

@@ -27,6 +27,19 @@ pub enum Error {
     /// A record names a layer that has no file.
     #[error("layer {0} is missing from this node")]
     Missing(LayerId),
+    /// The repository failed, or holds something that it should not.
+    #[error("cannot {action} in the repository {place}: {cause}")]
+    Repository {
+        /// What was tried.
+        action: String,
+        /// The repository's folder or bucket.
+        place: String,
+        /// What went wrong.
+        cause: io::Error,
+    },
+    /// A setting cannot work.
+    #[error("{0}")]
+    Config(String),
 }
 
 /// The result of an operation on the store.

@@ -8,20 +8,56 @@ use std::sync::{Arc, Weak};
 use ortet_overlaybd::{Image, Layer};
 use parking_lot::Mutex;
 
-use crate::{Error, LayerId, Result};
+use crate::pointer::Pointer;
+use crate::remote::{Cache, Remote};
+use crate::{Config, Error, LayerId, Registry, Result, parallel};
+
+/// How many remote layers of a stack are opened at once. Each takes a few round trips.
+const REMOTE_OPENS: usize = 32;
 
 /// Reads the layer folder. A layer is opened once, and a stack's index is merged once, however
 /// many use them and however many ask at the same moment. Nothing stays open without a user.
 pub struct Images {
     dir: PathBuf,
+    pub(crate) remote: Arc<Remote>,
     layers: Shared<LayerId, Layer>,
     images: Shared<Vec<LayerId>, Image>,
 }
 
 impl Images {
     /// A reader of the layer folder `dir`, which another process may own.
+    /// What it fetches is cached in a little memory.
     pub fn new(dir: &Path) -> Self {
-        Self { dir: dir.to_owned(), layers: Shared::default(), images: Shared::default() }
+        Self::with(dir, Cache::in_memory())
+    }
+
+    /// Like [`Images::new`], but what it fetches is cached in the folder `cache`, which it owns.
+    pub fn with_cache(dir: &Path, cache: &Path) -> Self {
+        Self::with(dir, Cache::in_folder(cache))
+    }
+
+    fn with(dir: &Path, cache: Cache) -> Self {
+        let remote = Arc::new(Remote::new(cache));
+        Self { dir: dir.to_owned(), remote, layers: Shared::default(), images: Shared::default() }
+    }
+
+    /// Says where layers without a file are read from. Open ones follow the change.
+    pub fn configure(&self, config: &Config) -> Result<()> {
+        self.remote.configure(config)
+    }
+
+    /// Says how layers that live in an image registry are read.
+    pub fn set_registry(&self, registry: Arc<dyn Registry>) {
+        self.remote.set_registry(registry);
+    }
+
+    /// Whether the layer is on this node, as a file or as a pointer.
+    pub fn contains(&self, id: LayerId) -> bool {
+        self.has_file(id) || Pointer::path(&self.dir, id).exists()
+    }
+
+    pub(crate) fn has_file(&self, id: LayerId) -> bool {
+        id.path_in(&self.dir).exists()
     }
 
     /// The layer folder.
@@ -36,14 +72,23 @@ impl Images {
             // A snapshot is mostly its parent, which tends to be open.
             let parent = (1..ids.len()).rev().find_map(|len| self.images.peek(&ids[..len]));
             let parent = parent.unwrap_or_default();
-            let added = ids[parent.layers().len()..].iter().map(|&id| self.layer(id));
-            parent.with(added.collect::<Result<Vec<_>>>()?).map_err(Error::layer(top))
+            let added = &ids[parent.layers().len()..];
+            let remote = added.iter().filter(|&&id| !self.has_file(id)).count();
+            let added = parallel::try_map(added, remote.min(REMOTE_OPENS), |&id| self.layer(id))?;
+            parent.with(added).map_err(Error::layer(top))
         })
     }
 
     fn layer(&self, id: LayerId) -> Result<Arc<Layer>> {
-        let open = || Layer::open_file(&id.path_in(&self.dir)).map_err(Error::layer(id));
-        self.layers.get_or_make(id, open)
+        self.layers.get_or_make(id, || {
+            match Layer::open_file(&id.path_in(&self.dir)).map_err(Error::layer(id)) {
+                Err(Error::Missing(_)) => {
+                    let pointer = Pointer::read(&self.dir, id)?.ok_or(Error::Missing(id))?;
+                    self.remote.open(pointer).map_err(Error::layer(id))
+                }
+                opened => opened,
+            }
+        })
     }
 }
 

@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use uuid::Uuid;
 
 use crate::compact::{Compactor, Merged};
+use crate::pointer::{Pointer, Publication};
 use crate::{Error, Images, LayerId, Result, Stack, StackRecord};
 
 /// A node's folder of sealed layers.
@@ -41,6 +42,10 @@ pub(crate) struct Handle {
     pub bytes: AtomicU64,
     synced: AtomicBool,
     pub shared: AtomicBool,
+    pub resident: AtomicBool,
+    pub publication: Mutex<Publication>,
+    /// Held while it is compressed and uploaded.
+    pub publishing: Mutex<()>,
     /// Finished merges of runs of layers that end with this one.
     pub merges: Mutex<Vec<Merged>>,
 }
@@ -78,8 +83,37 @@ impl Layers {
         if let Some(handle) = handles.get(&id).and_then(Weak::upgrade) {
             return Ok(Layer(handle));
         }
-        let bytes = fs::metadata(id.path_in(self.dir())).map_err(Error::layer(id))?.len();
-        Ok(self.register(&mut handles, id, bytes))
+        let pointer = Pointer::read(self.dir(), id);
+        let bytes = match (fs::metadata(id.path_in(self.dir())), &pointer) {
+            (Ok(file), _) => file.len(),
+            (Err(_), Ok(Some(pointer))) => pointer.bytes,
+            (Err(error), _) => return pointer.and(Err(Error::layer(id)(error))),
+        };
+        let layer = self.register(&mut handles, id, bytes);
+        // With the file here, a pointer that cannot be read only means publishing it again.
+        if let Ok(Some(pointer)) = pointer {
+            *layer.0.publication.lock() = Publication::Published(pointer);
+        }
+        Ok(layer)
+    }
+
+    /// A handle on a layer that may have neither a file nor a pointer yet.
+    pub(crate) fn get_or_reserve(&self, id: LayerId, bytes: u64) -> Layer {
+        self.get(id).unwrap_or_else(|_| {
+            let mut handles = self.folder.handles.lock();
+            let raced = handles.get(&id).and_then(Weak::upgrade).map(Layer);
+            raced.unwrap_or_else(|| self.register(&mut handles, id, bytes))
+        })
+    }
+
+    /// All layers that have a handle.
+    pub(crate) fn live(&self) -> Vec<Layer> {
+        self.folder.handles.lock().values().filter_map(Weak::upgrade).map(Layer).collect()
+    }
+
+    /// Reads the layers, in this process.
+    pub fn images(&self) -> &Images {
+        &self.images
     }
 
     /// Takes handles on all layers of a record.
@@ -105,6 +139,9 @@ impl Layers {
             bytes: bytes.into(),
             synced: false.into(),
             shared: false.into(),
+            resident: false.into(),
+            publication: Mutex::default(),
+            publishing: Mutex::default(),
             merges: Mutex::default(),
         });
         handles.insert(id, Arc::downgrade(&handle));
@@ -117,7 +154,7 @@ impl Layers {
         self.folder.deleting.store(true, Relaxed);
         for entry in fs::read_dir(self.dir()).map_err(Error::file("list", self.dir()))? {
             let name = entry.map_err(Error::file("list", self.dir()))?.file_name();
-            if let Some(id) = name.to_str().and_then(|name| name.parse().ok()) {
+            if let Some(id) = name.to_str().and_then(|name| name.split('.').next()?.parse().ok()) {
                 self.folder.delete_if_unused(id)?;
             }
         }
@@ -131,13 +168,17 @@ impl Layers {
 
     /// Makes a stack's layers survive a loss of power. Layers that already do cost nothing.
     pub fn sync(&self, stack: &Stack) -> Result<()> {
-        let fsync = |path: &Path| {
-            File::open(path).and_then(|file| file.sync_all()).map_err(Error::file("sync", path))
-        };
         let due: Vec<_> =
             stack.layers.iter().filter(|layer| !layer.0.synced.load(Relaxed)).collect();
         if !due.is_empty() {
-            due.iter().try_for_each(|layer| fsync(&layer.id().path_in(self.dir())))?;
+            for layer in &due {
+                match fsync(&layer.id().path_in(self.dir())) {
+                    // Its pointer was synced when it was written.
+                    Err(Error::File { cause, .. })
+                        if cause.kind() == ErrorKind::NotFound && layer.pointer().is_some() => {}
+                    synced => synced?,
+                }
+            }
             fsync(self.dir())?;
             due.iter().for_each(|layer| layer.0.synced.store(true, Relaxed));
         }
@@ -158,10 +199,19 @@ impl Folder {
         if !self.deleting.load(Relaxed) {
             return Ok(());
         }
-        match fs::remove_file(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-            result => result.map_err(Error::file("delete", &path)),
-        }
+        remove_file(&path).and_then(|()| Pointer::remove(&self.dir, id))
+    }
+}
+
+pub(crate) fn fsync(path: &Path) -> Result<()> {
+    File::open(path).and_then(|file| file.sync_all()).map_err(Error::file("sync", path))
+}
+
+/// Deletes a file that may be gone already.
+pub(crate) fn remove_file(path: &Path) -> Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        result => result.map_err(Error::file("delete", path)),
     }
 }
 
@@ -171,9 +221,21 @@ impl Layer {
         self.0.id
     }
 
-    /// The size of its file.
+    /// The size of its file, or of the file that it was published from.
     pub fn stored_bytes(&self) -> u64 {
         self.0.bytes.load(Relaxed)
+    }
+
+    /// Where it is published, if it is.
+    pub(crate) fn pointer(&self) -> Option<Pointer> {
+        match &*self.0.publication.lock() {
+            Publication::Published(pointer) => Some(pointer.clone()),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn mark_resident(&self) {
+        self.0.resident.store(true, Relaxed);
     }
 
     pub(crate) fn mark_shared(&self) {

@@ -4,20 +4,39 @@
 //! counted handle on one of them, and the file lives as long as a handle does. A [`Stack`] of
 //! layers is a disk or a RAM image; its [`StackRecord`] is what gets stored and sent.
 //!
+//! A [`Repository`] holds layers and records for many nodes. A layer that is published there has a
+//! pointer beside its file, and needs no file at all: [`Images`] then reads it by byte range,
+//! through a bounded cache.
+//!
 //! All calls block, so async callers use `spawn_blocking`.
 
+mod bucket;
 mod compact;
+mod config;
 mod error;
 mod images;
 mod layers;
 mod new_layer;
+mod parallel;
+mod pointer;
+mod remote;
+mod repository;
 mod stack;
 #[cfg(test)]
 mod tests;
+mod usage;
 
+pub use config::{
+    AddressingStyle, Backend, BackendConfig, CacheConfig, Config, OssConfig, PosixFsConfig,
+    RemoteBlocksConfig, SnapshotConfig,
+};
 pub use error::{Error, Result};
 pub use images::Images;
 pub use layers::{Layer, Layers};
 pub use new_layer::NewLayer;
 pub use ortet_overlaybd::MAX_LAYERS;
+pub use pointer::Digest;
+pub use remote::{Registry, Trace};
+pub use repository::{Collected, Kind, Record, Repository, Version};
 pub use stack::{LayerId, Stack, StackRecord};
+pub use usage::{Checked, Space};

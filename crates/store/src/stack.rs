@@ -67,6 +67,12 @@ impl Stack {
     pub fn mark_shared(&self) {
         self.layers.iter().for_each(Layer::mark_shared);
     }
+
+    /// Says that this very stack is held for as long as the node runs. Its files are then never
+    /// evicted, and holding it keeps nothing in the repository.
+    pub fn mark_resident(&self) {
+        self.layers.iter().for_each(Layer::mark_resident);
+    }
 }
 
 /// A stack by name only. It keeps nothing alive.

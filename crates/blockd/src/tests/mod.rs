@@ -3,6 +3,7 @@
 mod disks;
 mod life;
 mod ram;
+mod remote;
 mod ublk;
 
 use std::fs::{self, File};
@@ -43,7 +44,13 @@ impl Node {
         let dir = TempDir::new().unwrap();
         // Longer than a socket's address can be.
         let home = dir.path().join("long-".repeat(30));
-        let options = Options { dir: home, layers: dir.path().join("layers"), frontend };
+        let options = Options {
+            dir: home,
+            layers: dir.path().join("layers"),
+            frontend,
+            cache: dir.path().join("cache"),
+            store: ortet_store::Config::default(),
+        };
         Self { layers: Layers::open(&options.layers).unwrap(), options, dir }
     }
 

@@ -17,11 +17,12 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
-use ortet_overlaybd::{SECTOR, Volume};
+use ortet_overlaybd::SECTOR;
 
 use self::abi::{DeviceInfo, Params};
 use self::control::Control;
 use self::queue::{Queue, Shared};
+use crate::disk::Drive;
 use crate::workers::Workers;
 
 const MAX_IO_BYTES: u32 = 512 << 10;
@@ -74,7 +75,7 @@ impl Driver {
         Ok(Self { mark, workers })
     }
 
-    pub fn create(&self, volume: Arc<Volume>) -> io::Result<Device> {
+    pub fn create(&self, drive: Arc<Drive>) -> io::Result<Device> {
         let mut control = Control::open()?;
         let mut device = Device::unstarted(control.add(DeviceInfo {
             queues: 1,
@@ -84,11 +85,11 @@ impl Driver {
             server_flags: self.mark,
             ..DeviceInfo::default()
         })?);
-        control.set_params(device.id, params(volume.size()))?;
+        control.set_params(device.id, params(drive.volume.size()))?;
 
         let file =
             File::options().read(true).write(true).open(format!("/dev/ublkc{}", device.id))?;
-        let shared = Arc::new(Shared::new(file, volume)?);
+        let shared = Arc::new(Shared::new(file, drive)?);
         let (attached, outcome) = mpsc::channel();
         let (for_thread, workers) = (shared.clone(), self.workers.clone());
         let serve = move || match Queue::attach(for_thread, workers) {

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use io_uring::{IoUring, opcode, squeue, types};
-use ortet_overlaybd::{SECTOR, Volume, to_usize};
+use ortet_overlaybd::{SECTOR, to_usize};
 use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, PollFlags, eventfd};
 use rustix::io::Errno;
@@ -20,6 +20,7 @@ use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
 use super::abi::{self, Request};
+use crate::disk::Drive;
 use crate::error::guest_errno;
 use crate::workers::{Workers, with_buffer};
 
@@ -30,7 +31,7 @@ const BELL: u64 = u64::MAX;
 /// What the queue's thread shares with the workers and with the device's owner.
 pub struct Shared {
     device: File,
-    volume: Arc<Volume>,
+    drive: Arc<Drive>,
     /// The tags and results of reads that workers have finished.
     finished: Mutex<Vec<(u16, i32)>>,
     bell: OwnedFd,
@@ -48,9 +49,9 @@ pub struct Queue {
 struct Requests(*const Request);
 
 impl Shared {
-    pub fn new(device: File, volume: Arc<Volume>) -> io::Result<Self> {
+    pub fn new(device: File, drive: Arc<Drive>) -> io::Result<Self> {
         let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        Ok(Self { device, volume, finished: Mutex::default(), bell, stopping: false.into() })
+        Ok(Self { device, drive, finished: Mutex::default(), bell, stopping: false.into() })
     }
 
     pub fn stop(&self) {
@@ -70,16 +71,18 @@ impl Shared {
         let len = u64::from(request.sectors) * SECTOR;
         let outcome = match request.op_and_flags & 0xff {
             abi::OP_READ => with_buffer(to_usize(len), |buffer| {
-                self.volume.read(offset, buffer)?;
+                self.drive.read(offset, buffer)?;
                 self.device.write_all_at(buffer, abi::data_offset(tag))?;
                 Ok(len)
             }),
             abi::OP_WRITE => with_buffer(to_usize(len), |buffer| {
                 self.device.read_exact_at(buffer, abi::data_offset(tag))?;
-                self.volume.write(offset, buffer).map(|()| len)
+                self.drive.volume.write(offset, buffer).map(|()| len)
             }),
-            abi::OP_FLUSH => self.volume.flush().map(|()| 0),
-            abi::OP_DISCARD | abi::OP_WRITE_ZEROES => self.volume.zero(offset, len).map(|()| 0),
+            abi::OP_FLUSH => self.drive.volume.flush().map(|()| 0),
+            abi::OP_DISCARD | abi::OP_WRITE_ZEROES => {
+                self.drive.volume.zero(offset, len).map(|()| 0)
+            }
             _ => return -Errno::OPNOTSUPP.raw_os_error(),
         };
         match outcome {
@@ -129,10 +132,12 @@ impl Queue {
         Ok(())
     }
 
-    /// A lone request is served here, which saves two thread switches. Reads overlap otherwise.
+    /// A lone local request is served here, which saves two thread switches. Reads overlap otherwise.
     fn take(&mut self, tag: u16, more_waiting: bool) -> io::Result<()> {
         let request = self.requests.get(tag);
-        if request.op_and_flags & 0xff != abi::OP_READ || !more_waiting {
+        if request.op_and_flags & 0xff != abi::OP_READ
+            || !(more_waiting || self.shared.drive.is_remote)
+        {
             return self.fetch(abi::COMMIT_AND_FETCH_REQ, tag, self.shared.serve(tag, request));
         }
         let shared = self.shared.clone();

@@ -1,4 +1,5 @@
 use std::cell::RefCell;
+use std::ops::Range;
 use std::sync::Arc;
 
 use zstd::bulk::Decompressor;
@@ -9,6 +10,8 @@ use crate::source::check_inside;
 use crate::{Error, ReadAt, Result, le32, to_usize};
 
 const MAX_BLOCKS: u64 = 1 << 26;
+/// How often damaged blocks are read again, from a source that can do better.
+const REREADS: usize = 3;
 
 thread_local! {
     /// Making a context costs more than decompressing a block.
@@ -74,15 +77,20 @@ impl ZFile {
         ensure_intact!(len == Some(out.len()), "block {number} does not decompress");
         Ok(())
     }
-}
 
-impl ReadAt for ZFile {
-    fn size(&self) -> u64 {
-        self.frame.size
+    /// Whether each block carries a checksum.
+    pub(crate) fn has_checksums(&self) -> bool {
+        self.frame.verify
     }
 
-    fn read_at(&self, offset: u64, buf: &mut [u8]) -> Result<()> {
-        check_inside(offset, buf.len() as u64, self.size())?;
+    /// Where the blocks that hold a range of the content are stored.
+    fn stored(&self, range: &Range<u64>) -> Range<u64> {
+        let block_size = u64::from(self.frame.block_size);
+        let at = |number: u64| self.offsets[to_usize(number.min(self.frame.blocks))];
+        at(range.start / block_size)..at(range.end.div_ceil(block_size))
+    }
+
+    fn read_once(&self, offset: u64, buf: &mut [u8]) -> Result<()> {
         let block_size = to_usize(self.frame.block_size.into());
         let (from, to) = (to_usize(offset), to_usize(offset) + buf.len());
         let (first, end) = (from / block_size, to.div_ceil(block_size));
@@ -104,5 +112,36 @@ impl ReadAt for ZFile {
             }
         }
         Ok(())
+    }
+}
+
+impl ReadAt for ZFile {
+    fn size(&self) -> u64 {
+        self.frame.size
+    }
+
+    fn read_at(&self, offset: u64, buf: &mut [u8]) -> Result<()> {
+        check_inside(offset, buf.len() as u64, self.size())?;
+        let range = offset..offset + buf.len() as u64;
+        let mut rereads = 0..REREADS;
+        loop {
+            match self.read_once(offset, buf) {
+                Err(Error::Corrupt(_))
+                    if self.distrust(range.clone()) && rereads.next().is_some() => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    fn is_remote(&self) -> bool {
+        self.source.is_remote()
+    }
+
+    fn prefetch(&self, ranges: &[Range<u64>]) {
+        self.source.prefetch(&ranges.iter().map(|range| self.stored(range)).collect::<Vec<_>>());
+    }
+
+    fn distrust(&self, range: Range<u64>) -> bool {
+        self.source.distrust(self.stored(&range))
     }
 }

@@ -1,3 +1,8 @@
+mod fleet;
+mod lazy;
+mod repository;
+mod s3;
+
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};

@@ -1,0 +1,114 @@
+//! What a repository needs from the place that holds it.
+
+mod directory;
+mod s3;
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+
+use crate::{Backend, Config, Digest, Result, Version};
+
+/// The largest object that is read whole.
+const MAX_OBJECT_BYTES: u64 = 256 << 20;
+
+/// When a write takes effect.
+#[derive(Clone, Copy)]
+pub(crate) enum If<'a> {
+    Always,
+    Absent,
+    Unchanged(&'a Version),
+}
+
+pub(crate) struct Listed {
+    /// The key without its folder.
+    pub name: String,
+    pub size: u64,
+    pub version: Version,
+}
+
+/// Objects by key. A write is atomic, and durable when it returns. No call is retried here.
+pub(crate) trait Bucket: Send + Sync {
+    /// Its name in messages.
+    fn place(&self) -> String;
+
+    fn get(&self, key: &str) -> io::Result<Option<(Bytes, Version)>>;
+
+    fn read(&self, key: &str, range: Range<u64>) -> io::Result<Bytes>;
+
+    fn size(&self, key: &str) -> io::Result<Option<u64>>;
+
+    /// Gives the new version, or `None` if the condition did not hold.
+    fn put(&self, key: &str, content: Bytes, condition: If) -> io::Result<Option<Version>>;
+
+    /// Stores the whole of a file.
+    fn upload(&self, key: &str, file: &File) -> io::Result<()>;
+
+    /// An object that does not exist is no error.
+    fn delete(&self, key: &str) -> io::Result<()>;
+
+    fn list(&self, folder: &str) -> io::Result<Vec<Listed>>;
+
+    /// Removes what writers that died left behind.
+    fn tidy(&self) -> io::Result<()>;
+}
+
+/// The configured bucket, if there is one. This sends no request.
+pub(crate) fn open(config: &Config) -> Result<Option<Arc<dyn Bucket>>> {
+    Ok(match (config.snapshot.repository_backend, &config.backend.posix_fs.snapshot_store) {
+        (Backend::Oss, _) => Some(Arc::new(s3::S3::new(&config.backend.oss)?)),
+        (Backend::PosixFs, Some(path)) => Some(Arc::new(directory::Directory(path.clone()))),
+        (Backend::PosixFs, None) => None,
+    })
+}
+
+pub(crate) const LAYERS: &str = "layers";
+
+pub(crate) fn layer_key(digest: Digest) -> String {
+    format!("{LAYERS}/{digest}")
+}
+
+fn check_size(key: &str, size: u64) -> io::Result<()> {
+    if size > MAX_OBJECT_BYTES {
+        let why = format!("{key} has {size} bytes, and the limit is {MAX_OBJECT_BYTES}");
+        return Err(io::Error::new(ErrorKind::InvalidData, why));
+    }
+    Ok(())
+}
+
+/// Repeats `attempt` for up to `patience`, unless it fails in a way that waiting cannot cure.
+pub(crate) fn retry<T>(
+    patience: Duration,
+    mut attempt: impl FnMut() -> io::Result<T>,
+) -> io::Result<T> {
+    use ErrorKind::*;
+    let (began, mut pause) = (Instant::now(), Duration::from_millis(20));
+    loop {
+        let error = match attempt() {
+            Ok(value) => return Ok(value),
+            Err(error) => error,
+        };
+        let lasting = matches!(
+            error.kind(),
+            NotFound
+                | PermissionDenied
+                | InvalidData
+                | InvalidInput
+                | Unsupported
+                | StorageFull
+                | QuotaExceeded
+                | ReadOnlyFilesystem
+                | NotADirectory
+        );
+        if lasting || began.elapsed() + pause > patience {
+            return Err(error);
+        }
+        tracing::debug!("trying again: {error}");
+        std::thread::sleep(pause);
+        pause = (pause * 2).min(Duration::from_secs(2));
+    }
+}

@@ -1,0 +1,199 @@
+//! The settings of the repository and of the cache. `docs/storage.md` describes each key.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Result};
+
+const MIN_CACHE_GB: f64 = 0.001;
+const MAX_GB: f64 = 1e6;
+
+/// All that this crate can be told. Each field is a table of the node's config.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Config {
+    /// `[snapshot]`
+    pub snapshot: SnapshotConfig,
+    /// `[backend]`
+    pub backend: BackendConfig,
+    /// `[image.cache]`
+    pub cache: CacheConfig,
+}
+
+/// Which repository is used, and how.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct SnapshotConfig {
+    /// The kind of repository.
+    pub repository_backend: Backend,
+    /// How long a restored guest's reads are recorded for prefetching. 0 turns prefetching off.
+    pub prefetch_seconds: u64,
+    /// How much of what it has published a node keeps as whole files, in GiB.
+    pub keep_local_gb: f64,
+    /// How often a node looks for what other nodes have changed.
+    pub refresh_seconds: u64,
+    /// How often a node collects garbage by itself. 0 means never.
+    pub gc_interval_seconds: u64,
+    /// How long the layers that a silent node was using are kept for it.
+    pub node_timeout_hours: u64,
+}
+
+impl Default for SnapshotConfig {
+    fn default() -> Self {
+        Self {
+            repository_backend: Backend::PosixFs,
+            prefetch_seconds: 10,
+            keep_local_gb: 100.0,
+            refresh_seconds: 5,
+            gc_interval_seconds: 6 * 3600,
+            node_timeout_hours: 7 * 24,
+        }
+    }
+}
+
+/// A kind of repository.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Backend {
+    /// A directory.
+    PosixFs,
+    /// Any S3-compatible store.
+    Oss,
+}
+
+/// Where each kind of repository is.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct BackendConfig {
+    /// `[backend.posix_fs]`
+    pub posix_fs: PosixFsConfig,
+    /// `[backend.oss]`
+    pub oss: OssConfig,
+}
+
+/// A repository in a directory.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct PosixFsConfig {
+    /// Unset, the node's data directory is its only store, and nothing is published.
+    pub snapshot_store: Option<PathBuf>,
+}
+
+/// A repository in an S3-compatible store.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct OssConfig {
+    /// The store's URL, without the bucket. Unset means Amazon's.
+    pub endpoint: Option<String>,
+    /// The bucket, which must exist.
+    pub bucket: String,
+    /// The region that requests are signed for. Unset means `us-east-1`.
+    pub region: Option<String>,
+    /// A folder in the bucket.
+    pub prefix: String,
+    /// Where the bucket's name goes in a URL.
+    pub addressing_style: AddressingStyle,
+    /// Unset takes `AWS_ACCESS_KEY_ID`.
+    pub access_key_id: Option<String>,
+    /// Unset takes `AWS_SECRET_ACCESS_KEY`.
+    pub access_key_secret: Option<String>,
+    /// Unset takes `AWS_SESSION_TOKEN`, if the key also comes from the environment.
+    pub security_token: Option<String>,
+}
+
+/// Leaves the secrets out.
+impl fmt::Debug for OssConfig {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "s3://{}/{}", self.bucket, self.prefix)
+    }
+}
+
+/// Where the bucket's name goes in a URL.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum AddressingStyle {
+    /// `https://host/bucket/key`
+    #[default]
+    Path,
+    /// `https://bucket.host/key`
+    Virtual,
+}
+
+/// The node's caches.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct CacheConfig {
+    /// `[image.cache.remote_blocks]`
+    pub remote_blocks: RemoteBlocksConfig,
+}
+
+/// The cache of what is read from the repository and from registries.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct RemoteBlocksConfig {
+    /// Its largest size, in GiB.
+    pub max_size_gb: f64,
+}
+
+impl Default for RemoteBlocksConfig {
+    fn default() -> Self {
+        Self { max_size_gb: 100.0 }
+    }
+}
+
+impl Config {
+    /// Refuses values that cannot work.
+    pub fn validate(&self) -> Result<()> {
+        fn within<T: PartialOrd + fmt::Display>(
+            key: &str,
+            value: T,
+            least: T,
+            most: T,
+        ) -> Result<()> {
+            if least <= value && value <= most {
+                return Ok(());
+            }
+            Err(Error::Config(format!("{key} is {value}; use {least} to {most}")))
+        }
+        let (snapshot, cache) = (&self.snapshot, self.cache.remote_blocks.max_size_gb);
+        within("image.cache.remote_blocks.max_size_gb", cache, MIN_CACHE_GB, MAX_GB)?;
+        within("snapshot.keep_local_gb", snapshot.keep_local_gb, 0.0, MAX_GB)?;
+        within("snapshot.prefetch_seconds", snapshot.prefetch_seconds, 0, 600)?;
+        within("snapshot.refresh_seconds", snapshot.refresh_seconds, 1, 600)?;
+        within("snapshot.gc_interval_seconds", snapshot.gc_interval_seconds, 0, 366 * 86400)?;
+        within("snapshot.node_timeout_hours", snapshot.node_timeout_hours, 6, 366 * 24)?;
+
+        let BackendConfig { posix_fs, oss } = &self.backend;
+        let problem = match (snapshot.repository_backend, &posix_fs.snapshot_store) {
+            (Backend::Oss, _) if oss.bucket.is_empty() => "backend.oss.bucket is not set",
+            (Backend::PosixFs, Some(path)) if path.is_relative() => {
+                "backend.posix_fs.snapshot_store must be an absolute path"
+            }
+            (Backend::PosixFs, None) if !oss.bucket.is_empty() => {
+                "[backend.oss] would be ignored; set snapshot.repository_backend = \"oss\""
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::Config(problem.into()))
+    }
+
+    /// Fills in the store's credentials from this process's environment, if none are set.
+    #[must_use]
+    pub fn with_environment(mut self) -> Self {
+        let oss = &mut self.backend.oss;
+        if self.snapshot.repository_backend == Backend::Oss && oss.access_key_id.is_none() {
+            let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
+            oss.access_key_id = variable("AWS_ACCESS_KEY_ID");
+            oss.access_key_secret = variable("AWS_SECRET_ACCESS_KEY");
+            oss.security_token = variable("AWS_SESSION_TOKEN");
+        }
+        self
+    }
+}
+
+#[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "the cast saturates")]
+pub(crate) fn gib_to_bytes(gib: f64) -> u64 {
+    (gib * f64::from(1_u32 << 30)) as u64
+}

@@ -1,0 +1,180 @@
+//! One remote blob, read in chunks through the cache.
+//!
+//! A missing chunk is claimed by the first reader that wants it, and others wait for that fetch.
+//! Neighbouring chunks go in one request, which grows while reads are sequential.
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::io;
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use bytes::Bytes;
+use ortet_overlaybd::{Error, ReadAt, to_usize};
+use parking_lot::Mutex;
+
+use super::Remote;
+use super::cache::Key;
+use crate::bucket::retry;
+use crate::parallel;
+use crate::pointer::Pointer;
+
+const CHUNK: u64 = 256 << 10;
+/// The most chunks in one request.
+const MAX_RUN: u64 = 16;
+/// How many sequential readers are told apart.
+const STREAMS: usize = 8;
+const PREFETCHES_AT_ONCE: usize = 16;
+/// How long a guest waits for a store that is away, before it gets an I/O error.
+const PATIENCE: Duration = Duration::from_secs(600);
+
+pub(super) struct Blob {
+    remote: Arc<Remote>,
+    pointer: Pointer,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    fetching: HashMap<u64, Arc<Fetch>>,
+    /// The chunks of the latest fetches that a read asked for.
+    recent: VecDeque<Range<u64>>,
+}
+
+/// One request, for a run of chunks.
+struct Fetch {
+    chunks: Range<u64>,
+    outcome: OnceLock<Result<Bytes, String>>,
+}
+
+impl Blob {
+    pub fn new(remote: Arc<Remote>, pointer: Pointer) -> Self {
+        Self { remote, pointer, state: Mutex::default() }
+    }
+
+    /// Fetches the header and the trailer at the same time, which saves a round trip.
+    pub fn prefetch_ends(&self) {
+        self.prefetch(&[0..1, self.size().saturating_sub(CHUNK / 2)..self.size()]);
+    }
+
+    fn key(&self, chunk: u64) -> Key {
+        (self.pointer.digest, chunk)
+    }
+
+    fn chunks(&self, range: &Range<u64>) -> Range<u64> {
+        range.start / CHUNK..range.end.min(self.size()).div_ceil(CHUNK)
+    }
+
+    /// Claims the missing chunks from `first`, up to `end` at most. `None` if `first` is not missing.
+    fn claim(&self, state: &mut State, first: u64, end: u64) -> Option<Arc<Fetch>> {
+        let end = end.min(first + MAX_RUN).min(self.size().div_ceil(CHUNK));
+        let missing = |chunk: &u64| {
+            !state.fetching.contains_key(chunk) && !self.remote.cache.contains(self.key(*chunk))
+        };
+        let chunks = first..(first..end).take_while(missing).last()? + 1;
+        let fetch = Arc::new(Fetch { chunks: chunks.clone(), outcome: OnceLock::new() });
+        state.fetching.extend(chunks.map(|chunk| (chunk, fetch.clone())));
+        Some(fetch)
+    }
+
+    fn run(&self, fetch: &Fetch) {
+        let range = fetch.chunks.start * CHUNK..(fetch.chunks.end * CHUNK).min(self.size());
+        let outcome = retry(PATIENCE, || self.remote.fetch(&self.pointer, range.clone()));
+        if let Ok(bytes) = &outcome {
+            for (chunk, content) in fetch.chunks.clone().zip(bytes.chunks(to_usize(CHUNK))) {
+                self.remote.cache.put(self.key(chunk), content);
+            }
+        }
+        self.state.lock().fetching.retain(|chunk, _| !fetch.chunks.contains(chunk));
+        let digest = self.pointer.digest;
+        fetch.outcome.get_or_init(|| {
+            outcome.map_err(|error| format!("cannot fetch blob {digest}: {error}"))
+        });
+    }
+
+    /// The fetch that brings `chunk`, for a read that ends before chunk `end`.
+    /// `None` if the chunk has reached the cache meanwhile.
+    fn demand(&self, chunk: u64, end: u64) -> Option<Arc<Fetch>> {
+        let mut state = self.state.lock();
+        if let Some(fetch) = state.fetching.get(&chunk) {
+            return Some(fetch.clone());
+        }
+        let stream = state.recent.iter().position(|earlier| earlier.end == chunk);
+        let ahead = stream
+            .and_then(|index| state.recent.remove(index))
+            .map_or(0, |run| 2 * (run.end - run.start));
+        // What is read ahead must still be in the cache when it is wanted.
+        let ahead = ahead.min(self.remote.cache.capacity() / CHUNK / 8);
+        let fetch = self.claim(&mut state, chunk, end.max(chunk + ahead))?;
+        state.recent.push_front(fetch.chunks.clone());
+        state.recent.truncate(STREAMS);
+        drop(state);
+        self.run(&fetch);
+        Some(fetch)
+    }
+}
+
+impl ReadAt for Blob {
+    fn size(&self) -> u64 {
+        self.pointer.size
+    }
+
+    fn read_at(&self, mut offset: u64, mut buf: &mut [u8]) -> Result<(), Error> {
+        let end = offset.saturating_add(buf.len() as u64);
+        if end > self.size() {
+            return Err(Error::Corrupt(format!("offset {end} is past its {} bytes", self.size())));
+        }
+        while offset < end {
+            let chunk = offset / CHUNK;
+            let mut len = to_usize(end.min((chunk + 1) * CHUNK) - offset);
+            if !self.remote.cache.read(self.key(chunk), offset % CHUNK, &mut buf[..len]) {
+                let Some(fetch) = self.demand(chunk, end.div_ceil(CHUNK)) else { continue };
+                let bytes = fetch.outcome.wait().clone().map_err(io::Error::other)?;
+                let useful = &bytes[to_usize(offset - fetch.chunks.start * CHUNK)..];
+                len = useful.len().min(buf.len());
+                buf[..len].copy_from_slice(&useful[..len]);
+            }
+            (offset, buf) = (offset + len as u64, &mut buf[len..]);
+        }
+        Ok(())
+    }
+
+    fn is_remote(&self) -> bool {
+        true
+    }
+
+    fn prefetch(&self, ranges: &[Range<u64>]) {
+        let room = to_usize(self.remote.cache.capacity() / CHUNK / 2);
+        let wanted: BTreeSet<_> = ranges.iter().flat_map(|range| self.chunks(range)).collect();
+        let mut runs: Vec<Range<u64>> = Vec::new();
+        for chunk in wanted
+            .into_iter()
+            .filter(|&chunk| !self.remote.cache.contains(self.key(chunk)))
+            .take(room)
+        {
+            match runs.last_mut() {
+                Some(run) if run.end == chunk && chunk - run.start < MAX_RUN => run.end += 1,
+                _ => runs.push(chunk..chunk + 1),
+            }
+        }
+        // Each run is claimed only when its turn comes, so that a guest never waits behind the queue.
+        let _ = parallel::try_map(&runs, PREFETCHES_AT_ONCE, |run| {
+            run.clone().try_for_each(|chunk| {
+                let Some(fetch) = self.claim(&mut self.state.lock(), chunk, run.end) else {
+                    return Ok(());
+                };
+                self.run(&fetch);
+                fetch.outcome.wait().as_ref().map(drop).map_err(drop)
+            })
+        });
+    }
+
+    fn distrust(&self, range: Range<u64>) -> bool {
+        tracing::warn!(
+            "blob {} is damaged in {range:?}, which is fetched again",
+            self.pointer.digest
+        );
+        self.chunks(&range).for_each(|chunk| self.remote.cache.forget(self.key(chunk)));
+        true
+    }
+}

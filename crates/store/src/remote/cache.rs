@@ -1,0 +1,187 @@
+//! The bounded cache of fetched chunks, which evicts the least recently used.
+//!
+//! On disk a chunk is the file `v1/<first two digits>/<digest>-<number>`, holding the blob's bytes
+//! as they came. Nothing is synced: a file that a crash has damaged fails the layer's own checksums
+//! and is fetched again, and one that is missing is a miss.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, FileExt};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::SystemTime;
+
+use bytes::Bytes;
+use ortet_overlaybd::{BLOCK, to_usize};
+use parking_lot::{Mutex, MutexGuard};
+
+use crate::Digest;
+
+const MEMORY_BYTES: u64 = 32 << 20;
+
+/// A blob, and the number of a chunk in it.
+pub(super) type Key = (Digest, u64);
+
+pub(crate) struct Cache {
+    /// Without one, chunks are kept in memory.
+    dir: Option<PathBuf>,
+    capacity: AtomicU64,
+    /// Read from the folder at the first use.
+    index: Mutex<Option<Index>>,
+}
+
+#[derive(Default)]
+struct Index {
+    entries: HashMap<Key, Entry>,
+    by_use: BTreeMap<u64, Key>,
+    clock: u64,
+    /// This counts chunks that are still being written, too.
+    bytes: u64,
+}
+
+struct Entry {
+    used: u64,
+    bytes: u64,
+    content: Option<Bytes>,
+}
+
+impl Index {
+    fn insert(&mut self, key: Key, bytes: u64, content: Option<Bytes>) {
+        self.remove(key);
+        self.clock += 1;
+        self.bytes += bytes;
+        self.by_use.insert(self.clock, key);
+        self.entries.insert(key, Entry { used: self.clock, bytes, content });
+    }
+
+    fn remove(&mut self, key: Key) -> Option<Entry> {
+        let entry = self.entries.remove(&key)?;
+        self.by_use.remove(&entry.used);
+        self.bytes -= entry.bytes;
+        Some(entry)
+    }
+}
+
+impl Cache {
+    pub fn in_memory() -> Self {
+        Self { dir: None, capacity: MEMORY_BYTES.into(), index: Mutex::default() }
+    }
+
+    pub fn in_folder(dir: &Path) -> Self {
+        Self { dir: Some(dir.join("v1")), capacity: u64::MAX.into(), index: Mutex::default() }
+    }
+
+    pub fn capacity(&self) -> u64 {
+        self.capacity.load(Relaxed)
+    }
+
+    /// Bounds a cache on disk, and shrinks it if need be.
+    pub fn set_capacity(&self, bytes: u64) {
+        if self.dir.is_some() {
+            self.capacity.store(bytes, Relaxed);
+            self.make_room(&mut self.index(), 0);
+        }
+    }
+
+    pub(super) fn contains(&self, key: Key) -> bool {
+        self.index().entries.contains_key(&key)
+    }
+
+    /// Fills `buf` from `offset` in a chunk, and gives whether the chunk was there.
+    pub(super) fn read(&self, key: Key, offset: u64, buf: &mut [u8]) -> bool {
+        let mut index = self.index();
+        let Some(Entry { bytes, content, .. }) = index.remove(key) else { return false };
+        index.insert(key, bytes, content.clone());
+        drop(index);
+        if let Some(content) = content {
+            let part = content.get(to_usize(offset)..to_usize(offset) + buf.len());
+            return part.map(|part| buf.copy_from_slice(part)).is_some();
+        }
+        let read = self.path(key).map(|path| File::open(path)?.read_exact_at(buf, offset));
+        let found = matches!(read, Some(Ok(())));
+        if !found {
+            self.forget(key);
+        }
+        found
+    }
+
+    /// Keeps a chunk if it can. A full disk costs a later fetch, and nothing else.
+    pub(super) fn put(&self, key: Key, content: &[u8]) {
+        let bytes = (content.len() as u64).next_multiple_of(BLOCK);
+        let mut index = self.index();
+        if !self.make_room(&mut index, bytes) {
+            return;
+        }
+        let Some(path) = self.path(key) else {
+            return index.insert(key, bytes, Some(Bytes::copy_from_slice(content)));
+        };
+        index.bytes += bytes;
+        drop(index);
+        let written = write(&path, content);
+        let mut index = self.index();
+        index.bytes -= bytes;
+        match written {
+            Ok(()) => index.insert(key, bytes, None),
+            Err(error) => {
+                tracing::debug!("cannot cache {}: {error}", path.display());
+                self.evict(&mut index, key);
+            }
+        }
+    }
+
+    pub(super) fn forget(&self, key: Key) {
+        self.evict(&mut self.index(), key);
+    }
+
+    fn make_room(&self, index: &mut Index, bytes: u64) -> bool {
+        while index.bytes + bytes > self.capacity() {
+            let Some((_, &coldest)) = index.by_use.first_key_value() else { return false };
+            self.evict(index, coldest);
+        }
+        true
+    }
+
+    /// The file goes under the lock, so that the folder is never larger than the index says.
+    fn evict(&self, index: &mut Index, key: Key) {
+        index.remove(key);
+        self.path(key).inspect(|path| drop(fs::remove_file(path)));
+    }
+
+    fn path(&self, (digest, number): Key) -> Option<PathBuf> {
+        Some(self.dir.as_ref()?.join(format!("{:02x}/{digest}-{number}", digest.0[0])))
+    }
+
+    fn index(&self) -> parking_lot::MappedMutexGuard<'_, Index> {
+        MutexGuard::map(self.index.lock(), |index| {
+            index.get_or_insert_with(|| self.dir.as_deref().map(scan).unwrap_or_default())
+        })
+    }
+}
+
+fn write(path: &Path, content: &[u8]) -> io::Result<()> {
+    let create = || File::create(path);
+    let mut file = create().or_else(|_| {
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(path))?;
+        create()
+    })?;
+    file.write_all(content)
+}
+
+fn scan(dir: &Path) -> Index {
+    let entries = |dir: &Path| fs::read_dir(dir).into_iter().flatten().flatten();
+    let chunk = |file: fs::DirEntry| {
+        let (name, metadata) = (file.file_name(), file.metadata().ok()?);
+        let (digest, number) = name.to_str()?.split_once('-')?;
+        let used = metadata.accessed().unwrap_or(SystemTime::UNIX_EPOCH);
+        Some((used, (digest.parse().ok()?, number.parse().ok()?), metadata.len()))
+    };
+    let mut found: Vec<_> =
+        entries(dir).flat_map(|folder| entries(&folder.path())).filter_map(chunk).collect();
+    found.sort_unstable();
+    let mut index = Index::default();
+    for (_, key, len) in found {
+        index.insert(key, len.next_multiple_of(BLOCK), None);
+    }
+    index
+}

@@ -1,0 +1,112 @@
+//! Reads layers that are not on this node, by byte range.
+
+mod blob;
+mod cache;
+mod trace;
+
+use std::io::{self, ErrorKind};
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use ortet_overlaybd::{Error, Layer, ReadAt};
+use parking_lot::RwLock;
+
+use self::blob::Blob;
+pub(crate) use self::cache::Cache;
+pub(crate) use self::trace::TRACES;
+pub use self::trace::Trace;
+use crate::bucket::{self, Bucket, layer_key};
+use crate::config::gib_to_bytes;
+use crate::pointer::Pointer;
+use crate::{Config, Digest, Result};
+
+/// How often a layer whose metadata arrives damaged is fetched again.
+const REOPENS: usize = 3;
+
+/// Reads blobs from image registries.
+pub trait Registry: Send + Sync {
+    /// One attempt at reading a range of a blob. `place` is what [`Layers::link`](crate::Layers::link)
+    /// was given. The caller tries again unless the error's kind says that this is of no use.
+    fn read(&self, place: &str, digest: Digest, range: Range<u64>) -> io::Result<Bytes>;
+}
+
+pub(crate) struct Remote {
+    cache: Cache,
+    sources: RwLock<Sources>,
+}
+
+#[derive(Default)]
+struct Sources {
+    config: Config,
+    bucket: Option<Arc<dyn Bucket>>,
+    registry: Option<Arc<dyn Registry>>,
+}
+
+impl Remote {
+    pub fn new(cache: Cache) -> Self {
+        Self { cache, sources: RwLock::default() }
+    }
+
+    pub fn configure(&self, config: &Config) -> Result<()> {
+        let mut sources = self.sources.write();
+        if sources.config != *config {
+            sources.bucket = bucket::open(config)?;
+            sources.config = config.clone();
+        }
+        drop(sources);
+        self.cache.set_capacity(gib_to_bytes(config.cache.remote_blocks.max_size_gb));
+        Ok(())
+    }
+
+    pub fn set_registry(&self, registry: Arc<dyn Registry>) {
+        self.sources.write().registry = Some(registry);
+    }
+
+    #[cfg(test)]
+    pub fn set_bucket(&self, bucket: Arc<dyn Bucket>) {
+        self.sources.write().bucket = Some(bucket);
+    }
+
+    pub fn bucket(&self) -> Option<Arc<dyn Bucket>> {
+        self.sources.read().bucket.clone()
+    }
+
+    pub fn open(self: &Arc<Self>, pointer: Pointer) -> Result<Layer, Error> {
+        let blob = Arc::new(Blob::new(self.clone(), pointer));
+        let mut reopens = 0..REOPENS;
+        loop {
+            blob.prefetch_ends();
+            match Layer::open(blob.clone()) {
+                Err(Error::Corrupt(_) | Error::Unsupported(_))
+                    if blob.distrust(0..blob.size()) && reopens.next().is_some() => {}
+                opened => return opened,
+            }
+        }
+    }
+
+    /// One attempt at reading a range.
+    fn fetch(&self, pointer: &Pointer, range: Range<u64>) -> io::Result<Bytes> {
+        let unset = |what| {
+            io::Error::new(
+                ErrorKind::Unsupported,
+                format!("it is in {what}, and this node has none set"),
+            )
+        };
+        let wanted = range.end - range.start;
+        let bytes = match &pointer.registry {
+            Some(place) => {
+                let registry = self.sources.read().registry.clone();
+                registry.ok_or_else(|| unset("a registry"))?.read(place, pointer.digest, range)
+            }
+            None => self
+                .bucket()
+                .ok_or_else(|| unset("a repository"))?
+                .read(&layer_key(pointer.digest), range),
+        }?;
+        if bytes.len() as u64 != wanted {
+            return Err(io::Error::other(format!("{} bytes came, of {wanted}", bytes.len())));
+        }
+        Ok(bytes)
+    }
+}

@@ -1,0 +1,105 @@
+//! What a restored guest reads first, recorded once and fetched ahead on every cold restore.
+//!
+//! A trace is filed under the top layer of its stack. Its ranges are those of the image and not of
+//! any layer, so it also serves the stack's descendants until they have one of their own.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use crate::bucket::If;
+use crate::pointer::{FORMAT, Pointer, decode};
+use crate::{Images, LayerId, parallel};
+
+pub(crate) const TRACES: &str = "traces";
+const UNIT: u64 = 32 << 10;
+/// A guest that reads more than this is no longer starting up.
+const MAX_UNITS: usize = 4096;
+/// How many layers down a trace is looked for.
+const MAX_DEPTH: usize = 64;
+
+/// A recording under way.
+pub struct Trace {
+    top: LayerId,
+    until: Instant,
+    units: Mutex<BTreeSet<u64>>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    version: u32,
+    /// Which 32 KiB units of the image were read.
+    units: Vec<u64>,
+}
+
+impl Trace {
+    /// Notes a read of the image.
+    pub fn note(&self, offset: u64, len: u64) {
+        if Instant::now() < self.until {
+            let mut units = self.units.lock();
+            let room = MAX_UNITS - units.len();
+            units.extend((offset / UNIT..(offset + len).div_ceil(UNIT)).take(room));
+        }
+    }
+
+    /// When it stops taking notes.
+    pub fn until(&self) -> Instant {
+        self.until
+    }
+}
+
+fn key(id: LayerId) -> String {
+    format!("{TRACES}/{id}")
+}
+
+impl Images {
+    fn trace_time(&self) -> Option<Duration> {
+        let sources = self.remote.sources.read();
+        let seconds = sources.config.snapshot.prefetch_seconds;
+        (sources.bucket.is_some() && seconds > 0).then(|| Duration::from_secs(seconds))
+    }
+
+    /// Begins to record a stack's first reads, if the stack is published and prefetching is on.
+    pub fn start_trace(&self, ids: &[LayerId]) -> Option<Trace> {
+        let (top, time) = (*ids.last()?, self.trace_time()?);
+        let trace = Trace { top, until: Instant::now() + time, units: Mutex::default() };
+        Pointer::path(self.dir(), top).exists().then_some(trace)
+    }
+
+    /// Stores a trace, unless its stack has one. It is only a hint, so a failure is only logged.
+    pub fn save_trace(&self, trace: &Trace) {
+        let stored =
+            Stored { version: FORMAT, units: trace.units.lock().iter().copied().collect() };
+        if let (Some(bucket), Ok(json)) = (self.remote.bucket(), serde_json::to_vec(&stored))
+            && let Err(error) = bucket.put(&key(trace.top), json.into(), If::Absent)
+        {
+            tracing::debug!("cannot store a prefetch trace: {error}");
+        }
+    }
+
+    /// Whether [`Images::prefetch`] may have something to do for this stack.
+    pub fn can_prefetch(&self, ids: &[LayerId]) -> bool {
+        self.trace_time().is_some() && !ids.iter().all(|&id| self.has_file(id))
+    }
+
+    /// Fetches what the stack's trace names, or else that of its nearest ancestor.
+    pub fn prefetch(&self, ids: &[LayerId]) {
+        let Some(bucket) = self.remote.bucket() else { return };
+        let nearest: Vec<_> = ids.iter().rev().take(MAX_DEPTH).collect();
+        // The search ends with the nearest trace as its "error".
+        let found = parallel::try_map(&nearest, 16, |&&id| {
+            let json = bucket.get(&key(id)).ok().flatten();
+            json.and_then(|(json, _)| decode::<Stored>(&json).ok()).map_or(Ok(()), Err)
+        });
+        if let (Err(Stored { units, .. }), Ok(image)) = (found, self.open(ids)) {
+            let range =
+                |unit: u64| Some(unit.checked_mul(UNIT)?..unit.checked_add(1)?.checked_mul(UNIT)?);
+            let ranges: Vec<Range<u64>> =
+                units.into_iter().take(MAX_UNITS).filter_map(range).collect();
+            image.prefetch(&ranges);
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! The store that nodes share.
+//!
+//! ```text
+//! format                     its version and identity
+//! layers/<sha256>            compressed layers
+//! records/<kind>/<name>      JSON that names layers; changed only by conditional writes
+//! nodes/<node id>            pins: the layers that a node is using
+//! collecting/<node id>       the layers that a collection is about to delete
+//! traces/<layer id>          what to prefetch
+//! ```
+//!
+//! A layer is garbage when no record and no pin names it. Nodes and collectors keep out of each
+//! other's way without a lock, each writing its own object before it reads the other's:
+//!
+//! - A publisher pins a digest, makes sure that no collection has announced it, uploads it unless it
+//!   is there, and then writes the record.
+//! - A reader pins a record's layers, and then makes sure that the record is still there.
+//! - A collector announces its candidates, reads pins, records and pins again, and deletes the
+//!   candidates that none of them named.
+
+mod collect;
+mod pins;
+mod publish;
+mod records;
+
+use std::io::{self, ErrorKind};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+pub use self::collect::Collected;
+pub use self::records::{Kind, Record, Version};
+use crate::bucket::{Bucket, If, Listed, retry};
+use crate::pointer::{FORMAT, decode};
+use crate::{Config, Error, Layers, Result, SnapshotConfig};
+
+/// How long a request is tried, before its caller gets an error.
+const PATIENCE: Duration = Duration::from_secs(90);
+/// How many requests one operation has under way at once.
+const REQUESTS_AT_ONCE: usize = 16;
+
+/// One node's access to the repository.
+pub struct Repository {
+    bucket: Arc<dyn Bucket>,
+    layers: Layers,
+    node: String,
+    config: SnapshotConfig,
+    id: OnceLock<Uuid>,
+    pins: Mutex<pins::Written>,
+    collecting: Mutex<()>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Format {
+    version: u32,
+    id: Uuid,
+}
+
+impl Repository {
+    /// The configured repository, if there is one, for the node named `node`. It also becomes the
+    /// source of those of `layers` that have no file. This sends no request, and none should be
+    /// sent before the node holds all the layers that it uses.
+    pub fn open(config: &Config, layers: &Layers, node: &str) -> Result<Option<Self>> {
+        layers.images().configure(config)?;
+        Ok(layers.images.remote.bucket().map(|bucket| Self {
+            bucket,
+            layers: layers.clone(),
+            node: node.to_owned(),
+            config: config.snapshot.clone(),
+            id: OnceLock::new(),
+            pins: Mutex::default(),
+            collecting: Mutex::default(),
+        }))
+    }
+
+    /// Its folder or bucket.
+    pub fn place(&self) -> String {
+        self.bucket.place()
+    }
+
+    /// Tells this repository from all others, even one made later in the same place.
+    /// The first call makes the repository if need be, and tests what it relies on.
+    pub fn id(&self) -> Result<Uuid> {
+        if let Some(id) = self.id.get() {
+            return Ok(*id);
+        }
+        let id = loop {
+            if let Some((Format { id, .. }, _)) = self.read("format")? {
+                break id;
+            }
+            self.write("format", &Format { version: FORMAT, id: Uuid::new_v4() }, If::Absent)?;
+        };
+        self.check_conditional_writes()?;
+        Ok(*self.id.get_or_init(|| id))
+    }
+
+    /// Some stores accept a condition and ignore it, and two nodes would then both win a name.
+    fn check_conditional_writes(&self) -> Result<()> {
+        let key = format!("probe-{}", Uuid::new_v4());
+        let write = |condition| self.write(&key, &Uuid::new_v4(), condition);
+        let wrong = Version("0".repeat(32));
+        let honoured = match write(If::Absent)? {
+            Some(first) => {
+                write(If::Absent)?.is_none()
+                    && write(If::Unchanged(&wrong))?.is_none()
+                    && self.write(&key, &Uuid::new_v4(), If::Unchanged(&first))?.is_some()
+            }
+            None => false,
+        };
+        self.remove(&key)?;
+        if !honoured {
+            let why = "the store does not honour If-None-Match and If-Match on PUT";
+            return Err(self.error("keep records", io::Error::new(ErrorKind::Unsupported, why)));
+        }
+        Ok(())
+    }
+
+    /// An unmounted share or an emptied bucket must not look as if every record had been deleted.
+    fn check_still_there(&self) -> Result<()> {
+        let id = self.id()?;
+        if self.read::<Format>("format")?.is_none_or(|(format, _)| format.id != id) {
+            let why =
+                "it has gone or been replaced since the node started; restart the node to use it";
+            return Err(self.error("read", io::Error::other(why)));
+        }
+        Ok(())
+    }
+
+    fn error(&self, action: impl Into<String>, cause: io::Error) -> Error {
+        Error::Repository { action: action.into(), place: self.place(), cause }
+    }
+
+    fn request<T>(
+        &self,
+        verb: &str,
+        key: &str,
+        attempt: impl FnMut() -> io::Result<T>,
+    ) -> Result<T> {
+        retry(PATIENCE, attempt).map_err(|cause| self.error(format!("{verb} {key}"), cause))
+    }
+
+    fn read<T: serde::de::DeserializeOwned>(&self, key: &str) -> Result<Option<(T, Version)>> {
+        self.request("read", key, || {
+            self.bucket.get(key)?.map(|(json, version)| Ok((decode(&json)?, version))).transpose()
+        })
+    }
+
+    /// Gives the new version, or `None` if the condition did not hold.
+    fn write(&self, key: &str, value: &impl Serialize, condition: If) -> Result<Option<Version>> {
+        let json = serde_json::to_vec(value)
+            .map_err(|error| self.error("encode a record", error.into()))?;
+        let (json, mut attempts) = (Bytes::from(json), 0);
+        self.request("write", key, || {
+            attempts += 1;
+            let written = self.bucket.put(key, json.clone(), condition)?;
+            if written.is_some() || attempts == 1 {
+                return Ok(written);
+            }
+            // The write that this one lost to may be its own first attempt, whose answer was lost.
+            Ok(self
+                .bucket
+                .get(key)?
+                .filter(|(found, _)| *found == json)
+                .map(|(_, version)| version))
+        })
+    }
+
+    fn remove(&self, key: &str) -> Result<()> {
+        self.request("delete", key, || self.bucket.delete(key))
+    }
+
+    fn entries(&self, folder: &str) -> Result<Vec<Listed>> {
+        self.request("list", folder, || self.bucket.list(folder))
+    }
+
+    /// All objects of a folder, by name. One that goes while they are read is left out.
+    fn read_all<T: serde::de::DeserializeOwned + Send>(
+        &self,
+        folder: &str,
+    ) -> Result<Vec<(String, T, Version)>> {
+        let read = |Listed { name, .. }: &Listed| {
+            let found = self.read(&format!("{folder}/{name}"))?;
+            Ok(found.map(|(value, version)| (name.clone(), value, version)))
+        };
+        let all = crate::parallel::try_map(&self.entries(folder)?, REQUESTS_AT_ONCE, read);
+        all.map(|all| all.into_iter().flatten().collect())
+    }
+}
+
+/// Seconds since 1970. Nodes' clocks only have to agree to within a few minutes.
+fn now() -> u64 {
+    seconds(SystemTime::now())
+}
+
+fn seconds(time: SystemTime) -> u64 {
+    time.duration_since(SystemTime::UNIX_EPOCH).map_or(0, |since| since.as_secs())
+}
