@@ -17,7 +17,7 @@ ORTET := $(TARGET)/$(PROFILE:dev=debug)/ortet
 TOOLS := $(TARGET)/tools
 VENV := $(TOOLS)/venv
 AS_ROOT := $(CURDIR)/scripts/as-root
-WITH_TOOLS := PATH="$(VENV)/bin:$(TOOLS)/usr/bin:$(CURDIR)/scripts:$$PATH"
+WITH_TOOLS := PATH="$(VENV)/bin:$(TOOLS)/usr/bin:$(TOOLS)/conda/bin:$(CURDIR)/scripts:$$PATH"
 TYPED_PYTHON = $(shell find . -name '*.py' -not -path './tests/*' -not -path './target/*' -not -path '*/.*')
 
 .PHONY: run stop test test-rust test-sdk test-nested lint host-packages test-tools
@@ -75,3 +75,6 @@ test-tools:
 	@# Unpacked, because installing it would start a registry that listens on every address.
 	@$(WITH_TOOLS); command -v docker-registry >/dev/null || { cd "$(TOOLS)" && \
 		apt-get download -q docker-registry && dpkg-deb -x docker-registry_*.deb .; }
+	@# Debian has no S3 server. Without this one, the S3 tests say that they were skipped.
+	@$(WITH_TOOLS); command -v weed >/dev/null || ! command -v micromamba >/dev/null || \
+		micromamba create -q -y -p "$(TOOLS)/conda" -c conda-forge seaweedfs

@@ -22,6 +22,8 @@ pub struct Config {
     pub guest: ortet_boot::Config,
     pub network: ortet_net::Config,
     pub image: ortet_image::Config,
+    pub snapshot: ortet_store::SnapshotConfig,
+    pub backend: ortet_store::BackendConfig,
 }
 
 impl Config {
@@ -59,6 +61,8 @@ impl Config {
             guest: self.guest.clone(),
             network: self.network.clone(),
             image: self.image.clone(),
+            snapshot: self.snapshot.clone(),
+            backend: self.backend.clone(),
         }
     }
 }

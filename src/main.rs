@@ -7,6 +7,7 @@ mod serve;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use clap::{Args, CommandFactory, Parser, Subcommand};
@@ -77,7 +78,8 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Completions { shell } => return Ok(ortet_cli::completions(shell, Cli::command())),
         Command::Blockd { options } => {
             logging::start()?;
-            ortet_blockd::run(serde_json::from_str(&options).context("bad options")?)?;
+            let options = serde_json::from_str(&options).context("bad options")?;
+            ortet_blockd::run(options, Some(Arc::new(ortet_image::BlobReader::default())))?;
         }
     }
     Ok(ExitCode::SUCCESS)

@@ -20,5 +20,6 @@ mod lifecycle;
 mod network;
 mod proxy;
 mod registry;
+mod repository;
 mod safeguards;
 mod terminal;

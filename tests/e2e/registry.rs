@@ -89,3 +89,40 @@ async fn both_kinds_of_archive_are_uploaded_and_run() {
     assert_eq!(report.ok(), format!("archived{} 2", 2048 * 2048));
     assert_eq!(node.cli(&["template", "ls", "-q"]).await.ok(), templates);
 }
+
+#[tokio::test]
+async fn a_pushed_snapshot_is_an_overlaybd_image_that_runs_from_the_registry() {
+    let node = Node::start().await;
+    let registry = Registry::start(&node).await;
+    let guest = node.sandbox().await;
+    guest.sh("echo not synced > /note").await;
+    guest.snapshot(Some("mine")).await;
+    guest.kill().await;
+    let name = format!("{}/team/pushed:v1", registry.address);
+    node.cli(&["snapshot", "push", "mine", &name]).await.failed_with("401");
+
+    write_docker_config(&node, &json!({"auths": {&registry.address: {"auth": "bWU6c2VjcmV0"}}}));
+    node.cli(&["snapshot", "push", "mine", &name]).await.ok();
+    let log = node.cli(&["pull", &name, "--name", "back"]).await.stderr;
+    assert!(log.contains("stays in the registry"), "{log}");
+    assert_eq!(node.sandbox_from("back").await.sh("cat /note").await, "not synced");
+}
+
+#[tokio::test]
+async fn an_overlaybd_image_made_by_other_tools_is_read_on_demand_and_runs() {
+    let Some(fixtures) = std::env::var_os("ORTET_FIXTURES") else {
+        // Straight to stderr, which the test harness does not swallow.
+        let note = b"SKIPPED: hello.blob is not run without ORTET_FIXTURES\n";
+        return std::io::Write::write_all(&mut std::io::stderr(), note).unwrap();
+    };
+    let node = Node::start().await;
+    let registry = Registry::start(&node).await;
+    let blob = fs::read(std::path::Path::new(&fixtures).join("overlaybd/hello.blob")).unwrap();
+    let name = registry.push(&node, &Image::default().overlaybd(blob), "hello").await;
+    write_docker_config(&node, &json!({"auths": {&registry.address: {"auth": "bWU6c2VjcmV0"}}}));
+    let log = node.cli(&["pull", &name]).await.stderr;
+    assert!(log.contains("stays in the registry"), "{log}");
+    let guest = node.sandbox_from("hello").await;
+    let output = node.cli(&["exec", guest.id(), "/hello"]).await.ok();
+    assert!(output.contains("Hello from Docker!"), "{output}");
+}

@@ -15,6 +15,7 @@ mod logs;
 mod network;
 mod request;
 mod sandbox;
+mod storage;
 mod template;
 
 pub use admin::*;
@@ -24,6 +25,7 @@ pub use logs::*;
 pub use network::*;
 pub use request::*;
 pub use sandbox::*;
+pub use storage::*;
 pub use template::*;
 
 /// Names of the headers that the API and the proxy give a meaning to.

@@ -119,6 +119,10 @@ pub struct SandboxDetail {
     /// What its egress policy has stopped.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub network_denials: Option<NetworkDenials>,
+    /// While it is paused on a node with a repository: whether it is durable there, so that any node can
+    /// resume it. Until then it is durable on its own node.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub published: Option<bool>,
 }
 
 /// Whether a sandbox runs.

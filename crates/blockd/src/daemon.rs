@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use ortet_store::Images;
+use ortet_store::{Images, Registry};
 use parking_lot::{Condvar, Mutex};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::Serialize;
@@ -42,7 +42,9 @@ struct Life {
 }
 
 /// Runs the storage daemon until it has no image and no client. The process must then exit.
-pub fn run(options: Options) -> Result<()> {
+///
+/// Without a `registry`, layers that live in an image registry cannot be read.
+pub fn run(options: Options, registry: Option<Arc<dyn Registry>>) -> Result<()> {
     let home = Home::open(&options.dir)?;
     // A daemon that is on its way out holds this until it has unmounted.
     let _only_daemon = home.lock("daemon.lock")?;
@@ -58,6 +60,9 @@ pub fn run(options: Options) -> Result<()> {
 
     let images = Arc::new(Images::with_cache(&options.layers, &options.cache));
 
+    if let Some(registry) = registry {
+        images.set_registry(registry);
+    }
     let (prefetcher, workers) = (Arc::new(Prefetcher::new(images.clone())), Workers::default());
     let ublk =
         Driver::new(home.path(), workers.clone()).map_err(Error::file("open", home.path()))?;

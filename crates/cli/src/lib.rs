@@ -8,6 +8,7 @@ mod logs;
 mod output;
 mod sandboxes;
 mod shell;
+mod storage;
 mod target;
 mod templates;
 mod values;
@@ -76,6 +77,12 @@ pub enum Remote {
     /// Make, list and revoke API keys (needs the admin key)
     #[command(subcommand)]
     Key(keys::Key),
+    /// Show where the node's and the repository's space goes (needs the admin key)
+    Df(storage::Df),
+    /// Delete the layers that nothing needs, and cached build steps (needs the admin key)
+    Gc(storage::Gc),
+    /// Verify every stored layer (needs the admin key)
+    Fsck(storage::Fsck),
 }
 
 /// Runs a command, reports any failure on standard error, and gives the process's exit code.
@@ -145,6 +152,9 @@ async fn dispatch(command: Remote, client: &Client) -> Result<u8> {
         Remote::Snapshot(snapshot) => snapshot.run(client).await,
         Remote::Template(template) => template.run(client).await,
         Remote::Key(key) => key.run(client).await,
+        Remote::Df(df) => df.run(client).await,
+        Remote::Gc(gc) => gc.run(client).await,
+        Remote::Fsck(fsck) => fsck.run(client).await,
     }
     .map(|()| 0)
 }

@@ -50,6 +50,8 @@ pub enum Snapshot {
         #[command(flatten)]
         format: Format,
     },
+    /// Write a snapshot's disk to a registry, as an overlaybd image
+    Push(crate::storage::Push),
     /// Delete snapshots; sandboxes made from them run on
     #[command(visible_alias = "delete")]
     Rm(Remove),
@@ -66,6 +68,7 @@ impl Snapshot {
                 let query = SnapshotQuery { sandbox_id: sandbox, ..SnapshotQuery::default() };
                 format.many(&client.snapshots(&query).await?)
             }
+            Self::Push(push) => push.run(client).await,
             Self::Rm(remove) => remove.run(client).await,
         }
     }

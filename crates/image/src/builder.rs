@@ -20,7 +20,7 @@ use crate::{base, dockerfile, steps};
 
 /// Makes disks. Clones share their connections, and do each piece of work once between them.
 #[derive(Clone)]
-pub struct Builder(Arc<Shared>);
+pub struct Builder(pub(crate) Arc<Shared>);
 
 /// What all the builds of a node have in common.
 pub(crate) struct Shared {
@@ -46,6 +46,7 @@ impl Builder {
     /// Checks `config`. `scratch` is a folder that may be emptied whenever no build runs.
     pub fn new(config: Config, layers: Layers, scratch: PathBuf) -> Result<Self, BuildError> {
         fs::create_dir_all(&scratch).map_err(Error::from)?;
+        layers.images().set_registry(Arc::new(crate::BlobReader::default()));
         let registries = Registries::new(&config).map_err(Error::from)?;
         Ok(Self(Arc::new(Shared { config, layers, scratch, registries, gates: Gates::default() })))
     }

@@ -29,6 +29,8 @@ pub struct Config {
     pub max_disk_gb: u64,
     /// `[image.base]`
     pub base: BaseConfig,
+    /// `[image.cache]`
+    pub cache: ortet_store::CacheConfig,
 }
 
 impl Default for Config {
@@ -44,6 +46,7 @@ impl Default for Config {
             max_unpacked_gb: 128,
             max_disk_gb: 1024,
             base: BaseConfig::default(),
+            cache: ortet_store::CacheConfig::default(),
         }
     }
 }

@@ -8,6 +8,7 @@
 
 mod archive;
 mod base;
+mod block;
 mod builder;
 mod command;
 mod config;
@@ -27,11 +28,12 @@ mod steps;
 mod testing;
 mod workshop;
 
+pub use block::Pushed;
 pub use builder::Builder;
 pub use config::{BaseConfig, Config};
 pub use error::BuildError;
 pub use host::PROGRAMS;
-pub use oci::is_image_name;
+pub use oci::{BlobReader, is_image_name};
 pub use ortet_agent_client::BoxError;
 pub use recipe::{Built, Credentials, DiskSize, ImageConfig, Recipe, Source, Step};
 pub use workshop::{Level, Log, Workbench, Workshop};

@@ -26,12 +26,25 @@ pub struct Config {
     pub network: ortet_net::Config,
     /// `[image]`
     pub image: ortet_image::Config,
+    /// `[snapshot]`
+    pub snapshot: ortet_store::SnapshotConfig,
+    /// `[backend]`
+    pub backend: ortet_store::BackendConfig,
 }
 
 impl Config {
+    pub(crate) fn store(&self) -> ortet_store::Config {
+        ortet_store::Config {
+            snapshot: self.snapshot.clone(),
+            backend: self.backend.clone(),
+            cache: self.image.cache.clone(),
+        }
+    }
+
     /// Refuses values with which no sandbox could run.
     pub fn validate(&self) -> Result<()> {
         const YEAR: u64 = 366 * 24 * 3600;
+        self.store().validate().map_err(|error| Error::Invalid(error.to_string()))?;
         let (sandbox, templates) = (&self.sandbox, &self.templates);
         let (least_memory, most_memory) = (MIN_MEMORY_MIB.into(), sandbox.max_memory_mb.into());
         for (key, value, range) in [

@@ -34,6 +34,8 @@ pub(crate) enum Kind {
     BuildLog,
     CachedDisk,
     Setting,
+    PublishedTemplate,
+    Offer,
 }
 
 impl Kind {
@@ -44,6 +46,8 @@ impl Kind {
             Self::BuildLog => "build_log",
             Self::CachedDisk => "cached_disk",
             Self::Setting => "setting",
+            Self::PublishedTemplate => "published_template",
+            Self::Offer => "offer",
         }
     }
 }

@@ -14,6 +14,7 @@ mod machine;
 mod quota;
 mod random;
 mod sandbox;
+mod sharing;
 mod snapshot;
 mod startup;
 mod templates;
@@ -36,6 +37,7 @@ pub use self::sandbox::{
     AttachedDrive, CaptureCost, ColdStart, Create, Fork, Ingress, MAX_DRIVES, MAX_FORKS, Pause,
     Paused, Retention, Route, Sample, SandboxInfo, Settings, Size, SizeRequest, Wake,
 };
+pub use self::sharing::StorageUse;
 pub use self::startup::{Programs, Shutdown};
 pub use self::templates::{
     BuildInfo, BuildPlan, BuildState, BuildStatus, DEFAULT_TAG, Failure, LogEntry, NewBuild,
@@ -52,7 +54,10 @@ pub struct Node(Arc<Inner>);
 struct Inner {
     id: String,
     host: Arc<machine::Host>,
+    data_dir: std::path::PathBuf,
     db: db::Db,
+    /// Present if a repository is configured.
+    sharing: Option<Arc<sharing::Sharing>>,
     sandboxes: RwLock<HashMap<String, Arc<sandbox::Handle>>>,
     templates: templates::Templates,
     quotas: QuotasConfig,

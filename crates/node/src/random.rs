@@ -10,7 +10,16 @@ fn bytes<const N: usize>() -> [u8; N] {
 
 /// 20 characters that are safe in a host name.
 pub(crate) fn id() -> String {
-    bytes::<20>().iter().map(|byte| char::from(ALPHABET[usize::from(byte % 32)])).collect()
+    spell(&bytes::<20>())
+}
+
+/// An id that every node derives alike from `text`.
+pub(crate) fn id_of(text: &str) -> String {
+    spell(&ortet_store::Digest::of(text).0[..20])
+}
+
+fn spell(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| char::from(ALPHABET[usize::from(byte % 32)])).collect()
 }
 
 pub(crate) fn token() -> String {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use ortet_net::Network;
-use ortet_store::{Layers, Stack, StackRecord};
+use ortet_store::{Layers, Repository, Stack, StackRecord};
 use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
@@ -19,6 +19,7 @@ use crate::db::{Change, Db, Kind};
 use crate::error::{Doing, Error, Result, blocking};
 use crate::machine::Host;
 use crate::quota::Ledger;
+use crate::sharing::Sharing;
 use crate::templates::Templates;
 use crate::{Config, Inner, Node, random};
 
@@ -68,11 +69,23 @@ impl Node {
         });
         let guest = guest.await?;
         let modules = module_disk(&db, &layers, &guest).await?;
-        let templates = Templates::open(&config, &data_dir, &db, &layers)?;
+        modules.mark_resident();
         let id = node_id(&db).await?;
+        let store = config.store().with_environment();
+        let repository = Repository::open(&store, &layers, &id).doing("use the repository")?;
+        let sharing = repository
+            .map(|found| Sharing::new(found, store.snapshot.clone(), &db))
+            .transpose()?
+            .map(Arc::new);
+        let templates = Templates::open(&config, &data_dir, &db, &layers, sharing.clone())?;
 
-        let options =
-            ortet_blockd::Options { dir: data_dir.join("blockd"), layers: layers_dir, frontend };
+        let options = ortet_blockd::Options {
+            dir: data_dir.join("blockd"),
+            layers: layers_dir,
+            frontend,
+            cache: data_dir.join("cache"),
+            store,
+        };
         let daemon = (programs.storage_daemon)(&options);
         let blockd = ortet_blockd::Client::connect_or_spawn(&options, daemon).await;
         let host = Host {
@@ -90,7 +103,9 @@ impl Node {
         let node = Self(Arc::new(Inner {
             id,
             host: Arc::new(host),
+            data_dir,
             db,
+            sharing,
             sandboxes: RwLock::default(),
             templates,
             quotas: config.quotas,
@@ -108,6 +123,7 @@ impl Node {
         }
         set_going();
         node.tidy(true).await;
+        node.start_sharing().await;
         if let Err(error) = node.provide_base().await {
             tracing::warn!(%error, "cannot begin to build the base template");
         }
@@ -134,6 +150,7 @@ impl Node {
         self.0.stopping.cancel();
         host.tasks.close();
         host.tasks.wait().await;
+        self.stop_sharing().await;
         if let Err(error) = self.0.db.sync().await {
             tracing::warn!(%error);
         }

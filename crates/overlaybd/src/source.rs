@@ -69,7 +69,11 @@ pub struct FileSource {
 impl FileSource {
     /// Opens the file for reading.
     pub fn open(path: &Path) -> Result<Self> {
-        let file = File::open(path)?;
+        Self::new(File::open(path)?)
+    }
+
+    /// Reads a file that is open already.
+    pub fn new(file: File) -> Result<Self> {
         Ok(Self { size: file.metadata()?.len(), file })
     }
 }

@@ -137,10 +137,11 @@ impl Layers {
     }
 
     /// Copies a layer that another tool wrote, and gives it checksums. Also gives its image's size.
-    pub fn convert(&self, blob: Arc<dyn ortet_overlaybd::ReadAt>) -> Result<(Layer, u64)> {
+    pub fn convert(&self, blob: File) -> Result<(Layer, u64)> {
         let (draft, out) = self.draft()?;
         let id = draft.layer.id();
         let copy = || {
+            let blob = Arc::new(ortet_overlaybd::FileSource::new(blob)?);
             let image =
                 ortet_overlaybd::Image::new([Arc::new(ortet_overlaybd::Layer::open(blob)?)])?;
             image.merge(out, id.0).map(|out| (out, image.size()))

@@ -47,6 +47,11 @@ impl Guest {
         Self { client, info }
     }
 
+    /// The same sandbox, as another node is asked about it.
+    pub fn on(&self, node: &Node) -> Self {
+        Self::of(node.client(), self.info.clone())
+    }
+
     pub fn id(&self) -> &str {
         &self.info.sandbox_id
     }

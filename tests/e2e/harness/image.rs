@@ -65,6 +65,7 @@ pub struct Image {
     layers: Vec<Vec<u8>>,
     config: Value,
     architecture: Option<&'static str>,
+    pub is_overlaybd: bool,
 }
 
 impl Image {
@@ -101,6 +102,11 @@ impl Image {
         self
     }
 
+    /// Adds an overlaybd layer. All of the image's layers must be such.
+    pub fn overlaybd(self, blob: Vec<u8>) -> Self {
+        Self { is_overlaybd: true, ..self.tar(blob) }
+    }
+
     /// Sets the image's `config` object: `Env`, `User`, `WorkingDir` and so on.
     pub fn config(self, config: Value) -> Self {
         Self { config, ..self }
@@ -120,7 +126,11 @@ impl Image {
             let kind = format!("application/vnd.oci.image.{kind}");
             json!({"mediaType": kind, "digest": format!("sha256:{hash}"), "size": bytes.len()})
         };
-        let layers: Vec<_> = self.layers.iter().map(|tar| blob("layer.v1.tar", tar)).collect();
+        let mut layers: Vec<_> = self.layers.iter().map(|tar| blob("layer.v1.tar", tar)).collect();
+        for layer in layers.iter_mut().filter(|_| self.is_overlaybd) {
+            layer["annotations"] =
+                json!({"containerd.io/snapshot/overlaybd/blob-digest": layer["digest"]});
+        }
         let diff_ids: Vec<_> = layers.iter().map(|layer| &layer["digest"]).collect();
         let config = json!({
             "architecture": self.architecture.unwrap_or("amd64"),

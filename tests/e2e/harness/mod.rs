@@ -7,10 +7,13 @@ mod guest;
 mod http;
 mod image;
 mod node;
+mod object_store;
 mod prepared;
 mod processes;
 mod registry;
 mod stream;
+#[path = "../../../crates/store/src/tests/seaweed.rs"]
+mod seaweed;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -21,6 +24,7 @@ pub use self::guest::Guest;
 pub use self::http::Reply;
 pub use self::image::{Image, Layer, gzip, sha256};
 pub use self::node::{Node, Stop};
+pub use self::object_store::ObjectStore;
 pub use self::processes::Process;
 pub use self::registry::{Registry, skopeo};
 

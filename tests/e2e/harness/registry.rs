@@ -73,11 +73,12 @@ impl Registry {
             .count()
     }
 
-    /// Pushes `image`, with its layers gzipped, and gives its full name.
+    /// Pushes `image`, with its layers gzipped unless they are overlaybd's, and gives its full name.
     pub async fn push(&self, node: &Node, image: &Image, name: &str) -> String {
         let (source, name) =
             (image.write(&node.path("pushed")), format!("{}/{name}", self.address));
         skopeo(&[
+            if image.is_overlaybd { "--preserve-digests" } else { "--dest-compress" },
             "--dest-tls-verify=false",
             "--dest-creds=me:secret",
             &source,

@@ -164,6 +164,30 @@ impl Client {
         call(self.get(&["nodes"])?).await
     }
 
+    /// Says where space goes. Needs the admin key.
+    pub async fn storage(&self) -> Result<Vec<crate::StorageLine>> {
+        call(self.get(&["storage"])?).await
+    }
+
+    /// Collects garbage. Needs the admin key.
+    pub async fn collect_garbage(&self, request: &crate::GcRequest) -> Result<crate::GcReport> {
+        call(self.post(&["storage", "gc"], request)?).await
+    }
+
+    /// Verifies all stored layers. Needs the admin key.
+    pub async fn check_storage(&self) -> Result<crate::FsckReport> {
+        call(self.request(Method::POST, &["storage", "fsck"])?).await
+    }
+
+    /// Writes the disk of a template or snapshot to a registry.
+    pub async fn push(
+        &self,
+        reference: &str,
+        to: &crate::RegistryImage,
+    ) -> Result<crate::PushedImage> {
+        call(self.post(&["templates", reference, "push"], to)?).await
+    }
+
     /// Succeeds if the node accepts the key.
     pub async fn check_key(&self) -> Result<()> {
         let request = self.get(&["v2", "sandboxes"])?.query(&[("limit", 1)]);

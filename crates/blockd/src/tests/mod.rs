@@ -27,7 +27,7 @@ fn daemon() {
     if let Ok(options) = std::env::var(OPTIONS_VARIABLE) {
         let options: Options = serde_json::from_str(&options).unwrap();
         fs::write(options.dir.join("test.pid"), std::process::id().to_string()).unwrap();
-        crate::run(options).unwrap();
+        crate::run(options, None).unwrap();
     }
 }
 

@@ -1,6 +1,6 @@
 //! `ortet pull`, `ortet build` and `ortet start --cold`: the ways in for an image.
 
-mod credentials;
+pub(crate) mod credentials;
 mod ignore;
 mod job;
 mod source;

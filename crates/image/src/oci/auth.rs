@@ -12,6 +12,7 @@ use reqwest::Url;
 use super::RegistryError;
 use crate::Credentials;
 
+#[derive(Clone)]
 pub(super) enum Login {
     Password(Credentials),
     /// An OAuth refresh token, which Docker calls an identity token.

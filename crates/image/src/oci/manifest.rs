@@ -22,6 +22,9 @@ pub(super) const MOST_DOCUMENT_BYTES: u64 = 4 << 20;
 /// Docker itself stops at 127.
 const MOST_LAYERS: usize = 200;
 
+/// What the annotations of overlaybd layers begin with.
+pub(crate) const OVERLAYBD: &str = "containerd.io/snapshot/overlaybd/";
+
 const MOST_NESTED_INDEXES: usize = 4;
 
 #[derive(Debug, thiserror::Error)]
@@ -52,6 +55,8 @@ pub(crate) struct Image {
     pub(crate) config: ImageConfig,
     /// Whether it has `ONBUILD` instructions.
     pub(crate) has_triggers: bool,
+    /// Whether its layers are overlaybd layers of a disk, and not tars of files.
+    pub(crate) is_block: bool,
     /// Bottom first.
     pub(crate) layers: Vec<Layer>,
 }
@@ -96,6 +101,26 @@ pub(super) struct Descriptor {
     size: u64,
     pub(super) platform: Option<Platform>,
     pub(super) annotations: Option<BTreeMap<String, String>>,
+}
+
+impl Descriptor {
+    fn has(&self, key: &str) -> bool {
+        self.annotations.as_ref().is_some_and(|all| all.contains_key(&format!("{OVERLAYBD}{key}")))
+    }
+
+    fn is_block(&self) -> bool {
+        self.has("blob-digest")
+            || ["overlaybd", "zfile"].iter().any(|word| self.media_type.contains(word))
+    }
+
+    /// A layer that holds what another tool prefetches, and nothing of the disk.
+    fn is_trace(&self) -> bool {
+        self.has("acceleration-layer")
+    }
+
+    fn is_turbo(&self) -> bool {
+        self.has("turbo-oci/target-digest") || self.has("fastoci/target-digest")
+    }
 }
 
 #[derive(Deserialize)]
@@ -170,12 +195,22 @@ pub(super) async fn resolve(
     };
     let layers = document.layers.unwrap_or_default();
     let is_plain = |kind: &str| kind.is_empty() || kind.contains("tar") && !kind.contains("crypt");
-    if let Some(layer) = layers.iter().find(|layer| !is_plain(&layer.media_type)) {
+    if layers.iter().any(Descriptor::is_turbo) {
+        return unsupported("it is a TurboOCI image; use the image that it was made from".into());
+    }
+    let is_block = layers.iter().any(Descriptor::is_block);
+    if is_block && !layers.iter().all(|layer| layer.is_block() || layer.is_trace()) {
+        return unsupported("only some of its layers are overlaybd layers".into());
+    }
+    if let Some(layer) = layers.iter().find(|layer| !is_block && !is_plain(&layer.media_type)) {
         return unsupported(format!("a layer has the media type {:.128}", layer.media_type));
     }
     let config = verified(origin, "blobs", config).await?;
     let stored = layers.iter().map(|layer| origin.layer(layer.digest, layer.size));
-    Image::new(name, &config, stored.collect::<Result<_>>()?)
+    let mut image = Image::new(name, &config, stored.collect::<Result<_>>()?)?;
+    let mut descriptors = layers.iter();
+    image.layers.retain(|_| !(is_block && descriptors.next().is_some_and(Descriptor::is_trace)));
+    Ok(Image { is_block, ..image })
 }
 
 async fn verified(origin: &dyn Origin, kind: &str, descriptor: &Descriptor) -> Result<Vec<u8>> {
@@ -221,6 +256,7 @@ impl Image {
         let layers = diff_ids.into_iter().zip(stored);
         Ok(Self {
             name,
+            is_block: false,
             has_triggers: defaults.on_build.as_ref().is_some_and(|list| !list.is_empty()),
             config: defaults.into(),
             layers: layers.map(|(diff_id, stored)| Layer { diff_id, stored }).collect(),
@@ -230,7 +266,13 @@ impl Image {
     /// The image without layers.
     pub(crate) fn scratch() -> Self {
         let config = Defaults::default().into();
-        Self { name: "scratch".into(), config, has_triggers: false, layers: Vec::new() }
+        Self {
+            name: "scratch".into(),
+            config,
+            has_triggers: false,
+            is_block: false,
+            layers: Vec::new(),
+        }
     }
 
     /// An image whose one layer is `blob`, which is read to find its digest.

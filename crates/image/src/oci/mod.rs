@@ -6,6 +6,8 @@ mod auth;
 mod digest;
 mod layout;
 mod manifest;
+mod push;
+mod ranges;
 mod reference;
 mod registries;
 mod session;
@@ -14,7 +16,8 @@ mod tests;
 
 pub(crate) use digest::{Digest, Hashing};
 pub(crate) use layout::read_archive;
-pub(crate) use manifest::{DEFAULT_PATH, Image, Layer, ManifestError, Stored, absolute};
+pub(crate) use manifest::{DEFAULT_PATH, Image, Layer, ManifestError, OVERLAYBD, Stored, absolute};
+pub use ranges::BlobReader;
 pub use reference::is_image_name;
 pub(crate) use reference::{Reference, ReferenceError};
 pub(crate) use registries::{Registries, RegistryError};

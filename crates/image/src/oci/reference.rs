@@ -23,7 +23,7 @@ pub(crate) struct Reference {
     pub(super) registry: String,
     pub(super) repository: String,
     pub(super) tag: Option<String>,
-    pub(super) digest: Option<Digest>,
+    pub(crate) digest: Option<Digest>,
 }
 
 /// Whether `name` is an image and not a template: its first component holds a dot or a port, or is
@@ -49,7 +49,7 @@ impl Reference {
     }
 
     /// What to ask the registry for.
-    pub(super) fn version(&self) -> String {
+    pub(crate) fn version(&self) -> String {
         let digest = self.digest.map(|digest| digest.to_string());
         digest.or_else(|| self.tag.clone()).unwrap_or_else(|| "latest".into())
     }

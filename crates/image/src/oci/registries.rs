@@ -68,7 +68,7 @@ impl Registries {
             mirrors: BTreeMap::new(),
             mirror_fallback: config.mirror_fallback,
             docker_config: config.docker_config.clone().or(usual),
-            transport: Arc::new(Transport { stall, clients: Default::default() }),
+            transport: Arc::new(Transport::new(stall)),
         };
         for (registry, mirrors) in &config.mirrors {
             let urls = mirrors.iter().map(|mirror| registries.url(mirror));
@@ -87,9 +87,7 @@ impl Registries {
         warn: impl Fn(&str),
     ) -> Result<Image> {
         let registry = &reference.registry;
-        if self.allowed.as_ref().is_some_and(|allowed| !allowed.contains(registry)) {
-            return Err(RegistryError::NotAllowed(registry.clone()).into());
-        }
+        self.check_allowed(registry)?;
         let mirrors = self.mirrors.get(registry).map_or(&[][..], Vec::as_slice);
         for (index, mirror) in mirrors.iter().enumerate() {
             // The request's login is for the registry, and no mirror is to see it.
@@ -100,11 +98,32 @@ impl Registries {
                 outcome => return outcome,
             }
         }
-        let (host, login_key) = match registry.as_str() {
-            DOCKER_HUB => ("registry-1.docker.io", "https://index.docker.io/v1/"),
-            other => (other, other),
-        };
+        let (host, login_key) = host_and_login_key(registry);
         self.ask(&self.url(host)?, login_key, reference, credentials, team).await
+    }
+
+    /// A session that may write to the image's own registry.
+    pub(crate) async fn for_push(
+        &self,
+        reference: &Reference,
+        credentials: Option<&Credentials>,
+        team: &str,
+    ) -> Result<Session> {
+        self.check_allowed(&reference.registry)?;
+        let (host, login_key) = host_and_login_key(&reference.registry);
+        let mut session =
+            self.session(&self.url(host)?, login_key, reference, credentials, team).await?;
+        session.actions = "pull,push";
+        Ok(session)
+    }
+
+    fn check_allowed(&self, registry: &String) -> Result<(), RegistryError> {
+        match &self.allowed {
+            Some(allowed) if !allowed.contains(registry) => {
+                Err(RegistryError::NotAllowed(registry.clone()))
+            }
+            _ => Ok(()),
+        }
     }
 
     async fn ask(
@@ -115,6 +134,18 @@ impl Registries {
         credentials: Option<&Credentials>,
         team: &str,
     ) -> Result<Image> {
+        let session = self.session(root, login_key, reference, credentials, team).await?;
+        Arc::new(session).resolve(reference).await
+    }
+
+    async fn session(
+        &self,
+        root: &Url,
+        login_key: &str,
+        reference: &Reference,
+        credentials: Option<&Credentials>,
+        team: &str,
+    ) -> Result<Session> {
         let login = match (credentials, &self.docker_config) {
             // Docker's convention for an identity token in place of a name and password.
             (Some(Credentials { username, password }), _) if username == "<token>" => {
@@ -126,8 +157,7 @@ impl Registries {
             }
             (None, _) => None,
         };
-        let session = Session::new(self.transport.clone(), root, &reference.repository, login);
-        Arc::new(session).resolve(reference).await
+        Ok(Session::new(self.transport.clone(), root, &reference.repository, login))
     }
 
     fn url(&self, place: &str) -> Result<Url, RegistryError> {
@@ -145,6 +175,13 @@ impl Registries {
             return Ok(plain);
         }
         parse(&format!("https://{place}"))
+    }
+}
+
+fn host_and_login_key(registry: &str) -> (&str, &str) {
+    match registry {
+        DOCKER_HUB => ("registry-1.docker.io", "https://index.docker.io/v1/"),
+        other => (other, other),
     }
 }
 
@@ -171,6 +208,10 @@ pub(super) struct Transport {
 }
 
 impl Transport {
+    pub(super) fn new(stall: Duration) -> Self {
+        Self { stall, clients: Default::default() }
+    }
+
     pub(super) fn client(&self, url: &Url) -> Result<&Client, RegistryError> {
         let local = url.scheme() == "http" && is_loopback(url);
         let client = self.clients[usize::from(local)].get_or_init(|| {

@@ -38,10 +38,12 @@ const MOST_FAILURES: u32 = 5;
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
 pub(crate) struct Session {
-    transport: Arc<Transport>,
-    root: Url,
-    repository: String,
-    login: Option<Login>,
+    pub(super) transport: Arc<Transport>,
+    pub(super) root: Url,
+    pub(super) repository: String,
+    pub(super) login: Option<Login>,
+    /// What its tokens are asked to allow.
+    pub(super) actions: &'static str,
     proof: Mutex<Option<Proof>>,
 }
 
@@ -60,7 +62,14 @@ impl Session {
     ) -> Self {
         let repository = format!("{}/{repository}", root.path().trim_end_matches('/'));
         let repository = repository.trim_start_matches('/').into();
-        Self { transport, root: root.clone(), repository, login, proof: Mutex::new(None) }
+        Self {
+            transport,
+            root: root.clone(),
+            repository,
+            login,
+            actions: "pull",
+            proof: Mutex::new(None),
+        }
     }
 
     pub(super) async fn resolve(self: Arc<Self>, reference: &Reference) -> Result<Image> {
@@ -104,7 +113,8 @@ impl Session {
         if have == download.size {
             return Ok(());
         }
-        let mut response = self.get("blobs", &digest.to_string(), have).await?;
+        let mut response =
+            self.get("blobs", &digest.to_string(), (have > 0).then(|| format!("{have}-"))).await?;
         // A server that does not know ranges starts over.
         let mut position = 0;
         if response.status() == StatusCode::PARTIAL_CONTENT {
@@ -136,8 +146,9 @@ impl Session {
     async fn fetch(&self, kind: &str, version: &str) -> Result<Vec<u8>> {
         let mut failures = Failures(0);
         loop {
-            let attempt =
-                async { self.read(self.get(kind, version, 0).await?, MOST_DOCUMENT_BYTES).await };
+            let attempt = async {
+                self.read(self.get(kind, version, None).await?, MOST_DOCUMENT_BYTES).await
+            };
             match attempt.await {
                 Ok(bytes) => return Ok(bytes.ok_or(ManifestError::TooLarge)?),
                 Err(error) => failures.pause(error).await?,
@@ -146,7 +157,12 @@ impl Session {
     }
 
     /// A successful response. A token that has expired is renewed on the way.
-    async fn get(&self, kind: &str, version: &str, from: u64) -> Result<Response, RegistryError> {
+    pub(super) async fn get(
+        &self,
+        kind: &str,
+        version: &str,
+        range: Option<String>,
+    ) -> Result<Response, RegistryError> {
         let mut url = self.root.clone();
         url.set_path(&format!("/v2/{}/{kind}/{version}", self.repository));
         let mut answered = false;
@@ -155,8 +171,8 @@ impl Session {
             if kind == "manifests" {
                 request = request.header(ACCEPT, MANIFEST_TYPES);
             }
-            if from > 0 {
-                request = request.header(RANGE, format!("bytes={from}-"));
+            if let Some(range) = &range {
+                request = request.header(RANGE, format!("bytes={range}"));
             }
             let own = url.origin() == self.root.origin();
             let response = self.patiently(self.prove(request, own).send()).await?;
@@ -168,11 +184,7 @@ impl Session {
                 }
                 (StatusCode::UNAUTHORIZED, _) if own && !answered => {
                     answered = true;
-                    let Some(proof) = self.answer(Challenge::find(response.headers())).await?
-                    else {
-                        return Err(self.refusal(response).await);
-                    };
-                    *self.proof.lock() = Some(proof);
+                    self.log_in(response).await?;
                 }
                 _ => return Err(self.refusal(response).await),
             }
@@ -180,8 +192,17 @@ impl Session {
         Err(self.breach("redirects without end"))
     }
 
+    /// Answers the challenge of a 401, for the requests that follow.
+    pub(super) async fn log_in(&self, response: Response) -> Result<(), RegistryError> {
+        let Some(proof) = self.answer(Challenge::find(response.headers())).await? else {
+            return Err(self.refusal(response).await);
+        };
+        *self.proof.lock() = Some(proof);
+        Ok(())
+    }
+
     /// Only the registry itself sees the proof, and not a store that it redirects to.
-    fn prove(&self, request: RequestBuilder, own: bool) -> RequestBuilder {
+    pub(super) fn prove(&self, request: RequestBuilder, own: bool) -> RequestBuilder {
         match self.proof.lock().as_ref().filter(|_| own) {
             Some(Proof::Basic(login)) => request.basic_auth(&login.username, Some(&login.password)),
             Some(Proof::Bearer(token)) => request.bearer_auth(token),
@@ -197,7 +218,7 @@ impl Session {
             }
             _ => return Ok(None),
         };
-        let scope = format!("repository:{}:pull", self.repository);
+        let scope = format!("repository:{}:{}", self.repository, self.actions);
         let mut fields = vec![("scope", scope.as_str())];
         fields.extend(service.as_deref().map(|service| ("service", service)));
         let client = self.transport.client(&realm)?;
@@ -222,7 +243,7 @@ impl Session {
         Ok(Some(Proof::Bearer(token.into())))
     }
 
-    fn vetted(&self, target: Url) -> Result<Url, RegistryError> {
+    pub(super) fn vetted(&self, target: Url) -> Result<Url, RegistryError> {
         if may_follow(&self.root, &target) {
             return Ok(target);
         }
@@ -231,7 +252,7 @@ impl Session {
     }
 
     /// Repeats only the message of a registry's own error format, as the server may be anything.
-    async fn refusal(&self, response: Response) -> RegistryError {
+    pub(super) async fn refusal(&self, response: Response) -> RegistryError {
         let status = response.status();
         let retry_after = header(&response, RETRY_AFTER).and_then(|seconds| seconds.parse().ok());
         let reply = self.json(response).await;
@@ -251,7 +272,7 @@ impl Session {
     }
 
     /// The body, unless it is longer than `most`.
-    async fn read(
+    pub(super) async fn read(
         &self,
         mut response: Response,
         most: u64,
@@ -266,7 +287,7 @@ impl Session {
         Ok(Some(body))
     }
 
-    async fn patiently<T>(
+    pub(super) async fn patiently<T>(
         &self,
         exchange: impl Future<Output = reqwest::Result<T>>,
     ) -> Result<T, RegistryError> {
@@ -280,11 +301,11 @@ impl Session {
         }
     }
 
-    fn host(&self) -> String {
+    pub(super) fn host(&self) -> String {
         self.root.authority().into()
     }
 
-    fn breach(&self, problem: &str) -> RegistryError {
+    pub(super) fn breach(&self, problem: &str) -> RegistryError {
         RegistryError::Protocol { host: self.host(), problem: problem.into() }
     }
 }
@@ -300,7 +321,7 @@ impl Origin for Arc<Session> {
     }
 }
 
-fn header(response: &Response, name: HeaderName) -> Option<&str> {
+pub(super) fn header(response: &Response, name: HeaderName) -> Option<&str> {
     response.headers().get(name)?.to_str().ok()
 }
 

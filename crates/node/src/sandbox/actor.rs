@@ -163,6 +163,7 @@ impl Actor {
     /// Tells readers the present state.
     pub(super) fn show(&self) {
         self.view.send_replace(self.state.view(&self.info));
+        self.node.offer_soon(&self.info.id, matches!(self.state, State::Paused(_)));
     }
 
     /// Has new traffic wait until the next [`Self::show`].

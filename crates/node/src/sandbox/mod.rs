@@ -5,6 +5,7 @@ mod create;
 mod handle;
 mod metrics;
 mod recover;
+mod shared;
 mod transitions;
 mod types;
 
@@ -16,6 +17,7 @@ use ortet_net::{Denials, Policy};
 
 use self::actor::{Actor, from_now};
 pub(crate) use self::handle::Handle;
+pub(crate) use self::shared::Offers;
 pub use self::types::*;
 use crate::error::{Error, Result};
 use crate::events::{Event, EventKind};
@@ -40,6 +42,7 @@ impl Node {
         id: &str,
         work: impl for<'a> FnOnce(&'a mut Actor) -> BoxFuture<'a, Result<T>> + Send + 'static,
     ) -> Result<T> {
+        self.take_over(team, id).await?;
         self.owned(team, id)?.ask(work).await.unwrap_or_else(|| Err(self.unreachable(id)))
     }
 
@@ -93,7 +96,9 @@ impl Node {
                 Ok(())
             })
         })
-        .await
+        .await?;
+        self.retract(id).await;
+        Ok(())
     }
 
     /// Puts the deadline `timeout` from now, even if that is sooner than it was.
@@ -121,7 +126,13 @@ impl Node {
 
     /// Has a sandbox running, and tells whether that took a resume.
     pub async fn wake(&self, team: &str, id: &str, how: Wake) -> Result<(Arc<SandboxInfo>, bool)> {
-        self.ask(team, id, move |actor| Box::pin(actor.wake(how))).await
+        let was_here = self.handle(id).is_some();
+        let wake = || self.ask(team, id, move |actor| Box::pin(actor.wake(how)));
+        match wake().await {
+            // The copy here was stale, and the node that took it over may have paused it again.
+            Err(Error::NotFound(_)) if was_here => wake().await,
+            woken => woken,
+        }
     }
 
     /// Stores a sandbox's present state as a template, durably. The sandbox goes on as it was.
@@ -134,17 +145,21 @@ impl Node {
     ) -> Result<SnapshotInfo> {
         let name = name.map(|name| crate::templates::OwnName::parse(team, name)).transpose()?;
         self.check_storage(team)?;
-        self.ask(team, id, move |actor| {
-            Box::pin(async move {
-                let (mut snapshot, cost) = actor.clone_source(disk_only).await?;
-                // Sandboxes made from it see the variables that this one saw.
-                snapshot.layout.config.env.extend(actor.info.settings.env.clone());
-                let stored = actor.node.keep_snapshot(&actor.info, name, snapshot).await?;
-                actor.note(Event::asked(EventKind::Snapshotted, &stored.id)).await;
-                Ok(SnapshotInfo { cost: Some(cost), ..stored })
+        let stored = self
+            .ask(team, id, move |actor| {
+                Box::pin(async move {
+                    let (mut snapshot, cost) = actor.clone_source(disk_only).await?;
+                    // Sandboxes made from it see the variables that this one saw.
+                    snapshot.layout.config.env.extend(actor.info.settings.env.clone());
+                    let stored = actor.node.keep_snapshot(&actor.info, name, snapshot).await?;
+                    actor.note(Event::asked(EventKind::Snapshotted, &stored.id)).await;
+                    Ok(SnapshotInfo { cost: Some(cost), ..stored })
+                })
             })
-        })
-        .await
+            .await?;
+        // Outside the sandbox's task, which is free for forks and pauses meanwhile.
+        self.publish_snapshot(team, &stored.id).await?;
+        Ok(stored)
     }
 
     /// Replaces what a sandbox may reach. It holds from the return, and after a resume or fork.

@@ -110,6 +110,7 @@ impl Actor {
         }
         let snapshot = Snapshot::clone(snapshot);
         let info = SandboxInfo { size, paused: None, ..(*self.info).clone() };
+        let _claim = self.claim().await?;
         self.hold_traffic();
         let resumed = self.resume(snapshot, info, how).await;
         self.show();

@@ -112,8 +112,12 @@ impl Node {
         limit: usize,
     ) -> Result<BuildStatus> {
         // Read before the log, so that a final state comes with every line.
-        let build = self.with_builds(team, template_id)?.build(build_id)?.info.clone();
+        let mut build = self.with_builds(team, template_id)?.build(build_id)?.info.clone();
         let active = self.0.templates.active.lock().get(&build_id).map(|active| active.log.clone());
+        if active.is_some() && self.sharing().is_some() && build.state == BuildState::Ready {
+            // Other nodes cannot start from it yet.
+            build.state = BuildState::Building;
+        }
         let (log, progress) = match active {
             Some(log) => (log.lines(offset, limit), log.current_progress()),
             None => {
@@ -195,6 +199,7 @@ impl Node {
                 Some(self.warm_up(&template_id, &image, &startup, &*log).await.map_err(finalize)?)
             };
             image.sync(&self.0.host.layers).await.map_err(finalize)?;
+            self.publish_layers([&image, &warm.snapshot]).await.map_err(finalize)?;
             Ok(Arc::new(Outcome { image, warm }))
         };
         let seconds = self.0.templates.config.build_timeout_seconds;
@@ -240,7 +245,10 @@ impl Node {
             }
             Ok(())
         };
-        self.catalog().change(Target::Id(template_id), file).await
+        self.catalog().change(Target::Id(template_id), file).await?;
+        // The build is sound, and its record is tried again until it is published.
+        self.publish_template(template_id).await.unwrap_or_else(|error| tracing::warn!(%error));
+        Ok(())
     }
 
     /// The disk of a ready template, or else of an image, without making a template of it.

@@ -1,19 +1,29 @@
-//! Each team's cache of converted layers and build steps.
+//! Each team's cache of converted layers and build steps. With a repository it is kept there
+//! and not here, so that every node finds it and no node holds on to its layers.
 
-use std::collections::HashMap;
-use std::time::Duration;
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use jiff::Timestamp;
 use ortet_image::{Built, ImageConfig};
-use ortet_store::{Layers, StackRecord};
+use ortet_store::{Collected, Kind::Cached as CACHED, LayerId, Layers, StackRecord};
 use parking_lot::Mutex;
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
+use crate::TemplatesConfig;
 use crate::db::{Change, Db, Kind};
-use crate::error::Result;
+use crate::error::{Doing, Result};
+use crate::sharing::Sharing;
 use crate::snapshot::sync_stacks;
 
-pub(super) struct DiskCache {
+/// How stale the time of an entry's last use may be in the repository.
+const RENEWAL: Duration = Duration::from_secs(3600);
+
+pub(crate) struct DiskCache {
+    sharing: Option<Arc<Sharing>>,
+    retention: Duration,
     db: Db,
     layers: Layers,
     /// By `<team>/<key>`, with the time of the last use.
@@ -29,17 +39,38 @@ struct Record {
 }
 
 impl DiskCache {
-    pub(super) fn open(db: Db, layers: Layers) -> Result<Self> {
+    pub(super) fn open(
+        db: Db,
+        layers: Layers,
+        sharing: Option<Arc<Sharing>>,
+        config: &TemplatesConfig,
+    ) -> Result<Self> {
         // An entry that has lost a layer is a miss.
-        let entries = db.all(Kind::CachedDisk)?.into_iter().filter_map(|record: Record| {
+        let records = if sharing.is_some() { Vec::new() } else { db.all(Kind::CachedDisk)? };
+        let entries = records.into_iter().filter_map(|record: Record| {
             let built = Built { disk: layers.load(&record.disk).ok()?, config: record.config };
             Some((record.id, (built, record.used_at)))
         });
-        Ok(Self { entries: Mutex::new(entries.collect()), db, layers })
+        let retention = Duration::from_secs(config.cache_retention_days.saturating_mul(24 * 3600));
+        Ok(Self { entries: Mutex::new(entries.collect()), sharing, retention, db, layers })
     }
 
     pub(super) async fn get(&self, team: &str, key: &str) -> Result<Option<Built>> {
         let id = format!("{team}/{key}");
+        if let Some(sharing) = &self.sharing {
+            let name = id.clone();
+            let found =
+                sharing.call(move |repository| repository.get::<Record>(CACHED, &name)).await?;
+            let Some(ortet_store::Record { body, layers: _layers, .. }) = found else {
+                return Ok(None);
+            };
+            let disk = self.layers.load(&body.disk).doing("open a cached disk")?;
+            let built = Built { disk, config: body.config };
+            if body.used_at + RENEWAL < Timestamp::now() {
+                self.store(id, &built).await?;
+            }
+            return Ok(Some(built));
+        }
         let Some((built, _)) = self.entries.lock().get(&id).cloned() else { return Ok(None) };
         self.store(id, &built).await?;
         Ok(Some(built))
@@ -53,9 +84,45 @@ impl DiskCache {
     async fn store(&self, id: String, built: &Built) -> Result<()> {
         let (disk, config) = (built.disk.record(), built.config.clone());
         let record = Record { id, disk, config, used_at: Timestamp::now() };
+        if let Some(sharing) = &self.sharing {
+            let (stacks, expires_at) =
+                ([built.disk.clone()], SystemTime::now().checked_add(self.retention));
+            // If another node writes at this very moment, its result is as good.
+            return sharing
+                .call(move |repository| {
+                    let old =
+                        repository.get::<IgnoredAny>(CACHED, &record.id)?.map(|old| old.version);
+                    repository
+                        .put(CACHED, &record.id, old.as_ref(), &record, &stacks, expires_at)
+                        .map(drop)
+                })
+                .await;
+        }
         self.db.write(vec![Change::put(Kind::CachedDisk, &record.id, &record)]).await?;
         self.entries.lock().insert(record.id, (built.clone(), record.used_at));
         Ok(())
+    }
+
+    /// Forgets the entries that have a layer which is not in `used`, and counts those layers.
+    pub(crate) async fn forget_all_but(
+        &self,
+        used: &HashSet<LayerId>,
+        dry_run: bool,
+    ) -> Result<Collected> {
+        let (mut freed, mut changes) = (HashMap::new(), Vec::new());
+        self.entries.lock().retain(|id, (built, _)| {
+            let spare = built.disk.layers.iter().filter(|layer| !used.contains(&layer.id()));
+            let spare: Vec<_> = spare.map(|layer| (layer.id(), layer.stored_bytes())).collect();
+            changes
+                .extend((!spare.is_empty()).then(|| Change::Delete(Kind::CachedDisk, id.clone())));
+            freed.extend(spare.iter().copied());
+            dry_run || spare.is_empty()
+        });
+        let (layers, records) = (freed.len() as u64, changes.len() as u64);
+        if !dry_run {
+            self.db.write(changes).await?;
+        }
+        Ok(Collected { layers, bytes: freed.values().sum(), records, layers_in_use: 0 })
     }
 
     pub(super) async fn forget_unused(&self, age: Duration) -> Result<()> {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use ortet_store::{Layers, StackRecord};
+use ortet_store::{Layers, Stack, StackRecord};
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
 
@@ -12,10 +12,12 @@ use super::names::{Reference, shortened};
 use super::template::Template;
 use crate::db::{Change, Db, Kind};
 use crate::error::{Doing, Error, Result, to_completion};
-use crate::{ADMIN_TEAM, TemplateInfo};
+use crate::{ADMIN_TEAM, TemplateInfo, random};
 
 pub(super) struct Catalog {
     db: Db,
+    /// Whether other nodes make templates too.
+    shared: bool,
     index: Arc<RwLock<Index>>,
     /// Held from reading a template to showing its successor.
     writing: Arc<tokio::sync::Mutex<()>>,
@@ -33,6 +35,8 @@ struct Index {
 /// Which template a change is for.
 pub(super) enum Target<'a> {
     Id(&'a str),
+    /// The template of this id, or else a blank one whose head the change fills in.
+    IdOrNew(&'a str),
     /// The team's template of this name, or a new one. Without a name, always a new one.
     Named(&'a str, Option<&'a str>),
 }
@@ -44,6 +48,10 @@ impl Index {
 
     /// A template without builds is removed.
     fn put(&mut self, template: Template) {
+        // A snapshot's upper layers are its sandbox's own, and must stay open to compaction.
+        if !template.head.is_snapshot {
+            template.stacks().for_each(Stack::mark_shared);
+        }
         let head = &template.head;
         let name = head.name.clone().map(|name| (head.team.clone(), name));
         if template.builds.is_empty() {
@@ -57,12 +65,18 @@ impl Index {
     }
 }
 
+fn blank(team: &str, name: Option<&str>, id: Option<String>) -> Arc<Template> {
+    let mut template = Template::new(team, name.map(Into::into));
+    template.head.id = id.unwrap_or(template.head.id);
+    Arc::new(template)
+}
+
 pub(super) fn no_template(reference: &str) -> Error {
     Error::NotFound(format!("template {:?} was not found", shortened(reference)))
 }
 
 impl Catalog {
-    pub(super) fn open(db: Db, layers: &Layers) -> Result<Self> {
+    pub(super) fn open(db: Db, layers: &Layers, shared: bool) -> Result<Self> {
         let mut index = Index::default();
         for record in db.all::<Template<StackRecord>>(Kind::Template)? {
             // Going on without it would let the sweep delete the layers that it still has.
@@ -70,6 +84,7 @@ impl Catalog {
         }
         Ok(Self {
             db,
+            shared,
             index: Arc::new(RwLock::new(index)),
             writing: Arc::default(),
             changed: watch::Sender::default(),
@@ -126,9 +141,16 @@ impl Catalog {
         // Kept to the end, so that no layer is deleted while a durable record still names it.
         let before = match target {
             Target::Id(id) => self.get(id)?,
+            Target::IdOrNew(id) => {
+                self.get(id).unwrap_or_else(|_| blank("", None, Some(id.into())))
+            }
             Target::Named(team, name) => {
                 let known = name.and_then(|name| self.index.read().named(team, name).cloned());
-                known.unwrap_or_else(|| Arc::new(Template::new(team, name.map(Into::into))))
+                // Nodes that make one name at the same time are then making one template.
+                let id = name
+                    .filter(|_| self.shared)
+                    .map(|name| random::id_of(&format!("{team}/{name}")));
+                known.unwrap_or_else(|| blank(team, name, id))
             }
         };
         let mut after = Template::clone(&before);

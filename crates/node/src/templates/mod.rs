@@ -8,8 +8,10 @@ mod build;
 mod cache;
 mod catalog;
 mod log;
+mod merge;
 mod names;
 mod resolve;
+mod shared;
 mod template;
 mod types;
 mod uploads;
@@ -31,11 +33,13 @@ use self::catalog::{Catalog, Target, no_template};
 pub use self::names::DEFAULT_TAG;
 pub(crate) use self::names::OwnName;
 use self::names::checked_tag;
+pub(crate) use self::shared::Mirror;
 use self::template::{Build, MAX_TAGS, Template};
 pub use self::types::*;
 use self::uploads::Uploads;
 use crate::db::Db;
 use crate::error::{Doing, Error, Result};
+use crate::sharing::Sharing;
 use crate::snapshot::Snapshot;
 use crate::{Config, Node, SandboxInfo, TemplatesConfig};
 
@@ -43,7 +47,7 @@ use crate::{Config, Node, SandboxInfo, TemplatesConfig};
 pub(crate) struct Templates {
     config: TemplatesConfig,
     catalog: Catalog,
-    cache: DiskCache,
+    pub cache: DiskCache,
     uploads: Uploads,
     builder: Builder,
     build_turns: Arc<Semaphore>,
@@ -54,12 +58,18 @@ pub(crate) struct Templates {
 }
 
 impl Templates {
-    pub(crate) fn open(config: &Config, data_dir: &Path, db: &Db, layers: &Layers) -> Result<Self> {
+    pub(crate) fn open(
+        config: &Config,
+        data_dir: &Path,
+        db: &Db,
+        layers: &Layers,
+        sharing: Option<Arc<Sharing>>,
+    ) -> Result<Self> {
         let builder = Builder::new(config.image.clone(), layers.clone(), data_dir.join("scratch"));
         Ok(Self {
             config: config.templates.clone(),
-            catalog: Catalog::open(db.clone(), layers)?,
-            cache: DiskCache::open(db.clone(), layers.clone())?,
+            catalog: Catalog::open(db.clone(), layers, sharing.is_some())?,
+            cache: DiskCache::open(db.clone(), layers.clone(), sharing, &config.templates)?,
             uploads: Uploads::open(data_dir.join("uploads"))?,
             builder: builder.doing("set up template builds")?,
             build_turns: Arc::new(Semaphore::new(config.templates.max_concurrent_builds)),
@@ -209,6 +219,7 @@ impl Node {
     /// Deletes a template or snapshot, and cancels its builds. With a tag, builds that other tags
     /// still name are spared. Sandboxes that came from it keep the layers that they use.
     pub async fn delete_template(&self, team: &str, reference: &str) -> Result<()> {
+        self.look_for(team, reference).await;
         let (template, tag) = self.changeable(team, reference)?;
         let delete = |template: &mut Template| {
             let doomed = tag.map(|tag| match template.find(&tag) {
@@ -226,7 +237,7 @@ impl Node {
         for id in self.catalog().change(Target::Id(&template.head.id), delete).await? {
             self.cancel_build(id);
         }
-        Ok(())
+        self.publish_template(&template.head.id).await
     }
 
     /// The team's snapshots, newest first; only those of one sandbox or one name if that is given.

@@ -72,6 +72,7 @@ impl Node {
         reference: &str,
         asking: Option<&str>,
     ) -> Result<Ready> {
+        self.look_for(team, reference).await;
         if self.existing(team, reference).is_err() {
             if ortet_image::is_image_name(reference) {
                 self.check_storage(team)?;

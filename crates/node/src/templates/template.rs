@@ -13,7 +13,7 @@ const MAX_BUILDS: usize = 1000;
 pub(super) const MAX_TAGS: usize = 100;
 
 /// RAM snapshots kept for one build. The oldest makes way, and is made again if it is wanted.
-const MAX_WARM: usize = 16;
+pub(super) const MAX_WARM: usize = 16;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Template<S = Stack> {

@@ -11,6 +11,7 @@ mod options;
 mod paging;
 mod recipe;
 mod snapshots;
+mod storage;
 mod templates;
 mod uploads;
 mod views;
@@ -37,6 +38,7 @@ fn documented() -> OpenApiRouter<App> {
         .merge(inspect::routes())
         .merge(lifecycle::routes())
         .merge(snapshots::routes())
+        .merge(storage::routes())
         .merge(templates::routes())
         .merge(uploads::routes())
 }

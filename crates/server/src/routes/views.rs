@@ -80,6 +80,7 @@ pub(super) fn detail(app: &App, origin: &Origin, info: &SandboxInfo) -> SandboxD
         lifecycle: Some(Lifecycle { auto_resume: info.settings.auto_resume, on_timeout }),
         pause_mode: info.paused.map(|paused| pause_mode(paused.disk_only)),
         network_denials: None,
+        published: app.node.is_published(info),
     }
 }
 

@@ -16,8 +16,8 @@ use parking_lot::Mutex;
 use super::Remote;
 use super::cache::Key;
 use crate::bucket::retry;
-use crate::parallel;
 use crate::pointer::Pointer;
+use crate::{Digest, parallel};
 
 const CHUNK: u64 = 256 << 10;
 /// The most chunks in one request.
@@ -31,6 +31,8 @@ const PATIENCE: Duration = Duration::from_secs(600);
 pub(super) struct Blob {
     remote: Arc<Remote>,
     pointer: Pointer,
+    /// What its chunks are cached under.
+    name: Digest,
     state: Mutex<State>,
 }
 
@@ -49,7 +51,10 @@ struct Fetch {
 
 impl Blob {
     pub fn new(remote: Arc<Remote>, pointer: Pointer) -> Self {
-        Self { remote, pointer, state: Mutex::default() }
+        // A registry can claim any digest, and must neither see nor replace another's chunks.
+        let claimed = |place| Digest::of(format!("{} {place}", pointer.digest));
+        let name = pointer.registry.as_ref().map_or(pointer.digest, claimed);
+        Self { remote, pointer, name, state: Mutex::default() }
     }
 
     /// Fetches the header and the trailer at the same time, which saves a round trip.
@@ -58,7 +63,7 @@ impl Blob {
     }
 
     fn key(&self, chunk: u64) -> Key {
-        (self.pointer.digest, chunk)
+        (self.name, chunk)
     }
 
     fn chunks(&self, range: &Range<u64>) -> Range<u64> {

@@ -143,6 +143,20 @@ impl Repository {
         retry(PATIENCE, attempt).map_err(|cause| self.error(format!("{verb} {key}"), cause))
     }
 
+    /// Repeats `attempt` while it gives a reason to wait for another node.
+    fn wait_for<T>(
+        &self,
+        action: &str,
+        mut attempt: impl FnMut() -> Result<Result<T, String>>,
+    ) -> Result<T> {
+        let waited = retry(PATIENCE, || match attempt() {
+            Ok(Err(reason)) => Err(io::Error::other(reason)),
+            Ok(Ok(value)) => Ok(Ok(value)),
+            Err(error) => Ok(Err(error)),
+        });
+        waited.map_err(|cause| self.error(action, cause))?
+    }
+
     fn read<T: serde::de::DeserializeOwned>(&self, key: &str) -> Result<Option<(T, Version)>> {
         self.request("read", key, || {
             self.bucket.get(key)?.map(|(json, version)| Ok((decode(&json)?, version))).transpose()

@@ -8,9 +8,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use serde::{Deserialize, Serialize};
 
 use super::{Repository, now};
-use crate::bucket::{If, LAYERS, retry};
+use crate::bucket::{If, LAYERS};
 use crate::pointer::{FORMAT, Pointer, Publication};
-use crate::{Digest, Layer, Result, Stack};
+use crate::{Digest, Layer, Result};
 
 pub(super) const NODES: &str = "nodes";
 pub(super) const COLLECTING: &str = "collecting";
@@ -62,17 +62,11 @@ impl Repository {
         self.update_pins(|pins, held| pins.digests == *held)
     }
 
-    /// Pins these layers alone, for a node that is stopping: all else it can read again from records.
-    pub fn leave(&self, stacks: &[Stack]) -> Result<()> {
+    /// Removes the pins of a node that is stopping, and needs no layer that records do not keep.
+    pub fn leave(&self) -> Result<()> {
         let mut written = self.pins.lock();
         written.left = true;
-        let key = format!("{NODES}/{}", self.node);
-        let pins: BTreeSet<_> =
-            stacks.iter().flat_map(|stack| &stack.layers).filter_map(pin_of).collect();
-        if pins.is_empty() {
-            return self.remove(&key);
-        }
-        self.write(&key, &DigestList::new(pins), If::Always).map(drop)
+        self.remove(&format!("{NODES}/{}", self.node))
     }
 
     /// Makes sure that all layers with a pointer or an intention are pinned, and the pointers true.
@@ -148,17 +142,13 @@ impl Repository {
 
     /// Returns once no collection has announced any of these digests, which must be pinned.
     pub(super) fn wait_for_collectors(&self, digests: &BTreeSet<Digest>) -> Result<()> {
-        let clear = retry(super::PATIENCE, || {
-            let announced = self.read_all::<DigestList>(COLLECTING).map_err(io::Error::other)?;
+        self.wait_for("keep layers", || {
+            let announced = self.read_all::<DigestList>(COLLECTING)?;
             let mut current =
                 announced.iter().filter(|(_, list, _)| list.age() < ANNOUNCEMENT_SECONDS);
-            match current.find(|(_, list, _)| !list.digests.is_disjoint(digests)) {
-                Some((node, ..)) => {
-                    Err(io::Error::other(format!("node {node} is still collecting them")))
-                }
-                None => Ok(()),
-            }
-        });
-        clear.map_err(|cause| self.error("keep layers", cause))
+            let clash = current.find(|(_, list, _)| !list.digests.is_disjoint(digests));
+            Ok(clash
+                .map_or(Ok(()), |(node, ..)| Err(format!("node {node} is still collecting them"))))
+        })
     }
 }

@@ -4,7 +4,6 @@
 //! tombstone, which is then removed, and nobody writes over a tombstone until its writer is surely done.
 
 use std::collections::BTreeMap;
-use std::io::{self, ErrorKind};
 use std::time::SystemTime;
 
 use serde::de::DeserializeOwned;
@@ -12,8 +11,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use uuid::Uuid;
 
-use super::{PATIENCE, REQUESTS_AT_ONCE, Repository, now, seconds};
-use crate::bucket::{If, retry};
+use super::{REQUESTS_AT_ONCE, Repository, now, seconds};
+use crate::bucket::If;
 use crate::pointer::{FORMAT, Pointer, Publication};
 use crate::{Digest, Error, Layer, LayerId, Result, Stack, parallel};
 
@@ -168,21 +167,17 @@ impl Repository {
         if let Some(version) = expected {
             return self.write(&key, &record, If::Unchanged(version));
         }
-        retry(PATIENCE, || {
-            let lasting = |error| io::Error::new(ErrorKind::InvalidInput, error);
-            if let Some(version) = self.write(&key, &record, If::Absent).map_err(lasting)? {
-                return Ok(Some(version));
+        self.wait_for(&format!("write {key}"), || {
+            if let Some(version) = self.write(&key, &record, If::Absent)? {
+                return Ok(Ok(Some(version)));
             }
-            match self.read::<Envelope>(&key).map_err(lasting)? {
+            Ok(match self.read::<Envelope>(&key)? {
                 Some((Envelope { body: Some(_), .. }, _)) => Ok(None),
                 Some((tombstone, version)) if tombstone.is_expired() => {
-                    self.write(&key, &record, If::Unchanged(&version)).map_err(lasting)
+                    Ok(self.write(&key, &record, If::Unchanged(&version))?)
                 }
-                _ => Err(io::Error::other("an earlier record of this name is still being deleted")),
-            }
-        })
-        .map_err(|cause| {
-            cause.downcast().unwrap_or_else(|cause| self.error(format!("write {key}"), cause))
+                _ => Err("an earlier record of this name is still being deleted".into()),
+            })
         })
     }
 

@@ -2,6 +2,7 @@ mod fleet;
 mod lazy;
 mod repository;
 mod s3;
+mod seaweed;
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;

@@ -176,7 +176,7 @@ fn a_node_that_was_away_publishes_again_what_was_collected() {
     let (_shared, a, b) = two_nodes();
     let stack = a.stack(&Stack::default(), &[1; 4096]);
     a.repository.publish(std::slice::from_ref(&stack)).unwrap();
-    a.repository.leave(&[]).unwrap();
+    a.repository.leave().unwrap();
     assert_eq!(b.repository.collect(false, true).unwrap().layers, 1);
 
     let a = Member::in_folder(&a.config, "a", a.dir);

@@ -1,0 +1,128 @@
+//! Combines what two nodes have done to one template.
+
+use ortet_store::StackRecord;
+use serde::Serialize;
+
+use super::template::{Build, MAX_WARM, Template};
+use crate::BuildState;
+use crate::error::Result;
+
+/// A template as the repository has it: with its ready builds alone, and at least one.
+pub(super) type Published = Template<StackRecord>;
+
+pub(super) fn ready_part(template: &Template) -> Result<Option<Published>> {
+    let mut record = template.record()?;
+    record.builds.retain(|build| build.info.state == BuildState::Ready);
+    Ok(Some(record).filter(|record| !record.builds.is_empty()))
+}
+
+/// Whether two values would be stored alike.
+pub(super) fn same<T: Serialize>(a: &T, b: &T) -> bool {
+    serde_json::to_value(a).ok() == serde_json::to_value(b).ok()
+}
+
+fn builds(template: &Option<Published>) -> impl Iterator<Item = &Build<StackRecord>> {
+    template.iter().flat_map(|template| &template.builds)
+}
+
+/// `theirs`, with the changes that lead from `base` to `ours`. Applying them twice does no harm.
+pub(super) fn merge(
+    base: &Option<Published>,
+    ours: &Option<Published>,
+    theirs: &Option<Published>,
+) -> Option<Published> {
+    let mut head = theirs.as_ref().or(ours.as_ref())?.head.clone();
+    if let (Some(base), Some(ours)) = (base, ours)
+        && base.head.public != ours.head.public
+    {
+        head.public = ours.head.public;
+    }
+    let find =
+        |template, like: &Build<_>| builds(template).find(|build| build.info.id == like.info.id);
+
+    let mut merged = Vec::new();
+    // Each tag that this node gave to a build, which all others then lose.
+    let mut given = Vec::new();
+    for build in builds(theirs) {
+        let mut build = build.clone();
+        match (find(base, &build), find(ours, &build)) {
+            (Some(_), None) => continue,
+            (Some(was), Some(now)) => {
+                let (had, has) = (&was.info.tags, &now.info.tags);
+                build.info.tags.retain(|tag| has.contains(tag) || !had.contains(tag));
+                given.extend(
+                    has.iter().filter(|tag| !had.contains(tag)).map(|tag| (tag, now.info.id)),
+                );
+                // None is removed: a RAM snapshot that is of no use here may be to another node.
+                for warm in &now.warm {
+                    if !was.warm.iter().chain(&build.warm).any(|other| same(warm, other)) {
+                        build.warm.push(warm.clone());
+                    }
+                }
+                build.warm.drain(..build.warm.len().saturating_sub(MAX_WARM));
+            }
+            (None, _) => {}
+        }
+        merged.push(build);
+    }
+    for new in builds(ours).filter(|build| find(base, build).or(find(theirs, build)).is_none()) {
+        given.extend(new.info.tags.iter().map(|tag| (tag, new.info.id)));
+        merged.push(new.clone());
+    }
+    for info in merged.iter_mut().map(|build| &mut build.info) {
+        info.tags.retain(|tag| given.iter().all(|(given, _)| tag != *given));
+        info.tags
+            .extend(given.iter().filter(|(_, to)| *to == info.id).map(|(tag, _)| (*tag).clone()));
+        info.tags.sort();
+    }
+    merged.sort_by_key(|build| build.info.created_at);
+    (!merged.is_empty()).then_some(Template { head, builds: merged })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Size;
+
+    /// `from`, with one more build that takes these tags.
+    fn built(from: &Option<Published>, tags: &[&str]) -> Option<Published> {
+        let mut fresh = Template::new("a", None);
+        let tags: Vec<String> = tags.iter().map(|&tag| tag.into()).collect();
+        let size = Size { vcpus: 1, memory_mib: 256 };
+        fresh.add_build(tags.clone(), size).unwrap().set_state(BuildState::Ready);
+        let fresh = ready_part(&fresh).unwrap()?;
+        let mut all = from.clone().unwrap_or(Template { head: fresh.head, builds: Vec::new() });
+        all.builds.iter_mut().for_each(|build| build.info.tags.retain(|tag| !tags.contains(tag)));
+        all.builds.extend(fresh.builds);
+        Some(all)
+    }
+
+    fn tags(template: &Option<Published>) -> Vec<String> {
+        builds(template).map(|build| build.info.tags.join(",")).collect()
+    }
+
+    #[test]
+    fn two_builds_for_one_tag_both_stay_and_the_later_writer_has_the_tag() {
+        let base = built(&None, &["default"]);
+        let (ours, theirs) = (built(&base, &["default"]), built(&base, &["default", "v2"]));
+        let merged = merge(&base, &ours, &theirs);
+        assert_eq!(tags(&merged), ["", "default", "v2"]);
+        assert!(same(&merge(&base, &ours, &merged), &merged));
+    }
+
+    #[test]
+    fn a_deletion_on_either_side_takes_only_the_builds_that_it_knew() {
+        let base = built(&None, &["old"]);
+        let added = built(&base, &["new"]);
+        assert_eq!(tags(&merge(&base, &None, &added)), ["new"]);
+        assert_eq!(tags(&merge(&base, &added, &None)), ["new"]);
+        assert!(merge(&base, &base, &None).is_none() && merge(&base, &None, &base).is_none());
+    }
+
+    #[test]
+    fn without_a_base_nothing_is_deleted() {
+        let template = built(&None, &["default"]);
+        assert!(same(&merge(&None, &template, &None), &template));
+        assert!(same(&merge(&None, &None, &template), &template));
+    }
+}

@@ -1,0 +1,274 @@
+//! Mirrors templates between this node and the repository.
+//!
+//! A template's record there holds its ready builds. The node remembers the version that it last
+//! agreed on, and applies its own changes since then to the repository's latest, in a conditional
+//! write. So changes on different nodes add up, and a tag belongs to whoever wrote it last.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::sync::{Arc, Weak};
+
+use futures_util::{StreamExt, stream};
+use ortet_image::{Credentials, Pushed};
+use ortet_store::{Kind::Template as TEMPLATE, Stack, Version};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use super::catalog::Target;
+use super::merge::{Published, merge, ready_part, same};
+use super::template::Template;
+use crate::db::{Change, Kind};
+use crate::error::{Error, Result, to_completion};
+use crate::machine::Launch;
+use crate::sharing::{LOOKUP_LIMIT, Sharing, at_most};
+use crate::snapshot::Snapshot;
+use crate::{BuildState, Node};
+
+const TEMPLATES_AT_ONCE: usize = 16;
+
+#[derive(Default)]
+pub(crate) struct Mirror {
+    /// For each template, the two versions that were last found to agree.
+    agreed: Mutex<HashMap<String, Agreed>>,
+    /// Those that a background task is working on.
+    busy: Mutex<HashSet<String>>,
+}
+
+/// The record that this node last agreed on.
+#[derive(Serialize, Deserialize)]
+struct Base {
+    repository: Uuid,
+    version: Version,
+    template: Published,
+}
+
+type Agreed = (Weak<Template>, Option<Version>);
+type Listing = BTreeMap<String, Version>;
+
+impl Node {
+    /// Returns once the template's changes are durable in the repository, if there is one.
+    pub(super) async fn publish_template(&self, id: &str) -> Result<()> {
+        let (node, id) = (self.clone(), id.to_owned());
+        let Some(sharing) = self.sharing().cloned() else { return Ok(()) };
+        to_completion(async move { node.exchange(&sharing, &id, None).await }).await
+    }
+
+    /// The same, for a snapshot that was just filed.
+    pub(crate) async fn publish_snapshot(&self, team: &str, reference: &str) -> Result<()> {
+        let Ok((template, _)) = self.catalog().lookup(team, reference) else { return Ok(()) };
+        self.publish_template(&template.head.id).await.map_err(|error| {
+            Error::Platform(format!("snapshot {reference} is only on this node so far: {error}"))
+        })
+    }
+
+    /// Uploads layers ahead of the record that will name them.
+    pub(super) async fn publish_layers(&self, snapshots: [&Snapshot; 2]) -> Result<()> {
+        let Some(sharing) = self.sharing() else { return Ok(()) };
+        let stacks: Vec<_> = snapshots.into_iter().flat_map(Snapshot::stacks).cloned().collect();
+        sharing.call(move |repository| repository.publish(&stacks)).await
+    }
+
+    /// Writes the disk of a template or snapshot to a registry, as the overlaybd image `image`.
+    pub async fn push(
+        &self,
+        team: &str,
+        reference: &str,
+        image: &str,
+        login: Option<Credentials>,
+    ) -> Result<Pushed> {
+        self.look_for(team, reference).await;
+        self.existing(team, reference)?;
+        let ready = self.ready_build(team, reference, None).await?;
+        let launch = Launch::builder(&ready.template.head.id);
+        let Snapshot { mut disks, layout, .. } =
+            self.without_memory(ready.image().clone(), launch).await?;
+        let built = ortet_image::Built { disk: disks.swap_remove(0), config: layout.config };
+        let pushed = self.0.templates.builder.push(team, &built, image, login.as_ref()).await;
+        pushed.map_err(|error| Error::Invalid(error.to_string()))
+    }
+
+    /// Asks the repository about a reference that means nothing here: another node may just have made it.
+    pub(super) async fn look_for(&self, team: &str, reference: &str) {
+        let known = self.existing(team, reference).is_ok_and(|(template, tag)| {
+            template.find(tag.as_deref().unwrap_or(super::DEFAULT_TAG)).is_some()
+        });
+        if !known {
+            self.look_for_templates().await;
+        }
+    }
+
+    /// Takes in what other nodes have published. Without an answer, the node goes by what it has.
+    pub(crate) async fn look_for_templates(&self) {
+        let (node, Some(sharing)) = (self.clone(), self.sharing().cloned()) else { return };
+        let look = async move {
+            let listing = sharing.call(|repository| repository.list(TEMPLATE)).await?;
+            node.exchange_all(&sharing, sharing.templates.changed_there(&listing), &listing).await
+        };
+        if let Err(error) = at_most(LOOKUP_LIMIT, look).await {
+            tracing::warn!(%error, "cannot look for templates in the repository");
+        }
+    }
+
+    pub(crate) async fn settle_templates(&self, sharing: &Sharing) -> Result<()> {
+        let listing = sharing.call(|repository| repository.list(TEMPLATE)).await?;
+        let ids = &sharing.templates.changed_there(&listing) | &self.changed_here(sharing);
+        self.exchange_all(sharing, ids, &listing).await
+    }
+
+    pub(crate) async fn refresh_templates(&self, sharing: &Sharing) -> Result<()> {
+        let listing = Arc::new(sharing.call(|repository| repository.list(TEMPLATE)).await?);
+        for id in &sharing.templates.changed_there(&listing) | &self.changed_here(sharing) {
+            self.exchange_soon(id, Some(listing.clone()));
+        }
+        Ok(())
+    }
+
+    /// Publishes local changes as they happen, and never returns.
+    pub(crate) async fn publish_template_changes(self) {
+        let mut changes = self.catalog().subscribe();
+        while let (Ok(()), Some(sharing)) = (changes.changed().await, self.sharing()) {
+            self.changed_here(sharing).into_iter().for_each(|id| self.exchange_soon(id, None));
+        }
+    }
+
+    fn changed_here(&self, sharing: &Sharing) -> BTreeSet<String> {
+        let all = self.catalog().all();
+        let all: HashMap<_, _> =
+            all.iter().map(|template| (&template.head.id, Arc::downgrade(template))).collect();
+        let agreed = sharing.templates.agreed.lock();
+        let differs = |id: &&String| match (all.get(id), agreed.get(*id)) {
+            (Some(now), Some((then, _))) => !now.ptr_eq(then),
+            (None, Some((then, _))) => !then.ptr_eq(&Weak::new()),
+            (_, None) => true,
+        };
+        all.keys().copied().chain(agreed.keys()).filter(differs).cloned().collect()
+    }
+
+    /// One that is busy is left to the next refresh.
+    fn exchange_soon(&self, id: String, listing: Option<Arc<Listing>>) {
+        let (node, Some(sharing)) = (self.clone(), self.sharing().cloned()) else { return };
+        if sharing.templates.busy.lock().insert(id.clone()) {
+            tokio::spawn(async move {
+                let _turn = sharing.background.acquire().await;
+                if let Err(error) = node.exchange(&sharing, &id, listing.as_deref()).await {
+                    tracing::warn!(template = id, %error);
+                }
+                sharing.templates.busy.lock().remove(&id);
+            });
+        }
+    }
+
+    async fn exchange_all(
+        &self,
+        sharing: &Sharing,
+        ids: BTreeSet<String>,
+        listing: &Listing,
+    ) -> Result<()> {
+        let each = stream::iter(ids)
+            .map(|id| async move { self.exchange(sharing, &id, Some(listing)).await });
+        each.buffer_unordered(TEMPLATES_AT_ONCE).collect::<Vec<_>>().await.into_iter().collect()
+    }
+
+    /// Brings one template to the same state here and in the repository.
+    async fn exchange(&self, sharing: &Sharing, id: &str, listing: Option<&Listing>) -> Result<()> {
+        let _lock = sharing.lock(id).await;
+        let repository = sharing.call(|repository| repository.id()).await?;
+        // Against a base from another repository, every template would look deleted.
+        let base = self.0.db.get::<Base>(Kind::PublishedTemplate, id)?;
+        let (known, base) = base
+            .filter(|base| base.repository == repository)
+            .map(|base| (base.version, base.template))
+            .unzip();
+        let local = self.catalog().get(id).ok();
+        let ours = local.as_deref().map(ready_part).transpose()?.flatten();
+        let mut seen = local.as_ref().map(Arc::downgrade).unwrap_or_default();
+        if same(&ours, &base) && listing.is_none_or(|listing| listing.get(id) == known.as_ref()) {
+            sharing.templates.agree(id, seen, known);
+            return Ok(());
+        }
+
+        let (merged, version, _layers) = self.write_merged(sharing, id, &base, &ours).await?;
+        if !same(&merged, &ours) {
+            let take = |template: &mut Template| {
+                // What has changed here meanwhile stays, and is published next time.
+                let now = merge(&ours, &ready_part(template)?, &merged);
+                let now = now.map(|now| now.load(&self.0.host.layers)).transpose()?;
+                template.builds.retain(|build| build.info.state != BuildState::Ready);
+                if let Some(now) = now {
+                    template.head = now.head;
+                    template.builds.extend(now.builds);
+                    template.builds.sort_by_key(|build| build.info.created_at);
+                }
+                Ok(())
+            };
+            self.catalog().change(Target::IdOrNew(id), take).await?;
+            seen = Weak::new();
+        }
+        let change = match merged.zip(version.clone()) {
+            Some((template, version)) => {
+                Change::put(Kind::PublishedTemplate, id, &Base { repository, version, template })
+            }
+            None => Change::Delete(Kind::PublishedTemplate, id.to_owned()),
+        };
+        self.0.db.write(vec![change]).await?;
+        sharing.templates.agree(id, seen, version);
+        Ok(())
+    }
+
+    /// Applies this node's changes to the repository's record. Gives the outcome, and its layers.
+    async fn write_merged(
+        &self,
+        sharing: &Sharing,
+        id: &str,
+        base: &Option<Published>,
+        ours: &Option<Published>,
+    ) -> Result<(Option<Published>, Option<Version>, Vec<Stack>)> {
+        loop {
+            let name = id.to_owned();
+            let record = sharing
+                .call(move |repository| repository.get::<Published>(TEMPLATE, &name))
+                .await?;
+            let (theirs, held) =
+                record.map(|record| (record.body, (record.version, record.layers))).unzip();
+            let (version, _layers) = held.unzip();
+            let merged = merge(base, ours, &theirs);
+            let loaded =
+                merged.as_ref().map(|merged| merged.load(&self.0.host.layers)).transpose()?;
+            let stacks: Vec<_> = loaded.iter().flat_map(Template::stacks).cloned().collect();
+            if same(&merged, &theirs) {
+                return Ok((merged, version, stacks));
+            }
+            let (name, body, needed) = (id.to_owned(), merged.clone(), stacks.clone());
+            let written = sharing.call(move |repository| match (body, version) {
+                (None, Some(version)) => {
+                    Ok(repository.delete(TEMPLATE, &name, &version)?.then_some(None))
+                }
+                (body, version) => Ok(repository
+                    .put(TEMPLATE, &name, version.as_ref(), &body, &needed, None)?
+                    .map(Some)),
+            });
+            if let Some(version) = written.await? {
+                return Ok((merged, version, stacks));
+            }
+        }
+    }
+}
+
+impl Mirror {
+    fn agree(&self, id: &str, local: Weak<Template>, version: Option<Version>) {
+        let mut agreed = self.agreed.lock();
+        if version.is_none() && local.ptr_eq(&Weak::new()) {
+            agreed.remove(id);
+        } else {
+            agreed.insert(id.to_owned(), (local, version));
+        }
+    }
+
+    fn changed_there(&self, listing: &Listing) -> BTreeSet<String> {
+        let agreed = self.agreed.lock();
+        let differs = |id: &&String| {
+            listing.get(*id) != agreed.get(*id).and_then(|(_, version)| version.as_ref())
+        };
+        listing.keys().chain(agreed.keys()).filter(differs).cloned().collect()
+    }
+}
