@@ -11,9 +11,9 @@ mod object_store;
 mod prepared;
 mod processes;
 mod registry;
-mod stream;
 #[path = "../../../crates/store/src/tests/seaweed.rs"]
 mod seaweed;
+mod stream;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};

@@ -199,7 +199,8 @@ impl Node {
                 Some(self.warm_up(&template_id, &image, &startup, &*log).await.map_err(finalize)?)
             };
             image.sync(&self.0.host.layers).await.map_err(finalize)?;
-            self.publish_layers([&image, &warm.snapshot]).await.map_err(finalize)?;
+            let booted = warm.as_ref().map_or(&image, |warm| &warm.snapshot);
+            self.publish_layers([&image, booted]).await.map_err(finalize)?;
             Ok(Arc::new(Outcome { image, warm }))
         };
         let seconds = self.0.templates.config.build_timeout_seconds;
