@@ -1,6 +1,6 @@
 //! Commands in real guests: their surroundings, their input and output, and their ends.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::process::Command;
 
@@ -224,29 +224,35 @@ async fn a_client_that_returns_gets_what_was_printed_while_it_was_away_and_the_e
     let guest = node.sandbox().await;
     let envd = guest.envd();
     let script = "seq 50000; read _; seq 50001 100000; exit 7";
-    let mut process = envd.start(&Exec { stdin: true, ..Exec::shell(script) }).await.unwrap();
-    read_on(&mut process, &mut Vec::new(), numbers(1..=50_000).len()).await;
-    let pid = process.pid();
-    drop(process);
-    // A pause ends every connection, so the agent is sure to know that nobody is attached.
-    guest.pause().await;
-    guest.resume().await;
-    envd.close_stdin(pid).await.unwrap();
-    until_ended(&guest, pid).await;
+    let sockets = async || -> BTreeSet<String> {
+        guest.sh("ls -l /proc/1/fd | grep -o 'socket:.*'").await.lines().map(Into::into).collect()
+    };
+    for pause in [false, true] {
+        let mut process = envd.start(&Exec { stdin: true, ..Exec::shell(script) }).await.unwrap();
+        read_on(&mut process, &mut Vec::new(), numbers(1..=50_000).len()).await;
+        let (pid, lasting) = (process.pid(), &sockets().await & &sockets().await);
+        drop(process);
+        until("the agent sees the client go", async || !lasting.is_subset(&sockets().await)).await;
+        if pause {
+            guest.pause().await;
+            guest.resume().await;
+        }
+        envd.close_stdin(pid).await.unwrap();
+        until_ended(&guest, pid).await;
 
-    for guest in [&guest.fork(1).await[0], &guest] {
-        let (messages, last) = guest
-            .stream(SERVICE, "Connect", &json!({"process": {"pid": pid}}), None)
-            .await
-            .rest()
-            .await;
-        let text: Vec<u8> =
-            messages.iter().flat_map(|message| Guest::printed(message, "stdout")).collect();
-        assert!(text == numbers(50_001..=100_000), "got {} bytes", text.len());
-        assert_eq!(
-            (&messages.last().unwrap()["event"]["end"]["exitCode"], last),
-            (&json!(7), json!({}))
-        );
+        let children = if pause { guest.fork(1).await } else { Vec::new() };
+        for guest in children.iter().chain([&guest]) {
+            let request = json!({"process": {"pid": pid}});
+            let (messages, last) =
+                guest.stream(SERVICE, "Connect", &request, None).await.rest().await;
+            let text: Vec<u8> =
+                messages.iter().flat_map(|message| Guest::printed(message, "stdout")).collect();
+            assert!(text == numbers(50_001..=100_000), "got {} bytes", text.len());
+            assert_eq!(
+                (&messages.last().unwrap()["event"]["end"]["exitCode"], last),
+                (&json!(7), json!({}))
+            );
+        }
     }
 }
 
@@ -316,10 +322,24 @@ async fn the_output_of_all_processes_together_is_bounded_and_short_outputs_go_la
     let node = Node::start().await;
     let guest = node.sandbox().await;
     let short = guest.spawn("echo short").await;
-    for _ in 0..10 {
-        let pid = guest.spawn("sleep 1; dd if=/dev/zero bs=1M count=8 status=none").await;
+    let users_mib =
+        async || guest.sh("cat /sys/fs/cgroup/memory.max").await.parse::<u64>().unwrap() >> 20;
+    let (at_first, mut unread) = (users_mib().await, Vec::new());
+    for round in 0..10 {
+        let pid = guest.spawn("sleep 1; dd if=/dev/zero bs=1M count=7 status=none").await;
         until_ended(&guest, pid).await;
+        unread.push(pid);
+        if round == 2 {
+            // These would overflow the limit, but they have been read and so make way first.
+            for _ in 0..40 {
+                stdout(&guest, &Exec::shell("dd if=/dev/zero bs=256k count=1 status=none")).await;
+            }
+            for &pid in &unread {
+                read_on(&mut guest.envd().attach(pid, 0).await.unwrap(), &mut Vec::new(), 1).await;
+            }
+        }
     }
+    assert!(users_mib().await + 16 < at_first, "the logs are not charged to the users");
     let resident_kib: u32 =
         guest.sh("awk '/RssAnon/ { print $2 }' /proc/1/status").await.parse().unwrap();
     assert!(resident_kib < 48 << 10, "the agent holds {resident_kib} KiB");

@@ -1,5 +1,6 @@
 //! What programs find in a guest, and what its agent outlives.
 
+use ortet_api::PauseRequest;
 use ortet_api::client::{Exec, Signal};
 use serde_json::json;
 
@@ -49,7 +50,7 @@ async fn users_can_neither_reach_the_agent_nor_cut_it_off() {
 }
 
 #[tokio::test]
-async fn a_connection_inside_the_guest_survives_a_pause() {
+async fn a_connection_inside_the_guest_survives_a_pause_and_only_files_a_disk_only_one() {
     let node = Node::start().await;
     let guest = node.sandbox().await;
     guest.spawn("nc -l -p 7000 -e cat").await;
@@ -66,6 +67,14 @@ async fn a_connection_inside_the_guest_survives_a_pause() {
         in_time("the echo", envd.attach(pid, 0).await.unwrap().output()).await.unwrap().stdout,
         b"echo"
     );
+
+    // Without memory, what was written stays even if it was not synced, and all else is new.
+    guest.spawn("sleep 3600").await;
+    guest.sh("echo kept >/file; echo gone >/dev/shm/file").await;
+    let disk_only = PauseRequest { memory: Some(false), ..PauseRequest::default() };
+    node.client().pause(guest.id(), &disk_only).await.unwrap();
+    guest.resume().await;
+    assert_eq!(guest.sh("cat /file /dev/shm/file; ! pidof sleep").await, "kept");
 }
 
 #[tokio::test]

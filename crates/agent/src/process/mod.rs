@@ -51,6 +51,9 @@ const MEMORY_SHARE: u64 = 8;
 /// How far a process may run ahead of its reader while the logs together are too large.
 const TIGHT_WINDOW: u64 = 256 << 10;
 
+/// A log of this cost is not worth forgetting, even once it has been delivered.
+const SHORT_LOG: u64 = 1 << 10;
+
 /// A request to start a process.
 pub struct Start {
     pub config: Config,
@@ -218,6 +221,11 @@ impl Processes {
             self.output_cost.update(|cost| cost - process.log.borrow().cost());
             ended.pop_front();
         }
+        self.charge_output();
+    }
+
+    fn charge_output(&self) {
+        self.cgroups.charge(self.output_cost.get()).unwrap_or_else(|error| error.report());
     }
 
     fn output_budget(&self) -> u64 {
@@ -249,6 +257,7 @@ impl Processes {
         if self.output_cost.get() > self.output_budget() {
             self.reclaim(now);
         }
+        self.charge_output();
     }
 
     /// Frees a good part of the budget at once: first output that has been delivered, and then the
@@ -267,10 +276,16 @@ impl Processes {
             self.change_log(process, |log| log.forget_delivered(TIGHT_WINDOW));
         }
         if self.output_cost.get() > self.output_budget() {
-            for process in all.iter().take_while(|_| excess() > 0) {
-                let excess = excess();
-                self.change_log(process, |log| log.squeeze(log.cost().saturating_sub(excess), now));
+            // Even so, those ends are worth less than output that nobody has had. The oldest go first.
+            let long = ended.iter().filter(|(process, _)| process.log.borrow().cost() > SHORT_LOG);
+            for (process, _) in long.take_while(|_| excess() > 0) {
+                self.change_log(process, |log| log.forget_delivered(0));
             }
+        }
+        // Logs shrink by whole chunks, so a little excess always stays, and no short log pays for it.
+        for process in all.iter().take_while(|_| self.output_cost.get() > self.output_budget()) {
+            let excess = excess();
+            self.change_log(process, |log| log.squeeze(log.cost().saturating_sub(excess), now));
         }
     }
 }

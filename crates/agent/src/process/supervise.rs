@@ -97,8 +97,8 @@ async fn read_either(outputs: &mut Outputs, consume: &mut impl FnMut(Stream, &[u
         };
         if result == 0 {
             outputs[index] = None;
-        } else if result == MOST_CHUNK_BYTES && index == 0 {
-            // A flood on one stream must not starve the other.
+        } else if index == 0 {
+            // A stream that always has something must not starve the other.
             outputs.swap(0, 1);
         }
         tokio::task::coop::consume_budget().await;
@@ -124,4 +124,29 @@ fn read(channel: &Channel, consume: impl FnOnce(&[u8])) -> rustix::io::Result<us
         consume(bytes);
     }
     Ok(bytes.len())
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::pipe::{PipeFlags, pipe_with};
+    use tokio::io::Interest;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_trickle_on_one_stream_does_not_starve_the_other() {
+        let pipe = |stream| {
+            let (reader, writer) = pipe_with(PipeFlags::NONBLOCK).unwrap();
+            let channel = crate::system::register(reader, Interest::READABLE).unwrap();
+            (Some((stream, Rc::new(channel))), writer)
+        };
+        let ((stdout, out), (stderr, err)) = (pipe(Stream::Stdout), pipe(Stream::Stderr));
+        let (mut outputs, mut heard) = ([stdout, stderr], Vec::new());
+        rustix::io::write(&err, b"x").unwrap();
+        for _ in 0..2 {
+            rustix::io::write(&out, b"x").unwrap();
+            read_either(&mut outputs, &mut |stream, _| heard.push(stream)).await;
+        }
+        assert!(heard.contains(&Stream::Stderr), "{heard:?}");
+    }
 }

@@ -26,6 +26,9 @@ use crate::error::{Context, Result};
 /// Memory that users cannot have, so that the agent can still answer when they have used up theirs.
 const RESERVED_BYTES: u64 = 16 << 20;
 
+/// How far the memory that the agent holds may drift before the users' limit follows it.
+const HELD_STEP: u64 = 2 << 20;
+
 pub struct Cgroup(OwnedFd);
 
 impl Cgroup {
@@ -82,6 +85,10 @@ pub struct Cgroups {
     pub sandbox: Cgroup,
     pub commands: Cgroup,
     steps: AtomicU64,
+    /// The users' memory while the agent holds none for them.
+    most_bytes: AtomicU64,
+    /// What their limit has been lowered by.
+    held_bytes: AtomicU64,
 }
 
 impl Cgroups {
@@ -104,7 +111,8 @@ impl Cgroups {
         unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWCGROUP) }
             .context("cannot make a cgroup namespace")?;
         root.write("cgroup.procs", "1")?;
-        Ok(Self { sandbox, commands, steps: AtomicU64::new(0) })
+        let [steps, most_bytes, held_bytes] = Default::default();
+        Ok(Self { sandbox, commands, steps, most_bytes, held_bytes })
     }
 
     /// Keeps some memory and some pids back for the agent.
@@ -120,10 +128,20 @@ impl Cgroups {
             self.sandbox
                 .write("pids.max", &(most - (most / 2).min(2 * crate::MOST_THREADS)).to_string())?;
         }
-        self.sandbox.write(
-            "memory.max",
-            &(available_bytes - RESERVED_BYTES.min(available_bytes / 4)).to_string(),
-        )
+        let most = available_bytes - RESERVED_BYTES.min(available_bytes / 4);
+        self.most_bytes.store(most, Ordering::Relaxed);
+        self.sandbox.write("memory.max", &most.to_string())
+    }
+
+    /// Takes the `bytes` that the agent holds for users out of their memory. Otherwise the guest
+    /// as a whole could run out, with nothing left for its kernel to kill.
+    pub fn charge(&self, bytes: u64) -> Result<()> {
+        if self.held_bytes.load(Ordering::Relaxed).abs_diff(bytes) < HELD_STEP {
+            return Ok(());
+        }
+        self.held_bytes.store(bytes, Ordering::Relaxed);
+        let left = self.most_bytes.load(Ordering::Relaxed).saturating_sub(bytes);
+        self.sandbox.write("memory.max", &left.to_string())
     }
 
     pub fn begin_step(&self) -> Result<Step> {
