@@ -267,3 +267,16 @@ async fn completions_know_both_the_nodes_and_the_clients_commands() {
         assert!(script.contains("data-dir") && script.contains("disk-size-mb"), "{shell}");
     }
 }
+
+#[tokio::test]
+async fn exec_fails_if_output_was_lost() {
+    let node = Node::with_config("sandbox.output_limit_mb = 1").await;
+    let guest = node.sandbox().await;
+    let script = "echo; dd if=/dev/zero bs=1M count=32 status=none; touch /done";
+    let mut command = node.command(&["exec", guest.id(), "sh", "-c", script]);
+    let exec = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    guest.sh("until [ -e /done ]; do sleep 0.2; done").await;
+    let output = in_time("the rest", exec.wait_with_output()).await.unwrap();
+    let errors = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.code() == Some(125) && errors.contains("exit status 0"), "{errors}");
+}

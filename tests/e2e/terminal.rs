@@ -124,7 +124,12 @@ async fn a_shell_keeps_its_sandbox_alive_waits_out_a_pause_and_ends_with_it() {
     let shortened = deadline().await;
     until("the deadline is put off", async || deadline().await > shortened).await;
 
+    let mut impatient = Terminal::run(&node, &["cn", guest.id()]);
+    impatient.expect("# ").await;
     guest.pause().await;
+    impatient.expect("the sandbox is paused").await;
+    impatient.press("\x03");
+    assert_eq!(impatient.exit_code().await, Some(130));
     terminal.expect("the sandbox is paused").await;
     guest.resume().await;
     terminal.press("echo still $word\r");

@@ -9,14 +9,19 @@ use tokio::sync::mpsc;
 use super::session::{RETRY_INTERVAL, is_passing};
 
 const CHUNK: usize = 256 << 10;
+const CTRL_C: u8 = 3;
 
-/// Sends keys to the process's terminal until there are no more.
+/// Sends keys to the process's terminal. Returns only at a Ctrl-C that cannot reach the sandbox.
 pub async fn keys(envd: &Envd, pid: u32) {
     let mut chunks = read_stdin();
     while let Some(Ok(chunk)) = chunks.recv().await {
         // The user sees what did not arrive, and keys held back for later would be a surprise.
-        let _ = envd.write_terminal(pid, &chunk).await;
+        let sent = envd.write_terminal(pid, &chunk).await;
+        if chunk.contains(&CTRL_C) && sent.is_err_and(|error| is_passing(&error)) {
+            return;
+        }
     }
+    std::future::pending().await
 }
 
 /// Sends all of standard input, each byte once, and then closes the process's.

@@ -1,5 +1,5 @@
 //! Stays with a process in a sandbox until it ends: through broken connections, a restart of the
-//! node and a pause, none of which costs any output.
+//! node and a pause, none of which costs any output that the guest has room to keep.
 
 use std::convert::Infallible;
 use std::future::pending;
@@ -57,7 +57,10 @@ pub async fn run(client: &Client, envd: &Envd, exec: &Exec) -> Result<u8> {
     let pid = process.pid();
     let feed = async {
         if on_terminal {
-            tokio::join!(input::keys(envd, pid), follow_size(envd, pid, resized));
+            tokio::select! {
+                () = input::keys(envd, pid) => return Ok(signal_code(SignalKind::interrupt())),
+                never = follow_size(envd, pid, resized) => match never {},
+            }
         } else if exec.stdin {
             input::bytes(envd, pid).await?;
         }
@@ -75,7 +78,11 @@ pub async fn run(client: &Client, envd: &Envd, exec: &Exec) -> Result<u8> {
     };
     let unfinished = tokio::select! {
         exit = relay(client, envd, process) => match exit? {
-            Some(exit) => return Ok(exit_code(&exit)),
+            // On a terminal the user has seen the note. A script sees only the exit code.
+            Some((exit, lost @ 1..)) if !on_terminal => {
+                bail!("the output lacks {lost} bytes; the program ended with {}", exit.status)
+            }
+            Some((exit, _)) => return Ok(exit_code(&exit)),
             None => Ok(signal_code(SignalKind::pipe())),
         },
         failed = feed => failed,
@@ -131,21 +138,28 @@ async fn keep_alive(client: &Client, id: &str) -> Infallible {
     }
 }
 
-async fn follow_size(envd: &Envd, pid: u32, mut resized: tokio::signal::unix::Signal) {
+async fn follow_size(
+    envd: &Envd,
+    pid: u32,
+    mut resized: tokio::signal::unix::Signal,
+) -> Infallible {
     while resized.recv().await.is_some() {
         // At worst the guest keeps the old size until the next change.
         let _ = envd.resize(pid, terminal::size()).await;
     }
+    pending().await
 }
 
 /// Copies the process's output until it ends, or until nobody reads ours, which gives `None`.
-async fn relay(client: &Client, envd: &Envd, mut process: Process) -> Result<Option<Exit>> {
-    let (mut stdout, mut stderr) = (io::stdout(), io::stderr());
+/// With its exit comes the number of bytes that the guest had dropped.
+async fn relay(client: &Client, envd: &Envd, mut process: Process) -> Result<Option<(Exit, u64)>> {
+    let (mut stdout, mut stderr, mut all_lost) = (io::stdout(), io::stderr(), 0u64);
     loop {
         match process.next().await {
-            Ok(Event::Exit(exit)) => return Ok(Some(exit)),
+            Ok(Event::Exit(exit)) => return Ok(Some((exit, all_lost))),
             Ok(Event::Output { stream, bytes, lost }) => {
                 if lost > 0 {
+                    all_lost = all_lost.saturating_add(lost);
                     tell(&format!(
                         "{lost} bytes of output were lost: the guest had no room to keep them"
                     ))
@@ -193,7 +207,10 @@ async fn reattach(client: &Client, envd: &Envd, old: &Process) -> Result<Process
         let attached = match client.sandbox(id).await {
             Ok(sandbox) if sandbox.listed.state == SandboxState::Paused => {
                 if !std::mem::replace(&mut told, true) {
-                    tell(&format!("the sandbox is paused; waiting for `ortet resume {id}`")).await;
+                    tell(&format!(
+                        "the sandbox is paused; waiting for `ortet resume {id}` or Ctrl-C"
+                    ))
+                    .await;
                 }
                 since = Instant::now();
                 continue;
