@@ -22,6 +22,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
 pub use self::tls::TlsError;
+pub(crate) use self::watched::Unhurried;
 use self::watched::{Activity, Stream, Watched};
 use crate::error::ApiError;
 use crate::{Config, Error};

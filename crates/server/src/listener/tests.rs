@@ -22,6 +22,14 @@ impl Handler for Hello {
             let failure = futures_util::stream::iter([Err::<&str, _>("the sandbox is gone")]);
             return Body::from_stream(failure).into_response();
         }
+        if request.uri().path() == "/endless" {
+            let chunks = futures_util::stream::repeat(Ok::<_, Infallible>(&[0u8; 1 << 16][..]));
+            let mut response = Body::from_stream(chunks).into_response();
+            if request.uri().query() == Some("unhurried") {
+                response.extensions_mut().insert(Unhurried);
+            }
+            return response;
+        }
         "hello".into_response()
     }
 }
@@ -77,6 +85,17 @@ async fn a_stalled_head_is_dropped_but_an_idle_or_waiting_client_is_not() {
     assert!(is_greeted(&mut waiting).await);
     idle.write_all(GET).await.unwrap();
     assert!(is_greeted(&mut idle).await);
+}
+
+#[tokio::test]
+async fn a_client_that_stops_reading_is_dropped_unless_its_response_is_unhurried() {
+    let address = serve(100);
+    let mut unhurried = connect(address, b"GET /endless?unhurried HTTP/1.1\r\n\r\n").await;
+    sleep(STALL).await;
+    let stalled = connect(address, b"GET /endless HTTP/1.1\r\n\r\n").await;
+    let reset = stalled.ready(tokio::io::Interest::ERROR);
+    timeout(Duration::from_secs(60), reset).await.unwrap().unwrap();
+    unhurried.read_exact(&mut vec![0; 64 << 20]).await.unwrap();
 }
 
 #[tokio::test]

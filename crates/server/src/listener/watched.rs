@@ -2,7 +2,8 @@
 //!
 //! hyper has one timer for both an idle connection and a half-sent request. The first is normal and
 //! may last minutes; the second must end quickly. This wrapper tells them apart: a byte that arrives
-//! while no request is being served starts a head, and the head has a deadline.
+//! while no request is being served starts a head, and the head has a deadline. So has a
+//! client that stops reading a response, unless that is marked [`Unhurried`].
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -25,6 +26,10 @@ use tokio_rustls::server::TlsStream;
 /// So input is discarded for this long first.
 const LINGER: Duration = Duration::from_secs(5);
 
+/// Marks a response that its client may read as slowly as it likes, as it would a pipe.
+#[derive(Clone)]
+pub(crate) struct Unhurried;
+
 /// What a connection's requests tell its socket.
 #[derive(Default)]
 pub(super) struct Activity {
@@ -32,6 +37,8 @@ pub(super) struct Activity {
     turn: AtomicU64,
     /// Whether a response failed after it had begun.
     broken: AtomicBool,
+    /// Whether the latest response is [`Unhurried`].
+    unhurried: AtomicBool,
 }
 
 impl Activity {
@@ -50,6 +57,9 @@ pub(super) struct Busy(Option<Arc<Activity>>);
 
 impl Busy {
     pub fn until_sent<B>(mut self, response: Response<B>) -> Response<Tracked<B>> {
+        if let Some(activity) = &self.0 {
+            activity.unhurried.store(response.extensions().get::<Unhurried>().is_some(), Relaxed);
+        }
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
             // What follows an upgrade is not HTTP, so this request never ends.
             self.0 = None;
@@ -120,6 +130,8 @@ pub(super) struct Watched<S: Stream> {
     /// The idle turn in which the latest head began, and when it must be complete.
     head: (u64, Instant),
     timer: Pin<Box<Sleep>>,
+    /// Runs while the client takes no output.
+    blocked: Option<Pin<Box<Sleep>>>,
     lingering: bool,
     /// Held here because an upgraded socket outlives its connection's task.
     _slot: OwnedSemaphorePermit,
@@ -139,9 +151,31 @@ impl<S: Stream> Watched<S> {
             stall_timeout,
             head: (0, timer.deadline()),
             timer,
+            blocked: None,
             lingering: false,
             _slot: slot,
         }
+    }
+
+    /// Runs `write`, and fails once the client has kept it waiting for too long.
+    fn poll_output<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        write: impl FnOnce(Pin<&mut S>, &mut Context<'_>) -> Poll<io::Result<T>>,
+    ) -> Poll<io::Result<T>> {
+        let written = write(Pin::new(&mut self.stream), cx);
+        if written.is_ready() || self.activity.unhurried.load(Relaxed) {
+            self.blocked = None;
+            return written;
+        }
+        ready!(self.poll_stalled(cx));
+        Poll::Ready(Err(io::ErrorKind::TimedOut.into()))
+    }
+
+    fn poll_stalled(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        let blocked = self.blocked.get_or_insert_with(|| Box::pin(sleep(self.stall_timeout)));
+        // The reset also frees what the kernel holds for the client.
+        blocked.as_mut().poll(cx).map(|()| self.activity.broken.store(true, Relaxed))
     }
 }
 
@@ -190,7 +224,7 @@ impl<S: Stream> AsyncWrite for Watched<S> {
         cx: &mut Context<'_>,
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write(cx, buf)
+        self.poll_output(cx, |stream, cx| stream.poll_write(cx, buf))
     }
 
     fn poll_write_vectored(
@@ -198,7 +232,7 @@ impl<S: Stream> AsyncWrite for Watched<S> {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write_vectored(cx, bufs)
+        self.poll_output(cx, |stream, cx| stream.poll_write_vectored(cx, bufs))
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -206,12 +240,12 @@ impl<S: Stream> AsyncWrite for Watched<S> {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(cx)
+        self.poll_output(cx, S::poll_flush)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         if !self.lingering {
-            ready!(Pin::new(&mut self.stream).poll_shutdown(cx))?;
+            ready!(self.poll_output(cx, S::poll_shutdown))?;
             // On an upgraded connection this is a half-close, and the input is still wanted.
             if self.activity.idle_turn().is_none() {
                 return Poll::Ready(Ok(()));

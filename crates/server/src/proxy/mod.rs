@@ -88,7 +88,10 @@ impl Proxy {
         let mut request = request.map(|body| body.map_err(BoxError::from).boxed_unsync());
         *request.uri_mut() = uri;
         let mut response = match (self.try_forward(id.as_deref(), port, request).await, id) {
-            (Ok(response), _) => response,
+            (Ok(mut response), _) => {
+                response.extensions_mut().insert(crate::listener::Unhurried);
+                response
+            }
             // A 401 is envd's own answer on E2B, and clients compare the whole body.
             (Err(error), Some(sandbox_id)) if error.status != StatusCode::UNAUTHORIZED => {
                 error.respond(|error| GatewayError { error, sandbox_id, port })

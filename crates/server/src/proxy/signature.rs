@@ -5,8 +5,9 @@ use std::borrow::Cow;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD_NO_PAD;
 use http::{Method, Uri};
+use ring::digest::{Context, SHA256};
 
-use crate::secret::Digest;
+use crate::secret::{self, Digest};
 
 /// Why a request is not let in. The SDKs' tests compare the wording of `Expired`.
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -22,8 +23,9 @@ pub(super) enum Denied {
 /// What a URL claims, before any token has confirmed it.
 pub(super) struct Signed {
     digest: Digest,
-    /// The signed text, on either side of the token.
-    before: String,
+    /// The signed text, on either side of the token. The first part may be long, and anyone can
+    /// have it tried against every sandbox, so it is hashed once.
+    before: Context,
     after: String,
     expires: Option<i64>,
 }
@@ -58,16 +60,21 @@ impl Signed {
         if user.contains(':') {
             return Err(Denied::Invalid);
         }
+        let mut before = Context::new(&SHA256);
+        before.update(format!("{path}:{operation}:{user}:").as_bytes());
         Ok(Self {
             digest: Digest(digest),
-            before: format!("{path}:{operation}:{user}:"),
+            before,
             after: expires.map(|expires| format!(":{expires}")).unwrap_or_default(),
             expires,
         })
     }
 
     pub fn is_by(&self, token: &str) -> bool {
-        Digest::of([&self.before, token, &self.after].concat()) == self.digest
+        let mut hash = self.before.clone();
+        hash.update(token.as_bytes());
+        hash.update(self.after.as_bytes());
+        secret::same(hash.finish(), self.digest.0)
     }
 
     /// `now` is in Unix seconds.
