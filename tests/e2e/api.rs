@@ -2,12 +2,13 @@
 
 use std::fs;
 
+use ortet_api::client::Client;
 use reqwest::Method;
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use crate::harness::{Node, Reply, TEMPLATE, in_time};
+use crate::harness::{Guest, Node, Reply, TEMPLATE, in_time};
 
 /// Makes a key for `team`, and gives the reply.
 async fn new_key(node: &Node, team: &str) -> Reply {
@@ -71,6 +72,8 @@ async fn clients_that_stall_or_announce_too_much_are_dropped_while_others_are_se
     let node = Node::empty("server.stall_timeout_seconds = 3").await;
     let build = node.call(&node.key(), Method::POST, "/v3/templates", json!({"name": "a"})).await;
     let files = format!("/templates/{}/files/{}", build.field("templateID"), "0".repeat(64));
+    // With two builds waiting, a refused upload fails neither.
+    node.call(&node.key(), Method::POST, "/v3/templates", json!({"name": "a"})).await;
     let url = node.call(&node.key(), Method::GET, &files, Value::Null).await.field("url");
     let upload = format!("PUT {}", url.strip_prefix(node.url()).unwrap());
     let head = |line: &str, length: u64| {
@@ -165,6 +168,10 @@ async fn no_route_gives_a_stranger_anything_of_a_teams() {
             if path != *pattern {
                 body["name"].take();
             }
+            // This route refuses keys that it does not know, since a typo would open the network.
+            if path.ends_with("/network") {
+                body = json!({"denyOut": ["0.0.0.0/0"]});
+            }
             let body = if method == Method::GET { Value::Null } else { body };
             let call = async |key: &str| node.call(key, method.clone(), &path, body.clone()).await;
             Reply::to(node.http(method.clone(), &path)).await.assert_error(401, "");
@@ -212,4 +219,54 @@ async fn a_team_at_its_quota_gets_the_429_that_harbor_waits_on() {
     assert_eq!(create(&node, &red).await.status, 201);
     let resumed = node.call(&red, Method::POST, &format!("{own}/resume"), json!({})).await;
     resumed.assert_error(429, "maximum number of concurrent");
+
+    // The team's two sandboxes, a page each.
+    let page = async |more: &str| {
+        node.call(&red, Method::GET, &format!("/v2/sandboxes?limit=1{more}"), Value::Null).await
+    };
+    let first = page("").await;
+    let last =
+        page(&format!("&nextToken={}", first.headers["x-next-token"].to_str().unwrap())).await;
+    let states =
+        [&first, &last].map(|page| (page.json()[0]["state"].take(), page.json()[1].clone()));
+    assert_eq!(states, [(json!("running"), Value::Null), (json!("paused"), Value::Null)]);
+    assert!(!last.headers.contains_key("x-next-token"));
+}
+
+#[tokio::test]
+async fn a_storage_quota_bounds_uploads_and_snapshots_and_a_refused_build_is_gone() {
+    let node = shared_node("quotas.teams.red.storage_mb = 1").await;
+    let red = new_key(&node, "red").await.field("key");
+    let new_build =
+        async || node.call(&red, Method::POST, "/v3/templates", json!({"name": "a"})).await;
+    let is_listed = async || {
+        node.call(&red, Method::GET, "/templates", Value::Null).await.text.contains("red/a")
+    };
+    let template = new_build().await.field("templateID");
+    // No length is announced, so only counting can tell.
+    let upload = async |digit: &str, kib: usize| {
+        let files = format!("/templates/{template}/files/{}", digit.repeat(64));
+        let url = node.call(&red, Method::GET, &files, Value::Null).await.field("url");
+        let chunks = futures_util::stream::iter([std::io::Result::Ok(vec![0u8; kib << 10])]);
+        let request = node.http(Method::PUT, url.strip_prefix(node.url()).unwrap());
+        Reply::to(request.body(reqwest::Body::wrap_stream(chunks))).await
+    };
+    assert_eq!(upload("1", 600).await.status, 200);
+    upload("2", 600).await.assert_error(429, "MiB uploaded");
+    assert!(is_listed().await);
+    upload("3", 1100).await.assert_error(413, "storage_mb");
+    assert!(!is_listed().await);
+
+    let start = format!("/v2/templates/{template}/builds/{}", new_build().await.field("buildID"));
+    let plan = json!({"fromImage": "a", "fromTemplate": "b"});
+    node.call(&red, Method::POST, &start, plan).await.assert_error(400, "not both");
+    let refused = node.call(&red, Method::POST, "/v2/sandboxes", json!({"templateID": "a"})).await;
+    refused.assert_error(400, "not both");
+
+    let sandbox = serde_json::from_value(create(&node, &red).await.json()).unwrap();
+    let guest = Guest::of(Client::new(node.url(), &red).unwrap(), sandbox);
+    guest.sh("head -c 2000000 /dev/urandom >/file").await;
+    guest.snapshot(None).await;
+    create(&node, &red).await.assert_error(429, "MiB stored");
+    guest.pause().await;
 }

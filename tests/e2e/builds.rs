@@ -2,8 +2,9 @@
 
 use futures_util::future::join_all;
 use ortet_api::BuildStatus;
+use serde_json::json;
 
-use crate::harness::{Build, Image, Layer, Node, Plan, Registry, TEMPLATE, until};
+use crate::harness::{Build, Image, Layer, Node, Plan, Registry, TEMPLATE, sha256, until};
 
 #[tokio::test]
 async fn steps_from_an_image_named_by_an_argument_leave_the_files_that_docker_would() {
@@ -78,7 +79,9 @@ async fn a_rebuild_runs_only_what_changed_and_a_failure_names_its_step() {
 
 #[tokio::test]
 async fn sixteen_clients_share_one_build_which_serves_until_its_rebuild_is_ready() {
-    let node = Node::with_config("image.stall_timeout_seconds = 300").await;
+    let node =
+        Node::with_config("image.stall_timeout_seconds = 300\ntemplates.max_concurrent_builds = 1")
+            .await;
     let registry = Registry::start_open(&node).await;
     let image = registry.push(&node, &Image::busybox(), "start").await;
     let mut plan = Plan::from_image(&image).step("USER", &["root"]);
@@ -101,12 +104,29 @@ async fn sixteen_clients_share_one_build_which_serves_until_its_rebuild_is_ready
     let endless = plan.clone().step("RUN", &["rm /built; echo holding; sleep 100000"]);
     let held = node.start_build("shared", &endless).await;
     until("the rebuild runs", async || held.log().await.contains(&"holding".into())).await;
+    let large = Layer::default().file(
+        "large",
+        0o644,
+        (0..1000).map(|n: u32| sha256(n.to_be_bytes())).collect::<String>(),
+    );
+    let triggers = Image::busybox().layer(large).config(json!({"OnBuild": ["RUN true"]}));
+    let triggers = registry.push(&node, &triggers, "triggers").await;
+    let served = registry.blobs_served_over(10_000);
+    let queued =
+        node.start_build("queued", &Plan::from_image(&triggers).step("RUN", &["true"])).await;
+    until("the next build has its manifest", async || queued.log().await.len() >= 2).await;
     assert_eq!(node.sandbox_from("shared").await.sh("cat /built /started").await, seen[0]);
+    assert_eq!(registry.blobs_served_over(10_000), served, "a build downloaded out of turn");
     let info = held.status().await;
     assert_eq!(info.status, BuildStatus::Building);
     let by_id = format!("shared:{}", info.build_id);
     node.cli(&["start", "--detach", &by_id]).await.failed_with("does not exist yet");
+    node.client().delete_template(&by_id).await.unwrap();
+    assert!(queued.ended().await.reason.unwrap().message.contains("ONBUILD"));
 
-    node.build("shared", &plan.step("RUN", &["echo new > /built"])).await;
-    assert_eq!(node.sandbox_from("shared").await.sh("cat /built").await, "new");
+    // This inherits the start command, which still runs as root.
+    let child = Plan::from_template("shared").step("RUN", &["rm /started; echo new > /built"]);
+    node.build("shared", &child.step("USER", &["user"])).await;
+    let guest = node.sandbox_from("shared").await;
+    guest.expect(&[("cat /built; stat -c %U /started; id -un", "new root user")]).await;
 }

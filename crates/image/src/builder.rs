@@ -9,6 +9,8 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use ortet_store::Layers;
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout};
 
 use crate::archive::Allowance;
 use crate::error::{Error, Place, Result};
@@ -40,6 +42,8 @@ pub(crate) struct Job {
     pub(crate) log: Arc<dyn Log>,
     /// One for the disk being built, and one for a stage that it copies from.
     pub(crate) slots: [Slot; 2],
+    /// Whether it is waiting for other builds.
+    queued: watch::Sender<bool>,
 }
 
 impl Builder {
@@ -99,6 +103,7 @@ impl Builder {
             workshop,
             log,
             slots: Default::default(),
+            queued: watch::Sender::default(),
         })
     }
 }
@@ -129,8 +134,20 @@ impl Job {
         work: BoxFuture<'_, Result<T>>,
     ) -> Result<T, BuildError> {
         let seconds = self.node.config.step_timeout_seconds;
-        let outcome = tokio::time::timeout(Duration::from_secs(seconds), work).await;
-        outcome.unwrap_or(Err(Error::Timeout(seconds))).map_err(|cause| place.blame(cause))
+        let outcome = tokio::select! {
+            biased;
+            outcome = work => outcome,
+            () = spend(Duration::from_secs(seconds), &self.queued) => Err(Error::Timeout(seconds)),
+        };
+        outcome.map_err(|cause| place.blame(cause))
+    }
+
+    /// Waits for something that other builds hold up, with the step's clock stopped.
+    pub(crate) async fn queue<T>(&self, wait: impl Future<Output = T>) -> T {
+        self.queued.send_replace(true);
+        let outcome = wait.await;
+        self.queued.send_replace(false);
+        outcome
     }
 
     /// A file without a name, which is gone once it is closed, even if the node is killed.
@@ -141,6 +158,18 @@ impl Job {
     /// What one image or upload may unpack to.
     pub(crate) fn allowance(&self) -> Allowance {
         Allowance::new(gib(self.node.config.max_unpacked_gb))
+    }
+}
+
+/// Ends once `left` has passed while `queued` was false.
+async fn spend(mut left: Duration, queued: &watch::Sender<bool>) {
+    let mut queued = queued.subscribe();
+    while queued.wait_for(|queued| !queued).await.is_ok() {
+        let since = Instant::now();
+        if timeout(left, queued.wait_for(|queued| *queued)).await.is_err() {
+            return;
+        }
+        left = left.saturating_sub(since.elapsed());
     }
 }
 
@@ -161,4 +190,18 @@ impl Log for Unheard {
     fn line(&self, _: Level, _: Option<&str>, _: &str) {}
 
     fn progress(&self, _: &str, _: u64, _: Option<u64>) {}
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn time_in_a_queue_is_not_spent() {
+        let (allowed, queued) = (Duration::from_millis(10), watch::Sender::new(true));
+        let mut spent = spend(allowed, &queued).boxed();
+        assert!(timeout(5 * allowed, &mut spent).await.is_err());
+        queued.send_replace(false);
+        timeout(Duration::from_secs(60), spent).await.unwrap();
+    }
 }

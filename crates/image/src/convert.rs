@@ -33,6 +33,14 @@ impl Start {
     pub(crate) fn is_image(self) -> bool {
         self != Self::Template
     }
+
+    /// Docker would run an image's triggers before any step that builds on it.
+    pub(crate) fn check_can_build_on(self, name: &str) -> Result<()> {
+        if self == Self::ImageWithTriggers {
+            return Err(Error::Invalid(format!("{name} uses ONBUILD, which is not supported")));
+        }
+        Ok(())
+    }
 }
 
 /// A layer that this build is to convert.
@@ -80,7 +88,8 @@ impl Site<'_> {
     async fn use_template(&mut self, name: &str) -> Result<Start> {
         self.say(&format!("Starting from template {name}"));
         self.job.stop_vms().await;
-        let found = self.job.workshop.template(name).await.map_err(Error::Workshop)?;
+        let found =
+            self.job.queue(self.job.workshop.template(name)).await.map_err(Error::Workshop)?;
         self.built = found.ok_or_else(|| Error::NoTemplate(name.into()))?;
         Ok(Start::Template)
     }
@@ -150,6 +159,11 @@ impl Site<'_> {
             };
             packed.spend(blob.len())?;
             pending.push_back(Pending { title, key, diff_id, blob, unchecked, _pass });
+        }
+        // A VM comes with a turn. Without one, any number of queued builds would fill the scratch
+        // folder with their layers.
+        if !downloads.is_empty() {
+            self.agent().await?;
         }
         // Downloads come first, so that their failure is reported and not what it leads to.
         tokio::try_join!(biased; download_all(downloads), self.apply_all(pending)).map(drop)

@@ -144,7 +144,7 @@ impl<'a> Site<'a> {
             return pass;
         }
         self.job.stop_vms().await;
-        gate.lock_owned().await
+        self.job.queue(gate.lock_owned()).await
     }
 
     pub(crate) async fn cached(&self, key: &str) -> Result<Option<Built>> {
@@ -167,7 +167,8 @@ impl<'a> Site<'a> {
         }
         let size = gib(self.job.node.config.max_disk_gb).max(self.built.disk.size);
         let device = Stack { layers: self.built.disk.layers.clone(), size };
-        let bench = self.job.workshop.start(&device).await.map_err(Error::Workshop)?;
+        let bench =
+            self.job.queue(self.job.workshop.start(&device)).await.map_err(Error::Workshop)?;
         Ok(slot.insert(Vm { bench, at }).bench.agent().clone())
     }
 

@@ -89,7 +89,12 @@ async fn start(site: &mut Site<'_>, mut from: Source, actions: &[Action<'_>]) ->
     if let Source::Image { reference, .. } = &mut from {
         *reference = expand_image_name(reference, actions)?;
     }
-    if site.start_from(&from).await?.is_image() {
+    let start = site.start_from(&from).await?;
+    // Without steps the image is only run, as Harbor does with a prebuilt one.
+    if !actions.is_empty() {
+        start.check_can_build_on("the base image")?;
+    }
+    if start.is_image() {
         site.say(&format!("Adding the account {}", base::USER));
         site.ensure_user(base::USER).await?;
         site.built.config.user.get_or_insert_with(|| base::USER.into());

@@ -53,7 +53,7 @@ impl Node {
     /// since the sandbox would be lost at its deadline.
     pub(crate) fn check_storage(&self, team: &str) -> Result<()> {
         let Some(limit) = self.0.quotas.of(team).storage_mb else { return Ok(()) };
-        let mut stacks = self.0.templates.stacks(|owner, _| owner == team);
+        let mut stacks = self.0.templates.charged_stacks(team);
         let sandboxes: Vec<_> = self.0.sandboxes.read().values().cloned().collect();
         let own = sandboxes.iter().filter(|sandbox| sandbox.info().team == team);
         stacks.extend(own.flat_map(|sandbox| sandbox.stacks()));

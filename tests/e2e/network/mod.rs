@@ -2,7 +2,7 @@
 
 mod lab;
 
-use ortet_api::NetworkDenials;
+use ortet_api::{NetworkDenials, SnapshotRequest};
 use reqwest::Method;
 use serde_json::{Value, json};
 
@@ -131,6 +131,17 @@ async fn a_block_holds_through_restart_resume_fork_and_snapshot() {
     }
     set_network(&node, &guests[0], json!({})).await;
     until("the host hears the reopened child", async || heard("reopened")).await;
+
+    // A disk is booted, and its own login shell run, before the first sandbox starts from it.
+    let shell = format!("#!/bin/sh\ntouch /ran; wget -qO- http://{address}/profile");
+    guests[0].sh(&format!("echo '{shell}' >/bin/bash; chmod +x /bin/bash")).await;
+    let request = SnapshotRequest { name: None, memory: Some(false) };
+    let disk = node.client().snapshot(guests[0].id(), &request).await.unwrap().snapshot_id;
+    let booted = create(&node, &disk, json!({"allow_internet_access": false})).await;
+    booted.sh("test -e /ran && ! pidof sleep").await;
+    assert!(!heard("profile"));
+    guests[0].sh("bash || true").await;
+    until("the host hears an open guest's profile", async || heard("profile")).await;
 }
 
 #[tokio::test]
@@ -148,7 +159,8 @@ async fn root_in_a_guest_cannot_reach_a_neighbour_the_node_or_a_denied_host() {
     let guest =
         create(&node, TEMPLATE, json!({"network": {"denyOut": [ALL], "allowOut": allowed}})).await;
     guest.envd().write_file("/tmp/nft.tar", with_libraries("/usr/sbin/nft")).await.unwrap();
-    guest.sh("tar -C / -xf /tmp/nft.tar").await;
+    // The firewall below has to load its modules on demand.
+    guest.sh("tar -C / -xf /tmp/nft.tar && ! grep nf_tables /proc/modules").await;
     assert_eq!(ways(&guest, ONE).await, EVERY_WAY);
     let datagrams = lab.datagrams(PRIVATE);
 
@@ -208,6 +220,18 @@ async fn root_in_a_guest_cannot_reach_a_neighbour_the_node_or_a_denied_host() {
             .output();
         assert_eq!(fetched.unwrap().stdout, b"hello");
     }
+}
+
+#[tokio::test]
+async fn listening_beyond_loopback_without_tls_is_warned_of() {
+    // Every address, in here, is one of the lab's.
+    let _lab = Lab::enter().await;
+    let node = Node::empty("").await;
+    assert!(!std::fs::read_to_string(node.log_path()).unwrap().contains("without TLS"));
+    // This one binds, and then ends because the data directory is taken.
+    let second =
+        ["serve", "--listen", "0.0.0.0:0", "--config", "config.toml", "--data-dir", "data"];
+    node.cli(&second).await.failed_with("without TLS");
 }
 
 #[tokio::test]

@@ -20,6 +20,8 @@ use crate::output::Progress;
 const BUFFER: usize = 256 << 10;
 /// The API has no way to wait for a build.
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
+/// How long withdrawing a build may delay leaving.
+const FAREWELL: Duration = Duration::from_secs(5);
 
 /// A file to upload. Its hash comes first, since the node may have it already.
 pub struct Archive {
@@ -73,17 +75,36 @@ pub struct Job {
 impl Job {
     pub async fn run(self, client: &Client, progress: &Progress) -> Result<CreatedBuild> {
         let build = client.new_build(&self.template).await?;
+        if let Err(error) = interruptible(self.start(client, &build, progress)).await {
+            // Until it is gone, the build is listed and creates wait for it.
+            let unstarted = format!("{}:{}", build.template_id, build.build_id);
+            let _ = tokio::time::timeout(FAREWELL, client.delete_template(&unstarted)).await;
+            return Err(error);
+        }
+        interruptible(follow(client, &build, progress)).await?;
+        Ok(build)
+    }
+
+    async fn start(self, client: &Client, build: &CreatedBuild, progress: &Progress) -> Result<()> {
         if let Some(Archive { file, length, hash }) = self.archive {
             progress.bytes("Uploading", 0, Some(length));
             let bar = progress.bar().clone();
             let chunks = ReaderStream::with_capacity(tokio::fs::File::from_std(file), BUFFER);
             let body =
                 Body::wrap_stream(chunks.inspect_ok(move |chunk| bar.inc(chunk.len() as u64)));
-            client.upload(&build, &hash, body, length).await.context("the upload failed")?;
+            client.upload(build, &hash, body, length).await.context("the upload failed")?;
         }
-        client.start_build(&build, &self.recipe).await?;
-        follow(client, &build, progress).await?;
-        Ok(build)
+        Ok(client.start_build(build, &self.recipe).await?)
+    }
+}
+
+/// Makes Ctrl-C a failure of `work`, so that the caller can tidy up. From then on Ctrl-C no longer
+/// ends the process by itself, so all later waits need this too.
+pub async fn interruptible<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::select! {
+        biased;
+        Ok(()) = tokio::signal::ctrl_c() => bail!("interrupted"),
+        outcome = work => outcome,
     }
 }
 

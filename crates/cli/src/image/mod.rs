@@ -17,7 +17,7 @@ use ortet_api::{
 };
 
 use self::ignore::Ignore;
-use self::job::{Archive, Job};
+use self::job::{Archive, Job, interruptible};
 use self::source::Source;
 use crate::files::pack::Packer;
 use crate::output::{Format, Progress, Row, note, waiting};
@@ -42,9 +42,6 @@ struct Settings {
     /// The least free space on the template's disk, in MiB
     #[arg(long, value_name = "MIB")]
     min_free_disk_mb: Option<u64>,
-    /// Do everything again, using nothing that the node has cached
-    #[arg(long)]
-    no_cache: bool,
 }
 
 impl Settings {
@@ -56,10 +53,6 @@ impl Settings {
             min_free_disk_mb: self.min_free_disk_mb,
             ..NewBuild::default()
         }
-    }
-
-    fn recipe(&self) -> StartBuild {
-        StartBuild { force: Some(self.no_cache), ..StartBuild::default() }
     }
 }
 
@@ -94,7 +87,7 @@ async fn pull(
     settings: &Settings,
 ) -> Result<CreatedBuild> {
     let progress = Progress::new("Pulling");
-    let mut recipe = settings.recipe();
+    let mut recipe = StartBuild::default();
     let archive = match source {
         Source::Registry(image) => {
             recipe.pull = Some(progress.bar().suspend(|| credentials::for_image(image))?);
@@ -140,12 +133,12 @@ pub async fn start_cold(
     };
     // The node never opens a client's path, so a local image gets there as a template.
     let name = format!("cold-{}", uuid::Uuid::new_v4().simple());
-    let started = async {
+    let started = interruptible(async {
         let settings =
             Settings { min_free_disk_mb: disk_size_mb.map(|_| 0), ..Settings::default() };
         pull(client, local, &name, &settings).await?;
         Ok(start(RegistryImage { image: name.clone(), ..RegistryImage::default() }).await?)
-    }
+    })
     .await;
     match client.delete_template(&name).await {
         Err(error) if started.is_ok() => {
@@ -173,6 +166,9 @@ pub struct Build {
     /// The stage to build; by default the last
     #[arg(long, value_name = "STAGE")]
     target: Option<String>,
+    /// Run every step again, even if the node has it cached
+    #[arg(long)]
+    no_cache: bool,
     #[command(flatten)]
     settings: Settings,
     #[command(flatten)]
@@ -204,7 +200,11 @@ impl Build {
             build_args: Some(self.build_arg.into_iter().collect()),
             target: self.target,
         };
-        let recipe = StartBuild { dockerfile: Some(dockerfile), ..self.settings.recipe() };
+        let recipe = StartBuild {
+            dockerfile: Some(dockerfile),
+            force: Some(self.no_cache),
+            ..StartBuild::default()
+        };
         let job =
             Job { template: self.settings.template(&self.name), recipe, archive: Some(archive) };
         let build = job.run(client, &progress).await?;

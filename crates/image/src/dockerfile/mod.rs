@@ -166,13 +166,11 @@ async fn build_stages<'a>(
 }
 
 async fn start(site: &mut Site<'_>, name: &str) -> Result<()> {
-    match open(site, name).await? {
-        Start::Image => {}
+    let start = open(site, name).await?;
+    start.check_can_build_on(name)?;
+    if !start.is_image() {
         // The image that `base` stands for runs as root.
-        Start::Template => site.built.config.user = None,
-        Start::ImageWithTriggers => {
-            return Err(Error::Invalid(format!("{name} uses ONBUILD, which is not supported")));
-        }
+        site.built.config.user = None;
     }
     site.take_dockers_defaults();
     Ok(())

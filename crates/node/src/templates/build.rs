@@ -22,9 +22,6 @@ use crate::{
     TemplateInfo,
 };
 
-/// How long a build may wait for its plan, which is the time that its uploads have.
-const PLAN_WAIT: Duration = Duration::from_secs(3600);
-
 /// How long a failed build's log can be read.
 const FAILURE_KEPT: Duration = Duration::from_secs(24 * 3600);
 
@@ -43,6 +40,7 @@ pub(super) struct Job {
 
 pub(super) struct Outcome {
     image: Snapshot,
+    startup: Startup,
     warm: Option<Warm>,
 }
 
@@ -67,13 +65,19 @@ impl Node {
         let size = self.size(new.size, self.default_size())?;
         self.disk_size(None, new.min_free_disk_mib)?;
         self.check_storage(team)?;
-        let add = |template: &mut Template| {
-            let build = template.add_build(tags, size)?;
-            build.min_free_disk_mib = new.min_free_disk_mib;
-            let info = build.info.clone();
-            Ok((self.catalog().describe(template), info))
-        };
-        self.catalog().change(Target::Named(team, Some(&own.name)), add).await
+        let (node, team) = (self.clone(), team.to_owned());
+        to_completion(async move {
+            let add = |template: &mut Template| {
+                let build = template.add_build(tags, size)?;
+                build.min_free_disk_mib = new.min_free_disk_mib;
+                let info = build.info.clone();
+                Ok((node.catalog().describe(template), info))
+            };
+            let added = node.catalog().change(Target::Named(&team, Some(&own.name)), add).await?;
+            node.await_start(&team, &added.1);
+            Ok(added)
+        })
+        .await
     }
 
     /// Sets a waiting build going, and returns at once.
@@ -89,6 +93,9 @@ impl Node {
         to_completion(async move {
             let start = |template: &mut Template| {
                 let build = template.build_mut(build_id)?;
+                if let Some(Failure { message, .. }) = &build.info.failure {
+                    return Err(Error::Invalid(format!("build {build_id} has failed: {message}")));
+                }
                 if build.info.state != BuildState::Waiting {
                     return Err(Error::Invalid(format!("build {build_id} was already started")));
                 }
@@ -96,6 +103,7 @@ impl Node {
                 Ok(build.clone())
             };
             let build = node.catalog().change(Target::Id(&template.head.id), start).await?;
+            node.0.templates.waiting.forget(build_id);
             node.run_build(&template.head.team, &build, plan);
             Ok(())
         })
@@ -130,7 +138,7 @@ impl Node {
     }
 
     /// One of the team's own templates, even if all its builds have failed.
-    fn with_builds(&self, team: &str, reference: &str) -> Result<Arc<Template>> {
+    pub(super) fn with_builds(&self, team: &str, reference: &str) -> Result<Arc<Template>> {
         let (template, _) = self.catalog().lookup(team, reference)?;
         if template.head.team == team { Ok(template) } else { Err(no_template(reference)) }
     }
@@ -143,13 +151,13 @@ impl Node {
 
     pub(super) fn run_build(&self, team: &str, build: &Build, plan: BuildPlan) {
         let BuildInfo { id, template_id, size, .. } = build.info.clone();
-        let startup =
-            Startup { start_cmd: plan.start_cmd.clone(), ready_cmd: plan.ready_cmd.clone() };
         let min_free_disk_mib = build.min_free_disk_mib;
         let job = Job { team: team.to_owned(), plan, size, min_free_disk_mib };
-        let (run, log) = self.0.templates.jobs.join(job.clone(), |log| {
-            self.clone().run_job(job, startup.clone(), template_id.clone(), log)
-        });
+        let (run, log) = self
+            .0
+            .templates
+            .jobs
+            .join(job.clone(), |log| self.clone().run_job(job, template_id.clone(), log));
         let cancel = self.0.stopping.child_token();
         let active = Active { log: log.clone(), cancel: cancel.clone() };
         self.0.templates.active.lock().insert(id, active);
@@ -158,7 +166,7 @@ impl Node {
         self.0.host.tasks.spawn(async move {
             let result = cancel.run_until_cancelled(run).await;
             let result = result.unwrap_or_else(|| Err(failure(Error::ShuttingDown, None)));
-            if let Err(error) = node.file_build(&template_id, id, startup, result, &log).await {
+            if let Err(error) = node.file_build(&template_id, id, result, &log).await {
                 tracing::warn!(build = %id, %error, "cannot record a build's end");
                 let fail = |t: &mut Template| t.build_mut(id).map(|b| b.fail(failure(error, None)));
                 let _ = node.catalog().change(Target::Id(&template_id), fail).await;
@@ -170,11 +178,12 @@ impl Node {
     async fn run_job(
         self,
         job: Job,
-        startup: Startup,
         template_id: String,
         log: Arc<BuildLog>,
     ) -> Result<Arc<Outcome>, Failure> {
         let Job { team, plan, size, min_free_disk_mib } = job;
+        let BuildPlan { recipe, start_cmd, ready_cmd } = plan;
+        let own = Startup { start_cmd, ready_cmd, ..Startup::default() };
         tracing::info!(template = template_id, "a build began");
         let work = async {
             let finalize = |error: Error| failure(error, Some("finalize"));
@@ -182,16 +191,16 @@ impl Node {
             let workshop = TeamWorkshop::new(&self, &team, &template_id, size);
             // A RAM snapshot outweighs the few layers in which images often differ, and users pull
             // whole benchmarks ahead of time. So a plain image gets it from its first sandbox.
-            let is_plain = startup.start_cmd.is_none()
-                && startup.ready_cmd.is_none()
-                && matches!(
-                    plan.recipe,
-                    Recipe::Pull(Source::Image { .. } | Source::Archive { .. })
-                );
+            let is_plain = own.is_empty()
+                && matches!(recipe, Recipe::Pull(Source::Image { .. } | Source::Archive { .. }));
+            let inherits =
+                own.is_empty() && matches!(recipe, Recipe::Steps { from: Source::Template(_), .. });
             let builder = &self.0.templates.builder;
-            let built = builder.build(&team, plan.recipe, disk_size, workshop, log.clone()).await;
+            let built =
+                builder.build(&team, recipe, disk_size, workshop.clone(), log.clone()).await;
             let built = built.map_err(|error| failure(&error, error.step().as_deref()))?;
             let image = Snapshot::of_disk(built, size);
+            let startup = if inherits { workshop.parents_startup.lock().clone() } else { own };
             let warm = if is_plain {
                 None
             } else {
@@ -201,7 +210,7 @@ impl Node {
             image.sync(&self.0.host.layers).await.map_err(finalize)?;
             let booted = warm.as_ref().map_or(&image, |warm| &warm.snapshot);
             self.publish_layers([&image, booted]).await.map_err(finalize)?;
-            Ok(Arc::new(Outcome { image, warm }))
+            Ok(Arc::new(Outcome { image, startup, warm }))
         };
         let seconds = self.0.templates.config.build_timeout_seconds;
         let result = tokio::time::timeout(Duration::from_secs(seconds), work).await;
@@ -220,7 +229,6 @@ impl Node {
         &self,
         template_id: &str,
         id: Uuid,
-        startup: Startup,
         result: Result<Arc<Outcome>, Failure>,
         log: &BuildLog,
     ) -> Result<()> {
@@ -236,7 +244,7 @@ impl Node {
             let build = template.build_mut(id)?;
             match result {
                 Ok(outcome) => {
-                    build.startup = startup;
+                    build.startup = outcome.startup.clone();
                     if let Some(warm) = &outcome.warm {
                         build.add_warm(warm.clone());
                     }
@@ -286,22 +294,18 @@ impl Node {
     pub(crate) async fn tidy_templates(&self, restarted: bool) -> Result<()> {
         let now = Timestamp::now();
         let older = |build: &Build, age| build.info.updated_at + age < now;
-        let stuck = |build: &Build| match build.info.state {
-            BuildState::Building if restarted => Some("the node stopped during the build"),
-            BuildState::Waiting if older(build, PLAN_WAIT) => Some("the build was never started"),
-            _ => None,
+        let stuck = |build: &Build| {
+            restarted && matches!(build.info.state, BuildState::Waiting | BuildState::Building)
         };
         let stale = |b: &Build| b.info.state == BuildState::Failed && older(b, FAILURE_KEPT);
         for template in self.catalog().all() {
-            if !template.builds.iter().any(|build| stuck(build).is_some() || stale(build)) {
+            if !template.builds.iter().any(|build| stuck(build) || stale(build)) {
                 continue;
             }
             let tidy = |template: &mut Template| {
                 template.builds.retain(|build| !stale(build));
-                for build in &mut template.builds {
-                    if let Some(why) = stuck(build) {
-                        build.fail(failure(why, None));
-                    }
+                for build in template.builds.iter_mut().filter(|build| stuck(build)) {
+                    build.fail(failure("the node stopped during the build", None));
                 }
                 Ok(())
             };

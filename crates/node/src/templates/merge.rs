@@ -3,7 +3,7 @@
 use ortet_store::StackRecord;
 use serde::Serialize;
 
-use super::template::{Build, MAX_WARM, Template};
+use super::template::{Build, Template};
 use crate::BuildState;
 use crate::error::Result;
 
@@ -59,7 +59,7 @@ pub(super) fn merge(
                         build.warm.push(warm.clone());
                     }
                 }
-                build.warm.drain(..build.warm.len().saturating_sub(MAX_WARM));
+                build.trim_warm();
             }
             (None, _) => {}
         }

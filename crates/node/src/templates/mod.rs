@@ -15,6 +15,7 @@ mod shared;
 mod template;
 mod types;
 mod uploads;
+mod waiting;
 mod warm;
 mod workshop;
 
@@ -54,6 +55,7 @@ pub(crate) struct Templates {
     jobs: build::Jobs,
     /// Builds under way.
     active: Mutex<HashMap<Uuid, build::Active>>,
+    waiting: waiting::Waiting,
     warming: warm::Warming,
 }
 
@@ -75,8 +77,16 @@ impl Templates {
             build_turns: Arc::new(Semaphore::new(config.templates.max_concurrent_builds)),
             jobs: build::Jobs::default(),
             active: Mutex::default(),
+            waiting: waiting::Waiting::default(),
             warming: warm::Warming::default(),
         })
+    }
+
+    /// The stacks that count toward `team`'s storage quota.
+    pub(crate) fn charged_stacks(&self, team: &str) -> Vec<Stack> {
+        let all = self.catalog.all();
+        let own = all.iter().filter(|template| template.head.team == team);
+        own.flat_map(|template| template.charged_stacks()).cloned().collect()
     }
 
     /// The stacks of the templates that `counts`, given each one's team and whether it is public.
@@ -223,13 +233,15 @@ impl Node {
         let (template, tag) = self.changeable(team, reference)?;
         let delete = |template: &mut Template| {
             let doomed = tag.map(|tag| match template.find(&tag) {
-                Some(build) => Ok(build.info.id),
+                Some(build) => Ok(build.info.clone()),
                 None => Err(no_template(reference)),
             });
             let doomed = doomed.transpose()?;
             let ids: Vec<_> = template.builds.iter().map(|build| build.info.id).collect();
-            template.builds.retain(|build| doomed.is_some_and(|id| id != build.info.id));
-            if template.tags().is_empty() {
+            template.builds.retain(|build| doomed.as_ref().is_some_and(|d| d.id != build.info.id));
+            // Withdrawing a build that never began must not cost the template its older ones.
+            let withdrawn = doomed.is_some_and(|doomed| doomed.state == BuildState::Waiting);
+            if !withdrawn && template.tags().is_empty() {
                 template.builds.clear();
             }
             Ok(ids.into_iter().filter(|id| template.build(*id).is_err()).collect::<Vec<_>>())

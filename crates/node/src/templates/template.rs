@@ -1,6 +1,7 @@
 //! One template: its builds, and which of them each tag names. This is also its stored form.
 
 use jiff::Timestamp;
+use ortet_image::ImageConfig;
 use ortet_store::{Layers, Stack, StackRecord};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -12,8 +13,8 @@ use crate::{BuildInfo, BuildState, Failure, Size, TagInfo, random};
 const MAX_BUILDS: usize = 1000;
 pub(super) const MAX_TAGS: usize = 100;
 
-/// RAM snapshots kept for one build. The oldest makes way, and is made again if it is wanted.
-pub(super) const MAX_WARM: usize = 16;
+/// RAM snapshots kept for one build. One that makes way is made again if it is wanted.
+const MAX_WARM: usize = 16;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Template<S = Stack> {
@@ -49,6 +50,22 @@ pub(super) struct Build<S = Stack> {
 pub(super) struct Startup {
     pub start_cmd: Option<String>,
     pub ready_cmd: Option<String>,
+    /// Who runs them and where, if they were inherited. Otherwise the build's defaults hold.
+    pub user: Option<String>,
+    pub workdir: Option<String>,
+}
+
+impl Startup {
+    pub(super) fn is_empty(&self) -> bool {
+        self.start_cmd.is_none() && self.ready_cmd.is_none()
+    }
+
+    /// These commands for a child template, which may have other defaults than `config`, theirs.
+    pub(super) fn handed_down(&self, config: &ImageConfig) -> Self {
+        let user = self.user.as_ref().or(config.user.as_ref()).map_or("root", |user| user);
+        let workdir = self.workdir.as_ref().or(config.workdir.as_ref()).map_or("~", |path| path);
+        Self { user: Some(user.into()), workdir: Some(workdir.into()), ..self.clone() }
+    }
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -56,6 +73,20 @@ pub(super) struct Warm<S = Stack> {
     /// The kernel and agent that it was booted with.
     pub guest: String,
     pub snapshot: Snapshot<S>,
+    /// Whether another team's create caused it, so that it is not charged to the owner.
+    #[serde(default)]
+    pub for_others: bool,
+}
+
+impl<S> Build<S> {
+    /// Drops the oldest RAM snapshots beyond the limit, those of the build's own size last.
+    pub(super) fn trim_warm(&mut self) {
+        while self.warm.len() > MAX_WARM {
+            let other_size = |warm: &Warm<S>| warm.snapshot.layout.size != self.info.size;
+            let oldest = self.warm.iter().position(other_size).unwrap_or(0);
+            self.warm.remove(oldest);
+        }
+    }
 }
 
 impl<S> Template<S> {
@@ -66,7 +97,8 @@ impl<S> Template<S> {
         let build = |build: &Build<S>| {
             // A RAM snapshot that has lost a layer is simply made again.
             let warm = build.warm.iter().filter_map(|warm| {
-                Some(Warm { guest: warm.guest.clone(), snapshot: convert(&warm.snapshot).ok()? })
+                let snapshot = convert(&warm.snapshot).ok()?;
+                Some(Warm { guest: warm.guest.clone(), snapshot, for_others: warm.for_others })
             });
             Ok(Build {
                 info: build.info.clone(),
@@ -106,6 +138,14 @@ impl Template {
 
     pub(super) fn stacks(&self) -> impl Iterator<Item = &Stack> {
         self.builds.iter().flat_map(Build::stacks)
+    }
+
+    /// The stacks that count toward the owner's storage quota.
+    pub(super) fn charged_stacks(&self) -> impl Iterator<Item = &Stack> {
+        self.builds.iter().flat_map(|build| {
+            let own = build.warm.iter().filter(|warm| !warm.for_others);
+            build.image.iter().chain(own.map(|warm| &warm.snapshot)).flat_map(Snapshot::stacks)
+        })
     }
 
     /// Spares the layers of built disks, and of their RAM snapshots, from compaction. Snapshots
@@ -222,10 +262,8 @@ impl Build {
 
     pub(super) fn add_warm(&mut self, warm: Warm) {
         self.warm.retain(|other| other.guest == warm.guest);
-        if self.warm.len() >= MAX_WARM {
-            self.warm.remove(0);
-        }
         self.warm.push(warm);
+        self.trim_warm();
     }
 }
 
@@ -235,7 +273,7 @@ fn no_build(id: Uuid) -> Error {
 
 #[cfg(test)]
 mod tests {
-    use ortet_image::{Built, ImageConfig};
+    use ortet_image::Built;
 
     use super::*;
 
@@ -276,6 +314,24 @@ mod tests {
         finish(&mut template, old);
         assert_eq!(named(&template, "default"), new);
         assert!(template.build(old).unwrap().info.tags.is_empty());
+    }
+
+    #[test]
+    fn other_teams_sizes_neither_evict_the_default_nor_are_charged_to_the_owner() {
+        let mut template = Template::new("a", None);
+        let id = add(&mut template, &["default"]);
+        finish(&mut template, id);
+        let build = template.build_mut(id).unwrap();
+        for more in 0..40 {
+            let mut snapshot = build.image.clone().unwrap();
+            snapshot.layout.size.memory_mib += more;
+            build.add_warm(Warm { guest: String::new(), snapshot, for_others: more > 0 });
+        }
+        assert_eq!(build.warm[0].snapshot.layout.size, SIZE);
+        assert_eq!(
+            (template.stacks().count(), template.charged_stacks().count()),
+            (1 + MAX_WARM, 2)
+        );
     }
 
     #[test]

@@ -16,8 +16,11 @@ use crate::Node;
 use crate::error::{Doing, Error, Result, blocking};
 use crate::snapshot::MIB;
 
-/// Holds uploads under way. Team folders are named in hex, so none can be called this.
-const PARTIAL: &str = "partial";
+/// Starts the name of an upload under way. It is in its team's folder, so that it is counted.
+const PARTIAL: &str = "partial-";
+
+/// How much of an upload arrives between two counts of its team's folder.
+const RECOUNT_BYTES: u64 = 8 * MIB;
 
 /// An upload that nobody has asked about for this long may be removed to make room for another.
 const IDLE: Duration = Duration::from_secs(3 * 3600);
@@ -26,9 +29,19 @@ pub(super) struct Uploads(PathBuf);
 
 impl Uploads {
     pub(super) fn open(dir: PathBuf) -> Result<Self> {
-        let partial = dir.join(PARTIAL);
-        let _ = fs::remove_dir_all(&partial);
-        fs::create_dir_all(&partial).doing(&format!("create {}", partial.display()))?;
+        let tidy = || {
+            fs::create_dir_all(&dir)?;
+            for team in fs::read_dir(&dir)? {
+                for file in fs::read_dir(team?.path())? {
+                    let file = file?;
+                    if file.file_name().to_string_lossy().starts_with(PARTIAL) {
+                        fs::remove_file(file.path())?;
+                    }
+                }
+            }
+            io::Result::Ok(())
+        };
+        tidy().doing(&format!("open {}", dir.display()))?;
         Ok(Self(dir))
     }
 
@@ -56,11 +69,16 @@ fn remove_unused(folder: &Path, age: Duration) -> io::Result<u64> {
     let mut kept = 0;
     for file in fs::read_dir(folder)? {
         let file = file?;
-        let metadata = file.metadata()?;
-        if metadata.modified()?.elapsed().is_ok_and(|unused| unused > age) {
-            fs::remove_file(file.path())?;
-        } else {
-            kept += metadata.len();
+        let weight = file.metadata().and_then(|metadata| {
+            if metadata.modified()?.elapsed().is_ok_and(|unused| unused > age) {
+                return fs::remove_file(file.path()).map(|()| 0);
+            }
+            Ok(metadata.len())
+        });
+        match weight {
+            // Another upload has just ended, or made room.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            weight => kept += weight?,
         }
     }
     Ok(kept)
@@ -74,8 +92,9 @@ fn has_room(folder: &Path, limit: u64) -> io::Result<bool> {
 impl Node {
     /// A team cannot delete its uploads, so they do not use up its storage quota. They have an
     /// allowance of the same size to themselves.
-    async fn check_upload_room(&self, team: &str, folder: PathBuf) -> Result<()> {
+    async fn check_upload_room(&self, team: &str, folder: &Path) -> Result<()> {
         let Some(limit) = self.0.quotas.of(team).storage_mb else { return Ok(()) };
+        let folder = folder.to_owned();
         let look = move || has_room(&folder, limit.saturating_mul(MIB)).doing("count the uploads");
         if blocking(look).await? {
             return Ok(());
@@ -96,8 +115,14 @@ impl Node {
         }
     }
 
-    /// Refuses an upload of `bytes` if that is over the limit.
-    pub fn check_upload_size(&self, bytes: u64) -> Result<()> {
+    /// Refuses an upload of `bytes` if that is over the node's limit or the team's whole quota.
+    pub fn check_upload_size(&self, team: &str, bytes: u64) -> Result<()> {
+        let quota = self.0.quotas.of(team).storage_mb;
+        if let Some(quota) = quota.filter(|quota| bytes >= quota.saturating_mul(MIB)) {
+            return Err(Error::TooLarge(format!(
+                "the upload does not fit in the {quota} MiB of team {team:?} (its quota's storage_mb)"
+            )));
+        }
         let limit_mib = self.0.templates.config.max_upload_mb;
         if bytes > limit_mib.saturating_mul(MIB) {
             return Err(Error::TooLarge(format!(
@@ -115,23 +140,27 @@ impl Node {
         body: impl Stream<Item = io::Result<Bytes>>,
     ) -> Result<()> {
         const WHAT: &str = "store the upload";
-        let uploads = &self.0.templates.uploads;
-        let path = uploads.path(team, hash)?;
+        let path = self.0.templates.uploads.path(team, hash)?;
         self.check_storage(team)?;
         let folder = path.parent().unwrap_or(Path::new("."));
         fs::create_dir_all(folder).doing(WHAT)?;
-        self.check_upload_room(team, folder.to_owned()).await?;
-        let partial = tempfile::NamedTempFile::new_in(uploads.0.join(PARTIAL)).doing(WHAT)?;
+        self.check_upload_room(team, folder).await?;
+        let partial = tempfile::NamedTempFile::with_prefix_in(PARTIAL, folder).doing(WHAT)?;
         let (file, partial) = partial.into_parts();
         let mut file = tokio::fs::File::from_std(file);
-        let (mut body, mut size) = (pin!(body), 0);
+        let (mut body, mut size, mut counted) = (pin!(body), 0, 0);
         while let Some(chunk) = body.next().await {
             let chunk = chunk.map_err(|e| Error::Invalid(format!("the upload broke off: {e}")))?;
             size += chunk.len() as u64;
-            self.check_upload_size(size)?;
+            self.check_upload_size(team, size)?;
             file.write_all(&chunk).await.doing(WHAT)?;
+            if size - counted >= RECOUNT_BYTES {
+                counted = size;
+                self.check_upload_room(team, folder).await?;
+            }
         }
         file.flush().await.doing(WHAT)?;
+        self.check_upload_room(team, folder).await?;
         file.sync_data().await.doing(WHAT)?;
         partial.persist(path).doing(WHAT)
     }

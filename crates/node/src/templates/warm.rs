@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use ortet_agent_client::{Command, Exit, Running};
 use ortet_image::{Level, Log};
+use ortet_net::Policy;
 use tokio::time::{Instant, sleep, sleep_until};
 use uuid::Uuid;
 
@@ -55,11 +56,12 @@ impl Node {
         let (id, startup, mut image) =
             (build.info.id, build.startup.clone(), ready.image().clone());
         image.layout.size = size;
+        let for_others = team != ready.template.head.team;
         let make = async move {
             let log = BuildLog::default();
             let warm_up = node.warm_up(&template_id, &image, &startup, &log);
             let warm = node.0.stopping.run_until_cancelled(warm_up).await;
-            let warm = warm.ok_or(Error::ShuttingDown)??;
+            let warm = Warm { for_others, ..warm.ok_or(Error::ShuttingDown)?? };
             let snapshot = Arc::new(warm.snapshot.clone());
             let keep = |template: &mut Template| template.build_mut(id).map(|b| b.add_warm(warm));
             match node.catalog().change(Target::Id(&template_id), keep).await {
@@ -86,7 +88,10 @@ impl Node {
     ) -> Result<Warm> {
         let host = &self.0.host;
         log.line(Level::Info, STEP, "booting the template to capture its memory");
-        let mut machine = Machine::start(host, image, &Launch::builder(template_id)).await?;
+        // The shell below runs the disk's own profiles, perhaps on behalf of a blocked sandbox.
+        let egress = Policy { allow_internet: !startup.is_empty(), ..Policy::default() };
+        let launch = Launch { egress, ..Launch::builder(template_id) };
+        let mut machine = Machine::start(host, image, &launch).await?;
         let captured = async {
             tokio::select! {
                 started = start_up(&machine, startup, log) => started?,
@@ -103,7 +108,7 @@ impl Node {
         machine.stop().await;
         let snapshot = captured?.snapshot;
         snapshot.sync(&host.layers).await?;
-        Ok(Warm { guest: host.guest.id.clone(), snapshot })
+        Ok(Warm { guest: host.guest.id.clone(), snapshot, for_others: false })
     }
 }
 
@@ -119,7 +124,7 @@ async fn start_up(machine: &Machine, startup: &Startup, log: &dyn Log) -> Result
         if let Some(start_cmd) = &startup.start_cmd {
             log.line(Level::Info, STEP, &format!("running the start command: {start_cmd}"));
             let mut output = Output::logged(log);
-            let exit = output.follow(spawn(machine, start_cmd).await?).await?;
+            let exit = output.follow(spawn(machine, startup, start_cmd).await?).await?;
             // One that ends well has put its work in the background, or had none.
             if !exit.success() {
                 return Err(output.error(format!("the start command failed: {exit}")));
@@ -130,16 +135,21 @@ async fn start_up(machine: &Machine, startup: &Startup, log: &dyn Log) -> Result
     tokio::select! {
         biased;
         failed = start_fails => failed,
-        ready = until_ready(machine, ready_cmd, log) => ready,
+        ready = until_ready(machine, startup, ready_cmd, log) => ready,
     }
 }
 
-async fn until_ready(machine: &Machine, ready_cmd: &str, log: &dyn Log) -> Result<()> {
+async fn until_ready(
+    machine: &Machine,
+    startup: &Startup,
+    ready_cmd: &str,
+    log: &dyn Log,
+) -> Result<()> {
     log.line(Level::Info, STEP, &format!("waiting for the ready command: {ready_cmd}"));
     let deadline = Instant::now() + READY_LIMIT;
     let mut output = Output::default();
     let retry = async {
-        while !output.follow(spawn(machine, ready_cmd).await?).await?.success() {
+        while !output.follow(spawn(machine, startup, ready_cmd).await?).await?.success() {
             sleep(READY_RETRY).await;
         }
         Ok(())
@@ -151,8 +161,10 @@ async fn until_ready(machine: &Machine, ready_cmd: &str, log: &dyn Log) -> Resul
     Err(output.error(format!("the ready command did not succeed in {} s", READY_LIMIT.as_secs())))
 }
 
-async fn spawn(machine: &Machine, text: &str) -> Result<Running> {
-    machine.ask("start a command", machine.agent().spawn(shell(text))).await
+async fn spawn(machine: &Machine, startup: &Startup, text: &str) -> Result<Running> {
+    let command =
+        Command { user: startup.user.clone(), cwd: startup.workdir.clone(), ..shell(text) };
+    machine.ask("start a command", machine.agent().spawn(command)).await
 }
 
 /// Keeps the end of what commands print, and may pass it all to a log.

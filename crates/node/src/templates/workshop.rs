@@ -9,6 +9,7 @@ use ortet_store::Stack;
 use tokio::sync::{Mutex, OwnedSemaphorePermit};
 use tokio_util::task::AbortOnDropHandle;
 
+use super::template::Startup;
 use crate::error::Error;
 use crate::machine::{Afterwards, Capture, Launch, Machine};
 use crate::snapshot::Snapshot;
@@ -25,6 +26,8 @@ pub(super) struct TeamWorkshop {
     size: Size,
     /// The build's turn, held while it has a VM. Its second VM must not queue behind its first.
     turn: Mutex<Weak<OwnedSemaphorePermit>>,
+    /// The start and ready commands of the template that the build last read.
+    pub parents_startup: parking_lot::Mutex<Startup>,
 }
 
 impl TeamWorkshop {
@@ -35,6 +38,7 @@ impl TeamWorkshop {
             template_id: template_id.to_owned(),
             size: Size { memory_mib: size.memory_mib.max(LEAST_MEMORY_MIB), ..size },
             turn: Mutex::default(),
+            parents_startup: parking_lot::Mutex::default(),
         })
     }
 
@@ -65,6 +69,7 @@ impl Workshop for TeamWorkshop {
             other => other?,
         };
         let image = ready.image().clone();
+        *self.parents_startup.lock() = ready.build().startup.handed_down(&image.layout.config);
         let image = self.node.without_memory(image, Launch::builder(&self.template_id)).await?;
         Ok(Some(Built { disk: image.disks[0].clone(), config: image.layout.config }))
     }

@@ -99,14 +99,18 @@ async fn create_build(
     responses((status = 202, description = "Building")))]
 async fn start_build(
     Own { app, team, id: (template_id, build_id) }: Own<(String, Uuid)>,
-    JsonBody(body): JsonBody<StartBuild>,
+    body: Result<JsonBody<StartBuild>>,
 ) -> Result<StatusCode> {
-    let plan = recipe::plan(body, |hash| {
+    let upload = |hash: &str| {
         app.node.upload(&team, hash)?.ok_or_else(|| {
             ApiError::invalid(format!("The files with hash {hash} have not been uploaded"))
         })
-    })?;
-    app.node.start_build(&team, &template_id, build_id, plan).await?;
+    };
+    let plan = body.and_then(|JsonBody(body)| recipe::plan(body, upload));
+    if let Err(refusal) = &plan {
+        app.node.refuse_build(&team, &template_id, build_id, &refusal.message).await;
+    }
+    app.node.start_build(&team, &template_id, build_id, plan?).await?;
     Ok(StatusCode::ACCEPTED)
 }
 

@@ -30,6 +30,11 @@ pub(super) fn plan(
         (Some(_), Some(_)) => {
             return Err(ApiError::invalid("Give fromImage or fromTemplate, not both"));
         }
+        (None, _) if login.is_some() => {
+            return Err(ApiError::invalid(
+                "fromImageRegistry is the login for a fromImage; give both",
+            ));
+        }
         (Some(reference), None) => Some(image("fromImage", reference, login)?),
         (None, Some(name)) => {
             limits::reference("fromTemplate", &name)?;
@@ -37,6 +42,10 @@ pub(super) fn plan(
         }
         (None, None) => None,
     };
+    if force && (body.pull.is_some() || body.archive.is_some()) {
+        let message = "force runs steps again, and pull and archive have none; leave it out";
+        return Err(ApiError::invalid(message));
+    }
     let has_steps = from.is_some() || !steps.is_empty();
     let recipe = match (has_steps, body.pull, body.archive, body.dockerfile) {
         (_, None, None, None) => Recipe::Steps {
@@ -120,13 +129,15 @@ mod tests {
     }
 
     #[test]
-    fn a_body_with_two_sources_is_refused() {
+    fn a_body_with_two_sources_or_an_option_that_would_do_nothing_is_refused() {
         let pull = json!({"image": "a"});
         for body in [
             json!({"fromImage": "a", "fromTemplate": "b"}),
             json!({"fromImage": "a", "pull": pull}),
             json!({"steps": [{"type": "RUN", "args": ["true"]}], "pull": pull}),
             json!({"archive": {"filesHash": "1"}, "pull": pull}),
+            json!({"force": true, "pull": pull}),
+            json!({"fromImageRegistry": {"type": "registry", "username": "a", "password": "b"}}),
         ] {
             assert_eq!(recipe(body).unwrap_err().status, 400);
         }

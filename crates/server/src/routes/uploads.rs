@@ -32,12 +32,14 @@ pub(super) fn routes() -> OpenApiRouter<App> {
 #[into_params(parameter_in = Query)]
 struct Permit {
     team: String,
+    template: String,
     expires: i64,
     signature: String,
 }
 
-fn sign(app: &App, team: &str, hash: &str, expires: i64) -> String {
-    hex::encode(hmac::sign(&app.upload_key, format!("{team:?}{hash:?}{expires}").as_bytes()))
+fn sign(app: &App, team: &str, template: &str, hash: &str, expires: i64) -> String {
+    let text = format!("{team:?}{template:?}{hash:?}{expires}");
+    hex::encode(hmac::sign(&app.upload_key, text.as_bytes()))
 }
 
 /// Ask whether the team has uploaded some files, and where to upload them.
@@ -48,13 +50,15 @@ async fn get_upload_url(
     Own { app, team, id: (template_id, hash) }: Own<(String, String)>,
     origin: Origin,
 ) -> Result<(StatusCode, Json<FileUpload>)> {
-    app.node.template(&team, &template_id)?;
+    let template = app.node.template(&team, &template_id)?.id;
+    app.node.keep_waiting(&template);
     // This also checks the hash's form. Like a team's name, it then needs no escaping.
     let present = app.node.upload(&team, &hash)?.is_some();
     let expires = Timestamp::now().as_second() + VALID_SECONDS;
-    let (server, signature) = (origin.url(&app.config), sign(&app, &team, &hash, expires));
-    let url =
-        format!("{server}/uploads/{hash}?team={team}&expires={expires}&signature={signature}");
+    let (server, signature) =
+        (origin.url(&app.config), sign(&app, &team, &template, &hash, expires));
+    let permit = format!("team={team}&template={template}&expires={expires}&signature={signature}");
+    let url = format!("{server}/uploads/{hash}?{permit}");
     Ok((StatusCode::CREATED, Json(FileUpload { present, url: Some(url), headers: None })))
 }
 
@@ -69,15 +73,15 @@ async fn upload_files(
     permit: Result<Query<Permit>>,
     body: Body,
 ) -> Result<StatusCode> {
-    let permit = permit.ok().filter(|Query(Permit { team, expires, signature })| {
-        secret::same(signature, sign(&app, team, &hash, *expires))
+    let permit = permit.ok().filter(|Query(Permit { team, template, expires, signature })| {
+        secret::same(signature, sign(&app, team, template, &hash, *expires))
             && *expires >= Timestamp::now().as_second()
     });
-    let Some(Query(Permit { team, .. })) = permit else {
+    let Some(Query(Permit { team, template, .. })) = permit else {
         let message = "This upload URL is invalid or has expired; ask for a new one";
         return Err(ApiError::new(StatusCode::UNAUTHORIZED, message));
     };
-    app.node.check_upload_size(body.size_hint().lower())?;
+    let announced = app.node.check_upload_size(&team, body.size_hint().lower());
     let (patience, client_failed) = (app.config.stall_timeout(), &AtomicBool::new(false));
     let chunks = futures_util::stream::unfold(body.into_data_stream(), |mut body| async move {
         let chunk = match tokio::time::timeout(patience, body.next()).await {
@@ -87,9 +91,20 @@ async fn upload_files(
         client_failed.fetch_or(chunk.is_err(), Ordering::Relaxed);
         Some((chunk, body))
     });
-    match app.node.store_upload(&team, &hash, chunks).await {
+    let chunks = chunks.inspect(|_| app.node.keep_waiting(&template));
+    let stored = async {
+        announced?;
+        app.node.store_upload(&team, &hash, chunks).await
+    };
+    match stored.await {
         Ok(()) => Ok(StatusCode::OK),
         Err(_) if client_failed.load(Ordering::Relaxed) => Err(ApiError::stalled(&app.config)),
-        Err(error) => Err(error.into()),
+        Err(error) => {
+            // The other refusals may pass if the client tries again.
+            if matches!(error, ortet_node::Error::TooLarge(_)) {
+                app.node.refuse_upload(&team, &template, &error.to_string()).await;
+            }
+            Err(error.into())
+        }
     }
 }
