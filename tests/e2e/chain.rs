@@ -49,7 +49,7 @@ async fn fail_a_capture(node: &Node, guest: &Guest) {
 async fn lend_and_reclaim(node: &Node, guest: &Guest) {
     let private_mib = || {
         let [vmm] = &node.vmms()[..] else { panic!("not one VMM") };
-        vmm.status("RssAnon").trim_end_matches(" kB").parse::<u64>().unwrap() / 1024
+        vmm.private_kib() / 1024
     };
     let fill = format!("dd if=/dev/zero of=/dev/shm/ballast bs=1M count={BALLAST_MIB}");
     guest.sh(&fill).await;

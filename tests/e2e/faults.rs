@@ -13,7 +13,7 @@ use ortet_api::{
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 use rustix::process::{Signal, kill_process};
 
-use crate::harness::{Guest, Node, Process, Stop, in_time, until};
+use crate::harness::{Guest, Node, Stop, in_time, until};
 
 /// Waits until the sandbox is gone, and gives its last event.
 async fn ending(node: &Node, guest: &Guest) -> SandboxEvent {
@@ -25,15 +25,18 @@ async fn ending(node: &Node, guest: &Guest) -> SandboxEvent {
 
 #[tokio::test]
 async fn a_panic_is_the_guests_doing_and_a_killed_vmm_the_platforms() {
-    let node = Node::start().await;
+    let mut node = Node::start().await;
     let shot = node.sandbox().await;
     let vmm = node.vmms()[0].pid;
-    let (wrecked, neighbour) = (node.sandbox().await, node.sandbox().await);
+    let wrecked = node.sandbox().await;
+    let neighbour = node.sandbox().await;
 
     kill_process(vmm, Signal::KILL).unwrap();
     let event = ending(&node, &shot).await;
     assert_eq!((&*event.kind, &*event.blame), ("vmm_exit", "platform"), "{event:?}");
 
+    // A server that has adopted a VMM is not its parent, and must still tell how it ended.
+    node.restart().await;
     let panic = Exec::shell("echo c >/proc/sysrq-trigger");
     assert!(in_time("the command to break off", wrecked.envd().run(&panic)).await.is_err());
     let event = ending(&node, &wrecked).await;
@@ -44,20 +47,51 @@ async fn a_panic_is_the_guests_doing_and_a_killed_vmm_the_platforms() {
 }
 
 #[tokio::test]
-async fn a_killed_storage_daemon_ends_running_sandboxes_and_spares_paused_ones() {
+async fn sandboxes_outlive_the_storage_worker_and_paused_ones_the_whole_daemon() {
     let node = Node::start().await;
     let (running, paused) = (node.sandbox().await, node.sandbox().await);
     paused.sh("echo work | tee /on-disk >/dev/shm/in-ram").await;
     paused.pause().await;
 
-    let is_daemon = |process: &&Process| {
-        fs::read(process.proc("cmdline")).is_ok_and(|line| line.starts_with(b"ortet\0blockd"))
-    };
-    kill_process(node.processes().iter().find(is_daemon).unwrap().pid, Signal::KILL).unwrap();
-    assert_eq!(ending(&node, &running).await.blame, "platform");
+    let sum = running.sh("head -c 1048576 /dev/urandom | tee /file | md5sum; sync").await;
+    node.kill_storage_worker().await;
+    if Node::storage_rides_through() {
+        let read = "dd if=/file bs=1M iflag=direct status=none | md5sum";
+        assert_eq!(running.sh(read).await, sum);
+        assert_eq!(running.fork(1).await[0].sh(read).await, sum);
+        assert_eq!(running.last_event().await, "forked client");
+        node.kill_storage_daemon().await;
+    }
+    let event = ending(&node, &running).await;
+    assert_eq!((&*event.kind, &*event.blame), ("storage_error", "platform"), "{event:?}");
 
     paused.resume().await;
     assert_eq!(paused.sh("cat /on-disk /dev/shm/in-ram").await, "work\nwork");
+}
+
+#[tokio::test]
+async fn a_frozen_guest_is_paused_with_its_files_and_a_stopped_vmm_is_ended() {
+    let config = "sandbox = { frozen_after_seconds = 4, metrics_interval_seconds = 1 }";
+    let node = Node::with_config(config).await;
+    let stopped = node.sandbox().await;
+    kill_process(node.vmms()[0].pid, Signal::STOP).unwrap();
+    let (frozen, neighbour) = (node.sandbox().await, node.sandbox().await);
+
+    // With its network cards gone, it is as silent as a guest whose kernel hangs.
+    let hang = "echo work >/file; sync; cd /sys/bus/virtio/drivers/virtio_net; \
+                for card in virtio*; do echo $card >unbind; done; sleep 3600";
+    assert!(
+        in_time("the command to break off", frozen.envd().run(&Exec::shell(hang))).await.is_err()
+    );
+    assert_eq!(frozen.state().await, SandboxState::Paused);
+    assert_eq!(frozen.events().await[1..], ["guest_frozen guest", "paused guest"]);
+    let reboot = ConnectRequest { memory: Some(false), ..ConnectRequest::default() };
+    node.client().connect(frozen.id(), &reboot).await.unwrap();
+    assert_eq!(frozen.sh("cat /file").await, "work");
+
+    let event = ending(&node, &stopped).await;
+    assert_eq!((&*event.kind, &*event.blame), ("vmm_exit", "platform"), "{event:?}");
+    assert_eq!(neighbour.events().await, ["created client"]);
 }
 
 #[tokio::test]
@@ -72,7 +106,8 @@ async fn a_pause_on_a_full_volume_fails_and_loses_nothing() {
     assert!(copy.success());
     node.serve().await;
 
-    let guest = node.sandbox().await;
+    let (guest, writer, neighbour) = tokio::join!(node.sandbox(), node.sandbox(), node.sandbox());
+    neighbour.sh("sync").await;
     let sum = guest.sh("head -c 2000000 /dev/urandom | tee /dev/shm/work | md5sum; sync").await;
     let mut ballast = File::create(data.join("ballast")).unwrap();
     while ballast.write_all(&[1; 1 << 16]).is_ok() {}
@@ -80,6 +115,17 @@ async fn a_pause_on_a_full_volume_fails_and_loses_nothing() {
     assert!(error.to_string().contains("No space left"), "{error}");
     assert_eq!(guest.state().await, SandboxState::Running);
     assert_eq!(guest.sh("echo thawed").await, "thawed");
+    assert_eq!(guest.last_event().await, "storage_error platform");
+
+    writer.sh("! dd if=/dev/urandom of=/file bs=1M count=2 oflag=direct").await;
+    until("a lost write is told", async || writer.last_event().await == "storage_error platform")
+        .await;
+    node.client().set_timeout(neighbour.id(), 3600).await.unwrap();
+    assert_eq!(neighbour.sh("echo alive").await, "alive");
+    for other in [writer, neighbour] {
+        other.kill().await;
+        assert_eq!(other.last_event().await, "killed client");
+    }
 
     // The pages of the failed capture must be in the next.
     ballast.set_len(0).unwrap();

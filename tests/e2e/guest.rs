@@ -99,6 +99,9 @@ async fn the_agent_outlives_a_guest_that_runs_out_of_memory() {
         in_time("the hog", guest.envd().run(&hog)).await.unwrap().exit.status,
         "signal: killed"
     );
+    // A clone is not told of what happened before it was made.
+    assert_eq!(guest.fork(1).await[0].events().await, ["created client"]);
+    assert!(guest.events().await.contains(&"oom_kill guest".into()));
 
     // Memory that no kill gives back.
     let fill = "mkdir /mnt && mount -t tmpfs -o size=1g none /mnt && exec dd if=/dev/zero of=/mnt/full bs=64k";
@@ -132,6 +135,7 @@ async fn the_agent_outlives_a_fork_bomb_and_can_end_it() {
         envd.read_file("/sys/fs/cgroup/pids.events").await.unwrap() != "max 0\n"
     })
     .await;
+    until("that is told", async || guest.events().await.contains(&"pid_limit guest".into())).await;
     guest.pause().await;
     guest.resume().await;
     envd.signal(bomb, Signal::Kill).await.unwrap();
@@ -151,6 +155,7 @@ async fn the_agent_outlives_a_full_disk() {
     guest.sh("fallocate -l 1000G /full; cat /dev/zero >/rest; ! cat /bin/busybox >/more").await;
     let refusal = envd.write_file("/upload", vec![1; 32 << 20]).await.unwrap_err().to_string();
     assert!(refusal.contains("No space left"), "{refusal}");
+    until("that is told", async || guest.last_event().await == "disk_full guest").await;
     guest.pause().await;
     guest.resume().await;
     guest.sh("rm /full; sync").await;

@@ -1,14 +1,13 @@
 //! Sandboxes under repetition, deadlines and restarts, and what snapshots and restores cost.
 
 use std::cell::Cell;
-use std::fs;
 use std::io::Write;
 use std::process::Command;
 
 use futures_util::future::join_all;
 use ortet_api::{SandboxOptions, SandboxQuery, SandboxState};
 
-use crate::harness::{Guest, Node, Stop, TEMPLATE, binary, until};
+use crate::harness::{Guest, Node, Stop, TEMPLATE, binary, full_size, until};
 
 const MIB: u64 = 1 << 20;
 
@@ -17,7 +16,7 @@ async fn a_hundred_pauses_and_resumes_of_five_sandboxes_at_once_lose_nothing() {
     let node = Node::start().await;
     join_all((0..5).map(async |_| {
         let guest = node.sandbox().await;
-        for round in 1..=20 {
+        for round in 1..=if full_size() { 100 } else { 20 } {
             guest.pause().await;
             guest.resume().await;
             assert_eq!(guest.sh("echo >>/rounds; wc -l </rounds").await, round.to_string());
@@ -124,25 +123,16 @@ async fn snapshots_and_restores_cost_what_changed_and_not_what_there_is() {
     let cost = first.capture.unwrap();
     assert!(cost.read_bytes >= 200 * MIB && cost.stored_bytes >= 200 * MIB, "{cost:?}");
 
-    let (before, parent) = (allocated(&node), node.vmms()[0].pid);
+    let (before, parent) = (node.allocated_bytes(), node.vmms()[0].pid);
     let clone = node.sandbox_from(&first.snapshot_id).await;
     assert_eq!(
         clone.sh("tail -c 1048576 /big | cmp - /seed && stat -c %s /big").await,
         (200 * MIB).to_string()
     );
-    let grown = allocated(&node).saturating_sub(before);
+    let grown = node.allocated_bytes().saturating_sub(before);
     assert!(grown < 32 * MIB, "a restore stored {grown} bytes");
     let vmm = node.vmms().into_iter().find(|vmm| vmm.pid != parent).unwrap();
-    let status = fs::read_to_string(vmm.proc("status")).unwrap();
-    let private_kib: u64 = status
-        .split_once("RssAnon:")
-        .unwrap()
-        .1
-        .split_whitespace()
-        .next()
-        .unwrap()
-        .parse()
-        .unwrap();
+    let private_kib = vmm.private_kib();
     assert!(private_kib << 10 < 100 * MIB, "a restored VMM has {private_kib} KiB of its own");
 
     for _ in 2..10 {
@@ -159,10 +149,4 @@ async fn snapshots_and_restores_cost_what_changed_and_not_what_there_is() {
     } else {
         assert!(tenth.read_bytes < 8 * MIB, "{tenth:?}");
     }
-}
-
-/// The bytes that a node's data directory takes on the host's disk.
-fn allocated(node: &Node) -> u64 {
-    let du = Command::new("du").arg("-sxB1").arg(node.data_dir()).output().unwrap();
-    str::from_utf8(&du.stdout).unwrap().split_whitespace().next().unwrap().parse().unwrap()
 }

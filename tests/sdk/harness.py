@@ -25,6 +25,7 @@ SETTINGS = {
     "sandbox.cpu_count": 1,
     "sandbox.memory_mb": 512,
     "sandbox.agent_timeout_seconds": PATIENCE,
+    "sandbox.frozen_after_seconds": PATIENCE,
     "guest.cache_dir": str(CACHE / "kernel"),
     "image.base.cache_dir": str(CACHE / "base"),
     "vmm.backend": os.environ.get("ORTET_TEST_VMM", "auto"),

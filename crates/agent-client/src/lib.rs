@@ -22,7 +22,7 @@ use tokio::net::TcpStream;
 
 pub use command::{Command, Exit, Running, Stream};
 pub use error::{Error, Result};
-pub use ortet_agent_proto::control::{CopyIn, Freeze, Grow, Identity, Metrics, Mount};
+pub use ortet_agent_proto::control::{CopyIn, Freeze, Grow, Identity, Incidents, Metrics, Mount};
 
 /// Any error.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;

@@ -144,6 +144,20 @@ pub struct Metrics {
     pub disk_used: u64,
     /// The size of the root filesystem.
     pub disk_total: u64,
+    /// What has gone wrong since the previous call.
+    #[serde(default)]
+    pub incidents: Incidents,
+}
+
+/// The limits of a guest that its processes have run into.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Incidents {
+    /// Processes killed for lack of memory.
+    pub oom_kills: u64,
+    /// New processes and threads refused for lack of pids.
+    pub forks_refused: u64,
+    /// Whether the root filesystem became full.
+    pub disk_filled: bool,
 }
 
 /// How far to grow the root filesystem. It never shrinks.

@@ -35,7 +35,9 @@ async fn dispatch(guest: &Rc<Guest>, peer: &Peer, request: Request) -> Result<Re
         route::INIT => {
             return Ok(json(&init(guest, peer, read_json(request.into_body()).await?).await?));
         }
-        route::METRICS => return Ok(json(&system.meter.read(&system.disk)?)),
+        route::METRICS => {
+            return Ok(json(&system.meter.read(&system.disk, system.lookout.take())?));
+        }
         route::TUNNEL => return tunnel(peer, request).await,
         route::EXPORT => {
             return export(absolute(&read_json::<String>(request.into_body()).await?)?).await;
@@ -44,7 +46,11 @@ async fn dispatch(guest: &Rc<Guest>, peer: &Peer, request: Request) -> Result<Re
             let (disk, grow) = (system.disk.clone(), read_json(request.into_body()).await?);
             return Ok(json(&blocking(move || disk.grow(grow)).await?));
         }
-        route::FREEZE => system.freezer.freeze(read_json(request.into_body()).await?).await?,
+        route::FREEZE => {
+            // So that a clone can tell its own incidents from its parent's at no cost.
+            system.lookout.look();
+            system.freezer.freeze(read_json(request.into_body()).await?).await?;
+        }
         route::THAW => system.freezer.thaw().await?,
         route::LAYER => unpack(guest, request, || Ok(Rules::Layer)).await?,
         route::COPY => {
@@ -85,6 +91,9 @@ async fn init(guest: &Guest, peer: &Peer, init: Init) -> Result<Initialized> {
     system.set_hostname(&init.identity.hostname)?;
     for drive in &init.identity.mounts {
         system.attach(drive)?;
+    }
+    if guest.identity().sandbox_id != init.identity.sandbox_id {
+        system.lookout.forget();
     }
     guest.set_identity(init.identity);
     crate::system::set_clock(init.now)?;

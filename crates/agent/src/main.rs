@@ -72,6 +72,7 @@ fn run() -> Result<()> {
         // The first thread is made now, so that snapshots hold it and no clone waits for it.
         web::blocking(|| Ok(())).await?;
         let guest = Rc::new(guest::Guest::new(system));
-        tokio::try_join!(guest.processes.reap(), server::serve(&guest, listeners)).map(drop)
+        let (reap, look_out) = (guest.processes.reap(), guest.system.lookout.follow_exits());
+        tokio::try_join!(reap, look_out, server::serve(&guest, listeners)).map(drop)
     })
 }

@@ -55,6 +55,19 @@ pub struct NodeInfo {
     pub used: Resources,
     /// How many paused sandboxes it holds.
     pub paused_sandboxes: u64,
+    /// Whether it has been drained, and starts no sandbox.
+    #[serde(default)]
+    pub draining: bool,
+}
+
+/// The reply to `POST /drain`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+pub struct DrainReport {
+    /// The ids of the sandboxes that were paused.
+    pub paused: Vec<String>,
+    /// Why each of the others could not be, by its id. These run on.
+    pub failed: std::collections::BTreeMap<String, String>,
 }
 
 /// What a node's host has.

@@ -5,18 +5,27 @@ use std::sync::Arc;
 
 use ortet_store::StackRecord;
 use serde::de::DeserializeOwned;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::net::UnixStream;
 
 use crate::launch::Launcher;
 use crate::protocol::{Request, encode};
-use crate::{Error, Holding, Options, Result};
+use crate::{Error, Holding, Options, Result, Stats, Trouble};
 
 /// A connection to the storage daemon. Calls for different holders do not wait for each other.
 ///
 /// The caller keeps a handle on every layer of an open image, so that none is deleted.
 #[derive(Clone, Debug)]
 pub struct Client(Arc<Launcher>);
+
+/// News from the daemon.
+#[derive(Debug)]
+pub struct Watch(Replies);
+
+type Replies = Lines<BufReader<UnixStream>>;
+
+/// How often a request is sent again because the daemon died on it.
+const MAX_RETRIES: u32 = 3;
 
 impl Client {
     /// Connects to the daemon of `options.dir`, and starts it with `command` if there is none.
@@ -74,17 +83,20 @@ impl Client {
         self.call(Request::Holders).await
     }
 
-    /// Returns when the daemon dies, and all its images with it. Starts one if there is none.
-    pub async fn ended(&self) -> Result<()> {
+    /// Whether the holder's guest may be waiting for a read over a network.
+    pub async fn is_waiting(&self, holder: &str) -> Result<bool> {
+        self.call(Request::IsWaiting { holder: holder.into() }).await
+    }
+
+    /// The daemon's counters.
+    pub async fn stats(&self) -> Result<Stats> {
+        self.call(Request::Stats).await
+    }
+
+    /// Follows the daemon, and starts one if there is none.
+    pub async fn watch(&self) -> Result<Watch> {
         self.ensure_running().await?;
-        let watch = async {
-            let presence = self.0.presence()?;
-            presence.set_nonblocking(true)?;
-            // The daemon sends nothing more on it, so any outcome means that it is gone.
-            let _ = UnixStream::from_std(presence)?.read_u8().await;
-            io::Result::Ok(())
-        };
-        watch.await.map_err(Error::file("watch the storage daemon in", self.0.home().path()))
+        Ok(Watch(self.send(&Request::Watch).await.map_err(self.unreachable())?))
     }
 
     async fn ensure_running(&self) -> Result<()> {
@@ -94,22 +106,36 @@ impl Client {
     }
 
     async fn call<T: DeserializeOwned>(&self, request: Request) -> Result<T> {
-        let home = self.0.home();
-        let mut connected = UnixStream::connect(home.socket()).await;
-        if connected.is_err() {
-            self.ensure_running().await?;
-            connected = UnixStream::connect(home.socket()).await;
-        }
-        let exchange = async {
-            let mut stream = BufReader::new(connected?);
-            stream.write_all(&encode(&request)?).await?;
-            let mut line = String::new();
-            if stream.read_line(&mut line).await? == 0 {
-                return Err(io::Error::other("it ended without an answer; see blockd.log there"));
+        let mut retries = 0..MAX_RETRIES;
+        loop {
+            let exchange = async {
+                let line = self.send(&request).await?.next_line().await?;
+                let ended = || io::Error::other("it ended without an answer; see blockd.log there");
+                io::Result::Ok(serde_json::from_str::<Result<T, String>>(&line.ok_or_else(ended)?)?)
+            };
+            match exchange.await {
+                Ok(reply) => return reply.map_err(Error::Daemon),
+                Err(_) if retries.next().is_some() => self.ensure_running().await?,
+                Err(error) => return Err(self.unreachable()(error)),
             }
-            Ok(serde_json::from_str::<Result<T, String>>(&line)?)
-        };
-        let reply = exchange.await.map_err(Error::file("reach the storage daemon in", home.path()));
-        reply?.map_err(Error::Daemon)
+        }
+    }
+
+    async fn send(&self, request: &Request) -> io::Result<Replies> {
+        let mut stream = UnixStream::connect(self.0.home().socket()).await?;
+        stream.write_all(&encode(request)?).await?;
+        Ok(BufReader::new(stream).lines())
+    }
+
+    fn unreachable(&self) -> impl FnOnce(io::Error) -> Error {
+        Error::file("reach the storage daemon in", self.0.home().path())
+    }
+}
+
+impl Watch {
+    /// The next failure of a guest's I/O, or `None` once the daemon's worker has died. Images
+    /// that [`Client::holders`] still lists after that have ridden through.
+    pub async fn next(&mut self) -> Option<Trouble> {
+        serde_json::from_str(&self.0.next_line().await.ok()??).ok()
     }
 }

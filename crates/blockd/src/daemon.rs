@@ -1,26 +1,29 @@
-//! The daemon's life: start, take requests, end when there is nothing left to serve.
+//! The worker's life: start, take requests, end when there is nothing left to serve.
 
-use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
+use fuser::Session;
 use ortet_store::{Images, Registry};
 use parking_lot::{Condvar, Mutex};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::Serialize;
 
 use crate::disk::Disks;
-use crate::files::Files;
+use crate::files::{Files, Table, detach};
+use crate::fuse::ImageFs;
 use crate::holders::Holders;
+use crate::notes::{Notes, Settings};
 use crate::options::Home;
 use crate::prefetch::Prefetcher;
 use crate::protocol::{MAX_REQUEST_BYTES, Request, VERSION, encode};
 use crate::ram::RamImages;
+use crate::troubles::Troubles;
 use crate::ublk::Driver;
 use crate::workers::Workers;
-use crate::{Error, Options, Result};
+use crate::{Error, Options, Result, Stats};
 
 /// How often caches are tidied, and how long the daemon waits for its first client.
 const TIDY_INTERVAL: Duration = Duration::from_secs(30);
@@ -28,6 +31,9 @@ const TIDY_INTERVAL: Duration = Duration::from_secs(30);
 struct Daemon {
     holders: Holders,
     images: Arc<Images>,
+    notes: Notes,
+    troubles: Arc<Troubles>,
+    generation: u64,
     life: Mutex<Life>,
     changed: Condvar,
 }
@@ -41,69 +47,65 @@ struct Life {
     mount_lost: bool,
 }
 
-/// Runs the storage daemon until it has no image and no client. The process must then exit.
-///
-/// Without a `registry`, layers that live in an image registry cannot be read.
-pub fn run(options: Options, registry: Option<Arc<dyn Registry>>) -> Result<()> {
-    let home = Home::open(&options.dir)?;
-    // A daemon that is on its way out holds this until it has unmounted.
-    let _only_daemon = home.lock("daemon.lock")?;
-    protect_process();
+/// What a worker gets from the keeper.
+pub(crate) struct Inheritance {
+    /// How many workers came before it.
+    pub generation: u64,
+    pub notes: Notes,
+    pub table: Table,
+    pub workers: Workers,
+    pub session: Session<ImageFs>,
+    pub forgetter: UnixStream,
+    pub listener: UnixListener,
+}
 
-    // The guests of an earlier daemon died with it, so what they wrote is of no use.
-    let uppers = home.path().join("uppers");
-    match fs::remove_dir_all(&uppers) {
-        Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
-        _ => fs::create_dir(&uppers),
-    }
-    .map_err(Error::file("empty", &uppers))?;
-
+/// Takes up the images of the last worker, and serves until there is no image and no client.
+pub(crate) fn serve(
+    home: &Home,
+    options: &Options,
+    registry: Option<Arc<dyn Registry>>,
+    inheritance: Inheritance,
+) -> Result<()> {
+    let Inheritance { generation, notes, table, workers, session, forgetter, listener } =
+        inheritance;
+    let failed = |error| Error::file("serve", home.path())(error);
     let images = Arc::new(Images::with_cache(&options.layers, &options.cache));
-
     if let Some(registry) = registry {
         images.set_registry(registry);
     }
-    let (prefetcher, workers) = (Arc::new(Prefetcher::new(images.clone())), Workers::default());
-    let ublk =
-        Driver::new(home.path(), workers.clone()).map_err(Error::file("open", home.path()))?;
-    let (files, mount, session) = Files::mount(home.path().join("mnt"), workers)?;
-    let disks = Disks::new(images.clone(), prefetcher.clone(), files.clone(), ublk, uppers);
+    let prefetcher = Arc::new(Prefetcher::new(images.clone()));
+    let ublk = Driver::new(home.path(), workers).map_err(failed)?;
+    let files = Files::new(home.mount_point(), table, forgetter, session.notifier());
+    let (files, troubles) = (Arc::new(files), Arc::<Troubles>::default());
+    let ram = RamImages::new(images.clone(), prefetcher.clone(), files.clone());
+    let disks =
+        Disks::new(images.clone(), prefetcher, files, ublk, troubles.clone(), home.uppers());
     let daemon = Arc::new(Daemon {
-        holders: Holders::new(RamImages::new(images.clone(), prefetcher, files), disks),
+        holders: Holders::new(ram, disks, notes.clone()),
         images,
+        notes,
+        troubles,
+        generation,
         life: Mutex::default(),
         changed: Condvar::new(),
     });
-    daemon
-        .spawn("fuse", move |daemon| {
-            if let Err(error) = session.run() {
-                tracing::error!("the FUSE connection failed: {error}");
-            }
-            daemon.update(|life| life.mount_lost = true);
-        })
-        .map_err(Error::file("serve", home.path()))?;
+    let (settings, open) = daemon.notes.read().map_err(failed)?;
+    settings.map_or(Ok(()), |settings| daemon.configure(settings))?;
+    daemon.holders.recover(open);
 
-    let _ = fs::remove_file(home.socket());
-    UnixListener::bind(home.socket())
-        .and_then(|listener| daemon.spawn("accept", move |daemon| daemon.accept(&listener)))
-        .map_err(Error::file("listen in", home.path()))?;
-    // The starter waits for a line here. It may be gone, which is no reason to stop.
-    let _ = writeln!(io::stdout(), "listening");
+    let fuse = daemon.spawn("fuse", move |daemon| {
+        if let Err(error) = session.run() {
+            tracing::error!("the FUSE connection failed: {error}");
+        }
+        daemon.update(|life| life.mount_lost = true);
+    });
+    fuse.and_then(|()| daemon.spawn("accept", move |daemon| daemon.accept(&listener)))
+        .map_err(failed)?;
 
     let lost = daemon.wait_until_done();
     let _ = fs::remove_file(home.socket());
-    drop(mount);
-    if lost {
-        return Err(Error::file("serve", home.path())(io::Error::other("it was unmounted")));
-    }
-    Ok(())
-}
-
-/// Every guest on the node dies with this process. Both measures are optional.
-fn protect_process() {
-    let limit = getrlimit(Resource::Nofile);
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
-    let _ = fs::write("/proc/self/oom_score_adj", "-900");
+    detach(&home.mount_point());
+    if lost { Err(failed(io::Error::other("it was unmounted"))) } else { Ok(()) }
 }
 
 impl Daemon {
@@ -114,6 +116,12 @@ impl Daemon {
     ) -> io::Result<()> {
         let daemon = self.clone();
         thread::Builder::new().name(name.into()).spawn(move || work(daemon)).map(drop)
+    }
+
+    fn configure(&self, settings: Settings) -> Result<()> {
+        self.holders.set_frontend(settings.frontend);
+        self.images.configure(&settings.store)?;
+        self.notes.keep_settings(&settings)
     }
 
     fn update(&self, change: impl FnOnce(&mut Life)) {
@@ -188,8 +196,11 @@ impl Daemon {
                 ),
             ),
             Request::Hello { frontend, store, .. } => {
-                holders.set_frontend(frontend);
-                reply(stream, self.images.configure(&store).map_err(Error::Store))?;
+                reply(stream, self.configure(Settings { frontend, store: *store }))?;
+                io::copy(&mut stream, &mut io::sink()).map(drop)
+            }
+            Request::Watch => {
+                self.troubles.tell(stream.try_clone()?);
                 io::copy(&mut stream, &mut io::sink()).map(drop)
             }
             Request::OpenRam { holder, stack } => {
@@ -208,6 +219,10 @@ impl Daemon {
                 reply(stream, Ok(()))
             }
             Request::Holders => reply(stream, Ok(holders.list())),
+            Request::IsWaiting { holder } => reply(stream, Ok(holders.is_waiting(&holder))),
+            Request::Stats => {
+                reply(stream, Ok(Stats { restarts: self.generation, reads: self.images.reads() }))
+            }
         }
     }
 }

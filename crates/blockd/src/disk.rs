@@ -1,16 +1,19 @@
 //! A guest's disk: a volume, the path that shows it, and the layers that it is sealed into.
 
 use std::fs;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use ortet_overlaybd::{Upper, Volume};
-use ortet_store::{Images, LayerId, StackRecord, Trace};
+use ortet_overlaybd::{Progress, Upper, Volume};
+use ortet_store::{Images, LayerId, StackRecord};
 
+use crate::drive::Drive;
 use crate::files::{Content, Files, Shown};
+use crate::notes::{DiskState, Note, Notes};
 use crate::prefetch::Prefetcher;
+use crate::troubles::Troubles;
 use crate::ublk::{Device, Driver};
 use crate::{Error, Frontend, Result, probe_frontend};
 
@@ -21,32 +24,17 @@ pub(crate) struct Disks {
     files: Arc<Files>,
     ublk: Driver,
     use_ublk: AtomicBool,
+    troubles: Arc<Troubles>,
     uppers: PathBuf,
 }
 
 /// Dropping it takes the path away, and deletes what was not sealed.
 pub(crate) struct Disk {
-    volume: Arc<Volume>,
-    stack: StackRecord,
+    drive: Arc<Drive>,
+    state: DiskState,
+    note: Note,
     images: Arc<Images>,
-    /// Layers that the server has not heard of, and so would not delete.
-    unreported: Vec<LayerId>,
     export: Export,
-}
-
-/// What a front end serves.
-pub(crate) struct Drive {
-    pub volume: Arc<Volume>,
-    /// Whether a read may have to wait for a network.
-    pub is_remote: bool,
-    trace: Option<Arc<Trace>>,
-}
-
-impl Drive {
-    pub fn read(&self, offset: u64, buf: &mut [u8]) -> ortet_overlaybd::Result<()> {
-        self.trace.as_ref().inspect(|trace| trace.note(offset, buf.len() as u64));
-        self.volume.read(offset, buf)
-    }
 }
 
 enum Export {
@@ -60,9 +48,10 @@ impl Disks {
         prefetcher: Arc<Prefetcher>,
         files: Arc<Files>,
         ublk: Driver,
+        troubles: Arc<Troubles>,
         uppers: PathBuf,
     ) -> Self {
-        Self { images, prefetcher, files, ublk, use_ublk: false.into(), uppers }
+        Self { images, prefetcher, files, ublk, use_ublk: false.into(), troubles, uppers }
     }
 
     /// Applies to the disks that are opened from now on.
@@ -70,25 +59,74 @@ impl Disks {
         self.use_ublk.store(probe_frontend(wanted).0 == Frontend::Ublk, Relaxed);
     }
 
-    pub fn open(&self, stack: StackRecord, read_only: bool) -> Result<Disk> {
+    pub fn open(
+        &self,
+        holder: &str,
+        slot: u32,
+        stack: StackRecord,
+        read_only: bool,
+        notes: &Notes,
+    ) -> Result<Disk> {
         self.prefetcher.prefetch(&stack.layers);
-        let base = self.images.open(&stack.layers)?;
-        let (is_remote, trace) = (base.is_remote(), self.prefetcher.record(&stack.layers));
-        let volume = Arc::new(Volume::new(base, stack.size, self.uppers.clone(), None));
-        let export =
-            self.export(Arc::new(Drive { volume: volume.clone(), is_remote, trace }), read_only);
-        Ok(Disk { volume, stack, images: self.images.clone(), unreported: Vec::new(), export })
+        let (number, base) = (self.files.new_number(), self.images.open(&stack.layers)?);
+        let volume = Volume::new(base, stack.size, self.uppers.join(number.to_string()));
+        let trace = self.prefetcher.record(&stack.layers);
+        let drive = Arc::new(Drive::new(volume, trace, holder, self.troubles.clone()));
+        // Every sandbox has a read-only disk that it hardly reads, and a file is quicker to make.
+        let device = (!read_only && self.use_ublk.load(Relaxed)).then(|| {
+            let made = self.ublk.create(drive.clone());
+            made.inspect_err(|error| tracing::warn!("FUSE serves a disk: ublk failed: {error}"))
+                .ok()
+        });
+        let device = device.flatten();
+        let state = DiskState {
+            holder: holder.into(),
+            slot,
+            number,
+            device: device.as_ref().map(Device::id),
+            read_only,
+            stack,
+            unreported: Vec::new(),
+            cut: 0,
+            absorbed: 0,
+        };
+        let disk = self.assemble(state, drive, device, notes);
+        disk.note.write(&disk.state)?;
+        Ok(disk)
     }
 
-    fn export(&self, drive: Arc<Drive>, read_only: bool) -> Export {
-        // Every sandbox has a read-only disk that it hardly reads, and a file is quicker to make.
-        if !read_only && self.use_ublk.load(Relaxed) {
-            match self.ublk.create(drive.clone()) {
-                Ok(device) => return Export::Device(device),
-                Err(error) => tracing::warn!("FUSE serves a disk, since ublk failed: {error}"),
-            }
-        }
-        Export::File(self.files.show(Content::Disk { drive, read_only }))
+    /// Serves a disk again, by the path that the last worker gave it.
+    pub fn reopen(&self, state: DiskState, notes: &Notes) -> Result<Disk> {
+        let DiskState { number, ref stack, cut, absorbed, .. } = state;
+        let (base, stem) = (self.images.open(&stack.layers)?, self.uppers.join(number.to_string()));
+        let volume = Volume::reopen(base, stack.size, stem.clone(), Progress { cut, absorbed });
+        let volume = volume.map_err(io::Error::other).map_err(Error::file("reopen", &stem))?;
+        let drive = Arc::new(Drive::new(volume, None, &state.holder, self.troubles.clone()));
+        let device = state.device.map(|id| self.ublk.recover(id, drive.clone())).transpose();
+        let device = device.inspect_err(|_| drive.volume.discard());
+        let device = device.map_err(Error::file("recover the device of", &stem))?;
+        Ok(self.assemble(state, drive, device, notes))
+    }
+
+    /// Deletes the devices that earlier workers left behind, other than these.
+    pub fn delete_devices_except(&self, kept: &[u32]) {
+        self.ublk.delete_all_except(kept);
+    }
+
+    fn assemble(
+        &self,
+        state: DiskState,
+        drive: Arc<Drive>,
+        device: Option<Device>,
+        notes: &Notes,
+    ) -> Disk {
+        let content = Content::Disk { drive: drive.clone(), read_only: state.read_only };
+        let export = match device {
+            Some(device) => Export::Device(device),
+            None => Export::File(self.files.show(state.number, content)),
+        };
+        let note = notes.of_disk(state.number);
+        Disk { drive, state, note, images: self.images.clone(), export }
     }
 }
 
@@ -100,50 +138,79 @@ impl Disk {
         }
     }
 
-    /// The sealed layers, which from now on are the server's to keep or delete.
-    pub fn report(&mut self) -> StackRecord {
-        self.unreported.clear();
-        self.stack.clone()
+    pub fn state(&self) -> &DiskState {
+        &self.state
     }
 
-    pub fn cut(&self) -> Result<()> {
+    pub fn is_waiting(&self) -> bool {
+        self.drive.is_remote && self.drive.readers.any()
+    }
+
+    /// The sealed layers, which from now on are the server's to keep or delete.
+    pub fn report(&mut self) -> Result<StackRecord> {
+        if !self.state.unreported.is_empty() {
+            self.change(|state| state.unreported.clear())?;
+        }
+        Ok(self.state.stack.clone())
+    }
+
+    pub fn cut(&mut self) -> Result<()> {
         if let Export::Device(device) = &self.export {
             device.write_back().map_err(Error::file("write back", device.path()))?;
         }
-        self.volume.cut();
-        Ok(())
+        self.drive.volume.cut();
+        let cut = self.drive.volume.progress().cut;
+        if cut == self.state.cut { Ok(()) } else { self.change(|state| state.cut = cut) }
     }
 
     /// Seals each upper that was cut. One that fails stays as it was, and still serves reads.
     pub fn seal(&mut self) -> Result<()> {
-        while let Some(upper) = self.volume.oldest_cut() {
+        while let Some(upper) = self.drive.volume.oldest_cut() {
             let id = LayerId(upper.uuid());
             let path = id.path_in(self.images.dir());
-            let layers = [&self.stack.layers[..], &[id]].concat();
-            let image = seal_to(&upper, &path).and_then(|()| Ok(self.images.open(&layers)?));
-            self.volume.absorb(image.inspect_err(|_| drop(fs::remove_file(&path)))?);
-            self.stack.layers = layers;
-            self.unreported.push(id);
+            let layers = [&self.state.stack.layers[..], &[id]].concat();
+            let sealed = seal_to(&upper, &path).and_then(|()| {
+                let image = self.images.open(&layers)?;
+                self.change(|state| {
+                    state.stack.layers = layers;
+                    state.unreported.push(id);
+                    state.absorbed += 1;
+                })?;
+                Ok(image)
+            });
+            self.drive.volume.absorb(sealed.inspect_err(|_| drop(fs::remove_file(&path)))?);
         }
         Ok(())
     }
 
     pub fn restack(&mut self, stack: StackRecord) -> Result<()> {
-        if stack.size != self.stack.size {
-            let why = format!("a disk of {} bytes cannot become {}", self.stack.size, stack.size);
+        let size = self.state.stack.size;
+        if stack.size != size {
+            let why = format!("a disk of {size} bytes cannot become {}", stack.size);
             return Err(Error::BadRequest(why));
         }
-        if !self.unreported.is_empty() {
+        if !self.state.unreported.is_empty() {
             return Err(Error::BadRequest("the disk has newer layers; seal it again first".into()));
         }
-        self.volume.rebase(self.images.open(&stack.layers)?);
-        self.stack = stack;
+        let image = self.images.open(&stack.layers)?;
+        self.change(|state| state.stack = stack)?;
+        self.drive.volume.rebase(image);
+        Ok(())
+    }
+
+    fn change(&mut self, change: impl FnOnce(&mut DiskState)) -> Result<()> {
+        let mut state = self.state.clone();
+        change(&mut state);
+        self.note.write(&state)?;
+        self.state = state;
         Ok(())
     }
 }
 
 fn seal_to(upper: &Upper, path: &Path) -> Result<()> {
     upper.seal().map_err(|cause| ortet_store::Error::Layer { id: LayerId(upper.uuid()), cause })?;
+    // An earlier worker may have come this far.
+    let _ = fs::remove_file(path);
     match fs::hard_link(upper.path(), path) {
         Err(error) if error.kind() == ErrorKind::CrossesDevices => {
             fs::copy(upper.path(), path).map(drop)
@@ -158,8 +225,8 @@ impl Drop for Disk {
         if let Export::Device(device) = &mut self.export {
             device.close();
         }
-        self.volume.discard();
-        for id in &self.unreported {
+        self.drive.volume.discard();
+        for id in &self.state.unreported {
             // The server's next sweep gets any that is left.
             let _ = fs::remove_file(id.path_in(self.images.dir()));
         }

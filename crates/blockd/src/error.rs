@@ -40,10 +40,9 @@ impl Error {
     }
 }
 
-/// Logs a failed read or write of a guest, and gives the error number that the guest is told.
+/// The error number that a guest is told for a failed read or write.
 pub(crate) fn guest_errno(error: &ortet_overlaybd::Error) -> i32 {
     use rustix::io::Errno;
-    tracing::warn!("a guest's I/O failed: {error}");
     let errno = match error {
         ortet_overlaybd::Error::Io(cause) => match cause.kind() {
             io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Errno::NOSPC,

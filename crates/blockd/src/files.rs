@@ -2,16 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use fuser::{Config, INodeNo, MountOption, Notifier, Session, SessionACL};
-use ortet_overlaybd::Volume;
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use rustix::mount::{UnmountFlags, unmount};
+use rustix::time::{ClockId, clock_gettime};
 
-use crate::disk::Drive;
+use crate::drive::Drive;
 use crate::fuse::ImageFs;
 use crate::ram::Ram;
 use crate::workers::Workers;
@@ -41,9 +43,9 @@ impl Content {
         }
     }
 
-    pub fn writable(&self) -> Option<&Volume> {
+    pub fn writable(&self) -> Option<&Drive> {
         match self {
-            Self::Disk { drive, read_only: false } => Some(&drive.volume),
+            Self::Disk { drive, read_only: false } => Some(drive),
             _ => None,
         }
     }
@@ -68,6 +70,8 @@ pub(crate) struct Files {
     mount_point: PathBuf,
     table: Table,
     next_inode: AtomicU64,
+    /// Takes the names of files that are gone to the keeper, which answers each with one byte.
+    forgetter: Mutex<UnixStream>,
     kernel: Notifier,
 }
 
@@ -78,48 +82,69 @@ pub(crate) struct Mount(PathBuf);
 pub(crate) struct Shown {
     files: Arc<Files>,
     inode: u64,
+    name: String,
     path: PathBuf,
 }
 
+/// Mounts an empty filesystem in place of any that a dead daemon left. The caller runs the session.
+pub(crate) fn mount(
+    mount_point: &Path,
+    table: Table,
+    workers: Workers,
+) -> Result<(Mount, Session<ImageFs>)> {
+    detach(mount_point);
+    fs::create_dir_all(mount_point).map_err(Error::file("create", mount_point))?;
+
+    let mut config = Config::default();
+    config.mount_options = vec![
+        MountOption::FSName("ortet".into()),
+        MountOption::DefaultPermissions,
+        MountOption::NoAtime,
+    ];
+    // Each VMM has a user of its own.
+    config.acl = SessionACL::All;
+    // More threads than cores, since they wait for the disk. They share one descriptor, because
+    // the kernel fails the requests of any that is closed.
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    config.n_threads = Some((2 * cores).clamp(8, 64));
+
+    let session = Session::new(ImageFs::new(table, workers), mount_point, &config)
+        .map_err(Error::file("mount FUSE (which needs root and /dev/fuse) on", mount_point))?;
+    Ok((Mount(mount_point.to_owned()), session))
+}
+
 impl Files {
-    /// Mounts an empty filesystem in place of any that a dead daemon left. The caller runs the session.
-    pub fn mount(
+    pub fn new(
         mount_point: PathBuf,
-        workers: Workers,
-    ) -> Result<(Arc<Self>, Mount, Session<ImageFs>)> {
-        detach(&mount_point);
-        fs::create_dir_all(&mount_point).map_err(Error::file("create", &mount_point))?;
-
-        let mut config = Config::default();
-        config.mount_options = vec![
-            MountOption::FSName("ortet".into()),
-            MountOption::DefaultPermissions,
-            MountOption::NoAtime,
-        ];
-        // Each VMM has a user of its own.
-        config.acl = SessionACL::All;
-        // More threads than cores, since they wait for the disk.
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        config.n_threads = Some((2 * cores).clamp(8, 64));
-        config.clone_fd = true;
-
-        let table = Table::default();
-        let session = Session::new(ImageFs::new(table.clone(), workers), &mount_point, &config)
-            .map_err(Error::file("mount FUSE (which needs root and /dev/fuse) on", &mount_point))?;
-        let mount = Mount(mount_point.clone());
-        let next_inode = AtomicU64::new(INodeNo::ROOT.0 + 1);
-        Ok((
-            Arc::new(Self { mount_point, table, next_inode, kernel: session.notifier() }),
-            mount,
-            session,
-        ))
+        table: Table,
+        forgetter: UnixStream,
+        kernel: Notifier,
+    ) -> Self {
+        // Microseconds since boot, so that no path that an earlier worker gave out comes again.
+        let now = clock_gettime(ClockId::Boottime);
+        let next_inode =
+            AtomicU64::new((now.tv_sec * 1_000_000 + now.tv_nsec / 1000).unsigned_abs());
+        Self { mount_point, table, next_inode, forgetter: forgetter.into(), kernel }
     }
 
-    pub fn show(self: &Arc<Self>, content: Content) -> Shown {
-        let inode = self.next_inode.fetch_add(1, Relaxed);
-        let path = self.mount_point.join(content.name(inode));
+    /// A number that nothing on this mount has had.
+    pub fn new_number(&self) -> u64 {
+        self.next_inode.fetch_add(1, Relaxed)
+    }
+
+    pub fn show(self: &Arc<Self>, inode: u64, content: Content) -> Shown {
+        let name = content.name(inode);
         self.table.write().insert(inode, content);
-        Shown { files: self.clone(), inode, path }
+        Shown { files: self.clone(), inode, path: self.mount_point.join(&name), name }
+    }
+
+    /// Has the kernel drop a name, and the file's pages with it.
+    fn forget(&self, name: &str) {
+        let mut keeper = self.forgetter.lock();
+        let asked = keeper.write_all(format!("{name}\n").as_bytes());
+        if asked.and_then(|()| keeper.read_exact(&mut [0])).is_err() {
+            let _ = self.kernel.inval_entry(INodeNo::ROOT, name.as_ref());
+        }
     }
 }
 
@@ -127,15 +152,16 @@ impl Shown {
     pub fn path(&self) -> &Path {
         &self.path
     }
+
+    pub fn inode(&self) -> u64 {
+        self.inode
+    }
 }
 
 impl Drop for Shown {
     fn drop(&mut self) {
         let _content = self.files.table.write().remove(&self.inode);
-        if let Some(name) = self.path.file_name() {
-            // The kernel drops the file's pages with its name. It fails if it never knew the name.
-            let _ = self.files.kernel.inval_entry(INodeNo::ROOT, name);
-        }
+        self.files.forget(&self.name);
     }
 }
 

@@ -12,8 +12,9 @@ use fuser::{
     INodeNo, InitFlags, KernelConfig, LockOwner, OpenAccMode, OpenFlags, ReplyAttr, ReplyData,
     ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyWrite, ReplyXattr, Request, WriteFlags,
 };
-use ortet_overlaybd::{BLOCK, Volume, to_usize};
+use ortet_overlaybd::{BLOCK, to_usize};
 
+use crate::drive::Drive;
 use crate::error::guest_errno;
 use crate::files::{Content, Table};
 use crate::workers::{Workers, with_buffer};
@@ -48,13 +49,13 @@ impl ImageFs {
 
 fn change(
     file: Result<Content, Errno>,
-    change: impl FnOnce(&Volume) -> ortet_overlaybd::Result<()>,
+    change: impl FnOnce(&Drive) -> ortet_overlaybd::Result<()>,
 ) -> Result<(), Errno> {
     change(file?.writable().ok_or(Errno::EROFS)?).map_err(errno)
 }
 
 fn answer_write(file: Result<Content, Errno>, offset: u64, data: &[u8], reply: ReplyWrite) {
-    match change(file, |volume| volume.write(offset, data)) {
+    match change(file, |drive| drive.write(offset, data)) {
         Ok(()) => reply.written(u32::try_from(data.len()).unwrap_or(MAX_WRITE)),
         Err(errno) => reply.error(errno),
     }
@@ -210,9 +211,9 @@ impl Filesystem for ImageFs {
         self.workers.run(move || answer_write(file, offset, &data, reply));
     }
 
-    fn fsync(&self, _: &Request, inode: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
-        let outcome = change(self.content(inode), Volume::flush);
-        finish(reply, if outcome == Err(Errno::EROFS) { Ok(()) } else { outcome });
+    /// A write is as safe as it will ever be when it returns.
+    fn fsync(&self, _: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+        reply.ok();
     }
 
     fn fallocate(
@@ -231,10 +232,10 @@ impl Filesystem for ImageFs {
             return reply.error(Errno::EOPNOTSUPP);
         }
         let keep_size = mode & FallocateFlags::FALLOC_FL_KEEP_SIZE.bits() != 0;
-        let zero = move |volume: &Volume| match volume.size().saturating_sub(offset) {
+        let zero = move |drive: &Drive| match drive.volume.size().saturating_sub(offset) {
             0 if keep_size => Ok(()),
-            room if keep_size => volume.zero(offset, len.min(room)),
-            _ => volume.zero(offset, len),
+            room if keep_size => drive.zero(offset, len.min(room)),
+            _ => drive.zero(offset, len),
         };
         let file = self.content(inode);
         let answer = move || finish(reply, change(file, zero));

@@ -9,7 +9,7 @@ use ortet_store::StackRecord;
 use parking_lot::Mutex;
 
 use crate::disk::{Disk, Disks};
-
+use crate::notes::{Note, Notes, OpenImages, RamState};
 use crate::ram::{RamHandle, RamImages};
 use crate::{Error, Frontend, Holding, Result};
 
@@ -18,19 +18,20 @@ pub(crate) struct Holders {
     by_name: Mutex<BTreeMap<String, Arc<Mutex<Holder>>>>,
     ram: Arc<RamImages>,
     disks: Disks,
+    notes: Notes,
 }
 
 #[derive(Default)]
 struct Holder {
-    ram: Option<RamHandle>,
+    ram: Option<(RamHandle, Note)>,
     disks: BTreeMap<u32, Disk>,
     /// It has left the table, and whoever waited for it must look again.
     gone: bool,
 }
 
 impl Holders {
-    pub fn new(ram: RamImages, disks: Disks) -> Self {
-        Self { by_name: Mutex::default(), ram: Arc::new(ram), disks }
+    pub fn new(ram: RamImages, disks: Disks, notes: Notes) -> Self {
+        Self { by_name: Mutex::default(), ram: Arc::new(ram), disks, notes }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -69,16 +70,51 @@ impl Holders {
         })
     }
 
+    /// Opens again what the last worker had open. A holder that has lost any image is released.
+    pub fn recover(&self, open: OpenImages) {
+        let (mut failed, mut devices) = (Vec::new(), Vec::new());
+        let mut reopen = |name: String, reopen: &mut dyn FnMut(&mut Holder) -> Result<()>| {
+            if let Err(error) = self.with(&name, reopen) {
+                tracing::error!(holder = name, "cannot serve an image again: {error}");
+                failed.push(name);
+            }
+        };
+        for state in open.ram {
+            reopen(state.holder.clone(), &mut |holder| {
+                let image = self.ram.open(state.stack.clone(), Some(state.inode))?;
+                holder.ram = Some((image, self.notes.of_ram(&state.holder)));
+                Ok(())
+            });
+        }
+        for state in open.disks {
+            reopen(state.holder.clone(), &mut |holder| {
+                holder.disks.insert(state.slot, self.disks.reopen(state.clone(), &self.notes)?);
+                devices.extend(state.device);
+                Ok(())
+            });
+        }
+        self.disks.delete_devices_except(&devices);
+        for name in failed {
+            self.release(&name);
+            self.notes.forget(&name);
+        }
+    }
+
+    /// Asking again for the same image gives the same path.
     pub fn open_ram(&self, name: &str, stack: StackRecord) -> Result<PathBuf> {
         check_size(&stack)?;
-        self.with(name, |holder| {
-            if holder.ram.is_some() {
-                return Err(Error::BadRequest(format!("{name:?} already has a RAM image")));
+        self.with(name, |holder| match &holder.ram {
+            Some((ram, _)) if *ram.stack() == stack => Ok(ram.path().to_owned()),
+            Some(_) => Err(Error::BadRequest(format!("{name:?} already has a RAM image"))),
+            None => {
+                let (ram, note) = (self.ram.open(stack.clone(), None)?, self.notes.of_ram(name));
+                note.write(&RamState { holder: name.into(), inode: ram.inode(), stack })?;
+                Ok(holder.ram.insert((ram, note)).0.path().to_owned())
             }
-            Ok(holder.ram.insert(self.ram.open(stack)?).path().to_owned())
         })
     }
 
+    /// Asking again for the same disk gives the same path.
     pub fn open_disk(
         &self,
         name: &str,
@@ -87,12 +123,22 @@ impl Holders {
         read_only: bool,
     ) -> Result<PathBuf> {
         check_size(&stack)?;
-        self.with(name, |holder| {
-            if holder.disks.contains_key(&slot) {
-                return Err(Error::BadRequest(format!("{name:?} already has disk {slot}")));
+        let same = |disk: &Disk| disk.state().stack == stack && disk.state().read_only == read_only;
+        self.with(name, |holder| match holder.disks.get(&slot) {
+            Some(disk) if same(disk) => Ok(disk.path().to_owned()),
+            Some(_) => Err(Error::BadRequest(format!("{name:?} already has disk {slot}"))),
+            None => {
+                let disk = self.disks.open(name, slot, stack.clone(), read_only, &self.notes)?;
+                Ok(holder.disks.entry(slot).or_insert(disk).path().to_owned())
             }
-            let disk = self.disks.open(stack, read_only)?;
-            Ok(holder.disks.entry(slot).or_insert(disk).path().to_owned())
+        })
+    }
+
+    /// Whether a read of one of its images may be waiting for a network.
+    pub fn is_waiting(&self, name: &str) -> bool {
+        self.with(name, |holder| {
+            holder.ram.as_ref().is_some_and(|(ram, _)| ram.is_waiting())
+                || holder.disks.values().any(Disk::is_waiting)
         })
     }
 
@@ -105,13 +151,13 @@ impl Holders {
     }
 
     pub fn cut(&self, name: &str) -> Result<()> {
-        self.with_known(name, |holder| holder.disks.values().try_for_each(Disk::cut))
+        self.with_known(name, |holder| holder.disks.values_mut().try_for_each(Disk::cut))
     }
 
     pub fn seal(&self, name: &str) -> Result<Vec<(u32, StackRecord)>> {
         self.with_known(name, |holder| {
             holder.disks.values_mut().try_for_each(Disk::seal)?;
-            Ok(holder.report_disks())
+            holder.report_disks()
         })
     }
 
@@ -131,8 +177,8 @@ impl Holders {
         let names: Vec<_> = self.by_name.lock().keys().cloned().collect();
         let holding = |name: &String| {
             self.with_known(name, |holder| {
-                let ram = holder.ram.as_ref().map(|ram| ram.stack().clone());
-                Ok(Holding { holder: name.clone(), ram, disks: holder.report_disks() })
+                let ram = holder.ram.as_ref().map(|(ram, _)| ram.stack().clone());
+                Ok(Holding { holder: name.clone(), ram, disks: holder.report_disks()? })
             })
         };
         names.iter().flat_map(holding).collect()
@@ -144,8 +190,8 @@ impl Holder {
         self.ram.is_none() && self.disks.is_empty()
     }
 
-    fn report_disks(&mut self) -> Vec<(u32, StackRecord)> {
-        self.disks.iter_mut().map(|(&slot, disk)| (slot, disk.report())).collect()
+    fn report_disks(&mut self) -> Result<Vec<(u32, StackRecord)>> {
+        self.disks.iter_mut().map(|(&slot, disk)| Ok((slot, disk.report()?))).collect()
     }
 }
 

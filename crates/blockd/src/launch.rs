@@ -43,14 +43,10 @@ impl Launcher {
         &self.home
     }
 
-    /// A second handle on the connection that ends when the daemon does.
-    pub fn presence(&self) -> io::Result<UnixStream> {
-        self.presence.lock().as_ref().ok_or(io::ErrorKind::NotConnected)?.try_clone()
-    }
-
     pub fn ensure_running(&self) -> Result<()> {
         let _only_starter = self.home.lock("start.lock")?;
-        if self.greet()? {
+        // The second try is for a worker that died on the first, and has a successor.
+        if self.greet()? || self.greet()? {
             return Ok(());
         }
         let log_path = self.home.path().join("blockd.log");

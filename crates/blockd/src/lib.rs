@@ -7,6 +7,7 @@
 //! <dir>/control.sock   one request on each connection
 //! <dir>/mnt/           the FUSE mount: ram-<n> and disk-<n>
 //! <dir>/uppers/        what running guests have written since their last snapshot
+//! <dir>/pids           the pids of its two processes: the keeper, then the worker
 //! <dir>/blockd.log     the daemon's standard error
 //! ```
 //!
@@ -16,22 +17,26 @@
 mod client;
 mod daemon;
 mod disk;
+mod drive;
 mod error;
 mod files;
 mod fuse;
 mod holders;
+mod keeper;
 mod launch;
+mod notes;
 mod options;
 mod prefetch;
 mod protocol;
 mod ram;
 #[cfg(test)]
 mod tests;
+mod troubles;
 mod ublk;
 mod workers;
 
-pub use client::Client;
-pub use daemon::run;
+pub use client::{Client, Watch};
 pub use error::{Error, Result};
+pub use keeper::run;
 pub use options::{Frontend, Options, probe_frontend};
-pub use protocol::Holding;
+pub use protocol::{Holding, Stats, Trouble};

@@ -82,6 +82,14 @@ impl Home {
         &self.path
     }
 
+    pub fn mount_point(&self) -> PathBuf {
+        self.path.join("mnt")
+    }
+
+    pub fn uppers(&self) -> PathBuf {
+        self.path.join("uppers")
+    }
+
     /// Goes through a descriptor, since a socket's address is limited to 107 bytes.
     pub fn socket(&self) -> PathBuf {
         format!("/proc/self/fd/{}/control.sock", self.handle.as_raw_fd()).into()

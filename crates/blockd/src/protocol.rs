@@ -1,6 +1,7 @@
 //! What the client and the daemon say: one line of JSON each way, on a connection of its own.
 //!
-//! The reply is a `Result<T, String>`, where `T` is what the client's method returns.
+//! The reply is a `Result<T, String>`, where `T` is what the client's method returns. Every request
+//! can be repeated without harm, and is if the worker dies before it answers.
 
 use ortet_store::StackRecord;
 use serde::{Deserialize, Serialize};
@@ -44,6 +45,31 @@ pub(crate) enum Request {
         holder: String,
     },
     Holders,
+    IsWaiting {
+        holder: String,
+    },
+    Stats,
+    /// The reply is a line for each [`Trouble`], for as long as the worker lives.
+    Watch,
+}
+
+/// A guest's read or write that failed.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Trouble {
+    /// Whose it was.
+    pub holder: String,
+    /// What failed, and why.
+    pub detail: String,
+}
+
+/// The daemon's counters.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Stats {
+    /// How many workers have died and been replaced.
+    pub restarts: u64,
+    /// What the present worker has read on demand.
+    pub reads: ortet_store::Reads,
 }
 
 /// What one holder has open.

@@ -10,6 +10,7 @@ use ortet_store::{Images, StackRecord, Trace};
 use parking_lot::{Mutex, RwLock};
 
 use crate::Result;
+use crate::drive::Readers;
 use crate::files::{Content, Files, Shown};
 use crate::prefetch::Prefetcher;
 
@@ -39,6 +40,7 @@ pub(crate) struct Ram {
     image: RwLock<Option<Arc<Image>>>,
     /// Offsets and lengths that the kernel now caches as part of this file.
     served: Mutex<Vec<(u64, u64)>>,
+    readers: Readers,
     trace: Option<Arc<Trace>>,
 }
 
@@ -46,6 +48,8 @@ pub(crate) struct Ram {
 pub(crate) struct RamHandle {
     owner: Arc<RamImages>,
     stack: StackRecord,
+    ram: Arc<Ram>,
+    inode: u64,
     path: PathBuf,
 }
 
@@ -54,21 +58,24 @@ impl RamImages {
         Self { images, prefetcher, files, open: Mutex::default() }
     }
 
-    pub fn open(self: &Arc<Self>, stack: StackRecord) -> Result<RamHandle> {
+    /// `inode` is the number that the last worker gave the image, if it had it open.
+    pub fn open(self: &Arc<Self>, stack: StackRecord, inode: Option<u64>) -> Result<RamHandle> {
         self.prefetcher.prefetch(&stack.layers);
         let image = self.images.open(&stack.layers)?;
         let mut open = self.open.lock();
         let entry = open.entry(stack.clone()).or_insert_with(|| {
-            let (image, served) = Default::default();
+            let (image, served, readers) = Default::default();
             // Only now is nothing in the page cache, so that every first touch is seen.
             let trace = self.prefetcher.record(&stack.layers);
-            let ram = Arc::new(Ram { size: stack.size, image, served, trace });
-            let shown = self.files.show(Content::Ram(ram.clone()));
+            let ram = Arc::new(Ram { size: stack.size, image, served, readers, trace });
+            let inode = inode.unwrap_or_else(|| self.files.new_number());
+            let shown = self.files.show(inode, Content::Ram(ram.clone()));
             Entry { ram, shown, holders: 0, last_held: Instant::now() }
         });
         entry.holders += 1;
         *entry.ram.image.write() = Some(image);
-        Ok(RamHandle { owner: self.clone(), stack, path: entry.shown.path().to_owned() })
+        let (inode, path) = (entry.shown.inode(), entry.shown.path().to_owned());
+        Ok(RamHandle { owner: self.clone(), stack, ram: entry.ram.clone(), inode, path })
     }
 
     /// Gives back page cache: that of images which will not be used again, and second copies.
@@ -95,7 +102,9 @@ impl Ram {
 
     pub fn read(&self, offset: u64, buf: &mut [u8]) -> ortet_overlaybd::Result<()> {
         self.trace.as_ref().inspect(|trace| trace.note(offset, buf.len() as u64));
-        self.image().ok_or(ortet_overlaybd::Error::Closed)?.read(offset, buf)?;
+        let image = self.image().ok_or(ortet_overlaybd::Error::Closed)?;
+        let read = self.readers.during(|| image.read(offset, buf));
+        read.inspect_err(|error| tracing::warn!("a read of a guest's RAM failed: {error}"))?;
         let mut served = self.served.lock();
         if served.len() < MAX_SERVED {
             served.push((offset, buf.len() as u64));
@@ -118,6 +127,14 @@ impl Ram {
 impl RamHandle {
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    pub fn inode(&self) -> u64 {
+        self.inode
+    }
+
+    pub fn is_waiting(&self) -> bool {
+        self.ram.readers.any() && self.ram.image().is_some_and(|image| image.is_remote())
     }
 
     pub fn stack(&self) -> &StackRecord {

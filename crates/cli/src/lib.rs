@@ -1,6 +1,8 @@
 //! The client commands of the `ortet` binary. They speak only HTTP to a node, so this crate builds
 //! on any Unix.
 
+mod drain;
+mod events;
 mod files;
 mod image;
 mod keys;
@@ -68,6 +70,10 @@ pub enum Remote {
     Download(files::Download),
     /// Show what has happened to a sandbox
     Logs(logs::Logs),
+    /// List a sandbox's events, and whose doing each was
+    Events(events::Events),
+    /// Pause every sandbox and start no more, for host maintenance (needs the admin key)
+    Drain(drain::Drain),
     /// Take, list and delete snapshots
     #[command(subcommand)]
     Snapshot(templates::Snapshot),
@@ -149,6 +155,8 @@ async fn dispatch(command: Remote, client: &Client) -> Result<u8> {
         Remote::Upload(upload) => upload.run(client).await,
         Remote::Download(download) => download.run(client).await,
         Remote::Logs(logs) => logs.run(client).await,
+        Remote::Events(events) => events.run(client).await,
+        Remote::Drain(drain) => drain.run(client).await,
         Remote::Snapshot(snapshot) => snapshot.run(client).await,
         Remote::Template(template) => template.run(client).await,
         Remote::Key(key) => key.run(client).await,

@@ -28,6 +28,7 @@ mod steps;
 mod testing;
 mod workshop;
 
+pub use archive::fuzz_archive;
 pub use block::Pushed;
 pub use builder::Builder;
 pub use config::{BaseConfig, Config};

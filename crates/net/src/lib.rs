@@ -17,6 +17,7 @@
 mod boundary;
 mod config;
 mod error;
+mod fuzz;
 mod kernel;
 mod network;
 mod policy;
@@ -29,6 +30,7 @@ mod uplink;
 
 pub use config::Config;
 pub use error::{Error, Result};
+pub use fuzz::fuzz_packets;
 pub use network::{Network, probe};
 pub use policy::{Policy, PolicyError};
 pub use sandbox::{Denials, SandboxNet};

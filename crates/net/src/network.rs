@@ -93,6 +93,11 @@ impl Network {
         self.serve(id, prepared, rules)
     }
 
+    /// How many namespaces are ready for new sandboxes.
+    pub fn pooled(&self) -> usize {
+        self.0.pool.lock().len()
+    }
+
     /// Takes over the network of a sandbox that an earlier server left running.
     pub async fn adopt(&self, id: &str, netns: OwnedFd, policy: &Policy) -> Result<SandboxNet> {
         let rules = policy.compile()?;

@@ -1,14 +1,24 @@
 //! Decides when the host can take one more VM, or one more capture.
 
 use std::num::NonZero;
-use std::time::Duration;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::{Duration, Instant};
 
 use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::time::{sleep, timeout};
 
 use crate::error::{Doing, Error, Result};
+use crate::machine::Host;
+use crate::snapshot::MIB;
 
 /// How long a start waits its turn. The E2B SDKs give up on a request after 60 s.
 const QUEUE_TIME: Duration = Duration::from_secs(50);
+
+const RECHECK: Duration = Duration::from_millis(100);
+
+/// What a VM is taken to need until it has started.
+const START_MIB: u64 = 48;
 
 /// The host's memory, in MiB.
 #[derive(Clone, Copy, Debug)]
@@ -43,38 +53,45 @@ pub(crate) async fn unless_slow<T>(
 ) -> T {
     const PATIENCE: Duration = Duration::from_secs(5);
     let mut call = std::pin::pin!(call);
-    if let Ok(result) = tokio::time::timeout(PATIENCE, &mut call).await {
+    if let Ok(result) = timeout(PATIENCE, &mut call).await {
         return result;
     }
     *turn = None;
     call.await
 }
 
+/// Threads that want a CPU at this moment, on the whole host.
+fn runnable_threads() -> Option<u32> {
+    let text = std::fs::read_to_string("/proc/loadavg").ok()?;
+    text.split(' ').nth(3)?.split_once('/')?.0.parse().ok()
+}
+
 pub(crate) struct Admission {
+    /// Starts take their turns in the order in which they came.
+    line: tokio::sync::Mutex<()>,
+    /// Starts that have been let in, and whose memory does not show yet.
+    starting: Arc<()>,
     restores: Semaphore,
     captures: Semaphore,
-    reserve_mib: u64,
+    pub draining: AtomicBool,
+}
+
+/// Counts a start as under way.
+pub(crate) struct Ticket {
+    _count: Arc<()>,
 }
 
 impl Admission {
-    pub(crate) fn new(reserve_mib: u64) -> Self {
-        // Restores are bound by CPU, so more at once only makes each slower, and a slow round trip
-        // sets a guest's clock badly. Two per core keep the cores busy while one waits on a fault.
-        let restores = Semaphore::new(2 * host_cpus());
-        Self { restores, captures: Semaphore::new(host_cpus().clamp(4, 16)), reserve_mib }
-    }
-
-    /// Refuses when the host is short of memory.
-    pub(crate) fn check_memory(&self) -> Result<()> {
-        let available = HostMemory::read()?.available_mib;
-        if available < self.reserve_mib {
-            return Err(Error::Exhausted(format!(
-                "the node has reached its maximum number of concurrent sandboxes: {available} MiB \
-                 of host memory is available, under the reserve of {} MiB",
-                self.reserve_mib
-            )));
+    pub(crate) fn new() -> Self {
+        Self {
+            line: tokio::sync::Mutex::default(),
+            starting: Arc::default(),
+            // Restores are bound by CPU, so more at once only makes each slower, and a slow round
+            // trip sets a guest's clock badly. Two per core keep the cores busy during faults.
+            restores: Semaphore::new(2 * host_cpus()),
+            captures: Semaphore::new(host_cpus().clamp(4, 16)),
+            draining: AtomicBool::new(false),
         }
-        Ok(())
     }
 
     /// Waits for a turn to capture RAM. Each capture holds a copy of all that its guest has
@@ -82,16 +99,64 @@ impl Admission {
     pub(crate) async fn capture_turn(&self) -> Result<SemaphorePermit<'_>> {
         self.captures.acquire().await.doing("queue for a capture")
     }
+}
 
-    /// Waits for a turn to restore.
-    pub(crate) async fn restore_turn(&self) -> Result<SemaphorePermit<'_>> {
-        match tokio::time::timeout(QUEUE_TIME, self.restores.acquire()).await {
-            Ok(turn) => turn.doing("queue for a start"),
-            Err(_) => Err(Error::Exhausted(format!(
-                "the node has reached its maximum number of concurrent starts, and this one waited \
-                 {} s for its turn",
-                QUEUE_TIME.as_secs()
-            ))),
+impl Host {
+    /// Waits until the host has room for one more VM, and for a turn if that is to be restored.
+    pub(crate) async fn admit(
+        &self,
+        restore: bool,
+    ) -> Result<(Ticket, Option<SemaphorePermit<'_>>)> {
+        let (admission, came) = (&self.admission, Instant::now());
+        let refuse = |why: String| {
+            self.meters.refusals.inc();
+            let what = "the node has reached its maximum number of concurrent sandboxes";
+            Error::Exhausted(format!("{what}: {why}"))
+        };
+        let mut turn = None;
+        if restore {
+            let late = |_| refuse(format!("this one waited {QUEUE_TIME:?} for its turn to start"));
+            let got = timeout(QUEUE_TIME, admission.restores.acquire()).await.map_err(late)?;
+            turn = Some(got.doing("queue for a start")?);
         }
+        let _first_in_line = admission.line.lock().await;
+        let patience = Duration::from_secs(self.config.admission_wait_seconds);
+        while let Some(why) = self.shortage()? {
+            if came.elapsed() >= patience {
+                return Err(refuse(why));
+            }
+            // The kernel has no event for memory or CPUs becoming free.
+            sleep(RECHECK).await;
+        }
+        Ok((Ticket { _count: admission.starting.clone() }, turn))
+    }
+
+    /// What keeps one more VM from starting now.
+    fn shortage(&self) -> Result<Option<String>> {
+        // The count includes the node's own handle, which stands for this start.
+        let needed = Arc::strong_count(&self.admission.starting) as u64 * START_MIB;
+        let memory = HostMemory::read()?;
+        let (available, reserve) = (memory.available_mib, self.reserve_mib(memory));
+        if available < reserve + needed {
+            let why =
+                format!("{available} MiB of host memory is available, and {reserve} reserved");
+            return Ok(Some(why));
+        }
+        if let Some((used, budget)) = self.budget_mib().filter(|(used, all)| used + needed > *all) {
+            return Ok(Some(format!("its VMs use {used} MiB of a budget of {budget} MiB")));
+        }
+        let most = self.config.max_load_per_cpu * host_cpus() as f64;
+        let load = runnable_threads().filter(|threads| f64::from(*threads) > most);
+        Ok(load.map(|load| format!("{load} threads are waiting for {} CPUs", host_cpus())))
+    }
+
+    /// Host memory that starts leave alone, so that running guests can grow.
+    pub(crate) fn reserve_mib(&self, memory: HostMemory) -> u64 {
+        self.config.host_reserve_mb.unwrap_or((memory.total_mib / 20).max(256))
+    }
+
+    /// What the VMs use and what they may use, if the operator has set that.
+    pub(crate) fn budget_mib(&self) -> Option<(u64, u64)> {
+        self.config.memory_budget_mb.map(|budget| (self.private_bytes() / MIB, budget))
     }
 }

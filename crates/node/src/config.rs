@@ -60,6 +60,9 @@ impl Config {
             ("sandbox.metrics_interval_seconds", sandbox.metrics_interval_seconds, 1..=YEAR),
             ("sandbox.boot_timeout_seconds", sandbox.boot_timeout_seconds, 1..=YEAR),
             ("sandbox.agent_timeout_seconds", sandbox.agent_timeout_seconds, 1..=YEAR),
+            ("sandbox.frozen_after_seconds", sandbox.frozen_after_seconds, 1..=YEAR),
+            ("sandbox.admission_wait_seconds", sandbox.admission_wait_seconds, 0..=3600),
+            ("sandbox.host_reserve_mb", sandbox.host_reserve_mb.unwrap_or(0), 0..=1 << 32),
             ("templates.max_concurrent_builds", templates.max_concurrent_builds as u64, 1..=1024),
             ("templates.build_timeout_seconds", templates.build_timeout_seconds, 1..=YEAR),
         ] {
@@ -67,6 +70,9 @@ impl Config {
                 let (least, most) = range.into_inner();
                 return Err(Error::Invalid(format!("{key} is {value}; use {least} to {most}")));
             }
+        }
+        if sandbox.max_load_per_cpu.is_nan() || sandbox.max_load_per_cpu <= 0.0 {
+            return Err(Error::Invalid("sandbox.max_load_per_cpu must be above 0".into()));
         }
         Ok(())
     }
@@ -96,8 +102,16 @@ pub struct SandboxConfig {
     pub boot_timeout_seconds: u64,
     /// How long a guest may take to answer the node.
     pub agent_timeout_seconds: u64,
+    /// How long a guest that could run may stay silent before it counts as frozen.
+    pub frozen_after_seconds: u64,
     /// Host memory that new sandboxes must leave available, in MiB.
-    pub host_reserve_mb: u64,
+    pub host_reserve_mb: Option<u64>,
+    /// The most private memory that all of the node's VMs may use, in MiB.
+    pub memory_budget_mb: Option<u64>,
+    /// No sandbox starts while more threads than this want each CPU.
+    pub max_load_per_cpu: f64,
+    /// How long a start waits for memory or CPU before it is refused.
+    pub admission_wait_seconds: u64,
 }
 
 impl Default for SandboxConfig {
@@ -113,7 +127,11 @@ impl Default for SandboxConfig {
             metrics_interval_seconds: 5,
             boot_timeout_seconds: 300,
             agent_timeout_seconds: 30,
-            host_reserve_mb: 256,
+            frozen_after_seconds: 15,
+            host_reserve_mb: None,
+            memory_budget_mb: None,
+            max_load_per_cpu: 32.0,
+            admission_wait_seconds: 10,
         }
     }
 }

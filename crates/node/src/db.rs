@@ -20,6 +20,10 @@ use crate::events::Event;
 const FORMAT_VERSION: i64 = 1;
 const EVENTS_KEPT: i64 = 1000;
 
+/// Disk space set aside for each of the two files, so that a full disk leaves room to record that,
+/// and to delete sandboxes.
+const SPARE_BYTES: u64 = 8 << 20;
+
 const SCHEMA: &str = "
     CREATE TABLE records (kind TEXT, id TEXT, body TEXT NOT NULL, PRIMARY KEY (kind, id));
     CREATE TABLE events (sandbox TEXT NOT NULL, team TEXT NOT NULL, body TEXT NOT NULL);
@@ -89,7 +93,8 @@ impl Db {
         let what = format!("open the node's records in {}", path.display());
         // It holds tokens, and the folder may be one that others can read. SQLite copies this mode to
         // its other files.
-        File::options().append(true).create(true).mode(0o600).open(path).doing(&what)?;
+        let file = File::options().append(true).create(true).mode(0o600).open(path);
+        set_aside(&file.doing(&what)?);
         let connection = Connection::open(path).doing(&what)?;
         connection
             .execute_batch(
@@ -114,7 +119,8 @@ impl Db {
         }
         let mut log = path.as_os_str().to_owned();
         log.push("-wal");
-        let log = File::open(log).doing(&what)?;
+        let log = File::options().write(true).open(log).doing(&what)?;
+        set_aside(&log);
         Ok(Self(Arc::new(Inner { connection: Mutex::new(connection), log })))
     }
 
@@ -182,6 +188,12 @@ impl Db {
             .query_map(rusqlite::params_from_iter(values), |row| row.get::<_, String>(0))?;
         bodies.map(|body| Ok(serde_json::from_str(&body?)?)).collect()
     }
+}
+
+/// A disk that is full already, or cannot do this, is no reason not to start.
+fn set_aside(file: &File) {
+    let end = file.metadata().map_or(0, |metadata| metadata.len());
+    let _ = rustix::fs::fallocate(file, rustix::fs::FallocateFlags::KEEP_SIZE, end, SPARE_BYTES);
 }
 
 fn apply(connection: &mut Connection, changes: &[Change]) -> rusqlite::Result<()> {

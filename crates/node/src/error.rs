@@ -32,6 +32,9 @@ pub enum Error {
     /// The node is stopping.
     #[error("the node is shutting down")]
     ShuttingDown,
+    /// The node has been drained.
+    #[error("the node is drained, and starts no sandbox until `ortet drain --undo` or a restart")]
+    Draining,
     /// The platform failed. Neither the caller nor the guest is at fault.
     #[error("{0}")]
     Platform(String),

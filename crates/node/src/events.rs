@@ -18,8 +18,9 @@ pub struct Event {
 }
 
 /// What can happen to a sandbox.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum EventKind {
     /// It started, from a template or as a fork.
     Created,
@@ -35,6 +36,14 @@ pub enum EventKind {
     Killed,
     /// It reached its deadline, or the end of its retention.
     Expired,
+    /// Processes were killed for lack of memory: some of its own, or its VMM.
+    OomKill,
+    /// Its processes ran out of pids.
+    PidLimit,
+    /// Its root disk became full.
+    DiskFull,
+    /// It stopped answering.
+    GuestFrozen,
     /// Its kernel panicked, rebooted or powered off.
     GuestPanic,
     /// Its VMM crashed or was killed.
@@ -46,8 +55,9 @@ pub enum EventKind {
 }
 
 /// Whose doing an event was.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Blame {
     /// A caller asked for it.
     Client,
@@ -71,6 +81,9 @@ impl Event {
     pub(crate) fn of_exit(exit: &Exit) -> Self {
         let (kind, blame) = match (exit.code, exit.signal) {
             (Some(0), _) => (EventKind::GuestPanic, Blame::Guest),
+            (None, None) if exit.console.contains("Kernel panic") => {
+                (EventKind::GuestPanic, Blame::Guest)
+            }
             (_, Some(libc::SIGKILL | libc::SIGBUS)) => (EventKind::VmmExit, Blame::Platform),
             _ => (EventKind::VmmExit, Blame::Guest),
         };

@@ -11,6 +11,7 @@ mod events;
 mod flights;
 mod limits;
 mod machine;
+mod meters;
 mod quota;
 mod random;
 mod sandbox;
@@ -34,8 +35,8 @@ pub use self::events::{Blame, Event, EventKind};
 pub use self::limits::MIN_MEMORY_MIB;
 pub use self::quota::Usage;
 pub use self::sandbox::{
-    AttachedDrive, CaptureCost, ColdStart, Create, Fork, Ingress, MAX_DRIVES, MAX_FORKS, Pause,
-    Paused, Retention, Route, Sample, SandboxInfo, Settings, Size, SizeRequest, Wake,
+    AttachedDrive, CaptureCost, ColdStart, Create, Drained, Fork, Ingress, MAX_DRIVES, MAX_FORKS,
+    Pause, Paused, Retention, Route, Sample, SandboxInfo, Settings, Size, SizeRequest, Wake,
 };
 pub use self::sharing::StorageUse;
 pub use self::startup::{Programs, Shutdown};
@@ -87,6 +88,8 @@ pub struct NodeStatus {
     pub running: Usage,
     /// Paused sandboxes, of all teams.
     pub paused: usize,
+    /// Whether it refuses to start sandboxes.
+    pub draining: bool,
 }
 
 impl Node {
@@ -106,7 +109,12 @@ impl Node {
             memory: HostMemory::read()?,
             running: self.0.ledger.total(),
             paused: sandboxes.values().filter(|sandbox| sandbox.info().paused.is_some()).count(),
+            draining: self.is_draining(),
         })
+    }
+
+    fn is_draining(&self) -> bool {
+        self.0.host.admission.draining.load(std::sync::atomic::Ordering::SeqCst)
     }
 
     fn check_running(&self) -> Result<()> {

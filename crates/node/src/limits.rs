@@ -45,7 +45,9 @@ impl Node {
     /// Counts a sandbox that is about to run against its team's quota.
     pub(crate) fn lease(&self, info: &SandboxInfo) -> Result<Lease> {
         self.check_running()?;
-        self.0.ledger.lease(&info.team, info.size, self.0.quotas.of(&info.team))
+        let lease = self.0.ledger.lease(&info.team, info.size, self.0.quotas.of(&info.team))?;
+        // After the lease, so that a drain either refuses this start or waits for it.
+        if self.is_draining() { Err(Error::Draining) } else { Ok(lease) }
     }
 
     /// Refuses work that stores more when the team is at its storage quota. Each layer counts

@@ -18,6 +18,7 @@ use crate::admission::Admission;
 use crate::db::{Change, Db, Kind};
 use crate::error::{Doing, Error, Result, blocking};
 use crate::machine::Host;
+use crate::meters::Meters;
 use crate::quota::Ledger;
 use crate::sharing::Sharing;
 use crate::templates::Templates;
@@ -91,12 +92,13 @@ impl Node {
         let host = Host {
             vmm: choice.vmm,
             blockd: blockd.doing("start the storage daemon")?,
-            storage_lost: Mutex::default(),
+            roster: Mutex::default(),
+            meters: Meters::new(),
             layers,
             network: Network::start(&config.network).await.doing("set up networking")?,
             guest,
             modules,
-            admission: Admission::new(config.sandbox.host_reserve_mb),
+            admission: Admission::new(),
             config: config.sandbox,
             tasks: TaskTracker::new(),
         };
@@ -127,9 +129,9 @@ impl Node {
         if let Err(error) = node.provide_base().await {
             tracing::warn!(%error, "cannot begin to build the base template");
         }
-        let host = node.0.host.clone();
-        let watch = async move { host.watch_storage().await };
-        tokio::spawn(node.0.stopping.clone().run_until_cancelled_owned(watch));
+        let stopping = &node.0.stopping;
+        tokio::spawn(stopping.clone().run_until_cancelled_owned(node.clone().watch_storage()));
+        tokio::spawn(stopping.clone().run_until_cancelled_owned(node.clone().guard_memory()));
         let tidier = node.clone();
         tokio::spawn(node.0.stopping.clone().run_until_cancelled_owned(async move {
             loop {

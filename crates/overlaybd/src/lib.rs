@@ -32,7 +32,7 @@ pub use image::Image;
 pub use layer::Layer;
 pub use source::{FileSource, ReadAt};
 pub use upper::Upper;
-pub use volume::Volume;
+pub use volume::{Progress, Volume};
 pub use writer::LayerWriter;
 
 /// The unit of an LSMT index, in bytes.

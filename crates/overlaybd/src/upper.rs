@@ -75,6 +75,15 @@ impl Upper {
         Ok(upper)
     }
 
+    /// Like [`Upper::open`], but `None` if none was ever finished at `path`.
+    pub(crate) fn open_if_made(path: &Path) -> Result<Option<Self>> {
+        if log_path(path).try_exists()? {
+            return Self::open(path).map(Some);
+        }
+        remove_files(path);
+        Ok(None)
+    }
+
     fn assemble(path: &Path, header: Header, file: File, runs: Runs, log: Log) -> Self {
         let (crcs, free, released) = Default::default();
         Self { path: path.to_owned(), header, file, runs, log, crcs, free, released }
@@ -141,7 +150,7 @@ impl Upper {
             let alike = data.chunks(BLOCK_LEN).take_while(|block| is_zero_block(block) == zero);
             let (run, rest) = data.split_at(alike.count() * BLOCK_LEN);
             if zero {
-                self.zero(offset, run.len() as u64)?;
+                self.zero(offset, run.len() as u64);
             } else {
                 self.store(offset, run)?;
             }
@@ -151,8 +160,7 @@ impl Upper {
     }
 
     /// Zeroes whole blocks, and gives their space back to the host.
-    pub(crate) fn zero(&mut self, offset: u64, len: u64) -> Result<()> {
-        self.make_room_in_log()?;
+    pub(crate) fn zero(&mut self, offset: u64, len: u64) {
         for place in self.runs.within(offset, offset + len).filter_map(place) {
             // Without hole punching, the space is still used again by later writes.
             let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
@@ -160,7 +168,6 @@ impl Upper {
             self.released.push(place);
         }
         self.record(Extent::zeroed(offset, len));
-        Ok(())
     }
 
     /// Writes out the index log, so that [`Upper::open`] finds all that was written.
@@ -190,7 +197,6 @@ impl Upper {
     /// Stores blocks that have no place yet. The index changes only once they are written.
     fn allocate(&mut self, mut offset: u64, mut data: &[u8]) -> Result<()> {
         while !data.is_empty() {
-            self.make_room_in_log()?;
             if self.free.is_empty() && !self.released.is_empty() {
                 self.flush()?;
             }
@@ -226,10 +232,6 @@ impl Upper {
         Ok(())
     }
 
-    fn make_room_in_log(&mut self) -> Result<()> {
-        if self.log.is_full() { self.flush() } else { Ok(()) }
-    }
-
     fn record(&mut self, extent: Extent) {
         self.runs.set(extent);
         self.log.push(extent);
@@ -249,7 +251,7 @@ fn log_path(path: &Path) -> PathBuf {
     path.with_added_extension("log")
 }
 
-fn remove_files(path: &Path) {
+pub(crate) fn remove_files(path: &Path) {
     // Either may be gone already, and a leftover only takes space.
     let _ = fs::remove_file(path);
     let _ = fs::remove_file(log_path(path));

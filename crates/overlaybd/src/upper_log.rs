@@ -16,7 +16,7 @@ use crate::{BLOCK, MAX_SIZE, Result, le32, le64};
 
 const MAGIC: &[u8] = b"ortet upper log 1\n";
 const RECORD: usize = 28;
-/// How many records wait in memory, and how many stale ones the file may hold in any case.
+/// How many stale records the file may hold in any case.
 const SLACK: usize = 4096;
 
 pub(crate) struct Log {
@@ -64,10 +64,6 @@ impl Log {
 
     pub fn push(&mut self, extent: Extent) {
         encode(&mut self.pending, extent);
-    }
-
-    pub fn is_full(&self) -> bool {
-        self.pending.len() >= SLACK * RECORD
     }
 
     /// Writes out the waiting records, whose outcome is `runs`. They stay waiting if it fails.

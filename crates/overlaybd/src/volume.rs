@@ -7,6 +7,9 @@
 //!       │ Upper::seal(), absorb()     while the disk is in use
 //!   base image     sealed layers
 //! ```
+//!
+//! A change has been handed to the operating system, index and all, by the time it returns. So
+//! another process can [reopen](Volume::reopen) the volume if this one dies.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -16,17 +19,29 @@ use std::sync::Arc;
 use parking_lot::RwLock;
 use uuid::Uuid;
 
-use crate::error::check_range;
+use crate::error::{check_range, ensure_intact};
+use crate::upper::remove_files;
 use crate::{BLOCK, BLOCK_LEN, Error, Image, Result, Upper, to_usize};
 
 /// An image with writable layers on top. It takes any range of bytes, from many threads.
 pub struct Volume {
     size: u64,
-    dir: PathBuf,
+    stem: PathBuf,
     state: RwLock<State>,
 }
 
+/// How many of a volume's uppers, which are numbered from 0, have been cut and absorbed.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Progress {
+    /// Uppers that no longer change, the absorbed ones included.
+    pub cut: u64,
+    /// Uppers that are part of the base.
+    pub absorbed: u64,
+}
+
+#[derive(Default)]
 struct State {
+    absorbed: u64,
     base: Arc<Image>,
     cut: VecDeque<Arc<Upper>>,
     live: Option<Upper>,
@@ -34,11 +49,43 @@ struct State {
 }
 
 impl Volume {
-    /// A volume of `size` bytes over `base`, which makes its uppers in `dir`, named by their
-    /// UUIDs. `live` is a reopened upper to carry on with. This touches no file.
-    pub fn new(base: Arc<Image>, size: u64, dir: PathBuf, live: Option<Upper>) -> Self {
-        let state = State { base, cut: VecDeque::new(), live, closed: false };
-        Self { size, dir, state: RwLock::new(state) }
+    /// A volume of `size` bytes over `base`, whose uppers are `<stem>-<number>`. This touches no file.
+    pub fn new(base: Arc<Image>, size: u64, stem: PathBuf) -> Self {
+        Self { size, stem, state: RwLock::new(State { base, ..State::default() }) }
+    }
+
+    /// Takes up the uppers of a volume that had come at least as far as `progress`, which `base`
+    /// must match. This reads all their data.
+    pub fn reopen(base: Arc<Image>, size: u64, stem: PathBuf, progress: Progress) -> Result<Self> {
+        let Progress { cut, absorbed } = progress;
+        let volume = Self::new(base, size, stem);
+        let mut state = volume.state.write();
+        state.absorbed = absorbed;
+        absorbed.checked_sub(1).inspect(|&last| remove_files(&volume.upper_path(last)));
+        for number in absorbed.. {
+            let Some(upper) = Upper::open_if_made(&volume.upper_path(number))? else {
+                ensure_intact!(number >= cut, "upper {number} is missing");
+                break;
+            };
+            let earlier = state.live.replace(upper);
+            state.cut.extend(earlier.map(Arc::new));
+            if number < cut {
+                state.cut_live();
+            }
+        }
+        drop(state);
+        Ok(volume)
+    }
+
+    fn upper_path(&self, number: u64) -> PathBuf {
+        let mut path = self.stem.clone().into_os_string();
+        path.push(format!("-{number}"));
+        path.into()
+    }
+
+    /// What [`Volume::reopen`] needs to know.
+    pub fn progress(&self) -> Progress {
+        self.state.read().progress()
     }
 
     /// The size in bytes.
@@ -95,10 +142,10 @@ impl Volume {
             match part {
                 _ if len < BLOCK => self.patch(&mut state, range, part)?,
                 Some(blocks) => self.live(&mut state)?.write(range.start, blocks)?,
-                None => self.live(&mut state)?.zero(range.start, len)?,
+                None => self.live(&mut state)?.zero(range.start, len),
             }
         }
-        Ok(())
+        state.live.as_mut().map_or(Ok(()), Upper::flush)
     }
 
     /// Changes part of one block, by copying the rest of it up.
@@ -116,27 +163,20 @@ impl Volume {
     }
 
     fn live<'a>(&self, state: &'a mut State) -> Result<&'a mut Upper> {
+        let number = state.progress().cut;
         match &mut state.live {
             Some(upper) => Ok(upper),
             None if state.closed => Err(Error::Closed),
             none => {
-                let uuid = Uuid::new_v4();
-                Ok(none.insert(Upper::create(&self.dir.join(uuid.to_string()), uuid, self.size)?))
+                let path = self.upper_path(number);
+                Ok(none.insert(Upper::create(&path, Uuid::new_v4(), self.size)?))
             }
         }
     }
 
-    /// Hands all that was written to the operating system, so that the live upper can be reopened
-    /// if this process dies. It does not wait for the storage device.
-    pub fn flush(&self) -> Result<()> {
-        self.state.write().live.as_mut().map_or(Ok(()), Upper::flush)
-    }
-
     /// Sends later writes to a fresh upper. It does no I/O, and nothing if nothing was written.
     pub fn cut(&self) {
-        let mut state = self.state.write();
-        let written = state.live.take_if(|upper| !upper.is_empty());
-        state.cut.extend(written.map(Arc::new));
+        self.state.write().cut_live();
     }
 
     /// The oldest upper that was cut, which is the next to seal.
@@ -150,6 +190,7 @@ impl Volume {
         let mut state = self.state.write();
         let _old = std::mem::replace(&mut state.base, base);
         let sealed = state.cut.pop_front();
+        state.absorbed += u64::from(sealed.is_some());
         drop(state);
         sealed.inspect(|upper| upper.remove());
     }
@@ -162,13 +203,22 @@ impl Volume {
 
     /// Deletes the uppers and lets go of the base. All later reads and writes fail.
     pub fn discard(&self) {
-        let closed = State { base: Arc::default(), cut: VecDeque::new(), live: None, closed: true };
+        let closed = State { closed: true, ..State::default() };
         let old = std::mem::replace(&mut *self.state.write(), closed);
         old.uppers().for_each(Upper::remove);
     }
 }
 
 impl State {
+    fn progress(&self) -> Progress {
+        Progress { cut: self.absorbed + self.cut.len() as u64, absorbed: self.absorbed }
+    }
+
+    fn cut_live(&mut self) {
+        let written = self.live.take_if(|upper| !upper.is_empty());
+        self.cut.extend(written.map(Arc::new));
+    }
+
     /// Newest first.
     fn uppers(&self) -> impl Iterator<Item = &Upper> {
         self.live.iter().chain(self.cut.iter().rev().map(Arc::as_ref))

@@ -84,7 +84,7 @@ impl From<ortet_node::Error> for ApiError {
             }
             Error::Exhausted(_) => with(StatusCode::TOO_MANY_REQUESTS),
             Error::TooLarge(_) => with(StatusCode::PAYLOAD_TOO_LARGE),
-            Error::ShuttingDown => with(StatusCode::SERVICE_UNAVAILABLE),
+            Error::ShuttingDown | Error::Draining => with(StatusCode::SERVICE_UNAVAILABLE),
             Error::Platform(_) => Self::internal(error),
         }
     }

@@ -60,6 +60,11 @@ impl Images {
         id.path_in(&self.dir).exists()
     }
 
+    /// What has been read on demand so far.
+    pub fn reads(&self) -> crate::Reads {
+        self.remote.reads()
+    }
+
     /// The layer folder.
     pub fn dir(&self) -> &Path {
         &self.dir

@@ -36,7 +36,7 @@ pub use layers::{Layer, Layers};
 pub use new_layer::NewLayer;
 pub use ortet_overlaybd::MAX_LAYERS;
 pub use pointer::Digest;
-pub use remote::{Registry, Trace};
+pub use remote::{Reads, Registry, Trace};
 pub use repository::{Collected, Kind, Record, Repository, Version};
 pub use stack::{LayerId, Stack, StackRecord};
 pub use usage::{Checked, Space};

@@ -36,6 +36,7 @@ pub use error::{Error, Result};
 pub use fingerprint::{Fingerprint, Mismatch};
 pub use firecracker::release::setup;
 pub use pages::Pages;
+pub use process::Vitals;
 pub use vm::{
     Capture, Choice, Disk, Exit, MAX_DISKS, MAX_VCPUS, Nic, RateLimit, Vm, VmRecord, VmSpec, Vmm,
 };

@@ -198,7 +198,7 @@ impl VmRecord {
 /// How a VMM ended.
 #[derive(Clone, Debug, Default)]
 pub struct Exit {
-    /// Its exit code. Neither this nor `signal` is known for an adopted VMM.
+    /// Its exit code. Before Linux 6.15, neither this nor `signal` may be known for an adopted VMM.
     pub code: Option<i32>,
     /// The signal that killed it.
     pub signal: Option<i32>,

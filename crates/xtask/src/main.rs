@@ -1,5 +1,8 @@
 //! The project's chores, run as `cargo xtask`.
 
+mod artifacts;
+mod chaos;
+mod fuzz;
 mod nested;
 
 use clap::Parser;
@@ -10,10 +13,21 @@ use clap::Parser;
 enum Chore {
     /// Runs tests in an emulated machine that has KVM and ublk
     Nested(nested::Options),
+    /// Runs random operations and faults on a real node, and checks that nothing is lost
+    Chaos(chaos::Options),
+    /// Fuzzes what reads layers, and what reads a guest's bytes
+    Fuzz(fuzz::Options),
 }
 
 fn main() -> anyhow::Result<()> {
     match Chore::parse() {
         Chore::Nested(options) => nested::run(&options),
+        Chore::Chaos(options) => chaos::run(&options),
+        Chore::Fuzz(options) => fuzz::run(&options),
     }
+}
+
+/// The workspace's folder.
+fn root() -> std::path::PathBuf {
+    std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
 }

@@ -85,6 +85,16 @@ impl Guest {
         self.client.sandbox(self.id()).await.unwrap().listed.state
     }
 
+    /// The kind and blame of each of its events, such as `created client`.
+    pub async fn events(&self) -> Vec<String> {
+        let events = self.client.events(self.id()).await.unwrap();
+        events.iter().map(|event| format!("{} {}", event.kind, event.blame)).collect()
+    }
+
+    pub async fn last_event(&self) -> String {
+        self.events().await.pop().unwrap()
+    }
+
     pub async fn pause(&self) {
         in_time("a pause", self.client.pause(self.id(), &PauseRequest::default())).await.unwrap();
     }

@@ -13,6 +13,7 @@ mod processes;
 mod registry;
 #[path = "../../../crates/store/src/tests/seaweed.rs"]
 mod seaweed;
+mod storage;
 mod stream;
 
 use std::path::PathBuf;
@@ -62,6 +63,11 @@ pub fn cache() -> PathBuf {
     setting("ORTET_TEST_CACHE", "/var/cache/ortet-test").into()
 }
 
-fn setting(name: &str, default: &str) -> String {
+/// Whether tests that repeat something do so as often as the docs say, which takes much longer.
+pub fn full_size() -> bool {
+    std::env::var_os("ORTET_TEST_FULL").is_some()
+}
+
+pub fn setting(name: &str, default: &str) -> String {
     std::env::var(name).unwrap_or_else(|_| default.to_owned())
 }

@@ -58,6 +58,15 @@ impl Node {
         node
     }
 
+    /// A node whose data is in `folder`, and stays there.
+    pub async fn in_folder(folder: &Path) -> Self {
+        let mut node = Self::new("");
+        fs::create_dir_all(folder).unwrap();
+        std::os::unix::fs::symlink(folder, node.data_dir()).unwrap();
+        node.serve().await;
+        node
+    }
+
     fn new(config: &str) -> Self {
         assert!(geteuid().is_root(), "these tests start VMs, which needs root; run `make test`");
         let dir = TempDir::with_prefix("ortet-e2e-").unwrap();
@@ -134,6 +143,12 @@ impl Node {
 
     pub fn data_dir(&self) -> PathBuf {
         self.path("data")
+    }
+
+    /// What its data directory takes on the host's disk.
+    pub fn allocated_bytes(&self) -> u64 {
+        let du = Command::new("du").arg("-sxB1").arg(self.data_dir()).output().unwrap();
+        str::from_utf8(&du.stdout).unwrap().split_whitespace().next().unwrap().parse().unwrap()
     }
 
     /// Where the standard error of every server so far went.
@@ -214,10 +229,10 @@ pub fn settings(extra: &str) -> String {
     let usual = format!(
         "network = {{ egress = false, pool = 2 }}
          templates.build_base = false
-         sandbox = {{ cpu_count = 1, memory_mb = 256, agent_timeout_seconds = {} }}
-         guest.cache_dir = {}
-         vmm.backend = {}
-         storage.frontend = {}",
+         sandbox = {{ cpu_count = 1, memory_mb = 256, agent_timeout_seconds = {0}, frozen_after_seconds = {0} }}
+         guest.cache_dir = {1}
+         vmm.backend = {2}
+         storage.frontend = {3}",
         PATIENCE.as_secs(),
         Value::from(cache().join("kernel").to_str().unwrap()),
         Value::from(setting("ORTET_TEST_VMM", "auto")),

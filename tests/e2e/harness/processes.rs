@@ -64,6 +64,11 @@ impl Process {
         fields.find(|(name, _)| *name == field).expect(field).1.trim().to_owned()
     }
 
+    /// The memory that it shares with no other process.
+    pub fn private_kib(&self) -> u64 {
+        self.status("RssAnon").trim_end_matches(" kB").parse().unwrap()
+    }
+
     /// The path of `name` in its folder under `/proc`.
     pub fn proc(&self, name: &str) -> String {
         format!("/proc/{}/{name}", self.pid.as_raw_nonzero())

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::fs;
 
-use ortet_agent_proto::control::Metrics;
+use ortet_agent_proto::control::{Incidents, Metrics};
 
 use super::disk::Disk;
 use crate::error::{Context, Result};
@@ -36,7 +36,7 @@ impl Memory {
 pub struct Meter(Cell<(u64, u64)>);
 
 impl Meter {
-    pub fn read(&self, disk: &Disk) -> Result<Metrics> {
+    pub fn read(&self, disk: &Disk, incidents: Incidents) -> Result<Metrics> {
         let stat = fs::read_to_string("/proc/stat").cannot("read", "/proc/stat")?;
         let mut cpus = stat.lines().take_while(|line| line.starts_with("cpu"));
         // user, nice, system, idle, iowait, irq, softirq, steal
@@ -61,6 +61,7 @@ impl Meter {
             mem_cache: memory.cached,
             disk_used: usage.f_blocks.saturating_sub(usage.f_bfree) * usage.f_bsize,
             disk_total: usage.f_blocks * usage.f_bsize,
+            incidents,
         })
     }
 }

@@ -3,6 +3,7 @@
 pub mod cgroup;
 pub mod disk;
 pub mod freezer;
+mod incidents;
 mod metrics;
 pub mod modules;
 pub mod mounts;
@@ -45,6 +46,7 @@ pub struct System {
     pub disk: Arc<disk::Disk>,
     pub freezer: Rc<freezer::Freezer>,
     pub meter: metrics::Meter,
+    pub lookout: incidents::Lookout,
     pub memory_bytes: u64,
     random: File,
     hostname: RefCell<String>,
@@ -71,6 +73,7 @@ pub fn boot() -> Result<(System, Listeners)> {
     cgroups.limit(memory.available)?;
     let disk = Arc::new(disk::Disk::open()?);
     let system = System {
+        lookout: incidents::Lookout::new(&cgroups.sandbox, disk.clone())?,
         freezer: Rc::new(freezer::Freezer::new(cgroups.clone())?),
         cgroups,
         disk,

@@ -81,6 +81,22 @@ impl Client {
         call(self.get(&["sandboxes", id, "events"])?).await
     }
 
+    /// Has the node start no more sandboxes, and pause all that run. Needs the admin key.
+    pub async fn drain(&self) -> Result<crate::DrainReport> {
+        call(self.request(Method::POST, &["drain"])?).await
+    }
+
+    /// Has a drained node start sandboxes again.
+    pub async fn end_drain(&self) -> Result<()> {
+        self.delete(&["drain"]).await
+    }
+
+    /// The node's metrics, as OpenMetrics text. Needs the admin key.
+    pub async fn prometheus(&self) -> Result<String> {
+        let text = read(send(self.get(&["metrics"])?).await?, MAX_REPLY).await?;
+        Ok(String::from_utf8_lossy(&text).into_owned())
+    }
+
     /// Takes a snapshot; the sandbox runs on.
     pub async fn snapshot(&self, id: &str, request: &SnapshotRequest) -> Result<SnapshotInfo> {
         call(self.post(&["sandboxes", id, "snapshots"], request)?).await

@@ -56,7 +56,7 @@ pub(super) async fn clones_do_not_see_each_others_writes(node: &Node, count: u8)
         .await
         .unwrap();
     assert_eq!((entries(&node.path("mnt")), entries(&node.path("uppers"))), (0, 0));
-    let descriptors = fs::read_dir(format!("/proc/{}/fd", node.pid())).unwrap();
+    let descriptors = fs::read_dir(format!("/proc/{}/fd", node.pids()[1])).unwrap();
     let mut open_files = descriptors.filter_map(|fd| fs::read_link(fd.ok()?.path()).ok());
     assert!(!open_files.any(|path| path.starts_with(node.layers.dir())));
 }

@@ -1,3 +1,6 @@
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use super::*;
 use crate::Holding;
 
@@ -33,6 +36,56 @@ async fn a_daemon_that_died_is_replaced_along_with_its_mount_and_uppers() {
     assert_eq!(client.holders().await.unwrap(), []);
     assert_eq!(entries(&node.path("uppers")), 0);
     assert_eq!(read(&open_rw(&client.open_disk("a", 0, &base, false).await.unwrap()), 0, 1), [1]);
+}
+
+/// Kills the worker again and again under a writer, between cuts, seals and reads of RAM.
+pub(super) async fn no_acknowledged_write_is_lost_with_a_worker(node: &Node) {
+    let (ram, base) = (node.stack(7), node.stack(1));
+    let client = node.connect().await;
+    let memory = File::open(client.open_ram("a", &ram).await.unwrap()).unwrap();
+    let path = client.open_disk("a", 0, &base, false).await.unwrap();
+    let disk = open_rw(&path);
+    disk.write_all_at(&[2], 0).unwrap();
+    client.cut("a").await.unwrap();
+    disk.write_all_at(&[3], 0).and_then(|()| disk.sync_data()).unwrap();
+    node.kill_worker();
+    if !node.is_running() {
+        assert!(fs::read_to_string(node.path("blockd.log")).unwrap().contains("Linux 6.9"));
+        let skipped = b"SKIPPED: riding through a worker's death, which takes Linux 6.9\n";
+        return std::io::Write::write_all(&mut std::io::stderr(), skipped).unwrap();
+    }
+    assert_eq!(node.content(&client.seal("a").await.unwrap()[0].1)[0], 2);
+
+    let stop = Arc::new(AtomicBool::new(false));
+    let (mut model, stopped) = (node.content(&base), stop.clone());
+    model[0] = 3;
+    let writer = std::thread::spawn(move || {
+        for round in (1_usize..).take_while(|_| !stopped.load(Relaxed)) {
+            let (at, data) = (round * 12_289 % (4 << 20), round.to_le_bytes().repeat(700));
+            disk.write_all_at(&data, at as u64).and_then(|()| disk.sync_data()).unwrap();
+            model[at..][..data.len()].copy_from_slice(&data);
+        }
+        model
+    });
+    for round in 0..5 {
+        client.cut("a").await.unwrap();
+        let (sealed, ()) = tokio::join!(client.seal("a"), async { node.kill_worker() });
+        sealed.unwrap();
+        assert_eq!(read(&memory, round * 200_000, 1), [7]);
+    }
+    stop.store(true, Relaxed);
+    let model = writer.join().unwrap();
+    assert!(fs::read(&path).unwrap() == model);
+    client.cut("a").await.unwrap();
+    assert!(node.content(&client.seal("a").await.unwrap()[0].1) == model);
+    assert_eq!(client.stats().await.unwrap().restarts, 6);
+    client.release("a").await.unwrap();
+    assert_eq!(entries(&node.path("uppers")), 0);
+}
+
+#[tokio::test]
+async fn files_ride_through_the_death_of_the_worker() {
+    no_acknowledged_write_is_lost_with_a_worker(&Node::new(Frontend::Fuse)).await;
 }
 
 #[tokio::test]

@@ -13,6 +13,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use ortet_store::{Images, Layers, StackRecord};
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use tempfile::TempDir;
 
 use crate::{Client, Frontend, Options};
@@ -26,7 +27,6 @@ const SIZE: u64 = 8 << 20;
 fn daemon() {
     if let Ok(options) = std::env::var(OPTIONS_VARIABLE) {
         let options: Options = serde_json::from_str(&options).unwrap();
-        fs::write(options.dir.join("test.pid"), std::process::id().to_string()).unwrap();
         crate::run(options, None).unwrap();
     }
 }
@@ -84,8 +84,11 @@ impl Node {
         mounts.contains(self.options.dir.to_str().unwrap())
     }
 
-    fn pid(&self) -> String {
-        fs::read_to_string(self.path("test.pid")).unwrap()
+    /// The keeper's, then the worker's.
+    fn pids(&self) -> Vec<Pid> {
+        let text = || fs::read_to_string(self.path("pids")).unwrap_or_default();
+        eventually(|| text().ends_with('\n'));
+        text().split_whitespace().map(|pid| Pid::from_raw(pid.parse().unwrap()).unwrap()).collect()
     }
 
     /// The daemon holds this lock for as long as it lives.
@@ -94,18 +97,22 @@ impl Node {
     }
 
     fn kill_daemon(&self) {
-        use rustix::process::{Pid, Signal, kill_process};
-        let pid = self.pid();
-        kill_process(Pid::from_raw(pid.parse().unwrap()).unwrap(), Signal::KILL).unwrap();
-        eventually(|| !Path::new("/proc").join(&pid).exists());
+        // The keeper leads the group, whose id is therefore its pid.
+        let _ = kill_process_group(self.pids()[0], Signal::KILL);
+        eventually(|| !self.is_running());
+    }
+
+    fn kill_worker(&self) {
+        let pids = self.pids();
+        kill_process(pids[1], Signal::KILL).unwrap();
+        eventually(|| !self.is_running() || self.pids() != pids);
     }
 }
 
 impl Drop for Node {
     fn drop(&mut self) {
         if self.is_running() {
-            let pid = rustix::process::Pid::from_raw(self.pid().parse().unwrap()).unwrap();
-            let _ = rustix::process::kill_process(pid, rustix::process::Signal::KILL);
+            self.kill_daemon();
         }
         crate::files::detach(&self.path("mnt"));
         crate::files::detach(self.dir.path());

@@ -107,6 +107,12 @@ async fn the_host_does_not_parse_a_guests_partition_table() {
 }
 
 #[tokio::test]
+async fn devices_ride_through_the_death_of_the_worker() {
+    let Some((node, _turn)) = ublk_node().await else { return };
+    super::life::no_acknowledged_write_is_lost_with_a_worker(&node).await;
+}
+
+#[tokio::test]
 async fn the_devices_of_a_daemon_that_died_are_deleted_by_the_next() {
     let Some((node, _turn)) = ublk_node().await else { return };
     let before = devices();

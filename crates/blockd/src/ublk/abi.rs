@@ -16,11 +16,15 @@ pub const DEL_DEV: u32 = writing(0x05, 32);
 pub const START_DEV: u32 = writing(0x06, 32);
 pub const STOP_DEV: u32 = writing(0x07, 32);
 pub const SET_PARAMS: u32 = writing(0x08, 32);
+pub const START_USER_RECOVERY: u32 = writing(0x10, 32);
+pub const END_USER_RECOVERY: u32 = writing(0x11, 32);
 pub const GET_FEATURES: u32 = reading(0x13, 32);
 pub const DEL_DEV_ASYNC: u32 = reading(0x14, 32);
 pub const FETCH_REQ: u32 = writing(0x20, 16);
 pub const COMMIT_AND_FETCH_REQ: u32 = writing(0x21, 16);
 
+/// The device outlives its server, and the requests that it had taken go to the next.
+pub const F_USER_RECOVERY_AND_REISSUE: u64 = (1 << 3) | (1 << 4);
 pub const F_CMD_IOCTL_ENCODE: u64 = 1 << 6;
 /// Data moves by `pread` and `pwrite` on the character device, so no request owns a buffer.
 pub const F_USER_COPY: u64 = 1 << 7;

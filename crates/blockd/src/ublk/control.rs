@@ -42,6 +42,15 @@ impl Control {
         self.call(abi::START_DEV, device, (), std::process::id().into())
     }
 
+    /// Readies a device for a new server. It is busy until the kernel has let go of the old one.
+    pub fn start_recovery(&mut self, device: u32) -> io::Result<()> {
+        self.call(abi::START_USER_RECOVERY, device, (), 0)
+    }
+
+    pub fn end_recovery(&mut self, device: u32) -> io::Result<()> {
+        self.call(abi::END_USER_RECOVERY, device, (), std::process::id().into())
+    }
+
     /// Removes the block device, once its requests are answered.
     pub fn stop(&mut self, device: u32) -> io::Result<()> {
         self.call(abi::STOP_DEV, device, (), 0)

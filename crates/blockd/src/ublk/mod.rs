@@ -16,18 +16,21 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
 
 use ortet_overlaybd::SECTOR;
 
 use self::abi::{DeviceInfo, Params};
 use self::control::Control;
 use self::queue::{Queue, Shared};
-use crate::disk::Drive;
+use crate::drive::Drive;
 use crate::workers::Workers;
 
 const MAX_IO_BYTES: u32 = 512 << 10;
 const MAX_DISCARD_SECTORS: u32 = 1 << 22;
-const FEATURES: u64 = abi::F_CMD_IOCTL_ENCODE | abi::F_USER_COPY;
+const FEATURES: u64 = abi::F_CMD_IOCTL_ENCODE | abi::F_USER_COPY | abi::F_USER_RECOVERY_AND_REISSUE;
+/// Some kernels notice a server's death only when a request times out, after 30 s.
+const RECOVERY_PATIENCE: Duration = Duration::from_secs(45);
 
 /// Why ublk cannot be used on this host, if it cannot.
 pub(crate) fn check() -> Result<(), String> {
@@ -58,21 +61,24 @@ pub(crate) struct Device {
 }
 
 impl Driver {
-    /// Deletes the devices that an earlier daemon with the same folder left behind.
     pub fn new(home: &Path, workers: Workers) -> io::Result<Self> {
         let folder = fs::metadata(home)?;
         let mark =
             u64::from_le_bytes(*b"ortet\0\0\0") ^ folder.dev().rotate_left(40) ^ folder.ino();
+        Ok(Self { mark, workers })
+    }
+
+    /// Deletes the devices that were made from the same folder, other than `kept`.
+    pub fn delete_all_except(&self, kept: &[u32]) {
         let names = fs::read_dir("/sys/class/ublk-char").into_iter().flatten().flatten();
         for id in names
             .filter_map(|entry| entry.file_name().to_str()?.strip_prefix("ublkc")?.parse().ok())
         {
             let info = Control::open().and_then(|mut control| control.info(id));
-            if info.is_ok_and(|info| info.server_flags == mark) {
+            if !kept.contains(&id) && info.is_ok_and(|info| info.server_flags == self.mark) {
                 drop(Device::unstarted(id));
             }
         }
-        Ok(Self { mark, workers })
     }
 
     pub fn create(&self, drive: Arc<Drive>) -> io::Result<Device> {
@@ -86,7 +92,32 @@ impl Driver {
             ..DeviceInfo::default()
         })?);
         control.set_params(device.id, params(drive.volume.size()))?;
+        self.serve(&mut device, drive)?;
+        control.start(device.id)?;
+        Ok(device)
+    }
 
+    /// Takes over a device whose server died. After a failure it is deleted.
+    pub fn recover(&self, id: u32, drive: Arc<Drive>) -> io::Result<Device> {
+        let (mut control, began) = (Control::open()?, Instant::now());
+        // It may have been deleted, and its number given to another's.
+        if control.info(id)?.server_flags != self.mark {
+            return Err(ErrorKind::NotFound.into());
+        }
+        let mut device = Device::unstarted(id);
+        while let Err(error) = control.start_recovery(id) {
+            if error.kind() != ErrorKind::ResourceBusy || began.elapsed() > RECOVERY_PATIENCE {
+                return Err(error);
+            }
+            // Nothing signals when it is ready.
+            thread::sleep(Duration::from_millis(10));
+        }
+        self.serve(&mut device, drive)?;
+        control.end_recovery(id)?;
+        Ok(device)
+    }
+
+    fn serve(&self, device: &mut Device, drive: Arc<Drive>) -> io::Result<()> {
         let file =
             File::options().read(true).write(true).open(format!("/dev/ublkc{}", device.id))?;
         let shared = Arc::new(Shared::new(file, drive)?);
@@ -103,9 +134,7 @@ impl Driver {
         };
         let thread = thread::Builder::new().name(format!("ublk-{}", device.id)).spawn(serve)?;
         device.queue = Some((shared, thread));
-        outcome.recv().map_err(io::Error::other)??;
-        control.start(device.id)?;
-        Ok(device)
+        outcome.recv().map_err(io::Error::other)?
     }
 }
 
@@ -128,6 +157,10 @@ fn params(size: u64) -> Params {
 impl Device {
     fn unstarted(id: u32) -> Self {
         Self { id, path: format!("/dev/ublkb{id}").into(), queue: None, closed: false }
+    }
+
+    pub fn id(&self) -> u32 {
+        self.id
     }
 
     pub fn path(&self) -> &Path {

@@ -20,7 +20,7 @@ use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
 use super::abi::{self, Request};
-use crate::disk::Drive;
+use crate::drive::Drive;
 use crate::error::guest_errno;
 use crate::workers::{Workers, with_buffer};
 
@@ -77,12 +77,11 @@ impl Shared {
             }),
             abi::OP_WRITE => with_buffer(to_usize(len), |buffer| {
                 self.device.read_exact_at(buffer, abi::data_offset(tag))?;
-                self.drive.volume.write(offset, buffer).map(|()| len)
+                self.drive.write(offset, buffer).map(|()| len)
             }),
-            abi::OP_FLUSH => self.drive.volume.flush().map(|()| 0),
-            abi::OP_DISCARD | abi::OP_WRITE_ZEROES => {
-                self.drive.volume.zero(offset, len).map(|()| 0)
-            }
+            // A write is as safe as it will ever be when it completes.
+            abi::OP_FLUSH => Ok(0),
+            abi::OP_DISCARD | abi::OP_WRITE_ZEROES => self.drive.zero(offset, len).map(|()| 0),
             _ => return -Errno::OPNOTSUPP.raw_os_error(),
         };
         match outcome {

@@ -2,6 +2,7 @@
 
 mod blob;
 mod feed;
+mod fuzz;
 mod member;
 mod tarball;
 #[cfg(test)]
@@ -13,6 +14,7 @@ use std::path::PathBuf;
 
 pub(crate) use blob::{Arrival, Blob};
 pub(crate) use feed::feed;
+pub use fuzz::fuzz_archive;
 pub(crate) use member::{Member, write_members};
 pub(crate) use tarball::Tarball;
 pub(crate) use unpack::{Allowance, holds_tar, unpack};

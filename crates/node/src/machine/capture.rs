@@ -8,6 +8,7 @@
 //! Only copying happens before the thaw. Files are written after it, and flushed by the caller.
 //! If any step fails, the guest runs on and the next capture holds what this one would have.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use ortet_agent_client::Freeze;
@@ -18,15 +19,33 @@ use super::{Machine, disk_slots};
 use crate::CaptureCost;
 use crate::admission::unless_slow;
 use crate::error::{Doing, Error, Result, blocking};
+use crate::meters::Operation;
 use crate::snapshot::{DeviceState, Memory, Snapshot};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Capture {
     /// Leave RAM out, and have the guest flush its disks instead.
     pub disk_only: bool,
-    /// Fail if the guest does not freeze, rather than capture it as it is.
-    pub require_frozen: bool,
+    pub freezing: Freezing,
     pub afterwards: Afterwards,
+    pub operation: Operation,
+}
+
+impl Capture {
+    /// One that the node takes of a machine of its own.
+    pub(crate) fn of_builder(disk_only: bool, afterwards: Afterwards) -> Self {
+        Self { disk_only, freezing: Freezing::Required, afterwards, operation: Operation::Build }
+    }
+}
+
+/// Whether the guest's processes are stopped first.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Freezing {
+    Required,
+    /// A guest that does not freeze is captured as it is.
+    Tried,
+    /// The guest is known not to answer.
+    Skipped,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -47,10 +66,12 @@ impl Machine {
     pub(crate) async fn capture(&mut self, how: Capture) -> Result<Captured> {
         self.make_room().await?;
         let host = self.host.clone();
+        let mut stopwatch = host.meters.stopwatch(how.operation);
         let mut turn = match how.disk_only {
             true => None,
             false => Some(host.admission.capture_turn().await?),
         };
+        stopwatch.lap("queue");
         let began = Instant::now();
         let freeze = if how.disk_only { Freeze::Disks } else { Freeze::Processes };
         // A guest that must flush its disks may have all of its RAM to write.
@@ -59,10 +80,15 @@ impl Machine {
             true => config.boot_timeout_seconds,
             false => config.agent_timeout_seconds,
         });
-        let freezing = self.within(limit, "freeze", self.agent().freeze(freeze));
+        let freezing = async {
+            if how.freezing == Freezing::Skipped {
+                return Ok(false);
+            }
+            self.within(limit, "freeze", self.agent().freeze(freeze)).await.map(|()| true)
+        };
         let frozen = match unless_slow(&mut turn, freezing).await {
-            Ok(()) => true,
-            Err(error) if how.require_frozen => {
+            Ok(frozen) => frozen,
+            Err(error) if how.freezing == Freezing::Required => {
                 self.thaw().await;
                 return Err(error);
             }
@@ -74,10 +100,13 @@ impl Machine {
         if turn.is_none() && !how.disk_only {
             turn = host.admission.capture_turn().await.ok();
         }
+        stopwatch.lap("freeze");
         let copied = self.copy(how.disk_only).await;
+        stopwatch.lap("copy");
         let held = copied.is_ok() && how.afterwards == Afterwards::Hold;
         if !held {
             self.carry_on().await?;
+            stopwatch.lap("thaw");
         }
         let mut cost = CaptureCost { frozen: began.elapsed(), ..CaptureCost::default() };
         let stored = self.store(copied?, frozen, &mut cost).await;
@@ -85,7 +114,7 @@ impl Machine {
         if stored.is_err() && held {
             self.carry_on().await?;
         }
-        tracing::debug!(vm = self.images.holder, ?cost, total = ?began.elapsed(), "captured a VM");
+        stopwatch.lap("store");
         Ok(Captured { snapshot: stored?, frozen, cost })
     }
 
@@ -93,6 +122,7 @@ impl Machine {
     /// it like any other death rather than keeping a sandbox that only seems to run.
     pub(crate) async fn carry_on(&mut self) -> Result<()> {
         let resumed = self.vm.resume().await.doing("resume the VM");
+        self.link.entry.held.store(false, Relaxed);
         match resumed {
             Ok(()) => self.thaw().await,
             Err(_) => self.vm.kill().await,
@@ -124,6 +154,7 @@ impl Machine {
     }
 
     async fn copy(&mut self, disk_only: bool) -> Result<Option<ortet_vmm::Capture>> {
+        self.link.entry.held.store(true, Relaxed);
         self.vm.pause().await.doing("stop the VM's CPUs")?;
         let vm = &mut self.vm;
         let memory = async { if disk_only { Ok(None) } else { vm.capture().await.map(Some) } };

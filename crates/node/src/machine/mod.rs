@@ -4,6 +4,7 @@
 //! one capture path. Nothing here knows which VMM runs.
 
 mod capture;
+mod roster;
 mod start;
 
 use std::io;
@@ -15,18 +16,19 @@ use ortet_agent_client::{Agent, Dial};
 use ortet_net::{Network, SandboxNet};
 use ortet_store::{Layers, Stack};
 use ortet_vmm::{Vm, VmRecord, Vmm};
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::net::TcpStream;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-pub(crate) use self::capture::{Afterwards, Capture, Captured};
+pub(crate) use self::capture::{Afterwards, Capture, Captured, Freezing};
+use self::roster::{Entry, Roster};
 pub(crate) use self::start::Launch;
 use crate::SandboxConfig;
 use crate::admission::Admission;
 use crate::error::{Error, Result};
-use crate::events::{Blame, Event, EventKind};
+use crate::events::{Blame, Event};
+use crate::meters::Meters;
 use crate::snapshot::{Layout, Origin};
 
 /// The module disk sits between the root disk and the attached ones.
@@ -41,8 +43,8 @@ fn disk_slots() -> impl Iterator<Item = u32> {
 pub(crate) struct Host {
     pub vmm: Arc<dyn Vmm>,
     pub blockd: ortet_blockd::Client,
-    /// Cancelled, and replaced, when the storage daemon dies.
-    pub storage_lost: Mutex<CancellationToken>,
+    pub roster: Roster,
+    pub meters: Meters,
     pub layers: Layers,
     pub network: Network,
     pub guest: ortet_boot::Guest,
@@ -54,30 +56,13 @@ pub(crate) struct Host {
     pub tasks: TaskTracker,
 }
 
-impl Host {
-    /// Tells machines when the storage daemon dies, and starts another. A guest whose pages are
-    /// all cached would not notice, and would seem to run on with dead disks.
-    pub(crate) async fn watch_storage(&self) {
-        const RETRY: Duration = Duration::from_secs(1);
-        loop {
-            match self.blockd.ended().await {
-                Ok(()) => {
-                    tracing::error!("the storage daemon died, and running sandboxes with it");
-                    std::mem::take(&mut *self.storage_lost.lock()).cancel();
-                }
-                Err(error) => tracing::error!(%error, "cannot restart the storage daemon"),
-            }
-            tokio::time::sleep(RETRY).await;
-        }
-    }
-}
-
 /// The way into a running guest.
 pub(crate) struct Link {
     pub net: Arc<SandboxNet>,
     pub agent: Agent,
     /// Cancelled when the VM stops.
     pub closed: CancellationToken,
+    pub entry: Arc<Entry>,
 }
 
 struct AgentLink(Arc<SandboxNet>);
@@ -90,10 +75,11 @@ impl Dial for AgentLink {
 }
 
 impl Link {
-    fn new(net: SandboxNet) -> Arc<Self> {
+    fn new(net: SandboxNet, entry: Arc<Entry>, vm: &dyn Vm) -> Arc<Self> {
+        entry.vm.get_or_init(|| vm.record());
         let net = Arc::new(net);
         let agent = Agent::new(Arc::new(AgentLink(net.clone())));
-        Arc::new(Self { net, agent, closed: CancellationToken::new() })
+        Arc::new(Self { net, agent, closed: CancellationToken::new(), entry })
     }
 
     fn close(&self) {
@@ -108,16 +94,23 @@ struct Images {
     /// New for each VM, so that a late release can never close a successor's images.
     holder: String,
     held: bool,
-    lost: CancellationToken,
 }
 
 impl Images {
     fn new(host: &Arc<Host>, holder: String) -> Self {
-        Self { host: host.clone(), holder, held: true, lost: host.storage_lost.lock().clone() }
+        Self { host: host.clone(), holder, held: true }
+    }
+
+    /// Puts the machine on the roster, once all its images are open.
+    fn enrol(&self) -> Arc<Entry> {
+        let entry = Arc::new(Entry::new(&self.holder));
+        self.host.roster.lock().insert(self.holder.clone(), entry.clone());
+        entry
     }
 
     fn release(&mut self) -> impl Future<Output = ()> + use<> {
         self.held = false;
+        self.host.roster.lock().remove(&self.holder);
         let (blockd, holder) = (self.host.blockd.clone(), self.holder.clone());
         async move {
             if let Err(error) = blockd.release(&holder).await {
@@ -179,13 +172,11 @@ impl Machine {
 
     /// Resolves when the machine can no longer run, with the reason.
     pub(crate) fn exited(&self) -> BoxFuture<'static, Event> {
-        let (exited, lost) = (self.vm.exited(), self.images.lost.clone());
+        let (exited, entry) = (self.vm.exited(), self.link.entry.clone());
         Box::pin(async move {
             tokio::select! {
                 biased;
-                () = lost.cancelled() => {
-                    Event::now(EventKind::StorageError, Blame::Platform, "the storage daemon died")
-                }
+                cause = entry.doomed() => cause,
                 exit = exited => Event::of_exit(&exit),
             }
         })
@@ -215,7 +206,8 @@ impl Machine {
         self.vm.detach();
     }
 
-    /// Waits for a call to the guest, but not beyond `limit` or the VM's end. `what` completes the
+    /// Waits for a call to the guest, but not beyond `limit` of its own time, or its VM's end.
+    /// `what` completes the
     /// sentence "the guest did not ...".
     pub(crate) async fn within<T, E: std::fmt::Display>(
         &self,
@@ -223,15 +215,21 @@ impl Machine {
         what: &str,
         call: impl Future<Output = Result<T, E>>,
     ) -> Result<T> {
-        let why = tokio::select! {
+        let (why, blame) = tokio::select! {
             result = call => match result {
                 Ok(value) => return Ok(value),
-                Err(error) => error.to_string(),
+                Err(error) => (error.to_string(), Blame::Guest),
             },
-            end = self.exited() => end.detail,
-            () = tokio::time::sleep(limit) => format!("no answer in {} s", limit.as_secs()),
+            end = self.exited() => (end.detail, end.blame),
+            () = self.host.guest_time(&self.link.entry, limit) => {
+                (format!("no answer in {} s", limit.as_secs()), Blame::Guest)
+            }
         };
-        Err(Error::GuestUnresponsive(format!("the guest did not {what}: {why}")))
+        let message = format!("the guest did not {what}: {why}");
+        Err(match blame {
+            Blame::Platform => Error::Platform(message),
+            _ => Error::GuestUnresponsive(message),
+        })
     }
 
     /// [`Self::within`] the time that an agent normally has.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use ortet_agent_client::{Identity, Mount};
@@ -15,6 +15,7 @@ use ortet_vmm::{Disk, Nic, RateLimit, VmSpec};
 use super::{Host, Images, Link, MODULES_SLOT, Machine, MachineRecord, disk_slots};
 use crate::admission::unless_slow;
 use crate::error::{Doing, Error, Result};
+use crate::meters::{Operation, Stopwatch};
 use crate::snapshot::{MIB, Memory, Origin, Snapshot};
 use crate::{SandboxInfo, random};
 
@@ -22,17 +23,18 @@ use crate::{SandboxInfo, random};
 const HOSTNAME: &str = "sandbox";
 
 /// Who a machine is, and what it may do.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Launch {
     pub id: String,
     pub template_id: String,
     pub env: BTreeMap<String, String>,
     pub egress: Policy,
     pub disk_limit: Option<RateLimit>,
+    pub operation: Operation,
 }
 
 impl Launch {
-    pub(crate) fn sandbox(info: &SandboxInfo) -> Self {
+    pub(crate) fn sandbox(info: &SandboxInfo, operation: Operation) -> Self {
         let settings = &info.settings;
         let limit = RateLimit {
             bytes_per_second: settings.disk_bytes_per_second,
@@ -45,6 +47,7 @@ impl Launch {
             env: settings.env.clone(),
             egress: settings.egress.clone(),
             disk_limit: limited.then_some(limit),
+            operation,
         }
     }
 
@@ -76,27 +79,28 @@ impl Host {
 impl Machine {
     /// Returns once the guest has its identity, clock and entropy, and its processes run.
     pub(crate) async fn start(host: &Arc<Host>, from: &Snapshot, launch: &Launch) -> Result<Self> {
-        let mut turn = match &from.memory {
-            Some(memory) => {
-                host.check_can_restore(memory)?;
-                Some(host.admission.restore_turn().await?)
-            }
-            None => None,
-        };
-        host.admission.check_memory()?;
-        let began = Instant::now();
-        let machine = Self::spawn(host, from, launch).await?;
-        let spawned = began.elapsed();
+        let mut stopwatch = host.meters.stopwatch(launch.operation);
+        from.memory.as_ref().map_or(Ok(()), |memory| host.check_can_restore(memory))?;
+        let (_ticket, mut turn) = host.admit(from.memory.is_some()).await?;
+        stopwatch.lap("admission");
+        let machine = Self::spawn(host, from, launch, &mut stopwatch).await?;
+        stopwatch.lap("vmm");
         if from.memory.is_none() {
             let limit = Duration::from_secs(host.config.boot_timeout_seconds);
             machine.within(limit, "boot", machine.agent().wait_ready()).await?;
+            stopwatch.lap("boot");
         }
         unless_slow(&mut turn, machine.introduce(launch)).await?;
-        tracing::debug!(sandbox = launch.id, ?spawned, ready = ?began.elapsed(), "started a VM");
+        stopwatch.lap("agent");
         Ok(machine)
     }
 
-    async fn spawn(host: &Arc<Host>, from: &Snapshot, launch: &Launch) -> Result<Self> {
+    async fn spawn(
+        host: &Arc<Host>,
+        from: &Snapshot,
+        launch: &Launch,
+        stopwatch: &mut Stopwatch,
+    ) -> Result<Self> {
         let Snapshot { layout, disks, memory } = from;
         let (ram, modules, origin) = match memory {
             Some(memory) => (memory.ram.clone(), memory.modules.clone(), memory.origin.clone()),
@@ -133,6 +137,8 @@ impl Machine {
             nics: vec![nic(&link::USER), nic(&link::AGENT)],
             netns: net.netns().doing("open the network namespace")?,
         };
+        let entry = images.enrol();
+        stopwatch.lap("images");
         let vm = match memory {
             Some(memory) => {
                 host.vmm.restore(spec, &memory.devices.unpack()?).await.doing("restore the VM")?
@@ -142,9 +148,9 @@ impl Machine {
         };
         Ok(Self {
             host: host.clone(),
+            link: Link::new(net, entry, &*vm),
             vm,
             images,
-            link: Link::new(net),
             layout: layout.clone(),
             origin,
             disks: disks.clone(),
@@ -174,11 +180,13 @@ impl Machine {
         let vm = host.vmm.adopt(&record.vm).await.doing("adopt the VMM")?;
         let netns = vm.netns().doing("open the network namespace")?;
         let net = host.network.adopt(&record.holder, netns, egress).await;
+        let (net, images) =
+            (net.doing("adopt the sandbox's network")?, Images::new(host, record.holder));
         Ok(Self {
             host: host.clone(),
-            link: Link::new(net.doing("adopt the sandbox's network")?),
+            link: Link::new(net, images.enrol(), &*vm),
             vm,
-            images: Images::new(host, record.holder),
+            images,
             layout: record.layout,
             origin: record.origin,
             disks,

@@ -18,7 +18,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, FutureExt};
 use jiff::Timestamp;
 use ortet_store::StackRecord;
 use serde::{Deserialize, Serialize};
@@ -29,6 +29,7 @@ use crate::db::{Change, Kind};
 use crate::error::{Error, Result};
 use crate::events::{Blame, Event, EventKind};
 use crate::machine::{Launch, Machine, MachineRecord};
+use crate::meters::Operation;
 use crate::quota::Lease;
 use crate::snapshot::Snapshot;
 use crate::{Node, Pause, Retention, SandboxInfo, Shutdown};
@@ -89,19 +90,46 @@ impl State {
     }
 }
 
-/// The transaction that stores a sandbox in `state`, or ends it.
-pub(super) fn changes(info: &SandboxInfo, state: &State, event: Option<Event>) -> Vec<Change> {
-    let record = match state.record() {
-        Some(state) => Change::put(Kind::Sandbox, &info.id, &Record { info: info.clone(), state }),
-        None => Change::End(info.id.clone()),
-    };
-    [record].into_iter().chain(event.map(|event| logged(info, event))).collect()
-}
+impl Node {
+    /// The transaction that stores a sandbox in `state`, or ends it.
+    pub(super) fn changes(
+        &self,
+        info: &SandboxInfo,
+        state: &State,
+        event: Option<Event>,
+    ) -> Vec<Change> {
+        let record = match state.record() {
+            Some(state) => {
+                Change::put(Kind::Sandbox, &info.id, &Record { info: info.clone(), state })
+            }
+            None => Change::End(info.id.clone()),
+        };
+        [record].into_iter().chain(event.map(|event| self.logged(info, event))).collect()
+    }
 
-fn logged(info: &SandboxInfo, event: Event) -> Change {
-    let Event { kind, blame, detail, .. } = &event;
-    tracing::info!(sandbox = info.id, ?kind, ?blame, detail);
-    Change::Event { sandbox: info.id.clone(), team: info.team.clone(), event }
+    /// Writes [`Self::changes`].
+    pub(super) async fn record(
+        &self,
+        info: &SandboxInfo,
+        state: &State,
+        event: Option<Event>,
+    ) -> Result<()> {
+        self.0.db.write(self.changes(info, state, event)).await
+    }
+
+    /// Adds an event that changes nothing. Failing to is no reason to fail what it tells of.
+    pub(super) async fn note(&self, info: &SandboxInfo, event: Event) {
+        if let Err(error) = self.0.db.write(vec![self.logged(info, event)]).await {
+            tracing::warn!(sandbox = info.id, %error, "cannot record an event");
+        }
+    }
+
+    fn logged(&self, info: &SandboxInfo, event: Event) -> Change {
+        let (kind, blame): (&str, &str) = (event.kind.into(), event.blame.into());
+        tracing::info!(sandbox = info.id, team = info.team, kind, blame, detail = event.detail);
+        self.0.host.meters.count(&event);
+        Change::Event { sandbox: info.id.clone(), team: info.team.clone(), event }
+    }
 }
 
 /// `duration` from now, or the end of time if that is sooner.
@@ -126,7 +154,9 @@ impl Actor {
 
     async fn run(mut self, mut queue: mpsc::Receiver<Request>, adopted: bool) {
         if adopted && let State::Running(machine, _) = &self.state {
-            if let Err(error) = machine.introduce(&Launch::sandbox(&self.info)).await {
+            if let Err(error) =
+                machine.introduce(&Launch::sandbox(&self.info, Operation::Resume)).await
+            {
                 tracing::warn!(sandbox = self.info.id, %error, "an adopted guest does not answer");
             }
             self.show();
@@ -175,7 +205,7 @@ impl Actor {
     pub(super) async fn update(&mut self, change: impl FnOnce(&mut SandboxInfo)) -> Result<()> {
         let mut info = SandboxInfo::clone(&self.info);
         change(&mut info);
-        self.node.0.db.write(changes(&info, &self.state, None)).await?;
+        self.node.record(&info, &self.state, None).await?;
         self.info = Arc::new(info);
         self.show();
         Ok(())
@@ -195,17 +225,28 @@ impl Actor {
         }
     }
 
-    /// Adds an event that changes nothing. Failing to is no reason to fail what it tells of.
     pub(super) async fn note(&self, event: Event) {
-        if let Err(error) = self.node.0.db.write(vec![logged(&self.info, event)]).await {
-            tracing::warn!(sandbox = self.info.id, %error, "cannot record an event");
+        self.node.note(&self.info, event).await;
+    }
+
+    /// Says whose doing it was that `what` failed. If the VM has ended, that is the cause, and its
+    /// own event follows.
+    pub(super) async fn account_for<T>(&self, outcome: Result<T>, what: &str) -> Result<T> {
+        let Err(Error::Platform(why)) = &outcome else { return outcome };
+        match self.exited().now_or_never() {
+            Some(end) if end.blame == Blame::Guest => return Err(Error::Conflict(end.detail)),
+            Some(_) => {}
+            None => {
+                let detail = format!("{what} failed, and the sandbox is as it was: {why}");
+                self.note(Event::now(EventKind::StorageError, Blame::Platform, detail)).await;
+            }
         }
+        outcome
     }
 
     /// Ends the sandbox. This works on a full disk too, since it is how room is made.
     pub(super) async fn end(&mut self, event: Event) {
-        let ending = changes(&self.info, &State::Gone, Some(event));
-        let stored = self.node.0.db.write(ending).await;
+        let stored = self.node.record(&self.info, &State::Gone, Some(event)).await;
         self.enter(SandboxInfo::clone(&self.info), State::Gone).await;
         if stored.is_err()
             && let Err(error) = self.node.0.db.write(vec![Change::End(self.info.id.clone())]).await
@@ -219,21 +260,24 @@ impl Actor {
             return self.end(Event::asked(EventKind::Expired, "its retention ran out")).await;
         }
         if !self.info.pauses_at_deadline {
+            self.hear_last_words().await;
             return self.end(Event::asked(EventKind::Expired, "it reached its deadline")).await;
         }
-        let settings = &self.info.settings;
-        let how = Pause { disk_only: settings.auto_pause_disk_only, ..Pause::default() };
-        let retention = match (settings.retention, settings.auto_pause) {
+        let how = Pause { disk_only: self.info.settings.auto_pause_disk_only, ..Pause::default() };
+        let event = Event::asked(EventKind::Paused, "it reached its deadline");
+        if self.pause(how, self.unasked_retention(), event).await.is_err() {
+            Arc::make_mut(&mut self.info).end_at = from_now(PAUSE_RETRY);
+            self.show();
+        }
+    }
+
+    /// How long it is kept after a pause that no request asked for.
+    pub(super) fn unasked_retention(&self) -> Retention {
+        match (self.info.settings.retention, self.info.settings.auto_pause) {
             (Retention::Default, None) => {
                 Retention::Seconds(self.node.0.host.config.auto_pause_retention_seconds)
             }
             (retention, _) => retention,
-        };
-        if let Err(error) = self.pause(how, retention, "it reached its deadline").await {
-            let detail = format!("it runs on past its deadline: {error}");
-            self.note(Event::now(EventKind::StorageError, Blame::Platform, detail)).await;
-            Arc::make_mut(&mut self.info).end_at = from_now(PAUSE_RETRY);
-            self.show();
         }
     }
 
@@ -242,7 +286,8 @@ impl Actor {
             && self.info.paused.is_none()
         {
             let retention = self.info.settings.retention;
-            if let Err(error) = self.pause(Pause::default(), retention, "the node stopped").await {
+            let event = Event::asked(EventKind::Paused, "the node stopped");
+            if let Err(error) = self.pause(Pause::default(), retention, event).await {
                 tracing::warn!(sandbox = self.info.id, %error, "left running: it cannot be paused");
             }
         }

@@ -8,10 +8,11 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use jiff::Timestamp;
 
-use super::actor::{Actor, State, changes, from_now};
+use super::actor::{Actor, State, from_now};
 use crate::error::{Error, Result, to_completion};
 use crate::events::{Event, EventKind};
 use crate::machine::{Launch, Machine};
+use crate::meters::Operation;
 use crate::snapshot::{Mount, Snapshot};
 use crate::{
     AttachedDrive, ColdStart, Create, Fork, MAX_DRIVES, MAX_FORKS, Node, SandboxInfo, Settings,
@@ -87,7 +88,7 @@ impl Node {
         let (snapshot, parent) = self
             .ask(team, id, move |actor| {
                 Box::pin(async move {
-                    let (snapshot, _) = actor.clone_source(false).await?;
+                    let (snapshot, _) = actor.clone_source(false, Operation::Fork).await?;
                     actor.note(Event::asked(EventKind::Forked, format!("into {count}"))).await;
                     Ok((Arc::new(snapshot), actor.info.clone()))
                 })
@@ -144,7 +145,10 @@ impl Node {
         // A VM that is started and not yet recorded needs no note of intent: a server that finds
         // one kills it, and nobody was told of it.
         to_completion(self.0.host.tasks.track_future(async move {
-            let machine = Machine::start(&node.0.host, &from, &Launch::sandbox(&info)).await?;
+            let operation = if info.parent.is_some() { Operation::Fork } else { Operation::Create };
+            let launch = Launch::sandbox(&info, operation);
+            let machine = Machine::start(&node.0.host, &from, &launch).await?;
+            let mut stopwatch = node.0.host.meters.stopwatch(operation);
             (info.started_at, info.end_at) = (Timestamp::now(), from_now(timeout));
             let detail = match &info.parent {
                 Some(parent) => format!("as a fork of {parent}"),
@@ -152,7 +156,8 @@ impl Node {
             };
             let state = State::Running(Box::new(machine), lease);
             let event = Event::asked(EventKind::Created, detail);
-            node.0.db.write(changes(&info, &state, Some(event))).await?;
+            node.record(&info, &state, Some(event)).await?;
+            stopwatch.lap("record");
             let info = Arc::new(info);
             Actor::spawn(&node, info.clone(), state, false);
             Ok(info)

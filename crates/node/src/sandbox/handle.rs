@@ -17,6 +17,7 @@ pub(crate) struct Handle {
     requests: mpsc::Sender<Request>,
     view: watch::Receiver<View>,
     pub(super) samples: Mutex<VecDeque<Sample>>,
+    pub(super) sampling: tokio::sync::Mutex<()>,
 }
 
 pub(super) struct View {
@@ -33,9 +34,18 @@ pub(super) enum Access {
     Closed,
 }
 
+impl View {
+    fn link(&self) -> Option<Arc<Link>> {
+        match &self.access {
+            Access::Open(link) => Some(link.clone()),
+            _ => None,
+        }
+    }
+}
+
 impl Handle {
     pub(super) fn new(requests: mpsc::Sender<Request>, view: watch::Receiver<View>) -> Self {
-        Self { requests, view, samples: Mutex::default() }
+        Self { requests, view, samples: Mutex::default(), sampling: tokio::sync::Mutex::default() }
     }
 
     pub(crate) fn info(&self) -> Arc<SandboxInfo> {
@@ -49,11 +59,12 @@ impl Handle {
     /// The way into the guest if it runs, once a pause or resume under way has ended.
     pub(super) async fn link(&self) -> Option<Arc<Link>> {
         let mut view = self.view.clone();
-        let view = view.wait_for(|view| !matches!(view.access, Access::Changing)).await.ok()?;
-        match &view.access {
-            Access::Open(link) => Some(link.clone()),
-            _ => None,
-        }
+        view.wait_for(|view| !matches!(view.access, Access::Changing)).await.ok()?.link()
+    }
+
+    /// The way into the guest if it runs, and is not pausing.
+    pub(super) fn link_now(&self) -> Option<Arc<Link>> {
+        self.view.borrow().link()
     }
 
     /// Has the sandbox's task do `work` in its turn. `None` if the task ended first.

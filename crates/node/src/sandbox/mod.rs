@@ -3,11 +3,12 @@
 mod actor;
 mod create;
 mod handle;
-mod metrics;
 mod recover;
 mod shared;
 mod transitions;
 mod types;
+mod upkeep;
+mod watch;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,8 +20,10 @@ use self::actor::{Actor, from_now};
 pub(crate) use self::handle::Handle;
 pub(crate) use self::shared::Offers;
 pub use self::types::*;
+pub use self::upkeep::Drained;
 use crate::error::{Error, Result};
 use crate::events::{Event, EventKind};
+use crate::meters::Operation;
 use crate::{Node, SnapshotInfo};
 
 /// The least time that a sandbox woken by traffic runs for.
@@ -78,7 +81,9 @@ impl Node {
         let sandbox = self.handle(id).ok_or_else(|| Error::no_sandbox(id))?;
         let mut link = sandbox.link().await;
         let info = sandbox.info();
-        if link.is_none() && info.settings.auto_resume && info.paused.is_some_and(|p| !p.disk_only)
+        if link.is_none()
+            && info.settings.auto_resume
+            && info.paused.is_some_and(|p| !p.disk_only && !p.unresponsive)
         {
             let wake = Wake { timeout: AUTO_RESUME_TIME, ..Wake::default() };
             self.wake(&info.team, id, wake).await?;
@@ -92,6 +97,7 @@ impl Node {
     pub async fn kill(&self, team: &str, id: &str) -> Result<()> {
         self.ask(team, id, |actor| {
             Box::pin(async move {
+                actor.hear_last_words().await;
                 actor.end(Event::asked(EventKind::Killed, "it was deleted")).await;
                 Ok(())
             })
@@ -119,7 +125,7 @@ impl Node {
     pub async fn pause(&self, team: &str, id: &str, how: Pause) -> Result<()> {
         self.ask(team, id, move |actor| {
             let retention = actor.info.settings.retention;
-            Box::pin(actor.pause(how, retention, "on request"))
+            Box::pin(actor.pause(how, retention, Event::asked(EventKind::Paused, "on request")))
         })
         .await
     }
@@ -148,17 +154,23 @@ impl Node {
         let stored = self
             .ask(team, id, move |actor| {
                 Box::pin(async move {
-                    let (mut snapshot, cost) = actor.clone_source(disk_only).await?;
+                    let (mut snapshot, cost) =
+                        actor.clone_source(disk_only, Operation::Snapshot).await?;
+                    let mut stopwatch = actor.node.0.host.meters.stopwatch(Operation::Snapshot);
                     // Sandboxes made from it see the variables that this one saw.
                     snapshot.layout.config.env.extend(actor.info.settings.env.clone());
-                    let stored = actor.node.keep_snapshot(&actor.info, name, snapshot).await?;
+                    let stored = actor.node.keep_snapshot(&actor.info, name, snapshot).await;
+                    let stored = actor.account_for(stored, "a snapshot").await?;
+                    stopwatch.lap("flush");
                     actor.note(Event::asked(EventKind::Snapshotted, &stored.id)).await;
                     Ok(SnapshotInfo { cost: Some(cost), ..stored })
                 })
             })
             .await?;
         // Outside the sandbox's task, which is free for forks and pauses meanwhile.
+        let mut stopwatch = self.0.host.meters.stopwatch(Operation::Snapshot);
         self.publish_snapshot(team, &stored.id).await?;
+        stopwatch.lap("publish");
         Ok(stored)
     }
 
@@ -175,6 +187,9 @@ impl Node {
 
     /// What has happened to a sandbox, oldest first. This works for a day after it has ended.
     pub async fn events(&self, team: &str, id: &str) -> Result<Vec<Event>> {
+        if let Ok(sandbox) = self.owned(team, id) {
+            self.catch_up(&sandbox).await;
+        }
         let events = self.0.db.events(team, id).await?;
         if events.is_empty() { Err(Error::no_sandbox(id)) } else { Ok(events) }
     }

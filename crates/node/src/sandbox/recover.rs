@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures_util::future::join_all;
 use ortet_blockd::Holding;
 
-use super::actor::{Actor, Record, State, StateRecord, changes};
+use super::actor::{Actor, Record, State, StateRecord};
 use crate::db::Kind;
 use crate::error::{Doing, Error, Result};
 use crate::events::{Blame, Event, EventKind};
@@ -37,7 +37,7 @@ impl Node {
                         None => EventKind::NodeLost,
                     };
                     let event = Event::now(kind, Blame::Platform, error.to_string());
-                    let ended = self.0.db.write(changes(&info, &State::Gone, Some(event))).await;
+                    let ended = self.record(&info, &State::Gone, Some(event)).await;
                     ended.unwrap_or_else(|error| warn("records", &error));
                 }
             }

@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::OwnedMutexGuard;
 use uuid::Uuid;
 
-use super::actor::{Actor, Record, State, StateRecord, changes};
+use super::actor::{Actor, Record, State, StateRecord};
 use crate::db::{Change, Db, Kind};
 use crate::error::{Doing, Error, Result};
 use crate::events::{Event, EventKind};
@@ -330,8 +330,13 @@ impl Node {
                         EventKind::Paused,
                         format!("taken over from node {}", body.node),
                     );
-                    node.store_offer(&sharing, &id, standing, changes(&info, &state, Some(event)))
-                        .await?;
+                    node.store_offer(
+                        &sharing,
+                        &id,
+                        standing,
+                        node.changes(&info, &state, Some(event)),
+                    )
+                    .await?;
                     Actor::spawn(&node, info.into(), state, false);
                 }
             }

@@ -6,10 +6,11 @@ use std::time::Duration;
 use jiff::Timestamp;
 use ortet_net::Policy;
 
-use super::actor::{Actor, State, changes, from_now};
+use super::actor::{Actor, State, from_now};
 use crate::error::{Doing, Error, Result};
 use crate::events::{Event, EventKind};
-use crate::machine::{Afterwards, Capture, Captured, Launch, Machine};
+use crate::machine::{Afterwards, Capture, Captured, Freezing, Launch, Machine};
+use crate::meters::Operation;
 use crate::snapshot::Snapshot;
 use crate::{CaptureCost, Node, Pause, Paused, Retention, SandboxInfo, Wake};
 
@@ -34,7 +35,8 @@ impl Node {
                 let mut machine = Machine::start(&self.0.host, &snapshot, &launch).await?;
                 let how = Capture {
                     disk_only: true,
-                    require_frozen: false,
+                    freezing: Freezing::Tried,
+                    operation: launch.operation,
                     afterwards: Afterwards::Hold,
                 };
                 let captured = machine.capture(how).await;
@@ -55,29 +57,47 @@ impl Node {
 
 impl Actor {
     /// Returns once the pause is durable and the VMM is gone. After a failure the guest runs on.
-    pub(super) async fn pause(&mut self, how: Pause, keep: Retention, why: &str) -> Result<()> {
-        self.machine()?;
-        self.hold_traffic();
-        let paused = self.try_pause(how, keep, why).await;
-        self.show();
-        paused
+    pub(super) async fn pause(&mut self, how: Pause, keep: Retention, event: Event) -> Result<()> {
+        self.hear_last_words().await;
+        let freezing = if how.require_healthy_guest { Freezing::Required } else { Freezing::Tried };
+        self.pause_with(how.disk_only, freezing, keep, event).await
     }
 
-    async fn try_pause(&mut self, how: Pause, keep: Retention, why: &str) -> Result<()> {
-        let Pause { disk_only, require_healthy_guest: require_frozen } = how;
-        let capture = Capture { disk_only, require_frozen, afterwards: Afterwards::Hold };
-        let Captured { snapshot, frozen, .. } = self.machine()?.capture(capture).await?;
+    /// Pauses a guest without asking anything of it.
+    pub(super) async fn pause_as_it_is(&mut self, keep: Retention, event: Event) -> Result<()> {
+        self.pause_with(false, Freezing::Skipped, keep, event).await
+    }
+
+    async fn pause_with(
+        &mut self,
+        disk_only: bool,
+        freezing: Freezing,
+        keep: Retention,
+        event: Event,
+    ) -> Result<()> {
+        self.machine()?;
+        self.hold_traffic();
+        let (afterwards, operation) = (Afterwards::Hold, Operation::Pause);
+        let paused = self
+            .try_pause(Capture { disk_only, freezing, afterwards, operation }, keep, event)
+            .await;
+        self.show();
+        self.account_for(paused, "a pause").await
+    }
+
+    async fn try_pause(&mut self, how: Capture, keep: Retention, event: Event) -> Result<()> {
+        let Captured { snapshot, frozen, .. } = self.machine()?.capture(how).await?;
+        let (disk_only, node) = (how.disk_only, self.node.clone());
+        let mut stopwatch = node.0.host.meters.stopwatch(how.operation);
 
         let now = Timestamp::now();
         let paused = Paused { disk_only, unresponsive: !frozen, expires_at: keep.expiry(now) };
         let info = SandboxInfo { end_at: now, paused: Some(paused), ..(*self.info).clone() };
         let state = State::Paused(Box::new(snapshot.clone()));
-        let node = self.node.0.clone();
         let stored = async {
-            snapshot.sync(&node.host.layers).await?;
-            let event = Event::asked(EventKind::Paused, why);
-            node.db.write(changes(&info, &state, Some(event))).await?;
-            node.db.sync().await
+            snapshot.sync(&node.0.host.layers).await?;
+            node.record(&info, &state, Some(Event { time: Timestamp::now(), ..event })).await?;
+            node.0.db.sync().await
         };
         if let Err(error) = stored.await {
             self.machine()?.carry_on().await?;
@@ -85,7 +105,9 @@ impl Actor {
             let _ = self.update(|_| {}).await;
             return Err(error);
         }
+        stopwatch.lap("flush");
         self.enter(info, state).await;
+        stopwatch.lap("stop");
         Ok(())
     }
 
@@ -119,11 +141,13 @@ impl Actor {
 
     async fn resume(&mut self, mut from: Snapshot, mut info: SandboxInfo, how: Wake) -> Result<()> {
         let lease = self.node.lease(&info)?;
+        let launch = Launch::sandbox(&info, Operation::Resume);
         if how.disk_only {
-            from = self.node.without_memory(from, Launch::sandbox(&info)).await?;
+            from = self.node.without_memory(from, launch.clone()).await?;
         }
         from.layout.size = info.size;
-        let machine = Machine::start(&self.node.0.host, &from, &Launch::sandbox(&info)).await?;
+        let machine = Machine::start(&self.node.0.host, &from, &launch).await?;
+        let mut stopwatch = self.node.0.host.meters.stopwatch(launch.operation);
         if let Some(auto_pause) = how.auto_pause {
             info.settings.auto_pause = Some(auto_pause);
             info.pauses_at_deadline = auto_pause;
@@ -132,7 +156,8 @@ impl Actor {
         let state = State::Running(Box::new(machine), lease);
         let detail = if from.memory.is_some() { "with its memory" } else { "from its disk" };
         let event = Event::asked(EventKind::Resumed, detail);
-        self.node.0.db.write(changes(&info, &state, Some(event))).await?;
+        self.node.record(&info, &state, Some(event)).await?;
+        stopwatch.lap("record");
         self.enter(info, state).await;
         Ok(())
     }
@@ -141,11 +166,15 @@ impl Actor {
     pub(super) async fn clone_source(
         &mut self,
         disk_only: bool,
+        operation: Operation,
     ) -> Result<(Snapshot, CaptureCost)> {
         if let State::Paused(snapshot) = &self.state {
             let snapshot = Snapshot::clone(snapshot);
             if disk_only {
-                let disks = self.node.without_memory(snapshot, Launch::sandbox(&self.info)).await?;
+                let disks = self
+                    .node
+                    .without_memory(snapshot, Launch::sandbox(&self.info, operation))
+                    .await?;
                 return Ok((disks, CaptureCost::default()));
             }
             if snapshot.memory.as_ref().is_some_and(|memory| !memory.frozen) {
@@ -157,8 +186,10 @@ impl Actor {
             }
             return Ok((snapshot, CaptureCost::default()));
         }
-        let how = Capture { disk_only, require_frozen: true, afterwards: Afterwards::Run };
-        let Captured { snapshot, cost, .. } = self.machine()?.capture(how).await?;
+        let (freezing, afterwards) = (Freezing::Required, Afterwards::Run);
+        let captured =
+            self.machine()?.capture(Capture { disk_only, freezing, afterwards, operation }).await;
+        let Captured { snapshot, cost, .. } = self.account_for(captured, "a capture").await?;
         self.show();
         Ok((snapshot, cost))
     }

@@ -100,9 +100,7 @@ impl Node {
             // Brings the login shell into the guest's page cache, which all clones then share.
             // An image may have none, so the result does not matter.
             let _ = machine.ask("run a shell", machine.agent().run(shell("true"), |_, _| {})).await;
-            let how =
-                Capture { disk_only: false, require_frozen: true, afterwards: Afterwards::Hold };
-            machine.capture(how).await
+            machine.capture(Capture::of_builder(false, Afterwards::Hold)).await
         };
         let captured = captured.await;
         machine.stop().await;

@@ -104,7 +104,7 @@ impl Workbench for Bench {
     }
 
     async fn seal(&mut self) -> Result<Stack, BoxError> {
-        let how = Capture { disk_only: true, require_frozen: true, afterwards: Afterwards::Run };
+        let how = Capture::of_builder(true, Afterwards::Run);
         Ok(self.machine.capture(how).await?.snapshot.disks.swap_remove(0))
     }
 

@@ -63,7 +63,7 @@ fn seal(volume: &Volume) -> Option<Arc<Image>> {
 
 fn empty_volume(size: u64) -> (TempDir, Volume) {
     let dir = TempDir::new().unwrap();
-    let volume = Volume::new(Arc::default(), size, dir.path().to_owned(), None);
+    let volume = Volume::new(Arc::default(), size, dir.path().join("upper"));
     (dir, volume)
 }
 
@@ -92,18 +92,17 @@ fn run(steps: Vec<Step>) {
                 volume.cut();
                 cuts.extend(std::mem::take(&mut written).then(|| model.clone()));
             }
-            Step::Seal | Step::Reopen => {
+            Step::Reopen => {
+                let base = Arc::new(Image::new(volume.base().layers().to_vec()).unwrap());
+                let (stem, progress) = (dir.path().join("upper"), volume.progress());
+                volume = Volume::reopen(base, SIZE as u64, stem, progress).unwrap();
+            }
+            Step::Seal => {
                 for at_cut in cuts.drain(..) {
                     seal(&volume).unwrap().read(0, &mut found).unwrap();
                     assert!(found == at_cut, "a sealed stack differs from the disk at its cut");
                 }
                 assert!(volume.oldest_cut().is_none());
-                if matches!(step, Step::Reopen) {
-                    volume.flush().unwrap();
-                    let base = Image::new(volume.base().layers().to_vec()).unwrap();
-                    let upper = upper_in(dir.path()).map(|path| Upper::open(&path).unwrap());
-                    volume = Volume::new(Arc::new(base), SIZE as u64, dir.path().into(), upper);
-                }
             }
             Step::Merge(from) => {
                 let base = volume.base();
@@ -160,7 +159,7 @@ fn sealing_neither_moves_nor_reads_the_data() {
 #[test]
 fn a_damaged_log_or_a_short_data_file_does_not_reopen() {
     let (dir, volume) = empty_volume(1 << 20);
-    volume.write(0, &[1; 8192]).and_then(|()| volume.flush()).unwrap();
+    volume.write(0, &[1; 8192]).unwrap();
     let path = upper_in(dir.path()).unwrap();
     let log_path = path.with_extension("log");
     let log = fs::read(&log_path).unwrap();

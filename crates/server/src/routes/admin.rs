@@ -2,8 +2,10 @@
 
 use axum::Json;
 use axum::extract::State;
+use axum::response::IntoResponse;
 use http::StatusCode;
-use ortet_api::{Key, NewKey, NodeInfo};
+use http::header::CONTENT_TYPE;
+use ortet_api::{DrainReport, Key, NewKey, NodeInfo};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
@@ -17,6 +19,8 @@ pub(super) fn routes() -> OpenApiRouter<App> {
     OpenApiRouter::new()
         .routes(routes!(health))
         .routes(routes!(list_nodes))
+        .routes(routes!(node_metrics))
+        .routes(routes!(drain, end_drain))
         .routes(routes!(create_key, list_keys))
         .routes(routes!(revoke_key))
 }
@@ -33,6 +37,33 @@ async fn health() -> StatusCode {
     responses((status = 200, description = "The nodes", body = [NodeInfo])))]
 async fn list_nodes(_: Admin, State(app): AppState) -> Result<Json<[NodeInfo; 1]>> {
     Ok(Json([views::node(app.node.status()?)]))
+}
+
+/// Get the node's metrics, for Prometheus. Admin key only.
+#[utoipa::path(get, path = "/metrics", tag = "node", responses((status = 200,
+    description = "OpenMetrics text", body = String, content_type = "application/openmetrics-text")))]
+async fn node_metrics(_: Admin, State(app): AppState) -> Result<impl IntoResponse> {
+    const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+    Ok(([(CONTENT_TYPE, OPENMETRICS)], app.node.prometheus().await?))
+}
+
+/// Stop starting sandboxes, and pause all that run. Admin key only.
+#[utoipa::path(post, path = "/drain", tag = "node",
+    responses((status = 200, description = "What was paused, and what was not", body = DrainReport)))]
+async fn drain(_: Admin, State(app): AppState) -> Result<Json<DrainReport>> {
+    // It goes on if the client goes away.
+    let drained = tokio::spawn(async move { app.node.drain().await });
+    let drained = drained.await.map_err(ApiError::internal)?;
+    let failed = drained.failed.into_iter().map(|(id, error)| (id, error.to_string())).collect();
+    Ok(Json(DrainReport { paused: drained.paused, failed }))
+}
+
+/// Start sandboxes again after a drain. Admin key only.
+#[utoipa::path(delete, path = "/drain", tag = "node",
+    responses((status = 204, description = "The node takes work")))]
+async fn end_drain(_: Admin, State(app): AppState) -> StatusCode {
+    app.node.end_drain();
+    StatusCode::NO_CONTENT
 }
 
 /// Make a key for a team. Admin key only.

@@ -99,8 +99,12 @@ pub(super) fn metric(Sample { time, metrics }: Sample) -> SandboxMetric {
 }
 
 pub(super) fn event(Event { time, kind, blame, detail }: Event) -> SandboxEvent {
-    let word = |variant: serde_json::Value| variant.as_str().unwrap_or_default().to_owned();
-    SandboxEvent { time, kind: word(json!(kind)), blame: word(json!(blame)), detail }
+    SandboxEvent {
+        time,
+        kind: <&str>::from(kind).into(),
+        blame: <&str>::from(blame).into(),
+        detail,
+    }
 }
 
 pub(super) fn log(happened: Event) -> (SandboxLog, SandboxLogEntry) {
@@ -131,5 +135,6 @@ pub(super) fn node(status: NodeStatus) -> NodeInfo {
         },
         used: Resources { sandboxes, cpu_count: vcpus, memory_mb: memory_mib },
         paused_sandboxes: status.paused as u64,
+        draining: status.draining,
     }
 }

@@ -132,7 +132,9 @@ impl ReadAt for Blob {
         while offset < end {
             let chunk = offset / CHUNK;
             let mut len = to_usize(end.min((chunk + 1) * CHUNK) - offset);
-            if !self.remote.cache.read(self.key(chunk), offset % CHUNK, &mut buf[..len]) {
+            let hit = self.remote.cache.read(self.key(chunk), offset % CHUNK, &mut buf[..len]);
+            self.remote.reads.lock().count_lookup(hit);
+            if !hit {
                 let Some(fetch) = self.demand(chunk, end.div_ceil(CHUNK)) else { continue };
                 let bytes = fetch.outcome.wait().clone().map_err(io::Error::other)?;
                 let useful = &bytes[to_usize(offset - fetch.chunks.start * CHUNK)..];

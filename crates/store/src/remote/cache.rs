@@ -76,6 +76,10 @@ impl Cache {
         self.capacity.load(Relaxed)
     }
 
+    pub fn bytes(&self) -> u64 {
+        self.index().bytes
+    }
+
     /// Bounds a cache on disk, and shrinks it if need be.
     pub fn set_capacity(&self, bytes: u64) {
         if self.dir.is_some() {

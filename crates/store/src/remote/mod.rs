@@ -2,6 +2,7 @@
 
 mod blob;
 mod cache;
+mod reads;
 mod trace;
 
 use std::io::{self, ErrorKind};
@@ -10,10 +11,11 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use ortet_overlaybd::{Error, Layer, ReadAt};
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 
 use self::blob::Blob;
 pub(crate) use self::cache::Cache;
+pub use self::reads::Reads;
 pub(crate) use self::trace::TRACES;
 pub use self::trace::Trace;
 use crate::bucket::{self, Bucket, layer_key};
@@ -34,6 +36,7 @@ pub trait Registry: Send + Sync {
 pub(crate) struct Remote {
     cache: Cache,
     sources: RwLock<Sources>,
+    reads: Mutex<Reads>,
 }
 
 #[derive(Default)]
@@ -45,7 +48,12 @@ struct Sources {
 
 impl Remote {
     pub fn new(cache: Cache) -> Self {
-        Self { cache, sources: RwLock::default() }
+        Self { cache, sources: RwLock::default(), reads: Mutex::default() }
+    }
+
+    pub fn reads(&self) -> Reads {
+        let cached_bytes = self.cache.bytes();
+        Reads { cached_bytes, ..*self.reads.lock() }
     }
 
     pub fn configure(&self, config: &Config) -> Result<()> {
@@ -87,6 +95,12 @@ impl Remote {
 
     /// One attempt at reading a range.
     fn fetch(&self, pointer: &Pointer, range: Range<u64>) -> io::Result<Bytes> {
+        let fetched = self.request(pointer, range);
+        self.reads.lock().count_request(fetched.as_ref().ok().map(Bytes::len));
+        fetched
+    }
+
+    fn request(&self, pointer: &Pointer, range: Range<u64>) -> io::Result<Bytes> {
         let unset = |what| {
             io::Error::new(
                 ErrorKind::Unsupported,

@@ -3,11 +3,13 @@
 //! A guest may have taken over its VMM, so all that comes from one is checked and bounded.
 
 mod console;
+mod vitals;
 
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::FileTypeExt;
+use std::os::unix::process::ExitStatusExt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -22,6 +24,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::net::UnixStream;
 use tokio::sync::watch;
 use tokio::task::AbortHandle;
+pub use vitals::Vitals;
 
 use crate::error::Context;
 use crate::jail::{Cgroup, Cgroups, MAX_STATE_BYTES};
@@ -168,13 +171,12 @@ async fn follow(
     let _ = tokio::task::spawn_blocking(move || {
         // This fails for an adopted process, which is not our child.
         let status = sys::waitid(WaitId::PidFd(handle.pidfd.as_fd()), WaitIdOptions::EXITED);
-        let status = status.ok().flatten();
+        let (code, signal) = match status.ok().flatten() {
+            Some(status) => (status.exit_status(), status.terminating_signal()),
+            None => handle.exit_of_stranger().map_or((None, None), |it| (it.code(), it.signal())),
+        };
         cgroup.remove();
-        news.send_replace(Some(Exit {
-            code: status.and_then(|status| status.exit_status()),
-            signal: status.and_then(|status| status.terminating_signal()),
-            console,
-        }));
+        news.send_replace(Some(Exit { code, signal, console }));
     })
     .await;
 }
@@ -279,11 +281,14 @@ fn open_in(dir: &File, name: &str) -> io::Result<File> {
 fn open_proc(pid: u32) -> io::Result<(File, u64)> {
     let dir = File::open(format!("/proc/{pid}"))?;
     let stat = read_bounded(open_in(&dir, "stat")?, MAX_PROC_FILE_BYTES)?;
-    // The process chooses its own name, which ends at the last parenthesis.
-    let start_time = String::from_utf8_lossy(&stat)
-        .rsplit_once(')')
-        .and_then(|(_, fields)| fields.split_whitespace().nth(19)?.parse().ok());
+    let start_time = stat_field(&String::from_utf8_lossy(&stat), 22);
     Ok((dir, start_time.ok_or(io::ErrorKind::InvalidData)?))
+}
+
+/// A field of `/proc/<pid>/stat`, by its number in the manual.
+fn stat_field<T: std::str::FromStr>(stat: &str, number: usize) -> Option<T> {
+    // The process chooses its own name, which ends at the last parenthesis.
+    stat.rsplit_once(')')?.1.split_whitespace().nth(number - 3)?.parse().ok()
 }
 
 fn read_bounded(file: File, limit: u64) -> io::Result<Vec<u8>> {

@@ -82,6 +82,13 @@ impl Disk {
         Ok(image)
     }
 
+    /// An empty ext4 disk with a journal, as a real host's data directory would be on.
+    pub fn blank(image: &Path) -> Result<()> {
+        fs::File::create(image)?.set_len(SIZE_BYTES)?;
+        output(Command::new(find_program("mkfs.ext4")?).args(["-q", "-N", "4096"]).arg(image))
+            .map(drop)
+    }
+
     fn add(&self, path: &Path) -> Result<()> {
         self.copy(path, path)
     }

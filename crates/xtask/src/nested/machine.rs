@@ -2,17 +2,20 @@
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Cursor};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-use super::disk::{BUSYBOX, QEMU};
+use super::disk::{BUSYBOX, Disk, QEMU};
 
 /// What `run.sh` prints when its step has succeeded.
 const PASSED: &str = "the step passed";
+
+/// What a step prints to have the machine killed at once.
+const CUT: &str = "cut the power";
 
 /// A machine that can be booted any number of times at once, since its disks stay as they are.
 pub struct Machine {
@@ -32,16 +35,27 @@ impl Machine {
 
     /// Boots, runs the script `/step<step>`, and says whether it passed. The console is passed on.
     pub fn run(&self, step: usize) -> Result<bool> {
-        let mut qemu = self.command(step).spawn().context("cannot run QEMU")?;
+        self.run_until(PASSED, step, None)
+    }
+
+    /// Runs a step until it has the power cut, and again on the disk `/kept` as that left it.
+    pub fn run_across_power_cut(&self, step: usize) -> Result<bool> {
+        let kept = self.disk.with_extension(format!("kept{step}"));
+        Disk::blank(&kept)?;
+        Ok(self.run_until(CUT, step, Some(&kept))? && self.run_until(PASSED, step, Some(&kept))?)
+    }
+
+    fn run_until(&self, wanted: &str, step: usize, kept: Option<&Path>) -> Result<bool> {
+        let mut qemu = self.command(step, kept).spawn().context("cannot run QEMU")?;
         let console = BufReader::new(qemu.stdout.take().context("QEMU has no output")?);
         let (sender, lines) = mpsc::channel();
         std::thread::spawn(move || console.split(b'\n').try_for_each(|line| sender.send(line)));
         let deadline = Instant::now() + self.timeout;
         let time_left = || deadline.saturating_duration_since(Instant::now());
         let mut passed = false;
-        while let Ok(Ok(line)) = lines.recv_timeout(time_left()) {
+        while !passed && let Ok(Ok(line)) = lines.recv_timeout(time_left()) {
             match String::from_utf8_lossy(&line).trim_end() {
-                PASSED => passed = true,
+                line if line == wanted => passed = true,
                 "" => {}
                 line => println!("[{step}] {line}"),
             }
@@ -54,7 +68,7 @@ impl Machine {
         Ok(passed)
     }
 
-    fn command(&self, step: usize) -> Command {
+    fn command(&self, step: usize, kept: Option<&Path>) -> Command {
         let mut qemu = Command::new(QEMU);
         qemu.args(["-nodefaults", "-no-reboot", "-display", "none", "-serial", "stdio"]);
         // QEMU emulates AMD's virtualization, and not Intel's.
@@ -66,8 +80,8 @@ impl Machine {
             "console=ttyS0 loglevel=3 panic=-1 mitigations=off tsc=reliable no_timer_check \
              nowatchdog rcupdate.rcu_cpu_stall_suppress=1 init_on_alloc=0 step={step}"
         ));
-        let disks = [(&self.disk, "snapshot=on"), (&self.boot.modules_image, "read-only=on")];
-        for (path, option) in disks {
+        let disks = [(&*self.disk, "snapshot=on"), (&*self.boot.modules_image, "read-only=on")];
+        for (path, option) in disks.into_iter().chain(kept.map(|disk| (disk, "cache=writeback"))) {
             let path = path.to_string_lossy().replace(',', ",,");
             qemu.arg("-drive").arg(format!("if=virtio,format=raw,{option},file={path}"));
         }

@@ -4,7 +4,6 @@
 //! each at the path that it has outside. Its guests are emulated twice over, so it shows how they
 //! behave and nothing about how fast they are.
 
-mod artifacts;
 mod disk;
 mod machine;
 
@@ -16,12 +15,15 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 
-use self::artifacts::Artifacts;
 use self::disk::{Disk, find_program};
 use self::machine::Machine;
+use crate::artifacts::Artifacts;
 
 /// The modules of `tests/e2e` that run in every setup.
 const END_TO_END: [&str; 3] = ["core::", "jail::", "chain::"];
+
+/// The one that has the machine's power cut.
+const POWER_CUT: &str = "power::";
 
 #[derive(Args)]
 pub struct Options {
@@ -151,7 +153,9 @@ fn run_steps(machine: &Machine, steps: &[Step]) -> Result<()> {
         for (number, step) in numbers.map_while(|number| Some((number, steps.get(number)?))) {
             println!("[{number}] starting {}", step.name());
             let started = Instant::now();
-            let outcome = match machine.run(number) {
+            let cut = step.args.iter().any(|filter| filter == POWER_CUT);
+            let run = if cut { Machine::run_across_power_cut } else { Machine::run };
+            let outcome = match run(machine, number) {
                 Ok(true) => {
                     passed.fetch_add(1, Relaxed);
                     "passed".into()
@@ -183,6 +187,7 @@ fn project_tests(artifacts: &Artifacts, setups: &[Setup]) -> Result<Vec<Step>> {
     for setup in setups {
         add("end to end", Some(setup), "e2e", &END_TO_END)?;
     }
+    add("power cut", setups.last(), "e2e", &[POWER_CUT])?;
     // These two need Firecracker: one to compare, and one since it runs on QEMU outside.
     let firecracker = setups.iter().find(|setup| setup.vmm() == "firecracker");
     add("both VMMs", firecracker, "e2e", &["both_vmms::"])?;

@@ -12,6 +12,11 @@ mount -t cgroup2 cgroup2 /sys/fs/cgroup
 mount -t ext4 -o ro /dev/vdb "$modules"
 /opt/bin/modprobe -a kvm-amd fuse tun veth
 /opt/bin/modprobe ublk_drv || echo "This kernel has no ublk."
+if [ -e /dev/vdc ]; then
+    mkdir /kept
+    mount -t ext4 /dev/vdc /kept
+    export ORTET_TEST_KEPT_DISK=/kept
+fi
 ip link set lo up
 echo "Linux $(uname -r)"
 

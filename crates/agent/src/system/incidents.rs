@@ -1,0 +1,97 @@
+//! Notices when user processes run out of memory, pids or disk.
+
+use std::cell::Cell;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use ortet_agent_proto::control::Incidents;
+use rustix::fs::OFlags;
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::cgroup::Cgroup;
+use super::disk::Disk;
+use crate::error::{Context, Result};
+
+/// ext4 refuses writes a little before its last block is used.
+const FULL_BELOW_BYTES: u64 = 4 << 20;
+
+pub struct Lookout {
+    oom_kills: Tally,
+    forks_refused: Tally,
+    disk: Arc<Disk>,
+    was_full: Cell<bool>,
+    untold: Cell<Incidents>,
+}
+
+/// One counter in a cgroup's file of events.
+struct Tally {
+    file: File,
+    key: &'static str,
+    seen: Cell<u64>,
+}
+
+impl Tally {
+    fn open(cgroup: &Cgroup, name: &str, key: &'static str) -> Result<Self> {
+        let file = cgroup.open(name, OFlags::RDONLY).cannot("open", name)?;
+        Ok(Self { file, key, seen: Cell::new(0) })
+    }
+
+    /// How much it has grown since the last call.
+    fn growth(&self) -> u64 {
+        let mut buffer = [0; 256];
+        let length = self.file.read_at(&mut buffer, 0).unwrap_or(0);
+        let text = String::from_utf8_lossy(&buffer[..length]);
+        let count = text.lines().find_map(|line| line.strip_prefix(self.key)?.parse::<u64>().ok());
+        count.map_or(0, |count| count.saturating_sub(self.seen.replace(count)))
+    }
+}
+
+impl Lookout {
+    pub fn new(users: &Cgroup, disk: Arc<Disk>) -> Result<Self> {
+        Ok(Self {
+            oom_kills: Tally::open(users, "memory.events", "oom_kill ")?,
+            forks_refused: Tally::open(users, "pids.events", "max ")?,
+            disk,
+            was_full: Cell::new(false),
+            untold: Cell::default(),
+        })
+    }
+
+    /// What has happened since the last call.
+    pub fn take(&self) -> Incidents {
+        self.look();
+        self.untold.take()
+    }
+
+    /// Drops what [`Self::look`] has seen.
+    pub fn forget(&self) {
+        self.untold.take();
+    }
+
+    pub fn look(&self) {
+        self.look_at_disk();
+        self.untold.update(|untold| Incidents {
+            oom_kills: untold.oom_kills + self.oom_kills.growth(),
+            forks_refused: untold.forks_refused + self.forks_refused.growth(),
+            ..untold
+        });
+    }
+
+    /// No counter tells that the disk has been full, and the next command may clear it.
+    pub async fn follow_exits(&self) -> Result<()> {
+        let mut exits = signal(SignalKind::child()).context("cannot watch for exits")?;
+        while exits.recv().await.is_some() {
+            self.look_at_disk();
+        }
+        Ok(())
+    }
+
+    fn look_at_disk(&self) {
+        let free = self.disk.usage().map(|usage| usage.f_bavail * usage.f_bsize);
+        let full = free.is_ok_and(|free| free < FULL_BELOW_BYTES);
+        if !self.was_full.replace(full) && full {
+            self.untold.update(|untold| Incidents { disk_filled: true, ..untold });
+        }
+    }
+}

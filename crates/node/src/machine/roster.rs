@@ -1,0 +1,113 @@
+//! The machines that run, as those who do not own them see them: the watchers of storage, of
+//! memory and of guests that have gone silent.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use ortet_vmm::VmRecord;
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+
+use super::Host;
+use crate::error::{Doing, Result};
+use crate::events::{Blame, Event, EventKind};
+
+const TICK: Duration = Duration::from_secs(1);
+
+/// A VMM that stays stopped for this many ticks is given up.
+const STOPPED_TICKS: u32 = 5;
+
+/// By the name under which the storage daemon knows each.
+pub(crate) type Roster = Mutex<HashMap<String, Arc<Entry>>>;
+
+#[derive(Default)]
+pub(crate) struct Entry {
+    pub holder: String,
+    /// Set once the VMM runs.
+    pub vm: OnceLock<VmRecord>,
+    /// Whether the node itself has stopped the guest's CPUs.
+    pub held: AtomicBool,
+    cause: OnceLock<Event>,
+    doomed: CancellationToken,
+}
+
+impl Entry {
+    pub(super) fn new(holder: &str) -> Self {
+        Self { holder: holder.into(), ..Self::default() }
+    }
+
+    /// Ends the machine, with `cause` as the reason that its owner is given.
+    pub(crate) fn doom(&self, cause: Event) {
+        self.cause.get_or_init(|| cause);
+        self.doomed.cancel();
+        self.vm.get().inspect(|vm| vm.kill());
+    }
+
+    pub(super) async fn doomed(&self) -> Event {
+        self.doomed.cancelled().await;
+        self.cause.wait().clone()
+    }
+
+    pub(crate) fn private_bytes(&self) -> u64 {
+        self.vm.get().and_then(VmRecord::vitals).map_or(0, |vitals| vitals.private_bytes)
+    }
+}
+
+impl Host {
+    fn entries(&self) -> Vec<Arc<Entry>> {
+        self.roster.lock().values().cloned().collect()
+    }
+
+    /// The memory that all VMMs take, apart from what they share.
+    pub(crate) fn private_bytes(&self) -> u64 {
+        self.entries().iter().map(|entry| entry.private_bytes()).sum()
+    }
+
+    /// Ends the machines whose images the storage daemon no longer has. A guest whose pages are all
+    /// cached would not notice, and would seem to run on with dead disks.
+    pub(crate) async fn end_machines_without_images(&self) -> Result<()> {
+        let entries = self.entries();
+        let holdings =
+            self.blockd.holders().await.doing("ask the storage daemon for its images")?;
+        let whole = holdings.iter().filter(|holding| holding.ram.is_some());
+        let served: HashSet<_> = whole.map(|holding| &holding.holder).collect();
+        entries.iter().filter(|entry| !served.contains(&entry.holder)).for_each(|e| lose(e));
+        Ok(())
+    }
+
+    /// Ends every machine, since no storage daemon runs and none can be started.
+    pub(crate) fn end_all_machines(&self) {
+        self.entries().iter().for_each(|entry| lose(entry));
+    }
+
+    /// Returns once a guest has had `limit` of time in which it could have run. Time does not
+    /// count while it waits for a host CPU or for storage, or while the node holds it. A VMM that
+    /// has been stopped from outside is ended.
+    pub(crate) async fn guest_time(&self, entry: &Entry, limit: Duration) {
+        let Some(vm) = entry.vm.get() else { return std::future::pending().await };
+        // Nearly every caller has its answer, and has gone, before this ends.
+        tokio::time::sleep(TICK).await;
+        let (mut had, mut stopped_ticks) = (Duration::ZERO, 0);
+        while had < limit {
+            let (began, starved) = (Instant::now(), vm.time_starved());
+            tokio::time::sleep(TICK).await;
+            let waiting = tokio::time::timeout(TICK, self.blockd.is_waiting(&entry.holder)).await;
+            let stopped = vm.vitals().is_some_and(|vitals| vitals.stopped);
+            stopped_ticks = if stopped { stopped_ticks + 1 } else { 0 };
+            if stopped_ticks == STOPPED_TICKS {
+                let detail = "the VMM was stopped from outside, and did not go on";
+                entry.doom(Event::now(EventKind::VmmExit, Blame::Platform, detail));
+            }
+            if !stopped && matches!(waiting, Ok(Ok(false))) && !entry.held.load(Relaxed) {
+                let starved = vm.time_starved().saturating_sub(starved);
+                had += began.elapsed().saturating_sub(starved).min(TICK);
+            }
+        }
+    }
+}
+
+fn lose(entry: &Entry) {
+    entry.doom(Event::now(EventKind::StorageError, Blame::Platform, "the storage daemon died"));
+}

@@ -1,0 +1,149 @@
+//! What the node does to sandboxes for the sake of the host: draining it, keeping it from running
+//! out of memory, and passing on the storage daemon's news.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tokio::time::sleep;
+
+use super::handle::Handle;
+use crate::error::{Error, Result, blocking};
+use crate::events::{Blame, Event, EventKind};
+use crate::snapshot::MIB;
+use crate::{HostMemory, Node, Pause};
+
+const MEMORY_CHECK_INTERVAL: Duration = Duration::from_millis(250);
+const STORAGE_RETRY: Duration = Duration::from_secs(1);
+const START_WAIT: Duration = Duration::from_millis(50);
+
+/// What a drain did.
+#[derive(Clone, Debug, Default)]
+pub struct Drained {
+    /// The sandboxes that it paused.
+    pub paused: Vec<String>,
+    /// Those that it could not, which run on.
+    pub failed: Vec<(String, Error)>,
+}
+
+impl Node {
+    fn running(&self) -> Vec<Arc<Handle>> {
+        let all = self.0.sandboxes.read();
+        all.values().filter(|sandbox| sandbox.info().paused.is_none()).cloned().collect()
+    }
+
+    /// Stops starting sandboxes, and pauses all that run, of every team.
+    pub async fn drain(&self) -> Drained {
+        let draining = &self.0.host.admission.draining;
+        draining.store(true, SeqCst);
+        let mut drained = Drained::default();
+        // A start that was under way holds a lease before it is a sandbox.
+        while draining.load(SeqCst) && self.0.ledger.total().sandboxes > 0 {
+            let pause = async |sandbox: Arc<Handle>| {
+                let event = Event::asked(EventKind::Paused, "the node was drained");
+                (sandbox.info().id.clone(), pause(&sandbox, event).await)
+            };
+            for (id, outcome) in join_all(self.running().into_iter().map(pause)).await {
+                match outcome {
+                    Ok(paused) => drained.paused.extend(paused.then_some(id)),
+                    Err(error) => drained.failed.push((id, error)),
+                }
+            }
+            if !drained.failed.is_empty() {
+                break;
+            }
+            sleep(START_WAIT).await;
+        }
+        drained
+    }
+
+    /// Starts sandboxes again. Those that were paused stay so until someone resumes them.
+    pub fn end_drain(&self) {
+        self.0.host.admission.draining.store(false, SeqCst);
+    }
+
+    /// Guests grow after they are admitted. When they eat into the host's reserve, this takes the
+    /// largest off the host before the kernel has to kill something.
+    pub(crate) async fn guard_memory(self) {
+        loop {
+            sleep(MEMORY_CHECK_INTERVAL).await;
+            if let Err(error) = self.relieve_memory().await {
+                tracing::warn!(%error, "cannot relieve the host's memory");
+            }
+        }
+    }
+
+    async fn relieve_memory(&self) -> Result<()> {
+        let (node, memory) = (self.clone(), HostMemory::read()?);
+        let low = memory.available_mib < self.0.host.reserve_mib(memory) / 2;
+        if !low && self.0.host.config.memory_budget_mb.is_none() {
+            return Ok(());
+        }
+        let mut by_size = blocking(move || {
+            let over = node.0.host.budget_mib().is_some_and(|(used, budget)| used > budget);
+            let sized = node.running().into_iter().filter(|_| low || over).filter_map(|sandbox| {
+                let entry = sandbox.link_now()?.entry.clone();
+                Some((entry.private_bytes() / MIB, sandbox, entry))
+            });
+            Ok(sized.collect::<Vec<_>>())
+        })
+        .await?;
+        by_size.sort_by_key(|(mib, ..)| *mib);
+        // A pause copies what the guest has written, which has to fit.
+        let fits = by_size.iter().rfind(|(mib, ..)| *mib < memory.available_mib * 3 / 4);
+        let Some((mib, sandbox, entry)) = fits.or(by_size.last()) else { return Ok(()) };
+        let detail = format!("the node was short of memory, and it used {mib} MiB");
+        let event = |kind| Event::now(kind, Blame::Platform, &detail);
+        let paused = fits.is_some() && pause(sandbox, event(EventKind::Paused)).await.is_ok();
+        if !paused && low {
+            entry.doom(event(EventKind::OomKill));
+        }
+        Ok(())
+    }
+
+    /// Follows the storage daemon, and starts another when it dies.
+    pub(crate) async fn watch_storage(self) {
+        let host = &self.0.host;
+        loop {
+            let mut news = match host.blockd.watch().await {
+                Ok(news) => news,
+                Err(error) => {
+                    tracing::error!(%error, "cannot restart the storage daemon");
+                    if matches!(error, ortet_blockd::Error::NotStarted(_)) {
+                        host.end_all_machines();
+                    }
+                    sleep(STORAGE_RETRY).await;
+                    continue;
+                }
+            };
+            if let Err(error) = host.end_machines_without_images().await {
+                tracing::error!(%error);
+                sleep(STORAGE_RETRY).await;
+                continue;
+            }
+            while let Some(trouble) = news.next().await {
+                let id = trouble.holder.split('-').next().unwrap_or_default();
+                if let Some(info) = self.peek(id) {
+                    let event =
+                        Event::now(EventKind::StorageError, Blame::Platform, trouble.detail);
+                    self.note(&info, event).await;
+                }
+            }
+            tracing::error!("the storage daemon died; sandboxes run on if its images are kept");
+        }
+    }
+}
+
+/// Gives whether it was still running.
+async fn pause(sandbox: &Handle, event: Event) -> Result<bool> {
+    let paused = sandbox.ask(move |actor| {
+        Box::pin(async move {
+            if actor.info.paused.is_some() {
+                return Ok(false);
+            }
+            actor.pause(Pause::default(), actor.info.settings.retention, event).await.map(|()| true)
+        })
+    });
+    paused.await.unwrap_or(Ok(false))
+}

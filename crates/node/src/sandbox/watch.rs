@@ -1,0 +1,138 @@
+//! Watches a running guest: its use of CPU, memory and disk, the limits that it runs into, and
+//! whether it still answers.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use ortet_agent_client::Incidents;
+use tokio::time::{sleep, timeout};
+
+use super::actor::{Actor, State};
+use super::handle::Handle;
+use crate::error::Result;
+use crate::events::{Blame, Event, EventKind};
+use crate::machine::Link;
+use crate::{Node, Sample};
+
+/// An hour's worth at the default interval.
+const SAMPLES_KEPT: usize = 720;
+
+/// How long a caller waits for a guest's latest news.
+const ASK_PATIENCE: Duration = Duration::from_secs(5);
+
+/// How long a pause or a deletion waits for them.
+const LAST_WORDS_PATIENCE: Duration = Duration::from_millis(500);
+
+const RETRY: Duration = Duration::from_secs(1);
+
+fn events(Incidents { oom_kills, forks_refused, disk_filled }: Incidents) -> Vec<Event> {
+    let all = [
+        (oom_kills > 0, EventKind::OomKill, format!("processes killed for memory: {oom_kills}")),
+        (forks_refused > 0, EventKind::PidLimit, format!("forks refused: {forks_refused}")),
+        (disk_filled, EventKind::DiskFull, "its root disk is full".into()),
+    ];
+    let happened = all.into_iter().filter(|(happened, ..)| *happened);
+    happened.map(|(_, kind, detail)| Event::now(kind, Blame::Guest, detail)).collect()
+}
+
+impl Node {
+    /// Gives whether the guest answered. The guest tells of each incident once, so the exchange is
+    /// finished even if the caller stops waiting.
+    async fn sample(&self, sandbox: &Arc<Handle>, link: &Arc<Link>) -> bool {
+        let (node, sandbox, link) = (self.clone(), sandbox.clone(), link.clone());
+        let exchange = link.closed.clone().run_until_cancelled_owned(async move {
+            let _one_at_a_time = sandbox.sampling.lock().await;
+            let metrics = link.agent.metrics().await.ok()?;
+            for event in events(metrics.incidents) {
+                node.note(&sandbox.info(), event).await;
+            }
+            let mut samples = sandbox.samples.lock();
+            if samples.len() == SAMPLES_KEPT {
+                samples.pop_front();
+            }
+            samples.push_back(Sample { time: Timestamp::now(), metrics });
+            Some(())
+        });
+        matches!(tokio::spawn(exchange).await, Ok(Some(Some(()))))
+    }
+
+    /// Brings a running sandbox's samples and events up to date, if its guest answers in time.
+    pub(super) async fn catch_up(&self, sandbox: &Arc<Handle>) {
+        let ask = async { Some(self.sample(sandbox, &sandbox.link().await?).await) };
+        let _ = timeout(ASK_PATIENCE, ask).await;
+    }
+
+    /// Returns when the guest has stopped answering.
+    async fn follow(&self, sandbox: &Arc<Handle>, link: &Arc<Link>) {
+        let host = &self.0.host;
+        let patience = Duration::from_secs(host.config.frozen_after_seconds);
+        loop {
+            sleep(Duration::from_secs(host.config.metrics_interval_seconds)).await;
+            let answered = async {
+                while !self.sample(sandbox, link).await {
+                    sleep(RETRY).await;
+                }
+            };
+            tokio::select! {
+                () = answered => {}
+                () = host.guest_time(&link.entry, patience) => return,
+            }
+        }
+    }
+
+    /// The sandbox's recent samples, oldest first. They are kept in memory only.
+    pub async fn metrics(&self, team: &str, id: &str) -> Result<Vec<Sample>> {
+        let sandbox = self.owned(team, id)?;
+        if sandbox.samples.lock().is_empty() {
+            self.catch_up(&sandbox).await;
+        }
+        Ok(sandbox.samples.lock().iter().cloned().collect())
+    }
+}
+
+impl Actor {
+    fn watched(&self) -> Option<(Arc<Handle>, Arc<Link>)> {
+        let State::Running(machine, _) = &self.state else { return None };
+        Some((self.node.handle(&self.info.id)?, machine.link().clone()))
+    }
+
+    /// Watches the guest, if one runs, until it stops.
+    pub(super) fn watch_guest(&self) {
+        let Some((sandbox, link)) = self.watched() else { return };
+        let node = self.node.clone();
+        tokio::spawn(link.closed.clone().run_until_cancelled_owned(async move {
+            node.follow(&sandbox, &link).await;
+            sandbox.ask(|actor| Box::pin(actor.set_aside(link))).await
+        }));
+    }
+
+    /// Records what the guest has not told yet, before its VM is stopped.
+    pub(super) async fn hear_last_words(&self) {
+        if let Some((sandbox, link)) = self.watched() {
+            let _ = timeout(LAST_WORDS_PATIENCE, self.node.sample(&sandbox, &link)).await;
+        }
+    }
+
+    /// Does to a frozen guest what its deadline would do. So its files can still be had.
+    async fn set_aside(&mut self, link: Arc<Link>) -> Result<()> {
+        if link.closed.is_cancelled() {
+            return Ok(());
+        }
+        let seconds = self.node.0.host.config.frozen_after_seconds;
+        let detail = format!("it had {seconds} s to run, and did not answer");
+        let event = Event::now(EventKind::GuestFrozen, Blame::Guest, detail);
+        if !self.info.pauses_at_deadline {
+            self.end(event).await;
+            return Ok(());
+        }
+        self.note(event).await;
+        let keep = self.unasked_retention();
+        let paused = Event::now(EventKind::Paused, Blame::Guest, "its guest froze");
+        if let Err(error) = self.pause_as_it_is(keep, paused).await {
+            let detail = format!("it froze, and could not be paused: {error}");
+            self.end(Event::now(EventKind::Killed, Blame::Guest, detail)).await;
+        }
+        Ok(())
+    }
+}
