@@ -3,9 +3,10 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
+use reqwest::Method;
 use serde_json::json;
 
-use crate::harness::{Image, Layer, Node, Registry, skopeo};
+use crate::harness::{Image, Layer, Node, Registry, TEMPLATE, skopeo};
 
 fn write_docker_config(node: &Node, config: &serde_json::Value) {
     fs::create_dir_all(node.path(".docker")).unwrap();
@@ -95,17 +96,23 @@ async fn a_pushed_snapshot_is_an_overlaybd_image_that_runs_from_the_registry() {
     let node = Node::start().await;
     let registry = Registry::start(&node).await;
     let guest = node.sandbox().await;
-    guest.sh("echo not synced > /note").await;
+    guest.sh("head -c 16777216 /dev/urandom > /unread; echo not synced > /note").await;
     guest.snapshot(Some("mine")).await;
     guest.kill().await;
     let name = format!("{}/team/pushed:v1", registry.address);
     node.cli(&["snapshot", "push", "mine", &name]).await.failed_with("401");
+
+    let team = node.call(&node.key(), Method::POST, "/keys", json!({"team": "red"})).await;
+    let (key, push) = (team.field("key"), format!("/templates/{TEMPLATE}/push"));
+    node.call(&key, Method::POST, &push, json!({"image": name})).await.assert_error(403, "admin");
 
     write_docker_config(&node, &json!({"auths": {&registry.address: {"auth": "bWU6c2VjcmV0"}}}));
     node.cli(&["snapshot", "push", "mine", &name]).await.ok();
     let log = node.cli(&["pull", &name, "--name", "back"]).await.stderr;
     assert!(log.contains("stays in the registry"), "{log}");
     assert_eq!(node.sandbox_from("back").await.sh("cat /note").await, "not synced");
+    let fetched: u64 = registry.replies().iter().map(|(_, length)| length).sum();
+    assert!(fetched < 16 << 20, "{fetched} bytes came, so perhaps all of /unread");
 }
 
 #[tokio::test]
@@ -125,4 +132,12 @@ async fn an_overlaybd_image_made_by_other_tools_is_read_on_demand_and_runs() {
     let guest = node.sandbox_from("hello").await;
     let output = node.cli(&["exec", guest.id(), "/hello"]).await.ok();
     assert!(output.contains("Hello from Docker!"), "{output}");
+    // The blob has only three chunks, so all of it may come, but never in one piece.
+    let mut parts = registry.replies();
+    parts.retain(|(_, length)| *length > 16 << 10);
+    assert!(!parts.is_empty() && parts.iter().all(|(status, _)| *status == 206), "{parts:?}");
+    let paths = fs::read_dir(node.data_dir().join("layers")).unwrap().map(|e| e.unwrap().path());
+    let pointers: Vec<_> =
+        paths.filter(|path| path.extension() == Some("remote".as_ref())).collect();
+    assert!(pointers.len() == 1 && !pointers[0].with_extension("").exists(), "{pointers:?}");
 }

@@ -1,22 +1,21 @@
 //! Nodes that share a repository, and load from it on demand.
 
-use std::fs::{self, File};
-use std::io::Read;
+use std::fs;
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
 
 use ortet_store::{Digest, Space};
+use reqwest::Method;
+use serde_json::json;
 use tempfile::TempDir;
 
-use crate::harness::{Guest, Image, Layer, Node, ObjectStore, Stop, TEMPLATE, until};
+use crate::harness::{Fault, Guest, Image, Layer, Node, ObjectStore, Stop, TEMPLATE, noise, until};
 
 const MIB: u64 = 1 << 20;
 
 /// An image with this much data that does not compress, in `/data`, and that data's SHA-256.
 fn large_image(mib: u64) -> (Image, String) {
-    let mut data = Vec::new();
-    File::open("/dev/urandom").unwrap().take(mib * MIB).read_to_end(&mut data).unwrap();
+    let data = noise(mib);
     let sum = Digest::of(&data).to_string();
     (Image::busybox().layer(Layer::default().file("data", 0o644, data)), sum)
 }
@@ -27,6 +26,10 @@ fn files(dir: &Path) -> Space {
 
 async fn pause_and_publish(node: &Node, guest: &Guest) {
     guest.pause().await;
+    until_published(node, guest).await;
+}
+
+async fn until_published(node: &Node, guest: &Guest) {
     let published = async || node.client().sandbox(guest.id()).await.unwrap().published;
     until("the pause is published", async || published().await == Some(true)).await;
 }
@@ -67,7 +70,7 @@ async fn sandboxes_and_snapshots_move_between_nodes_and_the_last_deletion_emptie
     fs::remove_dir_all(first.data_dir()).unwrap();
     moved.resume().await;
     assert_eq!(moved.sh(&check).await, "parent child second first");
-    assert_eq!(second.cli(&["fsck"]).await.json()["problems"], serde_json::json!([]));
+    assert_eq!(second.cli(&["fsck"]).await.json()["problems"], json!([]));
 
     second.cli(&["template", "rm", "child", TEMPLATE]).await.ok();
     assert_ne!(second.cli(&["gc"]).await.json()["layersInUse"], 0);
@@ -101,10 +104,10 @@ async fn a_new_node_reads_from_s3_only_what_its_guest_touches_and_outlasts_an_ou
     assert_eq!(guest.sh("echo 1").await, "1");
     assert!(traffic.sent.load(Relaxed) < DATA_MIB * MIB / 2, "{:?}", traffic.sent);
 
-    traffic.cut.store(true, Relaxed);
+    traffic.set_fault(Some(Fault::Cut));
     let outage = async {
-        until("the node has tried many times", async || traffic.refused.load(Relaxed) > 12).await;
-        traffic.cut.store(false, Relaxed);
+        until("the node has tried many times", async || traffic.spoiled.load(Relaxed) > 12).await;
+        traffic.set_fault(None);
     };
     let (read, ()) = tokio::join!(guest.sh("sha256sum < /data"), outage);
     assert_eq!(read, format!("{sum}  -"));
@@ -137,44 +140,62 @@ async fn without_a_repository_damage_is_found_and_the_build_cache_is_garbage() {
     until("only the guest's modules are left", async || files(&layers).files == 1).await;
 }
 
-/// `ORTET_BENCH_MIB` sets the template's size. Only a release build's times mean much.
 #[tokio::test]
-#[ignore = "a benchmark: docs/storage.md says how to run it"]
-async fn benchmark_a_cold_restore() {
-    let Some(store) = ObjectStore::start().await else { return };
-    let mib = std::env::var("ORTET_BENCH_MIB").map_or(2048, |text| text.parse().unwrap());
-    let builder = Node::empty(&store.config()).await;
-    builder.pull(&large_image(mib).0, "large").await;
-    let first_command = async |node: &Node| {
-        let began = Instant::now();
-        let guest = node.sandbox_from("large").await;
-        guest.sh("true").await;
-        (began.elapsed(), guest)
-    };
-    let (local, guest) = first_command(&builder).await;
-    // The trace is stored when its ten seconds are up.
-    tokio::time::sleep(Duration::from_secs(12)).await;
-    guest.kill().await;
-    let stored = builder.cli(&["df"]).await.json();
-    let stored = stored.as_array().unwrap().iter().find(|line| line["place"] == "repository");
-    println!(
-        "template: {} MiB; on its own node: {local:.2?}",
-        stored.unwrap()["bytes"].as_u64().unwrap() / MIB
+async fn nodes_that_have_not_heard_of_each_others_work_neither_repeat_nor_undo_it() {
+    let shared = TempDir::new().unwrap();
+    let config = format!(
+        "backend.posix_fs.snapshot_store = {:?}
+         snapshot = {{ refresh_seconds = 600, prefetch_seconds = 1 }}",
+        shared.path()
     );
+    let [first, second] = [Node::empty(&config).await, Node::empty(&config).await];
+    let source = Image::busybox().write(&first.path("image"));
+    let pull = async |node: &Node, name| {
+        let ran = node.cli(&["pull", &source, "--name", name]).await;
+        assert_eq!(ran.code, Some(0), "{ran:?}");
+        ran.stderr
+    };
+    let logs = <[_; 2]>::from(tokio::join!(pull(&first, "a"), pull(&second, "b")));
+    assert_eq!(logs.concat().matches("Converting layer").count(), 1, "{logs:#?}");
 
-    store.traffic.delay_ms.store(20, Relaxed);
-    for (what, seconds) in [("without prefetch", 0), ("with prefetch", 10)] {
-        let node =
-            Node::empty(&format!("{}snapshot.prefetch_seconds = {seconds}", store.config())).await;
-        store.traffic.sent.store(0, Relaxed);
-        let (time, guest) = first_command(&node).await;
-        println!("{what}: {time:.2?}, {} KiB fetched", store.traffic.sent.load(Relaxed) >> 10);
-        guest.kill().await;
-        if seconds > 0 {
-            // A check downloads every layer, and this node has next to none of its own to read.
-            let began = Instant::now();
-            node.cli(&["fsck"]).await.ok();
-            println!("downloading first: {:.2?}", began.elapsed() + local);
-        }
-    }
+    let guest = first.sandbox_from("a").await;
+    guest.sh("true").await;
+    let status = async |node: &Node, method, path: &str, body| {
+        node.call(&node.key(), method, path, body).await.status
+    };
+    // The RAM snapshot was made for this sandbox, and published only after it had started.
+    until("the RAM of a plain image has a trace", async || {
+        let records = fs::read_dir(shared.path().join("records/templates")).unwrap();
+        records.flatten().flat_map(|record| fs::read(record.path())).any(|record| {
+            let record: serde_json::Value = serde_json::from_slice(&record).unwrap();
+            let top =
+                &record["body"]["builds"][0]["warm"][0]["snapshot"]["memory"]["ram"]["layers"][0];
+            top.as_str().is_some_and(|top| shared.path().join("traces").join(top).exists())
+        })
+    })
+    .await;
+
+    guest.snapshot(Some("late")).await;
+    assert_eq!(status(&second, Method::GET, "/templates/aliases/late", json!(null)).await, 200);
+    guest.snapshot(Some("late:newer")).await;
+    second.cli(&["snapshot", "rm", "late"]).await.ok();
+    first.cli(&["snapshot", "rm", "late:newer"]).await.failed_with("not found");
+
+    // A change to a published pause goes with it, and the copy left behind answers for nothing.
+    let (moved, path) = (guest.on(&second), format!("/sandboxes/{}", guest.id()));
+    let (network, closed) = (format!("{path}/network"), json!({"denyOut": ["192.0.2.7"]}));
+    pause_and_publish(&first, &guest).await;
+    assert_eq!(status(&first, Method::PUT, &network, closed.clone()).await, 204);
+    until_published(&first, &guest).await;
+    moved.resume().await;
+    let seen = second.call(&second.key(), Method::GET, &path, json!(null)).await;
+    assert!(seen.text.contains("192.0.2.7"), "{seen:?}");
+    assert_eq!(status(&first, Method::PUT, &network, closed).await, 404);
+
+    pause_and_publish(&second, &moved).await;
+    guest.resume().await;
+    pause_and_publish(&first, &guest).await;
+    moved.kill().await;
+    let again = first.client().connect(guest.id(), &Default::default()).await;
+    assert_eq!(again.unwrap_err().status(), Some(404));
 }

@@ -37,7 +37,7 @@ impl Site<'_> {
                 Stored::Local { digest, .. } => digest.unwrap_or(diff_id).to_string(),
             };
             key = cache_key("block", format!("{key} {origin}").as_bytes());
-            let _pass = self.pass(&key).await;
+            let _pass = self.claim(&key).await?;
             if let Some(found) = self.cached(&key).await? {
                 self.built.disk = found.disk;
                 continue;

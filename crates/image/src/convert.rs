@@ -12,10 +12,9 @@ use tokio::sync::watch;
 use crate::archive::{Allowance, ArchiveError, Arrival, Blob, Tarball, feed, unpack};
 use crate::builder::{Job, blocking};
 use crate::error::{Error, Result};
-use crate::gates::Pass;
 use crate::oci::{Digest, Hashing, Image, Layer, Reference, Stored, read_archive};
 use crate::site::{Site, cache_key};
-use crate::{Credentials, ImageConfig, Source, base, host};
+use crate::{Claim, Credentials, ImageConfig, Source, base, host};
 
 /// As many as Docker runs.
 const PARALLEL_DOWNLOADS: usize = 3;
@@ -51,7 +50,7 @@ struct Pending {
     blob: Blob,
     /// The digest of `blob`, if no download checks it.
     unchecked: Option<Digest>,
-    _pass: Pass,
+    _pass: Claim,
 }
 
 impl Job {
@@ -126,7 +125,7 @@ impl Site<'_> {
         // Holding all that is missing means that a second build downloads none of it either.
         let mut passes = Vec::new();
         for key in &keys {
-            passes.push(self.pass(key).await);
+            passes.push(self.claim(key).await?);
             if let Some(found) = self.cached(key).await? {
                 self.built.disk = found.disk;
                 passes.clear();
@@ -172,7 +171,7 @@ impl Site<'_> {
     /// Takes the empty filesystem that every chain starts from.
     async fn start_empty(&mut self) -> Result<()> {
         let key = cache_key("empty", &[]);
-        let _pass = self.pass(&key).await;
+        let _pass = self.claim(&key).await?;
         if let Some(empty) = self.cached(&key).await? {
             self.built.disk = empty.disk;
             return Ok(());

@@ -37,4 +37,4 @@ pub use host::PROGRAMS;
 pub use oci::{BlobReader, is_image_name};
 pub use ortet_agent_client::BoxError;
 pub use recipe::{Built, Credentials, DiskSize, ImageConfig, Recipe, Source, Step};
-pub use workshop::{Level, Log, Workbench, Workshop};
+pub use workshop::{Claim, Level, Log, Workbench, Workshop};

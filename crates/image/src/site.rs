@@ -1,5 +1,7 @@
 //! A disk under construction, with a VM that boots only when a step is not in the cache.
 
+use std::time::Duration;
+
 use futures_util::FutureExt;
 use ortet_agent_client::{Agent, Grow};
 use ortet_store::{LayerId, Stack};
@@ -10,13 +12,16 @@ use crate::builder::{Job, blocking, gib};
 use crate::error::{Error, Place, Result};
 use crate::gates::Pass;
 use crate::oci::Digest;
-use crate::{BuildError, Built, DiskSize, ImageConfig, Level, Workbench};
+use crate::{BuildError, Built, Claim, DiskSize, ImageConfig, Level, Workbench};
 
 /// Changes whenever the same inputs would give another disk, which retires what is cached.
 const CACHE_VERSION: u32 = 1;
 
 /// A stack this deep is compacted between steps. The format holds 255 layers.
 const DEEP: usize = 224;
+
+/// How often a build looks whether another node has finished a layer.
+const CLAIM_POLL: Duration = Duration::from_millis(500);
 
 /// The most characters of an instruction that logs and errors repeat.
 const TITLE_CHARS: usize = 200;
@@ -145,6 +150,19 @@ impl<'a> Site<'a> {
         }
         self.job.stop_vms().await;
         self.job.queue(gate.lock_owned()).await
+    }
+
+    /// Like [`Self::pass`], and also waits until no other node works on `key`.
+    pub(crate) async fn claim(&self, key: &str) -> Result<Claim> {
+        let pass = self.pass(key).await;
+        while self.cached(key).await?.is_none() {
+            if let Some(claim) = self.job.workshop.claim(key).await.map_err(Error::Workshop)? {
+                return Ok(Box::new((claim, pass)));
+            }
+            self.job.stop_vms().await;
+            tokio::time::sleep(CLAIM_POLL).await;
+        }
+        Ok(Box::new(pass))
     }
 
     pub(crate) async fn cached(&self, key: &str) -> Result<Option<Built>> {

@@ -6,6 +6,9 @@ use ortet_store::Stack;
 
 use crate::Built;
 
+/// Keeps other nodes from a piece of work until it is dropped.
+pub type Claim = Box<dyn Send + Sync>;
+
 /// A build's cache, templates and VMs, all within one team.
 #[async_trait]
 pub trait Workshop: Send + Sync {
@@ -14,6 +17,9 @@ pub trait Workshop: Send + Sync {
 
     /// Keeps `built` under `key`, in place of anything that was there.
     async fn remember(&self, key: &str, built: &Built) -> Result<(), BoxError>;
+
+    /// Tells the nodes that share the cache that this one makes `key`. `None` while another does.
+    async fn claim(&self, key: &str) -> Result<Option<Claim>, BoxError>;
 
     /// The disk of the template `name`. Waits if it is still building.
     async fn template(&self, name: &str) -> Result<Option<Built>, BoxError>;

@@ -14,6 +14,7 @@ use uuid::Uuid;
 
 use crate::compact::{Compactor, Merged};
 use crate::pointer::{Pointer, Publication};
+use crate::remote::waiting_trace;
 use crate::{Error, Images, LayerId, Result, Stack, StackRecord};
 
 /// A node's folder of sealed layers.
@@ -199,7 +200,9 @@ impl Folder {
         if !self.deleting.load(Relaxed) {
             return Ok(());
         }
-        remove_file(&path).and_then(|()| Pointer::remove(&self.dir, id))
+        remove_file(&path)?;
+        Pointer::remove(&self.dir, id)?;
+        remove_file(&waiting_trace(&self.dir, id))
     }
 }
 

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::Arc;
 
+use ortet_overlaybd::MAX_SIZE;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
@@ -126,6 +127,10 @@ impl Layers {
     /// only its digest can vouch for it, so it has to be downloaded whole.
     pub fn link(&self, place: String, digest: Digest, size: u64) -> Result<Option<(Layer, u64)>> {
         let layer = self.reserve();
+        if size > MAX_SIZE {
+            let why = format!("a blob of {size} bytes is over the limit of {MAX_SIZE}");
+            return Err(Error::layer(layer.id())(ortet_overlaybd::Error::Unsupported(why)));
+        }
         let pointer = Pointer { version: FORMAT, digest, size, bytes: size, registry: Some(place) };
         let opened = self.images.remote.open(pointer.clone()).map_err(Error::layer(layer.id()))?;
         if !opened.has_checksums() {

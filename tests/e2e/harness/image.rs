@@ -158,3 +158,10 @@ pub fn gzip(bytes: &[u8]) -> Vec<u8> {
 pub fn sha256(bytes: impl AsRef<[u8]>) -> String {
     hex::encode(Sha256::digest(bytes))
 }
+
+/// This many MiB that do not compress.
+pub fn noise(mib: u64) -> Vec<u8> {
+    let mut data = Vec::new();
+    fs::File::open("/dev/urandom").unwrap().take(mib << 20).read_to_end(&mut data).unwrap();
+    data
+}

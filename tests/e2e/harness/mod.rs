@@ -23,9 +23,9 @@ pub use self::build::{Build, Plan};
 pub use self::cli::Ran;
 pub use self::guest::Guest;
 pub use self::http::Reply;
-pub use self::image::{Image, Layer, gzip, sha256};
+pub use self::image::{Image, Layer, gzip, noise, sha256};
 pub use self::node::{Node, Stop};
-pub use self::object_store::ObjectStore;
+pub use self::object_store::{Fault, ObjectStore};
 pub use self::processes::Process;
 pub use self::registry::{Registry, skopeo};
 

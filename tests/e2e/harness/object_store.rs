@@ -1,7 +1,7 @@
-//! An S3 server behind a proxy that counts, delays and cuts its traffic.
+//! An S3 server behind a proxy that counts, delays and spoils its traffic.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -9,7 +9,7 @@ use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::net::{TcpListener, TcpStream};
 
 use super::seaweed::Seaweed;
-use super::until;
+use super::{POLL_INTERVAL, until};
 
 pub struct ObjectStore {
     port: u16,
@@ -21,13 +21,36 @@ pub struct ObjectStore {
 pub struct Traffic {
     /// Bytes that the store has sent.
     pub sent: AtomicU64,
-    /// Added to each `GET`.
+    /// Added to each request.
     pub delay_ms: AtomicU64,
-    /// While this is set, every connection is closed as soon as it is used.
-    pub cut: AtomicBool,
-    /// How often that has happened.
-    pub refused: AtomicU64,
+    /// How many requests the store has had.
+    pub requests: AtomicU64,
+    /// How often a fault has struck.
+    pub spoiled: AtomicU64,
+    fault: Mutex<Option<Fault>>,
 }
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(dead_code, reason = "the slow ones are for benches/repository")]
+pub enum Fault {
+    /// Every connection is closed as soon as it is used.
+    Cut,
+    /// Nothing passes, and nothing is closed until the fault is over.
+    Silence,
+    /// [`Fault::Silence`], once the start of a request that begins so has reached the store.
+    SilenceAfter(&'static str),
+    /// Every request is answered with a 500.
+    Errors,
+    /// Long replies end early.
+    ShortReads,
+    /// The next long reply has a wrong bit.
+    FlippedBit,
+}
+
+const SERVER_ERROR: &[u8] =
+    b"HTTP/1.1 500 Internal Server Error\r\ncontent-length: 0\r\nconnection: close\r\n\r\n";
+/// No record or listing of a test is this long.
+const LONG: usize = 32 << 10;
 
 impl ObjectStore {
     /// `None`, after saying so, on a host without SeaweedFS.
@@ -39,13 +62,18 @@ impl ObjectStore {
         let (port, traffic) = (listener.local_addr().unwrap().port(), Arc::<Traffic>::default());
         let shared = traffic.clone();
         tokio::spawn(async move {
-            while let Ok((client, _)) = listener.accept().await {
+            while let Ok((mut client, _)) = listener.accept().await {
                 let Ok(store) = TcpStream::connect(upstream).await else { continue };
                 [&client, &store].into_iter().for_each(|side| side.set_nodelay(true).unwrap());
-                let ((from_client, to_client), (from_store, to_store)) =
-                    (client.into_split(), store.into_split());
                 let traffic = shared.clone();
                 tokio::spawn(async move {
+                    if traffic.fault() == Some(Fault::Errors) {
+                        traffic.spoiled.fetch_add(1, Relaxed);
+                        let _ = client.read(&mut vec![0; LONG]).await;
+                        return drop(client.write_all(SERVER_ERROR).await);
+                    }
+                    let ((from_client, to_client), (from_store, to_store)) =
+                        (client.into_split(), store.into_split());
                     tokio::select! {
                         _ = traffic.pass(from_client, to_store, false) => {}
                         _ = traffic.pass(from_store, to_client, true) => {}
@@ -67,6 +95,14 @@ impl ObjectStore {
 }
 
 impl Traffic {
+    pub fn fault(&self) -> Option<Fault> {
+        *self.fault.lock().unwrap()
+    }
+
+    pub fn set_fault(&self, fault: Option<Fault>) {
+        *self.fault.lock().unwrap() = fault;
+    }
+
     async fn pass(
         &self,
         mut from: OwnedReadHalf,
@@ -79,16 +115,37 @@ impl Traffic {
             if len == 0 {
                 return Ok(());
             }
-            if self.cut.load(Relaxed) {
-                self.refused.fetch_add(1, Relaxed);
-                return Ok(());
+            let (bytes, long) = (&mut buffer[..len], is_reply && len >= LONG);
+            match self.fault() {
+                Some(Fault::SilenceAfter(start)) if bytes.starts_with(start.as_bytes()) => {
+                    self.set_fault(Some(Fault::Silence));
+                }
+                Some(Fault::FlippedBit) if long => {
+                    self.spoiled.fetch_add(1, Relaxed);
+                    self.set_fault(None);
+                    bytes[len / 2] ^= 1;
+                }
+                Some(Fault::ShortReads) if long => {
+                    self.spoiled.fetch_add(1, Relaxed);
+                    return to.write_all(&bytes[..len / 2]).await;
+                }
+                Some(Fault::Cut | Fault::Errors | Fault::Silence) => {
+                    self.spoiled.fetch_add(1, Relaxed);
+                    while self.fault() == Some(Fault::Silence) {
+                        tokio::time::sleep(POLL_INTERVAL).await;
+                    }
+                    return Ok(());
+                }
+                _ => {}
             }
+            let methods = ["GET /", "HEAD /", "PUT /", "POST /", "DELETE /"];
             if is_reply {
                 self.sent.fetch_add(len as u64, Relaxed);
-            } else if buffer.starts_with(b"GET ") {
+            } else if methods.iter().any(|method| bytes.starts_with(method.as_bytes())) {
+                self.requests.fetch_add(1, Relaxed);
                 tokio::time::sleep(Duration::from_millis(self.delay_ms.load(Relaxed))).await;
             }
-            to.write_all(&buffer[..len]).await?;
+            to.write_all(bytes).await?;
         }
     }
 }

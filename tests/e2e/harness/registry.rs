@@ -66,11 +66,15 @@ impl Registry {
 
     /// How many replies of more than `bytes` it has sent to a node.
     pub fn blobs_served_over(&self, bytes: u64) -> usize {
+        self.replies().iter().filter(|(_, length)| *length > bytes).count()
+    }
+
+    /// The status and the length of each reply that it has sent to a node.
+    pub fn replies(&self) -> Vec<(u64, u64)> {
         let log = fs::read_to_string(&self.access_log).unwrap();
-        let replies = log.lines().filter(|line| line.contains("ortet/"));
-        replies
-            .filter(|line| line.split(' ').nth(9).unwrap().parse::<u64>().unwrap() > bytes)
-            .count()
+        let field = |line: &str, number| line.split(' ').nth(number).unwrap().parse().unwrap();
+        let lines = log.lines().filter(|line| line.contains("ortet/"));
+        lines.map(|line| (field(line, 8), field(line, 9))).collect()
     }
 
     /// Pushes `image`, with its layers gzipped unless they are overlaybd's, and gives its full name.

@@ -45,6 +45,17 @@ impl Node {
         id: &str,
         work: impl for<'a> FnOnce(&'a mut Actor) -> BoxFuture<'a, Result<T>> + Send + 'static,
     ) -> Result<T> {
+        self.drop_if_taken(team, id).await;
+        self.ask_unchecked(team, id, work).await
+    }
+
+    /// For work that finds out by itself whether another node has taken the sandbox.
+    async fn ask_unchecked<T: Send + 'static>(
+        &self,
+        team: &str,
+        id: &str,
+        work: impl for<'a> FnOnce(&'a mut Actor) -> BoxFuture<'a, Result<T>> + Send + 'static,
+    ) -> Result<T> {
         self.take_over(team, id).await?;
         self.owned(team, id)?.ask(work).await.unwrap_or_else(|| Err(self.unreachable(id)))
     }
@@ -97,14 +108,13 @@ impl Node {
     pub async fn kill(&self, team: &str, id: &str) -> Result<()> {
         self.ask(team, id, |actor| {
             Box::pin(async move {
+                let _claim = actor.claim().await?;
                 actor.hear_last_words().await;
                 actor.end(Event::asked(EventKind::Killed, "it was deleted")).await;
                 Ok(())
             })
         })
-        .await?;
-        self.retract(id).await;
-        Ok(())
+        .await
     }
 
     /// Puts the deadline `timeout` from now, even if that is sooner than it was.
@@ -133,7 +143,7 @@ impl Node {
     /// Has a sandbox running, and tells whether that took a resume.
     pub async fn wake(&self, team: &str, id: &str, how: Wake) -> Result<(Arc<SandboxInfo>, bool)> {
         let was_here = self.handle(id).is_some();
-        let wake = || self.ask(team, id, move |actor| Box::pin(actor.wake(how)));
+        let wake = || self.ask_unchecked(team, id, move |actor| Box::pin(actor.wake(how)));
         match wake().await {
             // The copy here was stale, and the node that took it over may have paused it again.
             Err(Error::NotFound(_)) if was_here => wake().await,

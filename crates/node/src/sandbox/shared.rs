@@ -1,7 +1,8 @@
 //! Offers paused sandboxes to other nodes, through the repository.
 //!
 //! A paused sandbox has a record there that names its node. Any node that is asked for the sandbox
-//! takes it over by writing its own name, and its node withdraws the record before it resumes it.
+//! takes it over by writing its own name, and its node withdraws the record before it resumes,
+//! changes or deletes it.
 //! Both are conditional writes, so only one of them succeeds.
 //!
 //! A resume does not wait for a repository that is away. If another node can still reach it and is
@@ -25,7 +26,7 @@ use crate::events::{Event, EventKind};
 use crate::sharing::{LOOKUP_LIMIT, Sharing, at_most};
 use crate::{Node, SandboxInfo};
 
-/// How long a resume or a kill waits for the record to be withdrawn.
+/// How long a request that can do without the repository waits for it.
 const WITHDRAWAL_LIMIT: Duration = Duration::from_secs(2);
 
 pub(crate) struct Offers {
@@ -160,14 +161,19 @@ impl Node {
         join_all(ids.iter().map(settle).collect::<Vec<_>>()).await.into_iter().collect()
     }
 
-    /// Waits a little for a deleted sandbox's record to go, so that no node brings it back.
-    pub(super) async fn retract(&self, id: &str) {
-        let Some(sharing) = self.sharing().filter(|sharing| sharing.sandboxes.has(id)) else {
+    /// Ends this node's copy of a published pause, if another node has taken the sandbox over.
+    /// Without an answer, the node goes by what it has.
+    pub(super) async fn drop_if_taken(&self, team: &str, id: &str) {
+        let (Some(sharing), Ok(info)) = (self.sharing().cloned(), self.sandbox(team, id)) else {
             return;
         };
-        let (node, sharing, id) = (self.clone(), sharing.clone(), id.to_owned());
-        // A failure is logged and tried again by the background task that the deletion began.
-        let _ = at_most(WITHDRAWAL_LIMIT, async move { node.reconcile(&sharing, &id).await }).await;
+        if sharing.sandboxes.standing(&info).is_some() {
+            let node = self.clone();
+            let check = async move { node.reconcile(&sharing, &info.id).await };
+            if let Err(error) = at_most(WITHDRAWAL_LIMIT, check).await {
+                tracing::warn!(sandbox = id, %error, "cannot tell whether another node has taken it");
+            }
+        }
     }
 
     /// The stored record of a sandbox, and its stacks, if it is paused.
@@ -347,40 +353,58 @@ impl Node {
 }
 
 impl Actor {
-    /// Withdraws the sandbox's offer ahead of a resume, and gives a lock that keeps it withdrawn.
-    /// If another node has taken the sandbox, it ends here.
+    /// Withdraws the sandbox's offer ahead of a resume or a kill, and gives a lock that keeps it
+    /// withdrawn. If another node has taken the sandbox, it ends here.
     pub(super) async fn claim(&mut self) -> Result<Option<OwnedMutexGuard<()>>> {
+        match self.claim_within(WITHDRAWAL_LIMIT).await {
+            Err(error) if !matches!(error, Error::NotFound(_)) => {
+                tracing::warn!(sandbox = self.info.id, %error, "going on with its record still published");
+                Ok(None)
+            }
+            claimed => claimed,
+        }
+    }
+
+    /// The same ahead of a change to a pause's settings, but a repository that is away is an error:
+    /// another node could resume the sandbox with the old ones. The pause is then offered anew.
+    pub(super) async fn claim_for_change(&mut self) -> Result<Option<OwnedMutexGuard<()>>> {
+        if self.info.paused.is_none() {
+            return Ok(None);
+        }
+        let claimed = self.claim_within(LOOKUP_LIMIT).await;
+        self.node.offer_soon(&self.info.id, true);
+        claimed
+    }
+
+    async fn claim_within(&mut self, limit: Duration) -> Result<Option<OwnedMutexGuard<()>>> {
         let Some(sharing) = self.node.sharing().cloned() else { return Ok(None) };
         let (node, info) = (self.node.clone(), self.info.clone());
         let claim = async move {
-            let lock = sharing.lock(&info.id).await;
-            let Some(standing) = sharing.sandboxes.standing(&info) else { return Ok(Some(lock)) };
-            if standing.repository != sharing.call(|repository| repository.id()).await? {
+            let (id, lock) = (&info.id, sharing.lock(&info.id).await);
+            if !sharing.sandboxes.has(id) {
                 return Ok(Some(lock));
             }
+            let repository = sharing.call(|repository| repository.id()).await?;
+            let standing = sharing.sandboxes.standing(&info).filter(|s| s.repository == repository);
+            // Read first, so that a repository that is away leaves the offer standing.
+            if standing.is_some()
+                && read(&sharing, id).await?.is_none_or(|there| there.body.node != node.0.id)
+            {
+                return Ok(None);
+            }
             // Stored first, or after a crash the missing record would look like another node's doing.
-            node.store_offer(&sharing, &info.id, None, Vec::new()).await?;
-            let was_ours =
-                node.withdraw(&sharing, &info.id, Some(standing.version.clone())).await?;
-            if !was_ours {
-                return node
-                    .store_offer(&sharing, &info.id, Some(standing), Vec::new())
-                    .await
-                    .map(|()| None);
+            node.store_offer(&sharing, id, None, Vec::new()).await?;
+            let version = standing.as_ref().map(|standing| standing.version.clone());
+            if !node.withdraw(&sharing, id, version).await? && standing.is_some() {
+                return node.store_offer(&sharing, id, standing, Vec::new()).await.map(|()| None);
             }
-            node.forget_offer(&sharing, &info.id).await.map(|()| Some(lock))
+            node.forget_offer(&sharing, id).await.map(|()| Some(lock))
         };
-        match at_most(WITHDRAWAL_LIMIT, claim).await {
-            Ok(None) => {
-                self.give_up().await;
-                Err(Error::no_sandbox(&self.info.id))
-            }
-            Err(error) => {
-                tracing::warn!(sandbox = self.info.id, %error, "resuming with its record still published");
-                Ok(None)
-            }
-            lock => lock,
-        }
+        let Some(lock) = at_most(limit, claim).await? else {
+            self.give_up().await;
+            return Err(Error::no_sandbox(&self.info.id));
+        };
+        Ok(Some(lock))
     }
 
     async fn give_up(&mut self) {

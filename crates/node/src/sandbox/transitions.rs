@@ -206,6 +206,7 @@ impl Actor {
     }
 
     pub(super) async fn set_retention(&mut self, retention: Retention) -> Result<()> {
+        let _claim = self.claim_for_change().await?;
         self.update(|info| {
             info.settings.retention = retention;
             if let Some(paused) = &mut info.paused {
@@ -218,6 +219,7 @@ impl Actor {
 
     /// Stored first: if the server dies in between, the next one applies it.
     pub(super) async fn set_egress(&mut self, policy: Policy) -> Result<()> {
+        let _claim = self.claim_for_change().await?;
         let before = self.info.settings.egress.clone();
         self.update(|info| info.settings.egress = policy).await?;
         let State::Running(machine, _) = &self.state else { return self.node.0.db.sync().await };

@@ -6,20 +6,27 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use jiff::Timestamp;
-use ortet_image::{Built, ImageConfig};
-use ortet_store::{Collected, Kind::Cached as CACHED, LayerId, Layers, StackRecord};
+use ortet_image::{Built, Claim, ImageConfig};
+use ortet_store::{
+    Collected, Kind::Cached as CACHED, Kind::Claim as CLAIM, LayerId, Layers, Repository,
+    StackRecord,
+};
 use parking_lot::Mutex;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
+use tokio::sync::oneshot;
 
 use crate::TemplatesConfig;
 use crate::db::{Change, Db, Kind};
-use crate::error::{Doing, Result};
+use crate::error::{Doing, Result, to_completion};
 use crate::sharing::Sharing;
 use crate::snapshot::sync_stacks;
 
 /// How stale the time of an entry's last use may be in the repository.
 const RENEWAL: Duration = Duration::from_secs(3600);
+/// How long other nodes wait for one that died while it converted a layer.
+const CLAIM_TIME: Duration = Duration::from_secs(60);
+const CLAIM_RENEWAL: Duration = Duration::from_secs(10);
 
 pub(crate) struct DiskCache {
     sharing: Option<Arc<Sharing>>,
@@ -79,6 +86,27 @@ impl DiskCache {
     pub(super) async fn put(&self, team: &str, key: &str, built: &Built) -> Result<()> {
         sync_stacks(&self.layers, vec![built.disk.clone()]).await?;
         self.store(format!("{team}/{key}"), built).await
+    }
+
+    /// The right to make an entry, unless another node has it.
+    pub(super) async fn claim(&self, team: &str, key: &str) -> Result<Option<Claim>> {
+        let Some(sharing) = self.sharing.clone() else { return Ok(Some(Box::new(()))) };
+        let id = format!("{team}/{key}");
+        to_completion(async move {
+            let name = id.clone();
+            let claim = move |repository: &Repository| repository.claim(&name, CLAIM_TIME);
+            let Some(mut version) = sharing.call(claim.clone()).await? else { return Ok(None) };
+            let (held, mut dropped) = oneshot::channel::<()>();
+            // After a failure here the claim runs out, and at worst the work is done twice.
+            tokio::spawn(async move {
+                while tokio::time::timeout(CLAIM_RENEWAL, &mut dropped).await.is_err() {
+                    version = sharing.call(claim.clone()).await.ok().flatten().unwrap_or(version);
+                }
+                sharing.call(move |repository| repository.delete(CLAIM, &id, &version)).await
+            });
+            Ok(Some(Box::new(held) as Claim))
+        })
+        .await
     }
 
     async fn store(&self, id: String, built: &Built) -> Result<()> {

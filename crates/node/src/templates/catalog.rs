@@ -1,6 +1,7 @@
 //! All templates, by id and by name. Reads come from memory; each change is one durable record.
 
-use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use jiff::Timestamp;
@@ -28,8 +29,9 @@ pub(super) struct Catalog {
 #[derive(Default)]
 struct Index {
     by_id: HashMap<String, Arc<Template>>,
-    /// From team and name to id.
-    by_name: HashMap<(String, String), String>,
+    /// From team and name to ids. A template made before its node had a repository has a random
+    /// id, so another node's can have the same name.
+    by_name: HashMap<(String, String), BTreeSet<String>>,
 }
 
 /// Which template a change is for.
@@ -42,8 +44,12 @@ pub(super) enum Target<'a> {
 }
 
 impl Index {
+    /// Of several, the one that was built last, which is the same on every node.
     fn named(&self, team: &str, name: &str) -> Option<&Arc<Template>> {
-        self.by_id.get(self.by_name.get(&(team.to_owned(), name.to_owned()))?)
+        let ids = self.by_name.get(&(team.to_owned(), name.to_owned()))?;
+        ids.iter().filter_map(|id| self.by_id.get(id)).max_by_key(|template| {
+            (template.exists(), template.builds.iter().map(|build| build.info.created_at).max())
+        })
     }
 
     /// A template without builds is removed.
@@ -56,10 +62,17 @@ impl Index {
         let name = head.name.clone().map(|name| (head.team.clone(), name));
         if template.builds.is_empty() {
             self.by_id.remove(&head.id);
-            name.map(|name| self.by_name.remove(&name));
+            if let Some(Entry::Occupied(mut ids)) = name.map(|name| self.by_name.entry(name)) {
+                ids.get_mut().remove(&head.id);
+                if ids.get().is_empty() {
+                    ids.remove();
+                }
+            }
         } else {
             template.mark_shared();
-            self.by_name.extend(name.map(|name| (name, head.id.clone())));
+            if let Some(name) = name {
+                self.by_name.entry(name).or_default().insert(head.id.clone());
+            }
             self.by_id.insert(head.id.clone(), Arc::new(template));
         }
     }
@@ -198,6 +211,28 @@ impl Catalog {
             spawn_count: spawns.map_or(0, |(count, _)| count),
             last_spawned_at: spawns.map(|(_, time)| time),
             builds: template.builds.iter().map(|build| build.info.clone()).collect(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Size;
+
+    #[test]
+    fn deleting_one_of_two_templates_of_a_name_leaves_the_name_to_the_other() {
+        for [deleted, kept] in [["a", "b"], ["b", "a"]] {
+            let empty = |id: &str| Template::clone(&blank("team", Some("name"), Some(id.into())));
+            let mut index = Index::default();
+            for mut template in ["a", "b"].map(empty) {
+                template.add_build(Vec::new(), Size { vcpus: 1, memory_mib: 256 }).unwrap();
+                index.put(template);
+            }
+            index.put(empty(deleted));
+            assert_eq!(index.named("team", "name").unwrap().head.id, kept);
+            index.put(empty(kept));
+            assert!(index.by_name.is_empty());
         }
     }
 }

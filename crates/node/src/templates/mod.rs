@@ -135,7 +135,19 @@ impl Node {
         if found.0.exists() { Ok(found) } else { Err(no_template(reference)) }
     }
 
-    fn changeable(&self, team: &str, reference: &str) -> Result<(Arc<Template>, Option<String>)> {
+    /// Like [`Self::existing`], but asks the repository for what this node lacks.
+    async fn found(&self, team: &str, reference: &str) -> Result<(Arc<Template>, Option<String>)> {
+        self.look_for(team, reference).await;
+        self.existing(team, reference)
+    }
+
+    /// A template of the team's, with all that other nodes have done to it.
+    async fn changeable(
+        &self,
+        team: &str,
+        reference: &str,
+    ) -> Result<(Arc<Template>, Option<String>)> {
+        self.look_for_templates().await;
         let found = self.existing(team, reference)?;
         if found.0.head.team != team {
             return Err(Error::Forbidden(format!(
@@ -146,13 +158,18 @@ impl Node {
     }
 
     /// A template of the team's, or a public one, with a build that is ready or under way.
-    pub fn template(&self, team: &str, reference: &str) -> Result<TemplateInfo> {
-        Ok(self.catalog().describe(&self.existing(team, reference)?.0))
+    pub async fn template(&self, team: &str, reference: &str) -> Result<TemplateInfo> {
+        Ok(self.catalog().describe(&self.found(team, reference).await?.0))
+    }
+
+    /// The id of [`Self::template`], if this node knows it without asking the repository.
+    pub fn template_id(&self, team: &str, reference: &str) -> Option<String> {
+        Some(self.existing(team, reference).ok()?.0.head.id.clone())
     }
 
     /// Like [`Self::template`], but only if the tag asked for (or, without one, any) is ready.
-    pub fn ready_template(&self, team: &str, reference: &str) -> Result<TemplateInfo> {
-        let (template, tag) = self.existing(team, reference)?;
+    pub async fn ready_template(&self, team: &str, reference: &str) -> Result<TemplateInfo> {
+        let (template, tag) = self.found(team, reference).await?;
         let ready = |build: &Build| build.info.state == BuildState::Ready;
         match tag {
             Some(tag) if template.find(&tag).is_some_and(ready) => {}
@@ -175,8 +192,8 @@ impl Node {
     }
 
     /// A template's tags, those of builds under way among them.
-    pub fn tags(&self, team: &str, reference: &str) -> Result<Vec<TagInfo>> {
-        Ok(self.existing(team, reference)?.0.tags())
+    pub async fn tags(&self, team: &str, reference: &str) -> Result<Vec<TagInfo>> {
+        Ok(self.found(team, reference).await?.0.tags())
     }
 
     /// Points `tags` at the ready build that `target` names.
@@ -187,7 +204,7 @@ impl Node {
         tags: &[String],
     ) -> Result<BuildInfo> {
         let tags = checked_tags(tags)?;
-        let (template, tag) = self.changeable(team, target)?;
+        let (template, tag) = self.changeable(team, target).await?;
         let assign = |template: &mut Template| {
             let build = template.find(tag.as_deref().unwrap_or(DEFAULT_TAG));
             let build = build.filter(|build| build.info.state == BuildState::Ready);
@@ -206,7 +223,7 @@ impl Node {
         if tags.iter().any(|tag| tag == DEFAULT_TAG) {
             return Err(Error::Invalid(format!("the tag {DEFAULT_TAG:?} cannot be removed")));
         }
-        let (template, _) = self.changeable(team, name)?;
+        let (template, _) = self.changeable(team, name).await?;
         let remove = |template: &mut Template| Ok(template.untag(&tags));
         self.catalog().change(Target::Id(&template.head.id), remove).await.map(drop)
     }
@@ -218,7 +235,7 @@ impl Node {
         reference: &str,
         public: bool,
     ) -> Result<TemplateInfo> {
-        let (template, _) = self.changeable(team, reference)?;
+        let (template, _) = self.changeable(team, reference).await?;
         let publish = |template: &mut Template| {
             template.head.public = public;
             Ok(self.catalog().describe(template))
@@ -229,8 +246,7 @@ impl Node {
     /// Deletes a template or snapshot, and cancels its builds. With a tag, builds that other tags
     /// still name are spared. Sandboxes that came from it keep the layers that they use.
     pub async fn delete_template(&self, team: &str, reference: &str) -> Result<()> {
-        self.look_for(team, reference).await;
-        let (template, tag) = self.changeable(team, reference)?;
+        let (template, tag) = self.changeable(team, reference).await?;
         let delete = |template: &mut Template| {
             let doomed = tag.map(|tag| match template.find(&tag) {
                 Some(build) => Ok(build.info.clone()),

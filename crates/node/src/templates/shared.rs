@@ -69,6 +69,8 @@ impl Node {
     }
 
     /// Writes the disk of a template or snapshot to a registry, as the overlaybd image `image`.
+    /// This is for the operator alone: the layers hold blocks that no guest can see any more, and
+    /// a registry may trust the node's address.
     pub async fn push(
         &self,
         team: &str,
@@ -76,8 +78,7 @@ impl Node {
         image: &str,
         login: Option<Credentials>,
     ) -> Result<Pushed> {
-        self.look_for(team, reference).await;
-        self.existing(team, reference)?;
+        self.found(team, reference).await?;
         let ready = self.ready_build(team, reference, None).await?;
         let launch = Launch::builder(&ready.template.head.id);
         let Snapshot { mut disks, layout, .. } =

@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 
 use async_trait::async_trait;
 use ortet_agent_client::{Agent, BoxError};
-use ortet_image::{Built, ImageConfig, Workbench, Workshop};
+use ortet_image::{Built, Claim, ImageConfig, Workbench, Workshop};
 use ortet_store::Stack;
 use tokio::sync::{Mutex, OwnedSemaphorePermit};
 use tokio_util::task::AbortOnDropHandle;
@@ -61,6 +61,10 @@ impl Workshop for TeamWorkshop {
 
     async fn remember(&self, key: &str, built: &Built) -> Result<(), BoxError> {
         Ok(self.node.0.templates.cache.put(&self.team, key, built).await?)
+    }
+
+    async fn claim(&self, key: &str) -> Result<Option<Claim>, BoxError> {
+        Ok(self.node.0.templates.cache.claim(&self.team, key).await?)
     }
 
     async fn template(&self, name: &str) -> Result<Option<Built>, BoxError> {

@@ -155,7 +155,7 @@ async fn get_build_status(
 async fn list_builds(own: Own, Query(query): Query<BuildQuery>) -> Result<Page<TemplateBuild>> {
     let statuses: Vec<BuildStatus> = variants("statuses", query.statuses.as_deref())?;
     let tags: Vec<_> = commas(query.tags.as_deref()).collect();
-    let template = own.app.node.template(&own.team, &own.id)?;
+    let template = own.app.node.template(&own.team, &own.id).await?;
     let builds = template.builds.iter().map(view).filter(|build| {
         (statuses.is_empty() || statuses.contains(&build.status))
             && (tags.is_empty() || build.tags.iter().any(|tag| tags.contains(&tag.as_str())))

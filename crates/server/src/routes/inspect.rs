@@ -33,7 +33,7 @@ fn matching(app: &App, team: &str, query: &SandboxQuery) -> Result<Vec<Arc<Sandb
     let states: Vec<SandboxState> = variants("state", query.state.as_deref())?;
     // A deleted template's sandboxes can still be found by its id.
     let template = query.template.as_ref().map(|reference| {
-        app.node.template(team, reference).map_or_else(|_| reference.clone(), |found| found.id)
+        app.node.template_id(team, reference).unwrap_or_else(|| reference.clone())
     });
     let mut sandboxes = app.node.sandboxes(team);
     sandboxes.retain(|sandbox| {

@@ -61,11 +61,12 @@ async fn check_storage(_: Admin, State(app): AppState) -> Result<Json<FsckReport
     Ok(Json(FsckReport { records: found.records, layers: found.layers, problems: found.problems }))
 }
 
-/// Write the disk of a template or snapshot to a registry, as an overlaybd image.
+/// Write the disk of a template or snapshot to a registry, as an overlaybd image. Admin key only.
 #[utoipa::path(post, path = "/templates/{templateID}/push", tag = "storage",
     params(("templateID" = String, Path)), request_body = RegistryImage,
     responses((status = 200, description = "Written", body = PushedImage)))]
 async fn push_template(
+    _: Admin,
     caller: Caller,
     State(app): AppState,
     Path(reference): Path<String>,

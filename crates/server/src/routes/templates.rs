@@ -92,7 +92,7 @@ async fn list_all_templates(caller: Caller, State(app): AppState) -> Json<Vec<Te
     params(("templateID" = String, Path)),
     responses((status = 200, description = "The template", body = TemplateDetail)))]
 async fn get_template(own: Own) -> Result<Json<TemplateDetail>> {
-    let template = own.app.node.template(&own.team, &own.id)?;
+    let template = own.app.node.template(&own.team, &own.id).await?;
     let build = builds::view(template.main_build());
     Ok(Json(TemplateDetail {
         names: names(&template),
@@ -120,7 +120,7 @@ async fn update_template(
 ) -> Result<Json<TemplateNames>> {
     let template = match body.public {
         Some(public) => app.node.set_public(&team, &id, public).await?,
-        None => app.node.template(&team, &id)?,
+        None => app.node.template(&team, &id).await?,
     };
     Ok(Json(TemplateNames { names: names(&template) }))
 }
@@ -138,7 +138,7 @@ async fn delete_template(own: Own) -> Result<StatusCode> {
     params(("alias" = String, Path)),
     responses((status = 200, description = "It is", body = TemplateAlias)))]
 async fn get_alias(own: Own) -> Result<Json<TemplateAlias>> {
-    let template = own.app.node.ready_template(&own.team, &own.id)?;
+    let template = own.app.node.ready_template(&own.team, &own.id).await?;
     Ok(Json(TemplateAlias { template_id: template.id, public: template.public }))
 }
 
@@ -147,7 +147,7 @@ async fn get_alias(own: Own) -> Result<Json<TemplateAlias>> {
     params(("templateID" = String, Path)),
     responses((status = 200, description = "The tags", body = [TemplateTag])))]
 async fn list_tags(own: Own) -> Result<Json<Vec<TemplateTag>>> {
-    let tags = own.app.node.tags(&own.team, &own.id)?.into_iter().map(|tag| TemplateTag {
+    let tags = own.app.node.tags(&own.team, &own.id).await?.into_iter().map(|tag| TemplateTag {
         tag: tag.tag,
         build_id: tag.build_id,
         created_at: tag.created_at,

@@ -50,7 +50,7 @@ async fn get_upload_url(
     Own { app, team, id: (template_id, hash) }: Own<(String, String)>,
     origin: Origin,
 ) -> Result<(StatusCode, Json<FileUpload>)> {
-    let template = app.node.template(&team, &template_id)?.id;
+    let template = app.node.template(&team, &template_id).await?.id;
     app.node.keep_waiting(&template);
     // This also checks the hash's form. Like a team's name, it then needs no escaping.
     let present = app.node.upload(&team, &hash)?.is_some();

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use ortet_overlaybd::to_usize;
 use tempfile::NamedTempFile;
 
-use super::{Bucket, If, Listed, check_size};
+use super::{Bucket, IDENTITY, If, Listed, check_size};
 use crate::Version;
 
 const DRAFTS: &str = "drafts";
@@ -43,12 +43,21 @@ fn make_folder(path: &Path) -> io::Result<()> {
 }
 
 impl Directory {
+    /// An unmounted share leaves an empty folder, where writes would be lost and layers seem gone.
+    fn check_mounted(&self) -> io::Result<()> {
+        let away = || io::Error::other(format!("it has no file {IDENTITY:?}; is it mounted?"));
+        self.0.join(IDENTITY).try_exists()?.then_some(()).ok_or_else(away)
+    }
+
     fn store(
         &self,
         key: &str,
         condition: If,
         fill: impl FnOnce(&mut File) -> io::Result<()>,
     ) -> io::Result<Option<Version>> {
+        if key != IDENTITY {
+            self.check_mounted()?;
+        }
         let (path, drafts) = (self.0.join(key), self.0.join(DRAFTS));
         let folder = path.parent().unwrap_or(&self.0);
         make_folder(&drafts).and_then(|()| make_folder(folder))?;
@@ -95,7 +104,9 @@ impl Bucket for Directory {
 
     fn read(&self, key: &str, range: Range<u64>) -> io::Result<Bytes> {
         let mut content = vec![0; to_usize(range.end - range.start)];
-        match File::open(self.0.join(key))?.read_exact_at(&mut content, range.start) {
+        let file =
+            File::open(self.0.join(key)).or_else(|error| self.check_mounted().and(Err(error)))?;
+        match file.read_exact_at(&mut content, range.start) {
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
                 Err(io::Error::new(ErrorKind::InvalidData, format!("{key} is truncated")))
             }

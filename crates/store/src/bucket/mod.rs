@@ -66,6 +66,8 @@ pub(crate) fn open(config: &Config) -> Result<Option<Arc<dyn Bucket>>> {
     })
 }
 
+/// The first object of a repository, which is there for as long as the repository is.
+pub(crate) const IDENTITY: &str = "format";
 pub(crate) const LAYERS: &str = "layers";
 
 pub(crate) fn layer_key(digest: Digest) -> String {

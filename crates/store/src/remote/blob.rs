@@ -181,7 +181,7 @@ impl ReadAt for Blob {
             "blob {} is damaged in {range:?}, which is fetched again",
             self.pointer.digest
         );
-        self.chunks(&range).for_each(|chunk| self.remote.cache.forget(self.key(chunk)));
+        self.remote.cache.forget(self.name, self.chunks(&range));
         true
     }
 }

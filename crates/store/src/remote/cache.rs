@@ -4,9 +4,10 @@
 //! as they came. Nothing is synced: a file that a crash has damaged fails the layer's own checksums
 //! and is fetched again, and one that is missing is a miss.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::ops::Range;
 use std::os::unix::fs::{DirBuilderExt, FileExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -33,7 +34,7 @@ pub(crate) struct Cache {
 
 #[derive(Default)]
 struct Index {
-    entries: HashMap<Key, Entry>,
+    entries: BTreeMap<Key, Entry>,
     by_use: BTreeMap<u64, Key>,
     clock: u64,
     /// This counts chunks that are still being written, too.
@@ -105,7 +106,7 @@ impl Cache {
         let read = self.path(key).map(|path| File::open(path)?.read_exact_at(buf, offset));
         let found = matches!(read, Some(Ok(())));
         if !found {
-            self.forget(key);
+            self.evict(&mut self.index(), key);
         }
         found
     }
@@ -134,8 +135,13 @@ impl Cache {
         }
     }
 
-    pub(super) fn forget(&self, key: Key) {
-        self.evict(&mut self.index(), key);
+    /// This takes time by the chunks that are here, since a blob's size is only its registry's word.
+    pub(super) fn forget(&self, blob: Digest, chunks: Range<u64>) {
+        let mut index = self.index();
+        let held = index.entries.range((blob, chunks.start)..(blob, chunks.end.max(chunks.start)));
+        for key in held.map(|(key, _)| *key).collect::<Vec<_>>() {
+            self.evict(&mut index, key);
+        }
     }
 
     fn make_room(&self, index: &mut Index, bytes: u64) -> bool {

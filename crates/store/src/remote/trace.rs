@@ -2,9 +2,14 @@
 //!
 //! A trace is filed under the top layer of its stack. Its ranges are those of the image and not of
 //! any layer, so it also serves the stack's descendants until they have one of their own.
+//!
+//! A stack's first guest often runs before the stack is published. Its trace then waits beside the
+//! layer, as `<layer id>.trace`, and follows it into the repository.
 
 use std::collections::BTreeSet;
+use std::fs;
 use std::ops::Range;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -55,6 +60,11 @@ fn key(id: LayerId) -> String {
     format!("{TRACES}/{id}")
 }
 
+/// Where a trace waits for its layer to be published.
+pub(crate) fn waiting_trace(dir: &Path, id: LayerId) -> PathBuf {
+    id.path_in(dir).with_added_extension("trace")
+}
+
 impl Images {
     fn trace_time(&self) -> Option<Duration> {
         let sources = self.remote.sources.read();
@@ -62,22 +72,39 @@ impl Images {
         (sources.bucket.is_some() && seconds > 0).then(|| Duration::from_secs(seconds))
     }
 
-    /// Begins to record a stack's first reads, if the stack is published and prefetching is on.
+    /// Begins to record a stack's first reads, if there is a repository and prefetching is on.
     pub fn start_trace(&self, ids: &[LayerId]) -> Option<Trace> {
         let (top, time) = (*ids.last()?, self.trace_time()?);
-        let trace = Trace { top, until: Instant::now() + time, units: Mutex::default() };
-        Pointer::path(self.dir(), top).exists().then_some(trace)
+        Some(Trace { top, until: Instant::now() + time, units: Mutex::default() })
     }
 
     /// Stores a trace, unless its stack has one. It is only a hint, so a failure is only logged.
     pub fn save_trace(&self, trace: &Trace) {
         let stored =
             Stored { version: FORMAT, units: trace.units.lock().iter().copied().collect() };
-        if let (Some(bucket), Ok(json)) = (self.remote.bucket(), serde_json::to_vec(&stored))
-            && let Err(error) = bucket.put(&key(trace.top), json.into(), If::Absent)
+        let path = waiting_trace(self.dir(), trace.top);
+        if let Err(error) =
+            serde_json::to_vec(&stored).map_err(Into::into).and_then(|json| fs::write(&path, json))
         {
+            tracing::debug!("cannot keep a prefetch trace: {error}");
+        }
+        // A publisher writes the pointer and then looks for the trace, so one of the two sees both.
+        if Pointer::path(self.dir(), trace.top).exists() {
+            self.publish_trace(trace.top);
+        } else if !self.has_file(trace.top) {
+            let _ = fs::remove_file(path);
+        }
+    }
+
+    /// Moves the trace that waits for a published layer, if there is one, to the repository.
+    pub(crate) fn publish_trace(&self, top: LayerId) {
+        let path = waiting_trace(self.dir(), top);
+        let whole = fs::read(&path).ok().filter(|json| decode::<Stored>(json).is_ok());
+        let (Some(json), Some(bucket)) = (whole, self.remote.bucket()) else { return };
+        if let Err(error) = bucket.put(&key(top), json.into(), If::Absent) {
             tracing::debug!("cannot store a prefetch trace: {error}");
         }
+        let _ = fs::remove_file(path);
     }
 
     /// Whether [`Images::prefetch`] may have something to do for this stack.

@@ -18,6 +18,7 @@
 //! - A collector announces its candidates, reads pins, records and pins again, and deletes the
 //!   candidates that none of them named.
 
+mod claims;
 mod collect;
 mod pins;
 mod publish;
@@ -34,7 +35,7 @@ use uuid::Uuid;
 
 pub use self::collect::Collected;
 pub use self::records::{Kind, Record, Version};
-use crate::bucket::{Bucket, If, Listed, retry};
+use crate::bucket::{Bucket, IDENTITY, If, Listed, retry};
 use crate::pointer::{FORMAT, decode};
 use crate::{Config, Error, Layers, Result, SnapshotConfig};
 
@@ -89,10 +90,10 @@ impl Repository {
             return Ok(*id);
         }
         let id = loop {
-            if let Some((Format { id, .. }, _)) = self.read("format")? {
+            if let Some((Format { id, .. }, _)) = self.read(IDENTITY)? {
                 break id;
             }
-            self.write("format", &Format { version: FORMAT, id: Uuid::new_v4() }, If::Absent)?;
+            self.write(IDENTITY, &Format { version: FORMAT, id: Uuid::new_v4() }, If::Absent)?;
         };
         self.check_conditional_writes()?;
         Ok(*self.id.get_or_init(|| id))
@@ -122,7 +123,7 @@ impl Repository {
     /// An unmounted share or an emptied bucket must not look as if every record had been deleted.
     fn check_still_there(&self) -> Result<()> {
         let id = self.id()?;
-        if self.read::<Format>("format")?.is_none_or(|(format, _)| format.id != id) {
+        if self.read::<Format>(IDENTITY)?.is_none_or(|(format, _)| format.id != id) {
             let why =
                 "it has gone or been replaced since the node started; restart the node to use it";
             return Err(self.error("read", io::Error::other(why)));

@@ -90,6 +90,7 @@ impl Repository {
         written.trusted &= age < self.config.node_timeout_hours * 3600 / 2;
         if age >= RENEWAL_SECONDS || !written.pins.as_ref().is_some_and(|pins| suffice(pins, &held))
         {
+            self.check_still_there()?;
             // If the write fails, the repository may hold either list, so only what both have is sure.
             if let Some(pins) = &mut written.pins {
                 pins.digests.retain(|digest| held.contains(digest));
@@ -127,6 +128,7 @@ impl Repository {
         }
         self.wait_for_collectors(pinned)?;
         let present: HashSet<_> = self.entries(LAYERS)?.into_iter().map(|blob| blob.name).collect();
+        self.check_still_there()?;
         for layer in self.layers.live() {
             let Some(Pointer { digest, registry: None, .. }) = layer.pointer() else { continue };
             if pinned.contains(&digest) && !present.contains(&digest.to_string()) {

@@ -43,13 +43,17 @@ impl Repository {
         self.pin()?;
         self.wait_for_collectors(&[digest].into())?;
         let key = layer_key(digest);
+        self.check_still_there()?;
         self.request("upload", &key, || match self.bucket.size(&key)? {
             Some(stored) if stored == size => Ok(()),
             _ => self.bucket.upload(&key, &blob),
         })?;
+        self.check_still_there()?;
         let bytes = layer.stored_bytes();
-        self.layers
-            .set_pointer(layer, Pointer { version: FORMAT, digest, size, bytes, registry: None })
+        let pointer = Pointer { version: FORMAT, digest, size, bytes, registry: None };
+        self.layers.set_pointer(layer, pointer)?;
+        self.layers.images.publish_trace(layer.id());
+        Ok(())
     }
 
     /// Deletes the files of published layers beyond `keep_local_gb`, the longest unread first.

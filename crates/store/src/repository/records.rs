@@ -28,16 +28,19 @@ pub enum Kind {
     Sandbox,
     /// A converted image layer or a build step, which a collection may drop.
     Cached,
+    /// Work that a node has under way: see [`Repository::claim`].
+    Claim,
 }
 
 impl Kind {
-    pub(super) const ALL: [Self; 3] = [Self::Template, Self::Sandbox, Self::Cached];
+    pub(super) const ALL: [Self; 4] = [Self::Template, Self::Sandbox, Self::Cached, Self::Claim];
 
     pub(super) fn folder(self) -> &'static str {
         match self {
             Self::Template => "records/templates",
             Self::Sandbox => "records/sandboxes",
             Self::Cached => "records/cached",
+            Self::Claim => "records/claims",
         }
     }
 

@@ -1,11 +1,14 @@
 //! Reading layers that are only in the repository.
 
 use std::io;
+use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
+
+use bytes::Bytes;
 
 use super::fleet::{Member, in_directory, noise};
 use super::*;
-use crate::Space;
+use crate::{Digest, Space};
 
 const MIB: usize = 1 << 20;
 
@@ -143,4 +146,31 @@ fn after_a_prefetch_the_traced_reads_of_a_descendant_fetch_nothing() {
         assert!(read(&images, &child, offset, 200_000).unwrap() == content[offset..][..200_000]);
     }
     assert_eq!(node.bucket.bytes_read.load(Relaxed), 0);
+}
+
+#[test]
+fn a_trace_from_before_the_publish_follows_its_layer_into_the_repository() {
+    let shared = TempDir::new().unwrap();
+    let node = Member::new(&in_directory(shared.path()), "a");
+    let (stack, images) = (node.stack(&Stack::default(), &[1; 4096]), node.daemon());
+    images.save_trace(&images.start_trace(&stack.record().layers).unwrap());
+    let traces = || Space::of_folder("traces", &shared.path().join("traces")).files;
+    assert_eq!(traces(), 0);
+    node.repository.publish(std::slice::from_ref(&stack)).unwrap();
+    assert_eq!((traces(), files(&node.layers)), (1, 2));
+}
+
+#[test]
+fn a_registry_that_claims_an_enormous_blob_is_refused() {
+    struct Zeros;
+    impl crate::Registry for Zeros {
+        fn read(&self, _: &str, _: Digest, range: Range<u64>) -> io::Result<Bytes> {
+            Ok(vec![0; usize::try_from(range.end - range.start).unwrap()].into())
+        }
+    }
+    let (_dir, layers) = folder();
+    layers.images().set_registry(std::sync::Arc::new(Zeros));
+    let refusal = |size| layers.link("".into(), Digest::of(""), size).unwrap_err().to_string();
+    assert!(refusal(1 << 60).contains("over the limit"));
+    assert!(!refusal(1 << 42).contains("over the limit"));
 }

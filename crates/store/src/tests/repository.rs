@@ -216,3 +216,52 @@ fn a_repository_that_has_vanished_does_not_pass_for_an_empty_one() {
     fs::remove_dir_all(shared.path()).unwrap();
     assert!(a.repository.get::<StackRecord>(T, "t").is_err());
 }
+
+#[test]
+fn a_share_that_is_unmounted_for_a_moment_of_a_publish_loses_nothing_that_is_acknowledged() {
+    for moment in 0.. {
+        let mounts = TempDir::new().unwrap();
+        let [point, away] = ["point", "away"].map(|name| mounts.path().join(name));
+        let a = Member::new(&in_directory(&point), "a");
+        a.repository.refresh().unwrap();
+        let (stack, (reached, was_reached)) =
+            (a.stack(&Stack::default(), &[1; 4096]), std::sync::mpsc::channel());
+        let (mut requests, [from, to]) = (0.., [point.clone(), away.clone()]);
+        // Removing the bare mount point fails if anything was written to it.
+        let mount = || fs::remove_dir(&point).and_then(|()| fs::rename(&away, &point)).unwrap();
+        a.bucket.hook(move |_, _| {
+            if to.exists() {
+                fs::remove_dir(&from).and_then(|()| fs::rename(&to, &from)).unwrap();
+            }
+            if requests.next() == Some(moment) {
+                fs::rename(&from, &to).and_then(|()| fs::create_dir(&from)).unwrap();
+                reached.send(()).unwrap();
+            }
+            Ok(())
+        });
+        let first = a.try_put(T, "t", &stack);
+        a.bucket.hook(|_, _| Ok(()));
+        if away.exists() {
+            mount();
+        }
+        first.or_else(|_| a.try_put(T, "t", &stack)).unwrap().unwrap();
+        let b = Member::new(&a.config, "b");
+        assert_eq!(b.read(&b.get("t").unwrap()), [1; 4096]);
+        if was_reached.try_recv().is_err() {
+            return assert!(moment > 5);
+        }
+    }
+}
+
+#[test]
+fn a_claim_keeps_other_nodes_out_until_it_is_given_up_or_runs_out() {
+    let (_shared, a, b) = two_nodes();
+    let claim = |node: &Member, seconds| {
+        node.repository.claim("team/key", Duration::from_secs(seconds)).unwrap()
+    };
+    assert!(claim(&a, 3600).is_some() && claim(&b, 3600).is_none());
+    let renewed = claim(&a, 3600).unwrap();
+    assert!(a.repository.delete(Kind::Claim, "team/key", &renewed).unwrap());
+    assert!(claim(&b, 0).is_some() && claim(&a, 0).is_some());
+    assert_eq!(b.repository.collect(false, false).unwrap().records, 1);
+}
