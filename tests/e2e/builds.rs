@@ -2,7 +2,8 @@
 
 use futures_util::future::join_all;
 use ortet_api::BuildStatus;
-use serde_json::json;
+use reqwest::Method;
+use serde_json::{Value, json};
 
 use crate::harness::{Build, Image, Layer, Node, Plan, Registry, TEMPLATE, sha256, until};
 
@@ -117,6 +118,11 @@ async fn sixteen_clients_share_one_build_which_serves_until_its_rebuild_is_ready
     until("the next build has its manifest", async || queued.log().await.len() >= 2).await;
     assert_eq!(node.sandbox_from("shared").await.sh("cat /built /started").await, seen[0]);
     assert_eq!(registry.blobs_served_over(10_000), served, "a build downloaded out of turn");
+    // Harbor looks up the name of a template whose first build is under way.
+    for (name, status) in [("queued", 200), ("queued:default", 404)] {
+        let path = format!("/templates/aliases/{name}");
+        assert_eq!(node.call(&node.key(), Method::GET, &path, Value::Null).await.status, status);
+    }
     let info = held.status().await;
     assert_eq!(info.status, BuildStatus::Building);
     let by_id = format!("shared:{}", info.build_id);

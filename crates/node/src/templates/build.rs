@@ -268,7 +268,7 @@ impl Node {
         credentials: Option<Credentials>,
         size: DiskSize,
     ) -> Result<Built> {
-        let recipe = Recipe::Pull(match self.ready_template(team, image).await {
+        let recipe = Recipe::Pull(match self.named_template(team, image).await {
             Ok(_) if !ortet_image::is_image_name(image) => Source::Template(image.to_owned()),
             _ => Source::Image { reference: image.to_owned(), credentials },
         });

@@ -167,14 +167,13 @@ impl Node {
         Some(self.existing(team, reference).ok()?.0.head.id.clone())
     }
 
-    /// Like [`Self::template`], but only if the tag asked for (or, without one, any) is ready.
-    pub async fn ready_template(&self, team: &str, reference: &str) -> Result<TemplateInfo> {
+    /// Like [`Self::template`], but a tag that is asked for must be ready. A bare name holds from
+    /// the start of its first build: Harbor needs the id to follow a build that another began.
+    pub async fn named_template(&self, team: &str, reference: &str) -> Result<TemplateInfo> {
         let (template, tag) = self.found(team, reference).await?;
         let ready = |build: &Build| build.info.state == BuildState::Ready;
-        match tag {
-            Some(tag) if template.find(&tag).is_some_and(ready) => {}
-            None if template.builds.iter().any(ready) => {}
-            _ => return Err(no_template(reference)),
+        if tag.is_some_and(|tag| !template.find(&tag).is_some_and(ready)) {
+            return Err(no_template(reference));
         }
         Ok(self.catalog().describe(&template))
     }

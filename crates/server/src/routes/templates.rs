@@ -133,12 +133,12 @@ async fn delete_template(own: Own) -> Result<StatusCode> {
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// Ask whether `name[:tag]` is ready to start sandboxes from.
+/// Ask whether `name` exists, or whether `name:tag` is ready to start sandboxes from.
 #[utoipa::path(get, path = "/templates/aliases/{alias}", tag = "templates",
     params(("alias" = String, Path)),
     responses((status = 200, description = "It is", body = TemplateAlias)))]
 async fn get_alias(own: Own) -> Result<Json<TemplateAlias>> {
-    let template = own.app.node.ready_template(&own.team, &own.id).await?;
+    let template = own.app.node.named_template(&own.team, &own.id).await?;
     Ok(Json(TemplateAlias { template_id: template.id, public: template.public }))
 }
 
