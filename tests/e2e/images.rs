@@ -103,7 +103,8 @@ async fn shared_layers_are_fetched_converted_and_stored_once() {
         async |memory| node.cli(&["pull", &first, "--name", memory, "--memory", memory]).await;
     let (one, other) = tokio::join!(pull("256"), pull("272"));
     assert_eq!((one.stderr.clone() + &other.stderr).matches("Converting").count(), 1);
-    (one.ok(), other.ok());
+    one.ok();
+    other.ok();
 
     let before = stored_bytes(&node);
     let pulled = node.cli(&["pull", &second]).await;
