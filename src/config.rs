@@ -24,6 +24,9 @@ pub struct Config {
     pub image: ortet_image::Config,
     pub snapshot: ortet_store::SnapshotConfig,
     pub backend: ortet_store::BackendConfig,
+    /// What it was read from.
+    #[serde(skip)]
+    pub text: String,
 }
 
 impl Config {
@@ -48,7 +51,7 @@ impl Config {
         let config: Self = toml::from_str(text).map_err(|error| explain(text, &error))?;
         config.server.validate()?;
         config.node().validate()?;
-        Ok(config)
+        Ok(Self { text: text.into(), ..config })
     }
 
     pub fn node(&self) -> ortet_node::Config {

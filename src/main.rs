@@ -33,6 +33,14 @@ enum Command {
     Doctor(NodeArgs),
     /// Download Firecracker, if KVM works and it is not installed
     Setup(NodeArgs),
+    /// Measure this host beside its VMM's own save and restore (as root; about 15 minutes)
+    Bench {
+        /// The TOML config of the nodes that it starts [default: /etc/ortet/config.toml, if it exists]
+        #[arg(long, value_name = "FILE", env = "ORTET_CONFIG")]
+        config: Option<PathBuf>,
+        #[command(flatten)]
+        options: ortet_bench::Options,
+    },
     #[command(flatten)]
     Client(ortet_cli::Command),
     /// Print completions for a shell
@@ -73,6 +81,11 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Setup(node) => {
             let config = node.config()?;
             println!("{}", block_on(ortet_vmm::setup(&config.vmm, &node.data_dir))??);
+        }
+        Command::Bench { config, options } => {
+            let config = Config::load(config.as_deref())?;
+            serve::prepare_process()?;
+            block_on(ortet_bench::run(options, config.node(), &config.text, serve::PROGRAMS))??;
         }
         Command::Client(command) => return block_on(ortet_cli::run(command)),
         Command::Completions { shell } => return Ok(ortet_cli::completions(shell, Cli::command())),

@@ -16,7 +16,8 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{NodeArgs, logging};
 
-const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));
+pub const PROGRAMS: Programs =
+    Programs { agent: include_bytes!(concat!(env!("OUT_DIR"), "/agent")), storage_daemon };
 
 #[derive(Args)]
 pub struct Serve {
@@ -31,12 +32,7 @@ impl Serve {
     pub async fn run(self) -> Result<()> {
         let mut config = self.node.config()?;
         config.server.listen = self.listen.unwrap_or(config.server.listen);
-        ensure!(
-            geteuid().is_root(),
-            "a node makes namespaces and mounts; run it as root, with sudo"
-        );
-        logging::start()?;
-        raise_file_limit()?;
+        prepare_process()?;
 
         let data_dir = &self.node.data_dir;
         DirBuilder::new()
@@ -48,8 +44,7 @@ impl Serve {
         let scheme = config.server.scheme();
         // Before the node, so that a busy port is found before any sandbox is touched.
         let server = Server::bind(config.server, data_dir).await?;
-        let node = Node::start(node_config, data_dir, Programs { agent: AGENT, storage_daemon });
-        let node = node.await?;
+        let node = Node::start(node_config, data_dir, PROGRAMS).await?;
         let stop = stop_signal()?;
         // Nobody may be reading, and that is no reason to stop.
         let _ = writeln!(std::io::stdout(), "listening on {scheme}://{}", server.local_addr());
@@ -68,8 +63,11 @@ fn storage_daemon(options: &ortet_blockd::Options) -> Command {
     command
 }
 
-/// Each sandbox takes several descriptors, and each of its connections two more.
-fn raise_file_limit() -> Result<()> {
+/// Readies this process for running VMs.
+pub fn prepare_process() -> Result<()> {
+    ensure!(geteuid().is_root(), "a node makes namespaces and mounts; run it as root, with sudo");
+    logging::start()?;
+    // Each sandbox takes several descriptors, and each of its connections two more.
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })
         .context("cannot raise the limit on open files")

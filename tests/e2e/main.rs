@@ -25,4 +25,5 @@ mod proxy;
 mod registry;
 mod repository;
 mod safeguards;
+mod speed;
 mod terminal;

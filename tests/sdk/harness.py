@@ -22,6 +22,7 @@ RLIMIT_LOCKS = 10
 
 SETTINGS = {
     "network.egress": False,
+    "sandbox.pool_size": 0,
     "sandbox.cpu_count": 1,
     "sandbox.memory_mb": 512,
     "sandbox.agent_timeout_seconds": PATIENCE,

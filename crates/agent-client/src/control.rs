@@ -92,6 +92,17 @@ impl Agent {
         self.call(route::THAW, &()).await
     }
 
+    /// Has commands run although the guest's processes are frozen, until the next [`Agent::init`],
+    /// which kills whatever is left of them.
+    pub async fn rehearse(&self) -> Result<()> {
+        self.call(route::REHEARSE, &()).await
+    }
+
+    /// Has the guest drop most of its file cache, whose pages then come back to the host.
+    pub async fn reclaim(&self) -> Result<()> {
+        self.call(route::RECLAIM, &()).await
+    }
+
     /// Connects to a TCP port in the users' network. With `loopback`, that may be a listener bound
     /// only to `127.0.0.1` or `::1`.
     pub async fn tunnel(&self, port: u16, loopback: bool) -> Result<Tunnel> {

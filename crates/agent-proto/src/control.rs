@@ -16,6 +16,10 @@ pub mod route {
     pub const FREEZE: &str = "/freeze";
     /// Undoes any freeze.
     pub const THAW: &str = "/thaw";
+    /// Until the next [`INIT`], commands run beside the frozen processes and not among them.
+    pub const REHEARSE: &str = "/rehearse";
+    /// Has the kernel drop most of its file cache.
+    pub const RECLAIM: &str = "/reclaim";
     /// Takes [`Port`](super::Port) as [`ARGUMENTS`](super::ARGUMENTS), and upgrades the connection.
     pub const TUNNEL: &str = "/tunnel";
     /// Answers [`Metrics`](super::Metrics).

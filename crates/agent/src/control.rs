@@ -52,6 +52,14 @@ async fn dispatch(guest: &Rc<Guest>, peer: &Peer, request: Request) -> Result<Re
             system.freezer.freeze(read_json(request.into_body()).await?).await?;
         }
         route::THAW => system.freezer.thaw().await?,
+        route::REHEARSE => {
+            guest.connections.drop_all_but(peer).await;
+            system.cgroups.begin_rehearsal();
+        }
+        route::RECLAIM => {
+            let cgroups = system.cgroups.clone();
+            blocking(move || cgroups.drop_file_cache()).await?;
+        }
         route::LAYER => unpack(guest, request, || Ok(Rules::Layer)).await?,
         route::COPY => {
             let copy: CopyIn = arguments(&request)?;
@@ -86,6 +94,7 @@ async fn dispatch(guest: &Rc<Guest>, peer: &Peer, request: Request) -> Result<Re
 async fn init(guest: &Guest, peer: &Peer, init: Init) -> Result<Initialized> {
     let system = &guest.system;
     guest.connections.drop_all_but(peer).await;
+    system.cgroups.end_rehearsal()?;
     system.freezer.thaw_disks().await?;
     system.reseed(&init.entropy)?;
     system.set_hostname(&init.identity.hostname)?;

@@ -1,8 +1,8 @@
 //! Decides when the host can take one more VM, or one more capture.
 
 use std::num::NonZero;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use tokio::sync::{Semaphore, SemaphorePermit};
@@ -42,7 +42,10 @@ impl HostMemory {
 }
 
 pub(crate) fn host_cpus() -> usize {
-    std::thread::available_parallelism().map_or(1, NonZero::get)
+    // Finding it out reads several files.
+    static CPUS: LazyLock<usize> =
+        LazyLock::new(|| std::thread::available_parallelism().map_or(1, NonZero::get));
+    *CPUS
 }
 
 /// Waits for a call to a guest, and gives up `turn` if that takes long, so that a guest which does
@@ -129,6 +132,15 @@ impl Host {
             sleep(RECHECK).await;
         }
         Ok((Ticket { _count: admission.starting.clone() }, turn))
+    }
+
+    /// Whether the host has room for a VM that nobody waits for, and most of its CPUs are idle.
+    /// Without `idle`, it is enough that no other start is under way.
+    pub(crate) fn has_slack(&self, idle: bool) -> bool {
+        // This thread is one of them.
+        let quiet = runnable_threads().is_none_or(|n| n as usize <= (host_cpus() / 2).max(1));
+        let alone = Arc::strong_count(&self.admission.starting) == 1;
+        (if idle { quiet } else { alone }) && matches!(self.shortage(), Ok(None))
     }
 
     /// What keeps one more VM from starting now.

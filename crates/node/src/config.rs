@@ -62,6 +62,9 @@ impl Config {
             ("sandbox.agent_timeout_seconds", sandbox.agent_timeout_seconds, 1..=YEAR),
             ("sandbox.frozen_after_seconds", sandbox.frozen_after_seconds, 1..=YEAR),
             ("sandbox.admission_wait_seconds", sandbox.admission_wait_seconds, 0..=3600),
+            ("sandbox.pool_size", sandbox.pool_size as u64, 0..=1000),
+            ("sandbox.pool_idle_seconds", sandbox.pool_idle_seconds, 1..=YEAR),
+            ("sandbox.reclaim_after_seconds", sandbox.reclaim_after_seconds, 0..=YEAR),
             ("sandbox.host_reserve_mb", sandbox.host_reserve_mb.unwrap_or(0), 0..=1 << 32),
             ("templates.max_concurrent_builds", templates.max_concurrent_builds as u64, 1..=1024),
             ("templates.build_timeout_seconds", templates.build_timeout_seconds, 1..=YEAR),
@@ -112,6 +115,12 @@ pub struct SandboxConfig {
     pub max_load_per_cpu: f64,
     /// How long a start waits for memory or CPU before it is refused.
     pub admission_wait_seconds: u64,
+    /// How many VMs are restored ahead for each template in demand.
+    pub pool_size: usize,
+    /// How long after its last create a template stays in demand.
+    pub pool_idle_seconds: u64,
+    /// How long a guest idles before it gives back its file cache. Zero is never.
+    pub reclaim_after_seconds: u64,
 }
 
 impl Default for SandboxConfig {
@@ -132,6 +141,9 @@ impl Default for SandboxConfig {
             memory_budget_mb: None,
             max_load_per_cpu: 32.0,
             admission_wait_seconds: 10,
+            pool_size: 2,
+            pool_idle_seconds: 60,
+            reclaim_after_seconds: 30,
         }
     }
 }

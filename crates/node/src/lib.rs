@@ -34,6 +34,7 @@ pub use self::error::{Error, Result};
 pub use self::events::{Blame, Event, EventKind};
 pub use self::limits::MIN_MEMORY_MIB;
 pub use self::quota::Usage;
+pub use self::sandbox::multiply_paused;
 pub use self::sandbox::{
     AttachedDrive, CaptureCost, ColdStart, Create, Drained, Fork, Ingress, MAX_DRIVES, MAX_FORKS,
     Pause, Paused, Retention, Route, Sample, SandboxInfo, Settings, Size, SizeRequest, Wake,
@@ -60,6 +61,7 @@ struct Inner {
     /// Present if a repository is configured.
     sharing: Option<Arc<sharing::Sharing>>,
     sandboxes: RwLock<HashMap<String, Arc<sandbox::Handle>>>,
+    pool: sandbox::Pool,
     templates: templates::Templates,
     quotas: QuotasConfig,
     ledger: quota::Ledger,

@@ -26,6 +26,8 @@ pub(crate) enum Operation {
     Fork,
     Pause,
     Snapshot,
+    /// A restore ahead of its create.
+    Pool,
     /// The node's own: builds, and the snapshots that templates start from.
     #[default]
     Build,
@@ -92,6 +94,7 @@ impl Node {
             ),
             ("promised_memory_bytes", "RAM of running guests", status.running.memory_mib * MIB),
             ("private_memory_bytes", "Memory that VMMs share with none", host.private_bytes()),
+            ("pooled_sandboxes", "VMs restored ahead", self.0.pool.len() as u64),
             ("pooled_networks", "Network namespaces made ahead", host.network.pooled() as u64),
         ];
         if let Ok(Ok(stats)) = tokio::time::timeout(DAEMON_PATIENCE, host.blockd.stats()).await {

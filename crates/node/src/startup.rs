@@ -20,6 +20,7 @@ use crate::error::{Doing, Error, Result, blocking};
 use crate::machine::Host;
 use crate::meters::Meters;
 use crate::quota::Ledger;
+use crate::sandbox::Pool;
 use crate::sharing::Sharing;
 use crate::templates::Templates;
 use crate::{Config, Inner, Node, random};
@@ -109,6 +110,7 @@ impl Node {
             db,
             sharing,
             sandboxes: RwLock::default(),
+            pool: Pool::default(),
             templates,
             quotas: config.quotas,
             ledger: Ledger::default(),
@@ -132,6 +134,7 @@ impl Node {
         let stopping = &node.0.stopping;
         tokio::spawn(stopping.clone().run_until_cancelled_owned(node.clone().watch_storage()));
         tokio::spawn(stopping.clone().run_until_cancelled_owned(node.clone().guard_memory()));
+        node.0.host.tasks.spawn(node.clone().keep_pool());
         let tidier = node.clone();
         tokio::spawn(node.0.stopping.clone().run_until_cancelled_owned(async move {
             loop {

@@ -103,6 +103,11 @@ impl Image {
         }
     }
 
+    /// The ranges that may hold something other than zeros, in order.
+    pub fn data_ranges(&self) -> impl Iterator<Item = Range<u64>> {
+        self.data_within(0, u64::MAX).map(|extent| extent.start..extent.end())
+    }
+
     fn data_within(&self, offset: u64, len: u64) -> impl Iterator<Item = Extent> {
         let extents = index::within(&self.index, offset, offset.saturating_add(len));
         extents.filter(|extent| !extent.is_zeroed())

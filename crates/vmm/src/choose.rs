@@ -21,7 +21,7 @@ pub(crate) struct Decision {
     pub(crate) firecracker: bool,
     pub(crate) program: Program,
     /// `kvm` or `pvm`, or `None` for emulation.
-    kvm: Option<&'static str>,
+    pub(crate) kvm: Option<&'static str>,
     pub(crate) why: String,
     pub(crate) faster: Option<String>,
 }

@@ -14,6 +14,7 @@
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!("ortet runs on x86-64 Linux only");
 
+pub mod baseline;
 mod checks;
 mod choose;
 mod config;

@@ -16,12 +16,13 @@ use crate::{Capture, Error, Exit, Fingerprint, Result, Vm, VmRecord, VmSpec, Vmm
 /// Kernel arguments for either VMM. A panic reboots at once, and a reboot ends the VMM.
 ///
 /// Reported free pages lose their content, so the guest must not count on having cleared or
-/// poisoned them. Its watchdogs would take a busy host for a stall. Clearing each new page,
+/// poisoned them. They are reported from 128 KiB up, since few runs of 2 MiB are ever free. Its watchdogs would take a busy host for a stall. Clearing each new page,
 /// and huge pages that nobody asked for, cost time and make captures and clones larger.
-const KERNEL_ARGS: &str = "console=ttyS0 quiet panic=-1 init_on_free=0 page_poison=0 nowatchdog \
+pub(crate) const KERNEL_ARGS: &str = "console=ttyS0 quiet panic=-1 init_on_free=0 page_poison=0 nowatchdog \
                            rcupdate.rcu_cpu_stall_suppress=1 no_timer_check cryptomgr.notests \
                            swiotlb=noforce i8042.noaux i8042.nomux i8042.dumbkbd \
-                           init_on_alloc=0 transparent_hugepage=madvise";
+                           init_on_alloc=0 transparent_hugepage=madvise \
+                           page_reporting.page_reporting_order=5";
 
 /// How a machine begins.
 pub(crate) enum Start {

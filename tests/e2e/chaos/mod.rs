@@ -17,7 +17,7 @@ use crate::harness::{Node, full_size, setting, until};
 
 /// Has `users` work until `enough` says so, given how many faults there have been.
 async fn run(seed: u64, users: usize, faults: &[Fault], enough: impl Fn(u32) -> bool) {
-    let mut node = Node::start().await;
+    let mut node = Node::with_config("sandbox = { pool_size = 1, pool_idle_seconds = 5 }").await;
     let (client, weather) = (node.client(), Weather::default());
     let count = |node: &Node, folder| fs::read_dir(node.data_dir().join(folder)).unwrap().count();
     node.cli(&["gc"]).await.ok();

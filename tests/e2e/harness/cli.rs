@@ -18,7 +18,10 @@ pub struct Ran {
 impl Ran {
     /// Runs `command` to its end.
     pub async fn from(command: &mut Command) -> Self {
-        let output = in_time("a command", command.output()).await.unwrap();
+        Self::of(&in_time("a command", command.output()).await.unwrap())
+    }
+
+    pub fn of(output: &std::process::Output) -> Self {
         let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
         Self {
             code: output.status.code(),

@@ -229,7 +229,7 @@ pub fn settings(extra: &str) -> String {
     let usual = format!(
         "network = {{ egress = false, pool = 2 }}
          templates.build_base = false
-         sandbox = {{ cpu_count = 1, memory_mb = 256, agent_timeout_seconds = {0}, frozen_after_seconds = {0} }}
+         sandbox = {{ pool_size = 0, cpu_count = 1, memory_mb = 256, agent_timeout_seconds = {0}, frozen_after_seconds = {0} }}
          guest.cache_dir = {1}
          vmm.backend = {2}
          storage.frontend = {3}",

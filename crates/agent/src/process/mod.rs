@@ -116,7 +116,7 @@ impl Processes {
         let (cgroups, begun) = (self.cgroups.clone(), Instant::now());
         self.launching.update(|count| count + 1);
         let outcome = blocking(move || {
-            let cgroup = step.as_ref().map_or(&cgroups.commands, |step| &step.cgroup);
+            let cgroup = step.as_ref().map_or(cgroups.for_commands(), |step| &step.cgroup);
             Ok((launch::launch(&config, &user, &identity, wiring, cgroup.as_fd()), config, step))
         })
         .await;

@@ -2,6 +2,7 @@
 //!
 //! ```text
 //!  (root)            the agent
+//!   ├─ rehearsal     commands that only warm a guest up, while its processes stay frozen
 //!   └─ sandbox       frozen for captures, and limited; users see it as /sys/fs/cgroup
 //!       ├─ commands  ordinary commands
 //!       ├─ step-N    a build step, killed as a whole when it ends
@@ -14,7 +15,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
@@ -28,6 +29,9 @@ const RESERVED_BYTES: u64 = 16 << 20;
 
 /// How far the memory that the agent holds may drift before the users' limit follows it.
 const HELD_STEP: u64 = 2 << 20;
+
+/// File cache that an idle guest keeps: enough for a shell and an interpreter.
+const KEPT_CACHE_BYTES: u64 = 32 << 20;
 
 pub struct Cgroup(OwnedFd);
 
@@ -83,7 +87,10 @@ pub struct Step {
 
 pub struct Cgroups {
     pub sandbox: Cgroup,
-    pub commands: Cgroup,
+    commands: Cgroup,
+    root: Cgroup,
+    rehearsal: Cgroup,
+    rehearsing: AtomicBool,
     steps: AtomicU64,
     /// The users' memory while the agent holds none for them.
     most_bytes: AtomicU64,
@@ -105,6 +112,7 @@ impl Cgroups {
         root.write("cgroup.subtree_control", "+cpu +memory +pids")?;
         let sandbox = root.child("sandbox").context("cannot make a cgroup")?;
         let commands = sandbox.child("commands").context("cannot make a cgroup")?;
+        let rehearsal = root.child("rehearsal").context("cannot make a cgroup")?;
         // A namespace is rooted where its maker stands.
         sandbox.write("cgroup.procs", "1")?;
         // SAFETY: the descriptor table stays shared.
@@ -112,7 +120,32 @@ impl Cgroups {
             .context("cannot make a cgroup namespace")?;
         root.write("cgroup.procs", "1")?;
         let [steps, most_bytes, held_bytes] = Default::default();
-        Ok(Self { sandbox, commands, steps, most_bytes, held_bytes })
+        let rehearsing = AtomicBool::new(false);
+        Ok(Self { sandbox, commands, root, rehearsal, rehearsing, steps, most_bytes, held_bytes })
+    }
+
+    /// Where an ordinary command starts.
+    pub fn for_commands(&self) -> &Cgroup {
+        if self.rehearsing.load(Ordering::Relaxed) { &self.rehearsal } else { &self.commands }
+    }
+
+    pub fn begin_rehearsal(&self) {
+        self.rehearsing.store(true, Ordering::Relaxed);
+    }
+
+    pub fn end_rehearsal(&self) -> Result<()> {
+        match self.rehearsing.swap(false, Ordering::Relaxed) {
+            true => self.rehearsal.write("cgroup.kill", "1"),
+            false => Ok(()),
+        }
+    }
+
+    /// Drops the least used of the file cache. This blocks.
+    pub fn drop_file_cache(&self) -> Result<()> {
+        let excess = super::metrics::Memory::read()?.file_cache.saturating_sub(KEPT_CACHE_BYTES);
+        // This fails if it got less than it asked for, which is still worth having.
+        let _ = self.root.write("memory.reclaim", &excess.to_string());
+        Ok(())
     }
 
     /// Keeps some memory and some pids back for the agent.

@@ -12,6 +12,8 @@ pub struct Memory {
     pub total: u64,
     pub available: u64,
     cached: u64,
+    /// The part of the cache that the kernel can drop.
+    pub file_cache: u64,
 }
 
 impl Memory {
@@ -27,6 +29,7 @@ impl Memory {
             total: bytes("MemTotal:"),
             available: bytes("MemAvailable:"),
             cached: bytes("Cached:"),
+            file_cache: bytes("Active(file):") + bytes("Inactive(file):"),
         })
     }
 }

@@ -3,6 +3,7 @@
 //! Sandboxes, template builds and the making of RAM snapshots all use this one start path and this
 //! one capture path. Nothing here knows which VMM runs.
 
+mod ahead;
 mod capture;
 mod roster;
 mod start;

@@ -63,7 +63,7 @@ impl Host {
         Origin { vmm: self.vmm.fingerprint().clone(), agent_protocol: ortet_agent_proto::VERSION }
     }
 
-    fn check_can_restore(&self, memory: &Memory) -> Result<()> {
+    pub(super) fn check_can_restore(&self, memory: &Memory) -> Result<()> {
         let Origin { vmm, agent_protocol } = &memory.origin;
         let refuse = |why| Error::Conflict(format!("this node cannot restore the snapshot: {why}"));
         if *agent_protocol > ortet_agent_proto::VERSION {
@@ -95,7 +95,7 @@ impl Machine {
         Ok(machine)
     }
 
-    async fn spawn(
+    pub(super) async fn spawn(
         host: &Arc<Host>,
         from: &Snapshot,
         launch: &Launch,

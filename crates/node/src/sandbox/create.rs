@@ -146,8 +146,12 @@ impl Node {
         // one kills it, and nobody was told of it.
         to_completion(self.0.host.tasks.track_future(async move {
             let operation = if info.parent.is_some() { Operation::Fork } else { Operation::Create };
-            let launch = Launch::sandbox(&info, operation);
-            let machine = Machine::start(&node.0.host, &from, &launch).await?;
+            let machine = match node.start_pooled(&mut info, &from).await {
+                Some(machine) => machine,
+                None => {
+                    Machine::start(&node.0.host, &from, &Launch::sandbox(&info, operation)).await?
+                }
+            };
             let mut stopwatch = node.0.host.meters.stopwatch(operation);
             (info.started_at, info.end_at) = (Timestamp::now(), from_now(timeout));
             let detail = match &info.parent {

@@ -2,7 +2,9 @@
 
 mod actor;
 mod create;
+mod crowd;
 mod handle;
+mod pool;
 mod recover;
 mod shared;
 mod transitions;
@@ -17,7 +19,9 @@ use futures_util::future::BoxFuture;
 use ortet_net::{Denials, Policy};
 
 use self::actor::{Actor, from_now};
+pub use self::crowd::multiply_paused;
 pub(crate) use self::handle::Handle;
+pub(crate) use self::pool::Pool;
 pub(crate) use self::shared::Offers;
 pub use self::types::*;
 pub use self::upkeep::Drained;

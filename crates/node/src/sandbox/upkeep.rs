@@ -37,6 +37,7 @@ impl Node {
     pub async fn drain(&self) -> Drained {
         let draining = &self.0.host.admission.draining;
         draining.store(true, SeqCst);
+        self.0.pool.empty().await;
         let mut drained = Drained::default();
         // A start that was under way holds a lease before it is a sandbox.
         while draining.load(SeqCst) && self.0.ledger.total().sandboxes > 0 {
@@ -90,6 +91,9 @@ impl Node {
         })
         .await?;
         by_size.sort_by_key(|(mib, ..)| *mib);
+        if (low || !by_size.is_empty()) && self.0.pool.empty().await {
+            return Ok(());
+        }
         // A pause copies what the guest has written, which has to fit.
         let fits = by_size.iter().rfind(|(mib, ..)| *mib < memory.available_mib * 3 / 4);
         let Some((mib, sandbox, entry)) = fits.or(by_size.last()) else { return Ok(()) };

@@ -1,11 +1,11 @@
-//! Watches a running guest: its use of CPU, memory and disk, the limits that it runs into, and
-//! whether it still answers.
+//! Watches a running guest: its use of CPU, memory and disk, the limits that it runs into,
+//! whether it idles, and whether it still answers.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use ortet_agent_client::Incidents;
+use ortet_agent_client::{Incidents, Metrics};
 use tokio::time::{sleep, timeout};
 
 use super::actor::{Actor, State};
@@ -25,6 +25,19 @@ const ASK_PATIENCE: Duration = Duration::from_secs(5);
 const LAST_WORDS_PATIENCE: Duration = Duration::from_millis(500);
 
 const RETRY: Duration = Duration::from_secs(1);
+
+/// A guest that uses less of its CPUs is idle.
+const IDLE_PERCENT: f64 = 5.0;
+
+/// A smaller cache is not worth dropping.
+const LARGE_CACHE_BYTES: u64 = 64 << 20;
+
+/// Dropping a cache that came with the snapshot would give the host nothing, since siblings share
+/// it, and reading the files again would cost a copy.
+fn has_cache_of_its_own(guest: &Metrics, private_bytes: u64) -> bool {
+    guest.mem_cache > LARGE_CACHE_BYTES
+        && private_bytes.saturating_sub(guest.mem_used) > guest.mem_cache / 2
+}
 
 fn events(Incidents { oom_kills, forks_refused, disk_filled }: Incidents) -> Vec<Event> {
     let all = [
@@ -67,8 +80,9 @@ impl Node {
     async fn follow(&self, sandbox: &Arc<Handle>, link: &Arc<Link>) {
         let host = &self.0.host;
         let patience = Duration::from_secs(host.config.frozen_after_seconds);
+        let (interval, mut idle_seconds) = (host.config.metrics_interval_seconds, 0);
         loop {
-            sleep(Duration::from_secs(host.config.metrics_interval_seconds)).await;
+            sleep(Duration::from_secs(interval)).await;
             let answered = async {
                 while !self.sample(sandbox, link).await {
                     sleep(RETRY).await;
@@ -77,6 +91,17 @@ impl Node {
             tokio::select! {
                 () = answered => {}
                 () = host.guest_time(&link.entry, patience) => return,
+            }
+            let Some(metrics) = sandbox.samples.lock().back().map(|last| last.metrics) else {
+                continue;
+            };
+            idle_seconds =
+                if metrics.cpu_used_pct < IDLE_PERCENT { idle_seconds + interval } else { 0 };
+            if (1..=idle_seconds).contains(&host.config.reclaim_after_seconds) {
+                idle_seconds = 0;
+                if has_cache_of_its_own(&metrics, link.entry.private_bytes()) {
+                    let _ = timeout(patience, link.agent.reclaim()).await;
+                }
             }
         }
     }

@@ -53,6 +53,7 @@ impl Node {
     pub async fn collect_garbage(&self, dry_run: bool) -> Result<Collected> {
         let node = self.clone();
         to_completion(async move {
+            node.prune_pool().await;
             if let Some(sharing) = node.sharing() {
                 node.settle(sharing).await?;
                 return sharing.call(move |repository| repository.collect(dry_run, true)).await;

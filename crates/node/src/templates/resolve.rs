@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use ortet_image::{Recipe, Source};
+use ortet_store::Stack;
 
 use super::catalog::{Target, no_template};
 use super::names::{BASE, DEFAULT_TAG, Reference, shortened};
@@ -61,6 +62,13 @@ impl Node {
         let head = &ready.template.head;
         self.catalog().count_spawn(&head.id);
         Ok(Startable { template_id: head.id.clone(), name: head.name.clone(), snapshot })
+    }
+
+    /// Whether the template still has this snapshot.
+    pub(crate) fn still_offers(&self, template_id: &str, snapshot: &Snapshot) -> bool {
+        let Ok(template) = self.catalog().get(template_id) else { return false };
+        let held: Vec<_> = template.stacks().map(Stack::record).collect();
+        snapshot.stacks().all(|stack| held.contains(&stack.record()))
     }
 
     /// The build that `reference` names, once it is ready. `base` and images are built if they are

@@ -45,11 +45,20 @@ pub(super) async fn call(
     path: &str,
     body: Option<Value>,
 ) -> Result<()> {
+    call_over(vmm.connect(), method, path, body).await
+}
+
+pub(crate) async fn call_over(
+    connect: impl Future<Output = io::Result<tokio::net::UnixStream>>,
+    method: Method,
+    path: &str,
+    body: Option<Value>,
+) -> Result<()> {
     let name = format!("{method} {path}");
     let body = Full::new(body.map_or_else(Bytes::new, |body| body.to_string().into()));
     let exchange = async {
         let request = Request::builder().method(method).uri(path).body(body)?;
-        let stream = TokioIo::new(vmm.connect().await?);
+        let stream = TokioIo::new(connect.await?);
         let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await?;
         let reply = async move {
             let (head, body) = sender.send_request(request).await?.into_parts();

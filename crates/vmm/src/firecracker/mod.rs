@@ -7,7 +7,7 @@
 //! Free page reporting does not mark the pages that it drops. That is sound, since the guest
 //! relies on nothing in them, and its next write to one is tracked as any other.
 
-mod api;
+pub(crate) mod api;
 mod diff;
 pub(crate) mod release;
 
@@ -55,7 +55,7 @@ fn rate_limiter(disk: &Disk) -> Value {
     json!({"bandwidth": bucket(limit.bytes_per_second), "ops": bucket(limit.ops_per_second)})
 }
 
-fn boot_config(spec: &VmSpec, kernel_args: &str) -> Value {
+pub(crate) fn boot_config(spec: &VmSpec, kernel_args: &str) -> Value {
     let drives = spec.disks.iter().enumerate().map(|(slot, disk)| {
         json!({
             "drive_id": disk_name(slot),

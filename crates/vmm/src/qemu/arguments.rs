@@ -10,15 +10,15 @@ use crate::{Disk, VmSpec};
 pub(super) const FIRMWARE: [&str; 2] = ["qboot.rom", "pvh.bin"];
 
 #[derive(Default)]
-pub(super) struct Arguments(pub(super) Vec<String>);
+pub(crate) struct Arguments(pub(crate) Vec<String>);
 
 impl Arguments {
-    pub(super) fn add(&mut self, option: &str, value: impl Into<String>) {
+    pub(crate) fn add(&mut self, option: &str, value: impl Into<String>) {
         self.0.extend([option.into(), value.into()]);
     }
 
     /// Everything but how the machine starts.
-    pub(super) fn machine(spec: &VmSpec, kvm: bool, control_fd: i32) -> Self {
+    pub(crate) fn machine(spec: &VmSpec, kvm: bool, control_fd: i32) -> Self {
         let mut args =
             Self(["-nodefaults", "-no-user-config", "-no-reboot"].map(Into::into).into());
         args.add("-display", "none");

@@ -4,8 +4,8 @@
 //! through a command that was made for Xen and needs none, and takes the written pages straight
 //! from its process. A restore maps the RAM image and loads that state as an incoming migration.
 
-mod arguments;
-mod qmp;
+pub(crate) mod arguments;
+pub(crate) mod qmp;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -27,7 +27,7 @@ use crate::{Capture, Error, Result, VmSpec};
 pub(crate) const PROGRAM: &str = "qemu-system-x86_64";
 pub(crate) const MIN_VERSION: [u32; 3] = [7, 2, 0];
 /// From this version on, a migration is read from a file by name and not by descriptor.
-const FILE_MIGRATION: [u32; 3] = [8, 2, 0];
+pub(crate) const FILE_MIGRATION: [u32; 3] = [8, 2, 0];
 
 const SHIM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/shim.so"));
 
@@ -56,6 +56,17 @@ impl Qemu {
         Bundle::gather(data_dir, PROGRAM, program, files, &[("shim.so", SHIM)])
     }
 
+    pub(crate) fn kernel_line(&self, common: &str) -> String {
+        let mut line = String::from("reboot=t pci=off ");
+        if !self.kvm {
+            // The emulator passes the host's TSC on, and there is no PIT to measure it by. Nor
+            // does it speculate.
+            let khz = self.stopwatch.tsc_khz();
+            line += &format!("tsc_early_khz={khz} tsc=reliable mitigations=off ");
+        }
+        line + common
+    }
+
     fn driver(&self, vmm: &Process, qmp: Qmp, memory_bytes: u64, adopted: bool) -> Box<dyn Driver> {
         let tracker: Box<dyn Tracker> = match self.write_protect {
             true => Box::new(WriteProtector::new(adopted)),
@@ -82,14 +93,7 @@ impl Backend for Qemu {
         let mut args = Arguments::machine(spec, self.kvm, Command::FIRST_FD);
         match start {
             Start::Boot(kernel_args) => {
-                let mut line = String::from("reboot=t pci=off ");
-                if !self.kvm {
-                    // The emulator passes the host's TSC on, and there is no PIT to measure it
-                    // by. Nor does it speculate.
-                    let khz = self.stopwatch.tsc_khz();
-                    line += &format!("tsc_early_khz={khz} tsc=reliable mitigations=off ");
-                }
-                args.add("-append", line + kernel_args);
+                args.add("-append", self.kernel_line(kernel_args));
                 args.add("-kernel", "/kernel");
                 args.add("-initrd", "/initramfs");
             }

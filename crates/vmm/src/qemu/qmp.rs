@@ -13,7 +13,7 @@ use crate::{Error, Result};
 
 const MAX_LINE_BYTES: usize = 64 << 10;
 
-pub(super) struct Qmp {
+pub(crate) struct Qmp {
     stream: BufReader<UnixStream>,
     /// Kept here, like `last_id`, so that a cancelled call does not confuse the next.
     partial_line: Vec<u8>,
@@ -38,14 +38,22 @@ struct Refusal {
 
 impl Qmp {
     pub(super) async fn connect(vmm: &Handle) -> Result<Self> {
-        let stream = BufReader::new(vmm.connect().await.doing("connect to QEMU")?);
+        Self::over(vmm.connect().await.doing("connect to QEMU")?).await
+    }
+
+    pub(crate) fn socket(&self) -> &UnixStream {
+        self.stream.get_ref()
+    }
+
+    pub(crate) async fn over(stream: UnixStream) -> Result<Self> {
+        let stream = BufReader::new(stream);
         let mut qmp = Self { stream, partial_line: Vec::new(), last_id: 0, resumed: false };
         qmp.receive().await.doing("read QEMU's greeting")?;
         qmp.call("qmp_capabilities", json!({})).await?;
         Ok(qmp)
     }
 
-    pub(super) async fn call(&mut self, command: &str, arguments: Value) -> Result<Value> {
+    pub(crate) async fn call(&mut self, command: &str, arguments: Value) -> Result<Value> {
         self.last_id += 1;
         let request = json!({"execute": command, "arguments": arguments, "id": self.last_id});
         let exchange = async {
@@ -67,7 +75,7 @@ impl Qmp {
     }
 
     /// Waits until the guest of a QEMU that has just started runs.
-    pub(super) async fn running(&mut self) -> Result<()> {
+    pub(crate) async fn running(&mut self) -> Result<()> {
         if self.call("query-status", json!({})).await?["running"] != true {
             while !self.resumed {
                 self.receive().await.doing("wait for QEMU to load the snapshot")?;

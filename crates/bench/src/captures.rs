@@ -1,0 +1,122 @@
+//! How long user processes stand still for a snapshot.
+
+use std::hint::black_box;
+
+use anyhow::Result;
+use ortet_api::Sandbox;
+use ortet_vmm::baseline::Kind;
+
+use crate::Bench;
+use crate::node::TEMPLATE;
+use crate::report::Bound::AtMost;
+
+/// With the program that writes them, this dirties up to 8 MiB.
+const SMALL_WRITE: &str =
+    "dd if=/dev/zero of=/dev/shm/small bs=1M count=4 conv=notrunc status=none";
+const FROZEN: &str = "frozen";
+
+/// Writes `mib` MiB of something other than zeros.
+pub(crate) fn fill(path: &str, mib: u32, flags: &str) -> String {
+    format!("yes $(seq 999) | dd of={path} bs=1M count={mib} iflag=fullblock status=none {flags}")
+}
+
+pub(crate) fn fill_ram(mib: u32) -> String {
+    let mount = format!("mkdir -p /ram && mount -t tmpfs -o size={}m none /ram", mib + 1);
+    format!("{mount} && {}", fill("/ram/file", mib, ""))
+}
+
+impl Bench {
+    pub(crate) async fn snapshots(&mut self) -> Result<()> {
+        let (rounds, large_rounds, mib, last) = self.scaled((15, 3, 1024, 100), (1, 1, 2, 3));
+        let mut stock = self.baselines.boot(Kind::Stock, &self.site.path("saved.ram")).await?;
+        let sandbox = self.sandbox(None).await?;
+        for _ in 0..rounds {
+            stock.run(&["/bin/sh", "-c", SMALL_WRITE]).await?;
+            let (state, vm) = (self.site.path("saved.state"), &mut stock.vm);
+            let save = async {
+                vm.save(&state).await?;
+                Ok(vm.resume().await?)
+            };
+            self.report.time("stock save", save).await?;
+            std::fs::remove_file(state)?;
+            self.sample(FROZEN, &sandbox, SMALL_WRITE).await?;
+        }
+        drop(stock);
+        self.report.compare(FROZEN, "stock save", AtMost(0.15));
+
+        let name = format!("frozen, at snapshot {last}");
+        for number in rounds + 2..last + rounds {
+            if number < last {
+                self.node.sh(&sandbox, SMALL_WRITE).await?;
+                self.node.snapshot(&sandbox).await?;
+            } else {
+                self.sample(&name, &sandbox, SMALL_WRITE).await?;
+            }
+        }
+        self.conclude(&name).await?;
+
+        let (name, sandbox) =
+            (format!("frozen, after {mib} MiB of disk writes"), self.sandbox(None).await?);
+        for _ in 0..large_rounds {
+            self.sample(&name, &sandbox, &fill("/file", mib, "oflag=direct conv=notrunc")).await?;
+        }
+        self.conclude(&name).await?;
+
+        let name = format!("frozen, with {} MiB written earlier", mib / 2);
+        let sandbox = self.sandbox(None).await?;
+        self.node.sh(&sandbox, &fill_ram(mib / 2)).await?;
+        self.node.snapshot(&sandbox).await?;
+        for _ in 0..rounds {
+            self.sample(&name, &sandbox, SMALL_WRITE).await?;
+        }
+        self.conclude(&name).await?;
+
+        // Another size costs a boot.
+        let large = self.scaled(Some(8192), None);
+        if let Some(mib) = large {
+            let (name, sandbox) =
+                (format!("frozen, with {mib} MiB of RAM"), self.sandbox(large).await?);
+            for _ in 0..rounds {
+                self.sample(&name, &sandbox, SMALL_WRITE).await?;
+            }
+            self.conclude(&name).await?;
+        }
+
+        let (name, copy) =
+            (format!("frozen, after {mib} MiB of RAM writes"), format!("copy of {mib} MiB"));
+        let source = vec![1_u8; (mib as usize) << 20];
+        for _ in 0..large_rounds {
+            let sandbox = self.sandbox(large.map(|_| 2048)).await?;
+            self.sample(&name, &sandbox, &fill_ram(mib)).await?;
+            self.node.clear().await?;
+            self.report.time(&copy, async { Ok(black_box(source.clone())) }).await?;
+        }
+        self.report.compare(&name, &copy, AtMost(2.0));
+        Ok(())
+    }
+
+    /// A sandbox that has had its first snapshot, which holds all that its start wrote.
+    async fn sandbox(&mut self, memory_mb: Option<u32>) -> Result<Sandbox> {
+        let sandbox = self.node.create(TEMPLATE, memory_mb).await?;
+        self.node.sh(&sandbox, SMALL_WRITE).await?;
+        let (_, cost) = self.node.snapshot(&sandbox).await?;
+        self.report.add("frozen, at snapshot 1", "ms", cost.frozen_micros as f64 / 1000.0);
+        Ok(sandbox)
+    }
+
+    async fn sample(&mut self, name: &str, sandbox: &Sandbox, script: &str) -> Result<()> {
+        self.node.sh(sandbox, script).await?;
+        let ((_, cost), whole) = crate::timed(self.node.snapshot(sandbox)).await?;
+        self.report.add(name, "ms", cost.frozen_micros as f64 / 1000.0);
+        self.report.add(&name.replace(FROZEN, "snapshot request"), "ms", whole);
+        if name == FROZEN {
+            self.report.add("RAM read for it", "MiB", cost.read_bytes as f64 / f64::from(1 << 20));
+        }
+        Ok(())
+    }
+
+    async fn conclude(&mut self, name: &str) -> Result<()> {
+        self.report.compare(name, FROZEN, AtMost(1.5));
+        self.node.clear().await
+    }
+}

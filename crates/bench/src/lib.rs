@@ -1,0 +1,115 @@
+//! `ortet bench`: times nodes of its own through the public API, and in the same run two baselines
+//! that use the same VMM and guest without ortet. `docs/performance.md` gives the method.
+
+mod blocks;
+mod captures;
+mod density;
+mod node;
+mod plain;
+mod report;
+mod starts;
+
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use clap::ValueEnum;
+use ortet_node::Programs;
+
+use self::node::{Node, Site};
+use self::plain::Baselines;
+use self::report::Report;
+
+/// What to measure, and where.
+#[derive(Debug, clap::Args)]
+pub struct Options {
+    /// Take few and small samples: this shows that all works, and its figures mean little
+    #[arg(long)]
+    quick: bool,
+    /// Measure only these
+    #[arg(long, value_delimiter = ',', value_name = "GROUP")]
+    only: Vec<Group>,
+    /// Also write the results to this file
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+    /// Run this image, named as for `ortet pull`, in place of `base`
+    #[arg(long)]
+    image: Option<String>,
+    /// Where its nodes keep their data meanwhile, which takes up to 10 GiB
+    #[arg(long, value_name = "DIR", default_value = "/var/tmp")]
+    scratch: PathBuf,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+enum Group {
+    Starts,
+    Bursts,
+    Snapshots,
+    Crowd,
+    Memory,
+    Reclaim,
+    Blocks,
+}
+
+/// What every group works with.
+struct Bench {
+    quick: bool,
+    /// A node with no pool of sandboxes.
+    node: Node,
+    baselines: Baselines,
+    // After the node, which must stop before its folder goes.
+    site: Site,
+    report: Report,
+}
+
+impl Bench {
+    fn scaled<T>(&self, full: T, quick: T) -> T {
+        if self.quick { quick } else { full }
+    }
+}
+
+/// Runs the benchmark with a node's `config`, of which `text` is the TOML, and prints the results.
+pub async fn run(
+    options: Options,
+    config: ortet_node::Config,
+    text: &str,
+    programs: Programs,
+) -> Result<()> {
+    // Before ten minutes of work, and not after.
+    let json = options.json.as_ref().map(|path| {
+        std::fs::File::create(path).with_context(|| format!("cannot write {}", path.display()))
+    });
+    let json = json.transpose()?;
+    eprintln!("Making the template");
+    let site = Site::prepare(&options, text, programs).await?;
+    let node = site.start("main", 0).await?;
+    let baselines = Baselines::prepare(&site, &node, &config).await?;
+    let report = Report::new(&node.client.nodes().await?[0], &config, options.quick)?;
+    let mut bench = Bench { quick: options.quick, site, node, baselines, report };
+    for group in Group::value_variants() {
+        if !options.only.is_empty() && !options.only.contains(group) {
+            continue;
+        }
+        eprintln!("Measuring: {group:?}");
+        let measured = match group {
+            Group::Starts => bench.starts().await,
+            Group::Bursts => bench.bursts().await,
+            Group::Snapshots => bench.snapshots().await,
+            Group::Crowd => bench.crowd().await,
+            Group::Memory => bench.memory().await,
+            Group::Reclaim => bench.reclaim().await,
+            Group::Blocks => bench.blocks().await,
+        };
+        measured.with_context(|| format!("cannot measure {group:?}"))?;
+    }
+    bench.report.stages("no pool", &bench.node.client.prometheus().await?);
+    print!("{}", bench.report);
+    json.map_or(Ok(()), |file| Ok(serde_json::to_writer_pretty(file, &bench.report)?))
+}
+
+/// Runs `work`, and gives its result with the milliseconds that it took.
+async fn timed<T>(work: impl Future<Output = Result<T>>) -> Result<(T, f64)> {
+    let began = Instant::now();
+    let outcome = work.await?;
+    Ok((outcome, began.elapsed().as_secs_f64() * 1000.0))
+}

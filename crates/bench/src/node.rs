@@ -1,0 +1,199 @@
+//! The nodes under measurement: real `ortet serve` processes, reached through the API.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use futures_util::future::try_join_all;
+use ortet_api::client::{Client, Exec};
+use ortet_api::{
+    CaptureStats, ConnectRequest, ForkRequest, NewSandbox, PauseRequest, Sandbox, SandboxOptions,
+    SandboxQuery, SnapshotQuery, SnapshotRequest,
+};
+use ortet_node::Programs;
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::TempDir;
+use toml::{Table, Value};
+
+use crate::Options;
+
+pub const TEMPLATE: &str = "base";
+/// As the E2B SDKs send it.
+pub const FIRST_COMMAND: [&str; 4] = ["/bin/bash", "-l", "-c", "true"];
+const LIFETIME: Option<u32> = Some(86_400);
+
+/// A scratch folder, with the data directory of a stopped node that has the template.
+pub struct Site {
+    dir: TempDir,
+    config: Table,
+    pub programs: Programs,
+}
+
+/// Dropping it stops the node.
+pub struct Node {
+    process: Child,
+    pub client: Client,
+    pub data_dir: PathBuf,
+    key: String,
+}
+
+impl Site {
+    pub async fn prepare(options: &Options, config: &str, programs: Programs) -> Result<Self> {
+        let dir = TempDir::with_prefix_in("ortet-bench-", &options.scratch)
+            .with_context(|| format!("cannot make a folder in {}", options.scratch.display()))?;
+        let mut config: Table = config.parse()?;
+        // The benchmark has no business with the operator's listener, teams or repository.
+        config.retain(|key, _| !["server", "quotas", "snapshot", "backend"].contains(&key));
+        set(&mut config, "network", "egress", false);
+        set(&mut config, "templates", "build_base", options.image.is_none());
+        let site = Self { dir, config, programs };
+        let node = site.serve("prepared", 0)?;
+        if let Some(image) = &options.image {
+            let mut pull = Command::new("/proc/self/exe");
+            pull.args(["pull", "--name", TEMPLATE, "--", image]).stdout(Stdio::null());
+            pull.env("ORTET_URL", node.client.url().as_str()).env("ORTET_API_KEY", &node.key);
+            ensure!(pull.status()?.success(), "cannot pull {image}");
+        }
+        node.started(TEMPLATE).await?;
+        node.clear().await?;
+        Ok(site)
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    /// A node of its own, that has the template and nothing else.
+    pub async fn start(&self, name: &str, pool_size: u32) -> Result<Node> {
+        let (from, to) = (self.path("prepared"), self.path(name));
+        fs::create_dir(&to)?;
+        for file in ["node.db", "node.db-wal"].into_iter().filter(|file| from.join(file).exists()) {
+            fs::copy(from.join(file), to.join(file))?;
+        }
+        ["layers", "guest"].iter().try_for_each(|it| link_tree(&from.join(it), &to.join(it)))?;
+        let node = self.serve(name, pool_size)?;
+        node.started(TEMPLATE).await?;
+        node.clear().await?;
+        Ok(node)
+    }
+
+    /// Starts a node on the data that it has, if any.
+    pub fn serve(&self, name: &str, pool_size: u32) -> Result<Node> {
+        let (data_dir, mut config) = (self.path(name), self.config.clone());
+        let [config_path, log] = ["toml", "log"].map(|kind| data_dir.with_extension(kind));
+        set(&mut config, "sandbox", "pool_size", pool_size);
+        // A burst on a small host is meant to queue, and not to be turned away.
+        set(&mut config, "sandbox", "admission_wait_seconds", 600);
+        fs::write(&config_path, config.to_string())?;
+        let mut serve = Command::new("/proc/self/exe");
+        serve.args(["serve", "--listen", "127.0.0.1:0", "--config"]).arg(config_path);
+        serve.arg("--data-dir").arg(&data_dir).env_remove("ORTET_API_KEY");
+        let mut process = serve.stdout(Stdio::piped()).stderr(File::create(&log)?).spawn()?;
+        let mut line = String::new();
+        BufReader::new(process.stdout.take().context("no output")?).read_line(&mut line)?;
+        let failure =
+            || format!("no node started: {}", fs::read_to_string(&log).unwrap_or_default());
+        let url = line.trim().strip_prefix("listening on ").with_context(failure)?;
+        let key = fs::read_to_string(data_dir.join("api-key"))?.trim().to_owned();
+        Ok(Node { process, client: Client::new(url, &key)?, data_dir, key })
+    }
+}
+
+fn set(config: &mut Table, table: &str, key: &str, value: impl Into<Value>) {
+    if let Value::Table(table) = config.entry(table).or_insert(Table::new().into()) {
+        table.insert(key.into(), value.into());
+    }
+}
+
+fn link_tree(from: &Path, to: &Path) -> std::io::Result<()> {
+    if !from.is_dir() {
+        return fs::hard_link(from, to);
+    }
+    fs::create_dir(to)?;
+    fs::read_dir(from)?.try_for_each(|entry| {
+        let name = entry?.file_name();
+        link_tree(&from.join(&name), &to.join(&name))
+    })
+}
+
+impl Node {
+    pub async fn create(&self, template: &str, memory_mb: Option<u32>) -> Result<Sandbox> {
+        let options = SandboxOptions { timeout: LIFETIME, memory_mb, ..SandboxOptions::default() };
+        Ok(self.client.create(&NewSandbox { template_id: template.into(), options }).await?)
+    }
+
+    /// A sandbox that has given the result of its first command.
+    pub async fn started(&self, template: &str) -> Result<Sandbox> {
+        let sandbox = self.create(template, None).await?;
+        self.first_command(&sandbox).await.map(|()| sandbox)
+    }
+
+    /// Children that have each given the result of their first command.
+    pub async fn forked(&self, parent: &Sandbox, count: u32) -> Result<Vec<Sandbox>> {
+        let request = ForkRequest { timeout: LIFETIME, count: Some(count), ..Default::default() };
+        let answer = async |result: ortet_api::ForkResult| {
+            let child = result.sandbox.with_context(|| format!("{:?}", result.error))?;
+            self.first_command(&child).await.map(|()| child)
+        };
+        try_join_all(self.client.fork(&parent.sandbox_id, &request).await?.into_iter().map(answer))
+            .await
+    }
+
+    pub async fn pause(&self, sandbox: &Sandbox) -> Result<()> {
+        Ok(self.client.pause(&sandbox.sandbox_id, &PauseRequest::default()).await?)
+    }
+
+    /// Resumes a sandbox, and waits for the result of its first command.
+    pub async fn resume(&self, sandbox: &Sandbox) -> Result<()> {
+        let request = ConnectRequest { timeout: LIFETIME, ..ConnectRequest::default() };
+        self.client.connect(&sandbox.sandbox_id, &request).await?;
+        self.first_command(sandbox).await
+    }
+
+    pub async fn first_command(&self, sandbox: &Sandbox) -> Result<()> {
+        self.run(sandbox, None, &Exec::new(FIRST_COMMAND[0], &FIRST_COMMAND[1..])).await.map(drop)
+    }
+
+    /// Runs a script as root.
+    pub async fn sh(&self, sandbox: &Sandbox, script: &str) -> Result<()> {
+        self.run(sandbox, Some("0"), &Exec::shell(script)).await.map(drop)
+    }
+
+    pub async fn run(&self, sandbox: &Sandbox, user: Option<&str>, exec: &Exec) -> Result<String> {
+        let output = self.client.envd(sandbox).as_user(user).run(exec).await?;
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        ensure!(output.exit.code == 0, "{:?} gave {}: {stderr}", exec.args, output.exit.status);
+        Ok(String::from_utf8(output.stdout)?)
+    }
+
+    /// Gives the snapshot's id and what it cost.
+    pub async fn snapshot(&self, sandbox: &Sandbox) -> Result<(String, CaptureStats)> {
+        let taken = self.client.snapshot(&sandbox.sandbox_id, &SnapshotRequest::default()).await?;
+        Ok((taken.snapshot_id, taken.capture.context("the node did not say what it cost")?))
+    }
+
+    pub async fn kill(&self, sandbox: &Sandbox) -> Result<()> {
+        Ok(self.client.kill(&sandbox.sandbox_id).await?)
+    }
+
+    /// Deletes all its sandboxes and snapshots.
+    pub async fn clear(&self) -> Result<()> {
+        let sandboxes = self.client.sandboxes(&SandboxQuery::default()).await?;
+        try_join_all(sandboxes.iter().map(|it| self.client.kill(&it.sandbox_id))).await?;
+        for snapshot in self.client.snapshots(&SnapshotQuery::default()).await? {
+            self.client.delete_template(&snapshot.snapshot_id).await?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        let _ = kill_process(Pid::from_child(&self.process), Signal::INT);
+        let _ = self.process.wait();
+        // The storage daemon holds this until it has unmounted.
+        let _ = File::open(self.data_dir.join("blockd/daemon.lock")).map(|lock| lock.lock());
+    }
+}
