@@ -109,6 +109,16 @@ mod tests {
     }
 
     #[test]
+    fn the_shipped_config_sets_nothing_and_shows_only_keys_that_exist() {
+        let shipped = include_str!("../dist/config.toml");
+        let unchanged = Config { text: shipped.into(), ..Config::default() };
+        assert_eq!(format!("{:?}", Config::parse(shipped.as_bytes()).unwrap()), format!("{unchanged:?}"));
+        // A setting is commented out with no space after the sign.
+        let set = shipped.lines().filter(|line| !line.starts_with("# ")).map(|it| it.trim_start_matches('#'));
+        toml::from_str::<Config>(&set.collect::<Vec<_>>().join("\n")).unwrap();
+    }
+
+    #[test]
     fn a_value_that_cannot_work_is_refused_by_its_key() {
         assert!(refusal("[sandbox]\nmemory_mb = 1\n").starts_with("sandbox.memory_mb is 1"));
     }

@@ -45,6 +45,9 @@ enum Command {
     Client(ortet_cli::Command),
     /// Print completions for a shell
     Completions { shell: ortet_cli::Shell },
+    /// Write the man pages into a folder
+    #[command(hide = true)]
+    Man { folder: PathBuf },
     /// The storage daemon, which `serve` starts by itself
     #[command(hide = true)]
     Blockd { options: String },
@@ -89,6 +92,8 @@ fn run(command: Command) -> Result<ExitCode> {
         }
         Command::Client(command) => return block_on(ortet_cli::run(command)),
         Command::Completions { shell } => return Ok(ortet_cli::completions(shell, Cli::command())),
+        Command::Man { folder } => clap_mangen::generate_to(Cli::command(), &folder)
+            .with_context(|| format!("cannot write to {}", folder.display()))?,
         Command::Blockd { options } => {
             logging::start()?;
             let options = serde_json::from_str(&options).context("bad options")?;

@@ -151,7 +151,7 @@ async fn no_route_gives_a_stranger_anything_of_a_teams() {
     let theirs = snapshot.field("snapshotID");
     let body = json!({
         "templateID": theirs, "image": theirs, "target": theirs, "name": "red/hidden", "tags": ["t"],
-        "timeout": 0, "pausedRetentionSeconds": 3600, "public": true, "team": "red",
+        "snapshotID": theirs, "timeout": 0, "pausedRetentionSeconds": 3600, "public": true, "team": "red",
     });
     let document = Reply::to(node.http(Method::GET, "/openapi.json")).await.json();
     let mut walked = 0;

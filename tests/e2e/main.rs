@@ -3,6 +3,7 @@
 
 mod api;
 mod both_vmms;
+mod branching;
 mod builds;
 mod chain;
 mod chaos;

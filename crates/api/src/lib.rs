@@ -11,6 +11,7 @@ mod build;
 #[cfg(feature = "client")]
 pub mod client;
 mod error;
+mod lineage;
 mod logs;
 mod network;
 mod request;
@@ -21,6 +22,7 @@ mod template;
 pub use admin::*;
 pub use build::*;
 pub use error::*;
+pub use lineage::*;
 pub use logs::*;
 pub use network::*;
 pub use request::*;

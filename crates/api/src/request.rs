@@ -231,6 +231,31 @@ pub struct ForkRequest {
     /// How many children to make; 1 by default.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub count: Option<u32>,
+    /// With `false`, each child boots from the parent's flushed disk, and has none of its processes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory: Option<bool>,
+    /// Variables for the children's new commands, over the parent's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub env_vars: Option<BTreeMap<String, String>>,
+    /// Labels, over the parent's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub metadata: Option<BTreeMap<String, String>>,
+    /// Replaces the parent's setting.
+    #[serde(rename = "allow_internet_access", alias = "allowInternetAccess")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub allow_internet_access: Option<bool>,
+    /// Each key that is given replaces the parent's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub network: Option<NetworkConfig>,
+}
+
+/// The body of `POST /sandboxes/{id}/rollback`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+pub struct RollbackRequest {
+    /// The snapshot, by its id or name. It may be of another sandbox of the same size.
+    #[serde(rename = "snapshotID")]
+    pub snapshot_id: String,
 }
 
 /// The body of `POST /sandboxes/{id}/snapshots`.

@@ -8,6 +8,7 @@ mod node;
 mod plain;
 mod report;
 mod starts;
+mod tree;
 
 use std::path::PathBuf;
 use std::time::Instant;
@@ -45,6 +46,7 @@ enum Group {
     Starts,
     Bursts,
     Snapshots,
+    Tree,
     Crowd,
     Memory,
     Reclaim,
@@ -95,6 +97,7 @@ pub async fn run(
             Group::Starts => bench.starts().await,
             Group::Bursts => bench.bursts().await,
             Group::Snapshots => bench.snapshots().await,
+            Group::Tree => bench.tree().await,
             Group::Crowd => bench.crowd().await,
             Group::Memory => bench.memory().await,
             Group::Reclaim => bench.reclaim().await,

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use ortet_overlaybd::{Progress, Upper, Volume};
+use ortet_overlaybd::{Image, Progress, Upper, Volume};
 use ortet_store::{Images, LayerId, StackRecord};
 
 use crate::drive::Drive;
@@ -59,6 +59,12 @@ impl Disks {
         self.use_ublk.store(probe_frontend(wanted).0 == Frontend::Ublk, Relaxed);
     }
 
+    /// Opens layers, and starts to fetch what a guest on them will read first.
+    pub fn open_layers(&self, stack: &StackRecord) -> Result<Arc<Image>> {
+        self.prefetcher.prefetch(&stack.layers);
+        Ok(self.images.open(&stack.layers)?)
+    }
+
     pub fn open(
         &self,
         holder: &str,
@@ -67,7 +73,6 @@ impl Disks {
         read_only: bool,
         notes: &Notes,
     ) -> Result<Disk> {
-        self.prefetcher.prefetch(&stack.layers);
         let (number, base) = (self.files.new_number(), self.images.open(&stack.layers)?);
         let volume = Volume::new(base, stack.size, self.uppers.join(number.to_string()));
         let trace = self.prefetcher.record(&stack.layers);

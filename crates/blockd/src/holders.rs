@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use ortet_overlaybd::{MAX_SIZE, SECTOR};
+use ortet_overlaybd::{Image, MAX_SIZE, SECTOR};
 use ortet_store::StackRecord;
 use parking_lot::Mutex;
 
@@ -100,9 +100,16 @@ impl Holders {
         }
     }
 
+    /// Opens a stack's layers before the holder's lock is taken, so that a VM's images, which may
+    /// each take several round trips, open at the same time.
+    fn prepare(&self, stack: &StackRecord) -> Result<Arc<Image>> {
+        check_size(stack)?;
+        self.disks.open_layers(stack)
+    }
+
     /// Asking again for the same image gives the same path.
     pub fn open_ram(&self, name: &str, stack: StackRecord) -> Result<PathBuf> {
-        check_size(&stack)?;
+        let _open = self.prepare(&stack)?;
         self.with(name, |holder| match &holder.ram {
             Some((ram, _)) if *ram.stack() == stack => Ok(ram.path().to_owned()),
             Some(_) => Err(Error::BadRequest(format!("{name:?} already has a RAM image"))),
@@ -122,7 +129,7 @@ impl Holders {
         stack: StackRecord,
         read_only: bool,
     ) -> Result<PathBuf> {
-        check_size(&stack)?;
+        let _open = self.prepare(&stack)?;
         let same = |disk: &Disk| disk.state().stack == stack && disk.state().read_only == read_only;
         self.with(name, |holder| match holder.disks.get(&slot) {
             Some(disk) if same(disk) => Ok(disk.path().to_owned()),

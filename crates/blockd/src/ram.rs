@@ -60,7 +60,6 @@ impl RamImages {
 
     /// `inode` is the number that the last worker gave the image, if it had it open.
     pub fn open(self: &Arc<Self>, stack: StackRecord, inode: Option<u64>) -> Result<RamHandle> {
-        self.prefetcher.prefetch(&stack.layers);
         let image = self.images.open(&stack.layers)?;
         let mut open = self.open.lock();
         let entry = open.entry(stack.clone()).or_insert_with(|| {

@@ -13,6 +13,7 @@ mod shell;
 mod storage;
 mod target;
 mod templates;
+mod tree;
 mod values;
 
 use std::io::{self, ErrorKind, Write};
@@ -61,6 +62,10 @@ pub enum Remote {
     Timeout(sandboxes::Timeout),
     /// Make copies of a sandbox, running processes included
     Fork(sandboxes::Fork),
+    /// Put a sandbox back to the state in a snapshot, keeping its id
+    Rollback(sandboxes::Rollback),
+    /// Draw forks and snapshots, with what each costs in storage
+    Tree(tree::Tree),
     /// Delete sandboxes
     #[command(visible_alias = "rm")]
     Delete(sandboxes::Delete),
@@ -151,6 +156,8 @@ async fn dispatch(command: Remote, client: &Client) -> Result<u8> {
         Remote::Resume(resume) => resume.run(client).await,
         Remote::Timeout(timeout) => timeout.run(client).await,
         Remote::Fork(fork) => fork.run(client).await,
+        Remote::Rollback(rollback) => rollback.run(client).await,
+        Remote::Tree(tree) => tree.run(client).await,
         Remote::Delete(delete) => delete.run(client).await,
         Remote::Upload(upload) => upload.run(client).await,
         Remote::Download(download) => download.run(client).await,

@@ -44,10 +44,15 @@ impl Format {
         self.print(&rows, rows)
     }
 
+    /// Whether results come as a table.
+    pub fn is_table(self) -> bool {
+        !(self.quiet || self.json) && io::stdout().is_terminal()
+    }
+
     fn print<R: Row>(self, json: &impl Serialize, rows: &[R]) -> Result<()> {
         let text = if self.quiet {
             rows.iter().map(|row| row.cells().swap_remove(0) + "\n").collect()
-        } else if self.json || !io::stdout().is_terminal() {
+        } else if !self.is_table() {
             serde_json::to_string_pretty(json)? + "\n"
         } else {
             table(R::COLUMNS, rows.iter().map(Row::cells))

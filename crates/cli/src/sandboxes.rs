@@ -8,7 +8,7 @@ use ortet_api::{
 };
 
 use crate::output::{Format, Row, for_each, mebibytes, note, relative, waiting};
-use crate::{image, shell, values};
+use crate::{image, shell, tree, values};
 
 /// The agent in a sandbox, which is resumed first if it is paused. A running one keeps its deadline.
 pub async fn open(client: &Client, id: &str, user: Option<&str>) -> Result<Envd> {
@@ -145,8 +145,23 @@ impl List {
 #[derive(Debug, clap::Args)]
 struct Several {
     /// The sandboxes
-    #[arg(required = true, value_name = "ID")]
+    #[arg(required_unless_present = "metadata", conflicts_with = "metadata", value_name = "ID")]
     ids: Vec<String>,
+    /// All sandboxes that have this label, and every other that is given
+    #[arg(long, value_name = "KEY=VALUE", value_parser = values::pair)]
+    metadata: Vec<(String, String)>,
+}
+
+impl Several {
+    async fn find(self, client: &Client) -> Result<Vec<String>> {
+        if self.metadata.is_empty() {
+            return Ok(self.ids);
+        }
+        let metadata = Some(metadata_filter(&self.metadata.into_iter().collect()));
+        let found = client.sandboxes(&SandboxQuery { metadata, ..SandboxQuery::default() }).await?;
+        note(&format!("Sandboxes with these labels: {}", found.len()));
+        Ok(found.into_iter().map(|sandbox| sandbox.sandbox_id).collect())
+    }
 }
 
 #[derive(Debug, clap::Args)]
@@ -164,7 +179,7 @@ impl Pause {
         let is_paused = async |id: &str| {
             client.sandbox(id).await.is_ok_and(|s| s.listed.state == SandboxState::Paused)
         };
-        for_each(&self.sandboxes.ids, async |id| match client.pause(id, &request).await {
+        for_each(&self.sandboxes.find(client).await?, async |id| match client.pause(id, &request).await {
             Err(error) if error.status() == Some(409) && is_paused(id).await => Ok(()),
             result => result.with_context(|| format!("cannot pause {id}")),
         })
@@ -184,7 +199,7 @@ impl Resume {
     pub(crate) async fn run(self, client: &Client) -> Result<()> {
         let request =
             ConnectRequest { timeout: Some(self.lifetime.timeout), ..ConnectRequest::default() };
-        for_each(&self.sandboxes.ids, async |id| {
+        for_each(&self.sandboxes.find(client).await?, async |id| {
             client.connect(id, &request).await.with_context(|| format!("cannot resume {id}"))
         })
         .await
@@ -213,6 +228,18 @@ pub struct Fork {
     /// How many copies to make
     #[arg(short = 'n', long, default_value_t = 1)]
     count: u32,
+    /// Boot each copy from the flushed disk, with the files and none of the processes
+    #[arg(long)]
+    disk_only: bool,
+    /// Set a variable for the copies' new commands
+    #[arg(short, long, value_name = "NAME[=VALUE]", value_parser = values::variable)]
+    env: Vec<(String, String)>,
+    /// Add a label to the copies
+    #[arg(long, value_name = "KEY=VALUE", value_parser = values::pair)]
+    metadata: Vec<(String, String)>,
+    /// Deny the copies all outbound traffic
+    #[arg(long)]
+    no_internet: bool,
     #[command(flatten)]
     lifetime: Lifetime,
     #[command(flatten)]
@@ -221,7 +248,16 @@ pub struct Fork {
 
 impl Fork {
     pub(crate) async fn run(self, client: &Client) -> Result<()> {
-        let request = ForkRequest { timeout: Some(self.lifetime.timeout), count: Some(self.count) };
+        let nothing_allowed = NetworkConfig { allow_out: Some(Vec::new()), ..NetworkConfig::default() };
+        let request = ForkRequest {
+            timeout: Some(self.lifetime.timeout),
+            count: Some(self.count),
+            memory: Some(!self.disk_only),
+            env_vars: Some(self.env.into_iter().collect()),
+            metadata: Some(self.metadata.into_iter().collect()),
+            allow_internet_access: self.no_internet.then_some(false),
+            network: self.no_internet.then_some(nothing_allowed),
+        };
         let results = waiting("Forking", client.fork(&self.id, &request)).await?;
         let children: Vec<_> = results.iter().filter_map(|result| result.sandbox.clone()).collect();
         self.format.many(&children)?;
@@ -234,17 +270,38 @@ impl Fork {
 }
 
 #[derive(Debug, clap::Args)]
+pub struct Rollback {
+    /// The sandbox
+    id: String,
+    /// The snapshot, by its id or name
+    snapshot: String,
+}
+
+impl Rollback {
+    pub(crate) async fn run(self, client: &Client) -> Result<()> {
+        Ok(waiting("Rolling back", client.rollback(&self.id, &self.snapshot)).await.map(drop)?)
+    }
+}
+
+#[derive(Debug, clap::Args)]
 pub struct Delete {
     #[command(flatten)]
     sandboxes: Several,
+    /// Also delete their forks and snapshots, and all that came from those
+    #[arg(long)]
+    descendants: bool,
 }
 
 impl Delete {
     pub(crate) async fn run(self, client: &Client) -> Result<()> {
-        for_each(&self.sandboxes.ids, async |id| {
-            client.kill(id).await.with_context(|| format!("cannot delete {id}"))
-        })
-        .await
+        let (mut ids, mut snapshots) = (self.sandboxes.find(client).await?, Vec::new());
+        if self.descendants {
+            (ids, snapshots) = tree::with_descendants(client.lineage(None).await?, ids);
+        }
+        let failed = |name: &str| format!("cannot delete {name}");
+        let killed = for_each(&ids, async |id| client.kill(id).await.with_context(|| failed(id))).await;
+        let delete = async |name: &str| client.delete_template(name).await.with_context(|| failed(name));
+        for_each(&snapshots, delete).await.and(killed)
     }
 }
 

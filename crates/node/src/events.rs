@@ -32,6 +32,8 @@ pub enum EventKind {
     Forked,
     /// A snapshot was made of it.
     Snapshotted,
+    /// It was put back to the state in a snapshot.
+    RolledBack,
     /// It was deleted.
     Killed,
     /// It reached its deadline, or the end of its retention.

@@ -10,6 +10,7 @@ mod error;
 mod events;
 mod flights;
 mod limits;
+mod lineage;
 mod machine;
 mod meters;
 mod quota;
@@ -33,6 +34,7 @@ pub use self::config::{
 pub use self::error::{Error, Result};
 pub use self::events::{Blame, Event, EventKind};
 pub use self::limits::MIN_MEMORY_MIB;
+pub use self::lineage::{Relative, Standing};
 pub use self::quota::Usage;
 pub use self::sandbox::multiply_paused;
 pub use self::sandbox::{

@@ -1,6 +1,7 @@
 //! Checks requests against the node's limits and the team's quotas.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use ortet_store::{LayerId, Stack};
 
@@ -43,11 +44,11 @@ impl Node {
     }
 
     /// Counts a sandbox that is about to run against its team's quota.
-    pub(crate) fn lease(&self, info: &SandboxInfo) -> Result<Lease> {
+    pub(crate) fn lease(&self, info: &SandboxInfo) -> Result<Arc<Lease>> {
         self.check_running()?;
         let lease = self.0.ledger.lease(&info.team, info.size, self.0.quotas.of(&info.team))?;
         // After the lease, so that a drain either refuses this start or waits for it.
-        if self.is_draining() { Err(Error::Draining) } else { Ok(lease) }
+        if self.is_draining() { Err(Error::Draining) } else { Ok(Arc::new(lease)) }
     }
 
     /// Refuses work that stores more when the team is at its storage quota. Each layer counts

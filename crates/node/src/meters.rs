@@ -24,6 +24,7 @@ pub(crate) enum Operation {
     Create,
     Resume,
     Fork,
+    Rollback,
     Pause,
     Snapshot,
     /// A restore ahead of its create.

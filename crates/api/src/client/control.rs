@@ -66,6 +66,21 @@ impl Client {
         call(self.post(&["sandboxes", id, "fork"], request)?).await
     }
 
+    /// Puts a sandbox back to the state in a snapshot. It keeps its id and tokens.
+    pub async fn rollback(&self, id: &str, snapshot_id: &str) -> Result<Sandbox> {
+        let request = crate::RollbackRequest { snapshot_id: snapshot_id.into() };
+        call(self.post(&["sandboxes", id, "rollback"], &request)?).await
+    }
+
+    /// The family of one sandbox, or all of the team's families.
+    pub async fn lineage(&self, id: Option<&str>) -> Result<Vec<crate::Relative>> {
+        let request = match id {
+            Some(id) => self.get(&["sandboxes", id, "lineage"]),
+            None => self.get(&["lineage"]),
+        };
+        call(request?).await
+    }
+
     /// Replaces a sandbox's egress policy.
     pub async fn set_network(&self, id: &str, request: &NetworkUpdate) -> Result<()> {
         done(self.request(Method::PUT, &["sandboxes", id, "network"])?.json(request)).await

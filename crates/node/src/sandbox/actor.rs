@@ -43,7 +43,8 @@ const QUEUE: usize = 32;
 pub(super) type Request = Box<dyn for<'a> FnOnce(&'a mut Actor) -> BoxFuture<'a, ()> + Send>;
 
 pub(super) enum State {
-    Running(Box<Machine>, Lease),
+    /// A rollback's new machine shares the lease of the one that it replaces.
+    Running(Box<Machine>, Arc<Lease>),
     Paused(Box<Snapshot>),
     Gone,
 }

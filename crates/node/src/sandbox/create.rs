@@ -16,7 +16,7 @@ use crate::meters::Operation;
 use crate::snapshot::{Mount, Snapshot};
 use crate::{
     AttachedDrive, ColdStart, Create, Fork, MAX_DRIVES, MAX_FORKS, Node, SandboxInfo, Settings,
-    random,
+    lineage, random,
 };
 
 /// Where a new sandbox comes from.
@@ -26,6 +26,7 @@ struct Descent {
     template_id: String,
     alias: Option<String>,
     parent: Option<String>,
+    ancestors: Vec<String>,
 }
 
 impl Node {
@@ -44,6 +45,7 @@ impl Node {
             template_id: start.template_id,
             alias: start.name,
             parent: None,
+            ancestors: start.ancestors,
         };
         self.launch(descent, start.snapshot, request.settings, request.timeout).await
     }
@@ -67,20 +69,21 @@ impl Node {
             let built = self.pull(team, &drive.image, drive.credentials, disk_size).await?;
             snapshot.disks.push(built.disk);
         }
-        let descent =
-            Descent { team: team.to_owned(), template_id: images.image, alias: None, parent: None };
+        let (team, template_id) = (team.to_owned(), images.image);
+        let descent = Descent { team, template_id, alias: None, parent: None, ancestors: Vec::new() };
         self.launch(descent, Arc::new(snapshot), request.settings, request.timeout).await
     }
 
     /// Captures a sandbox once and starts children from that. The parent goes on as it was, and
-    /// each child succeeds or fails by itself.
+    /// each child succeeds or fails by itself. They have the parent's settings, as `adjust` leaves them.
     pub async fn fork(
         &self,
         team: &str,
         id: &str,
         request: Fork,
+        adjust: impl Fn(&mut Settings),
     ) -> Result<Vec<Result<Arc<SandboxInfo>>>> {
-        let Fork { count, timeout } = request;
+        let Fork { count, timeout, disk_only } = request;
         if !(1..=MAX_FORKS).contains(&count) {
             return Err(Error::Invalid(format!("count is {count}; it must be 1 to {MAX_FORKS}")));
         }
@@ -88,7 +91,7 @@ impl Node {
         let (snapshot, parent) = self
             .ask(team, id, move |actor| {
                 Box::pin(async move {
-                    let (snapshot, _) = actor.clone_source(false, Operation::Fork).await?;
+                    let (snapshot, _) = actor.clone_source(disk_only, Operation::Fork).await?;
                     actor.note(Event::asked(EventKind::Forked, format!("into {count}"))).await;
                     Ok((Arc::new(snapshot), actor.info.clone()))
                 })
@@ -99,9 +102,13 @@ impl Node {
             template_id: parent.template_id.clone(),
             alias: parent.alias.clone(),
             parent: Some(parent.id.clone()),
+            ancestors: lineage::below(&parent.ancestors, &parent.id),
         };
+        let mut settings = parent.settings.clone();
+        adjust(&mut settings);
+        self.check_new(team, &settings)?;
         let child =
-            |_| self.launch(descent.clone(), snapshot.clone(), parent.settings.clone(), timeout);
+            |_| self.launch(descent.clone(), snapshot.clone(), settings.clone(), timeout);
         Ok(join_all((0..count).map(child)).await)
     }
 
@@ -130,6 +137,7 @@ impl Node {
             template_id: descent.template_id,
             alias: descent.alias,
             parent: descent.parent,
+            ancestors: descent.ancestors,
             size: from.layout.size,
             disk_mib: from.disk_mib(),
             started_at: Timestamp::now(),

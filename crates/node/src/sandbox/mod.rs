@@ -6,6 +6,7 @@ mod crowd;
 mod handle;
 mod pool;
 mod recover;
+mod rollback;
 mod shared;
 mod transitions;
 mod types;
@@ -186,6 +187,26 @@ impl Node {
         self.publish_snapshot(team, &stored.id).await?;
         stopwatch.lap("publish");
         Ok(stored)
+    }
+
+    /// Has a sandbox run on from a snapshot, with its own id, tokens and settings. One that was
+    /// paused then has `timeout` to run. After a failure it is as it was.
+    pub async fn rollback(
+        &self,
+        team: &str,
+        id: &str,
+        reference: &str,
+        timeout: Duration,
+    ) -> Result<Arc<SandboxInfo>> {
+        self.take_over(team, id).await?;
+        self.owned(team, id)?;
+        self.look_for(team, reference).await;
+        if self.snapshots(team, None, Some(reference)).is_empty() {
+            return Err(Error::NotFound(format!("snapshot {reference:?} was not found")));
+        }
+        let to = self.startable(team, reference, SizeRequest::default()).await?.snapshot;
+        let event = Event::asked(EventKind::RolledBack, format!("to {reference}"));
+        self.ask(team, id, move |actor| Box::pin(actor.roll_back(to, event, timeout))).await
     }
 
     /// Replaces what a sandbox may reach. It holds from the return, and after a resume or fork.

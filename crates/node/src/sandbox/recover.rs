@@ -96,7 +96,7 @@ impl Node {
                 let machine = Machine::adopt(host, machine.clone(), holding, egress).await?;
                 // It runs already, whatever the quota has become.
                 let lease = self.0.ledger.lease(&info.team, info.size, Quota::default())?;
-                Ok(State::Running(Box::new(machine), lease))
+                Ok(State::Running(Box::new(machine), Arc::new(lease)))
             }
         }
     }

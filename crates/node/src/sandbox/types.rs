@@ -161,6 +161,8 @@ pub struct Fork {
     pub count: u32,
     /// Time until each child's deadline.
     pub timeout: Duration,
+    /// Boot the children from the parent's flushed disk, without its processes.
+    pub disk_only: bool,
 }
 
 /// A sandbox as its owner sees it. This is also the stored form.
@@ -176,6 +178,9 @@ pub struct SandboxInfo {
     pub alias: Option<String>,
     /// The sandbox that it was forked from.
     pub parent: Option<String>,
+    /// The sandboxes and snapshots that it comes from, the first of them first.
+    #[serde(default)]
+    pub ancestors: Vec<String>,
     /// Its CPUs and RAM.
     pub size: Size,
     /// Its root disk's size in MiB.

@@ -42,7 +42,7 @@ use crate::db::Db;
 use crate::error::{Doing, Error, Result};
 use crate::sharing::Sharing;
 use crate::snapshot::Snapshot;
-use crate::{Config, Node, SandboxInfo, TemplatesConfig};
+use crate::{Config, Node, SandboxInfo, Standing, TemplatesConfig, lineage};
 
 /// The node's state for all that is in this module.
 pub(crate) struct Templates {
@@ -291,6 +291,30 @@ impl Node {
         found
     }
 
+    /// The team's snapshots, as members of their families.
+    pub(crate) fn snapshot_members(&self, team: &str) -> Vec<lineage::Member> {
+        let all = self.catalog().all();
+        let own = all.iter().filter(|template| template.head.team == team);
+        let member = |template: &Template, build: &Build| {
+            Some(lineage::Member {
+                key: build.info.id.to_string(),
+                id: describe_snapshot(template, build)?.id,
+                standing: Standing::Stored,
+                since: build.info.created_at,
+                ancestors: build.ancestors.clone(),
+                stacks: build.stacks().cloned().collect(),
+            })
+        };
+        own.flat_map(|it| it.builds.iter().filter_map(|build| member(it, build))).collect()
+    }
+
+    /// The stacks of every template that is not a snapshot.
+    pub(crate) fn plain_stacks(&self) -> Vec<Stack> {
+        let all = self.catalog().all();
+        let plain = all.iter().filter(|template| !template.head.is_snapshot);
+        plain.flat_map(|template| template.stacks()).cloned().collect()
+    }
+
     /// Makes a capture of `source` durable and files it as a ready build.
     pub(crate) async fn keep_snapshot(
         &self,
@@ -305,6 +329,7 @@ impl Node {
             let tags = vec![tag.unwrap_or_else(|| DEFAULT_TAG.into())];
             let build = template.add_build(tags, snapshot.layout.size)?;
             build.info.sandbox_id = Some(source.id.clone());
+            build.ancestors = lineage::below(&source.ancestors, &source.id);
             let id = build.info.id;
             template.finish(id, snapshot)?;
             // An earlier snapshot that this one took its last name from would be listed nowhere.

@@ -17,6 +17,8 @@ pub(crate) struct Startable {
     pub template_id: String,
     pub name: Option<String>,
     pub snapshot: Arc<Snapshot>,
+    /// Those of a sandbox that starts from it.
+    pub ancestors: Vec<String>,
 }
 
 /// A ready build.
@@ -61,7 +63,13 @@ impl Node {
         };
         let head = &ready.template.head;
         self.catalog().count_spawn(&head.id);
-        Ok(Startable { template_id: head.id.clone(), name: head.name.clone(), snapshot })
+        // A family never crosses teams, and begins anew at each plain template.
+        let build = ready.build();
+        let ancestors = match build.info.sandbox_id.is_some() && head.team == team {
+            true => crate::lineage::below(&build.ancestors, &build.info.id.to_string()),
+            false => Vec::new(),
+        };
+        Ok(Startable { template_id: head.id.clone(), name: head.name.clone(), snapshot, ancestors })
     }
 
     /// Whether the template still has this snapshot.

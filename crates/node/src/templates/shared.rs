@@ -89,7 +89,7 @@ impl Node {
     }
 
     /// Asks the repository about a reference that means nothing here: another node may just have made it.
-    pub(super) async fn look_for(&self, team: &str, reference: &str) {
+    pub(crate) async fn look_for(&self, team: &str, reference: &str) {
         let known = self.existing(team, reference).is_ok_and(|(template, tag)| {
             template.find(tag.as_deref().unwrap_or(super::DEFAULT_TAG)).is_some()
         });

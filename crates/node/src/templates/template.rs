@@ -43,6 +43,9 @@ pub(super) struct Build<S = Stack> {
     pub image: Option<Snapshot<S>>,
     /// RAM snapshots made from `image`, oldest first.
     pub warm: Vec<Warm<S>>,
+    /// For a snapshot: the sandboxes and snapshots that it comes from, the first of them first.
+    #[serde(default)]
+    pub ancestors: Vec<String>,
 }
 
 /// What runs in a freshly booted guest before its RAM is captured.
@@ -106,6 +109,7 @@ impl<S> Template<S> {
                 startup: build.startup.clone(),
                 image: build.image.as_ref().map(&convert).transpose()?,
                 warm: warm.collect(),
+                ancestors: build.ancestors.clone(),
             })
         };
         let builds = self.builds.iter().map(build).collect::<Result<_>>()?;
@@ -190,7 +194,7 @@ impl Template {
             updated_at: now,
         };
         let startup = Startup::default();
-        let build = Build { info, min_free_disk_mib: None, startup, image: None, warm: Vec::new() };
+        let build = Build { info, min_free_disk_mib: None, startup, image: None, warm: Vec::new(), ancestors: Vec::new() };
         Ok(self.builds.push_mut(build))
     }
 
@@ -246,7 +250,7 @@ impl Template {
 }
 
 impl Build {
-    fn stacks(&self) -> impl Iterator<Item = &Stack> {
+    pub(super) fn stacks(&self) -> impl Iterator<Item = &Stack> {
         let warm = self.warm.iter().map(|warm| &warm.snapshot);
         self.image.iter().chain(warm).flat_map(Snapshot::stacks)
     }

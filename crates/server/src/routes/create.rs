@@ -1,12 +1,12 @@
-//! New sandboxes: from a template, from an image, or by forking.
+//! New sandboxes: from a template, or from an image.
 
 use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::{FromRequest, FromRequestParts, Request, State};
 use http::StatusCode;
-use ortet_api::{ForkRequest, ForkResult, NewColdSandbox, NewSandbox, Sandbox, SandboxOptions};
-use ortet_node::{AttachedDrive, ColdStart, Fork, SandboxInfo};
+use ortet_api::{NewColdSandbox, NewSandbox, Sandbox, SandboxOptions};
+use ortet_node::{AttachedDrive, ColdStart, SandboxInfo};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use utoipa::IntoParams;
@@ -16,7 +16,7 @@ use utoipa_axum::routes;
 use super::options::{self, Generation};
 use super::{AppState, Result, recipe, views};
 use crate::error::ApiError;
-use crate::extract::{JsonBody, Origin, Own, RawBody, parse_json};
+use crate::extract::{Origin, RawBody, parse_json};
 use crate::keys::Caller;
 use crate::secret::Digest;
 use crate::{App, idempotency, limits};
@@ -26,7 +26,6 @@ pub(super) fn routes() -> OpenApiRouter<App> {
         .routes(routes!(create_sandbox))
         .routes(routes!(create_sandbox_v1))
         .routes(routes!(create_cold_sandbox))
-        .routes(routes!(fork_sandbox))
 }
 
 type Created = Result<(StatusCode, Json<Sandbox>)>;
@@ -152,23 +151,4 @@ async fn create_cold_sandbox(
     new: Creation<NewColdSandbox>,
 ) -> Created {
     new.run(app, caller.team, from_images).await
-}
-
-/// Make running copies of a sandbox, RAM included.
-#[utoipa::path(post, path = "/sandboxes/{sandboxID}/fork", tag = "sandboxes",
-    params(("sandboxID" = String, Path)), request_body = ForkRequest,
-    responses((status = 201, description = "One entry for each child", body = [ForkResult])))]
-async fn fork_sandbox(
-    Own { app, team, id }: Own,
-    origin: Origin,
-    JsonBody(body): JsonBody<ForkRequest>,
-) -> Result<(StatusCode, Json<Vec<ForkResult>>)> {
-    let fork =
-        Fork { count: body.count.unwrap_or(1), timeout: Generation::V1.timeout(body.timeout) };
-    let children = app.node.fork(&team, &id, fork).await?;
-    let results = children.into_iter().map(|child| ForkResult {
-        sandbox: child.as_ref().ok().map(|child| views::sandbox(&app, &origin, child)),
-        error: child.err().map(|error| ApiError::from(error).into_body()),
-    });
-    Ok((StatusCode::CREATED, Json(results.collect())))
 }

@@ -2,6 +2,7 @@
 //! whose summaries are the handlers' doc comments.
 
 mod admin;
+mod branching;
 mod builds;
 mod create;
 mod document;
@@ -32,6 +33,7 @@ type AppState = State<App>;
 fn documented() -> OpenApiRouter<App> {
     OpenApiRouter::new()
         .merge(admin::routes())
+        .merge(branching::routes())
         .merge(builds::routes())
         .merge(create::routes())
         .merge(document::routes())

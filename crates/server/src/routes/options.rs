@@ -128,7 +128,7 @@ pub(super) fn egress(update: NetworkUpdate) -> Result<Policy> {
     })
 }
 
-fn ingress(network: &NetworkConfig) -> Result<Ingress> {
+pub(super) fn ingress(network: &NetworkConfig) -> Result<Ingress> {
     let https_ports = network.https_ports.clone().unwrap_or_default();
     limits::at_most("network.httpsPorts", "ports", https_ports.len(), limits::HTTPS_PORTS)?;
     if let Some(mask) = &network.mask_request_host {

@@ -1,0 +1,53 @@
+//! Replaces a sandbox's state with a snapshot's, under the same id.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use super::actor::{Actor, State, from_now};
+use crate::SandboxInfo;
+use crate::error::{Error, Result};
+use crate::events::Event;
+use crate::machine::{Launch, Machine};
+use crate::meters::Operation;
+use crate::snapshot::Snapshot;
+
+impl Actor {
+    /// The old VM is stopped only once the new one answers and is recorded.
+    pub(super) async fn roll_back(
+        &mut self,
+        to: Arc<Snapshot>,
+        event: Event,
+        timeout: Duration,
+    ) -> Result<Arc<SandboxInfo>> {
+        let (had, size) = (to.layout.size, self.info.size);
+        if had != size {
+            return Err(Error::Invalid(format!(
+                "the snapshot has {} vCPUs and {} MiB, and the sandbox {} and {}; create a new \
+                 sandbox from it instead",
+                had.vcpus, had.memory_mib, size.vcpus, size.memory_mib
+            )));
+        }
+        let mut info = SandboxInfo { paused: None, disk_mib: to.disk_mib(), ..(*self.info).clone() };
+        let (lease, _claim) = match &self.state {
+            State::Running(_, lease) => (lease.clone(), None),
+            _ => {
+                (info.started_at, info.end_at) = (Timestamp::now(), from_now(timeout));
+                (self.node.lease(&info)?, Some(self.claim().await?))
+            }
+        };
+        self.hear_last_words().await;
+        self.hold_traffic();
+        let launch = Launch::sandbox(&info, Operation::Rollback);
+        let replaced = async {
+            let machine = Machine::start(&self.node.0.host, &to, &launch).await?;
+            let state = State::Running(Box::new(machine), lease);
+            let event = Event { time: Timestamp::now(), ..event };
+            self.node.record(&info, &state, Some(event)).await.map(|()| state)
+        };
+        let state = replaced.await.inspect_err(|_| self.show())?;
+        self.enter(info, state).await;
+        Ok(self.info.clone())
+    }
+}

@@ -1,0 +1,123 @@
+//! Forks, rollbacks, and the families that they and snapshots make.
+
+use axum::Json;
+use axum::extract::State;
+use http::StatusCode;
+use ortet_api::{
+    ForkRequest, ForkResult, NetworkUpdate, Relative, RelativeKind, RelativeState, RollbackRequest,
+    Sandbox,
+};
+use ortet_node::{Fork, Settings, Standing};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use super::options::{self, Generation};
+use super::{AppState, Result, views};
+use crate::error::ApiError;
+use crate::extract::{JsonBody, Origin, Own};
+use crate::keys::Caller;
+use crate::{App, limits};
+
+pub(super) fn routes() -> OpenApiRouter<App> {
+    OpenApiRouter::new()
+        .routes(routes!(fork_sandbox))
+        .routes(routes!(roll_back_sandbox))
+        .routes(routes!(get_lineage))
+        .routes(routes!(list_lineages))
+}
+
+/// Lays what a request gives over a parent's settings. What it leaves out stays, so that a fork is
+/// never more open than its parent unless that was asked for.
+fn adjust(settings: &mut Settings, body: &ForkRequest) {
+    settings.env.extend(body.env_vars.clone().unwrap_or_default());
+    settings.metadata.extend(body.metadata.clone().unwrap_or_default());
+    let (egress, ingress) = (&mut settings.egress, &mut settings.ingress);
+    let network = body.network.clone().unwrap_or_default();
+    egress.allow_internet = body.allow_internet_access.unwrap_or(egress.allow_internet);
+    network.allow_out.into_iter().for_each(|hosts| egress.allow_out = hosts);
+    network.deny_out.into_iter().for_each(|hosts| egress.deny_out = hosts);
+    network.https_ports.into_iter().for_each(|ports| ingress.https_ports = ports);
+    ingress.mask_request_host = network.mask_request_host.or(ingress.mask_request_host.take());
+    ingress.expose_localhost_ports = network.expose_localhost_ports.or(ingress.expose_localhost_ports);
+    ingress.allow_public_traffic = network.allow_public_traffic.or(ingress.allow_public_traffic);
+    // Without an access token, anyone could still run commands in a private child.
+    settings.no_access_token &= ingress.allow_public_traffic != Some(false);
+}
+
+/// Refuses what a create would refuse.
+fn check(body: &ForkRequest, mut parents: Settings) -> Result<()> {
+    adjust(&mut parents, body);
+    limits::metadata(&parents.metadata)?;
+    limits::variables("envVars", &parents.env)?;
+    let network = body.network.clone().unwrap_or_default();
+    options::ingress(&network)?;
+    let (dns_servers, rules, egress_proxy) = (network.dns_servers, network.rules, network.egress_proxy);
+    options::egress(NetworkUpdate { dns_servers, rules, egress_proxy, ..NetworkUpdate::default() })?;
+    parents.egress.validate().map_err(|error| ApiError::invalid(error.to_string()))
+}
+
+/// Make running copies of a sandbox, which may be paused. They have its RAM unless memory is false.
+#[utoipa::path(post, path = "/sandboxes/{sandboxID}/fork", tag = "sandboxes",
+    params(("sandboxID" = String, Path)), request_body = ForkRequest,
+    responses((status = 201, description = "One entry for each child", body = [ForkResult])))]
+async fn fork_sandbox(
+    Own { app, team, id }: Own,
+    origin: Origin,
+    JsonBody(body): JsonBody<ForkRequest>,
+) -> Result<(StatusCode, Json<Vec<ForkResult>>)> {
+    // A pause that another node published is not known here yet.
+    let known = app.node.sandbox(&team, &id).map(|parent| parent.settings.clone());
+    check(&body, known.unwrap_or_default())?;
+    let fork = Fork {
+        count: body.count.unwrap_or(1),
+        timeout: Generation::V1.timeout(body.timeout),
+        disk_only: body.memory == Some(false),
+    };
+    let children = app.node.fork(&team, &id, fork, |settings| adjust(settings, &body)).await?;
+    let results = children.into_iter().map(|child| ForkResult {
+        sandbox: child.as_ref().ok().map(|child| views::sandbox(&app, &origin, child)),
+        error: child.err().map(|error| ApiError::from(error).into_body()),
+    });
+    Ok((StatusCode::CREATED, Json(results.collect())))
+}
+
+/// Put a sandbox back to the state in a snapshot. It keeps its id, tokens and settings.
+#[utoipa::path(post, path = "/sandboxes/{sandboxID}/rollback", tag = "sandboxes",
+    params(("sandboxID" = String, Path)), request_body = RollbackRequest,
+    responses((status = 200, description = "It runs from the snapshot", body = Sandbox)))]
+async fn roll_back_sandbox(
+    Own { app, team, id }: Own,
+    origin: Origin,
+    JsonBody(body): JsonBody<RollbackRequest>,
+) -> Result<Json<Sandbox>> {
+    limits::reference("snapshotID", &body.snapshot_id)?;
+    let info = app.node.rollback(&team, &id, &body.snapshot_id, Generation::V2.timeout(None)).await?;
+    Ok(Json(views::sandbox(&app, &origin, &info)))
+}
+
+/// Get a sandbox's whole family. It may have been deleted, if something that came from it has not.
+#[utoipa::path(get, path = "/sandboxes/{sandboxID}/lineage", tag = "sandboxes",
+    params(("sandboxID" = String, Path)),
+    responses((status = 200, description = "Each after its parent", body = [Relative])))]
+async fn get_lineage(Own { app, team, id }: Own) -> Result<Json<Vec<Relative>>> {
+    Ok(Json(app.node.lineage(&team, Some(&id))?.into_iter().map(view).collect()))
+}
+
+/// Get the families of all sandboxes and snapshots.
+#[utoipa::path(get, path = "/lineage", tag = "sandboxes",
+    responses((status = 200, description = "Each after its parent", body = [Relative])))]
+async fn list_lineages(caller: Caller, State(app): AppState) -> Result<Json<Vec<Relative>>> {
+    Ok(Json(app.node.lineage(&caller.team, None)?.into_iter().map(view).collect()))
+}
+
+fn view(relative: ortet_node::Relative) -> Relative {
+    let ortet_node::Relative { id, parent, is_snapshot, standing, stored_bytes } = relative;
+    let kind = if is_snapshot { RelativeKind::Snapshot } else { RelativeKind::Sandbox };
+    let state = match standing {
+        Standing::Running => RelativeState::Running,
+        Standing::Paused => RelativeState::Paused,
+        Standing::Stored => RelativeState::Stored,
+        Standing::Deleted => RelativeState::Deleted,
+    };
+    Relative { id, parent, kind, state, stored_bytes }
+}
