@@ -2,6 +2,7 @@
 # make stop   pauses that node's sandboxes and stops it
 # make test   runs every test, with real VMs
 # make lint   checks formatting, lints and types
+# make dist   builds a .deb, a tarball and the Python wheel, in target/dist
 #
 # Each installs what it needs, and uses sudo where that takes root.
 
@@ -9,8 +10,9 @@ DATA_DIR ?= /var/lib/ortet
 LISTEN ?= 127.0.0.1:8000
 PROFILE ?= release
 
-HOST_PACKAGES := ca-certificates e2fsprogs gcc kmod libc6-dev mmdebstrap qemu-system-x86
-TEST_PACKAGES := busybox-static iproute2 musl nftables openssl python3-venv skopeo umoci
+NODE_PACKAGES := ca-certificates e2fsprogs kmod mmdebstrap qemu-system-x86
+HOST_PACKAGES := $(NODE_PACKAGES) gcc libc6-dev
+TEST_PACKAGES := busybox-static iproute2 musl nftables openssl python3-venv qemu-utils skopeo umoci
 
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 ORTET := $(TARGET)/$(PROFILE:dev=debug)/ortet
@@ -20,7 +22,7 @@ AS_ROOT := $(CURDIR)/scripts/as-root
 WITH_TOOLS := PATH="$(VENV)/bin:$(TOOLS)/usr/bin:$(TOOLS)/conda/bin:$(CURDIR)/scripts:$$PATH"
 TYPED_PYTHON = $(shell find . -name '*.py' -not -path './tests/*' -not -path './target/*' -not -path '*/.*')
 
-.PHONY: run stop test test-rust test-sdk test-nested lint host-packages test-tools
+.PHONY: run stop dist test test-rust test-sdk test-nested lint host-packages test-tools
 .NOTPARALLEL:
 
 run: host-packages
@@ -40,6 +42,13 @@ run: host-packages
 
 stop:
 	@"$(AS_ROOT)" scripts/background-node stop "$(DATA_DIR)"
+
+dist:
+	@scripts/install-packages binutils gcc libc6-dev python3-venv
+	cargo build --locked --profile $(PROFILE)
+	scripts/package "$(ORTET)" "$(TARGET)/dist" $(NODE_PACKAGES)
+	@test -x "$(VENV)/bin/pip" || python3 -m venv "$(VENV)"
+	"$(VENV)/bin/pip" wheel --quiet --no-deps --wheel-dir "$(TARGET)/dist" ./python
 
 test: test-rust test-sdk test-nested
 
@@ -63,6 +72,8 @@ lint: test-tools
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(if $(TYPED_PYTHON),$(VENV)/bin/mypy $(TYPED_PYTHON))
+	@$(WITH_TOOLS); if command -v actionlint >/dev/null; then actionlint .github/workflows/*.yml; \
+		else echo "SKIPPED: the workflows' check, which needs actionlint or micromamba"; fi
 	cargo clippy --locked --workspace --all-targets --features ortet-cli/standalone -- -D warnings
 
 host-packages:
@@ -75,6 +86,6 @@ test-tools:
 	@# Unpacked, because installing it would start a registry that listens on every address.
 	@$(WITH_TOOLS); command -v docker-registry >/dev/null || { cd "$(TOOLS)" && \
 		apt-get download -q docker-registry && dpkg-deb -x docker-registry_*.deb .; }
-	@# Debian has no S3 server. Without this one, the S3 tests say that they were skipped.
+	@# Debian has neither. Without them, the S3 tests and the workflows' check say that they were skipped.
 	@$(WITH_TOOLS); command -v weed >/dev/null || ! command -v micromamba >/dev/null || \
-		micromamba create -q -y -p "$(TOOLS)/conda" -c conda-forge seaweedfs
+		micromamba create -q -y -p "$(TOOLS)/conda" -c conda-forge seaweedfs actionlint

@@ -112,9 +112,15 @@ mod tests {
     fn the_shipped_config_sets_nothing_and_shows_only_keys_that_exist() {
         let shipped = include_str!("../dist/config.toml");
         let unchanged = Config { text: shipped.into(), ..Config::default() };
-        assert_eq!(format!("{:?}", Config::parse(shipped.as_bytes()).unwrap()), format!("{unchanged:?}"));
+        assert_eq!(
+            format!("{:?}", Config::parse(shipped.as_bytes()).unwrap()),
+            format!("{unchanged:?}")
+        );
         // A setting is commented out with no space after the sign.
-        let set = shipped.lines().filter(|line| !line.starts_with("# ")).map(|it| it.trim_start_matches('#'));
+        let set = shipped
+            .lines()
+            .filter(|line| !line.starts_with("# "))
+            .map(|it| it.trim_start_matches('#'));
         toml::from_str::<Config>(&set.collect::<Vec<_>>().join("\n")).unwrap();
     }
 

@@ -30,7 +30,8 @@ async fn a_fork_of_a_paused_sandbox_takes_settings_of_its_own_and_may_leave_the_
     };
 
     let network = json!({"allowOut": ["b.test"], "allowPublicTraffic": false});
-    let child = fork(json!({"envVars": {"B": "2"}, "metadata": {"n": "1"}, "network": network})).await;
+    let child =
+        fork(json!({"envVars": {"B": "2"}, "metadata": {"n": "1"}, "network": network})).await;
     assert_eq!(child.sh(&format!("kill -0 {pid} && echo $A $B")).await, "1 2");
     let detail = node.client().sandbox(child.id()).await.unwrap();
     assert_eq!(json!(detail.listed.metadata), json!({"job": "x", "n": "1"}));
@@ -44,7 +45,10 @@ async fn a_fork_of_a_paused_sandbox_takes_settings_of_its_own_and_may_leave_the_
     post(&node, &parent, "fork", json!({"envVars": {"A=": ""}})).await.assert_error(400, "envVars");
 
     node.cli(&["pause", "--metadata", "n=1"]).await.ok();
-    assert_eq!([child.state().await, clean.state().await], [SandboxState::Paused, SandboxState::Running]);
+    assert_eq!(
+        [child.state().await, clean.state().await],
+        [SandboxState::Paused, SandboxState::Running]
+    );
     node.cli(&["rm", "--metadata", "job=x"]).await.ok();
     assert_eq!(node.cli(&["ls", "-q"]).await.ok(), "");
 }
@@ -75,7 +79,9 @@ async fn every_node_of_a_search_tree_comes_back_as_it_was_and_deleting_the_tree_
     }
     assert_eq!((node.vmms().len(), guest.last_event().await), (1, "rolled_back client".into()));
     for wrong in ["missing", TEMPLATE] {
-        post(&node, &guest, "rollback", json!({"snapshotID": wrong})).await.assert_error(404, wrong);
+        post(&node, &guest, "rollback", json!({"snapshotID": wrong}))
+            .await
+            .assert_error(404, wrong);
     }
 
     // A family holds together when a member in the middle is deleted.

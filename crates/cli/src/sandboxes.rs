@@ -179,9 +179,11 @@ impl Pause {
         let is_paused = async |id: &str| {
             client.sandbox(id).await.is_ok_and(|s| s.listed.state == SandboxState::Paused)
         };
-        for_each(&self.sandboxes.find(client).await?, async |id| match client.pause(id, &request).await {
-            Err(error) if error.status() == Some(409) && is_paused(id).await => Ok(()),
-            result => result.with_context(|| format!("cannot pause {id}")),
+        for_each(&self.sandboxes.find(client).await?, async |id| {
+            match client.pause(id, &request).await {
+                Err(error) if error.status() == Some(409) && is_paused(id).await => Ok(()),
+                result => result.with_context(|| format!("cannot pause {id}")),
+            }
         })
         .await
     }
@@ -248,7 +250,8 @@ pub struct Fork {
 
 impl Fork {
     pub(crate) async fn run(self, client: &Client) -> Result<()> {
-        let nothing_allowed = NetworkConfig { allow_out: Some(Vec::new()), ..NetworkConfig::default() };
+        let nothing_allowed =
+            NetworkConfig { allow_out: Some(Vec::new()), ..NetworkConfig::default() };
         let request = ForkRequest {
             timeout: Some(self.lifetime.timeout),
             count: Some(self.count),
@@ -299,8 +302,10 @@ impl Delete {
             (ids, snapshots) = tree::with_descendants(client.lineage(None).await?, ids);
         }
         let failed = |name: &str| format!("cannot delete {name}");
-        let killed = for_each(&ids, async |id| client.kill(id).await.with_context(|| failed(id))).await;
-        let delete = async |name: &str| client.delete_template(name).await.with_context(|| failed(name));
+        let killed =
+            for_each(&ids, async |id| client.kill(id).await.with_context(|| failed(id))).await;
+        let delete =
+            async |name: &str| client.delete_template(name).await.with_context(|| failed(name));
         for_each(&snapshots, delete).await.and(killed)
     }
 }

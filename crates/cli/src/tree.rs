@@ -29,13 +29,15 @@ fn drawn(family: &[Relative]) -> Vec<Relative> {
     let mut children = HashMap::<_, Vec<_>>::new();
     family.iter().for_each(|it| children.entry(it.parent.as_deref()).or_default().push(it));
     let roots = children.remove(&None).unwrap_or_default();
-    let mut due: Vec<_> = roots.into_iter().rev().map(|root| (root, String::new(), String::new())).collect();
+    let mut due: Vec<_> =
+        roots.into_iter().rev().map(|root| (root, String::new(), String::new())).collect();
     let mut rows = Vec::new();
     while let Some((relative, branch, indent)) = due.pop() {
         rows.push(Relative { id: branch + &relative.id, ..relative.clone() });
         let own = children.remove(&Some(&*relative.id)).unwrap_or_default();
         for (from_end, child) in own.into_iter().rev().enumerate() {
-            let (branch, below) = if from_end == 0 { ("└─ ", "   ") } else { ("├─ ", "│  ") };
+            let (branch, below) =
+                if from_end == 0 { ("└─ ", "   ") } else { ("├─ ", "│  ") };
             due.push((child, indent.clone() + branch, indent.clone() + below));
         }
     }
@@ -45,7 +47,8 @@ fn drawn(family: &[Relative]) -> Vec<Relative> {
 /// The sandboxes and the snapshots that exist among `ids` and all that came from them. An id that
 /// no family knows is kept, so that deleting it says so.
 pub fn with_descendants(families: Vec<Relative>, ids: Vec<String>) -> (Vec<String>, Vec<String>) {
-    let mut sandboxes: Vec<_> = ids.iter().filter(|id| families.iter().all(|it| it.id != **id)).cloned().collect();
+    let mut sandboxes: Vec<_> =
+        ids.iter().filter(|id| families.iter().all(|it| it.id != **id)).cloned().collect();
     let (mut doomed, mut snapshots) = (HashSet::<_>::from_iter(ids), Vec::new());
     for Relative { id, parent, kind, state, .. } in families {
         if doomed.contains(&id) || parent.is_some_and(|parent| doomed.contains(&parent)) {
@@ -61,7 +64,8 @@ impl Row for Relative {
     const COLUMNS: &[&str] = &["ID", "KIND", "STATE", "STORED"];
 
     fn cells(&self) -> Vec<String> {
-        let [kind, state] = [format!("{:?}", self.kind), format!("{:?}", self.state)].map(|it| it.to_lowercase());
+        let [kind, state] =
+            [format!("{:?}", self.kind), format!("{:?}", self.state)].map(|it| it.to_lowercase());
         vec![self.id.clone(), kind, state, HumanBytes(self.stored_bytes).to_string()]
     }
 }
@@ -79,7 +83,8 @@ mod tests {
             state: RelativeState::Running,
             stored_bytes: 0,
         };
-        let family = [("a", None), ("e", None), ("b", Some("a")), ("d", Some("a")), ("c", Some("b"))];
+        let family =
+            [("a", None), ("e", None), ("b", Some("a")), ("d", Some("a")), ("c", Some("b"))];
         let ids: Vec<_> = drawn(&family.map(relative)).into_iter().map(|row| row.id).collect();
         assert_eq!(ids, ["a", "├─ b", "│  └─ c", "└─ d", "e"]);
     }

@@ -66,7 +66,9 @@ impl Node {
     pub fn lineage(&self, team: &str, id: Option<&str>) -> Result<Vec<Relative>> {
         let mut members = self.snapshot_members(team);
         let sandboxes: Vec<_> = self.0.sandboxes.read().values().cloned().collect();
-        for (sandbox, info) in sandboxes.iter().map(|it| (it, it.info())).filter(|it| it.1.team == team) {
+        for (sandbox, info) in
+            sandboxes.iter().map(|it| (it, it.info())).filter(|it| it.1.team == team)
+        {
             members.push(Member {
                 key: info.id.clone(),
                 id: info.id.clone(),
@@ -78,7 +80,8 @@ impl Node {
         }
         if let Some(id) = id {
             let root = |member: &Member| member.ancestors.first().unwrap_or(&member.key).clone();
-            let of_it = |member: &&Member| member.key == id || member.ancestors.iter().any(|it| it == id);
+            let of_it =
+                |member: &&Member| member.key == id || member.ancestors.iter().any(|it| it == id);
             let wanted = root(members.iter().find(of_it).ok_or_else(|| Error::no_sandbox(id))?);
             members.retain(|member| root(member) == wanted);
         }
@@ -126,6 +129,9 @@ mod tests {
     #[test]
     fn a_very_long_line_keeps_its_first_and_its_nearest_ancestors() {
         let line = (0..1000).fold(Vec::new(), |line, number| below(&line, &number.to_string()));
-        assert_eq!((line.len(), &*line[0], &*line[MOST_ANCESTORS - 1]), (MOST_ANCESTORS, "0", "999"));
+        assert_eq!(
+            (line.len(), &*line[0], &*line[MOST_ANCESTORS - 1]),
+            (MOST_ANCESTORS, "0", "999")
+        );
     }
 }

@@ -2,6 +2,7 @@
 
 mod artifacts;
 mod chaos;
+mod chart;
 mod fuzz;
 mod nested;
 
@@ -17,12 +18,15 @@ enum Chore {
     Chaos(chaos::Options),
     /// Fuzzes what reads layers, and what reads a guest's bytes
     Fuzz(fuzz::Options),
+    /// Draws the chart of the performance page
+    Chart(chart::Options),
 }
 
 fn main() -> anyhow::Result<()> {
     match Chore::parse() {
         Chore::Nested(options) => nested::run(&options),
         Chore::Chaos(options) => chaos::run(&options),
+        Chore::Chart(options) => chart::run(&options),
         Chore::Fuzz(options) => fuzz::run(&options),
     }
 }

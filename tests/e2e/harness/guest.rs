@@ -110,7 +110,8 @@ impl Guest {
     }
 
     pub async fn fork(&self, count: u32) -> Vec<Guest> {
-        let request = ForkRequest { timeout: LIFETIME, count: Some(count), ..ForkRequest::default() };
+        let request =
+            ForkRequest { timeout: LIFETIME, count: Some(count), ..ForkRequest::default() };
         let results = in_time("a fork", self.client.fork(self.id(), &request)).await.unwrap();
         assert_eq!(results.len(), count as usize);
         let child = |result: ortet_api::ForkResult| Guest {

@@ -70,7 +70,8 @@ impl Node {
             snapshot.disks.push(built.disk);
         }
         let (team, template_id) = (team.to_owned(), images.image);
-        let descent = Descent { team, template_id, alias: None, parent: None, ancestors: Vec::new() };
+        let descent =
+            Descent { team, template_id, alias: None, parent: None, ancestors: Vec::new() };
         self.launch(descent, Arc::new(snapshot), request.settings, request.timeout).await
     }
 
@@ -107,8 +108,7 @@ impl Node {
         let mut settings = parent.settings.clone();
         adjust(&mut settings);
         self.check_new(team, &settings)?;
-        let child =
-            |_| self.launch(descent.clone(), snapshot.clone(), settings.clone(), timeout);
+        let child = |_| self.launch(descent.clone(), snapshot.clone(), settings.clone(), timeout);
         Ok(join_all((0..count).map(child)).await)
     }
 

@@ -29,7 +29,8 @@ impl Actor {
                 had.vcpus, had.memory_mib, size.vcpus, size.memory_mib
             )));
         }
-        let mut info = SandboxInfo { paused: None, disk_mib: to.disk_mib(), ..(*self.info).clone() };
+        let mut info =
+            SandboxInfo { paused: None, disk_mib: to.disk_mib(), ..(*self.info).clone() };
         let (lease, _claim) = match &self.state {
             State::Running(_, lease) => (lease.clone(), None),
             _ => {

@@ -194,7 +194,14 @@ impl Template {
             updated_at: now,
         };
         let startup = Startup::default();
-        let build = Build { info, min_free_disk_mib: None, startup, image: None, warm: Vec::new(), ancestors: Vec::new() };
+        let build = Build {
+            info,
+            min_free_disk_mib: None,
+            startup,
+            image: None,
+            warm: Vec::new(),
+            ancestors: Vec::new(),
+        };
         Ok(self.builds.push_mut(build))
     }
 

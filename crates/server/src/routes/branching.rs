@@ -38,7 +38,8 @@ fn adjust(settings: &mut Settings, body: &ForkRequest) {
     network.deny_out.into_iter().for_each(|hosts| egress.deny_out = hosts);
     network.https_ports.into_iter().for_each(|ports| ingress.https_ports = ports);
     ingress.mask_request_host = network.mask_request_host.or(ingress.mask_request_host.take());
-    ingress.expose_localhost_ports = network.expose_localhost_ports.or(ingress.expose_localhost_ports);
+    ingress.expose_localhost_ports =
+        network.expose_localhost_ports.or(ingress.expose_localhost_ports);
     ingress.allow_public_traffic = network.allow_public_traffic.or(ingress.allow_public_traffic);
     // Without an access token, anyone could still run commands in a private child.
     settings.no_access_token &= ingress.allow_public_traffic != Some(false);
@@ -51,8 +52,14 @@ fn check(body: &ForkRequest, mut parents: Settings) -> Result<()> {
     limits::variables("envVars", &parents.env)?;
     let network = body.network.clone().unwrap_or_default();
     options::ingress(&network)?;
-    let (dns_servers, rules, egress_proxy) = (network.dns_servers, network.rules, network.egress_proxy);
-    options::egress(NetworkUpdate { dns_servers, rules, egress_proxy, ..NetworkUpdate::default() })?;
+    let (dns_servers, rules, egress_proxy) =
+        (network.dns_servers, network.rules, network.egress_proxy);
+    options::egress(NetworkUpdate {
+        dns_servers,
+        rules,
+        egress_proxy,
+        ..NetworkUpdate::default()
+    })?;
     parents.egress.validate().map_err(|error| ApiError::invalid(error.to_string()))
 }
 
@@ -91,7 +98,8 @@ async fn roll_back_sandbox(
     JsonBody(body): JsonBody<RollbackRequest>,
 ) -> Result<Json<Sandbox>> {
     limits::reference("snapshotID", &body.snapshot_id)?;
-    let info = app.node.rollback(&team, &id, &body.snapshot_id, Generation::V2.timeout(None)).await?;
+    let info =
+        app.node.rollback(&team, &id, &body.snapshot_id, Generation::V2.timeout(None)).await?;
     Ok(Json(views::sandbox(&app, &origin, &info)))
 }
 

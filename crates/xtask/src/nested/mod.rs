@@ -188,10 +188,11 @@ fn project_tests(artifacts: &Artifacts, setups: &[Setup]) -> Result<Vec<Step>> {
         add("end to end", Some(setup), "e2e", &END_TO_END)?;
     }
     add("power cut", setups.last(), "e2e", &[POWER_CUT])?;
-    // These two need Firecracker: one to compare, and one since it runs on QEMU outside.
+    // These need Firecracker: one to compare, and the others since they run on QEMU outside.
     let firecracker = setups.iter().find(|setup| setup.vmm() == "firecracker");
     add("both VMMs", firecracker, "e2e", &["both_vmms::"])?;
     add("VMM", firecracker, "guests", &["--skip", "without_write_protection"])?;
+    add("benchmark", firecracker, "e2e", &["--nocapture", "the_quick_benchmark"])?;
     let ublk = setups.iter().find(|setup| setup.frontend() == "ublk");
     add("storage daemon", ublk, "ortet_blockd", &["ublk::"])?;
     Ok(steps)

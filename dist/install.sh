@@ -1,0 +1,20 @@
+#!/bin/sh
+# Installs the files beside this script: under /usr/local, or under $PREFIX. Run it as root.
+set -eu
+cd "$(dirname "$0")"
+prefix=${PREFIX:-/usr/local}
+root=${DESTDIR:-}
+
+mkdir -p "$root$prefix/bin" "$root$prefix/lib/systemd/system" "$root/etc/ortet"
+# By renaming, so that a running node keeps the program that it started from.
+cp bin/ortet "$root$prefix/bin/.ortet.new"
+mv "$root$prefix/bin/.ortet.new" "$root$prefix/bin/ortet"
+cp -R share "$root$prefix/"
+for unit in lib/systemd/system/*.service; do
+    sed "s|/usr/bin/ortet|$prefix/bin/ortet|" "$unit" >"$root$prefix/$unit"
+done
+[ -e "$root/etc/ortet/config.toml" ] || install -m 600 config.toml "$root/etc/ortet/config.toml"
+
+echo "Installed $prefix/bin/ortet. Next, as root:"
+echo "  ortet setup && ortet doctor    # names any host package that is missing"
+echo "  systemctl daemon-reload && systemctl enable --now ortet ortet-drain"

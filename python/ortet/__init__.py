@@ -1,0 +1,57 @@
+"""What ortet adds to the stock `e2b` SDK. `ortet.aio` has the same for `AsyncSandbox`."""
+
+from typing import Any, Unpack
+
+import httpx
+from e2b import Sandbox, SnapshotInfo
+
+from . import _wire
+from ._wire import Event, ForkOptions, Network, Relative
+
+__all__ = [
+    "Event",
+    "ForkOptions",
+    "Network",
+    "Relative",
+    "events",
+    "fork",
+    "lineage",
+    "platform_failed",
+    "rollback",
+]
+
+
+def _call(sandbox: Sandbox, action: str, body: dict[str, Any] | None = None) -> Any:
+    with httpx.Client(**_wire.client(sandbox)) as client:
+        return _wire.answer(client.request(**_wire.request(sandbox, action, body)))
+
+
+def fork(sandbox: Sandbox, count: int = 1, **options: Unpack[ForkOptions]) -> list[Sandbox]:
+    """Makes running copies of a sandbox, which may be paused. If any fails, none is kept."""
+    body, node = _wire.fork_body(count, options), sandbox.connection_config.get_api_params()
+    ids, failure = _wire.children(_call(sandbox, "fork", body))
+    if failure:
+        for child in ids:
+            Sandbox.kill(child, **node)
+        raise failure
+    return [Sandbox.connect(child, timeout=body["timeout"], **node) for child in ids]
+
+
+def rollback(sandbox: Sandbox, snapshot: SnapshotInfo | str) -> None:
+    """Puts a sandbox back to the state in a snapshot. The same object goes on working."""
+    _call(sandbox, "rollback", _wire.rollback_body(snapshot))
+
+
+def lineage(sandbox: Sandbox) -> list[Relative]:
+    """The sandbox's whole family, each member after its parent."""
+    return _wire.relatives(_call(sandbox, "lineage"))
+
+
+def events(sandbox: Sandbox) -> list[Event]:
+    """What has happened to a sandbox, oldest first. This works for a day after it has ended."""
+    return _wire.events(_call(sandbox, "events"))
+
+
+def platform_failed(sandbox: Sandbox) -> bool:
+    """Whether the episode met a failure that no code in it could cause, and should be discarded."""
+    return any(event.blame == "platform" for event in events(sandbox))

@@ -1,0 +1,150 @@
+"""The requests and their answers, which the sync and the async functions share."""
+
+import ssl
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cache
+from typing import Any, Literal, TypedDict
+from urllib.parse import quote
+
+import httpx
+from e2b import (
+    AsyncSandbox,
+    AuthenticationException,
+    NotFoundException,
+    RateLimitException,
+    Sandbox,
+    SandboxException,
+    SnapshotInfo,
+)
+
+AnySandbox = Sandbox | AsyncSandbox
+
+# A fork of many children, or one that boots, takes longer than the SDK's usual request.
+START_TIMEOUT = 600.0
+
+
+class Network(TypedDict, total=False):
+    """A fork's network. Each key that is given replaces the parent's."""
+
+    allow_out: list[str]
+    deny_out: list[str]
+    allow_public_traffic: bool
+
+
+class ForkOptions(TypedDict, total=False):
+    """How children differ from their parent."""
+
+    timeout: int
+    """Seconds until each child's deadline; 300 by default."""
+    memory: bool
+    """With False, each child boots from the parent's files, and has none of its processes."""
+    envs: dict[str, str]
+    """Variables for new commands, over the parent's."""
+    metadata: dict[str, str]
+    """Labels, over the parent's."""
+    allow_internet_access: bool
+    network: Network
+
+
+@dataclass(frozen=True)
+class Event:
+    """Something that happened to a sandbox, and whose doing it was."""
+
+    time: datetime
+    kind: str
+    blame: Literal["client", "guest", "platform"]
+    detail: str
+
+
+@dataclass(frozen=True)
+class Relative:
+    """A sandbox or snapshot in a family. `stored_bytes` is what it was the first to store."""
+
+    id: str
+    parent: str | None
+    kind: Literal["sandbox", "snapshot"]
+    state: Literal["running", "paused", "stored", "deleted"]
+    stored_bytes: int
+
+
+@cache
+def _tls() -> ssl.SSLContext:
+    # Loading the trusted certificates takes longer than a rollback does.
+    return httpx.create_ssl_context()
+
+
+def client(sandbox: AnySandbox) -> dict[str, Any]:
+    """The arguments of an httpx client that reaches the node as the SDK does."""
+    return {"verify": _tls(), "proxy": sandbox.connection_config.proxy}
+
+
+def request(sandbox: AnySandbox, action: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
+    """The arguments of an httpx request about `sandbox`, to the node that it came from."""
+    config = sandbox.connection_config
+    return {
+        "method": "GET" if body is None else "POST",
+        "url": f"{config.api_url.rstrip('/')}/sandboxes/{quote(sandbox.sandbox_id)}/{action}",
+        "headers": {**config.headers, "X-API-Key": config.api_key or ""},
+        "json": body,
+        "timeout": config.request_timeout if body is None else START_TIMEOUT,
+    }
+
+
+def fork_body(count: int, options: ForkOptions) -> dict[str, Any]:
+    network = options.get("network", {})
+    unknown = (
+        options.keys() - ForkOptions.__annotations__ | network.keys() - Network.__annotations__
+    )
+    if unknown:
+        raise TypeError(f"a fork takes no option named {', '.join(sorted(unknown))}")
+    return {
+        "count": count,
+        "timeout": options.get("timeout", 300),
+        "memory": options.get("memory"),
+        "envVars": options.get("envs"),
+        "metadata": options.get("metadata"),
+        "allow_internet_access": options.get("allow_internet_access"),
+        "network": {
+            "allowOut": network.get("allow_out"),
+            "denyOut": network.get("deny_out"),
+            "allowPublicTraffic": network.get("allow_public_traffic"),
+        },
+    }
+
+
+def rollback_body(snapshot: SnapshotInfo | str) -> dict[str, Any]:
+    return {"snapshotID": snapshot if isinstance(snapshot, str) else snapshot.snapshot_id}
+
+
+def error(status: int, message: str) -> Exception:
+    kinds = {401: AuthenticationException, 404: NotFoundException, 429: RateLimitException}
+    return kinds.get(status, SandboxException)(f"{status}: {message}")
+
+
+def answer(response: httpx.Response) -> Any:
+    if response.is_success:
+        return response.json()
+    is_json = response.headers.get("content-type", "").startswith("application/json")
+    message = response.json().get("message") if is_json else None
+    raise error(response.status_code, message or response.text)
+
+
+def children(results: list[dict[str, Any]]) -> tuple[list[str], Exception | None]:
+    """The ids of the children that started, and why the first of the others did not."""
+    ids = [result["sandbox"]["sandboxID"] for result in results if result.get("sandbox")]
+    failures = (result["error"] for result in results if result.get("error"))
+    return ids, next((error(it["code"], it["message"]) for it in failures), None)
+
+
+def events(items: list[dict[str, Any]]) -> list[Event]:
+    return [
+        Event(datetime.fromisoformat(it["time"]), it["kind"], it["blame"], it["detail"])
+        for it in items
+    ]
+
+
+def relatives(items: list[dict[str, Any]]) -> list[Relative]:
+    return [
+        Relative(it["id"], it["parent"], it["kind"], it["state"], it["storedBytes"]) for it in items
+    ]

@@ -1,0 +1,50 @@
+"""The functions of `ortet`, for `AsyncSandbox`."""
+
+import asyncio
+from typing import Any, Unpack
+
+import httpx
+from e2b import AsyncSandbox, SnapshotInfo
+
+from . import _wire
+from ._wire import Event, ForkOptions, Relative
+
+__all__ = ["events", "fork", "lineage", "platform_failed", "rollback"]
+
+
+async def _call(sandbox: AsyncSandbox, action: str, body: dict[str, Any] | None = None) -> Any:
+    async with httpx.AsyncClient(**_wire.client(sandbox)) as client:
+        return _wire.answer(await client.request(**_wire.request(sandbox, action, body)))
+
+
+async def fork(
+    sandbox: AsyncSandbox, count: int = 1, **options: Unpack[ForkOptions]
+) -> list[AsyncSandbox]:
+    """See `ortet.fork`."""
+    body, node = _wire.fork_body(count, options), sandbox.connection_config.get_api_params()
+    ids, failure = _wire.children(await _call(sandbox, "fork", body))
+    if failure:
+        await asyncio.gather(*(AsyncSandbox.kill(child, **node) for child in ids))
+        raise failure
+    connects = (AsyncSandbox.connect(child, timeout=body["timeout"], **node) for child in ids)
+    return list(await asyncio.gather(*connects))
+
+
+async def rollback(sandbox: AsyncSandbox, snapshot: SnapshotInfo | str) -> None:
+    """See `ortet.rollback`."""
+    await _call(sandbox, "rollback", _wire.rollback_body(snapshot))
+
+
+async def lineage(sandbox: AsyncSandbox) -> list[Relative]:
+    """See `ortet.lineage`."""
+    return _wire.relatives(await _call(sandbox, "lineage"))
+
+
+async def events(sandbox: AsyncSandbox) -> list[Event]:
+    """See `ortet.events`."""
+    return _wire.events(await _call(sandbox, "events"))
+
+
+async def platform_failed(sandbox: AsyncSandbox) -> bool:
+    """See `ortet.platform_failed`."""
+    return any(event.blame == "platform" for event in await events(sandbox))

@@ -1,0 +1,38 @@
+"""The .deb and the tarball, made from the binary under test."""
+
+import os
+import subprocess
+
+from harness import BINARY, ROOT
+
+
+def files(folder):
+    return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+
+
+def test_the_deb_and_the_tarball_install_the_same_working_files(tmp_path):
+    def run(*command, **env):
+        return subprocess.check_output(command, cwd=tmp_path, env=os.environ | env, text=True)
+
+    run(ROOT / "scripts/package", BINARY, "out", "kmod")
+    [deb], [tarball] = tmp_path.glob("out/*.deb"), tmp_path.glob("out/*.tar.gz")
+    assert run("dpkg-deb", "--field", deb, "Depends").endswith(", kmod\n")
+    run("dpkg-deb", "--extract", deb, "from-deb")
+    run("tar", "-xzf", tarball)
+    [install] = tmp_path.glob("ortet-*/install.sh")
+    root = tmp_path / "from-tar"
+    run(install, DESTDIR=str(root))
+
+    installed = files(root / "usr/local")
+    assert installed == files(tmp_path / "from-deb/usr") | {
+        f"lib/{name}" for name in files(tmp_path / "from-deb/lib")
+    }
+    assert {"share/man/man1/ortet.1.gz", "share/bash-completion/completions/ortet"} < installed
+    unit = (root / "usr/local/lib/systemd/system/ortet.service").read_text()
+    assert "ExecStart=/usr/local/bin/ortet serve" in unit
+    assert run(root / "usr/local/bin/ortet", "--version").startswith("ortet ")
+
+    config = root / "etc/ortet/config.toml"
+    config.write_text("# mine\n")
+    run(install, DESTDIR=str(root))
+    assert config.read_text() == "# mine\n"
