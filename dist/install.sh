@@ -17,4 +17,4 @@ done
 
 echo "Installed $prefix/bin/ortet. Next, as root:"
 echo "  ortet setup && ortet doctor    # names any host package that is missing"
-echo "  systemctl daemon-reload && systemctl enable --now ortet ortet-drain"
+echo "  systemctl daemon-reload && systemctl enable --now ortet"

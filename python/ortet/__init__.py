@@ -1,5 +1,6 @@
 """What ortet adds to the stock `e2b` SDK. `ortet.aio` has the same for `AsyncSandbox`."""
 
+from contextlib import suppress
 from typing import Any, Unpack
 
 import httpx
@@ -30,11 +31,15 @@ def fork(sandbox: Sandbox, count: int = 1, **options: Unpack[ForkOptions]) -> li
     """Makes running copies of a sandbox, which may be paused. If any fails, none is kept."""
     body, node = _wire.fork_body(count, options), sandbox.connection_config.get_api_params()
     ids, failure = _wire.children(_call(sandbox, "fork", body))
-    if failure:
+    try:
+        if failure:
+            raise failure
+        return [Sandbox.connect(child, timeout=body["timeout"], **node) for child in ids]
+    except BaseException:
         for child in ids:
-            Sandbox.kill(child, **node)
-        raise failure
-    return [Sandbox.connect(child, timeout=body["timeout"], **node) for child in ids]
+            with suppress(Exception):
+                Sandbox.kill(child, **node)
+        raise
 
 
 def rollback(sandbox: Sandbox, snapshot: SnapshotInfo | str) -> None:

@@ -23,11 +23,15 @@ async def fork(
     """See `ortet.fork`."""
     body, node = _wire.fork_body(count, options), sandbox.connection_config.get_api_params()
     ids, failure = _wire.children(await _call(sandbox, "fork", body))
-    if failure:
-        await asyncio.gather(*(AsyncSandbox.kill(child, **node) for child in ids))
-        raise failure
-    connects = (AsyncSandbox.connect(child, timeout=body["timeout"], **node) for child in ids)
-    return list(await asyncio.gather(*connects))
+    try:
+        if failure:
+            raise failure
+        connects = (AsyncSandbox.connect(child, timeout=body["timeout"], **node) for child in ids)
+        return list(await asyncio.gather(*connects))
+    except BaseException:
+        kills = (AsyncSandbox.kill(child, **node) for child in ids)
+        await asyncio.gather(*kills, return_exceptions=True)
+        raise
 
 
 async def rollback(sandbox: AsyncSandbox, snapshot: SnapshotInfo | str) -> None:

@@ -19,6 +19,9 @@ pub struct Relative {
     /// The size of its layers that no template, earlier snapshot or earlier sandbox has. What a
     /// running sandbox has written since its last capture is not counted.
     pub stored_bytes: u64,
+    /// A snapshot's build. In place of its tag, this names it even when a later one takes its name.
+    #[serde(rename = "buildID", skip_serializing_if = "Option::is_none")]
+    pub build_id: Option<String>,
 }
 
 /// What a member of a family is.

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use anyhow::Result;
 use indicatif::HumanBytes;
 use ortet_api::client::Client;
-use ortet_api::{Relative, RelativeKind, RelativeState};
+use ortet_api::{Relative, RelativeState};
 
 use crate::output::{Format, Row};
 
@@ -50,10 +50,14 @@ pub fn with_descendants(families: Vec<Relative>, ids: Vec<String>) -> (Vec<Strin
     let mut sandboxes: Vec<_> =
         ids.iter().filter(|id| families.iter().all(|it| it.id != **id)).cloned().collect();
     let (mut doomed, mut snapshots) = (HashSet::<_>::from_iter(ids), Vec::new());
-    for Relative { id, parent, kind, state, .. } in families {
+    for Relative { id, parent, state, build_id, .. } in families {
         if doomed.contains(&id) || parent.is_some_and(|parent| doomed.contains(&parent)) {
-            let list = if kind == RelativeKind::Snapshot { &mut snapshots } else { &mut sandboxes };
-            list.extend((state != RelativeState::Deleted).then(|| id.clone()));
+            match build_id.zip(id.rsplit_once(':')) {
+                _ if state == RelativeState::Deleted => {}
+                // Its tag may be another snapshot's by the time that it is deleted.
+                Some((build, (name, _))) => snapshots.push(format!("{name}:{build}")),
+                None => sandboxes.push(id.clone()),
+            }
             doomed.insert(id);
         }
     }
@@ -79,7 +83,8 @@ mod tests {
         let relative = |(id, parent): (&str, Option<&str>)| Relative {
             id: id.into(),
             parent: parent.map(Into::into),
-            kind: RelativeKind::Sandbox,
+            kind: ortet_api::RelativeKind::Sandbox,
+            build_id: None,
             state: RelativeState::Running,
             stored_bytes: 0,
         };

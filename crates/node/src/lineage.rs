@@ -34,8 +34,8 @@ pub struct Relative {
     pub id: String,
     /// What it came from.
     pub parent: Option<String>,
-    /// Whether it is a snapshot, rather than a sandbox.
-    pub is_snapshot: bool,
+    /// A snapshot's build. A sandbox has none.
+    pub build_id: Option<uuid::Uuid>,
     /// Where it stands.
     pub standing: Standing,
     /// The size of the layers that it was the first to have.
@@ -113,7 +113,7 @@ fn relatives(mut members: Vec<Member>, given: &[Stack]) -> Vec<Relative> {
             all.push(Relative {
                 id: id(key),
                 parent: depth.checked_sub(1).map(|above| id(line[above])),
-                is_snapshot: uuid::Uuid::try_parse(key).is_ok(),
+                build_id: uuid::Uuid::try_parse(key).ok(),
                 standing: found.map_or(Standing::Deleted, |(member, _)| member.standing),
                 stored_bytes: found.map_or(0, |(_, bytes)| *bytes),
             });

@@ -233,7 +233,7 @@ pub(crate) fn verify_blocks(
 ) -> Result<()> {
     for (number, block) in (block_number(at)..).zip(blocks.chunks(BLOCK_LEN)) {
         ensure_intact!(
-            crc32c(block) == expected(number)?,
+            crc_fast::crc32_iscsi(block) == expected(number)?,
             "data block {number} fails its checksum"
         );
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use crc32c::crc32c;
+use crc_fast::crc32_iscsi as crc32c;
 use rustix::fs::{FallocateFlags, fallocate};
 use uuid::Uuid;
 

@@ -85,7 +85,7 @@ impl<W: Write> LayerWriter<W> {
         if let Some(last) = self.crcs.last_mut() {
             *last = crc32c_append(*last, rest_of_block);
         }
-        self.crcs.extend(new_blocks.chunks(BLOCK_LEN).map(crc32c::crc32c));
+        self.crcs.extend(new_blocks.chunks(BLOCK_LEN).map(crc_fast::crc32_iscsi));
         self.position += data.len() as u64;
         Ok(())
     }

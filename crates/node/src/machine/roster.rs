@@ -60,6 +60,10 @@ impl Host {
         self.roster.lock().values().cloned().collect()
     }
 
+    pub(crate) fn entry(&self, holder: &str) -> Option<Arc<Entry>> {
+        self.roster.lock().get(holder).cloned()
+    }
+
     /// The memory that all VMMs take, apart from what they share.
     pub(crate) fn private_bytes(&self) -> u64 {
         self.entries().iter().map(|entry| entry.private_bytes()).sum()
@@ -101,7 +105,9 @@ impl Host {
                 entry.doom(Event::now(EventKind::VmmExit, Blame::Platform, detail));
             }
             if !stopped && matches!(waiting, Ok(Ok(false))) && !entry.held.load(Relaxed) {
-                let starved = vm.time_starved().saturating_sub(starved);
+                let since = |(thread, now): (_, Duration)| now.checked_sub(*starved.get(&thread)?);
+                let starved =
+                    vm.time_starved().into_iter().filter_map(since).max().unwrap_or_default();
                 had += began.elapsed().saturating_sub(starved).min(TICK);
             }
         }

@@ -35,7 +35,7 @@ use crate::snapshot::Snapshot;
 use crate::{Node, Pause, Retention, SandboxInfo, Shutdown};
 
 /// How long a sandbox runs on when the pause at its deadline fails.
-const PAUSE_RETRY: Duration = Duration::from_secs(60);
+pub(super) const PAUSE_RETRY: Duration = Duration::from_secs(60);
 
 /// Requests that can wait in the queue. Further callers wait for room.
 const QUEUE: usize = 32;

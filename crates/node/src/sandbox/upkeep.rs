@@ -8,6 +8,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::time::sleep;
 
+use super::actor::PAUSE_RETRY;
 use super::handle::Handle;
 use crate::error::{Error, Result, blocking};
 use crate::events::{Blame, Event, EventKind};
@@ -17,6 +18,8 @@ use crate::{HostMemory, Node, Pause};
 const MEMORY_CHECK_INTERVAL: Duration = Duration::from_millis(250);
 const STORAGE_RETRY: Duration = Duration::from_secs(1);
 const START_WAIT: Duration = Duration::from_millis(50);
+
+type Sizes = Vec<(u64, Arc<Handle>)>;
 
 /// What a drain did.
 #[derive(Clone, Debug, Default)]
@@ -67,43 +70,58 @@ impl Node {
     /// Guests grow after they are admitted. When they eat into the host's reserve, this takes the
     /// largest off the host before the kernel has to kill something.
     pub(crate) async fn guard_memory(self) {
+        // It keeps looking while a pause is under way, since that may have to wait its turn.
+        let mut pausing = tokio::spawn(async {});
         loop {
             sleep(MEMORY_CHECK_INTERVAL).await;
-            if let Err(error) = self.relieve_memory().await {
-                tracing::warn!(%error, "cannot relieve the host's memory");
+            let (node, may_pause) = (self.clone(), pausing.is_finished());
+            let (available_mib, mut by_size) = match blocking(move || node.if_short()).await {
+                Ok(Some(shortage)) => shortage,
+                _ => continue,
+            };
+            if self.0.pool.empty().await {
+                continue;
+            }
+            by_size.sort_by_key(|(mib, _)| *mib);
+            let Some((largest_mib, largest)) = by_size.last() else { continue };
+            let event = |kind, mib| {
+                let detail = format!("the node was short of memory, and it used {mib} MiB");
+                Event::now(kind, Blame::Platform, detail)
+            };
+            // A pause copies what the guest has written, which has to fit. Pausing small ones in
+            // place of a large one would not help.
+            let helps = |mib: u64| mib < available_mib * 3 / 4 && mib >= largest_mib / 2;
+            if may_pause && let Some((mib, sandbox)) = by_size.iter().rfind(|it| helps(it.0)) {
+                let (sandbox, event) = (sandbox.clone(), event(EventKind::Paused, mib));
+                pausing = tokio::spawn(async move {
+                    if pause(&sandbox, event).await.is_err() {
+                        sleep(PAUSE_RETRY).await;
+                    }
+                });
+            } else if self.is_nearly_out()
+                && let Some(link) = largest.link_now()
+            {
+                link.entry.doom(event(EventKind::OomKill, largest_mib));
+                // Its memory takes a moment to come back.
+                link.closed.cancelled().await;
+                sleep(MEMORY_CHECK_INTERVAL).await;
             }
         }
     }
 
-    async fn relieve_memory(&self) -> Result<()> {
-        let (node, memory) = (self.clone(), HostMemory::read()?);
-        let low = memory.available_mib < self.0.host.reserve_mib(memory) / 2;
-        if !low && self.0.host.config.memory_budget_mb.is_none() {
-            return Ok(());
-        }
-        let mut by_size = blocking(move || {
-            let over = node.0.host.budget_mib().is_some_and(|(used, budget)| used > budget);
-            let sized = node.running().into_iter().filter(|_| low || over).filter_map(|sandbox| {
-                let entry = sandbox.link_now()?.entry.clone();
-                Some((entry.private_bytes() / MIB, sandbox, entry))
-            });
-            Ok(sized.collect::<Vec<_>>())
-        })
-        .await?;
-        by_size.sort_by_key(|(mib, ..)| *mib);
-        if (low || !by_size.is_empty()) && self.0.pool.empty().await {
-            return Ok(());
-        }
-        // A pause copies what the guest has written, which has to fit.
-        let fits = by_size.iter().rfind(|(mib, ..)| *mib < memory.available_mib * 3 / 4);
-        let Some((mib, sandbox, entry)) = fits.or(by_size.last()) else { return Ok(()) };
-        let detail = format!("the node was short of memory, and it used {mib} MiB");
-        let event = |kind| Event::now(kind, Blame::Platform, &detail);
-        let paused = fits.is_some() && pause(sandbox, event(EventKind::Paused)).await.is_ok();
-        if !paused && low {
-            entry.doom(event(EventKind::OomKill));
-        }
-        Ok(())
+    fn is_nearly_out(&self) -> bool {
+        HostMemory::read().is_ok_and(|it| it.available_mib < self.0.host.reserve_mib(it) / 4)
+    }
+
+    /// If memory is short: the MiB that are available, and that each running sandbox takes.
+    fn if_short(&self) -> Result<Option<(u64, Sizes)>> {
+        let (host, memory) = (&self.0.host, HostMemory::read()?);
+        let short = memory.available_mib < host.reserve_mib(memory) / 2
+            || host.budget_mib().is_some_and(|(used, budget)| used > budget);
+        let sized = |it: Arc<Handle>| Some((it.link_now()?.entry.private_bytes() / MIB, it));
+        Ok(short.then(|| {
+            (memory.available_mib, self.running().into_iter().filter_map(sized).collect())
+        }))
     }
 
     /// Follows the storage daemon, and starts another when it dies.
@@ -128,10 +146,12 @@ impl Node {
             }
             while let Some(trouble) = news.next().await {
                 let id = trouble.holder.split('-').next().unwrap_or_default();
+                let event = Event::now(EventKind::StorageError, Blame::Platform, trouble.detail);
                 if let Some(info) = self.peek(id) {
-                    let event =
-                        Event::now(EventKind::StorageError, Blame::Platform, trouble.detail);
                     self.note(&info, event).await;
+                } else if let Some(entry) = host.entry(&trouble.holder) {
+                    // It is starting, building or in the pool, and nobody must get it as it is.
+                    entry.doom(event);
                 }
             }
             tracing::error!("the storage daemon died; sandboxes run on if its images are kept");

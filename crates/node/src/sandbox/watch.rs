@@ -154,9 +154,10 @@ impl Actor {
         self.note(event).await;
         let keep = self.unasked_retention();
         let paused = Event::now(EventKind::Paused, Blame::Guest, "its guest froze");
-        if let Err(error) = self.pause_as_it_is(keep, paused).await {
-            let detail = format!("it froze, and could not be paused: {error}");
-            self.end(Event::now(EventKind::Killed, Blame::Guest, detail)).await;
+        if self.pause_as_it_is(keep, paused).await.is_err() {
+            // Its files are kept, and this is tried again. Nobody waits for it meanwhile.
+            link.agent.disconnect();
+            self.watch_guest();
         }
         Ok(())
     }

@@ -119,13 +119,13 @@ async fn list_lineages(caller: Caller, State(app): AppState) -> Result<Json<Vec<
 }
 
 fn view(relative: ortet_node::Relative) -> Relative {
-    let ortet_node::Relative { id, parent, is_snapshot, standing, stored_bytes } = relative;
-    let kind = if is_snapshot { RelativeKind::Snapshot } else { RelativeKind::Sandbox };
+    let ortet_node::Relative { id, parent, build_id, standing, stored_bytes } = relative;
+    let kind = if build_id.is_some() { RelativeKind::Snapshot } else { RelativeKind::Sandbox };
     let state = match standing {
         Standing::Running => RelativeState::Running,
         Standing::Paused => RelativeState::Paused,
         Standing::Stored => RelativeState::Stored,
         Standing::Deleted => RelativeState::Deleted,
     };
-    Relative { id, parent, kind, state, stored_bytes }
+    Relative { id, parent, kind, state, stored_bytes, build_id: build_id.map(|id| id.to_string()) }
 }

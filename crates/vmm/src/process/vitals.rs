@@ -1,5 +1,7 @@
 //! What the host's kernel knows about a VMM's process.
 
+use std::collections::HashMap;
+use std::ffi::OsString;
 use std::os::fd::AsRawFd;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
@@ -29,14 +31,14 @@ impl VmRecord {
         Some(Vitals { stopped: matches!(state, 'T' | 't'), private_bytes })
     }
 
-    /// How long the VMM's present threads have waited for a host CPU, in all.
-    pub fn time_starved(&self) -> Duration {
+    /// How long each of the VMM's threads has waited for a host CPU, by its id.
+    pub fn time_starved(&self) -> HashMap<OsString, Duration> {
         let threads = std::fs::read_dir(format!("/proc/{}/task", self.pid)).into_iter().flatten();
         let waited = |thread: std::fs::DirEntry| {
             let text = std::fs::read_to_string(thread.path().join("schedstat")).ok()?;
-            text.split(' ').nth(1)?.parse().ok().map(Duration::from_nanos)
+            Some((thread.file_name(), Duration::from_nanos(text.split(' ').nth(1)?.parse().ok()?)))
         };
-        threads.flatten().filter_map(waited).sum()
+        threads.flatten().filter_map(waited).collect()
     }
 
     /// Kills the VMM, whatever its owner is waiting for.
