@@ -9,7 +9,7 @@
 //! requests that a dead worker had taken stay pending, and the kernel can send them again.
 
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, ErrorKind, Write};
+use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
@@ -56,7 +56,13 @@ pub fn run(options: Options, registry: Option<Arc<dyn Registry>>) -> Result<()> 
     let (_mount, session) = mount(&home.mount_point(), table.clone(), workers.clone())?;
     let (forgetter, names) = UnixStream::pair().map_err(failed)?;
     let (kernel, names_fd) = (session.notifier(), names.as_raw_fd());
-    thread::Builder::new().spawn(move || forget(&names, &kernel)).map_err(failed)?;
+    let forget = move || {
+        let _ = (&names).write_all(b"\n");
+        forget(&names, &kernel);
+    };
+    thread::Builder::new().spawn(forget).map_err(failed)?;
+    // A thread holds locks of the runtime's while it starts, which a fork would copy as held.
+    (&forgetter).read_exact(&mut [0]).map_err(failed)?;
     let _ = fs::remove_file(home.socket());
     let listener =
         UnixListener::bind(home.socket()).map_err(Error::file("listen in", home.path()))?;
