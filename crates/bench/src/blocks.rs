@@ -40,13 +40,11 @@ impl Load {
 
     /// MiB a second, with a thread for each request in flight.
     fn run(self, path: &Path, time: Duration) -> Result<f64> {
-        let direct = OFlags::DIRECT.bits().cast_signed();
-        let file = File::options().read(true).write(true).custom_flags(direct).open(path)?;
+        let file = open_direct(path)?;
         let (places, began) = (file.metadata()?.len() / self.bytes as u64, Instant::now());
         let work = |thread: u64| {
             let (mut rng, mut room) = (fastrand::Rng::new(), vec![7_u8; self.bytes + 4096]);
-            let start = room.as_ptr().align_offset(4096);
-            let (buffer, mut done) = (&mut room[start..][..self.bytes], 0);
+            let (buffer, mut done) = (aligned(&mut room, self.bytes), 0);
             while began.elapsed() < time {
                 let next = thread * places / self.depth + done;
                 let offset =
@@ -70,6 +68,23 @@ impl Load {
             / f64::from(1 << 20)
             / began.elapsed().as_secs_f64())
     }
+}
+
+/// So that requests reach the server, and not the page cache in front of it.
+fn open_direct(path: &Path) -> Result<File> {
+    let direct = OFlags::DIRECT.bits().cast_signed();
+    Ok(File::options().read(true).write(true).custom_flags(direct).open(path)?)
+}
+
+fn aligned(room: &mut [u8], bytes: usize) -> &mut [u8] {
+    let start = room.as_ptr().align_offset(4096);
+    &mut room[start..][..bytes]
+}
+
+fn read_through(path: &Path) -> Result<()> {
+    let (file, mut room) = (open_direct(path)?, vec![0; 2 << 20]);
+    let mut offsets = (0..file.metadata()?.len()).step_by(1 << 20);
+    Ok(offsets.try_for_each(|offset| file.read_exact_at(aligned(&mut room, 1 << 20), offset))?)
 }
 
 /// What each layer of a stack covers: all for the first, and scattered clusters for the others.
@@ -177,7 +192,9 @@ impl Bench {
         let report = &mut self.report;
         let mut compare = |load: Load, sides: [(&str, Option<&Path>); 2], least| {
             let names = sides.map(|(side, _)| format!("{}{side}", load.name()));
-            // The first turn only fills caches.
+            // The host may have dropped what has not been read for a while.
+            sides.iter().filter_map(|side| side.1).try_for_each(read_through)?;
+            // The first turn only warms up.
             for turn in 0..=turns {
                 for (name, path) in
                     names.iter().zip(sides).filter_map(|(name, side)| Some((name, side.1?)))

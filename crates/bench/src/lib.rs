@@ -88,6 +88,7 @@ pub async fn run(
     let baselines = Baselines::prepare(&site, &node, &config).await?;
     let report = Report::new(&node.client.nodes().await?[0], &config, options.quick)?;
     let mut bench = Bench { quick: options.quick, site, node, baselines, report };
+    let mut outcome = Ok(());
     for group in Group::value_variants() {
         if !options.only.is_empty() && !options.only.contains(group) {
             continue;
@@ -103,11 +104,16 @@ pub async fn run(
             Group::Reclaim => bench.reclaim().await,
             Group::Blocks => bench.blocks().await,
         };
-        measured.with_context(|| format!("cannot measure {group:?}"))?;
+        outcome = measured.with_context(|| format!("cannot measure {group:?}"));
+        // What has been measured is still worth having.
+        if outcome.is_err() {
+            break;
+        }
     }
     bench.report.stages("no pool", &bench.node.client.prometheus().await?);
     print!("{}", bench.report);
-    json.map_or(Ok(()), |file| Ok(serde_json::to_writer_pretty(file, &bench.report)?))
+    json.map(|file| serde_json::to_writer_pretty(file, &bench.report)).transpose()?;
+    outcome
 }
 
 /// Runs `work`, and gives its result with the milliseconds that it took.

@@ -1,9 +1,11 @@
 use std::io;
+use std::num::NonZero;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Arc;
 
 use ortet_store::StackRecord;
+use rustix::fs::{Advice, fadvise};
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::net::UnixStream;
@@ -42,6 +44,22 @@ impl Client {
     /// page cache, which also lasts through a few minutes without any holder.
     pub async fn open_ram(&self, holder: &str, stack: &StackRecord) -> Result<PathBuf> {
         self.call(Request::OpenRam { holder: holder.into(), stack: stack.clone() }).await
+    }
+
+    /// Fills the page cache of a RAM image that has just been opened for the first time with what
+    /// its guest is likely to touch. The daemon cannot, since it never touches its own mount.
+    pub async fn warm_ram(&self, holder: &str, path: PathBuf) -> Result<()> {
+        let ranges: Vec<(u64, u64)> =
+            self.call(Request::LikelyReads { holder: holder.into() }).await?;
+        if !ranges.is_empty() {
+            tokio::task::spawn_blocking(move || {
+                let file = std::fs::File::open(path)?;
+                let advise =
+                    |&(offset, len)| fadvise(&file, offset, NonZero::new(len), Advice::WillNeed);
+                io::Result::Ok(ranges.iter().try_for_each(advise)?)
+            });
+        }
+        Ok(())
     }
 
     /// Opens a disk, as a file or a block device. Its mode lets anyone use it who is given the

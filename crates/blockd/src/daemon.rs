@@ -219,6 +219,7 @@ impl Daemon {
                 reply(stream, Ok(()))
             }
             Request::Holders => reply(stream, Ok(holders.list())),
+            Request::LikelyReads { holder } => reply(stream, Ok(holders.likely_reads(&holder))),
             Request::IsWaiting { holder } => reply(stream, Ok(holders.is_waiting(&holder))),
             Request::Stats => {
                 reply(stream, Ok(Stats { restarts: self.generation, reads: self.images.reads() }))

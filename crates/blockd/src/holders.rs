@@ -141,6 +141,10 @@ impl Holders {
         })
     }
 
+    pub fn likely_reads(&self, name: &str) -> Vec<(u64, u64)> {
+        self.with(name, |holder| holder.ram.iter().flat_map(|(ram, _)| ram.take_likely()).collect())
+    }
+
     /// Whether a read of one of its images may be waiting for a network.
     pub fn is_waiting(&self, name: &str) -> bool {
         self.with(name, |holder| {

@@ -45,6 +45,9 @@ pub(crate) enum Request {
         holder: String,
     },
     Holders,
+    LikelyReads {
+        holder: String,
+    },
     IsWaiting {
         holder: String,
     },

@@ -19,6 +19,9 @@ const LINGER: Duration = Duration::from_secs(600);
 /// How many reads are remembered between two tidyings.
 const MAX_SERVED: usize = 1 << 16;
 
+/// How many of an image's first reads, of up to 128 KiB each, are a guess for its descendants'.
+const MAX_FIRST_READS: usize = 512;
+
 pub(crate) struct RamImages {
     images: Arc<Images>,
     prefetcher: Arc<Prefetcher>,
@@ -40,6 +43,9 @@ pub(crate) struct Ram {
     image: RwLock<Option<Arc<Image>>>,
     /// Offsets and lengths that the kernel now caches as part of this file.
     served: Mutex<Vec<(u64, u64)>>,
+    first_reads: Mutex<Vec<(u64, u64)>>,
+    /// The first reads of its nearest ancestor, until someone has asked for them.
+    likely: Mutex<Vec<(u64, u64)>>,
     readers: Readers,
     trace: Option<Arc<Trace>>,
 }
@@ -62,11 +68,26 @@ impl RamImages {
     pub fn open(self: &Arc<Self>, stack: StackRecord, inode: Option<u64>) -> Result<RamHandle> {
         let image = self.images.open(&stack.layers)?;
         let mut open = self.open.lock();
+        let is_new = !open.contains_key(&stack) && !image.is_remote();
+        let mut ancestors = (1..stack.layers.len()).rev().take_while(|_| is_new);
+        let likely = ancestors.find_map(|depth| {
+            let ancestor = StackRecord { layers: stack.layers[..depth].into(), size: stack.size };
+            Some(open.get(&ancestor)?.ram.first_reads.lock().clone())
+        });
         let entry = open.entry(stack.clone()).or_insert_with(|| {
-            let (image, served, readers) = Default::default();
+            let likely = Mutex::new(likely.unwrap_or_default());
+            let (image, served, first_reads, readers) = Default::default();
             // Only now is nothing in the page cache, so that every first touch is seen.
             let trace = self.prefetcher.record(&stack.layers);
-            let ram = Arc::new(Ram { size: stack.size, image, served, readers, trace });
+            let ram = Arc::new(Ram {
+                size: stack.size,
+                image,
+                served,
+                first_reads,
+                likely,
+                readers,
+                trace,
+            });
             let inode = inode.unwrap_or_else(|| self.files.new_number());
             let shown = self.files.show(inode, Content::Ram(ram.clone()));
             Entry { ram, shown, holders: 0, last_held: Instant::now() }
@@ -104,9 +125,11 @@ impl Ram {
         let image = self.image().ok_or(ortet_overlaybd::Error::Closed)?;
         let read = self.readers.during(|| image.read(offset, buf));
         read.inspect_err(|error| tracing::warn!("a read of a guest's RAM failed: {error}"))?;
-        let mut served = self.served.lock();
-        if served.len() < MAX_SERVED {
-            served.push((offset, buf.len() as u64));
+        for (list, most) in [(&self.served, MAX_SERVED), (&self.first_reads, MAX_FIRST_READS)] {
+            let mut list = list.lock();
+            if list.len() < most {
+                list.push((offset, buf.len() as u64));
+            }
         }
         Ok(())
     }
@@ -130,6 +153,10 @@ impl RamHandle {
 
     pub fn inode(&self) -> u64 {
         self.inode
+    }
+
+    pub fn take_likely(&self) -> Vec<(u64, u64)> {
+        std::mem::take(&mut self.ram.likely.lock())
     }
 
     pub fn is_waiting(&self) -> bool {

@@ -20,7 +20,7 @@ pub(crate) const TEMPLATE: &str = "base";
 pub(crate) const USER: &str = "user";
 
 /// What `base` has beyond the essential packages and Python.
-const TOOLS: &str = "ca-certificates curl git iproute2 netbase procps sudo tmux";
+const TOOLS: &str = "ca-certificates curl git iproute2 mount netbase procps sudo tmux";
 
 /// As on E2B, `user` installs packages with a plain `pip install`.
 const OPEN_UP: &str = "rm -f /usr/lib/python3*/EXTERNALLY-MANAGED && mkdir -p /code \
