@@ -118,7 +118,11 @@ def rollback_body(snapshot: SnapshotInfo | str) -> dict[str, Any]:
 
 
 def error(status: int, message: str) -> Exception:
-    kinds = {401: AuthenticationException, 404: NotFoundException, 429: RateLimitException}
+    kinds: dict[int, type[Exception]] = {
+        401: AuthenticationException,
+        404: NotFoundException,
+        429: RateLimitException,
+    }
     return kinds.get(status, SandboxException)(f"{status}: {message}")
 
 
