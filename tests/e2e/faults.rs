@@ -91,7 +91,7 @@ async fn a_frozen_guest_is_paused_with_its_files_and_a_stopped_vmm_is_ended() {
 
     let event = ending(&node, &stopped).await;
     assert_eq!((&*event.kind, &*event.blame), ("vmm_exit", "platform"), "{event:?}");
-    assert_eq!(neighbour.events().await, ["created client"]);
+    neighbour.assert_untouched().await;
 }
 
 #[tokio::test]

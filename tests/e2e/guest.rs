@@ -93,7 +93,7 @@ async fn orphans_are_reaped() {
 #[tokio::test]
 async fn the_agent_outlives_a_guest_that_runs_out_of_memory() {
     let node = Node::start().await;
-    let guest = node.sandbox().await;
+    let (guest, neighbour) = tokio::join!(node.sandbox(), node.sandbox());
     let hog = Exec::new("dd", &["if=/dev/zero", "of=/dev/null", "bs=200M", "count=1"]);
     assert_eq!(
         in_time("the hog", guest.envd().run(&hog)).await.unwrap().exit.status,
@@ -115,12 +115,13 @@ async fn the_agent_outlives_a_guest_that_runs_out_of_memory() {
         .await
         .unwrap();
     assert_eq!(guest.sh("echo well").await, "well");
+    neighbour.assert_untouched().await;
 }
 
 #[tokio::test]
 async fn the_agent_outlives_a_fork_bomb_and_can_end_it() {
     let node = Node::start().await;
-    let guest = node.sandbox().await;
+    let (guest, neighbour) = tokio::join!(node.sandbox(), node.sandbox());
     let envd = guest.envd();
     // The usual limit would take minutes to reach under emulation.
     let most: u32 = guest
@@ -145,12 +146,13 @@ async fn the_agent_outlives_a_fork_bomb_and_can_end_it() {
     })
     .await;
     assert_eq!(guest.sh("echo well").await, "well");
+    neighbour.assert_untouched().await;
 }
 
 #[tokio::test]
 async fn the_agent_outlives_a_full_disk() {
     let node = Node::start().await;
-    let guest = node.sandbox().await;
+    let (guest, neighbour) = tokio::join!(node.sandbox(), node.sandbox());
     let envd = guest.envd();
     guest.sh("fallocate -l 1000G /full; cat /dev/zero >/rest; ! cat /bin/busybox >/more").await;
     let refusal = envd.write_file("/upload", vec![1; 32 << 20]).await.unwrap_err().to_string();
@@ -161,4 +163,5 @@ async fn the_agent_outlives_a_full_disk() {
     guest.sh("rm /full; sync").await;
     envd.write_file("/upload", "fits").await.unwrap();
     assert_eq!(guest.sh("cat /upload").await, "fits");
+    neighbour.assert_untouched().await;
 }

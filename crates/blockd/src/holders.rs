@@ -142,7 +142,9 @@ impl Holders {
     }
 
     pub fn likely_reads(&self, name: &str) -> Vec<(u64, u64)> {
-        self.with(name, |holder| holder.ram.iter().flat_map(|(ram, _)| ram.take_likely()).collect())
+        let likely =
+            self.with(name, |holder| holder.ram.as_ref().map(|(ram, _)| ram.take_likely()));
+        likely.map(|wait| wait()).unwrap_or_default()
     }
 
     /// Whether a read of one of its images may be waiting for a network.

@@ -1,8 +1,9 @@
 //! Decides when a stack's first reads are recorded, and when they are fetched ahead.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
-use std::thread;
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use ortet_store::{Images, LayerId, Trace};
@@ -16,7 +17,11 @@ pub(crate) struct Prefetcher {
     images: Arc<Images>,
     prefetched: Recent,
     recorded: Recent,
+    under_way: Mutex<HashMap<LayerId, Fetching>>,
 }
+
+/// Ends with the ranges that it fetched.
+pub(crate) type Fetching = JoinHandle<Vec<Range<u64>>>;
 
 /// When something was last done for a stack, by its top layer.
 #[derive(Default)]
@@ -37,15 +42,23 @@ impl Recent {
 
 impl Prefetcher {
     pub fn new(images: Arc<Images>) -> Self {
-        Self { images, prefetched: Recent::default(), recorded: Recent::default() }
+        let (prefetched, recorded, under_way) = Default::default();
+        Self { images, prefetched, recorded, under_way }
     }
 
     /// Starts to fetch what a guest on this stack will read first.
     pub fn prefetch(&self, ids: &[LayerId]) {
         if self.images.can_prefetch(ids) && self.prefetched.is_due(ids, PREFETCH_INTERVAL) {
             let (images, ids) = (self.images.clone(), ids.to_vec());
-            in_background(move || images.prefetch(&ids));
+            let (top, mut under_way) = (ids.last().copied(), self.under_way.lock());
+            under_way.retain(|_, fetching| !fetching.is_finished());
+            under_way.extend(top.zip(in_background(move || images.prefetch(&ids))));
         }
+    }
+
+    /// The stack's latest prefetch, for the first who asks.
+    pub fn take_fetching(&self, ids: &[LayerId]) -> Option<Fetching> {
+        self.under_way.lock().remove(ids.last()?)
     }
 
     /// A trace for the guest's reads to be noted in, which is stored when its time is up.
@@ -62,7 +75,9 @@ impl Prefetcher {
     }
 }
 
-fn in_background(work: impl FnOnce() + Send + 'static) {
-    // Guests work without it, only more slowly.
-    let _ = thread::Builder::new().name("prefetch".into()).spawn(work);
+/// Guests work without it, only more slowly.
+fn in_background<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Option<JoinHandle<T>> {
+    thread::Builder::new().name("prefetch".into()).spawn(work).ok()
 }

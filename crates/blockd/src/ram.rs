@@ -12,7 +12,7 @@ use parking_lot::{Mutex, RwLock};
 use crate::Result;
 use crate::drive::Readers;
 use crate::files::{Content, Files, Shown};
-use crate::prefetch::Prefetcher;
+use crate::prefetch::{Fetching, Prefetcher};
 
 /// How long the file of an image without holders stays, for the sake of its page cache.
 const LINGER: Duration = Duration::from_secs(600);
@@ -155,8 +155,17 @@ impl RamHandle {
         self.inode
     }
 
-    pub fn take_likely(&self) -> Vec<(u64, u64)> {
-        std::mem::take(&mut self.ram.likely.lock())
+    /// What its guest is likely to touch, for the first who asks. The answer may have to wait for
+    /// a prefetch, and so is given by a call that needs no lock.
+    pub fn take_likely(&self) -> impl FnOnce() -> Vec<(u64, u64)> + use<> {
+        let inherited = std::mem::take(&mut *self.ram.likely.lock());
+        let fetching = self.owner.prefetcher.take_fetching(&self.stack.layers);
+        move || {
+            let Some(Ok(fetched)) = fetching.map(Fetching::join) else { return inherited };
+            // The kernel reads ahead 128 KiB for each piece of advice at most.
+            let runs = fetched.chunk_by(|a, b| a.end == b.start).flat_map(|run| run.chunks(4));
+            runs.map(|run| (run[0].start, run[run.len() - 1].end - run[0].start)).collect()
+        }
     }
 
     pub fn is_waiting(&self) -> bool {

@@ -91,6 +91,12 @@ impl Guest {
         events.iter().map(|event| format!("{} {}", event.kind, event.blame)).collect()
     }
 
+    /// Checks that it answers, and that nothing has happened to it since it was created.
+    pub async fn assert_untouched(&self) {
+        assert_eq!(self.sh("echo alive").await, "alive");
+        assert_eq!(self.events().await, ["created client"]);
+    }
+
     pub async fn last_event(&self) -> String {
         self.events().await.pop().unwrap()
     }

@@ -112,21 +112,23 @@ impl Images {
         self.trace_time().is_some() && !ids.iter().all(|&id| self.has_file(id))
     }
 
-    /// Fetches what the stack's trace names, or else that of its nearest ancestor.
-    pub fn prefetch(&self, ids: &[LayerId]) {
-        let Some(bucket) = self.remote.bucket() else { return };
+    /// Fetches what the stack's trace names, or else that of its nearest ancestor, and gives those
+    /// ranges of the image.
+    pub fn prefetch(&self, ids: &[LayerId]) -> Vec<Range<u64>> {
+        let Some(bucket) = self.remote.bucket() else { return Vec::new() };
         let nearest: Vec<_> = ids.iter().rev().take(MAX_DEPTH).collect();
         // The search ends with the nearest trace as its "error".
         let found = parallel::try_map(&nearest, 16, |&&id| {
             let json = bucket.get(&key(id)).ok().flatten();
             json.and_then(|(json, _)| decode::<Stored>(&json).ok()).map_or(Ok(()), Err)
         });
-        if let (Err(Stored { units, .. }), Ok(image)) = (found, self.open(ids)) {
-            let range =
-                |unit: u64| Some(unit.checked_mul(UNIT)?..unit.checked_add(1)?.checked_mul(UNIT)?);
-            let ranges: Vec<Range<u64>> =
-                units.into_iter().take(MAX_UNITS).filter_map(range).collect();
-            image.prefetch(&ranges);
-        }
+        let (Err(Stored { units, .. }), Ok(image)) = (found, self.open(ids)) else {
+            return Vec::new();
+        };
+        let range =
+            |unit: u64| Some(unit.checked_mul(UNIT)?..unit.checked_add(1)?.checked_mul(UNIT)?);
+        let ranges: Vec<_> = units.into_iter().take(MAX_UNITS).filter_map(range).collect();
+        image.prefetch(&ranges);
+        ranges
     }
 }
