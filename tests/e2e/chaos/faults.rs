@@ -73,6 +73,7 @@ impl Weather {
     }
 
     pub async fn strike(&self, node: &mut Node, fault: Fault, rng: &mut Rng) {
+        println!("{:.3?} {fault:?}", std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap());
         let floods = match fault {
             // Neither a request nor a sandbox may notice this one.
             Fault::KillStorageWorker if Node::storage_rides_through() => {

@@ -110,8 +110,8 @@ impl<'a> User<'a> {
             };
             let id = about.map_or("", |held| &held.info.sandbox_id);
             let since = about.and_then(|held| held.running_since);
-            let mortal = since.is_some_and(|since| self.weather.may_have_ended(id, since));
-            let excused = mortal || self.weather.stormed_since(moment);
+            let mortal = || since.is_some_and(|since| self.weather.may_have_ended(id, since));
+            let excused = mortal() || self.weather.stormed_since(moment);
             assert!(excused && began.elapsed() < PATIENCE, "{what} of {id} failed: {error}");
             self.weather.calm().await;
             if about.is_some()
@@ -119,7 +119,7 @@ impl<'a> User<'a> {
                 && let Ok(events) = self.client.events(id).await
             {
                 let last = events.last().unwrap();
-                assert!(mortal && last.blame == "platform", "{id} was lost in {what}: {last:?}");
+                assert!(mortal() && last.blame == "platform", "{id} was lost in {what}: {last:?}");
                 return Err(Ended);
             }
             tokio::time::sleep(Duration::from_millis(50)).await;
