@@ -132,7 +132,8 @@ impl Node {
             tracing::warn!(%error, "cannot begin to build the base template");
         }
         let stopping = &node.0.stopping;
-        tokio::spawn(stopping.clone().run_until_cancelled_owned(node.clone().watch_storage()));
+        // This goes on during a shutdown, which waits for starts that a dead daemon would hang.
+        tokio::spawn(node.clone().watch_storage());
         tokio::spawn(stopping.clone().run_until_cancelled_owned(node.clone().guard_memory()));
         node.0.host.tasks.spawn(node.clone().keep_pool());
         let tidier = node.clone();

@@ -142,12 +142,19 @@ impl Machine {
         let (blockd, name, path) = (host.blockd.clone(), holder.to_owned(), spec.ram.clone());
         tokio::spawn(async move { blockd.warm_ram(&name, path).await });
         stopwatch.lap("images");
-        let vm = match memory {
-            Some(memory) => {
-                host.vmm.restore(spec, &memory.devices.unpack()?).await.doing("restore the VM")?
+        let start_vmm = async {
+            match memory {
+                Some(memory) => {
+                    host.vmm.restore(spec, &memory.devices.unpack()?).await.doing("restore the VM")
+                }
+                None => (host.vmm.boot(spec, &host.guest.kernel, &host.guest.initramfs).await)
+                    .doing("boot the VM"),
             }
-            None => (host.vmm.boot(spec, &host.guest.kernel, &host.guest.initramfs).await)
-                .doing("boot the VM")?,
+        };
+        // A VMM that loses its images while it starts may never answer. Giving up kills it.
+        let vm = tokio::select! {
+            vm = start_vmm => vm?,
+            cause = entry.doomed() => return Err(cause.detail).doing("start the VM"),
         };
         Ok(Self {
             host: host.clone(),
