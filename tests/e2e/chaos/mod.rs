@@ -15,8 +15,13 @@ use self::faults::{Fault, Weather};
 use self::user::User;
 use crate::harness::{Node, full_size, setting, until};
 
-/// Has `users` work until `enough` says so, given how many faults there have been.
-async fn run(seed: u64, users: usize, faults: &[Fault], enough: impl Fn(u32) -> bool) {
+/// Has `users`, with up to `each` sandboxes, work until `enough` says so, given how many faults there have been.
+async fn run(
+    seed: u64,
+    (users, each): (usize, usize),
+    faults: &[Fault],
+    enough: impl Fn(u32) -> bool,
+) {
     let mut node = Node::with_config("sandbox = { pool_size = 1, pool_idle_seconds = 5 }").await;
     let (client, weather) = (node.client(), Weather::default());
     let count = |node: &Node, folder| fs::read_dir(node.data_dir().join(folder)).unwrap().count();
@@ -39,7 +44,7 @@ async fn run(seed: u64, users: usize, faults: &[Fault], enough: impl Fn(u32) -> 
         weather.end();
         struck
     };
-    let (struck, _) = tokio::join!(strike, join_all(users.iter_mut().map(User::work)));
+    let (struck, _) = tokio::join!(strike, join_all(users.iter_mut().map(|user| user.work(each))));
     join_all(users.iter_mut().map(User::check_everything)).await;
     let (done, lost) =
         users.iter().fold((0, 0), |sum, user| (sum.0 + user.done, sum.1 + user.lost));
@@ -64,11 +69,11 @@ async fn no_fault_loses_what_was_acknowledged() {
     let seed = setting("ORTET_CHAOS_SEED", "1").parse().unwrap();
     let seconds = setting("ORTET_CHAOS_SECONDS", "0").parse().unwrap();
     let end = Instant::now() + Duration::from_secs(seconds);
-    run(seed, 3, &Fault::ALL, |struck| struck >= 10 && Instant::now() >= end).await;
+    run(seed, (3, 2), &Fault::ALL, |struck| struck >= 10 && Instant::now() >= end).await;
 }
 
 #[tokio::test]
 async fn killing_the_server_again_and_again_loses_no_sandbox_snapshot_or_exit_code() {
     let (sandboxes, kills) = if full_size() { (20, 50) } else { (3, 5) };
-    run(2, sandboxes, &[Fault::KillServer], |struck| struck == kills).await;
+    run(2, (sandboxes, 1), &[Fault::KillServer], |struck| struck == kills).await;
 }

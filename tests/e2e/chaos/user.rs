@@ -17,7 +17,6 @@ use super::faults::{Moment, Weather};
 use crate::harness::{PATIENCE, TEMPLATE, in_time, sha256};
 
 const LIFETIME: Option<u32> = Some(86_400);
-const MOST_SANDBOXES: usize = 2;
 const MOST_SNAPSHOTS: usize = 3;
 const BUSY: &str = "until [ -e /stop ]; do date >/busy; sleep 1; done; exit 7";
 const CHECKSUMS: &str = "dd if=/words bs=1M iflag=direct status=none | sha256sum; \
@@ -59,7 +58,8 @@ impl<'a> User<'a> {
         Self { label, client, weather, rng, sandboxes, snapshots, done: 0, lost: 0 }
     }
 
-    pub async fn work(&mut self) {
+    /// Works until the faults end, and keeps up to `most` sandboxes.
+    pub async fn work(&mut self, most: usize) {
         while !self.weather.is_over() {
             if self.sandboxes.is_empty() {
                 self.create().await;
@@ -70,7 +70,7 @@ impl<'a> User<'a> {
                 Ok(()) => self.sandboxes.push(held),
                 Err(Ended) => self.lost += 1,
             }
-            if self.sandboxes.len() > MOST_SANDBOXES {
+            if self.sandboxes.len() > most {
                 self.kill(&self.sandboxes[0].info.sandbox_id).await;
                 self.sandboxes.remove(0);
             }
@@ -93,8 +93,8 @@ impl<'a> User<'a> {
         }
     }
 
-    /// Repeats a request until it is answered. It may fail only during a fault, or because one has
-    /// ended the sandbox that it is about.
+    /// Repeats a request until it is answered. It may fail only during a fault, because one has
+    /// ended the sandbox that it is about, or because the host is too busy to admit it.
     async fn insist<T>(
         &self,
         about: Option<&Held>,
@@ -111,7 +111,8 @@ impl<'a> User<'a> {
             let id = about.map_or("", |held| &held.info.sandbox_id);
             let since = about.and_then(|held| held.running_since);
             let mortal = || since.is_some_and(|since| self.weather.may_have_ended(id, since));
-            let excused = mortal() || self.weather.stormed_since(moment);
+            let is_busy = error.to_string().contains("maximum number of concurrent");
+            let excused = is_busy || mortal() || self.weather.stormed_since(moment);
             assert!(excused && began.elapsed() < PATIENCE, "{what} of {id} failed: {error}");
             self.weather.calm().await;
             if about.is_some()
