@@ -2,11 +2,12 @@
 
 use std::fs;
 
-use ortet_api::SandboxState;
+use futures_util::{StreamExt, stream};
+use ortet_api::{SandboxOptions, SandboxState};
 use reqwest::Method;
 use serde_json::json;
 
-use crate::harness::{Node, Process, Reply, TEMPLATE, full_size, until};
+use crate::harness::{Guest, Node, Process, Reply, TEMPLATE, full_size, until};
 
 async fn create(node: &Node) -> Reply {
     node.call(&node.key(), Method::POST, "/sandboxes", json!({"templateID": TEMPLATE})).await
@@ -85,19 +86,19 @@ async fn a_busy_host_refuses_starts() {
 #[tokio::test]
 async fn creating_running_and_deleting_for_ever_uses_up_nothing() {
     let node = Node::start().await;
-    let cycles = async |count: u32| {
-        for _ in 0..count {
-            let guest = node.sandbox().await;
-            guest.sh("echo work >/file; sync").await;
-            guest.kill().await;
-        }
+    let client = node.client();
+    let cycle = async |_| {
+        let guest = Guest::create(client.clone(), TEMPLATE, SandboxOptions::default()).await;
+        guest.sh("echo work >/file; sync").await;
+        guest.kill().await;
     };
+    let cycles = async |count: u32| stream::iter(0..count).for_each_concurrent(4, cycle).await;
     let total = |measure: fn(&Process) -> u64| -> u64 {
         node.processes().iter().filter(|process| !process.is_vmm()).map(measure).sum()
     };
     let descriptors = || total(|process| fs::read_dir(process.proc("fd")).unwrap().count() as u64);
     let memory_kib = || total(Process::private_kib);
-    let (first, later) = if full_size() { (200, 1800) } else { (5, 25) };
+    let (first, later) = if full_size() { (200, 1800) } else { (10, 20) };
 
     cycles(first).await;
     let before = (descriptors(), memory_kib(), node.allocated_bytes());
