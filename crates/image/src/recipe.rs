@@ -5,11 +5,10 @@ use std::fmt;
 use std::path::PathBuf;
 
 use ortet_store::Stack;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 /// What an image says about the commands that run in it.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ImageConfig {
     /// Variables of every command.
     pub env: BTreeMap<String, String>,

@@ -3,7 +3,6 @@
 use std::net::IpAddr;
 
 use ipnet::{IpNet, Ipv4Net};
-use serde::{Deserialize, Serialize};
 
 use crate::rules::{Destinations, Pattern, Rules};
 
@@ -12,7 +11,7 @@ const MAX_NAME: usize = 253;
 const MAX_LABEL: usize = 63;
 
 /// Where a sandbox may connect. Allow beats deny, and what neither list names is allowed.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Policy {
     /// Addresses, CIDRs, domains and `*.` domains that are allowed even if denied below.
     pub allow_out: Vec<String>,

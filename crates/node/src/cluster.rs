@@ -6,8 +6,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use crate::admission::{host_cpus, runnable_threads};
 use crate::{Child, HostMemory, Node, Quota, Result, SandboxInfo, Size};
 
@@ -62,7 +60,7 @@ pub struct Tenant {
 }
 
 /// A request to take over a published pause.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Adoption {
     /// The sandbox's id.
     pub id: String,

@@ -16,6 +16,7 @@ use serde::de::DeserializeOwned;
 
 use crate::error::{Doing, Error, Result, blocking};
 use crate::events::Event;
+use crate::records::{EventRecord, Record, Versioned};
 
 const FORMAT_VERSION: i64 = 1;
 const EVENTS_KEPT: i64 = 1000;
@@ -76,7 +77,12 @@ impl Change {
 }
 
 fn json(value: &impl Serialize) -> String {
-    serde_json::to_string(value).expect("records hold only strings, numbers and string-keyed maps")
+    serde_json::to_string(&Versioned(value))
+        .expect("records hold only strings, numbers and string-keyed maps")
+}
+
+fn parse<T: DeserializeOwned>(body: &str) -> serde_json::Result<T> {
+    serde_json::from_str(body).map(|Versioned(record)| record)
 }
 
 #[derive(Clone)]
@@ -146,7 +152,7 @@ impl Db {
             .query_row(query, [kind.name(), id], |row| row.get(0))
             .optional()
             .doing(&what)?;
-        body.map(|body| serde_json::from_str(&body).doing(&what)).transpose()
+        body.map(|body| parse(&body).doing(&what)).transpose()
     }
 
     pub(crate) fn all<T: DeserializeOwned>(&self, kind: Kind) -> Result<Vec<T>> {
@@ -158,8 +164,8 @@ impl Db {
     pub(crate) async fn events(&self, team: &str, sandbox: &str) -> Result<Vec<Event>> {
         let (db, team, sandbox) = (self.clone(), team.to_owned(), sandbox.to_owned());
         let query = "SELECT body FROM events WHERE sandbox = ?1 AND team = ?2 ORDER BY rowid";
-        blocking(move || db.select(query, &[&sandbox, &team]).doing("read a sandbox's events"))
-            .await
+        let select = move || db.select(query, &[&sandbox, &team]).doing("read a sandbox's events");
+        blocking(select).await.map(|events: Vec<EventRecord>| events.value())
     }
 
     /// Forgets the events of sandboxes that ended before `cutoff`, and all but the latest of others.
@@ -186,7 +192,7 @@ impl Db {
         let mut statement = connection.prepare_cached(query)?;
         let bodies = statement
             .query_map(rusqlite::params_from_iter(values), |row| row.get::<_, String>(0))?;
-        bodies.map(|body| Ok(serde_json::from_str(&body?)?)).collect()
+        bodies.map(|body| Ok(parse(&body?)?)).collect()
     }
 }
 
@@ -209,7 +215,8 @@ fn apply(connection: &mut Connection, changes: &[Change]) -> rusqlite::Result<()
             }
             Change::Delete(kind, id) => run(DELETE, params![kind.name(), id]),
             Change::Event { sandbox, team, event } => {
-                run("INSERT INTO events VALUES (?1, ?2, ?3)", params![sandbox, team, json(event)])
+                let body = json(&EventRecord::of(event));
+                run("INSERT INTO events VALUES (?1, ?2, ?3)", params![sandbox, team, body])
             }
             Change::End(id) => {
                 run(DELETE, params![Kind::Sandbox.name(), id])?;

@@ -2,10 +2,9 @@
 
 use jiff::Timestamp;
 use ortet_vmm::Exit;
-use serde::{Deserialize, Serialize};
 
 /// One thing that happened to a sandbox.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Event {
     /// When.
     pub time: Timestamp,
@@ -18,8 +17,7 @@ pub struct Event {
 }
 
 /// What can happen to a sandbox.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
 pub enum EventKind {
     /// It started, from a template or as a fork.
@@ -59,8 +57,7 @@ pub enum EventKind {
 }
 
 /// Whose doing an event was.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
 pub enum Blame {
     /// A caller asked for it.

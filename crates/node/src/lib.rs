@@ -17,6 +17,7 @@ mod meters;
 mod peers;
 mod quota;
 mod random;
+pub mod records;
 mod sandbox;
 mod sharing;
 mod snapshot;

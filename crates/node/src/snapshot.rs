@@ -1,16 +1,10 @@
 //! A stopped machine: layer stacks for its disks and RAM, and a little device state.
-//!
-//! The types take the stack as a parameter. In memory it is a [`Stack`], whose handles keep the
-//! layers alive; in a record it is a [`StackRecord`], which only names them.
-
-use std::convert::Infallible;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use ortet_image::{Built, ImageConfig};
-use ortet_store::{Layers, Stack, StackRecord};
+use ortet_store::{Layers, Stack};
 use ortet_vmm::Fingerprint;
-use serde::{Deserialize, Serialize};
 
 use crate::Size;
 use crate::error::{Doing, Result, blocking};
@@ -18,7 +12,7 @@ use crate::error::{Doing, Result, blocking};
 pub(crate) const MIB: u64 = 1 << 20;
 
 /// What stays the same from one capture of a machine to the next.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub(crate) struct Layout {
     pub size: Size,
     pub config: ImageConfig,
@@ -26,26 +20,26 @@ pub(crate) struct Layout {
     pub mounts: Vec<Mount>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub(crate) struct Mount {
     pub path: String,
     pub read_only: bool,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Snapshot<S = Stack> {
+#[derive(Clone)]
+pub(crate) struct Snapshot {
     pub layout: Layout,
     /// The root disk, then the attached ones.
-    pub disks: Vec<S>,
+    pub disks: Vec<Stack>,
     /// Without it, the machine can only be booted.
-    pub memory: Option<Memory<S>>,
+    pub memory: Option<Memory>,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Memory<S = Stack> {
-    pub ram: S,
+#[derive(Clone)]
+pub(crate) struct Memory {
+    pub ram: Stack,
     /// The module disk that this guest's kernel has mounted. It outlives an upgrade of the node's.
-    pub modules: S,
+    pub modules: Stack,
     pub devices: DeviceState,
     pub origin: Origin,
     /// Whether user processes were frozen. Only then can clones be made distinct before they run.
@@ -53,16 +47,15 @@ pub(crate) struct Memory<S = Stack> {
 }
 
 /// What a running guest depends on.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub(crate) struct Origin {
     pub vmm: Fingerprint,
     pub agent_protocol: u32,
 }
 
 /// The VMM's own state, kept compressed because every paused sandbox holds one in memory.
-#[derive(Clone, Serialize, Deserialize)]
-#[serde(transparent)]
-pub(crate) struct DeviceState(String);
+#[derive(Clone)]
+pub(crate) struct DeviceState(pub String);
 
 impl DeviceState {
     pub(crate) fn pack(state: &[u8]) -> Result<Self> {
@@ -76,8 +69,8 @@ impl DeviceState {
     }
 }
 
-impl<S> Snapshot<S> {
-    pub(crate) fn stacks(&self) -> impl Iterator<Item = &S> {
+impl Snapshot {
+    pub(crate) fn stacks(&self) -> impl Iterator<Item = &Stack> {
         self.disks.iter().chain(self.memory.iter().flat_map(|m| [&m.ram, &m.modules]))
     }
 
@@ -86,32 +79,10 @@ impl<S> Snapshot<S> {
         self.memory.as_ref().map(|memory| memory.origin.vmm.class())
     }
 
-    fn try_map<T, E>(&self, convert: impl Fn(&S) -> Result<T, E>) -> Result<Snapshot<T>, E> {
-        let memory = match &self.memory {
-            None => None,
-            Some(memory) => Some(Memory {
-                ram: convert(&memory.ram)?,
-                modules: convert(&memory.modules)?,
-                devices: memory.devices.clone(),
-                origin: memory.origin.clone(),
-                frozen: memory.frozen,
-            }),
-        };
-        let disks = self.disks.iter().map(convert).collect::<Result<_, E>>()?;
-        Ok(Snapshot { layout: self.layout.clone(), disks, memory })
-    }
-}
-
-impl Snapshot {
     /// A machine that has only a root disk and has never run.
     pub(crate) fn of_disk(built: Built, size: Size) -> Self {
         let layout = Layout { size, config: built.config, mounts: Vec::new() };
         Self { layout, disks: vec![built.disk], memory: None }
-    }
-
-    pub(crate) fn record(&self) -> Snapshot<StackRecord> {
-        let Ok(record) = self.try_map(|stack| Ok::<_, Infallible>(stack.record()));
-        record
     }
 
     pub(crate) fn disk_mib(&self) -> u64 {
@@ -121,12 +92,6 @@ impl Snapshot {
     /// Makes every layer durable.
     pub(crate) async fn sync(&self, layers: &Layers) -> Result<()> {
         sync_stacks(layers, self.stacks().cloned().collect()).await
-    }
-}
-
-impl Snapshot<StackRecord> {
-    pub(crate) fn load(&self, layers: &Layers) -> Result<Snapshot> {
-        self.try_map(|record| layers.load(record)).doing("open a snapshot's layers")
     }
 }
 

@@ -8,9 +8,8 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use ortet_net::Network;
-use ortet_store::{Layers, Repository, Stack, StackRecord};
+use ortet_store::{Layers, Repository, Stack};
 use parking_lot::{Mutex, RwLock};
-use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -21,6 +20,7 @@ use crate::machine::Host;
 use crate::meters::Meters;
 use crate::peers::Peers;
 use crate::quota::Ledger;
+use crate::records::ModuleDiskRecord;
 use crate::sandbox::Pool;
 use crate::sharing::Sharing;
 use crate::templates::Templates;
@@ -199,20 +199,16 @@ async fn node_id(db: &Db) -> Result<String> {
 
 /// The guest's module disk as a layer, which snapshots can hold on to like any other.
 async fn module_disk(db: &Db, layers: &Layers, guest: &ortet_boot::Guest) -> Result<Stack> {
-    #[derive(Serialize, Deserialize)]
-    struct Imported {
-        guest: String,
-        disk: StackRecord,
-    }
     const KEY: &str = "module_disk";
-    let known = db.get::<Imported>(Kind::Setting, KEY)?.filter(|known| known.guest == guest.id);
+    let known =
+        db.get::<ModuleDiskRecord>(Kind::Setting, KEY)?.filter(|known| known.guest == guest.id);
     if let Some(disk) = known.and_then(|known| layers.load(&known.disk).ok()) {
         return Ok(disk);
     }
     let (layers, image) = (layers.clone(), guest.modules_image.clone());
     let import = move || layers.import(&image).and_then(|disk| layers.sync(&disk).map(|()| disk));
     let disk = blocking(move || import().doing("store the guest's modules")).await?;
-    let imported = Imported { guest: guest.id.clone(), disk: disk.record() };
+    let imported = ModuleDiskRecord { guest: guest.id.clone(), disk: disk.record() };
     db.write(vec![Change::put(Kind::Setting, KEY, &imported)]).await?;
     Ok(disk)
 }

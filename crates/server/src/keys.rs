@@ -63,8 +63,22 @@ impl Caller {
 #[derive(Deserialize, Serialize)]
 struct KeyFile {
     version: u32,
-    #[serde(default)]
     keys: Vec<KeyRecord>,
+}
+
+impl KeyFile {
+    /// The version is checked first, because a later one may have another shape.
+    fn parse(path: &Path, text: &str) -> Result<Self, KeyError> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+        let damaged = |error: serde_json::Error| KeyError::Damaged(path.into(), error.to_string());
+        match serde_json::from_str::<Versioned>(text).map_err(damaged)?.version {
+            FORMAT_VERSION => serde_json::from_str(text).map_err(damaged),
+            other => Err(KeyError::Version(path.into(), other)),
+        }
+    }
 }
 
 pub(crate) struct Keys {
@@ -83,11 +97,7 @@ impl Keys {
         let path = data_dir.join("keys.json");
         let records = match read(&path)? {
             None => Vec::new(),
-            Some(text) => match serde_json::from_str(&text) {
-                Ok(KeyFile { version: FORMAT_VERSION, keys }) => keys,
-                Ok(KeyFile { version, .. }) => return Err(KeyError::Version(path, version)),
-                Err(error) => return Err(KeyError::Damaged(path, error.to_string())),
-            },
+            Some(text) => KeyFile::parse(&path, &text)?.keys,
         };
         Ok(Self {
             admin: Digest::of(admin_key.trim()),
@@ -269,7 +279,7 @@ mod tests {
     fn a_damaged_or_newer_key_file_stops_the_server_and_is_left_alone() {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("keys.json");
-        for (content, cause) in [("{", "damaged"), (r#"{"version": 2}"#, "version 2")] {
+        for (content, cause) in [("{", "damaged"), (r#"{"version": 2, "keys": {}}"#, "version 2")] {
             fs::write(&path, content).unwrap();
             let error = Keys::open(dir.path(), None).err().unwrap();
             assert!(error.to_string().contains(cause), "{error}");

@@ -16,8 +16,7 @@ use futures_util::future::BoxFuture;
 use ortet_agent_client::{Agent, Dial};
 use ortet_net::{Network, SandboxNet};
 use ortet_store::{Layers, Stack};
-use ortet_vmm::{Vm, VmRecord, Vmm};
-use serde::{Deserialize, Serialize};
+use ortet_vmm::{Vm, Vmm};
 use tokio::net::TcpStream;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -30,6 +29,7 @@ use crate::admission::Admission;
 use crate::error::{Error, Result};
 use crate::events::{Blame, Event};
 use crate::meters::Meters;
+use crate::records::{MachineRecord, Record};
 use crate::snapshot::{Layout, Origin};
 
 /// The module disk sits between the root disk and the attached ones.
@@ -130,16 +130,6 @@ impl Drop for Images {
     }
 }
 
-/// What a later server needs in order to adopt a running machine. Its stacks are not here: the
-/// storage daemon knows them, so a capture need not rewrite this.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct MachineRecord {
-    pub holder: String,
-    pub vm: VmRecord,
-    pub layout: Layout,
-    pub origin: Origin,
-}
-
 /// Dropping a machine kills it.
 pub(crate) struct Machine {
     host: Arc<Host>,
@@ -187,8 +177,8 @@ impl Machine {
         MachineRecord {
             holder: self.images.holder.clone(),
             vm: self.vm.record(),
-            layout: self.layout.clone(),
-            origin: self.origin.clone(),
+            layout: Record::of(&self.layout),
+            origin: Record::of(&self.origin),
         }
     }
 

@@ -12,10 +12,11 @@ use ortet_net::Policy;
 use ortet_store::Stack;
 use ortet_vmm::{Disk, Nic, RateLimit, VmSpec};
 
-use super::{Host, Images, Link, MODULES_SLOT, Machine, MachineRecord, disk_slots};
+use super::{Host, Images, Link, MODULES_SLOT, Machine, disk_slots};
 use crate::admission::unless_slow;
 use crate::error::{Doing, Error, Result};
 use crate::meters::{Operation, Stopwatch};
+use crate::records::{MachineRecord, Record};
 use crate::snapshot::{MIB, Memory, Origin, Snapshot};
 use crate::{SandboxInfo, random};
 
@@ -197,8 +198,8 @@ impl Machine {
             link: Link::new(net, images.enrol(), &*vm),
             vm,
             images,
-            layout: record.layout,
-            origin: record.origin,
+            layout: record.layout.value(),
+            origin: record.origin.value(),
             disks,
             _mapped: ram.clone(),
             ram,

@@ -20,17 +20,16 @@ use std::time::Duration;
 
 use futures_util::future::{BoxFuture, FutureExt};
 use jiff::Timestamp;
-use ortet_store::StackRecord;
-use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, watch};
 
 use super::handle::{Access, Handle, View};
 use crate::db::{Change, Kind};
 use crate::error::{Error, Result};
 use crate::events::{Blame, Event, EventKind};
-use crate::machine::{Launch, Machine, MachineRecord};
+use crate::machine::{Launch, Machine};
 use crate::meters::Operation;
 use crate::quota::Lease;
+use crate::records::{Record, SandboxRecord, StateRecord};
 use crate::snapshot::Snapshot;
 use crate::{Node, Pause, Retention, SandboxInfo, Shutdown};
 
@@ -47,20 +46,6 @@ pub(super) enum State {
     Running(Box<Machine>, Arc<Lease>),
     Paused(Box<Snapshot>),
     Gone,
-}
-
-/// A sandbox as it is stored.
-#[derive(Serialize, Deserialize)]
-pub(super) struct Record {
-    pub info: SandboxInfo,
-    pub state: StateRecord,
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(super) enum StateRecord {
-    Running(MachineRecord),
-    Paused(Snapshot<StackRecord>),
 }
 
 pub(super) struct Actor {
@@ -102,9 +87,11 @@ impl Node {
         event: Option<Event>,
     ) -> Vec<Change> {
         let record = match state.record() {
-            Some(state) => {
-                Change::put(Kind::Sandbox, &info.id, &Record { info: info.clone(), state })
-            }
+            Some(state) => Change::put(
+                Kind::Sandbox,
+                &info.id,
+                &SandboxRecord { info: Record::of(info), state },
+            ),
             None => Change::End(info.id.clone()),
         };
         [record].into_iter().chain(event.map(|event| self.logged(info, event))).collect()

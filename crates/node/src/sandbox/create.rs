@@ -7,14 +7,13 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
 
 use super::actor::{Actor, State, from_now};
-use super::spread::Seed;
 use crate::error::{Error, Result, to_completion};
 use crate::events::{Event, EventKind};
 use crate::machine::Launch;
 use crate::meters::Operation;
+use crate::records::{Record, Seed};
 use crate::snapshot::{Mount, Snapshot};
 use crate::{
     AttachedDrive, Child, ColdStart, Create, Fork, MAX_DRIVES, MAX_FORKS, Node, SandboxInfo,
@@ -22,13 +21,13 @@ use crate::{
 };
 
 /// Where a new sandbox comes from.
-#[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Descent {
-    team: String,
-    template_id: String,
-    alias: Option<String>,
-    parent: Option<String>,
-    ancestors: Vec<String>,
+#[derive(Clone)]
+pub(crate) struct Descent {
+    pub team: String,
+    pub template_id: String,
+    pub alias: Option<String>,
+    pub parent: Option<String>,
+    pub ancestors: Vec<String>,
 }
 
 impl Node {
@@ -114,7 +113,12 @@ impl Node {
         let here = |started: Result<_>| started.map(|info| Child { info, node: self.0.id.clone() });
         let mut children: Vec<_> =
             join_all((0..count).map(child)).await.into_iter().map(here).collect();
-        let seed = || Seed { descent, settings, timeout, snapshot: snapshot.record() };
+        let seed = || Seed {
+            descent: Record::of(&descent),
+            settings: Record::of(&settings),
+            timeout,
+            snapshot: snapshot.record(),
+        };
         self.spread(seed, &snapshot, &mut children).await;
         Ok(children)
     }

@@ -23,6 +23,7 @@ use futures_util::future::BoxFuture;
 use ortet_net::{Denials, Policy};
 
 use self::actor::{Actor, from_now};
+pub(crate) use self::create::Descent;
 pub use self::crowd::multiply_paused;
 pub(crate) use self::handle::Handle;
 pub(crate) use self::pool::Pool;

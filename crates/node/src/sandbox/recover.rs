@@ -5,11 +5,12 @@ use std::sync::Arc;
 use futures_util::future::join_all;
 use ortet_blockd::Holding;
 
-use super::actor::{Actor, Record, State, StateRecord};
+use super::actor::{Actor, State};
 use crate::db::Kind;
 use crate::error::{Doing, Error, Result};
 use crate::events::{Blame, Event, EventKind};
 use crate::machine::Machine;
+use crate::records::{Record, SandboxRecord, StateRecord};
 use crate::{Node, Quota};
 
 impl Node {
@@ -17,7 +18,7 @@ impl Node {
     /// a sandbox that captures itself makes layers that the sweep would not know.
     pub(crate) async fn recover_sandboxes(&self) -> Result<impl FnOnce() + use<'_>> {
         let host = &self.0.host;
-        let records: Vec<Record> = self.0.db.all(Kind::Sandbox)?;
+        let records: Vec<SandboxRecord> = self.0.db.all(Kind::Sandbox)?;
         let holdings =
             host.blockd.holders().await.doing("ask the storage daemon for its images")?;
         self.check_same_vmm(&records, &holdings)?;
@@ -28,7 +29,8 @@ impl Node {
             tracing::warn!(%error, "cannot remove orphaned {what}");
         };
         let mut recovered = Vec::new();
-        for (Record { info, .. }, state) in records.into_iter().zip(states) {
+        for (SandboxRecord { info, .. }, state) in records.into_iter().zip(states) {
+            let info = info.value();
             match state {
                 Ok(state) => recovered.push((Arc::new(info), state)),
                 Err(error) => {
@@ -62,7 +64,7 @@ impl Node {
     }
 
     /// A server set to another VMM could only kill the running sandboxes, so it does not start.
-    fn check_same_vmm(&self, records: &[Record], holdings: &[Holding]) -> Result<()> {
+    fn check_same_vmm(&self, records: &[SandboxRecord], holdings: &[Holding]) -> Result<()> {
         let ours = self.0.host.vmm.fingerprint();
         for record in records {
             if let StateRecord::Running(machine) = &record.state
@@ -72,7 +74,8 @@ impl Node {
                 return Err(Error::Conflict(format!(
                     "sandbox {} is running on {}, and this node is now set to {ours}; start it as \
                      it was and end its sandboxes first",
-                    record.info.id, machine.origin.vmm
+                    record.info.id,
+                    machine.origin.vmm.value()
                 )));
             }
         }
@@ -81,7 +84,7 @@ impl Node {
 
     async fn recover(
         &self,
-        Record { info, state }: &Record,
+        SandboxRecord { info, state }: &SandboxRecord,
         holdings: &[Holding],
     ) -> Result<State> {
         let host = &self.0.host;
@@ -92,10 +95,10 @@ impl Node {
             StateRecord::Running(machine) => {
                 let holding = holdings.iter().find(|holding| holding.holder == machine.holder);
                 let holding = holding.ok_or("it ended while no server ran").doing("find its VM")?;
-                let egress = &info.settings.egress;
+                let egress = &info.settings.egress.value();
                 let machine = Machine::adopt(host, machine.clone(), holding, egress).await?;
                 // It runs already, whatever the quota has become.
-                let lease = self.0.ledger.lease(&info.team, info.size, Quota::default())?;
+                let lease = self.0.ledger.lease(&info.team, info.size.value(), Quota::default())?;
                 Ok(State::Running(Box::new(machine), Arc::new(lease)))
             }
         }

@@ -19,12 +19,10 @@ use futures_util::future::join_all;
 use jiff::Timestamp;
 use ortet_store::{Digest, Kind::Sandbox as SANDBOX, Stack, Version};
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
-use uuid::Uuid;
 
-use super::actor::{Record, StateRecord};
 use crate::db::{Change, Db, Kind};
 use crate::error::{Doing, Result};
+use crate::records::{Offer, Offered, Record, SandboxRecord, Standing, StateRecord, Versioned};
 use crate::sharing::{Sharing, at_most};
 use crate::{Node, SandboxInfo};
 
@@ -37,34 +35,6 @@ pub(crate) struct Offers {
     queued: Mutex<HashSet<String>>,
     /// Sandboxes whose last attempt failed.
     failed: Mutex<HashSet<String>>,
-}
-
-/// Says that the repository may hold a record of this node's. It is stored before the record is written.
-#[derive(Clone, Serialize, Deserialize)]
-struct Offer {
-    id: String,
-    /// Set while the record is known to be there, unless another node has taken it.
-    standing: Option<Standing>,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Standing {
-    pub repository: Uuid,
-    pub version: Version,
-    #[serde(default)]
-    held: bool,
-    paused_at: Timestamp,
-    content: Digest,
-}
-
-/// The record in the repository.
-#[derive(Serialize, Deserialize)]
-pub(super) struct Offered {
-    pub node: String,
-    pub sandbox: Record,
-    /// No other node may take it.
-    #[serde(default)]
-    pub held: bool,
 }
 
 impl Offers {
@@ -88,7 +58,7 @@ impl Offers {
     }
 }
 
-fn content(record: &Record) -> Result<Digest> {
+fn content(record: &SandboxRecord) -> Result<Digest> {
     serde_json::to_vec(record).map(Digest::of).doing("encode a sandbox's record")
 }
 
@@ -97,7 +67,8 @@ pub(super) async fn read(
     id: &str,
 ) -> Result<Option<ortet_store::Record<Offered>>> {
     let id = id.to_owned();
-    sharing.call(move |repository| repository.get(SANDBOX, &id)).await
+    let found = sharing.call(move |repository| repository.get(SANDBOX, &id)).await?;
+    Ok(found.map(|record| record.map(|Versioned(body)| body)))
 }
 
 async fn delete(sharing: &Sharing, id: &str, version: Version) -> Result<bool> {
@@ -163,7 +134,11 @@ impl Node {
         let mut ids = self.offerable(sharing);
         ids.retain(|id| {
             let Ok(Some((record, _))) = self.paused(id) else { return true };
-            sharing.sandboxes.standing(&record.info).filter(|it| !it.held).map(|it| it.content)
+            sharing
+                .sandboxes
+                .standing(&record.info.value())
+                .filter(|it| !it.held)
+                .map(|it| it.content)
                 != content(&record).ok()
         });
         let settle = async |id: &String| {
@@ -189,8 +164,10 @@ impl Node {
     }
 
     /// The stored record of a sandbox, and its stacks, if it is paused.
-    pub(super) fn paused(&self, id: &str) -> Result<Option<(Record, Vec<Stack>)>> {
-        let Some(record) = self.0.db.get::<Record>(Kind::Sandbox, id)? else { return Ok(None) };
+    pub(super) fn paused(&self, id: &str) -> Result<Option<(SandboxRecord, Vec<Stack>)>> {
+        let Some(record) = self.0.db.get::<SandboxRecord>(Kind::Sandbox, id)? else {
+            return Ok(None);
+        };
         let StateRecord::Paused(snapshot) = &record.state else { return Ok(None) };
         let stacks = snapshot.load(&self.0.host.layers)?.stacks().cloned().collect();
         Ok(Some((record, stacks)))
@@ -214,13 +191,13 @@ impl Node {
     pub(super) async fn offer(
         &self,
         sharing: &Sharing,
-        sandbox: Record,
+        sandbox: SandboxRecord,
         stacks: Vec<Stack>,
         expected: Option<Version>,
         held: bool,
     ) -> Result<Option<Standing>> {
         let (content, paused_at) = (content(&sandbox)?, sandbox.info.end_at);
-        let expires_at = sandbox.info.paused.and_then(|paused| paused.expires_at);
+        let expires_at = sandbox.info.paused.as_ref().and_then(|paused| paused.expires_at);
         let expires_at = expires_at.map(|time| UNIX_EPOCH + time.as_duration().unsigned_abs());
         let body = Offered { node: self.0.id.clone(), sandbox, held };
         sharing
@@ -229,7 +206,7 @@ impl Node {
                     SANDBOX,
                     &body.sandbox.info.id,
                     expected.as_ref(),
-                    &body,
+                    &Versioned(&body),
                     &stacks,
                     expires_at,
                 )?;
@@ -300,7 +277,7 @@ impl Node {
         let offers = &sharing.sandboxes;
         // The long part comes before the lock, which a resume needs.
         if let Some((_, stacks)) =
-            self.paused(id)?.filter(|(record, _)| offers.standing(&record.info).is_none())
+            self.paused(id)?.filter(|(record, _)| offers.standing(&record.info.value()).is_none())
         {
             sharing.call(move |repository| repository.publish(&stacks)).await?;
         }
@@ -309,7 +286,8 @@ impl Node {
         while let Some((record, stacks)) = self.paused(id)? {
             let there = read(sharing, id).await?;
             let ours = there.as_ref().filter(|there| there.body.node == self.0.id);
-            let standing = offers.standing(&record.info).filter(|it| it.repository == repository);
+            let standing =
+                offers.standing(&record.info.value()).filter(|it| it.repository == repository);
             match (&standing, ours) {
                 (Some(standing), None) => return Ok(Some(standing.paused_at)),
                 (Some(standing), Some(ours))

@@ -5,24 +5,15 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use futures_util::future::join_all;
-use ortet_store::{Kind::Claim as CLAIM, StackRecord};
-use serde::{Deserialize, Serialize};
+use ortet_store::Kind::Claim as CLAIM;
 
-use super::create::Descent;
 use crate::error::{Error, Result};
+use crate::records::{Record, Seed, Versioned};
 use crate::snapshot::Snapshot;
-use crate::{Child, Node, SandboxInfo, Settings, random};
+use crate::{Child, Node, SandboxInfo, random};
 
 /// After this a collection removes a seed whose node has died.
 const SEED_LIFE: Duration = Duration::from_secs(3600);
-
-#[derive(Serialize, Deserialize)]
-pub(super) struct Seed {
-    pub descent: Descent,
-    pub settings: Settings,
-    pub timeout: Duration,
-    pub snapshot: Snapshot<StackRecord>,
-}
 
 impl Node {
     /// Tries elsewhere for each child that this node had no room for.
@@ -40,7 +31,7 @@ impl Node {
         else {
             return;
         };
-        let (name, seed) = (format!("fork{}", random::id()), seed());
+        let (name, seed) = (format!("fork{}", random::id()), Versioned(seed()));
         let (sown, stacks) = (name.clone(), snapshot.stacks().cloned().collect::<Vec<_>>());
         let expiry = Some(SystemTime::now() + SEED_LIFE);
         let version = sharing.call(move |to| to.put(CLAIM, &sown, None, &seed, &stacks, expiry));
@@ -62,9 +53,11 @@ impl Node {
     pub async fn grow(&self, seed: String) -> Result<Arc<SandboxInfo>> {
         let missing = || Error::NotFound("the fork's capture is not in the repository".into());
         let sharing = self.sharing().ok_or_else(missing)?;
-        let found = sharing.call(move |repository| repository.get::<Seed>(CLAIM, &seed)).await?;
-        let ortet_store::Record { body, layers: _layers, .. } = found.ok_or_else(missing)?;
+        let found =
+            sharing.call(move |repository| repository.get::<Versioned<Seed>>(CLAIM, &seed)).await?;
+        let ortet_store::Record { body: Versioned(body), layers: _layers, .. } =
+            found.ok_or_else(missing)?;
         let snapshot = Arc::new(body.snapshot.load(&self.0.host.layers)?);
-        self.launch(body.descent, snapshot, body.settings, body.timeout).await
+        self.launch(body.descent.value(), snapshot, body.settings.value(), body.timeout).await
     }
 }

@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use tokio::sync::OwnedMutexGuard;
 
-use super::actor::{Actor, State, StateRecord};
-use super::shared::{Offered, WITHDRAWAL_LIMIT, read};
+use super::actor::{Actor, State};
+use super::shared::{WITHDRAWAL_LIMIT, read};
 use crate::error::{Error, Result};
 use crate::events::{Event, EventKind};
+use crate::records::{Offered, Record, StateRecord};
 use crate::sharing::{LOOKUP_LIMIT, Sharing, at_most};
 use crate::{Adoption, Node};
 
@@ -63,7 +64,7 @@ impl Node {
                 body.sandbox.info.moves += 1;
                 let StateRecord::Paused(snapshot) = &body.sandbox.state else { break };
                 let (info, snapshot) =
-                    (body.sandbox.info.clone(), snapshot.load(&node.0.host.layers)?);
+                    (body.sandbox.info.value(), snapshot.load(&node.0.host.layers)?);
                 let stacks = snapshot.stacks().cloned().collect();
                 let standing =
                     node.offer(&sharing, body.sandbox, stacks, Some(version), false).await?;
@@ -96,7 +97,7 @@ impl Node {
             && version.is_none()
             && sharing
                 .sandboxes
-                .standing(&record.info)
+                .standing(&record.info.value())
                 .is_some_and(|it| it.repository == repository)
         {
             let Some(there) = read(sharing, id).await?.filter(|it| it.body.node == self.0.id)

@@ -8,7 +8,6 @@ use jiff::Timestamp;
 use ortet_agent_client::Agent;
 use ortet_image::Credentials;
 use ortet_net::Policy;
-use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
 /// The most children that one fork makes.
@@ -27,7 +26,7 @@ pub struct SizeRequest {
 }
 
 /// The CPUs and RAM of a guest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Size {
     /// Virtual CPUs.
     pub vcpus: u32,
@@ -36,8 +35,7 @@ pub struct Size {
 }
 
 /// How a new sandbox behaves. Its forks inherit all of this but the tokens.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default)]
 pub struct Settings {
     /// The user's labels.
     pub metadata: BTreeMap<String, String>,
@@ -64,8 +62,7 @@ pub struct Settings {
 }
 
 /// How long a paused sandbox is kept.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Retention {
     /// Until it is deleted; but if it paused at its deadline without asking to, for the node's
     /// `auto_pause_retention_seconds`.
@@ -78,8 +75,7 @@ pub enum Retention {
 }
 
 /// What the proxy needs to know about a sandbox's ports. The node only stores it.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default)]
 pub struct Ingress {
     /// `Some(false)` gives the sandbox a traffic token.
     pub allow_public_traffic: Option<bool>,
@@ -165,8 +161,8 @@ pub struct Fork {
     pub disk_only: bool,
 }
 
-/// A sandbox as its owner sees it. This is also the stored form.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+/// A sandbox as its owner sees it.
+#[derive(Clone, Debug)]
 pub struct SandboxInfo {
     /// `i` and 20 characters of `[a-z0-9]`.
     pub id: String,
@@ -179,7 +175,6 @@ pub struct SandboxInfo {
     /// The sandbox that it was forked from.
     pub parent: Option<String>,
     /// The sandboxes and snapshots that it comes from, the first of them first.
-    #[serde(default)]
     pub ancestors: Vec<String>,
     /// Its CPUs and RAM.
     pub size: Size,
@@ -200,7 +195,6 @@ pub struct SandboxInfo {
     /// Present while it is paused.
     pub paused: Option<Paused>,
     /// How often another node has taken it over.
-    #[serde(default)]
     pub moves: u32,
 }
 
@@ -214,7 +208,7 @@ pub struct Child {
 }
 
 /// The facts of a pause.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug)]
 pub struct Paused {
     /// Whether only the disk was kept.
     pub disk_only: bool,

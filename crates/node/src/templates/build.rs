@@ -16,10 +16,10 @@ use super::{DEFAULT_TAG, OwnName, checked_tags};
 use crate::db::{Change, Kind};
 use crate::error::{Error, Result, to_completion};
 use crate::flights::Flights;
+use crate::records::{LogEntryRecord, Record};
 use crate::snapshot::{MIB, Snapshot};
 use crate::{
-    BuildInfo, BuildPlan, BuildState, BuildStatus, Failure, LogEntry, NewBuild, Node, Size,
-    TemplateInfo,
+    BuildInfo, BuildPlan, BuildState, BuildStatus, Failure, NewBuild, Node, Size, TemplateInfo,
 };
 
 /// How long a failed build's log can be read.
@@ -130,8 +130,11 @@ impl Node {
             Some(log) => (log.lines(offset, limit), log.current_progress()),
             None => {
                 let stored =
-                    self.0.db.get::<Vec<LogEntry>>(Kind::BuildLog, &build_id.to_string())?;
-                (stored.into_iter().flatten().skip(offset).take(limit).collect(), None)
+                    self.0.db.get::<Vec<LogEntryRecord>>(Kind::BuildLog, &build_id.to_string())?;
+                (
+                    stored.iter().flatten().skip(offset).take(limit).map(Record::value).collect(),
+                    None,
+                )
             }
         };
         Ok(BuildStatus { build, log, progress })
@@ -238,7 +241,7 @@ impl Node {
         }
         let failure = result.as_ref().err().map(|failure| &failure.message);
         tracing::info!(template = template_id, build = %id, failure, "a build ended");
-        let lines = log.lines(0, usize::MAX);
+        let lines = Vec::<LogEntryRecord>::of(&log.lines(0, usize::MAX));
         self.0.db.write(vec![Change::put(Kind::BuildLog, &id.to_string(), &lines)]).await?;
         let file = |template: &mut Template| {
             let build = template.build_mut(id)?;

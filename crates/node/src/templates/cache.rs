@@ -6,19 +6,18 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use jiff::Timestamp;
-use ortet_image::{Built, Claim, ImageConfig};
+use ortet_image::{Built, Claim};
 use ortet_store::{
     Collected, Kind::Cached as CACHED, Kind::Claim as CLAIM, LayerId, Layers, Repository,
-    StackRecord,
 };
 use parking_lot::Mutex;
 use serde::de::IgnoredAny;
-use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
 use crate::TemplatesConfig;
 use crate::db::{Change, Db, Kind};
 use crate::error::{Doing, Result, to_completion};
+use crate::records::{CachedDiskRecord, Record, Versioned};
 use crate::sharing::Sharing;
 use crate::snapshot::sync_stacks;
 
@@ -37,14 +36,6 @@ pub(crate) struct DiskCache {
     entries: Mutex<HashMap<String, (Built, Timestamp)>>,
 }
 
-#[derive(Serialize, Deserialize)]
-struct Record {
-    id: String,
-    disk: StackRecord,
-    config: ImageConfig,
-    used_at: Timestamp,
-}
-
 impl DiskCache {
     pub(super) fn open(
         db: Db,
@@ -54,8 +45,9 @@ impl DiskCache {
     ) -> Result<Self> {
         // An entry that has lost a layer is a miss.
         let records = if sharing.is_some() { Vec::new() } else { db.all(Kind::CachedDisk)? };
-        let entries = records.into_iter().filter_map(|record: Record| {
-            let built = Built { disk: layers.load(&record.disk).ok()?, config: record.config };
+        let entries = records.into_iter().filter_map(|record: CachedDiskRecord| {
+            let built =
+                Built { disk: layers.load(&record.disk).ok()?, config: record.config.value() };
             Some((record.id, (built, record.used_at)))
         });
         let retention = Duration::from_secs(config.cache_retention_days.saturating_mul(24 * 3600));
@@ -66,13 +58,17 @@ impl DiskCache {
         let id = format!("{team}/{key}");
         if let Some(sharing) = &self.sharing {
             let name = id.clone();
-            let found =
-                sharing.call(move |repository| repository.get::<Record>(CACHED, &name)).await?;
-            let Some(ortet_store::Record { body, layers: _layers, .. }) = found else {
+            let found = sharing
+                .call(move |repository| {
+                    repository.get::<Versioned<CachedDiskRecord>>(CACHED, &name)
+                })
+                .await?;
+            let Some(ortet_store::Record { body: Versioned(body), layers: _layers, .. }) = found
+            else {
                 return Ok(None);
             };
             let disk = self.layers.load(&body.disk).doing("open a cached disk")?;
-            let built = Built { disk, config: body.config };
+            let built = Built { disk, config: body.config.value() };
             if body.used_at + RENEWAL < Timestamp::now() {
                 self.store(id, &built).await?;
             }
@@ -110,8 +106,8 @@ impl DiskCache {
     }
 
     async fn store(&self, id: String, built: &Built) -> Result<()> {
-        let (disk, config) = (built.disk.record(), built.config.clone());
-        let record = Record { id, disk, config, used_at: Timestamp::now() };
+        let (disk, config) = (built.disk.record(), Record::of(&built.config));
+        let record = CachedDiskRecord { id, disk, config, used_at: Timestamp::now() };
         if let Some(sharing) = &self.sharing {
             let (stacks, expires_at) =
                 ([built.disk.clone()], SystemTime::now().checked_add(self.retention));
@@ -121,7 +117,14 @@ impl DiskCache {
                     let old =
                         repository.get::<IgnoredAny>(CACHED, &record.id)?.map(|old| old.version);
                     repository
-                        .put(CACHED, &record.id, old.as_ref(), &record, &stacks, expires_at)
+                        .put(
+                            CACHED,
+                            &record.id,
+                            old.as_ref(),
+                            &Versioned(&record),
+                            &stacks,
+                            expires_at,
+                        )
                         .map(drop)
                 })
                 .await;

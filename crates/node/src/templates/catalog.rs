@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use ortet_store::{Layers, Stack, StackRecord};
+use ortet_store::{Layers, Stack};
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
 
@@ -13,6 +13,7 @@ use super::names::{Reference, shortened};
 use super::template::Template;
 use crate::db::{Change, Db, Kind};
 use crate::error::{Doing, Error, Result, to_completion};
+use crate::records::TemplateRecord;
 use crate::{ADMIN_TEAM, TemplateInfo, random};
 
 pub(super) struct Catalog {
@@ -91,7 +92,7 @@ pub(super) fn no_template(reference: &str) -> Error {
 impl Catalog {
     pub(super) fn open(db: Db, layers: &Layers, shared: bool) -> Result<Self> {
         let mut index = Index::default();
-        for record in db.all::<Template<StackRecord>>(Kind::Template)? {
+        for record in db.all::<TemplateRecord>(Kind::Template)? {
             // Going on without it would let the sweep delete the layers that it still has.
             index.put(record.load(layers).doing(&format!("open template {}", record.head.id))?);
         }
@@ -178,7 +179,7 @@ impl Catalog {
             changes.push(Change::Delete(Kind::Template, id.clone()));
             self.spawns.lock().remove(id);
         } else {
-            changes.push(Change::put(Kind::Template, id, &after.record()?));
+            changes.push(Change::put(Kind::Template, id, &after.record()));
         }
         let (db, index, changed) = (self.db.clone(), self.index.clone(), self.changed.clone());
         to_completion(async move {

@@ -1,27 +1,18 @@
 //! Combines what two nodes have done to one template.
 
-use ortet_store::StackRecord;
-use serde::Serialize;
-
-use super::template::{Build, Template};
-use crate::BuildState;
-use crate::error::Result;
+use super::template::{Template, trim_warm};
+use crate::records::{BuildRecord, BuildStateRecord, TemplateRecord};
 
 /// A template as the repository has it: with its ready builds alone, and at least one.
-pub(super) type Published = Template<StackRecord>;
+pub(super) type Published = TemplateRecord;
 
-pub(super) fn ready_part(template: &Template) -> Result<Option<Published>> {
-    let mut record = template.record()?;
-    record.builds.retain(|build| build.info.state == BuildState::Ready);
-    Ok(Some(record).filter(|record| !record.builds.is_empty()))
+pub(super) fn ready_part(template: &Template) -> Option<Published> {
+    let mut record = template.record();
+    record.builds.retain(|build| build.info.state == BuildStateRecord::Ready);
+    Some(record).filter(|record| !record.builds.is_empty())
 }
 
-/// Whether two values would be stored alike.
-pub(super) fn same<T: Serialize>(a: &T, b: &T) -> bool {
-    serde_json::to_value(a).ok() == serde_json::to_value(b).ok()
-}
-
-fn builds(template: &Option<Published>) -> impl Iterator<Item = &Build<StackRecord>> {
+fn builds(template: &Option<Published>) -> impl Iterator<Item = &BuildRecord> {
     template.iter().flat_map(|template| &template.builds)
 }
 
@@ -38,7 +29,7 @@ pub(super) fn merge(
         head.public = ours.head.public;
     }
     let find =
-        |template, like: &Build<_>| builds(template).find(|build| build.info.id == like.info.id);
+        |template, like: &BuildRecord| builds(template).find(|build| build.info.id == like.info.id);
 
     let mut merged = Vec::new();
     // Each tag that this node gave to a build, which all others then lose.
@@ -55,11 +46,11 @@ pub(super) fn merge(
                 );
                 // None is removed: a RAM snapshot that is of no use here may be to another node.
                 for warm in &now.warm {
-                    if !was.warm.iter().chain(&build.warm).any(|other| same(warm, other)) {
+                    if !was.warm.contains(warm) && !build.warm.contains(warm) {
                         build.warm.push(warm.clone());
                     }
                 }
-                build.trim_warm();
+                trim_warm(&mut build.warm, |warm| warm.snapshot.layout.size != build.info.size);
             }
             (None, _) => {}
         }
@@ -76,13 +67,13 @@ pub(super) fn merge(
         info.tags.sort();
     }
     merged.sort_by_key(|build| build.info.created_at);
-    (!merged.is_empty()).then_some(Template { head, builds: merged })
+    (!merged.is_empty()).then_some(Published { head, builds: merged })
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Size;
+    use crate::{BuildState, Size};
 
     /// `from`, with one more build that takes these tags.
     fn built(from: &Option<Published>, tags: &[&str]) -> Option<Published> {
@@ -90,8 +81,8 @@ mod tests {
         let tags: Vec<String> = tags.iter().map(|&tag| tag.into()).collect();
         let size = Size { vcpus: 1, memory_mib: 256 };
         fresh.add_build(tags.clone(), size).unwrap().set_state(BuildState::Ready);
-        let fresh = ready_part(&fresh).unwrap()?;
-        let mut all = from.clone().unwrap_or(Template { head: fresh.head, builds: Vec::new() });
+        let fresh = ready_part(&fresh)?;
+        let mut all = from.clone().unwrap_or(Published { head: fresh.head, builds: Vec::new() });
         all.builds.iter_mut().for_each(|build| build.info.tags.retain(|tag| !tags.contains(tag)));
         all.builds.extend(fresh.builds);
         Some(all)
@@ -107,7 +98,7 @@ mod tests {
         let (ours, theirs) = (built(&base, &["default"]), built(&base, &["default", "v2"]));
         let merged = merge(&base, &ours, &theirs);
         assert_eq!(tags(&merged), ["", "default", "v2"]);
-        assert!(same(&merge(&base, &ours, &merged), &merged));
+        assert!(merge(&base, &ours, &merged) == merged);
     }
 
     #[test]
@@ -122,7 +113,7 @@ mod tests {
     #[test]
     fn without_a_base_nothing_is_deleted() {
         let template = built(&None, &["default"]);
-        assert!(same(&merge(&None, &template, &None), &template));
-        assert!(same(&merge(&None, &None, &template), &template));
+        assert!(merge(&None, &template, &None) == template);
+        assert!(merge(&None, &None, &template) == template);
     }
 }

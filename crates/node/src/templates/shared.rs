@@ -12,15 +12,14 @@ use futures_util::{StreamExt, stream};
 use ortet_image::{Credentials, Pushed};
 use ortet_store::{Kind::Template as TEMPLATE, Stack, Version};
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
-use uuid::Uuid;
 
 use super::catalog::Target;
-use super::merge::{Published, merge, ready_part, same};
+use super::merge::{Published, merge, ready_part};
 use super::template::Template;
 use crate::db::{Change, Kind};
 use crate::error::{Error, Result, to_completion};
 use crate::machine::Launch;
+use crate::records::{PublishedTemplateRecord, Versioned};
 use crate::sharing::{LOOKUP_LIMIT, Sharing, at_most};
 use crate::snapshot::Snapshot;
 use crate::{BuildState, Node};
@@ -37,14 +36,6 @@ pub(crate) struct Mirror {
     busy: Mutex<HashSet<String>>,
     /// What [`Cluster::catalog`](crate::Cluster::catalog) gave before the node last looked.
     catalog: tokio::sync::Mutex<u64>,
-}
-
-/// The record that this node last agreed on.
-#[derive(Serialize, Deserialize)]
-struct Base {
-    repository: Uuid,
-    version: Version,
-    template: Published,
 }
 
 type Agreed = (Weak<Template>, Option<Version>);
@@ -204,24 +195,24 @@ impl Node {
         let _lock = sharing.lock(id).await;
         let repository = sharing.call(|repository| repository.id()).await?;
         // Against a base from another repository, every template would look deleted.
-        let base = self.0.db.get::<Base>(Kind::PublishedTemplate, id)?;
+        let base = self.0.db.get::<PublishedTemplateRecord>(Kind::PublishedTemplate, id)?;
         let (known, base) = base
             .filter(|base| base.repository == repository)
             .map(|base| (base.version, base.template))
             .unzip();
         let local = self.catalog().get(id).ok();
-        let ours = local.as_deref().map(ready_part).transpose()?.flatten();
+        let ours = local.as_deref().and_then(ready_part);
         let mut seen = local.as_ref().map(Arc::downgrade).unwrap_or_default();
-        if same(&ours, &base) && listing.is_none_or(|listing| listing.get(id) == known.as_ref()) {
+        if ours == base && listing.is_none_or(|listing| listing.get(id) == known.as_ref()) {
             sharing.templates.agree(id, seen, known);
             return Ok(());
         }
 
         let (merged, version, _layers) = self.write_merged(sharing, id, &base, &ours).await?;
-        if !same(&merged, &ours) {
+        if merged != ours {
             let take = |template: &mut Template| {
                 // What has changed here meanwhile stays, and is published next time.
-                let now = merge(&ours, &ready_part(template)?, &merged);
+                let now = merge(&ours, &ready_part(template), &merged);
                 let now = now.map(|now| now.load(&self.0.host.layers)).transpose()?;
                 template.builds.retain(|build| build.info.state != BuildState::Ready);
                 if let Some(now) = now {
@@ -235,9 +226,11 @@ impl Node {
             seen = Weak::new();
         }
         let change = match merged.zip(version.clone()) {
-            Some((template, version)) => {
-                Change::put(Kind::PublishedTemplate, id, &Base { repository, version, template })
-            }
+            Some((template, version)) => Change::put(
+                Kind::PublishedTemplate,
+                id,
+                &PublishedTemplateRecord { repository, version, template },
+            ),
             None => Change::Delete(Kind::PublishedTemplate, id.to_owned()),
         };
         self.0.db.write(vec![change]).await?;
@@ -256,16 +249,16 @@ impl Node {
         loop {
             let name = id.to_owned();
             let record = sharing
-                .call(move |repository| repository.get::<Published>(TEMPLATE, &name))
+                .call(move |repository| repository.get::<Versioned<Published>>(TEMPLATE, &name))
                 .await?;
             let (theirs, held) =
-                record.map(|record| (record.body, (record.version, record.layers))).unzip();
+                record.map(|record| (record.body.0, (record.version, record.layers))).unzip();
             let (version, _layers) = held.unzip();
             let merged = merge(base, ours, &theirs);
             let loaded =
                 merged.as_ref().map(|merged| merged.load(&self.0.host.layers)).transpose()?;
             let stacks: Vec<_> = loaded.iter().flat_map(Template::stacks).cloned().collect();
-            if same(&merged, &theirs) {
+            if merged == theirs {
                 return Ok((merged, version, stacks));
             }
             // A node looks by itself for an id that it does not know.
@@ -276,7 +269,7 @@ impl Node {
                     Ok(repository.delete(TEMPLATE, &name, &version)?.then_some(None))
                 }
                 (body, version) => Ok(repository
-                    .put(TEMPLATE, &name, version.as_ref(), &body, &needed, None)?
+                    .put(TEMPLATE, &name, version.as_ref(), &Versioned(body), &needed, None)?
                     .map(Some)),
             });
             if let Some(version) = written.await? {

@@ -1,9 +1,8 @@
-//! One template: its builds, and which of them each tag names. This is also its stored form.
+//! One template: its builds, and which of them each tag names.
 
 use jiff::Timestamp;
 use ortet_image::ImageConfig;
-use ortet_store::{Layers, Stack, StackRecord};
-use serde::{Deserialize, Serialize};
+use ortet_store::Stack;
 use uuid::Uuid;
 
 use crate::error::{Error, Result};
@@ -16,16 +15,15 @@ pub(super) const MAX_TAGS: usize = 100;
 /// RAM snapshots kept for one build. One that makes way is made again if it is wanted.
 const MAX_WARM: usize = 16;
 
-#[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Template<S = Stack> {
-    #[serde(flatten)]
+#[derive(Clone)]
+pub(crate) struct Template {
     pub head: Head,
     /// Oldest first.
-    pub builds: Vec<Build<S>>,
+    pub builds: Vec<Build>,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Head {
+#[derive(Clone)]
+pub(crate) struct Head {
     pub id: String,
     pub team: String,
     pub name: Option<String>,
@@ -34,23 +32,22 @@ pub(super) struct Head {
     pub created_at: Timestamp,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Build<S = Stack> {
+#[derive(Clone)]
+pub(crate) struct Build {
     pub info: BuildInfo,
     pub min_free_disk_mib: Option<u64>,
     pub startup: Startup,
     /// Present once it is ready. Only a snapshot of a sandbox has memory here.
-    pub image: Option<Snapshot<S>>,
+    pub image: Option<Snapshot>,
     /// RAM snapshots made from `image`, oldest first.
-    pub warm: Vec<Warm<S>>,
+    pub warm: Vec<Warm>,
     /// For a snapshot: the sandboxes and snapshots that it comes from, the first of them first.
-    #[serde(default)]
     pub ancestors: Vec<String>,
 }
 
 /// What runs in a freshly booted guest before its RAM is captured.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub(super) struct Startup {
+#[derive(Clone, Default)]
+pub(crate) struct Startup {
     pub start_cmd: Option<String>,
     pub ready_cmd: Option<String>,
     /// Who runs them and where, if they were inherited. Otherwise the build's defaults hold.
@@ -71,55 +68,19 @@ impl Startup {
     }
 }
 
-#[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Warm<S = Stack> {
+#[derive(Clone)]
+pub(crate) struct Warm {
     /// The kernel and agent that it was booted with.
     pub guest: String,
-    pub snapshot: Snapshot<S>,
+    pub snapshot: Snapshot,
     /// Whether another team's create caused it, so that it is not charged to the owner.
-    #[serde(default)]
     pub for_others: bool,
 }
 
-impl<S> Build<S> {
-    /// Drops the oldest RAM snapshots beyond the limit, those of the build's own size last.
-    pub(super) fn trim_warm(&mut self) {
-        while self.warm.len() > MAX_WARM {
-            let other_size = |warm: &Warm<S>| warm.snapshot.layout.size != self.info.size;
-            let oldest = self.warm.iter().position(other_size).unwrap_or(0);
-            self.warm.remove(oldest);
-        }
-    }
-}
-
-impl<S> Template<S> {
-    fn try_map<T>(
-        &self,
-        convert: impl Fn(&Snapshot<S>) -> Result<Snapshot<T>>,
-    ) -> Result<Template<T>> {
-        let build = |build: &Build<S>| {
-            // A RAM snapshot that has lost a layer is simply made again.
-            let warm = build.warm.iter().filter_map(|warm| {
-                let snapshot = convert(&warm.snapshot).ok()?;
-                Some(Warm { guest: warm.guest.clone(), snapshot, for_others: warm.for_others })
-            });
-            Ok(Build {
-                info: build.info.clone(),
-                min_free_disk_mib: build.min_free_disk_mib,
-                startup: build.startup.clone(),
-                image: build.image.as_ref().map(&convert).transpose()?,
-                warm: warm.collect(),
-                ancestors: build.ancestors.clone(),
-            })
-        };
-        let builds = self.builds.iter().map(build).collect::<Result<_>>()?;
-        Ok(Template { head: self.head.clone(), builds })
-    }
-}
-
-impl Template<StackRecord> {
-    pub(super) fn load(&self, layers: &Layers) -> Result<Template> {
-        self.try_map(|record| record.load(layers))
+/// Drops a build's oldest RAM snapshots beyond the limit, those of its own size last.
+pub(super) fn trim_warm<W>(warm: &mut Vec<W>, has_other_size: impl Fn(&W) -> bool) {
+    while warm.len() > MAX_WARM {
+        warm.remove(warm.iter().position(&has_other_size).unwrap_or(0));
     }
 }
 
@@ -134,10 +95,6 @@ impl Template {
             created_at: Timestamp::now(),
         };
         Self { head, builds: Vec::new() }
-    }
-
-    pub(super) fn record(&self) -> Result<Template<StackRecord>> {
-        self.try_map(|snapshot| Ok(snapshot.record()))
     }
 
     pub(super) fn stacks(&self) -> impl Iterator<Item = &Stack> {
@@ -274,7 +231,7 @@ impl Build {
     pub(super) fn add_warm(&mut self, warm: Warm) {
         self.warm.retain(|other| other.guest == warm.guest);
         self.warm.push(warm);
-        self.trim_warm();
+        trim_warm(&mut self.warm, |warm| warm.snapshot.layout.size != self.info.size);
     }
 }
 

@@ -2,7 +2,6 @@
 
 use jiff::Timestamp;
 use ortet_image::{Level, Recipe};
-use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::{CaptureCost, Size, SizeRequest};
@@ -32,8 +31,7 @@ pub struct BuildPlan {
 }
 
 /// Where a build stands.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum BuildState {
     /// Asked for, and not yet given a plan.
     Waiting,
@@ -46,7 +44,7 @@ pub enum BuildState {
 }
 
 /// Why a build failed.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Failure {
     /// The cause, with the step's last output.
     pub message: String,
@@ -54,8 +52,8 @@ pub struct Failure {
     pub step: Option<String>,
 }
 
-/// One build of a template. This is also the stored form.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+/// One build of a template.
+#[derive(Clone, Debug)]
 pub struct BuildInfo {
     /// Unique among all builds.
     pub id: Uuid,
@@ -125,26 +123,16 @@ pub struct TagInfo {
 }
 
 /// One line of a build's log.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct LogEntry {
     /// When it was written.
     pub time: Timestamp,
     /// How much it matters.
-    #[serde(with = "StoredLevel")]
     pub level: Level,
     /// The step that wrote it.
     pub step: Option<String>,
     /// The text.
     pub message: String,
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(remote = "Level", rename_all = "snake_case")]
-enum StoredLevel {
-    Debug,
-    Info,
-    Warn,
-    Error,
 }
 
 /// How far a long transfer has come.

@@ -12,6 +12,7 @@ use ortet_cluster::protocol::{
     MAX_HOLDINGS, Place, Seat,
 };
 use ortet_cluster::{CallError, Client, Secret};
+use ortet_node::records::{AdoptionRecord, Record, SandboxInfoRecord, Versioned};
 use ortet_node::{
     Admitted, Adoption, Child, Cluster, Error, Holder, Node, PeerDirectory, Quota, Result, Tenant,
 };
@@ -238,10 +239,12 @@ impl Cluster for Member {
     }
 
     async fn hand_over(&self, sandbox: Adoption, class: Option<String>) -> Result<()> {
+        let sandbox = Versioned(AdoptionRecord::of(&sandbox));
         self.ask_others(Place { class, ..Place::default() }, path::ADOPT, &sandbox).await.map(drop)
     }
 
     async fn leave_with(&self, node: &str, sandbox: Adoption) -> Option<String> {
+        let sandbox = Versioned(AdoptionRecord::of(&sandbox));
         let kept = async {
             let seats = self.client.call(ListNodes).await.ok()?;
             // A node that has been replaced is listed a while longer, with its successor's address.
@@ -257,9 +260,9 @@ impl Cluster for Member {
         let place = Place { template: Some(template_key("", seed)), class, except: Vec::new() };
         let body = serde_json::json!({ "seed": seed });
         let (Seat { node, .. }, answer) = self.ask_others(place, path::GROW, &body).await?;
-        let info =
+        let Versioned::<SandboxInfoRecord>(info) =
             answer.json().ok_or_else(|| Error::Platform(format!("node {node} made no sense")))?;
-        Ok(Child { info: Arc::new(info), node })
+        Ok(Child { info: Arc::new(info.value()), node })
     }
 }
 

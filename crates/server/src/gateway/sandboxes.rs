@@ -3,6 +3,7 @@
 use http::StatusCode;
 use ortet_cluster::protocol::{Binding, Located, MakeHome, Place, Standing};
 use ortet_node::Adoption;
+use ortet_node::records::{AdoptionRecord, Record, Versioned};
 
 use super::call::{Call, no_node};
 use super::directory::{Remote, Whereabouts};
@@ -125,10 +126,11 @@ impl Shared {
         let mut place = Place { template: None, class, except: from.iter().cloned().collect() };
         let adoption =
             Adoption { id: id.into(), team: call.caller.team.to_string(), from, run_for: None };
+        let request = Versioned(AdoptionRecord::of(&adoption));
         for _ in 0..NODES_TRIED {
             let Some(seat) = self.scheduler.call(place.clone()).await? else { return Ok(None) };
             let remote = self.directory.remote(seat);
-            match remote.attend(self.calls.ask(&remote.seat, path::ADOPT, &adoption)).await {
+            match remote.attend(self.calls.ask(&remote.seat, path::ADOPT, &request)).await {
                 Ok(answer) if answer.status.is_success() => {
                     // It names the node that has it, whose binding may not have reached etcd yet.
                     let keeper = answer.json::<String>();

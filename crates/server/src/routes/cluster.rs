@@ -6,7 +6,7 @@ use axum::extract::State;
 use axum::routing::post;
 use axum::{Json, Router};
 use http::StatusCode;
-use ortet_node::{Adoption, SandboxInfo};
+use ortet_node::records::{AdoptionRecord, Record, SandboxInfoRecord, Versioned};
 use serde::Deserialize;
 
 use super::{AppState, Result};
@@ -27,9 +27,13 @@ pub(super) fn routes() -> Router<App> {
 }
 
 /// The id of the node that has the sandbox now.
-async fn adopt(_: Admin, State(app): AppState, body: JsonBody<Adoption>) -> Result<Json<String>> {
+async fn adopt(
+    _: Admin,
+    State(app): AppState,
+    JsonBody(Versioned(adoption)): JsonBody<Versioned<AdoptionRecord>>,
+) -> Result<Json<String>> {
     // A move that has begun must end, even if the node that it comes from does not wait.
-    let adopted = tokio::spawn(async move { app.node.adopt(body.0).await });
+    let adopted = tokio::spawn(async move { app.node.adopt(adoption.value()).await });
     Ok(Json(adopted.await.map_err(ApiError::internal)??))
 }
 
@@ -57,8 +61,12 @@ struct Grow {
     seed: String,
 }
 
-async fn grow(_: Admin, State(app): AppState, body: JsonBody<Grow>) -> Result<Json<SandboxInfo>> {
-    Ok(Json(SandboxInfo::clone(&*app.node.grow(body.0.seed).await?)))
+async fn grow(
+    _: Admin,
+    State(app): AppState,
+    body: JsonBody<Grow>,
+) -> Result<Json<Versioned<SandboxInfoRecord>>> {
+    Ok(Json(Versioned(Record::of(&*app.node.grow(body.0.seed).await?))))
 }
 
 #[derive(Deserialize)]

@@ -67,6 +67,13 @@ pub struct Record<T> {
     pub layers: Vec<Layer>,
 }
 
+impl<T> Record<T> {
+    /// The same record, with its body converted.
+    pub fn map<U>(self, convert: impl FnOnce(T) -> U) -> Record<U> {
+        Record { body: convert(self.body), version: self.version, layers: self.layers }
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 pub(super) struct Envelope {
     version: u32,

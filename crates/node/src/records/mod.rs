@@ -1,0 +1,42 @@
+//! All that a node stores or sends to another node: rows of `node.db`, records in the repository,
+//! and requests between nodes.
+//!
+//! These types are apart from the structs in memory, which cannot be serialized, so that no change
+//! to those alters a format by accident. A record holds only plain values, other records, and the
+//! few types that their own crates declare as stored forms, such as
+//! [`StackRecord`](ortet_store::StackRecord) and [`VmRecord`](ortet_vmm::VmRecord). The tests pin
+//! every format as it was released.
+//!
+//! # Changing a format
+//!
+//! A node reads every version up to [`VERSION`], and refuses a later one by its number.
+//!
+//! - To add a field, give it `#[serde(default)]`, because stored records lack it. A new variant
+//!   needs nothing more than its line.
+//! - Raise [`VERSION`] if an older node would do harm by ignoring what is new.
+//! - Never rename or remove what a release has written, nor change its meaning.
+
+mod convert;
+mod event;
+mod offer;
+mod sandbox;
+mod setting;
+mod snapshot;
+mod template;
+#[cfg(test)]
+mod tests;
+mod version;
+
+pub use self::convert::Record;
+pub(crate) use self::event::EventRecord;
+pub use self::offer::AdoptionRecord;
+pub(crate) use self::offer::{Offer, Offered, Standing};
+pub use self::sandbox::SandboxInfoRecord;
+pub(crate) use self::sandbox::{SandboxRecord, Seed, StateRecord};
+pub(crate) use self::setting::ModuleDiskRecord;
+pub(crate) use self::snapshot::{MachineRecord, SnapshotRecord};
+pub(crate) use self::template::{
+    BuildRecord, BuildStateRecord, CachedDiskRecord, LogEntryRecord, PublishedTemplateRecord,
+    TemplateRecord,
+};
+pub use self::version::{VERSION, Versioned};

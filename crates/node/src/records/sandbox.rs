@@ -1,0 +1,137 @@
+//! A sandbox, and what another node needs in order to start a fork of one.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use ortet_net::Policy;
+use serde::{Deserialize, Serialize};
+
+use super::convert::record;
+use super::snapshot::SizeRecord;
+use super::{MachineRecord, Record, SnapshotRecord};
+use crate::sandbox::Descent;
+use crate::{Ingress, Paused, Retention, SandboxInfo, Settings};
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct SandboxRecord {
+    pub info: SandboxInfoRecord,
+    pub state: StateRecord,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum StateRecord {
+    Running(MachineRecord),
+    Paused(SnapshotRecord),
+}
+
+record! {
+    /// A [`SandboxInfo`] as it is stored, and as a node reports a child that it has started.
+    pub struct SandboxInfoRecord for SandboxInfo {
+        id: String,
+        team: String,
+        template_id: String,
+        alias: Option<String>,
+        parent: Option<String>,
+        ancestors: Vec<String>,
+        size: SizeRecord,
+        disk_mib: u64,
+        started_at: Timestamp,
+        end_at: Timestamp,
+        access_token: Option<String>,
+        traffic_token: Option<String>,
+        settings: SettingsRecord,
+        pauses_at_deadline: bool,
+        paused: Option<PausedRecord>,
+        moves: u32,
+    }
+}
+
+record! {
+    pub(crate) struct SettingsRecord for Settings {
+        metadata: BTreeMap<String, String>,
+        env: BTreeMap<String, String>,
+        auto_pause: Option<bool>,
+        auto_pause_disk_only: bool,
+        auto_resume: bool,
+        retention: RetentionRecord,
+        egress: PolicyRecord,
+        ingress: IngressRecord,
+        no_access_token: bool,
+        disk_bytes_per_second: Option<u64>,
+        disk_ops_per_second: Option<u64>,
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum RetentionRecord {
+    Default,
+    Forever,
+    Seconds(u64),
+}
+
+impl Record for RetentionRecord {
+    type Value = Retention;
+
+    fn of(value: &Retention) -> Self {
+        match *value {
+            Retention::Default => Self::Default,
+            Retention::Forever => Self::Forever,
+            Retention::Seconds(seconds) => Self::Seconds(seconds),
+        }
+    }
+
+    fn value(&self) -> Retention {
+        match *self {
+            Self::Default => Retention::Default,
+            Self::Forever => Retention::Forever,
+            Self::Seconds(seconds) => Retention::Seconds(seconds),
+        }
+    }
+}
+
+record! {
+    pub(crate) struct PolicyRecord for Policy {
+        allow_out: Vec<String>,
+        deny_out: Vec<String>,
+        allow_internet: bool,
+    }
+}
+
+record! {
+    pub(crate) struct IngressRecord for Ingress {
+        allow_public_traffic: Option<bool>,
+        expose_localhost_ports: Option<bool>,
+        mask_request_host: Option<String>,
+        https_ports: Vec<u16>,
+    }
+}
+
+record! {
+    pub(crate) struct PausedRecord for Paused {
+        disk_only: bool,
+        unresponsive: bool,
+        expires_at: Option<Timestamp>,
+    }
+}
+
+/// A fork's capture in the repository, from which other nodes start its children.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Seed {
+    pub descent: DescentRecord,
+    pub settings: SettingsRecord,
+    pub timeout: Duration,
+    pub snapshot: SnapshotRecord,
+}
+
+record! {
+    pub(crate) struct DescentRecord for Descent {
+        team: String,
+        template_id: String,
+        alias: Option<String>,
+        parent: Option<String>,
+        ancestors: Vec<String>,
+    }
+}

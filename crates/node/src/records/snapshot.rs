@@ -1,0 +1,129 @@
+//! A machine, stopped or running.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use ortet_image::ImageConfig;
+use ortet_store::{Layers, Stack, StackRecord};
+use ortet_vmm::{Fingerprint, VmRecord};
+use serde::{Deserialize, Serialize};
+
+use super::Record;
+use super::convert::record;
+use crate::Size;
+use crate::error::{Doing, Result};
+use crate::snapshot::{DeviceState, Layout, Memory, Mount, Origin, Snapshot};
+
+/// A [`Snapshot`] that only names its layers, and so does not keep them alive.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct SnapshotRecord {
+    pub layout: LayoutRecord,
+    pub disks: Vec<StackRecord>,
+    pub memory: Option<MemoryRecord>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct MemoryRecord {
+    pub ram: StackRecord,
+    pub modules: StackRecord,
+    /// The VMM's state, compressed with zstd and then in Base64.
+    pub devices: String,
+    pub origin: OriginRecord,
+    pub frozen: bool,
+}
+
+/// What a later server needs in order to adopt a running machine. Its stacks are not here: the
+/// storage daemon knows them, so a capture need not rewrite this.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct MachineRecord {
+    pub holder: String,
+    pub vm: VmRecord,
+    pub layout: LayoutRecord,
+    pub origin: OriginRecord,
+}
+
+impl Snapshot {
+    pub(crate) fn record(&self) -> SnapshotRecord {
+        let Self { layout, disks, memory } = self;
+        SnapshotRecord {
+            layout: Record::of(layout),
+            disks: disks.iter().map(Stack::record).collect(),
+            memory: memory.as_ref().map(|memory| MemoryRecord {
+                ram: memory.ram.record(),
+                modules: memory.modules.record(),
+                devices: memory.devices.0.clone(),
+                origin: Record::of(&memory.origin),
+                frozen: memory.frozen,
+            }),
+        }
+    }
+}
+
+impl SnapshotRecord {
+    pub(crate) fn load(&self, layers: &Layers) -> Result<Snapshot> {
+        let load = |stack| layers.load(stack).doing("open a snapshot's layers");
+        let memory = match &self.memory {
+            None => None,
+            Some(memory) => Some(Memory {
+                ram: load(&memory.ram)?,
+                modules: load(&memory.modules)?,
+                devices: DeviceState(memory.devices.clone()),
+                origin: memory.origin.value(),
+                frozen: memory.frozen,
+            }),
+        };
+        let disks = self.disks.iter().map(load).collect::<Result<_>>()?;
+        Ok(Snapshot { layout: self.layout.value(), disks, memory })
+    }
+}
+
+record! {
+    pub(crate) struct LayoutRecord for Layout {
+        size: SizeRecord,
+        config: ImageConfigRecord,
+        mounts: Vec<MountRecord>,
+    }
+}
+
+record! {
+    pub(crate) struct SizeRecord for Size {
+        vcpus: u32,
+        memory_mib: u32,
+    }
+}
+
+record! {
+    pub(crate) struct ImageConfigRecord for ImageConfig {
+        env: BTreeMap<String, String>,
+        user: Option<String>,
+        workdir: Option<String>,
+        entrypoint: Vec<String>,
+        cmd: Vec<String>,
+        ports: BTreeSet<String>,
+        volumes: BTreeSet<String>,
+        labels: BTreeMap<String, String>,
+        shell: Vec<String>,
+    }
+}
+
+record! {
+    pub(crate) struct MountRecord for Mount {
+        path: String,
+        read_only: bool,
+    }
+}
+
+record! {
+    pub(crate) struct OriginRecord for Origin {
+        vmm: FingerprintRecord,
+        agent_protocol: u32,
+    }
+}
+
+record! {
+    pub(crate) struct FingerprintRecord for Fingerprint {
+        vmm: String,
+        version: String,
+        accelerator: String,
+        cpu_model: String,
+    }
+}

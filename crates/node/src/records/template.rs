@@ -1,0 +1,170 @@
+//! A template with its builds, their logs, and the disks that builds have cached.
+
+use jiff::Timestamp;
+use ortet_image::Level;
+use ortet_store::{Layers, StackRecord, Version};
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use super::convert::record;
+use super::snapshot::{ImageConfigRecord, SizeRecord};
+use super::{Record, SnapshotRecord};
+use crate::error::Result;
+use crate::snapshot::Snapshot;
+use crate::templates::{Build, Head, Startup, Template, Warm};
+use crate::{BuildInfo, BuildState, Failure, LogEntry};
+
+/// A [`Template`] that only names its layers.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct TemplateRecord {
+    #[serde(flatten)]
+    pub head: HeadRecord,
+    pub builds: Vec<BuildRecord>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct BuildRecord {
+    pub info: BuildInfoRecord,
+    pub min_free_disk_mib: Option<u64>,
+    pub startup: StartupRecord,
+    pub image: Option<SnapshotRecord>,
+    pub warm: Vec<WarmRecord>,
+    pub ancestors: Vec<String>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct WarmRecord {
+    pub guest: String,
+    pub snapshot: SnapshotRecord,
+    pub for_others: bool,
+}
+
+/// The repository's record of a template, as this node last agreed on it.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct PublishedTemplateRecord {
+    pub repository: Uuid,
+    pub version: Version,
+    pub template: TemplateRecord,
+}
+
+/// A converted image layer, or the result of a build step.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct CachedDiskRecord {
+    /// `<team>/<key>`.
+    pub id: String,
+    pub disk: StackRecord,
+    pub config: ImageConfigRecord,
+    pub used_at: Timestamp,
+}
+
+impl Template {
+    pub(crate) fn record(&self) -> TemplateRecord {
+        let warm = |Warm { guest, snapshot, for_others }: &Warm| WarmRecord {
+            guest: guest.clone(),
+            snapshot: snapshot.record(),
+            for_others: *for_others,
+        };
+        let build = |build: &Build| BuildRecord {
+            info: Record::of(&build.info),
+            min_free_disk_mib: build.min_free_disk_mib,
+            startup: Record::of(&build.startup),
+            image: build.image.as_ref().map(Snapshot::record),
+            warm: build.warm.iter().map(warm).collect(),
+            ancestors: build.ancestors.clone(),
+        };
+        let builds = self.builds.iter().map(build).collect();
+        TemplateRecord { head: Record::of(&self.head), builds }
+    }
+}
+
+impl TemplateRecord {
+    pub(crate) fn load(&self, layers: &Layers) -> Result<Template> {
+        // A RAM snapshot that has lost a layer is simply made again.
+        let warm = |warm: &WarmRecord| {
+            let snapshot = warm.snapshot.load(layers).ok()?;
+            Some(Warm { guest: warm.guest.clone(), snapshot, for_others: warm.for_others })
+        };
+        let build = |build: &BuildRecord| {
+            Ok(Build {
+                info: build.info.value(),
+                min_free_disk_mib: build.min_free_disk_mib,
+                startup: build.startup.value(),
+                image: build.image.as_ref().map(|image| image.load(layers)).transpose()?,
+                warm: build.warm.iter().filter_map(warm).collect(),
+                ancestors: build.ancestors.clone(),
+            })
+        };
+        let builds = self.builds.iter().map(build).collect::<Result<_>>()?;
+        Ok(Template { head: self.head.value(), builds })
+    }
+}
+
+record! {
+    pub(crate) struct HeadRecord for Head {
+        id: String,
+        team: String,
+        name: Option<String>,
+        public: bool,
+        is_snapshot: bool,
+        created_at: Timestamp,
+    }
+}
+
+record! {
+    pub(crate) struct BuildInfoRecord for BuildInfo {
+        id: Uuid,
+        template_id: String,
+        state: BuildStateRecord,
+        failure: Option<FailureRecord>,
+        tags: Vec<String>,
+        size: SizeRecord,
+        disk_mib: u64,
+        sandbox_id: Option<String>,
+        created_at: Timestamp,
+        updated_at: Timestamp,
+    }
+}
+
+record! {
+    pub(crate) enum BuildStateRecord for BuildState {
+        Waiting,
+        Building,
+        Ready,
+        Failed,
+    }
+}
+
+record! {
+    pub(crate) struct FailureRecord for Failure {
+        message: String,
+        step: Option<String>,
+    }
+}
+
+record! {
+    pub(crate) struct StartupRecord for Startup {
+        start_cmd: Option<String>,
+        ready_cmd: Option<String>,
+        user: Option<String>,
+        workdir: Option<String>,
+    }
+}
+
+record! {
+    /// A build's log is stored as a list of these.
+    pub(crate) struct LogEntryRecord for LogEntry {
+        time: Timestamp,
+        level: LevelRecord,
+        step: Option<String>,
+        message: String,
+    }
+}
+
+record! {
+    pub(crate) enum LevelRecord for Level {
+        Debug,
+        Info,
+        Warn,
+        Error,
+    }
+}
