@@ -4,8 +4,9 @@ use std::fs::{self, File};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::process::Stdio;
 
+use ortet_api::client::Event;
 use rustix::process::{Pid, Signal, kill_process};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::process::Command;
 
@@ -272,10 +273,15 @@ async fn completions_know_both_the_nodes_and_the_clients_commands() {
 async fn exec_fails_if_output_was_lost() {
     let node = Node::with_config("sandbox.output_limit_mb = 1").await;
     let guest = node.sandbox().await;
-    let script = "echo; dd if=/dev/zero bs=1M count=32 status=none; touch /done";
+    let script = "echo; dd if=/dev/zero bs=1M count=48 status=none";
     let mut command = node.command(&["exec", guest.id(), "sh", "-c", script]);
     let exec = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-    guest.sh("until [ -e /done ]; do sleep 0.2; done").await;
+    // The command waits for its fastest reader, so only another's can make it outrun this one.
+    guest.sh("until pidof dd; do sleep 0.1; done").await;
+    let listed = guest.envd().rpc("process.Process", "List", &json!({})).await.unwrap();
+    let pid = listed["processes"][0]["pid"].as_u64().unwrap().try_into().unwrap();
+    let mut faster = guest.envd().attach(pid, 0).await.unwrap();
+    while let Event::Output { .. } = in_time("the flood", faster.next()).await.unwrap() {}
     let output = in_time("the rest", exec.wait_with_output()).await.unwrap();
     let errors = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.code() == Some(125) && errors.contains("exit status 0"), "{errors}");

@@ -156,6 +156,8 @@ async fn the_images_path_holds_in_a_login_shell_whose_profile_resets_it() {
     assert_eq!(stdout(&guest, &login("echo $PATH")).await, "/profile/bin:/app/bin:/bin");
     let own = Exec { env: [("PATH".into(), "/own".into())].into(), ..login("echo $PATH") };
     assert_eq!(stdout(&guest, &own).await, "/profile/bin:/own");
+    guest.sh("mkdir -p ~; echo 'echo bye; false' >~/.bash_logout").await;
+    assert_eq!(stdout(&guest, &login("set -e; echo done; exit 0")).await, "done");
 
     let envd = guest.envd();
     let size = ortet_api::client::TerminalSize { cols: 80, rows: 24 };
@@ -281,7 +283,8 @@ async fn a_reader_with_an_offset_gets_every_line_once_across_disconnects_a_pause
 }
 
 #[tokio::test]
-async fn beyond_the_limit_a_reader_that_keeps_up_loses_nothing_and_one_that_does_not_is_told() {
+async fn beyond_the_limit_a_process_waits_for_its_fastest_reader_and_a_late_one_is_told_of_the_gap()
+{
     const PRINTED: usize = 32 << 20;
     let node = Node::with_config("sandbox.output_limit_mb = 1").await;
     let guest = node.sandbox().await;
@@ -299,17 +302,16 @@ async fn beyond_the_limit_a_reader_that_keeps_up_loses_nothing_and_one_that_does
     envd.close_stdin(dead.pid()).await.unwrap();
     assert_eq!(in_time("the flood", live.output()).await.unwrap().stdout.len(), PRINTED);
 
-    // Now the only reader is one that reads nothing, and still the process ends.
-    let mut dead = envd.start(&flood).await.unwrap();
-    envd.close_stdin(dead.pid()).await.unwrap();
-    until_ended(&guest, dead.pid()).await;
-    let mut accounted = 0;
-    while let Event::Output { bytes, lost, .. } = dead.next().await.unwrap() {
-        accounted += bytes.len() as u64 + lost;
-    }
-    assert_eq!(accounted, PRINTED as u64);
+    // Now the only reader reads nothing, until the process has long stood still.
+    let stalled = envd.start(&flood).await.unwrap();
+    let pid = stalled.pid();
+    envd.close_stdin(pid).await.unwrap();
+    let written = "cat /proc/$(pidof dd)/io | grep wchar";
+    guest.sh("until pidof dd; do sleep 0.1; done").await;
+    guest.sh(&format!(r#"until [ "$({written})" = "$(sleep 6; {written})" ]; do :; done"#)).await;
+    assert_eq!(in_time("the flood", stalled.output()).await.unwrap().stdout.len(), PRINTED);
 
-    let replay = json!({"process": {"pid": dead.pid()}, "offset": "0"});
+    let replay = json!({"process": {"pid": pid}, "offset": "0"});
     let (messages, _) = guest.stream(SERVICE, "Connect", &replay, None).await.rest().await;
     let kept: usize = messages.iter().map(|message| Guest::printed(message, "stdout").len()).sum();
     assert!((1_000_000..1_200_000).contains(&kept), "{kept} bytes were kept");

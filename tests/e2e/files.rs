@@ -3,10 +3,11 @@
 use std::io::Write;
 
 use flate2::write::GzEncoder;
+use futures_util::{FutureExt, StreamExt, stream};
 use reqwest::{Method, RequestBuilder, StatusCode};
 use serde_json::{Value, json};
 
-use crate::harness::{Guest, Node, in_time};
+use crate::harness::{Guest, Node, in_time, until};
 
 const SERVICE: &str = "filesystem.Filesystem";
 
@@ -188,4 +189,27 @@ async fn both_kinds_of_watch_see_an_upload_and_a_polled_one_outlives_a_pause() {
     assert!(rpc(&guest, "GetWatcherEvents", watcher).await.unwrap_err().is_rpc("not_found"));
     let (_, last) = guest.stream(SERVICE, "WatchDir", &watch, Some(100)).await.rest().await;
     assert_eq!(last["error"]["code"], "deadline_exceeded");
+}
+
+#[tokio::test]
+async fn writes_to_one_file_at_once_leave_one_of_the_contents() {
+    let node = Node::start().await;
+    let guest = node.sandbox().await;
+    let envd = guest.envd();
+    guest.sh("touch /file; ln /file /link").await;
+    // The first stops halfway, until the second has had every chance to overtake it.
+    let (go_on, told) = tokio::sync::oneshot::channel::<()>();
+    let half = || Ok::<_, std::io::Error>(vec![b'a'; 1 << 20]);
+    let halves = stream::iter([half()]).chain(stream::once(told.map(move |_| half())));
+    let first = envd.write_file("/file", reqwest::Body::wrap_stream(halves));
+    let second = async {
+        until("the first has begun", async || guest.sh("stat -c %s /file").await != "0").await;
+        let opened = async {
+            guest.sh("while [ $(stat -c %s /file) != 5 ] && ! ls -l /proc/1/fd | grep -q /link; do :; done").await;
+            drop(go_on);
+        };
+        tokio::join!(envd.write_file("/link", "short"), opened).0
+    };
+    tokio::try_join!(first, second).unwrap();
+    assert_eq!(envd.read_file("/file").await.unwrap(), "short");
 }

@@ -5,6 +5,7 @@ mod api;
 mod both_vmms;
 mod branching;
 mod builds;
+mod captures;
 mod chain;
 mod chaos;
 mod cli;

@@ -1,6 +1,6 @@
-//! The calls that the lifecycle makes, and the plumbing of every control call.
+//! The control calls that a running sandbox needs, and the plumbing of every control call.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -9,22 +9,16 @@ use http::header::{CONNECTION, UPGRADE};
 use http::{Request, Response};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
-use ortet_agent_proto::control::{self, Failure, Init, Initialized, Port, route};
-use ortet_agent_proto::{CONTROL_PORT, VERSION};
+use ortet_agent_proto::CONTROL_PORT;
+use ortet_agent_proto::control::{self, Failure, Port, route};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::{MissedTickBehavior, interval, timeout};
 
-use crate::{Agent, Body, Error, Freeze, Identity, Metrics, Result, Tunnel, full, socket};
+use crate::{Agent, Body, Error, Metrics, Result, Tunnel, full, socket};
 
-/// The largest JSON reply.
-const MOST_REPLY_BYTES: usize = 64 << 10;
-
-/// How far behind the host's a guest's clock may be when its processes are thawed.
-const CLOCK_TOLERANCE: Duration = Duration::from_millis(250);
-
-/// How often the time is sent before a host that is too busy settles for a late clock.
-const CLOCK_ATTEMPTS: u32 = 20;
+/// The largest reply.
+pub(crate) const MOST_REPLY_BYTES: usize = 64 << 10;
 
 /// A booting guest drops packets, and TCP would wait a second or more to try again. So a new
 /// attempt starts this often, while earlier ones get [`KNOCK_PATIENCE`] to be answered.
@@ -47,55 +41,10 @@ impl Agent {
         };
         drop(knocks);
         self.pool.keep(connection);
-        check_version(self.call(route::VERSION, &()).await?)
-    }
-
-    /// Call this after each boot, restore and adoption; it is idempotent. It ends all other
-    /// connections to the agent, reseeds the kernel, applies `identity`, sets the clock and thaws.
-    ///
-    /// That takes one round trip, unless the guest finds that the time was stale on arrival.
-    pub async fn init(&self, identity: &Identity) -> Result<()> {
-        self.disconnect();
-        let mut init = Init {
-            identity: identity.clone(),
-            entropy: [0; 32],
-            now: Duration::ZERO,
-            tolerance: CLOCK_TOLERANCE,
-        };
-        getrandom::fill(&mut init.entropy).map_err(Error::Entropy)?;
-        let mut connection = self.pool.connect(CONTROL_PORT).await?;
-        for attempt in 1..=CLOCK_ATTEMPTS {
-            if attempt == CLOCK_ATTEMPTS {
-                init.tolerance = Duration::MAX;
-            }
-            init.now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-            let reply: Initialized =
-                read_reply(connection.send(json_request(route::INIT, &init)?).await?).await?;
-            check_version(reply.version)?;
-            if reply.thawed {
-                connection.ready().await?;
-                self.pool.keep(connection);
-                return Ok(());
-            }
+        match self.call(route::VERSION, &()).await? {
+            version if version == self.version => Ok(()),
+            version => Err(Error::Version { found: version, expected: self.version }),
         }
-        Err(Error::Reply("it does not thaw".into()))
-    }
-
-    /// Stops the guest's processes for a capture; the agent itself goes on. Follow it with
-    /// [`Agent::thaw`] or [`Agent::init`] even if it fails, as with [`Error::NotFrozen`].
-    pub async fn freeze(&self, what: Freeze) -> Result<()> {
-        self.call(route::FREEZE, &what).await
-    }
-
-    /// Undoes any freeze.
-    pub async fn thaw(&self) -> Result<()> {
-        self.call(route::THAW, &()).await
-    }
-
-    /// Has commands run although the guest's processes are frozen, until the next [`Agent::init`],
-    /// which kills whatever is left of them.
-    pub async fn rehearse(&self) -> Result<()> {
-        self.call(route::REHEARSE, &()).await
     }
 
     /// Has the guest drop most of its file cache, whose pages then come back to the host.
@@ -110,7 +59,6 @@ impl Agent {
             .header(CONNECTION, "upgrade")
             .header(UPGRADE, "tcp")
             .body(Body::default())?;
-        // Not from the pool, whose connection is what keeps a freeze to one round trip.
         let mut connection = self.pool.connect(CONTROL_PORT).await?;
         let response = connection.send(request).await?;
         match response.status().as_u16() {
@@ -142,10 +90,6 @@ impl Agent {
         }
         Ok(reply)
     }
-}
-
-fn check_version(version: u32) -> Result<()> {
-    if version == VERSION { Ok(()) } else { Err(Error::Version(version)) }
 }
 
 pub(crate) fn to_json(value: &impl Serialize) -> Result<Vec<u8>> {
@@ -184,7 +128,6 @@ pub(crate) async fn read_reply<T: DeserializeOwned>(response: Response<Incoming>
 pub(crate) async fn read_failure(response: Response<Incoming>) -> Error {
     let status = response.status().as_u16();
     match read_json::<Failure>(response).await {
-        Ok(_) if status == control::STATUS_NOT_FROZEN => Error::NotFrozen,
         Ok(failure) if status == control::STATUS_NOT_FOUND => Error::NotFound(failure.message),
         Ok(failure) if status == control::STATUS_UNKNOWN_USER => {
             Error::UnknownUser(failure.message)

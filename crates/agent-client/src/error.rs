@@ -2,8 +2,6 @@
 
 use std::io;
 
-use ortet_agent_proto::VERSION;
-
 /// The result of a call to the agent.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -31,12 +29,14 @@ pub enum Error {
     /// The request cannot be put on the wire.
     #[error("bad request for the guest agent: {0}")]
     Request(String),
-    /// The agent, probably from a snapshot, speaks another version of the protocol.
-    #[error("the guest agent speaks protocol version {0}, and this node speaks {VERSION}")]
-    Version(u32),
-    /// Some process did not stop in time. The rest stay frozen until the next thaw.
-    #[error("the guest's processes did not freeze in time")]
-    NotFrozen,
+    /// The agent speaks another version of the protocol than the one that it was booted with.
+    #[error("the guest agent speaks protocol version {found}, and should speak {expected}")]
+    Version {
+        /// What it says.
+        found: u32,
+        /// What the client was made for.
+        expected: u32,
+    },
     /// Nothing listens on the port.
     #[error("port {0} is not open in the guest")]
     PortClosed(u16),
@@ -55,6 +55,12 @@ impl Error {
 
 impl From<hyper::Error> for Error {
     fn from(error: hyper::Error) -> Self {
+        Self::transport(&error)
+    }
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
         Self::transport(&error)
     }
 }

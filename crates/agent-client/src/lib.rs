@@ -7,8 +7,10 @@ mod build;
 mod command;
 mod control;
 mod error;
+mod hold;
 mod pool;
 mod socket;
+mod version_1;
 
 use std::io;
 use std::sync::Arc;
@@ -22,7 +24,8 @@ use tokio::net::TcpStream;
 
 pub use command::{Command, Exit, Running, Stream};
 pub use error::{Error, Result};
-pub use ortet_agent_proto::control::{CopyIn, Freeze, Grow, Identity, Incidents, Metrics, Mount};
+pub use hold::Freeze;
+pub use ortet_agent_proto::control::{CopyIn, Grow, Identity, Incidents, Metrics, Mount};
 
 /// Any error.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
@@ -50,18 +53,25 @@ pub trait Dial: Send + Sync {
 #[derive(Clone)]
 pub struct Agent {
     pool: Arc<pool::Pool>,
+    version: u32,
 }
 
 impl Agent {
-    /// Makes a client, without connecting yet.
-    pub fn new(dial: Arc<dyn Dial>) -> Self {
-        Self { pool: Arc::new(pool::Pool::new(dial)) }
+    /// Makes a client, without connecting yet. `version` is that of the protocol which the guest's
+    /// agent speaks: [`VERSION`](ortet_agent_proto::VERSION) at the time when the guest booted.
+    pub fn new(dial: Arc<dyn Dial>, version: u32) -> Self {
+        Self { pool: Arc::new(pool::Pool::new(dial)), version }
     }
 
     /// Breaks off every connection: calls and streaming bodies fail, and tunnels end. Call it when
     /// the VM is gone, because a dead guest closes nothing and its streams would wait forever.
     pub fn disconnect(&self) {
         self.pool.disconnect();
+    }
+
+    /// How many bytes the agent has sent, on all connections. While this grows, the guest lives.
+    pub fn bytes_received(&self) -> usize {
+        self.pool.received.load(std::sync::atomic::Ordering::Relaxed)
     }
 
     /// Sends a request to the guest's envd service. Both bodies stream. The URI should be only a

@@ -1,5 +1,6 @@
 //! The connections to one agent.
 
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Weak};
 
 use http::header::{HOST, HeaderValue};
@@ -45,24 +46,37 @@ pub(crate) struct Pool {
     dial: Arc<dyn Dial>,
     /// Connections that are idle, or will be once their response has been read.
     kept: Mutex<Vec<Connection>>,
+    /// The connection to the hold port, between two orders.
+    pub(crate) hold: Mutex<Option<Socket>>,
     streams: Mutex<Vec<Weak<TcpStream>>>,
+    pub(crate) received: Arc<AtomicUsize>,
 }
 
 impl Pool {
     pub(crate) fn new(dial: Arc<dyn Dial>) -> Self {
-        Self { dial, kept: Mutex::default(), streams: Mutex::default() }
+        Self {
+            dial,
+            kept: Mutex::default(),
+            hold: Mutex::default(),
+            streams: Mutex::default(),
+            received: Arc::default(),
+        }
+    }
+
+    /// Opens a socket that [`Self::disconnect`] can break off.
+    pub(crate) async fn open(&self, port: u16) -> Result<Socket> {
+        let stream = Arc::new(self.dial.dial(port).await.map_err(Error::Dial)?);
+        socket::reset_on_close(&stream, true);
+        let mut streams = self.streams.lock();
+        streams.retain(|stream| stream.strong_count() > 0);
+        streams.push(Arc::downgrade(&stream));
+        Ok(Socket(stream, self.received.clone()))
     }
 
     pub(crate) async fn connect(&self, port: u16) -> Result<Connection> {
-        let stream = Arc::new(self.dial.dial(port).await.map_err(Error::Dial)?);
-        socket::reset_on_close(&stream, true);
-        let weak = Arc::downgrade(&stream);
-        {
-            let mut streams = self.streams.lock();
-            streams.retain(|stream| stream.strong_count() > 0);
-            streams.push(weak.clone());
-        }
-        let (sender, driver) = http1::handshake(TokioIo::new(Socket(stream))).await?;
+        let socket = self.open(port).await?;
+        let weak = Arc::downgrade(&socket.0);
+        let (sender, driver) = http1::handshake(TokioIo::new(socket)).await?;
         // Its errors reach the caller through the response or its body.
         tokio::spawn(driver.with_upgrades());
         Ok(Connection { port, sender, stream: weak })
@@ -109,6 +123,7 @@ impl Pool {
 
     pub(crate) fn disconnect(&self) {
         self.kept.lock().clear();
+        self.hold.lock().take();
         let streams = std::mem::take(&mut *self.streams.lock());
         for stream in streams.iter().filter_map(Weak::upgrade) {
             socket::break_off(&stream);

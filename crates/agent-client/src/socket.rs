@@ -3,6 +3,7 @@
 use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -24,7 +25,8 @@ pub(crate) fn break_off(stream: &TcpStream) {
     let _ = shutdown(stream, Shutdown::Both);
 }
 
-pub(crate) struct Socket(pub(crate) Arc<TcpStream>);
+/// A stream, and the count of bytes that all streams to its agent have received.
+pub(crate) struct Socket(pub(crate) Arc<TcpStream>, pub(crate) Arc<AtomicUsize>);
 
 impl Socket {
     fn poll_send(
@@ -52,7 +54,10 @@ impl AsyncRead for Socket {
             ready!(self.0.poll_read_ready(context))?;
             match self.0.try_read_buf(buffer) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                result => return Poll::Ready(result.map(drop)),
+                result => {
+                    self.1.fetch_add(result?, Ordering::Relaxed);
+                    return Poll::Ready(Ok(()));
+                }
             }
         }
     }

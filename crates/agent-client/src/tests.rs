@@ -11,7 +11,9 @@ use hyper::body::Frame;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
+use ortet_agent_proto::hold::Order;
 use serde_json::{Value, json};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpListener;
 
 use super::*;
@@ -29,7 +31,7 @@ impl Dial for Loopback {
     }
 }
 
-/// A guest that answers every request with what `answer` makes of its JSON body.
+/// A guest of protocol version 1 that answers every request with what `answer` makes of its JSON body.
 async fn guest(answer: fn(Value) -> Body) -> (Agent, Arc<Loopback>) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let dial = Arc::new(Loopback { address: listener.local_addr().unwrap(), dialled: 0.into() });
@@ -44,7 +46,7 @@ async fn guest(answer: fn(Value) -> Body) -> (Agent, Arc<Loopback>) {
             tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), service));
         }
     });
-    (Agent::new(dial.clone()), dial)
+    (Agent::new(dial.clone(), 1), dial)
 }
 
 /// A body that starts with `bytes` and never ends.
@@ -65,16 +67,38 @@ async fn a_guest_that_finds_every_time_stale_is_thawed_in_the_end() {
 }
 
 #[tokio::test]
+async fn the_hold_port_is_sent_the_time_until_it_takes_it_and_a_failure_has_its_cause() {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let dial = Arc::new(Loopback { address: listener.local_addr().unwrap(), dialled: 0.into() });
+    tokio::spawn(async move {
+        let ((mut host, _), mut order) = (listener.accept().await.unwrap(), [0; 4096]);
+        loop {
+            let length = host.read(&mut order).await.unwrap();
+            let answer = match Order::decode(&order[..length]).unwrap().unwrap() {
+                Order::Wake(wake) if wake.tolerance.as_secs() == 0 => b"n",
+                Order::Wake(_) => b"y",
+                _ => return host.write_all(b"!no switch").await.unwrap(),
+            };
+            host.write_all(answer).await.unwrap();
+        }
+    });
+    let agent = Agent::new(dial.clone(), 2);
+    agent.init(&Identity::default()).await.unwrap();
+    assert_eq!(agent.freeze(Freeze::Processes).await.unwrap_err().to_string(), "no switch");
+    assert_eq!(dial.dialled.load(Ordering::Relaxed), 1);
+}
+
+#[tokio::test]
 async fn another_protocol_version_is_refused() {
     let (agent, _) = guest(|_| full("99")).await;
-    assert!(matches!(agent.wait_ready().await, Err(Error::Version(99))));
+    assert!(matches!(agent.wait_ready().await, Err(Error::Version { found: 99, .. })));
 }
 
 #[tokio::test]
 async fn calls_in_turn_share_a_connection() {
     let (agent, dial) = guest(|_| full("null")).await;
     agent.freeze(Freeze::Processes).await.unwrap();
-    agent.thaw().await.unwrap();
+    agent.thaw(Freeze::Processes).await.unwrap();
     assert_eq!(dial.dialled.load(Ordering::Relaxed), 1);
 }
 

@@ -2,7 +2,6 @@
 //! (`null` where there is nothing to say). A failure is a status of 400 or more with a [`Failure`].
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -10,14 +9,10 @@ use serde::{Deserialize, Serialize};
 pub mod route {
     /// Answers with the agent's [`VERSION`](crate::VERSION).
     pub const VERSION: &str = "/version";
-    /// Takes [`Init`](super::Init) and answers [`Initialized`](super::Initialized).
-    pub const INIT: &str = "/init";
-    /// Takes [`Freeze`](super::Freeze).
-    pub const FREEZE: &str = "/freeze";
-    /// Undoes any freeze.
-    pub const THAW: &str = "/thaw";
-    /// Until the next [`INIT`], commands run beside the frozen processes and not among them.
-    pub const REHEARSE: &str = "/rehearse";
+    /// Syncs the writable disks, and has their writers wait so that the disks stay consistent.
+    pub const FREEZE_DISKS: &str = "/freeze-disks";
+    /// Undoes [`FREEZE_DISKS`].
+    pub const THAW_DISKS: &str = "/thaw-disks";
     /// Has the kernel drop most of its file cache.
     pub const RECLAIM: &str = "/reclaim";
     /// Takes [`Port`](super::Port) as [`ARGUMENTS`](super::ARGUMENTS), and upgrades the connection.
@@ -91,37 +86,6 @@ pub struct Mount {
     pub read_only: bool,
 }
 
-/// Makes a guest distinct from its clones, and then lets its processes run.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Init {
-    /// Who the guest is from now on.
-    pub identity: Identity,
-    /// Fresh randomness for the kernel.
-    pub entropy: [u8; 32],
-    /// The host's time since the Unix epoch, read after the last thing it heard on this connection.
-    pub now: Duration,
-    /// The agent thaws only if it can tell that `now` was no older than this when it set the clock.
-    pub tolerance: Duration,
-}
-
-/// The answer to [`Init`].
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Initialized {
-    /// The agent's [`VERSION`](crate::VERSION).
-    pub version: u32,
-    /// False if the time was too old, and the call must be repeated.
-    pub thawed: bool,
-}
-
-/// What to stop for a capture.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Freeze {
-    /// Every user process.
-    Processes,
-    /// Every user process, and then the writable disks, which are synced and left consistent.
-    Disks,
-}
-
 /// A TCP port in the users' network.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Port {
@@ -149,7 +113,6 @@ pub struct Metrics {
     /// The size of the root filesystem.
     pub disk_total: u64,
     /// What has gone wrong since the previous call.
-    #[serde(default)]
     pub incidents: Incidents,
 }
 
@@ -221,9 +184,6 @@ pub const STATUS_NOT_FOUND: u16 = 404;
 
 /// The status of a call that names a user or group which does not exist.
 pub const STATUS_UNKNOWN_USER: u16 = 401;
-
-/// The status of a freeze that took too long.
-pub const STATUS_NOT_FROZEN: u16 = 504;
 
 /// The status of a tunnel to a port where nothing listens.
 pub const STATUS_PORT_CLOSED: u16 = 503;

@@ -1,8 +1,8 @@
 //! The private protocol between the host and the guest agent: constants and wire types only.
 //!
-//! The agent listens on two ports of its own NIC ([`link::AGENT`]), both HTTP/1.1. [`ENVD_PORT`]
-//! serves E2B's envd protocol to users, through the host's proxy. [`CONTROL_PORT`] serves
-//! [`control`] to the host alone. The agent checks no credentials on either.
+//! The agent listens on three ports of its own NIC ([`link::AGENT`]). [`ENVD_PORT`] serves E2B's
+//! envd protocol to users, through the host's proxy. [`CONTROL_PORT`] serves [`control`], and
+//! [`HOLD_PORT`] serves [`hold`], to the host alone. The agent checks no credentials on any of them.
 //!
 //! # Boot contract
 //!
@@ -12,17 +12,25 @@
 //! are attached drives.
 
 pub mod control;
+pub mod hold;
 pub mod link;
 
-/// The version of the control protocol. Old agents live on in snapshots, so it rises with every
-/// change that they would misread.
-pub const VERSION: u32 = 1;
+/// The version of the protocol. Old agents live on in snapshots, so it rises with every change that
+/// they would misread, and the host speaks every version from 1 to this one.
+///
+/// | Version | Change |
+/// |---|---|
+/// | 2 | [`hold`] takes the place of the control calls that froze and woke processes |
+pub const VERSION: u32 = 2;
 
 /// The port of E2B's envd protocol.
 pub const ENVD_PORT: u16 = 49983;
 
 /// The port of the [`control`] protocol.
 pub const CONTROL_PORT: u16 = 49984;
+
+/// The port of the [`hold`] protocol.
+pub const HOLD_PORT: u16 = 49985;
 
 /// The envd version whose behaviour the agent has. E2B's clients switch features on by it.
 pub const ENVD_VERSION: &str = "0.6.13";

@@ -8,9 +8,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use http::StatusCode;
 use http::header::{CONNECTION, HeaderValue, UPGRADE};
-use ortet_agent_proto::control::{
-    ARGUMENTS, Account, CopyIn, Init, Initialized, Port, Workdir, route,
-};
+use ortet_agent_proto::control::{ARGUMENTS, Account, CopyIn, Port, Workdir, route};
 use ortet_agent_proto::{VERSION, link};
 use serde::de::DeserializeOwned;
 use tokio::net::TcpStream;
@@ -32,9 +30,6 @@ async fn dispatch(guest: &Rc<Guest>, peer: &Peer, request: Request) -> Result<Re
     let system = &guest.system;
     match request.uri().path() {
         route::VERSION => return Ok(json(&VERSION)),
-        route::INIT => {
-            return Ok(json(&init(guest, peer, read_json(request.into_body()).await?).await?));
-        }
         route::METRICS => {
             return Ok(json(&system.meter.read(&system.disk, system.lookout.take())?));
         }
@@ -46,16 +41,8 @@ async fn dispatch(guest: &Rc<Guest>, peer: &Peer, request: Request) -> Result<Re
             let (disk, grow) = (system.disk.clone(), read_json(request.into_body()).await?);
             return Ok(json(&blocking(move || disk.grow(grow)).await?));
         }
-        route::FREEZE => {
-            // So that a clone can tell its own incidents from its parent's at no cost.
-            system.lookout.look();
-            system.freezer.freeze(read_json(request.into_body()).await?).await?;
-        }
-        route::THAW => system.freezer.thaw().await?,
-        route::REHEARSE => {
-            guest.connections.drop_all_but(peer).await;
-            system.cgroups.begin_rehearsal();
-        }
+        route::FREEZE_DISKS => system.filesystems.freeze().await?,
+        route::THAW_DISKS => system.filesystems.thaw().await?,
         route::RECLAIM => {
             let cgroups = system.cgroups.clone();
             blocking(move || cgroups.drop_file_cache()).await?;
@@ -88,29 +75,6 @@ async fn dispatch(guest: &Rc<Guest>, peer: &Peer, request: Request) -> Result<Re
         _ => return Err(web::no_route(&request)),
     }
     Ok(json(&()))
-}
-
-/// Everything that makes a clone distinct comes before the thaw, and the clock comes last of all.
-async fn init(guest: &Guest, peer: &Peer, init: Init) -> Result<Initialized> {
-    let system = &guest.system;
-    guest.connections.drop_all_but(peer).await;
-    system.cgroups.end_rehearsal()?;
-    system.freezer.thaw_disks().await?;
-    system.reseed(&init.entropy)?;
-    system.set_hostname(&init.identity.hostname)?;
-    for drive in &init.identity.mounts {
-        system.attach(drive)?;
-    }
-    if guest.identity().sandbox_id != init.identity.sandbox_id {
-        system.lookout.forget();
-    }
-    guest.set_identity(init.identity);
-    crate::system::set_clock(init.now)?;
-    let thawed = peer.time_since_prompt()? <= init.tolerance;
-    if thawed {
-        system.freezer.thaw().await?;
-    }
-    Ok(Initialized { version: VERSION, thawed })
 }
 
 async fn tunnel(peer: &Peer, request: Request) -> Result<Response> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use ortet_agent_proto::control::Identity;
 
-use crate::envd::Watchers;
+use crate::envd::{Watchers, WriteLocks};
 use crate::process::Processes;
 use crate::server::Connections;
 use crate::system::System;
@@ -15,6 +15,7 @@ pub struct Guest {
     pub system: System,
     pub processes: Rc<Processes>,
     pub watchers: Watchers,
+    pub write_locks: Arc<WriteLocks>,
     pub connections: Connections,
     identity: RefCell<Arc<Identity>>,
 }
@@ -24,11 +25,12 @@ impl Guest {
         Self {
             processes: Rc::new(Processes::new(
                 system.cgroups.clone(),
-                system.freezer.clock(),
+                system.clock.clone(),
                 system.memory_bytes,
             )),
             system,
             watchers: Watchers::default(),
+            write_locks: Arc::default(),
             connections: Connections::default(),
             identity: RefCell::default(),
         }

@@ -1,14 +1,15 @@
 //! PID 1 in an ortet guest. It needs nothing from the image: no shell, no libc, no init system.
 //!
 //! ```text
-//!  host ── control port ──► control ──► system    boot, mounts, network, cgroups, clock
+//!  host ── control port ──► control ──► system    boot, mounts, network, cgroups
 //!      │                        └─────► archive   layers, COPY, export
+//!      ├── hold port ─────► hold                  still processes, new randomness and time
 //!      └── envd port ─────► envd ─────► process   commands, terminals, their output
 //!                               └─────► files and watches
 //! ```
 //!
 //! One thread runs the event loop and owns all state. Whatever may wait on a filesystem or on a
-//! frozen process goes to a pool of threads, so the loop can always answer a thaw.
+//! user's process goes to a pool of threads, so the loop can always answer the host.
 
 mod accounts;
 mod archive;
@@ -16,6 +17,7 @@ mod control;
 mod envd;
 mod error;
 mod guest;
+mod hold;
 mod process;
 mod server;
 mod system;
@@ -73,6 +75,8 @@ fn run() -> Result<()> {
         web::blocking(|| Ok(())).await?;
         let guest = Rc::new(guest::Guest::new(system));
         let (reap, look_out) = (guest.processes.reap(), guest.system.lookout.follow_exits());
-        tokio::try_join!(reap, look_out, server::serve(&guest, listeners)).map(drop)
+        let system::Listeners { control, envd, hold } = listeners;
+        let (serve, hold) = (server::serve(&guest, control, envd), hold::serve(&guest, hold));
+        tokio::try_join!(hold, reap, look_out, serve).map(drop)
     })
 }

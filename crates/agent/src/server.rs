@@ -1,9 +1,10 @@
-//! Accepts connections on both ports, and keeps track of them so that `init` can end them.
+//! Accepts connections on the two HTTP ports, and keeps track of them so that a clone can end them.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::convert::Infallible;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::net;
+use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -15,9 +16,8 @@ use rustix::net::sockopt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::{JoinHandle, spawn_local};
 
-use crate::error::{Context, Result, check};
+use crate::error::{Context, Result};
 use crate::guest::Guest;
-use crate::system::Listeners;
 use crate::{control, envd};
 
 /// How long to leave a listener alone after the kernel had no memory or descriptor for a connection.
@@ -29,31 +29,6 @@ pub struct Peer {
     socket: OwnedFd,
     /// Set by a tunnel request: the two ends to join once HTTP is done with the connection.
     pub tunnel: Cell<Option<(OnUpgrade, TcpStream)>>,
-}
-
-impl Peer {
-    /// An upper bound on the age of anything that the host wrote in answer to what we last sent,
-    /// be that a response or our half of the handshake.
-    pub fn time_since_prompt(&self) -> Result<Duration> {
-        // SAFETY: tcp_info is plain integers, for which zero is valid.
-        let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
-        let mut length = libc::socklen_t::try_from(size_of_val(&info)).unwrap_or_default();
-        // SAFETY: the kernel writes at most `length` bytes to `info`, which is that large.
-        check(unsafe {
-            libc::getsockopt(
-                self.socket.as_raw_fd(),
-                libc::IPPROTO_TCP,
-                libc::TCP_INFO,
-                (&raw mut info).cast(),
-                &mut length,
-            )
-        })
-        .context("cannot read the connection's timing")?;
-        // On a new connection the first figure counts from the end of the handshake, and the second
-        // is the handshake's length.
-        Ok(Duration::from_millis(info.tcpi_last_data_sent.into())
-            + Duration::from_micros(info.tcpi_rtt.into()))
-    }
 }
 
 struct Connection {
@@ -68,14 +43,17 @@ pub struct Connections {
 }
 
 impl Connections {
-    /// Resets every connection but `peer`. In a restored guest they lead nowhere, and would swallow
-    /// output that the next reader should get.
-    pub async fn drop_all_but(&self, peer: &Peer) {
-        let others: Vec<_> = self.open.borrow_mut().extract_if(|id, _| *id != peer.id).collect();
-        for (_, Connection { peer: other, task }) in others {
-            // This cannot fail on a socket, and the task's only result is that it was aborted.
-            let _ = sockopt::set_socket_linger(&other.socket, Some(Duration::ZERO));
+    /// Resets every connection. In a restored guest they lead nowhere, and would swallow output that
+    /// the next reader should get. None does anything more once this is called.
+    pub async fn drop_all(&self) {
+        let all = self.open.take();
+        for Connection { peer, task } in all.values() {
+            // This cannot fail on a socket.
+            let _ = sockopt::set_socket_linger(&peer.socket, Some(Duration::ZERO));
             task.abort();
+        }
+        for Connection { task, .. } in all.into_values() {
+            // Its only result is that it was aborted.
             let _ = task.await;
         }
     }
@@ -87,9 +65,13 @@ enum Service {
     Envd,
 }
 
-pub async fn serve(guest: &Rc<Guest>, listeners: Listeners) -> Result<()> {
-    let control = TcpListener::from_std(listeners.control).context("cannot listen")?;
-    let envd = TcpListener::from_std(listeners.envd).context("cannot listen")?;
+pub async fn serve(
+    guest: &Rc<Guest>,
+    control: net::TcpListener,
+    envd: net::TcpListener,
+) -> Result<()> {
+    let control = TcpListener::from_std(control).context("cannot listen")?;
+    let envd = TcpListener::from_std(envd).context("cannot listen")?;
     loop {
         let (accepted, service) = tokio::select! {
             biased;

@@ -96,7 +96,7 @@ impl Baselines {
         guest.agent.init(&self.identity).await?;
         guest.first_command().await?;
         guest.agent.freeze(Freeze::Disks).await?;
-        guest.agent.thaw().await?;
+        guest.agent.thaw(Freeze::Disks).await?;
         guest.agent.disconnect();
         guest.agent.metrics().await?;
         Ok(guest)
@@ -123,7 +123,10 @@ impl Baselines {
             nics: vec![nic(&link::USER), nic(&link::AGENT)],
             netns: net.netns()?,
         };
-        Ok(Unstarted(self.vmm.prepare(kind, spec, begin)?, Agent::new(Arc::new(AgentLink(net)))))
+        Ok(Unstarted(
+            self.vmm.prepare(kind, spec, begin)?,
+            Agent::new(Arc::new(AgentLink(net)), ortet_agent_proto::VERSION),
+        ))
     }
 }
 

@@ -1,4 +1,4 @@
-//! A guest's answer to the host's calls. The first byte chooses the call, and the rest is all that
+//! A guest's answer to the host's calls. The first byte chooses the call and the version, and the rest is all that
 //! the guest sends before it hangs up.
 
 use std::io;
@@ -34,7 +34,7 @@ impl Dial for Guest {
 
 pub fn read(input: &[u8]) -> bool {
     let Some((call, answer)) = input.split_first() else { return false };
-    let agent = Agent::new(Arc::new(Guest(answer.to_vec())));
+    let agent = Agent::new(Arc::new(Guest(answer.to_vec())), 1 + u32::from(call / 4 % 2));
     let command = Command { argv: vec!["true".into()], ..Command::default() };
     LOOPBACK.0.block_on(async move {
         match call % 4 {

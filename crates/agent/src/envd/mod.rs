@@ -13,6 +13,7 @@ mod process;
 mod tree;
 mod upload;
 mod watch;
+mod write_lock;
 
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -25,6 +26,7 @@ use http::{Method, StatusCode};
 use ortet_agent_proto::control::Identity;
 
 pub use watch::Watchers;
+pub use write_lock::WriteLocks;
 
 use crate::error::{Code, Result};
 use crate::guest::Guest;
@@ -52,7 +54,9 @@ async fn route(guest: &Rc<Guest>, request: Request) -> Result<Response> {
         (Method::GET | Method::HEAD, "/health") => Ok(web::empty(StatusCode::NO_CONTENT)),
         (Method::GET, "/envs") => Ok(web::json(&caller.identity.env)),
         (Method::GET | Method::HEAD, "/files") => download::download(caller, request).await,
-        (Method::POST, "/files") => upload::upload(caller, request).await,
+        (Method::POST, "/files") => {
+            upload::upload(guest.write_locks.clone(), caller, request).await
+        }
         (Method::GET, "/tree") => tree::download(caller, request).await,
         (Method::PUT, "/tree") => tree::upload(caller, request).await,
         (Method::OPTIONS, _) => {

@@ -5,6 +5,7 @@ use std::fs::OpenOptions;
 use std::io::{self, BufWriter, Read, Write};
 use std::os::unix::fs::{OpenOptionsExt, fchown};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use flate2::read::MultiGzDecoder;
 use rustix::fs::XattrFlags;
@@ -12,7 +13,7 @@ use serde::Serialize;
 
 use super::entry::{METADATA_PREFIX, Metadata, metadata_of, name_of};
 use super::multipart::{Multipart, parameter};
-use super::{Caller, View, query};
+use super::{Caller, View, WriteLocks, query};
 use crate::error::{Context, Result, invalid};
 use crate::users::make_folders;
 use crate::web::{self, BodyReader, CHUNK_BYTES, Request, Response, blocking};
@@ -29,7 +30,11 @@ struct Written {
     metadata: Metadata,
 }
 
-pub(super) async fn upload(caller: Caller, request: Request) -> Result<Response> {
+pub(super) async fn upload(
+    locks: Arc<WriteLocks>,
+    caller: Caller,
+    request: Request,
+) -> Result<Response> {
     let (path, metadata) =
         (query(&request, "path").filter(|path| !path.is_empty()), metadata(&request));
     let [content_type, encoding] = ["content-type", "content-encoding"]
@@ -45,11 +50,11 @@ pub(super) async fn upload(caller: Caller, request: Request) -> Result<Response>
         let written = match content_type.split(';').next().unwrap_or_default().trim().to_ascii_lowercase().as_str() {
             "application/octet-stream" => {
                 let path = path.ok_or_else(|| invalid("a raw upload needs the path parameter"))?;
-                vec![write(&view, &view.resolve(&path)?, &metadata, &mut body)?]
+                vec![write(&view, &locks, &view.resolve(&path)?, &metadata, &mut body)?]
             }
             "multipart/form-data" => {
                 let boundary = parameter(&content_type, "boundary").ok_or_else(|| invalid("the Content-Type has no boundary"))?;
-                write_parts(&view, path, &metadata, Multipart::new(body, &boundary))?
+                write_parts(&view, &locks, path, &metadata, Multipart::new(body, &boundary))?
             }
             _ => return Err(invalid(format!("unsupported Content-Type '{content_type}': use multipart/form-data or application/octet-stream"))),
         };
@@ -85,6 +90,7 @@ fn metadata(request: &Request) -> Result<Metadata> {
 
 fn write_parts(
     view: &View,
+    locks: &WriteLocks,
     path: Option<String>,
     metadata: &Metadata,
     mut parts: Multipart<impl Read>,
@@ -105,17 +111,24 @@ fn write_parts(
                 path.display()
             )));
         }
-        written.push(write(view, &path, metadata, &mut parts)?);
+        written.push(write(view, locks, &path, metadata, &mut parts)?);
     }
     Ok(written)
 }
 
 /// Writes in place, so that links, modes and open descriptors carry on. Watchers count on a small
 /// new file raising just three events: its creation, its change of owner and one write.
-fn write(view: &View, path: &Path, metadata: &Metadata, content: &mut dyn Read) -> Result<Written> {
+fn write(
+    view: &View,
+    locks: &WriteLocks,
+    path: &Path,
+    metadata: &Metadata,
+    content: &mut dyn Read,
+) -> Result<Written> {
     let owner = view.user.owner;
     make_folders(path.parent().unwrap_or(path), owner)?;
-    if path.metadata().is_ok_and(|found| !found.is_file()) {
+    let before = path.metadata().ok();
+    if before.as_ref().is_some_and(|found| !found.is_file()) {
         return Err(invalid(format!("path '{}' is not a regular file", path.display())));
     }
     let mut options = OpenOptions::new();
@@ -123,10 +136,15 @@ fn write(view: &View, path: &Path, metadata: &Metadata, content: &mut dyn Read) 
     options
         .write(true)
         .create(true)
-        .truncate(true)
+        .truncate(false)
         .mode(0o644)
         .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY);
     let file = options.open(path).cannot("write", path)?;
+    let _turn = locks.lock(&file).cannot("write", path)?;
+    // Another upload may have had its turn since the file was made.
+    if before.is_some() || file.metadata().cannot("write", path)?.len() > 0 {
+        file.set_len(0).cannot("write", path)?;
+    }
     fchown(&file, Some(owner.uid), Some(owner.gid)).cannot("set the owner of", path)?;
     let mut writer = BufWriter::with_capacity(CHUNK_BYTES, &file);
     io::copy(content, &mut writer).and_then(|_| writer.flush()).cannot("write", path)?;

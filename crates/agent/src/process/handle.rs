@@ -10,7 +10,6 @@ use rustix::process::{Pid, Signal};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::{Mutex, Notify};
-use tokio::time::Instant;
 
 use super::Selector;
 use super::launch::{Ends, Size};
@@ -237,7 +236,7 @@ pub struct Attachment {
 impl Attachment {
     /// Waits until there is output to take, or gives the status once all has been taken. Cancel safe.
     pub async fn next(&self) -> Option<ExitStatus> {
-        while !self.process.log.borrow_mut().offer(self.id, Instant::now()) {
+        while !self.process.log.borrow().has_more(self.id) {
             if self.process.ended.get() {
                 return self.process.status();
             }

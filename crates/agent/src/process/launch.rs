@@ -80,13 +80,14 @@ pub fn launch(
     let mut without_bash = false;
     match Login::of(&argv) {
         Some(login) if Path::new(login::BASH).exists() => {
-            login.keep_path(&mut env, login::SCRIPT_PATH)
+            login.hook(&mut argv, &mut env, login::SCRIPT_PATH)
         }
         Some(login) => {
             without_bash = true;
             login.fall_back(&mut argv);
         }
-        None => {}
+        // A client may hand back an environment that it read from `/proc`.
+        None => drop(env.remove("ORTET_LOGIN")),
     }
     let program = argv[0].clone();
     let path = env.entry("PATH".into()).or_insert_with(|| DEFAULT_PATH.into());

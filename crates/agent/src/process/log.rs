@@ -3,19 +3,12 @@
 //! A byte's offset counts from the process's start and never changes. Old bytes are forgotten once
 //! the log is full, but not those that an attached reader has yet to take. The process waits for its
 //! fastest reader, the leader, as it would for a pipe. For slower ones the log only grows, until the
-//! guest needs the memory back. A reader that accepts nothing for [`PATIENCE`] does not count at all
-//! until it moves again.
+//! guest needs the memory back.
 
 use std::collections::VecDeque;
-use std::time::Duration;
-
-use tokio::time::Instant;
 
 /// The most that one event carries.
 pub const MOST_CHUNK_BYTES: usize = 32 << 10;
-
-/// How long a process waits for a reader that accepts nothing.
-pub const PATIENCE: Duration = Duration::from_secs(5);
 
 /// What a chunk costs apart from its bytes.
 const CHUNK_OVERHEAD: u64 = 64;
@@ -58,7 +51,6 @@ pub struct ReaderId(u64);
 struct Reader {
     id: ReaderId,
     position: u64,
-    waiting_since: Option<Instant>,
 }
 
 #[derive(Default)]
@@ -105,11 +97,7 @@ impl Log {
     pub fn attach(&mut self, offset: Option<u64>) -> ReaderId {
         self.last_reader += 1;
         let id = ReaderId(self.last_reader);
-        self.readers.push(Reader {
-            id,
-            position: offset.unwrap_or(self.delivered),
-            waiting_since: None,
-        });
+        self.readers.push(Reader { id, position: offset.unwrap_or(self.delivered) });
         id
     }
 
@@ -117,11 +105,9 @@ impl Log {
         self.readers.retain(|reader| reader.id != id);
     }
 
-    /// Whether there is output for a reader. If so, it counts as stuck from `now` until it takes some.
-    pub fn offer(&mut self, id: ReaderId, now: Instant) -> bool {
-        let behind =
-            self.readers.iter_mut().find(|reader| reader.id == id && reader.position < self.end);
-        behind.map(|reader| reader.waiting_since.get_or_insert(now)).is_some()
+    /// Whether there is output for a reader.
+    pub fn has_more(&self, id: ReaderId) -> bool {
+        self.readers.iter().any(|reader| reader.id == id && reader.position < self.end)
     }
 
     /// Moves a reader past its next piece, which is empty if all that it missed is forgotten.
@@ -144,44 +130,32 @@ impl Log {
             },
         };
         reader.position = piece.offset + piece.bytes.len() as u64;
-        reader.waiting_since = None;
         self.delivered = self.delivered.max(reader.position);
         Some(piece)
     }
 
-    /// The readers that are not stuck.
-    fn moving(&self, now: Instant) -> impl Iterator<Item = &Reader> {
-        self.readers
-            .iter()
-            .filter(move |reader| reader.waiting_since.is_none_or(|since| now < since + PATIENCE))
+    fn positions(&self) -> impl Iterator<Item = u64> {
+        self.readers.iter().map(|reader| reader.position)
     }
 
-    fn leader(&self, now: Instant) -> Option<&Reader> {
-        self.moving(now).max_by_key(|reader| reader.position)
+    /// Whether the leader is `window` bytes behind or more.
+    pub fn must_wait(&self, window: u64) -> bool {
+        self.positions().max().is_some_and(|leader| self.end - leader >= window)
     }
 
-    /// If the leader is `window` bytes behind or more, the time until which to wait for it.
-    pub fn hold_until(&self, window: u64, now: Instant) -> Option<Instant> {
-        let leader = self.leader(now).filter(|leader| self.end - leader.position >= window)?;
-        Some(leader.waiting_since.unwrap_or(now) + PATIENCE)
-    }
-
-    /// Forgets old output down to a cost of `keep`, but none that a moving reader has yet to take.
-    pub fn trim(&mut self, keep: u64, now: Instant) {
-        self.forget(keep, self.moving(now).map(|reader| reader.position).fold(self.end, u64::min));
+    /// Forgets old output down to a cost of `keep`, but none that a reader has yet to take.
+    pub fn trim(&mut self, keep: u64) {
+        self.forget(keep, self.positions().fold(self.end, u64::min));
     }
 
     /// The same, but sparing only the leader.
-    pub fn squeeze(&mut self, keep: u64, now: Instant) {
-        self.forget(keep, self.leader(now).map_or(self.end, |leader| leader.position));
+    pub fn squeeze(&mut self, keep: u64) {
+        self.forget(keep, self.positions().max().unwrap_or(self.end));
     }
 
     /// Forgets, down to a cost of `keep`, output that has been delivered and that no reader awaits.
     pub fn forget_delivered(&mut self, keep: u64) {
-        self.forget(
-            keep,
-            self.readers.iter().map(|reader| reader.position).fold(self.delivered, u64::min),
-        );
+        self.forget(keep, self.positions().fold(self.delivered, u64::min));
     }
 
     fn forget(&mut self, keep: u64, before: u64) {
@@ -226,30 +200,28 @@ mod tests {
     }
 
     #[test]
-    fn a_process_waits_for_its_reader_only_while_that_moves() {
-        let (mut log, now) = (Log::default(), Instant::now());
+    fn a_process_waits_for_its_reader_for_as_long_as_that_is_attached() {
+        let mut log = Log::default();
         let reader = log.attach(None);
         fill(&mut log, 4);
-        assert!(log.offer(reader, now));
-        log.trim(CHUNK, now);
-        assert_eq!(log.hold_until(CHUNK, now), Some(now + PATIENCE));
-        assert!(log.cost() > 4 * CHUNK);
+        log.squeeze(CHUNK);
+        assert!(log.must_wait(CHUNK));
+        assert_eq!(log.take(reader).unwrap().lost, 0);
 
-        assert_eq!(log.hold_until(CHUNK, now + PATIENCE), None);
-        log.trim(CHUNK, now + PATIENCE);
-        assert_eq!(log.take(reader).unwrap().lost, 3 * CHUNK);
+        log.detach(reader);
+        assert!(!log.must_wait(CHUNK));
     }
 
     #[test]
     fn a_slow_reader_holds_nobody_back_and_loses_output_only_when_memory_is_short() {
-        let (mut log, now) = (Log::default(), Instant::now());
+        let mut log = Log::default();
         let (slow, fast) = (log.attach(None), log.attach(None));
         fill(&mut log, 4);
         while log.take(fast).is_some() {}
-        assert_eq!(log.hold_until(CHUNK, now), None);
-        log.trim(CHUNK, now);
+        assert!(!log.must_wait(CHUNK));
+        log.trim(CHUNK);
         assert_eq!(log.take(slow).unwrap().lost, 0);
-        log.squeeze(CHUNK, now);
+        log.squeeze(CHUNK);
         assert_eq!(log.take(slow).unwrap().lost, 2 * CHUNK);
     }
 
@@ -279,7 +251,7 @@ mod tests {
                 let stream = if to_stderr { Stream::Stderr } else { Stream::Stdout };
                 log.append(stream, &vec![index; length]);
                 printed.extend(std::iter::repeat_n((stream, index), length));
-                log.trim(keep, Instant::now());
+                log.trim(keep);
                 if read || usize::from(index) == last {
                     let reader = log.attach(None);
                     while let Some(piece) = log.take(reader) {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-/// Restores `PATH` after the profile files.
+/// Reads the profile files for a command, and restores `PATH` after them.
 pub const SCRIPT: &str = include_str!("login.sh");
 pub const SCRIPT_PATH: &str = "/dev/.ortet/login";
 
@@ -33,13 +33,15 @@ impl Login {
         argv.remove(if self == Self::Command { 1 } else { 2 });
     }
 
-    /// Has bash read `script` after its profile files, through a variable that the script removes.
-    /// The command's text, and so its line numbers and its place in `ps`, stay as they are.
-    pub fn keep_path(self, env: &mut BTreeMap<String, String>, script: &str) {
-        let Some(path) = env.get("PATH").cloned() else { return };
-        env.insert("ORTET_PATH".into(), path);
+    /// Has bash read `script` before the command's text or the first prompt, through variables that
+    /// the script removes. The text, and so its line numbers, stay as they are.
+    pub fn hook(self, argv: &mut [String], env: &mut BTreeMap<String, String>, script: &str) {
+        env.insert("ORTET_LOGIN".into(), std::process::id().to_string());
+        env.insert("ORTET_PATH".into(), env.get("PATH").cloned().unwrap_or_default());
         match self {
             Self::Command => {
+                // The script reads the profile files in its place.
+                argv[1] = "--norc".into();
                 // A client may hand back an environment that it read from `/proc`, hook included.
                 if let Some(theirs) =
                     env.insert("BASH_ENV".into(), script.into()).filter(|theirs| theirs != script)
@@ -61,29 +63,56 @@ impl Login {
 #[cfg(test)]
 mod tests {
     use std::fs;
-    use std::process::Command;
+    use std::process::{Command, Output};
 
     use super::*;
 
     const RESET: &str = "PATH=/usr/local/bin:/usr/bin:/bin:/usr/local/games:/usr/games";
 
-    /// Runs `text` in a real login shell whose last profile file is `profile`.
-    fn run(profile: &str, env: &[(&str, &str)], text: &str) -> String {
+    /// Runs `text` in a real bash, in a home that has `files`, with or without the hook.
+    fn output(files: &[(&str, &str)], env: &[(&str, &str)], text: &str, hooked: bool) -> Output {
         let home = tempfile::tempdir().unwrap();
-        let script = home.path().join("login");
-        fs::write(&script, SCRIPT).unwrap();
-        fs::write(home.path().join("theirs"), "THEIRS=read").unwrap();
-        fs::write(home.path().join(".bash_profile"), profile).unwrap();
+        for (name, content) in files.iter().chain(&[("login", SCRIPT), ("theirs", "THEIRS=read")]) {
+            fs::write(home.path().join(name), content).unwrap();
+        }
         let mut env =
             env.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
-        Login::Command.keep_path(&mut env, script.to_str().unwrap());
+        let mut argv = [BASH, "-l", "-c", text].map(String::from);
+        if hooked {
+            Login::Command.hook(&mut argv, &mut env, home.path().join("login").to_str().unwrap());
+        }
         let mut bash = Command::new(BASH);
-        bash.args(["-l", "-c", text])
-            .env_clear()
-            .envs(env)
-            .env("HOME", home.path())
-            .current_dir(home.path());
-        String::from_utf8(bash.output().unwrap().stdout).unwrap().lines().last().unwrap().into()
+        bash.args(&argv[1..]).env_clear().envs(env).env("HOME", home.path());
+        bash.current_dir(home.path()).output().unwrap()
+    }
+
+    /// The last line that `text` prints, when the last profile file is `profile`.
+    fn run(profile: &str, env: &[(&str, &str)], text: &str) -> String {
+        let printed = output(&[(".bash_profile", profile)], env, text, true).stdout;
+        String::from_utf8(printed).unwrap().lines().last().unwrap().into()
+    }
+
+    #[test]
+    fn a_logout_file_changes_neither_the_output_nor_the_exit_code() {
+        for (text, code) in [("set -e; echo done; exit 0", 0), ("set -e; echo done; exit 3", 3)] {
+            let ran = output(&[(".bash_logout", "echo bye; false")], &[], text, true);
+            assert!(ran.stdout.ends_with(b"done\n"), "{ran:?}");
+            assert_eq!(ran.status.code(), Some(code));
+        }
+    }
+
+    #[test]
+    fn the_same_profile_is_read_as_by_a_login_shell() {
+        let files = [
+            (".bash_profile", "A=1; f() { echo first; }; export BASH_ENV=./theirs"),
+            (".bash_login", "A=2; f() { bash -c 'echo $A $LINENO'; }; return; A=never"),
+            (".profile", "A=3; f() { echo $0; }"),
+        ];
+        for first in 0..=files.len() {
+            let text = "echo $A $THEIRS $LINENO $SHLVL $-; f";
+            let [ours, real] = [true, false].map(|it| output(&files[first..], &[], text, it));
+            assert_eq!(ours, real);
+        }
     }
 
     #[test]

@@ -35,7 +35,7 @@ pub use launch::{Config, Size, Wiring};
 
 use crate::error::{Code, Context, Result};
 use crate::system::cgroup::Cgroups;
-use crate::system::freezer::RunningClock;
+use crate::system::clock::RunningClock;
 use crate::web::blocking;
 use log::{Log, Stream};
 
@@ -116,7 +116,7 @@ impl Processes {
         let (cgroups, begun) = (self.cgroups.clone(), Instant::now());
         self.launching.update(|count| count + 1);
         let outcome = blocking(move || {
-            let cgroup = step.as_ref().map_or(cgroups.for_commands(), |step| &step.cgroup);
+            let cgroup = step.as_ref().map_or(&cgroups.commands, |step| &step.cgroup);
             Ok((launch::launch(&config, &user, &identity, wiring, cgroup.as_fd()), config, step))
         })
         .await;
@@ -147,6 +147,11 @@ impl Processes {
             step,
         ));
         process.attach(Some(0))
+    }
+
+    /// Whether a process is being started, which may not be in its cgroup yet.
+    pub fn is_launching(&self) -> bool {
+        self.launching.get() > 0
     }
 
     /// Reaps every child, orphans included, for as long as the guest lives.
@@ -248,21 +253,20 @@ impl Processes {
 
     /// Adds to a process's output, within its own limit and the limit for all.
     fn record(&self, process: &Process, stream: Stream, bytes: &[u8]) {
-        let now = Instant::now();
         self.change_log(process, |log| {
             log.append(stream, bytes);
-            log.trim(self.output_limit.get(), now);
+            log.trim(self.output_limit.get());
         });
         process.changed.notify_waiters();
         if self.output_cost.get() > self.output_budget() {
-            self.reclaim(now);
+            self.reclaim();
         }
         self.charge_output();
     }
 
     /// Frees a good part of the budget at once: first output that has been delivered, and then the
     /// rest, each time from the largest log down, so that short outputs are the last to go.
-    fn reclaim(&self, now: Instant) {
+    fn reclaim(&self) {
         let (ended, live) = (self.ended.borrow(), self.live.borrow());
         let mut all: Vec<_> = ended
             .iter()
@@ -285,7 +289,7 @@ impl Processes {
         // Logs shrink by whole chunks, so a little excess always stays, and no short log pays for it.
         for process in all.iter().take_while(|_| self.output_cost.get() > self.output_budget()) {
             let excess = excess();
-            self.change_log(process, |log| log.squeeze(log.cost().saturating_sub(excess), now));
+            self.change_log(process, |log| log.squeeze(log.cost().saturating_sub(excess)));
         }
     }
 }

@@ -42,7 +42,7 @@ impl Spawn<'_> {
     /// Gives the pid, and the reason if the program could not be run. That process has then exited
     /// as a shell would: with 127 if the program is missing, else with 126.
     ///
-    /// This blocks until the program has been loaded, and so for as long as the cgroup is frozen.
+    /// This blocks until the program has been loaded.
     pub fn start(&self) -> io::Result<(u32, Option<io::Error>)> {
         let pointers = |strings: &[CString]| {
             strings.iter().map(|string| string.as_ptr()).chain([std::ptr::null()]).collect()

@@ -31,7 +31,7 @@ pub(super) async fn supervise(
 ) {
     let expiry = async {
         match deadline {
-            Some(deadline) => all.clock.clone().sleep_until(deadline).await,
+            Some(deadline) => all.clock.sleep_until(deadline).await,
             None => pending().await,
         }
     };
@@ -41,9 +41,9 @@ pub(super) async fn supervise(
     while process.status().is_none()
         || !(process.cut_short.get() || step.is_some() || outputs.iter().all(Option::is_none))
     {
-        let held_until = process.log.borrow().hold_until(all.window(), Instant::now());
-        process.held.set(held_until.is_some());
-        let pause = held_until.or(gather_until.take().filter(|_| process.status().is_none()));
+        let held = process.log.borrow().must_wait(all.window());
+        process.held.set(held);
+        let pause = gather_until.take().filter(|_| process.status().is_none());
         tokio::select! {
             biased;
             () = process.nudge.notified() => {}
@@ -52,7 +52,7 @@ pub(super) async fn supervise(
                 process.signal(Signal::KILL);
             }
             () = async { sleep_until(pause.unwrap_or_else(Instant::now)).await }, if pause.is_some() => {}
-            length = read_either(&mut outputs, &mut record), if pause.is_none() => {
+            length = read_either(&mut outputs, &mut record), if pause.is_none() && !held => {
                 gather_until = (1..SHORT_READ).contains(&length).then(|| Instant::now() + GATHER);
             }
         }

@@ -2,26 +2,27 @@
 //!
 //! ```text
 //!  (root)            the agent
-//!   ├─ rehearsal     commands that only warm a guest up, while its processes stay frozen
-//!   └─ sandbox       frozen for captures, and limited; users see it as /sys/fs/cgroup
+//!   └─ sandbox       limited; users see it as /sys/fs/cgroup
 //!       ├─ commands  ordinary commands
 //!       ├─ step-N    a build step, killed as a whole when it ends
 //!       └─ ...       whatever users make, as Docker does
 //! ```
 //!
-//! Users live in a cgroup namespace rooted at `sandbox`, so no cgroup they make escapes the freezer.
+//! Users live in a cgroup namespace rooted at `sandbox`, so no cgroup they make escapes the limits.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::fs::{AtFlags, Mode, OFlags};
-use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
+use rustix::process::Pid;
 use rustix::thread::UnshareFlags;
 use tokio::io::Interest;
 
+use super::mounts;
 use crate::error::{Context, Result};
 
 /// Memory that users cannot have, so that the agent can still answer when they have used up theirs.
@@ -52,18 +53,12 @@ impl Cgroup {
     }
 
     /// Waits until `cgroup.events` holds `line`.
-    pub async fn wait_for(&self, line: &str) -> Result<()> {
-        let holds = |events: &File| {
-            let mut text = [0; 128];
-            events.read_at(&mut text, 0).map(|length| {
-                text[..length].split(|byte| *byte == b'\n').any(|found| found == line.as_bytes())
-            })
-        };
+    async fn wait_for(&self, line: &str) -> Result<()> {
         let wait = async {
             let events = self.open("cgroup.events", OFlags::RDONLY)?;
-            if !holds(&events)? {
+            if !says(&events, line)? {
                 let changes = super::register(events.try_clone()?.into(), Interest::PRIORITY)?;
-                while !holds(&events)? {
+                while !says(&events, line)? {
                     changes.ready(Interest::PRIORITY).await?.clear_ready();
                 }
             }
@@ -71,6 +66,13 @@ impl Cgroup {
         };
         wait.await.cannot("watch", "cgroup.events")
     }
+}
+
+/// Whether a cgroup's file of events holds `line`.
+fn says(events: &File, line: &str) -> io::Result<bool> {
+    let mut text = [0; 128];
+    let length = events.read_at(&mut text, 0)?;
+    Ok(text[..length].split(|byte| *byte == b'\n').any(|found| found == line.as_bytes()))
 }
 
 impl AsFd for Cgroup {
@@ -87,10 +89,10 @@ pub struct Step {
 
 pub struct Cgroups {
     pub sandbox: Cgroup,
-    commands: Cgroup,
+    /// Where an ordinary command starts.
+    pub commands: Cgroup,
     root: Cgroup,
-    rehearsal: Cgroup,
-    rehearsing: AtomicBool,
+    sandbox_events: File,
     steps: AtomicU64,
     /// The users' memory while the agent holds none for them.
     most_bytes: AtomicU64,
@@ -101,18 +103,13 @@ pub struct Cgroups {
 impl Cgroups {
     /// Makes the cgroups and enters the namespace. Call it while there is only one thread.
     pub fn create() -> Result<Self> {
-        let root = fsopen("cgroup2", FsOpenFlags::FSOPEN_CLOEXEC)
-            .and_then(|context| {
-                fsconfig_create(&context)?;
-                fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())
-            })
-            .map(Cgroup)
-            .context("cannot mount cgroup v2")?;
+        let root = mounts::detached("cgroup2").map(Cgroup).context("cannot mount cgroup v2")?;
         // With `cpu`, any number of busy user processes weigh as much as one thread of the agent.
         root.write("cgroup.subtree_control", "+cpu +memory +pids")?;
         let sandbox = root.child("sandbox").context("cannot make a cgroup")?;
         let commands = sandbox.child("commands").context("cannot make a cgroup")?;
-        let rehearsal = root.child("rehearsal").context("cannot make a cgroup")?;
+        let sandbox_events =
+            sandbox.open("cgroup.events", OFlags::RDONLY).cannot("open", "cgroup.events")?;
         // A namespace is rooted where its maker stands.
         sandbox.write("cgroup.procs", "1")?;
         // SAFETY: the descriptor table stays shared.
@@ -120,24 +117,26 @@ impl Cgroups {
             .context("cannot make a cgroup namespace")?;
         root.write("cgroup.procs", "1")?;
         let [steps, most_bytes, held_bytes] = Default::default();
-        let rehearsing = AtomicBool::new(false);
-        Ok(Self { sandbox, commands, root, rehearsal, rehearsing, steps, most_bytes, held_bytes })
+        Ok(Self { sandbox, commands, root, sandbox_events, steps, most_bytes, held_bytes })
     }
 
-    /// Where an ordinary command starts.
-    pub fn for_commands(&self) -> &Cgroup {
-        if self.rehearsing.load(Ordering::Relaxed) { &self.rehearsal } else { &self.commands }
+    /// Whether any user process lives. In doubt, one does.
+    pub fn has_user_processes(&self) -> bool {
+        !says(&self.sandbox_events, "populated 0").unwrap_or(false)
     }
 
-    pub fn begin_rehearsal(&self) {
-        self.rehearsing.store(true, Ordering::Relaxed);
-    }
-
-    pub fn end_rehearsal(&self) -> Result<()> {
-        match self.rehearsing.swap(false, Ordering::Relaxed) {
-            true => self.rehearsal.write("cgroup.kill", "1"),
-            false => Ok(()),
+    /// The threads of all user processes. This blocks.
+    pub fn user_threads(&self) -> io::Result<Vec<Pid>> {
+        let top = PathBuf::from(format!("/proc/self/fd/{}", self.sandbox.0.as_raw_fd()));
+        let (mut cgroups, mut threads) = (vec![top], Vec::new());
+        while let Some(cgroup) = cgroups.pop() {
+            let listed = fs::read_to_string(cgroup.join("cgroup.threads"))?;
+            threads.extend(listed.lines().filter_map(|id| Pid::from_raw(id.parse().ok()?)));
+            let entries = fs::read_dir(cgroup)?.flatten();
+            let children = entries.filter(|it| it.file_type().is_ok_and(|kind| kind.is_dir()));
+            cgroups.extend(children.map(|it| it.path()));
         }
+        Ok(threads)
     }
 
     /// Drops the least used of the file cache. This blocks.
@@ -150,9 +149,8 @@ impl Cgroups {
 
     /// Keeps some memory and some pids back for the agent.
     pub fn limit(&self, available_bytes: u64) -> Result<()> {
-        let read = |name| {
-            std::fs::read_to_string(name).ok().and_then(|text| text.trim().parse::<usize>().ok())
-        };
+        let read =
+            |name| fs::read_to_string(name).ok().and_then(|text| text.trim().parse::<usize>().ok());
         let most = ["/proc/sys/kernel/threads-max", "/proc/sys/kernel/pid_max"]
             .into_iter()
             .filter_map(read)

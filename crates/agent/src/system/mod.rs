@@ -1,8 +1,9 @@
 //! The machine: booting it, and all that the host may later do to it as a whole.
 
 pub mod cgroup;
+pub mod clock;
 pub mod disk;
-pub mod freezer;
+mod filesystems;
 mod incidents;
 mod metrics;
 pub mod modules;
@@ -11,24 +12,18 @@ mod netlink;
 mod network;
 
 use std::cell::RefCell;
-use std::fs::{self, File};
-use std::os::fd::{AsRawFd, OwnedFd};
-use std::rc::Rc;
+use std::fs;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::time::Duration;
 
 use ortet_agent_proto::control::Mount;
 use rustix::process::{Resource, Rlimit};
-use rustix::time::{ClockId, Timespec};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 pub use network::Listeners;
 
-use crate::error::{Context, Result, check, invalid};
-
-const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
-const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
+use crate::error::{Context, Result, invalid};
 
 /// Kernel settings, each below `/proc/sys`.
 const SETTINGS: &[(&str, &str)] = &[
@@ -44,11 +39,11 @@ const SETTINGS: &[(&str, &str)] = &[
 pub struct System {
     pub cgroups: Arc<cgroup::Cgroups>,
     pub disk: Arc<disk::Disk>,
-    pub freezer: Rc<freezer::Freezer>,
+    pub filesystems: filesystems::Filesystems,
+    pub clock: clock::RunningClock,
     pub meter: metrics::Meter,
     pub lookout: incidents::Lookout,
     pub memory_bytes: u64,
-    random: File,
     hostname: RefCell<String>,
     attached: RefCell<Vec<u32>>,
 }
@@ -74,20 +69,22 @@ pub fn boot() -> Result<(System, Listeners)> {
     let disk = Arc::new(disk::Disk::open()?);
     let system = System {
         lookout: incidents::Lookout::new(&cgroups.sandbox, disk.clone())?,
-        freezer: Rc::new(freezer::Freezer::new(cgroups.clone())?),
+        filesystems: filesystems::Filesystems::default(),
+        clock: clock::RunningClock::new(),
         cgroups,
         disk,
         meter: metrics::Meter::default(),
         memory_bytes: memory.total,
-        random: File::open("/dev/urandom").cannot("open", "/dev/urandom")?,
         hostname: RefCell::default(),
         attached: RefCell::default(),
     };
+    system.filesystems.add("/")?;
     system.set_hostname("sandbox")?;
     Ok((system, network::start()?))
 }
 
-fn set(name: &str, value: &str) -> Result<()> {
+/// Changes a kernel setting below `/proc/sys`.
+pub fn set(name: &str, value: &str) -> Result<()> {
     fs::write(format!("/proc/sys/{name}"), value).cannot("set", name)
 }
 
@@ -97,30 +94,7 @@ pub fn register(fd: OwnedFd, interest: Interest) -> std::io::Result<AsyncFd<Owne
     Ok(unsafe { AsyncFd::register_with_interest(fd, interest) }?)
 }
 
-pub fn set_clock(since_epoch: Duration) -> Result<()> {
-    let time = Timespec::try_from(since_epoch).map_err(|_| invalid("the time is out of range"))?;
-    rustix::time::clock_settime(ClockId::Realtime, time).context("cannot set the clock")
-}
-
 impl System {
-    /// Makes every later random byte depend on `entropy`. Adding it is not enough: the kernel would
-    /// go on with its old keys, which all clones share, for up to a minute.
-    pub fn reseed(&self, entropy: &[u8; 32]) -> Result<()> {
-        #[repr(C)]
-        struct PoolInfo {
-            bits: libc::c_int,
-            bytes: libc::c_int,
-            data: [u8; 32],
-        }
-        let info = PoolInfo { bits: 256, bytes: 32, data: *entropy };
-        // SAFETY: `info` has the layout of rand_pool_info with the 32 bytes it declares.
-        check(unsafe { libc::ioctl(self.random.as_raw_fd(), RNDADDENTROPY, &info) })
-            .context("cannot add entropy")?;
-        // SAFETY: this request takes no argument.
-        check(unsafe { libc::ioctl(self.random.as_raw_fd(), RNDRESEEDCRNG, 0) })
-            .context("cannot reseed the kernel")
-    }
-
     pub fn set_hostname(&self, name: &str) -> Result<()> {
         let mut current = self.hostname.borrow_mut();
         if name.is_empty() || *current == name {
@@ -142,6 +116,6 @@ impl System {
         }
         mounts::mount_drive(drive)?;
         self.attached.borrow_mut().push(drive.slot);
-        if drive.read_only { Ok(()) } else { self.freezer.add_filesystem(&drive.path) }
+        if drive.read_only { Ok(()) } else { self.filesystems.add(&drive.path) }
     }
 }

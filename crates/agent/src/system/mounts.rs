@@ -7,7 +7,7 @@
 
 use std::ffi::CStr;
 use std::fs::{self, File, Permissions};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 
@@ -15,8 +15,9 @@ use ortet_agent_proto::control::Mount;
 use ortet_agent_proto::link;
 use rustix::fs::{AtFlags, CWD, FileType, Mode, StatxAttributes, StatxFlags};
 use rustix::mount::{
-    MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags, mount,
-    mount_change, mount_move, move_mount, open_tree, unmount,
+    FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MountPropagationFlags, MoveMountFlags,
+    OpenTreeFlags, UnmountFlags, fsconfig_create, fsmount, fsopen, mount, mount_change, mount_move,
+    move_mount, open_tree, unmount,
 };
 use rustix::thread::UnshareFlags;
 
@@ -130,6 +131,13 @@ pub fn ensure() -> Result<()> {
         .chain(names.map(bind_into_etc));
     results.filter_map(Result::err).for_each(|error| error.report());
     Ok(())
+}
+
+/// The root of one of the kernel's filesystems, mounted where no user sees it.
+pub fn detached(kind: &str) -> rustix::io::Result<OwnedFd> {
+    let context = fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
+    fsconfig_create(&context)?;
+    fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())
 }
 
 fn is_mounted(path: &str) -> bool {

@@ -10,7 +10,7 @@ use std::net::TcpListener;
 use std::os::fd::AsFd;
 
 use ortet_agent_proto::link::{self, Link};
-use ortet_agent_proto::{CONTROL_PORT, ENVD_PORT};
+use ortet_agent_proto::{CONTROL_PORT, ENVD_PORT, HOLD_PORT};
 use rustix::net::sockopt;
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
 
@@ -23,6 +23,7 @@ const LOOPBACK_INDEX: u32 = 1;
 pub struct Listeners {
     pub control: TcpListener,
     pub envd: TcpListener,
+    pub hold: TcpListener,
 }
 
 pub fn start() -> Result<Listeners> {
@@ -47,7 +48,11 @@ pub fn start() -> Result<Listeners> {
     set("net/ipv4/tcp_slow_start_after_idle", "0")?;
     // Listening comes first, so that the host's earliest attempts are answered instead of refused.
     let listen = |port| listen(port).context(format_args!("cannot listen on port {port}"));
-    let listeners = Listeners { control: listen(CONTROL_PORT)?, envd: listen(ENVD_PORT)? };
+    let listeners = Listeners {
+        control: listen(CONTROL_PORT)?,
+        envd: listen(ENVD_PORT)?,
+        hold: listen(HOLD_PORT)?,
+    };
     configure(&agent_nic, &link::AGENT)?;
     move_into_link_name_space(users.as_fd(), Some(LinkNameSpaceType::Network))
         .context("cannot rejoin the users' network")?;

@@ -24,7 +24,9 @@ impl Machine {
         let mut machine = Self::spawn(host, from, &launch, &mut stopwatch).await?;
         stopwatch.lap("vmm");
         let rehearse = async {
-            machine.agent().rehearse().await?;
+            if !machine.agent().rehearse().await? {
+                return Ok(());
+            }
             let command = Command {
                 argv: REHEARSAL.map(Into::into).into(),
                 env: [("BASH_ENV".into(), String::new())].into(),
@@ -32,7 +34,7 @@ impl Machine {
                 cwd: Some("/".into()),
             };
             // An image may have no bash, so the exit code does not matter.
-            machine.agent().spawn(command).await?.wait(|_, _| {}).await
+            machine.agent().spawn(command).await?.wait(|_, _| {}).await.map(drop)
         };
         machine.ask("warm up", rehearse).await?;
         machine.link.entry.held.store(true, Relaxed);

@@ -39,6 +39,10 @@ impl Capture {
     pub(crate) fn of_builder(disk_only: bool, afterwards: Afterwards) -> Self {
         Self { disk_only, freezing: Freezing::Required, afterwards, operation: Operation::Build }
     }
+
+    fn freeze(self) -> Freeze {
+        if self.disk_only { Freeze::Disks } else { Freeze::Processes }
+    }
 }
 
 /// Whether the guest's processes are stopped first.
@@ -77,13 +81,13 @@ impl Machine {
         stopwatch.lap("queue");
         // The copy is given up with the turn, which is what bounds the memory that copies take.
         let mut ahead = match turn {
-            Some(turn) => Some((turn, self.copy_ahead().await?)),
+            Some(turn) => Some((turn, self.copy_ahead(how).await?)),
             None => None,
         };
         let stopped = ahead.as_ref().map_or(Duration::ZERO, |(_, head_start)| head_start.stopped);
         stopwatch.lap("ahead");
         let began = Instant::now();
-        let freeze = if how.disk_only { Freeze::Disks } else { Freeze::Processes };
+        let freeze = how.freeze();
         // A guest that must flush its disks may have all of its RAM to write.
         let config = &self.host.config;
         let limit = Duration::from_secs(match how.disk_only {
@@ -99,7 +103,7 @@ impl Machine {
         let frozen = match unless_slow(&mut ahead, freezing).await {
             Ok(frozen) => frozen,
             Err(error) if how.freezing == Freezing::Required => {
-                self.await_thaw(self.agent().thaw()).await;
+                self.await_thaw(self.agent().thaw(freeze)).await;
                 return Err(error);
             }
             Err(error) => {
@@ -117,14 +121,14 @@ impl Machine {
         stopwatch.lap("copy");
         let held = copied.is_ok() && how.afterwards == Afterwards::Hold;
         if !held {
-            self.carry_on().await?;
+            self.carry_on(how).await?;
             stopwatch.lap("thaw");
         }
         let mut cost = CaptureCost { frozen: stopped + began.elapsed(), ..CaptureCost::default() };
         let stored = self.store(copied?, frozen, &mut cost).await;
         drop(turn);
         if stored.is_err() && held {
-            self.carry_on().await?;
+            self.carry_on(how).await?;
         }
         stopwatch.lap("store");
         Ok(Captured { snapshot: stored?, frozen, cost })
@@ -132,10 +136,10 @@ impl Machine {
 
     /// Lets a captured guest run again. A VMM that cannot is killed, so that its owner learns of
     /// it like any other death rather than keeping a sandbox that only seems to run.
-    pub(crate) async fn carry_on(&mut self) -> Result<()> {
+    pub(crate) async fn carry_on(&mut self, after: Capture) -> Result<()> {
         // Sent at once, so that it is waiting for the guest when its CPUs start.
         let link = self.link.clone();
-        let mut thawing = pin!(maybe_done(link.agent.thaw()));
+        let mut thawing = pin!(maybe_done(link.agent.thaw(after.freeze())));
         thawing.as_mut().now_or_never();
         let resumed = self.vm.resume().await.doing("resume the VM");
         self.link.entry.held.store(false, Relaxed);
@@ -173,10 +177,10 @@ impl Machine {
         }
     }
 
-    async fn copy_ahead(&mut self) -> Result<HeadStart> {
+    async fn copy_ahead(&mut self, how: Capture) -> Result<HeadStart> {
         let copied = self.vm.copy_ahead().await.doing("capture the VM's memory");
         if copied.is_err() {
-            self.carry_on().await?;
+            self.carry_on(how).await?;
         }
         copied
     }

@@ -76,10 +76,10 @@ impl Dial for AgentLink {
 }
 
 impl Link {
-    fn new(net: SandboxNet, entry: Arc<Entry>, vm: &dyn Vm) -> Arc<Self> {
+    fn new(net: SandboxNet, entry: Arc<Entry>, vm: &dyn Vm, agent_protocol: u32) -> Arc<Self> {
         entry.vm.get_or_init(|| vm.record());
         let net = Arc::new(net);
-        let agent = Agent::new(Arc::new(AgentLink(net.clone())));
+        let agent = Agent::new(Arc::new(AgentLink(net.clone())), agent_protocol);
         Arc::new(Self { net, agent, closed: CancellationToken::new(), entry })
     }
 

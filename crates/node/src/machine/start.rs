@@ -159,7 +159,7 @@ impl Machine {
         };
         Ok(Self {
             host: host.clone(),
-            link: Link::new(net, entry, &*vm),
+            link: Link::new(net, entry, &*vm, origin.agent_protocol),
             vm,
             images,
             layout: layout.clone(),
@@ -195,7 +195,7 @@ impl Machine {
             (net.doing("adopt the sandbox's network")?, Images::new(host, record.holder));
         Ok(Self {
             host: host.clone(),
-            link: Link::new(net, images.enrol(), &*vm),
+            link: Link::new(net, images.enrol(), &*vm, record.origin.agent_protocol),
             vm,
             images,
             layout: record.layout.value(),

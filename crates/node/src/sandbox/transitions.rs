@@ -104,7 +104,7 @@ impl Actor {
             node.0.db.sync().await
         };
         if let Err(error) = stored.await {
-            self.machine()?.carry_on().await?;
+            self.machine()?.carry_on(how).await?;
             // The record may say "paused" without being durable.
             let _ = self.update(|_| {}).await;
             return Err(error);

@@ -1,0 +1,121 @@
+//! The calls around a capture and a restore.
+
+use std::time::{Duration, SystemTime};
+
+use ortet_agent_proto::HOLD_PORT;
+use ortet_agent_proto::control::route;
+use ortet_agent_proto::hold::{Answer, MOST_ORDER_BYTES, Order, Wake};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use crate::control::{MOST_REPLY_BYTES, to_json};
+use crate::socket::Socket;
+use crate::{Agent, Error, Identity, Result, version_1};
+
+/// How far behind the host's a guest's clock may be when its processes run again.
+const CLOCK_TOLERANCE: Duration = Duration::from_millis(250);
+
+/// How often the time is sent before a host that is too busy settles for a late clock.
+const CLOCK_ATTEMPTS: usize = 20;
+
+/// What to keep still for a capture.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Freeze {
+    /// Every user process.
+    Processes,
+    /// The writable disks, which are synced and left consistent.
+    Disks,
+}
+
+impl Agent {
+    /// Call this after each boot, restore and adoption; it is idempotent. It ends all other
+    /// connections to the agent, reseeds the kernel, applies `identity`, sets the clock and thaws.
+    ///
+    /// That takes one round trip, unless the guest finds that the time was stale on arrival.
+    pub async fn init(&self, identity: &Identity) -> Result<()> {
+        self.disconnect();
+        let mut entropy = [0; 32];
+        getrandom::fill(&mut entropy).map_err(Error::Entropy)?;
+        if self.version == 1 {
+            return version_1::init(self, identity, entropy).await;
+        }
+        let (identity, mut socket) = (to_json(identity)?, self.pool.open(HOLD_PORT).await?);
+        for (now, tolerance) in clock_attempts() {
+            let wake = Order::Wake(Wake { entropy, now, tolerance, identity: &identity });
+            if exchange(&mut socket, wake).await? {
+                *self.pool.hold.lock() = Some(socket);
+                return Ok(());
+            }
+        }
+        Err(never_thawed())
+    }
+
+    /// Keeps the guest still for a capture. Follow it with [`Agent::thaw`] or [`Agent::init`], even
+    /// if it fails. While its processes are frozen, the agent answers nothing else.
+    pub async fn freeze(&self, what: Freeze) -> Result<()> {
+        match what {
+            _ if self.version == 1 => version_1::freeze(self, what).await,
+            Freeze::Processes => self.order(Order::Hold).await.map(drop),
+            Freeze::Disks => self.call(route::FREEZE_DISKS, &()).await,
+        }
+    }
+
+    /// Undoes [`Agent::freeze`].
+    pub async fn thaw(&self, what: Freeze) -> Result<()> {
+        match what {
+            _ if self.version == 1 => version_1::thaw(self).await,
+            Freeze::Processes => self.order(Order::Release).await.map(drop),
+            Freeze::Disks => self.call(route::THAW_DISKS, &()).await,
+        }
+    }
+
+    /// Has commands run although the guest's processes are frozen, until the next [`Agent::init`].
+    /// Gives false if this guest cannot do that, and must then be sent no command.
+    pub async fn rehearse(&self) -> Result<bool> {
+        match self.version {
+            1 => version_1::rehearse(self).await.map(|()| true),
+            _ => self.order(Order::Rehearse).await,
+        }
+    }
+
+    /// An exchange that is given up takes its connection with it, so no answer is ever mistaken.
+    async fn order(&self, order: Order<'_>) -> Result<bool> {
+        let kept = self.pool.hold.lock().take();
+        let mut socket = match kept {
+            Some(socket) => socket,
+            None => self.pool.open(HOLD_PORT).await?,
+        };
+        let done = exchange(&mut socket, order).await?;
+        *self.pool.hold.lock() = Some(socket);
+        Ok(done)
+    }
+}
+
+/// Gives whether the order was carried out, or declined.
+async fn exchange(socket: &mut Socket, order: Order<'_>) -> Result<bool> {
+    let bytes = order.encode();
+    if bytes.len() > MOST_ORDER_BYTES {
+        return Err(Error::Request(format!("it is longer than {MOST_ORDER_BYTES} bytes")));
+    }
+    socket.write_all(&bytes).await?;
+    match socket.read_u8().await? {
+        answer if answer == Answer::Done as u8 => Ok(true),
+        answer if answer == Answer::Declined as u8 => Ok(false),
+        answer if answer == Answer::Failed as u8 => {
+            let mut cause = Vec::new();
+            socket.take(MOST_REPLY_BYTES as u64).read_to_end(&mut cause).await?;
+            Err(Error::Refused(String::from_utf8_lossy(&cause).into_owned()))
+        }
+        answer => Err(Error::Reply(format!("{answer} is no answer to an order"))),
+    }
+}
+
+/// The time to send in each attempt to set the clock, read when it is asked for, and how old it may
+/// be on arrival.
+pub(crate) fn clock_attempts() -> impl Iterator<Item = (Duration, Duration)> {
+    let tolerances = [CLOCK_TOLERANCE; CLOCK_ATTEMPTS - 1].into_iter().chain([Duration::MAX]);
+    tolerances.map(|tolerance| (SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(), tolerance))
+}
+
+pub(crate) fn never_thawed() -> Error {
+    Error::Reply("it does not thaw".into())
+}

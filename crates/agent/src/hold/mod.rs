@@ -1,0 +1,105 @@
+//! Keeps user processes still around a capture, without their noticing.
+//!
+//! A clone's processes must not run before it has its own randomness and the right time. The cgroup
+//! freezer would see to that, but it interrupts system calls as a signal does: a blocked write comes
+//! back short, and `epoll_wait` with `EINTR`. So nothing is done to the processes. They are only
+//! kept off the CPUs, by a thread that spins on each at the highest priority.
+//!
+//! ```text
+//!            Hold                        Rehearse
+//!   free ──────────────► held ────────────────────► rehearsing
+//!    ▲                    │                              │
+//!    └── Release, Wake ───┘◄──────────── Wake ───────────┘
+//! ```
+//!
+//! A held process may be anywhere in the kernel, with any lock. The event loop could wait for such a
+//! lock for ever, so it stands still too, and the first CPU's spinner takes the host's orders. After
+//! a `Wake`, the event loop takes the new identity before it does anything else.
+//!
+//! A guest without user processes needs no spinners. Its event loop only starts nothing meanwhile.
+
+mod port;
+mod scheduler;
+mod spinners;
+
+use std::net::TcpListener;
+
+use ortet_agent_proto::control::Identity;
+use ortet_agent_proto::hold::Answer;
+use tokio::io::Interest;
+
+use self::port::{Port, Request};
+use self::spinners::Spinners;
+use crate::error::{Context, Result};
+use crate::guest::Guest;
+use crate::{system, web};
+
+/// Follows the host's orders for as long as the guest lives.
+pub async fn serve(guest: &Guest, listener: TcpListener) -> Result<()> {
+    const LISTEN: &str = "cannot listen on the hold port";
+    let port = Port::new(listener).context(LISTEN)?;
+    let activity = port.activity().and_then(|fd| system::register(fd, Interest::READABLE));
+    let activity = activity.context(LISTEN)?;
+    let spinners = Spinners::start(port, guest.system.cgroups.clone())?;
+    loop {
+        let request = spinners.port().next(false);
+        match request {
+            Some(request) => obey(guest, &spinners, request).await,
+            None => activity.readable().await.context(LISTEN)?.clear_ready(),
+        }
+    }
+}
+
+async fn obey(guest: &Guest, spinners: &Spinners, mut request: Request) {
+    if request == Request::Hold {
+        request = hold(guest, spinners);
+    }
+    if request != Request::Rehearse {
+        spinners.end_rehearsal();
+        guest.system.clock.start();
+    }
+    let outcome = match request {
+        Request::Wake => take_identity(guest, spinners).await,
+        Request::Rehearse => {
+            guest.connections.drop_all().await;
+            Ok(())
+        }
+        Request::Hold | Request::Release => Ok(()),
+    };
+    match outcome {
+        Ok(()) => spinners.port().answer(Answer::Done),
+        Err(error) => spinners.port().fail(&error),
+    }
+}
+
+/// Blocks the event loop until a request ends the hold, and gives that request.
+fn hold(guest: &Guest, spinners: &Spinners) -> Request {
+    // So that a clone can tell its own incidents from its parent's at no cost.
+    guest.system.lookout.look();
+    guest.system.clock.stop();
+    let launching = guest.processes.is_launching();
+    if launching || guest.system.cgroups.has_user_processes() {
+        return spinners.hold(!launching);
+    }
+    let mut port = spinners.port();
+    loop {
+        port.answer(Answer::Done);
+        if let Some(request) = port.next(true).filter(|request| *request != Request::Hold) {
+            return request;
+        }
+    }
+}
+
+async fn take_identity(guest: &Guest, spinners: &Spinners) -> Result<()> {
+    let identity: Identity = web::parse(spinners.port().identity())?;
+    let (system, hostname, drives) =
+        (&guest.system, identity.hostname.clone(), identity.mounts.clone());
+    if guest.identity().sandbox_id != identity.sandbox_id {
+        system.lookout.forget();
+    }
+    guest.set_identity(identity);
+    guest.connections.drop_all().await;
+    system.filesystems.thaw().await?;
+    system.set_hostname(&hostname)?;
+    drives.iter().try_for_each(|drive| system.attach(drive))
+}

@@ -1,0 +1,125 @@
+//! No program notices a capture, and none runs in a clone before that is distinct.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use ortet_api::client::{Event, Exec};
+use ortet_api::{ForkRequest, SandboxOptions};
+
+use crate::harness::{Guest, Node, TEMPLATE, in_time, until};
+
+/// Compiles a program of this folder, and puts it in the guest as `/NAME`.
+async fn install(node: &Node, guest: &Guest, name: &str, source: &str) -> PathBuf {
+    let (program, file) = (node.path(name), node.path(&format!("{name}.c")));
+    fs::write(&file, source).unwrap();
+    let compiled = Command::new("gcc").args(["-static", "-o"]).args([&program, &file]).status();
+    assert!(compiled.unwrap().success());
+    guest.envd().write_file(&format!("/{name}"), fs::read(&program).unwrap()).await.unwrap();
+    guest.sh(&format!("chmod +x /{name}")).await;
+    program
+}
+
+/// Gives the pid once the program has printed something.
+async fn start(guest: &Guest, program: &str, arguments: &[&str]) -> u32 {
+    let mut process = guest.envd().start(&Exec::new(program, arguments)).await.unwrap();
+    let first = in_time(program, process.next()).await.unwrap();
+    assert!(matches!(first, Event::Output { .. }), "{first:?}");
+    process.pid()
+}
+
+/// All that a process has printed when it ends.
+async fn lines(guest: &Guest, pid: u32) -> BTreeSet<String> {
+    let output = guest.envd().attach(pid, 0).await.unwrap().output();
+    let output = in_time("a program's end", output).await.unwrap();
+    assert_eq!(output.exit.code, 0, "{output:?}");
+    String::from_utf8(output.stdout).unwrap().lines().map(str::to_owned).collect()
+}
+
+#[tokio::test]
+async fn calls_that_wait_through_captures_return_what_they_do_on_the_host() {
+    let node = Node::start().await;
+    let parent = node.sandbox().await;
+    let program = install(&node, &parent, "waits", include_str!("waits.c")).await;
+    let on_host = Command::new(program).arg("/").output().unwrap();
+    assert!(on_host.status.success(), "{on_host:?}");
+    let mut expected: BTreeSet<_> =
+        String::from_utf8(on_host.stdout).unwrap().lines().map(str::to_owned).collect();
+    expected.insert("open(data, O_RDONLY): -1 No medium found".into());
+
+    let pid = start(&parent, "/waits", &["/go", "/fuse"]).await;
+    let child = parent.fork(1).await.remove(0);
+    let from_snapshot = node.sandbox_from(&parent.snapshot(None).await.snapshot_id).await;
+    let disk_only = ForkRequest { memory: Some(false), ..ForkRequest::default() };
+    assert!(node.client().fork(parent.id(), &disk_only).await.unwrap()[0].sandbox.is_some());
+    parent.pause().await;
+    parent.resume().await;
+    for guest in [parent, child, from_snapshot] {
+        guest.sh("touch /go").await;
+        assert_eq!(lines(&guest, pid).await, expected);
+    }
+}
+
+/// A process that ran between a restore and the setting of the clock, which follows the reseed,
+/// would have counted on. How far would differ from one clone to the next.
+#[tokio::test]
+async fn no_process_runs_between_a_restore_and_its_reseed_though_every_cpu_is_busy() {
+    let node = Node::with_config("sandbox = { pool_size = 1, pool_idle_seconds = 3600 }").await;
+    let client = node.client();
+    let metric = async |line: &str| client.prometheus().await.unwrap().lines().any(|it| it == line);
+    for (round, priority) in (1..).zip(["0", "99"]) {
+        let two_cpus = SandboxOptions { cpu_count: Some(2), ..SandboxOptions::default() };
+        let source = Guest::create(node.client(), TEMPLATE, two_cpus).await;
+        install(&node, &source, "busy", include_str!("busy.c")).await;
+        let pid = start(&source, "/busy", &[priority]).await;
+        source.pause().await;
+        let snapshot = source.snapshot(None).await.snapshot_id;
+
+        let (mut counts, mut randomness) = (BTreeSet::new(), BTreeSet::new());
+        let mut hear = async |clone: Guest| {
+            for (count, random) in lines(&clone, pid).await.iter().flat_map(|it| it.split_once(' '))
+            {
+                counts.insert(count.to_owned());
+                randomness.insert(random.to_owned());
+            }
+            // The hold has left nothing behind.
+            let policies = "cut -d' ' -f41 /proc/1/stat /proc/self/stat | xargs";
+            assert_eq!(clone.sh(policies).await, "0 0");
+            clone.kill().await;
+        };
+        for number in 0..4 {
+            if number == 3 {
+                until("the pool is full", async || metric("ortet_pooled_sandboxes 1").await).await;
+            }
+            hear(node.sandbox_from(&snapshot).await).await;
+        }
+        let claims = r#"ortet_stage_seconds_count{operation="create",stage="claim"}"#;
+        assert!(metric(&format!("{claims} {round}")).await);
+        client.delete_template(&snapshot).await.unwrap();
+        source.resume().await;
+        hear(source).await;
+        assert_eq!((counts.len(), randomness.len()), (2, 10), "{counts:?} {randomness:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_disk_that_a_user_has_frozen_is_forked_and_stays_frozen() {
+    let node = Node::start().await;
+    let parent = node.sandbox().await;
+    parent.sh("echo answer >/file; fsfreeze --freeze /").await;
+    let writer = parent.spawn("echo late >/file").await;
+    let blocked = format!("until grep -q '^State:.D' /proc/{writer}/status; do sleep 0.1; done");
+    parent.sh(&blocked).await;
+    for memory in [false, true] {
+        let request = ForkRequest { memory: Some(memory), ..ForkRequest::default() };
+        let child = node.client().fork(parent.id(), &request).await.unwrap().remove(0);
+        assert_eq!(
+            Guest::of(node.client(), child.sandbox.unwrap()).sh("cat /file").await,
+            "answer"
+        );
+    }
+    parent.sh("fsfreeze --unfreeze /").await;
+    lines(&parent, writer).await;
+    assert_eq!(parent.sh("cat /file").await, "late");
+}
