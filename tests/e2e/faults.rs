@@ -23,6 +23,12 @@ async fn ending(node: &Node, guest: &Guest) -> SandboxEvent {
     client.events(guest.id()).await.unwrap().pop().unwrap()
 }
 
+/// Waits until the sandbox is paused for the end of its VM, and gives the event of that end.
+async fn crash(node: &Node, guest: &Guest) -> SandboxEvent {
+    until("the sandbox is paused", async || guest.state().await == SandboxState::Paused).await;
+    node.client().events(guest.id()).await.unwrap().into_iter().nth_back(1).unwrap()
+}
+
 #[tokio::test]
 async fn a_panic_is_the_guests_doing_and_a_killed_vmm_the_platforms() {
     let mut node = Node::start().await;
@@ -32,14 +38,14 @@ async fn a_panic_is_the_guests_doing_and_a_killed_vmm_the_platforms() {
     let neighbour = node.sandbox().await;
 
     kill_process(vmm, Signal::KILL).unwrap();
-    let event = ending(&node, &shot).await;
+    let event = crash(&node, &shot).await;
     assert_eq!((&*event.kind, &*event.blame), ("vmm_exit", "platform"), "{event:?}");
 
     // A server that has adopted a VMM is not its parent, and must still tell how it ended.
     node.restart().await;
     let panic = Exec::shell("echo c >/proc/sysrq-trigger");
     assert!(in_time("the command to break off", wrecked.envd().run(&panic)).await.is_err());
-    let event = ending(&node, &wrecked).await;
+    let event = crash(&node, &wrecked).await;
     assert_eq!((&*event.kind, &*event.blame), ("guest_panic", "guest"), "{event:?}");
     assert!(event.detail.contains("Kernel panic"), "{}", event.detail);
 
@@ -89,7 +95,7 @@ async fn a_frozen_guest_is_paused_with_its_files_and_a_stopped_vmm_is_ended() {
     node.client().connect(frozen.id(), &reboot).await.unwrap();
     assert_eq!(frozen.sh("cat /file").await, "work");
 
-    let event = ending(&node, &stopped).await;
+    let event = crash(&node, &stopped).await;
     assert_eq!((&*event.kind, &*event.blame), ("vmm_exit", "platform"), "{event:?}");
     neighbour.assert_untouched().await;
 }

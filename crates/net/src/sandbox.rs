@@ -14,7 +14,7 @@ use tokio::sync::OnceCell;
 use crate::kernel::links::Carrier;
 use crate::kernel::namespace::{Namespace, sysctl};
 use crate::relay::Relay;
-use crate::{Policy, Result};
+use crate::{OpenConnection, Policy, Result};
 
 const CARRIER_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -82,9 +82,25 @@ impl SandboxNet {
         self.relay.denials()
     }
 
+    /// Counts a connection into the guest among the open ones, as those out of it are.
+    pub fn count_connection(&self) -> OpenConnection {
+        self.relay.open.add()
+    }
+
+    /// How many connections would be cut if the guest or this server stopped now.
+    pub fn open_connections(&self) -> u32 {
+        self.relay.open.count()
+    }
+
+    /// How many were cut when the server before this one ended, if the guest was adopted.
+    pub fn connections_cut_by_restart(&self) -> u32 {
+        self.relay.open.left_open
+    }
+
     /// Says that the guest will outlive this handle, for a later server to adopt. It has no egress
     /// from the drop until then.
     pub fn detach(&self) {
+        self.relay.open.stop_noting();
         self.detached.store(true, Ordering::Relaxed);
     }
 }

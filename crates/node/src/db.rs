@@ -169,6 +169,7 @@ impl Db {
     }
 
     /// Forgets the events of sandboxes that ended before `cutoff`, and all but the latest of others.
+    /// Each blame has its own count, so that no guest can push out an event of the platform's.
     pub(crate) async fn prune_events(&self, cutoff: Timestamp) -> Result<()> {
         let db = self.0.clone();
         let cutoff = cutoff.as_second();
@@ -176,7 +177,8 @@ impl Db {
             "DELETE FROM events WHERE sandbox IN (SELECT sandbox FROM ended WHERE time < {cutoff});
              DELETE FROM ended WHERE time < {cutoff};
              DELETE FROM events WHERE rowid IN (SELECT id FROM (
-                 SELECT rowid AS id, row_number() OVER (PARTITION BY sandbox ORDER BY rowid DESC) AS age
+                 SELECT rowid AS id, row_number() OVER (
+                     PARTITION BY sandbox, body ->> 'blame' ORDER BY rowid DESC) AS age
                  FROM events) WHERE age > {EVENTS_KEPT});"
         );
         blocking(move || db.connection.lock().execute_batch(&statements).doing("prune old events"))
@@ -230,7 +232,7 @@ fn apply(connection: &mut Connection, changes: &[Change]) -> rusqlite::Result<()
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::events::EventKind;
+    use crate::events::{Blame, EventKind};
 
     fn event(sandbox: &str) -> Change {
         let event = Event::asked(EventKind::Created, "");
@@ -247,6 +249,22 @@ mod tests {
             db.write(vec![Change::put(Kind::Setting, &round.to_string(), &round)]).await.unwrap();
             db.sync().await.unwrap();
         }
+    }
+
+    #[tokio::test]
+    async fn no_number_of_a_guests_events_pushes_out_the_platforms() {
+        let dir = tempfile::tempdir().unwrap();
+        let db = Db::open(&dir.path().join("node.db")).unwrap();
+        let flood = std::iter::repeat_n((EventKind::PidLimit, Blame::Guest), 1500);
+        let all = [(EventKind::StorageError, Blame::Platform)].into_iter().chain(flood);
+        let change = |(kind, blame)| {
+            let event = Event::now(kind, blame, "");
+            Change::Event { sandbox: "one".into(), team: "a".into(), event }
+        };
+        db.write(all.map(change).collect()).await.unwrap();
+        db.prune_events(Timestamp::UNIX_EPOCH).await.unwrap();
+        let kept = db.events("a", "one").await.unwrap();
+        assert_eq!((kept[0].blame, kept.len()), (Blame::Platform, 1001));
     }
 
     #[test]

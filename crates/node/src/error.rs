@@ -2,6 +2,8 @@
 
 use std::fmt::Display;
 
+use crate::events::{Blame, Event, EventKind};
+
 /// The result of a node operation.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -23,6 +25,10 @@ pub enum Error {
     /// The guest did not answer or did not freeze, so its memory could not be captured safely.
     #[error("{0}")]
     GuestUnresponsive(String),
+    /// A pause found no guest to store, or none that answered. It is no conflict, since E2B's
+    /// clients take that for a pause that has happened already.
+    #[error("{0}")]
+    NotPaused(String),
     /// A quota is used up. Trying again later can succeed.
     #[error("{0}")]
     Exhausted(String),
@@ -49,15 +55,67 @@ pub enum Error {
     /// The node has been drained.
     #[error("the node is drained, and starts no sandbox until `ortet drain --undo` or a restart")]
     Draining,
-    /// The platform failed. Neither the caller nor the guest is at fault.
+    /// The platform's storage or records failed. Neither the caller nor the guest is at fault.
     #[error("{0}")]
     Platform(String),
+    /// A VMM or a sandbox's network failed, and the guest is not known to be at fault.
+    #[error("{message}")]
+    Machine {
+        /// What failed.
+        kind: EventKind,
+        /// Whose doing it was.
+        blame: Blame,
+        /// The cause.
+        message: String,
+    },
 }
 
 impl Error {
     /// Whether another node might start what this one has refused to.
     pub(crate) fn is_about_this_node(&self) -> bool {
         matches!(self, Self::NoRoom(_) | Self::Draining | Self::Unfit { .. })
+    }
+
+    /// What failed and whose doing that was, unless the request was only refused.
+    pub(crate) fn cause(&self) -> Option<(EventKind, Blame)> {
+        match self {
+            Self::GuestUnresponsive(_) => Some((EventKind::GuestError, Blame::Guest)),
+            Self::Platform(_) => Some((EventKind::StorageError, Blame::Platform)),
+            Self::Machine { kind, blame, .. } => Some((*kind, *blame)),
+            _ => None,
+        }
+    }
+
+    /// The error of work that the end of a VM has cut short.
+    pub(crate) fn of_end(end: &Event, message: &str) -> Self {
+        match end.blame {
+            Blame::Guest => Self::GuestUnresponsive(message.into()),
+            blame => Self::Machine { kind: end.kind, blame, message: message.into() },
+        }
+    }
+
+    /// For `map_err`. `what` completes the sentence "cannot ...".
+    pub(crate) fn of_vmm(what: &str) -> impl FnOnce(ortet_vmm::Error) -> Self {
+        move |error| {
+            let blame = match &error {
+                // A guest can leave its devices in a state that a VMM does not load.
+                ortet_vmm::Error::Exited(exit) if Event::of_exit(exit).blame != Blame::Platform => {
+                    Blame::Unknown
+                }
+                _ => Blame::Platform,
+            };
+            let message = format!("cannot {what}: {error}");
+            Self::Machine { kind: EventKind::VmmError, blame, message }
+        }
+    }
+
+    /// For `map_err`. `what` completes the sentence "cannot ...".
+    pub(crate) fn of_network<E: Display>(what: &str) -> impl FnOnce(E) -> Self {
+        move |error| Self::Machine {
+            kind: EventKind::NetworkError,
+            blame: Blame::Platform,
+            message: format!("cannot {what}: {error}"),
+        }
     }
 
     pub(crate) fn no_sandbox(id: &str) -> Self {

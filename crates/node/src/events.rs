@@ -48,8 +48,16 @@ pub enum EventKind {
     GuestFrozen,
     /// Its kernel panicked, rebooted or powered off.
     GuestPanic,
+    /// A request failed because it did not answer, or did not boot.
+    GuestError,
     /// Its VMM crashed or was killed.
     VmmExit,
+    /// A request failed because a VMM refused it, or could not be started.
+    VmmError,
+    /// A request failed because its network could not be set up or reached.
+    NetworkError,
+    /// The node stopped, restarted or was drained, and so ended connections into or out of it.
+    ConnectionsCut,
     /// Its disk or RAM could not be stored or read.
     StorageError,
     /// The node came back and found its VM gone, or the cluster gave the node up.
@@ -62,10 +70,12 @@ pub enum EventKind {
 pub enum Blame {
     /// A caller asked for it.
     Client,
-    /// Code in the guest caused it, or could have.
+    /// Code in the guest caused it.
     Guest,
     /// Nothing in the guest could have caused it.
     Platform,
+    /// The guest or the platform caused it, and the node cannot tell which.
+    Unknown,
 }
 
 impl Event {
@@ -78,15 +88,13 @@ impl Event {
     }
 
     /// The platform is blamed only for a signal that no guest can raise: a kill from outside, or a
-    /// RAM image that could not be read. A hostile guest may be able to crash its VMM otherwise.
+    /// RAM image that could not be read. Any other crash may be a hostile guest's work, or a fault
+    /// in the VMM. The console decides nothing, since the guest writes it.
     pub(crate) fn of_exit(exit: &Exit) -> Self {
         let (kind, blame) = match (exit.code, exit.signal) {
             (Some(0), _) => (EventKind::GuestPanic, Blame::Guest),
-            (None, None) if exit.console.contains("Kernel panic") => {
-                (EventKind::GuestPanic, Blame::Guest)
-            }
             (_, Some(libc::SIGKILL | libc::SIGBUS)) => (EventKind::VmmExit, Blame::Platform),
-            _ => (EventKind::VmmExit, Blame::Guest),
+            _ => (EventKind::VmmExit, Blame::Unknown),
         };
         Self::now(kind, blame, exit.to_string())
     }

@@ -11,6 +11,9 @@ use serde::Serialize;
 use crate::cluster::{HINT, Hint};
 use crate::{Config, KeyError};
 
+/// Tells E2B's clients that a request may work with `memory: false`.
+const UNRESPONSIVE: &str = "sandbox_snapshot_guest_agent_unresponsive";
+
 #[derive(Clone, Debug)]
 pub(crate) struct ApiError {
     pub status: StatusCode,
@@ -102,9 +105,8 @@ impl From<ortet_node::Error> for ApiError {
             Error::NotFound(_) => with(StatusCode::NOT_FOUND),
             Error::Forbidden(_) => with(StatusCode::FORBIDDEN),
             Error::Conflict(_) => with(StatusCode::CONFLICT),
-            Error::GuestUnresponsive(_) => {
-                with(StatusCode::CONFLICT).with_code("sandbox_snapshot_guest_agent_unresponsive")
-            }
+            Error::GuestUnresponsive(_) => with(StatusCode::CONFLICT).with_code(UNRESPONSIVE),
+            Error::NotPaused(_) => with(StatusCode::SERVICE_UNAVAILABLE).with_code(UNRESPONSIVE),
             Error::Exhausted(_) => with(StatusCode::TOO_MANY_REQUESTS),
             Error::NoRoom(_) => with(StatusCode::TOO_MANY_REQUESTS).with_hint(Hint::Full),
             Error::Unfit { class, .. } => {
@@ -115,7 +117,7 @@ impl From<ortet_node::Error> for ApiError {
             Error::ShuttingDown | Error::Draining => {
                 with(StatusCode::SERVICE_UNAVAILABLE).with_hint(Hint::Full)
             }
-            Error::Platform(_) => Self::internal(&error),
+            Error::Platform(_) | Error::Machine { .. } => Self::internal(&error),
         }
     }
 }

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use ortet_api::client::{Client, Error, Exec, metadata_filter};
 use ortet_api::{
-    ConnectRequest, ForkRequest, NewSandbox, PauseRequest, Sandbox, SandboxOptions, SandboxQuery,
-    SandboxState, SnapshotRequest,
+    ConnectRequest, ForkRequest, NewSandbox, PauseRequest, Sandbox, SandboxEvent, SandboxOptions,
+    SandboxQuery, SandboxState, SnapshotRequest,
 };
 
 use super::faults::{Moment, Weather};
@@ -116,15 +116,20 @@ impl<'a> User<'a> {
             assert!(excused && began.elapsed() < PATIENCE, "{what} of {id} failed: {error}");
             self.weather.calm().await;
             if about.is_some()
-                && self.client.sandbox(id).await.is_err_and(|error| is(404, &error))
-                && let Ok(events) = self.client.events(id).await
+                && let Some(end) = self.end_of(id).await
             {
-                let last = events.last().unwrap();
-                assert!(mortal() && last.blame == "platform", "{id} was lost in {what}: {last:?}");
+                assert!(mortal() && end.blame == "platform", "{id} was lost in {what}: {end:?}");
                 return Err(Ended);
             }
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
+    }
+
+    /// The last event of a sandbox that is gone, or of which only the disk is left.
+    async fn end_of(&self, id: &str) -> Option<SandboxEvent> {
+        let is_gone = self.client.sandbox(id).await.is_err_and(|error| is(404, &error));
+        let last = self.client.events(id).await.ok()?.pop()?;
+        (is_gone || last.kind == "paused" && last.blame != "client").then_some(last)
     }
 
     async fn must<T>(&self, what: &str, request: impl AsyncFn() -> Result<T, Error>) -> T {

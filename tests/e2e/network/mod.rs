@@ -261,3 +261,14 @@ async fn a_policy_that_cannot_be_understood_is_refused_rather_than_left_open() {
         node.call(&node.key(), Method::POST, "/v2/sandboxes", body).await.assert_error(400, named);
     }
 }
+
+#[tokio::test]
+async fn a_restart_that_cuts_a_guests_own_connection_is_the_platforms_failure() {
+    let lab = Lab::enter().await;
+    let mut node = lab.node("").await;
+    let guest = node.sandbox().await;
+    guest.sh(&format!("sleep 3600 2>&- | nc {} 80 >/dev/null 2>&1 &", ONE.address)).await;
+    guest.sh("until netstat -tn | grep -q ESTABLISHED; do sleep 0.1; done").await;
+    node.restart().await;
+    assert_eq!(guest.last_event().await, "connections_cut platform");
+}

@@ -24,6 +24,7 @@ use tokio_util::sync::CancellationToken;
 use self::packet::Held;
 use crate::error::During;
 use crate::kernel::{filter, ip_socket, readable};
+use crate::open_connections::OpenConnections;
 use crate::rules::Rules;
 use crate::uplink::Uplink;
 use crate::{Denials, Error, Result};
@@ -51,6 +52,7 @@ pub(crate) struct Sockets {
     datagrams: OwnedFd,
     /// Sends packets of our own making.
     raw: OwnedFd,
+    open: Arc<OpenConnections>,
 }
 
 impl Sockets {
@@ -66,6 +68,7 @@ impl Sockets {
             listener: open_listener().during("listen for the guest's connections")?,
             datagrams: open_datagrams().during("listen for the guest's datagrams")?,
             raw: ip_socket(SockType::Raw, SockProtocol::Raw).during("open a raw socket")?,
+            open: OpenConnections::start().during("count the guest's connections")?,
         })
     }
 }
@@ -104,6 +107,7 @@ pub(crate) struct Relay {
     /// Connections left for this sandbox.
     slots: Arc<Semaphore>,
     connections: tcp::Connections,
+    pub open: Arc<OpenConnections>,
     flows: datagram::Flows,
     resolver: dns::Resolver,
     raw: OwnedFd,
@@ -132,6 +136,7 @@ impl Relay {
             flows: datagram::Flows::default(),
             resolver: dns::Resolver::default(),
             raw: sockets.raw,
+            open: sockets.open,
             denied_packets: AtomicU64::new(0),
             denied_lookups: AtomicU64::new(0),
             stopped: CancellationToken::new(),

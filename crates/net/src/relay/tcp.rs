@@ -86,6 +86,7 @@ async fn serve(relay: &Arc<Relay>, syn: &Syn, arrived: oneshot::Receiver<TcpStre
         return Some(());
     }
     let permit = ask(relay, syn.to).await.inspect_err(|why| relay.deny(syn.to, why)).ok()?;
+    let _open = relay.open.add();
     let carry = async {
         let host = timeout(CONNECT_TIMEOUT, permit.uplink.tcp(syn.to.into())).await.ok()?.ok()?;
         stream::carry(handshake.await?, host, &permit).await;

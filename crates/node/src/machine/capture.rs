@@ -141,7 +141,7 @@ impl Machine {
         let link = self.link.clone();
         let mut thawing = pin!(maybe_done(link.agent.thaw(after.freeze())));
         thawing.as_mut().now_or_never();
-        let resumed = self.vm.resume().await.doing("resume the VM");
+        let resumed = self.vm.resume().await.map_err(Error::of_vmm("resume the VM"));
         self.link.entry.held.store(false, Relaxed);
         let thawed = async {
             thawing.as_mut().await;
@@ -152,6 +152,13 @@ impl Machine {
             Err(_) => self.vm.kill().await,
         }
         resumed
+    }
+
+    /// The disks of a machine that has ended, with every write that reached them.
+    pub(crate) async fn last_disks(&mut self) -> Result<Snapshot> {
+        self.vm.kill().await;
+        self.host.blockd.cut(&self.images.holder).await.doing("cut the disks")?;
+        self.store(None, false, &mut CaptureCost::default()).await
     }
 
     /// Stacks reach the format's limit only while merges fail, as on a full volume. A capture on
@@ -178,7 +185,7 @@ impl Machine {
     }
 
     async fn copy_ahead(&mut self, how: Capture) -> Result<HeadStart> {
-        let copied = self.vm.copy_ahead().await.doing("capture the VM's memory");
+        let copied = self.vm.copy_ahead().await.map_err(Error::of_vmm("capture the VM's memory"));
         if copied.is_err() {
             self.carry_on(how).await?;
         }
@@ -188,12 +195,12 @@ impl Machine {
     /// Without a head start, RAM is left out.
     async fn copy(&mut self, head_start: Option<HeadStart>) -> Result<Option<ortet_vmm::Capture>> {
         self.link.entry.held.store(true, Relaxed);
-        self.vm.pause().await.doing("stop the VM's CPUs")?;
+        self.vm.pause().await.map_err(Error::of_vmm("stop the VM's CPUs"))?;
         let memory = OptionFuture::from(head_start.map(|it| self.vm.capture(it)));
         let cut = self.host.blockd.cut(&self.images.holder);
         let (cut, memory) = tokio::join!(cut, memory);
         cut.doing("cut the disks")?;
-        memory.transpose().doing("capture the VM's memory")
+        memory.transpose().map_err(Error::of_vmm("capture the VM's memory"))
     }
 
     async fn store(

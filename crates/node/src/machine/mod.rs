@@ -191,8 +191,9 @@ impl Machine {
 
     /// Leaves the VM running, for the next server to adopt.
     pub(crate) fn detach(mut self) {
-        self.link.close();
+        // First, since it notes the connections that closing ends.
         self.link.net.detach();
+        self.link.close();
         self.images.held = false;
         self.vm.detach();
     }

@@ -30,7 +30,11 @@ record! {
         DiskFull,
         GuestFrozen,
         GuestPanic,
+        GuestError,
         VmmExit,
+        VmmError,
+        NetworkError,
+        ConnectionsCut,
         StorageError,
         NodeLost,
     }
@@ -41,5 +45,6 @@ record! {
         Client,
         Guest,
         Platform,
+        Unknown,
     }
 }

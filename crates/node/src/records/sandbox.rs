@@ -113,6 +113,8 @@ record! {
     pub(crate) struct PausedRecord for Paused {
         disk_only: bool,
         unresponsive: bool,
+        #[serde(default)]
+        crashed: bool,
         expires_at: Option<Timestamp>,
     }
 }

@@ -3,12 +3,12 @@
 //!
 //! ```text
 //!            snapshot, fork
-//!              ┌───────┐        pause, or the deadline
+//!              ┌───────┐        pause, the deadline, VM exit
 //!              ▼       │      ───────────────────────►
 //!  create ─► Running ──┘                                 Paused ◄─ snapshot, fork
 //!              │              ◄───────────────────────     │
 //!              │                 connect, or traffic       │ kill, or the end of
-//!              └─ kill, the deadline, VM exit ─► Gone ◄────┘ its retention
+//!              └──────── kill, the deadline ───► Gone ◄────┘ its retention
 //! ```
 //!
 //! A transition is written to the records before it is shown, and before the state that it leaves
@@ -18,14 +18,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::{BoxFuture, FutureExt};
+use futures_util::future::BoxFuture;
 use jiff::Timestamp;
 use tokio::sync::{mpsc, watch};
 
 use super::handle::{Access, Handle, View};
 use crate::db::{Change, Kind};
 use crate::error::{Error, Result};
-use crate::events::{Blame, Event, EventKind};
+use crate::events::{Event, EventKind};
 use crate::machine::{Launch, Machine};
 use crate::meters::Operation;
 use crate::quota::Lease;
@@ -145,6 +145,8 @@ impl Actor {
 
     async fn run(mut self, mut queue: mpsc::Receiver<Request>, adopted: bool) {
         if adopted && let State::Running(machine, _) = &self.state {
+            let cut = machine.link().net.connections_cut_by_restart();
+            self.note_cut(cut, "the node restarted").await;
             if let Err(error) =
                 machine.introduce(&Launch::sandbox(&self.info, Operation::Resume)).await
             {
@@ -159,7 +161,7 @@ impl Actor {
             // Boxed, so that the thousands of sandboxes at rest do not each hold room for these.
             tokio::select! {
                 biased;
-                event = exited => Box::pin(self.end(event)).await,
+                event = exited => Box::pin(self.keep_last_disk(event)).await,
                 () = stopping.cancelled() => return Box::pin(self.shut_down()).await,
                 () = until(self.deadline()) => Box::pin(self.expire()).await,
                 Some(request) = queue.recv() => request(&mut self).await,
@@ -167,7 +169,7 @@ impl Actor {
         }
     }
 
-    fn exited(&self) -> BoxFuture<'static, Event> {
+    pub(super) fn exited(&self) -> BoxFuture<'static, Event> {
         match &self.state {
             State::Running(machine, _) => machine.exited(),
             _ => Box::pin(std::future::pending()),
@@ -225,21 +227,6 @@ impl Actor {
         self.node.note(&self.info, event).await;
     }
 
-    /// Says whose doing it was that `what` failed. If the VM has ended, that is the cause, and its
-    /// own event follows.
-    pub(super) async fn account_for<T>(&self, outcome: Result<T>, what: &str) -> Result<T> {
-        let Err(Error::Platform(why)) = &outcome else { return outcome };
-        match self.exited().now_or_never() {
-            Some(end) if end.blame == Blame::Guest => return Err(Error::Conflict(end.detail)),
-            Some(_) => {}
-            None => {
-                let detail = format!("{what} failed, and the sandbox is as it was: {why}");
-                self.note(Event::now(EventKind::StorageError, Blame::Platform, detail)).await;
-            }
-        }
-        outcome
-    }
-
     /// Ends the sandbox. This works on a full disk too, since it is how room is made.
     pub(super) async fn end(&mut self, event: impl Into<Option<Event>>) {
         let stored = self.node.record(&self.info, &State::Gone, event.into()).await;
@@ -281,9 +268,7 @@ impl Actor {
         if self.node.0.shutdown.get() == Some(&Shutdown::PauseSandboxes)
             && self.info.paused.is_none()
         {
-            let retention = self.info.settings.retention;
-            let event = Event::asked(EventKind::Paused, "the node stopped");
-            if let Err(error) = self.pause(Pause::default(), retention, event).await {
+            if let Err(error) = self.pause_for_node("the node stopped").await {
                 tracing::warn!(sandbox = self.info.id, %error, "left running: it cannot be paused");
             }
         }

@@ -3,6 +3,7 @@
 mod actor;
 mod create;
 mod crowd;
+mod failures;
 mod handle;
 mod moving;
 mod pool;
@@ -110,7 +111,8 @@ impl Node {
             link = sandbox.link().await;
         }
         let link = link.ok_or_else(|| self.unreachable(id))?;
-        Ok(Route { info: sandbox.info(), agent: link.agent.clone(), closed: link.closed.clone() })
+        let (agent, closed) = (link.agent.clone(), link.closed.clone());
+        Ok(Route { info: sandbox.info(), agent, closed, open: link.net.count_connection().into() })
     }
 
     /// Deletes a sandbox, running or paused. Returns once its VMM is gone.
@@ -145,8 +147,15 @@ impl Node {
     /// Stores a sandbox durably and stops its VMM. After a failure it runs on.
     pub async fn pause(&self, team: &str, id: &str, how: Pause) -> Result<()> {
         self.ask(team, id, move |actor| {
-            let retention = actor.info.settings.retention;
-            Box::pin(actor.pause(how, retention, Event::asked(EventKind::Paused, "on request")))
+            Box::pin(async move {
+                let not_paused = |error: Error| Error::NotPaused(error.to_string());
+                actor.info.check_not_crashed().map_err(not_paused)?;
+                let event = Event::asked(EventKind::Paused, "on request");
+                match actor.pause(how, actor.info.settings.retention, event).await {
+                    Err(error @ Error::GuestUnresponsive(_)) => Err(not_paused(error)),
+                    paused => paused,
+                }
+            })
         })
         .await?;
         self.report_room(team).await;

@@ -8,10 +8,10 @@ use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
 
 use super::actor::{Actor, State};
-use super::upkeep::Drained;
+use super::upkeep::{DRAINED, Drained};
 use crate::error::{Error, Result};
 use crate::events::{Blame, Event, EventKind};
-use crate::{Adoption, Node, Pause, SandboxInfo, Wake};
+use crate::{Adoption, Node, SandboxInfo, Wake};
 
 /// A sandbox stands still from its pause until it is published, so few move at once.
 const MOVES_AT_ONCE: usize = 8;
@@ -140,8 +140,7 @@ impl Actor {
         if run_for.is_some() {
             // Without a scheduler it can still be paused and published.
             _counted = self.node.keep_counted(&self.info).await.ok();
-            let event = Event::asked(EventKind::Paused, "the node was drained");
-            self.pause(Pause::default(), self.info.settings.retention, event).await?;
+            self.pause_for_node(DRAINED).await?;
         }
         self.hold_traffic();
         let (node, id, team) = (self.node.clone(), self.info.id.clone(), self.info.team.clone());

@@ -50,7 +50,8 @@ impl Actor {
             let event = Event { time: Timestamp::now(), ..event };
             self.node.record(&info, &state, Some(event)).await.map(|()| state)
         };
-        let state = replaced.await.inspect_err(|_| self.show())?;
+        let replaced = replaced.await.inspect_err(|_| self.show());
+        let state = self.account_for(replaced, "a rollback").await?;
         self.enter(info, state).await;
         Ok(self.info.clone())
     }

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use ortet_net::Policy;
 
 use super::actor::{Actor, State, from_now};
-use crate::error::{Doing, Error, Result};
+use crate::error::{Error, Result};
 use crate::events::{Event, EventKind};
 use crate::machine::{Afterwards, Capture, Captured, Freezing, Launch, Machine};
 use crate::meters::Operation;
@@ -15,8 +15,17 @@ use crate::quota::Lease;
 use crate::snapshot::Snapshot;
 use crate::{CaptureCost, Node, Pause, Paused, Retention, SandboxInfo, Wake};
 
+/// How a pause counts the connections that it ends.
+#[derive(PartialEq)]
+enum Cuts {
+    /// Its own event explains them.
+    Expected,
+    /// They are the platform's failure.
+    Blamed,
+}
+
 impl Retention {
-    fn expiry(self, paused_at: Timestamp) -> Option<Timestamp> {
+    pub(super) fn expiry(self, paused_at: Timestamp) -> Option<Timestamp> {
         match self {
             Self::Default | Self::Forever => None,
             Self::Seconds(seconds) => paused_at.checked_add(Duration::from_secs(seconds)).ok(),
@@ -64,12 +73,19 @@ impl Actor {
     pub(super) async fn pause(&mut self, how: Pause, keep: Retention, event: Event) -> Result<()> {
         self.hear_last_words().await;
         let freezing = if how.require_healthy_guest { Freezing::Required } else { Freezing::Tried };
-        self.pause_with(how.disk_only, freezing, keep, event).await
+        self.pause_with(how.disk_only, freezing, keep, event, Cuts::Expected).await
+    }
+
+    /// Pauses it because the node is stopping or being drained, which `why` says.
+    pub(super) async fn pause_for_node(&mut self, why: &str) -> Result<()> {
+        self.hear_last_words().await;
+        let (keep, event) = (self.info.settings.retention, Event::asked(EventKind::Paused, why));
+        self.pause_with(false, Freezing::Tried, keep, event, Cuts::Blamed).await
     }
 
     /// Pauses a guest without asking anything of it.
     pub(super) async fn pause_as_it_is(&mut self, keep: Retention, event: Event) -> Result<()> {
-        self.pause_with(false, Freezing::Skipped, keep, event).await
+        self.pause_with(false, Freezing::Skipped, keep, event, Cuts::Expected).await
     }
 
     async fn pause_with(
@@ -78,24 +94,32 @@ impl Actor {
         freezing: Freezing,
         keep: Retention,
         event: Event,
+        cuts: Cuts,
     ) -> Result<()> {
         self.machine()?;
         self.hold_traffic();
         let (afterwards, operation) = (Afterwards::Hold, Operation::Pause);
-        let paused = self
-            .try_pause(Capture { disk_only, freezing, afterwards, operation }, keep, event)
-            .await;
+        let how = Capture { disk_only, freezing, afterwards, operation };
+        let paused = self.try_pause(how, keep, event, cuts).await;
         self.show();
         self.account_for(paused, "a pause").await
     }
 
-    async fn try_pause(&mut self, how: Capture, keep: Retention, event: Event) -> Result<()> {
+    async fn try_pause(
+        &mut self,
+        how: Capture,
+        keep: Retention,
+        event: Event,
+        cuts: Cuts,
+    ) -> Result<()> {
         let Captured { snapshot, frozen, .. } = self.machine()?.capture(how).await?;
+        let why = event.detail.clone();
         let (disk_only, node) = (how.disk_only, self.node.clone());
         let mut stopwatch = node.0.host.meters.stopwatch(how.operation);
 
         let now = Timestamp::now();
-        let paused = Paused { disk_only, unresponsive: !frozen, expires_at: keep.expiry(now) };
+        let expires_at = keep.expiry(now);
+        let paused = Paused { disk_only, unresponsive: !frozen, crashed: false, expires_at };
         let info = SandboxInfo { end_at: now, paused: Some(paused), ..(*self.info).clone() };
         let state = State::Paused(Box::new(snapshot.clone()));
         let stored = async {
@@ -108,6 +132,10 @@ impl Actor {
             // The record may say "paused" without being durable.
             let _ = self.update(|_| {}).await;
             return Err(error);
+        }
+        if cuts == Cuts::Blamed {
+            let open = self.machine()?.link().net.open_connections();
+            self.note_cut(open, &why).await;
         }
         stopwatch.lap("flush");
         self.enter(info, state).await;
@@ -128,6 +156,9 @@ impl Actor {
             self.set_deadline(from_now(how.timeout).max(self.info.end_at)).await?;
             return Ok((self.info.clone(), false));
         };
+        if !how.disk_only {
+            self.info.check_not_crashed()?;
+        }
         if resized && snapshot.memory.is_some() && !how.disk_only {
             return Err(Error::Invalid(format!(
                 "sandbox {id:?} was paused with its memory, so it keeps its size; resume it with \
@@ -146,7 +177,7 @@ impl Actor {
         self.hold_traffic();
         let resumed = self.resume(snapshot, info, lease, how).await;
         self.show();
-        resumed.map(|()| (self.info.clone(), true))
+        self.account_for(resumed, "a resume").await.map(|()| (self.info.clone(), true))
     }
 
     async fn resume(
@@ -186,12 +217,11 @@ impl Actor {
         if let State::Paused(snapshot) = &self.state {
             let snapshot = Snapshot::clone(snapshot);
             if disk_only {
-                let disks = self
-                    .node
-                    .without_memory(snapshot, Launch::sandbox(&self.info, operation))
-                    .await?;
-                return Ok((disks, CaptureCost::default()));
+                let who = Launch::sandbox(&self.info, operation);
+                let disks = self.node.without_memory(snapshot, who).await;
+                return Ok((self.account_for(disks, "a flush").await?, CaptureCost::default()));
             }
+            self.info.check_not_crashed()?;
             if snapshot.memory.as_ref().is_some_and(|memory| !memory.frozen) {
                 return Err(Error::GuestUnresponsive(format!(
                     "sandbox {:?} did not freeze when it was paused, so its clones could not be \
@@ -242,6 +272,6 @@ impl Actor {
         if applied.is_err() {
             self.update(|info| info.settings.egress = before).await?;
         }
-        applied.doing("change the sandbox's network policy")
+        applied.map_err(Error::of_network("change the sandbox's network policy"))
     }
 }

@@ -214,6 +214,8 @@ pub struct Paused {
     pub disk_only: bool,
     /// Whether the guest was captured without having answered.
     pub unresponsive: bool,
+    /// Whether its VM ended by itself, and left only the disk.
+    pub crashed: bool,
     /// When it will be deleted.
     pub expires_at: Option<Timestamp>,
 }
@@ -228,6 +230,8 @@ pub struct Route {
     /// Cancelled when this VM stops, by a pause or for good. Its connections then never end by
     /// themselves, so whoever holds one must watch this.
     pub closed: CancellationToken,
+    /// Counts this as an open connection. Keep it for as long as the exchange lasts.
+    pub open: Arc<ortet_net::OpenConnection>,
 }
 
 /// One reading of a guest's use of its resources.

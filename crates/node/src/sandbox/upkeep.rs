@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::future::{BoxFuture, join_all};
 use tokio::time::sleep;
 
-use super::actor::PAUSE_RETRY;
+use super::actor::{Actor, PAUSE_RETRY};
 use super::handle::Handle;
 use crate::error::{Error, Result, blocking};
 use crate::events::{Blame, Event, EventKind};
@@ -18,6 +18,8 @@ use crate::{HostMemory, Node, Pause};
 const MEMORY_CHECK_INTERVAL: Duration = Duration::from_millis(250);
 const STORAGE_RETRY: Duration = Duration::from_secs(1);
 const START_WAIT: Duration = Duration::from_millis(50);
+
+pub(super) const DRAINED: &str = "the node was drained";
 
 type Sizes = Vec<(u64, Arc<Handle>)>;
 
@@ -65,8 +67,8 @@ impl Node {
 
     async fn pause_all(&self, drained: &mut Drained) {
         let pause = async |sandbox: Arc<Handle>| {
-            let event = Event::asked(EventKind::Paused, "the node was drained");
-            (sandbox.info().id.clone(), pause(&sandbox, event).await)
+            let paused = pause(&sandbox, |actor| Box::pin(actor.pause_for_node(DRAINED))).await;
+            (sandbox.info().id.clone(), paused)
         };
         for (id, outcome) in join_all(self.running().into_iter().map(pause)).await {
             match outcome {
@@ -108,7 +110,14 @@ impl Node {
             if may_pause && let Some((mib, sandbox)) = by_size.iter().rfind(|it| helps(it.0)) {
                 let (sandbox, event) = (sandbox.clone(), event(EventKind::Paused, mib));
                 pausing = tokio::spawn(async move {
-                    if pause(&sandbox, event).await.is_err() {
+                    let paused = pause(&sandbox, |actor| {
+                        Box::pin(actor.pause(
+                            Pause::default(),
+                            actor.info.settings.retention,
+                            event,
+                        ))
+                    });
+                    if paused.await.is_err() {
                         sleep(PAUSE_RETRY).await;
                     }
                 });
@@ -174,13 +183,16 @@ impl Node {
 }
 
 /// Gives whether it was still running.
-async fn pause(sandbox: &Handle, event: Event) -> Result<bool> {
+async fn pause(
+    sandbox: &Handle,
+    how: impl for<'a> FnOnce(&'a mut Actor) -> BoxFuture<'a, Result<()>> + Send + 'static,
+) -> Result<bool> {
     let paused = sandbox.ask(move |actor| {
         Box::pin(async move {
             if actor.info.paused.is_some() {
                 return Ok(false);
             }
-            actor.pause(Pause::default(), actor.info.settings.retention, event).await.map(|()| true)
+            how(actor).await.map(|()| true)
         })
     });
     paused.await.unwrap_or(Ok(false))

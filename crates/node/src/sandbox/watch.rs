@@ -92,9 +92,16 @@ impl Node {
                     sleep(RETRY).await;
                 }
             };
+            // A guest that is still serving others is only slow.
+            let silent = async {
+                let mut received = None;
+                while received.replace(link.agent.bytes_received()) != received {
+                    host.guest_time(&link.entry, patience).await;
+                }
+            };
             tokio::select! {
                 () = answered => {}
-                () = host.guest_time(&link.entry, patience) => return,
+                () = silent => return,
             }
             let Some(metrics) = sandbox.samples.lock().back().map(|last| last.metrics) else {
                 continue;
@@ -144,7 +151,7 @@ impl Actor {
         }
     }
 
-    /// Does to a frozen guest what its deadline would do. So its files can still be had.
+    /// Pauses a frozen guest, so that its files can still be had.
     async fn set_aside(&mut self, link: Arc<Link>) -> Result<()> {
         if link.closed.is_cancelled() {
             return Ok(());
@@ -152,12 +159,8 @@ impl Actor {
         let seconds = self.node.0.host.config.frozen_after_seconds;
         let detail = format!("it had {seconds} s to run, and did not answer");
         let event = Event::now(EventKind::GuestFrozen, Blame::Guest, detail);
-        if !self.info.pauses_at_deadline {
-            self.end(event).await;
-            return Ok(());
-        }
         self.note(event).await;
-        let keep = self.unasked_retention();
+        let keep = self.retention_after_failure();
         let paused = Event::now(EventKind::Paused, Blame::Guest, "its guest froze");
         if self.pause_as_it_is(keep, paused).await.is_err() {
             // Its files are kept, and this is tried again. Nobody waits for it meanwhile.

@@ -106,7 +106,7 @@ fn deliver(
     response.headers_mut().remove(HINT);
     match client {
         Some(client) if response.status() == StatusCode::SWITCHING_PROTOCOLS => {
-            Ok(proxy::switch(client, response, &remote.away))
+            Ok(proxy::switch(client, response, &remote.away, ()))
         }
         _ => proxy::relay_until(response, &remote.away),
     }

@@ -6,6 +6,7 @@ use std::task::{Context, Poll};
 use axum::response::Response;
 use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
+use http_body_util::BodyExt;
 use hyper::body::{Body, Frame, SizeHint};
 use ortet_agent_client::BoxError;
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
@@ -32,6 +33,14 @@ where
     headers::remove_hop_by_hop(&mut head.headers);
     let closed = Box::pin(closed.clone().cancelled_owned());
     Ok(Response::from_parts(head, axum::body::Body::new(WhileRunning { body, closed })))
+}
+
+/// The same body, which keeps `guard` until it is dropped.
+pub(super) fn carrying(body: axum::body::Body, guard: impl Send + 'static) -> axum::body::Body {
+    axum::body::Body::new(body.map_err(move |error| {
+        let _kept = &guard;
+        error
+    }))
 }
 
 /// Fails when the VM stops, which aborts the client's connection. A clean end would pass for a

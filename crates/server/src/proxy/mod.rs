@@ -181,7 +181,7 @@ impl Proxy {
         }
         headers::remove_credentials(request.headers_mut(), &sandbox, &self.app.keys);
         let route = node.route(&sandbox.id).await.map_err(|error| match error {
-            ortet_node::Error::NotFound(_) => gone(),
+            ortet_node::Error::NotFound(_) => self.explain(gone(), &sandbox.id),
             error => ApiError::from(error),
         })?;
         let exchange = async {
@@ -191,10 +191,18 @@ impl Proxy {
             }
         };
         match route.closed.run_until_cancelled(exchange).await {
-            Some(Ok(response)) => Ok(response),
+            Some(Ok(response)) => Ok(response.map(|body| body::carrying(body, route.open))),
             Some(Err(error)) if !route.closed.is_cancelled() => Err(error.into()),
-            _ => Err(Unreachable::Gone.into()),
+            _ => Err(self.explain(Unreachable::Gone.into(), &sandbox.id)),
         }
+    }
+
+    /// Adds to the error of a sandbox that does not run, if a failure has stopped it.
+    fn explain(&self, mut gone: ApiError, id: &str) -> ApiError {
+        if let Some(failure) = self.app.node.peek(id).and_then(|it| it.failure()) {
+            gone.message = format!("{}: {failure}", gone.message);
+        }
+        gone
     }
 }
 

@@ -43,7 +43,7 @@ impl Ports {
         let response = self.send(route, port, request).await?;
         match client {
             Some(client) if response.status() == StatusCode::SWITCHING_PROTOCOLS => {
-                Ok(upgrade::switch(client, response, &route.closed))
+                Ok(upgrade::switch(client, response, &route.closed, route.open.clone()))
             }
             _ => body::relay(response, &route.closed),
         }

@@ -32,17 +32,19 @@ pub(crate) fn ready_to_pass<B>(
 }
 
 /// Passes on a response that switches protocols, and then all that follows, until `closed`.
+/// `guard` is kept for that long.
 pub(crate) fn switch(
     client: OnUpgrade,
     mut response: Response<Incoming>,
     closed: &CancellationToken,
+    guard: impl Send + 'static,
 ) -> Response {
-    let splice = splice(client, hyper::upgrade::on(&mut response));
+    let splice = splice(client, hyper::upgrade::on(&mut response), guard);
     tokio::spawn(closed.clone().run_until_cancelled_owned(splice));
     response.map(|_| axum::body::Body::empty())
 }
 
-async fn splice(client: OnUpgrade, guest: OnUpgrade) {
+async fn splice(client: OnUpgrade, guest: OnUpgrade, _guard: impl Send) {
     if let Ok((client, guest)) = tokio::try_join!(client, guest) {
         let (mut client, mut guest) = (TokioIo::new(client), TokioIo::new(guest));
         let size = SPLICE_BUFFER_BYTES;

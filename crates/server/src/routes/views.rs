@@ -111,7 +111,7 @@ pub(super) fn log(happened: Event) -> (SandboxLog, SandboxLogEntry) {
     let level = match happened.blame {
         Blame::Client => LogLevel::Info,
         Blame::Guest => LogLevel::Warn,
-        Blame::Platform => LogLevel::Error,
+        Blame::Platform | Blame::Unknown => LogLevel::Error,
     };
     let SandboxEvent { time: timestamp, kind, blame, detail } = event(happened);
     let message = format!("{kind}: {detail}");
