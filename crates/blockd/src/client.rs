@@ -14,7 +14,7 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::net::UnixStream;
 
 use crate::launch::Launcher;
-use crate::protocol::{OpenedRam, Request, encode};
+use crate::protocol::{OLDEST_VERSION, OpenedRam, Request, VERSION, encode};
 use crate::{Error, Holding, Options, Result, Stats, Trouble};
 
 /// A connection to the storage daemon. Calls for different holders do not wait for each other.
@@ -38,7 +38,7 @@ impl Client {
     /// `command` must lead to [`run`](crate::run) with the same options. The daemon is detached,
     /// and ends when it has no image and no client. If it dies, the next call starts another.
     pub async fn connect_or_spawn(options: &Options, command: Command) -> Result<Self> {
-        let client = Self(Arc::new(Launcher::new(options, command)?));
+        let client = Self(Arc::new(Launcher::new(options, command, OLDEST_VERSION..=VERSION)?));
         client.ensure_running().await?;
         Ok(client)
     }

@@ -18,7 +18,7 @@ use crate::holders::Holders;
 use crate::notes::{Notes, Settings};
 use crate::options::Home;
 use crate::prefetch::Prefetcher;
-use crate::protocol::{MAX_REQUEST_BYTES, Request, VERSION, encode};
+use crate::protocol::{MAX_REQUEST_BYTES, OLDEST_VERSION, Request, VERSION, encode};
 use crate::ram::RamImages;
 use crate::relay::Relay;
 use crate::troubles::Troubles;
@@ -181,13 +181,15 @@ impl Daemon {
         };
         let holders = &self.holders;
         match request {
-            Request::Hello { version, .. } if version != VERSION => refuse(
-                stream,
-                format!(
-                    "it speaks version {VERSION} and this server version {version}; \
-                     pause the sandboxes with the server that started them, then upgrade"
-                ),
-            ),
+            Request::Hello { version, .. } if !(OLDEST_VERSION..=VERSION).contains(&version) => {
+                refuse(
+                    stream,
+                    format!(
+                        "it speaks versions {OLDEST_VERSION} to {VERSION} and this server version \
+                     {version}; pause the sandboxes with the server that started them, then upgrade"
+                    ),
+                )
+            }
             Request::Hello { frontend, store, .. } => {
                 reply(stream, self.configure(Settings { frontend, store: *store }))?;
                 io::copy(&mut stream, &mut io::sink()).map(drop)

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Write};
+use std::ops::RangeInclusive;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
@@ -10,30 +11,36 @@ use std::thread;
 use parking_lot::Mutex;
 
 use crate::options::Home;
-use crate::protocol::{Request, VERSION, encode};
+use crate::protocol::{Request, encode};
 use crate::{Error, Options, Result};
 
 #[derive(Debug)]
 pub(crate) struct Launcher {
     home: Home,
-    hello: Request,
+    /// One for each version that the server speaks, newest first.
+    greetings: Vec<Request>,
     command: Mutex<Command>,
     /// The connection that keeps the daemon from ending.
     presence: Mutex<Option<UnixStream>>,
 }
 
 impl Launcher {
-    pub fn new(options: &Options, mut command: Command) -> Result<Self> {
+    pub fn new(
+        options: &Options,
+        mut command: Command,
+        versions: RangeInclusive<u32>,
+    ) -> Result<Self> {
         // A session of its own keeps the server's terminal and its Ctrl-C away from the daemon.
         // SAFETY: setsid is async-signal-safe, and the closure touches no memory.
         unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
+        let hello = |version| Request::Hello {
+            version,
+            frontend: options.frontend,
+            store: Box::new(options.store.clone()),
+        };
         Ok(Self {
             home: Home::open(&options.dir)?,
-            hello: Request::Hello {
-                version: VERSION,
-                frontend: options.frontend,
-                store: Box::new(options.store.clone()),
-            },
+            greetings: versions.rev().map(hello).collect(),
             command: Mutex::new(command),
             presence: Mutex::default(),
         })
@@ -73,10 +80,23 @@ impl Launcher {
     }
 
     /// Whether a daemon answers. One that is on its way out does not.
+    ///
+    /// A daemon refuses a version that it does not know, so the server offers each in turn.
     fn greet(&self) -> Result<bool> {
+        let mut outcome = Ok(false);
+        for hello in &self.greetings {
+            outcome = self.say(hello);
+            if !matches!(outcome, Err(Error::Daemon(_))) {
+                break;
+            }
+        }
+        outcome
+    }
+
+    fn say(&self, hello: &Request) -> Result<bool> {
         let exchange = || -> io::Result<(UnixStream, Result<(), String>)> {
             let mut stream = UnixStream::connect(self.home.socket())?;
-            stream.write_all(&encode(&self.hello)?)?;
+            stream.write_all(&encode(hello)?)?;
             let mut line = String::new();
             BufReader::new(&stream).read_line(&mut line)?;
             Ok((stream, serde_json::from_str(&line)?))

@@ -10,8 +10,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::Frontend;
 
-/// A daemon outlives the server that started it, so an upgraded server may meet an older one.
+/// The version that this server and this daemon prefer.
 pub(crate) const VERSION: u32 = 2;
+/// The version of the last release. A daemon outlives the server that started it, so a server must
+/// speak every version from this one on, and send a daemon only what its version has.
+pub(crate) const OLDEST_VERSION: u32 = 2;
 pub(crate) const MAX_REQUEST_BYTES: u64 = 1 << 20;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -78,7 +81,6 @@ pub struct Trouble {
 
 /// The daemon's counters.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Stats {
     /// How many workers have died and been replaced.
     pub restarts: u64,

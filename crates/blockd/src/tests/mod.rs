@@ -5,6 +5,7 @@ mod life;
 mod ram;
 mod remote;
 mod ublk;
+mod versions;
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;

@@ -4,7 +4,6 @@ use serde::{Deserialize, Serialize};
 
 /// Reads of layers that are not on this node.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Reads {
     /// The size of the cache now.
     pub cached_bytes: u64,
