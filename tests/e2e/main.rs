@@ -21,6 +21,7 @@ mod images;
 mod jail;
 mod layers;
 mod lifecycle;
+mod names;
 mod network;
 mod operations;
 mod power;

@@ -187,7 +187,7 @@ pub struct ForkResult {
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase")]
 pub struct SnapshotInfo {
-    /// `<templateID>:default`, or `<team>/<name>:<tag>`.
+    /// `<templateID>:default`, or `<team>/<name>:<buildID>`. It never means another snapshot.
     #[serde(rename = "snapshotID")]
     pub snapshot_id: String,
     /// Its names.

@@ -15,7 +15,7 @@ use tokio::time::{Instant, timeout};
 use crate::archive::Allowance;
 use crate::error::{Error, Place, Result};
 use crate::gates::Gates;
-use crate::oci::Registries;
+use crate::oci::{Reference, Registries};
 use crate::site::{Site, Slot};
 use crate::{BuildError, Built, Config, DiskSize, Level, Log, Recipe, Source, Workshop};
 use crate::{base, dockerfile, steps};
@@ -70,6 +70,18 @@ impl Builder {
         // Boxed, or every caller's future would be as large as the largest build's.
         let outcome = follow(&mut site, recipe).boxed().await;
         site.conclude(outcome).await
+    }
+
+    /// The digest that the tag in an image's name stands for now. `None` for a name that needs no
+    /// lookup: one with a digest, or E2B's default image.
+    pub async fn digest(&self, team: &str, name: &str) -> Result<Option<String>, BuildError> {
+        let reference: Reference = name.parse().map_err(Error::from)?;
+        if reference.digest.is_some() || reference.is_e2b_base() {
+            return Ok(None);
+        }
+        let image = self.0.registries.resolve(&reference, None, team, |_| {}).await;
+        let image = image.map_err(|error| error.about(&reference))?;
+        Ok(image.digest.map(|digest| digest.to_string()))
     }
 
     /// Grows a finished disk.

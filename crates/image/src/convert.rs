@@ -103,7 +103,7 @@ impl Site<'_> {
 
     /// Makes `image` the present disk, converting the layers that no earlier build has.
     pub(crate) async fn convert(&mut self, image: Image) -> Result<Start> {
-        let Image { name, config, has_triggers, is_block, layers } = image;
+        let Image { name, config, has_triggers, is_block, layers, .. } = image;
         self.built.config = ImageConfig::default();
         let stacked = if is_block { self.link(layers).await } else { self.stack(layers).await };
         stacked.map_err(|error| error.about(name))?;

@@ -35,7 +35,25 @@ impl Place {
     }
 }
 
+/// Whose fault a [`BuildError`] is.
+#[derive(Debug)]
+pub enum Fault<'a> {
+    /// The recipe, the image or the login is wrong, so the same build would fail again.
+    Request,
+    /// A registry is away, broken or overloaded.
+    Registry,
+    /// The host's disk, programs or repository failed.
+    Host,
+    /// The [`Workshop`](crate::Workshop) gave this error.
+    Workshop(&'a BoxError),
+}
+
 impl BuildError {
+    /// Whose fault it is.
+    pub fn fault(&self) -> Fault<'_> {
+        self.cause.fault()
+    }
+
     /// `base`, the failed step's number counted from 1, or `finalize`. `None` if nothing began.
     pub fn step(&self) -> Option<String> {
         self.place.as_ref().map(|place| place.id.clone())
@@ -107,6 +125,21 @@ pub(crate) enum Error {
 }
 
 impl Error {
+    fn fault(&self) -> Fault<'_> {
+        use ortet_store::Error as Store;
+        match self {
+            Self::About { cause, .. } => cause.fault(),
+            Self::Workshop(cause) => Fault::Workshop(cause),
+            Self::Registry(error) if error.is_outage() => Fault::Registry,
+            Self::Registry(RegistryError::Client(_))
+            | Self::Store(Store::File { .. } | Store::Missing(_) | Store::Repository { .. })
+            | Self::Bootstrap(_)
+            | Self::Tool(_)
+            | Self::Scratch(_) => Fault::Host,
+            _ => Fault::Request,
+        }
+    }
+
     pub(crate) fn about(self, subject: impl fmt::Display) -> Self {
         Self::About { subject: subject.to_string(), cause: Box::new(self) }
     }

@@ -32,7 +32,7 @@ pub use archive::fuzz_archive;
 pub use block::Pushed;
 pub use builder::Builder;
 pub use config::{BaseConfig, Config};
-pub use error::BuildError;
+pub use error::{BuildError, Fault};
 pub use host::PROGRAMS;
 pub use oci::{BlobReader, is_image_name};
 pub use ortet_agent_client::BoxError;

@@ -71,6 +71,7 @@ impl Config {
             ("peers.timeout_ms", self.peers.timeout_ms, 100..=8000),
             ("templates.max_concurrent_builds", templates.max_concurrent_builds as u64, 1..=1024),
             ("templates.build_timeout_seconds", templates.build_timeout_seconds, 1..=YEAR),
+            ("templates.image_tag_ttl_seconds", templates.image_tag_ttl_seconds, 0..=YEAR),
         ] {
             if !range.contains(&value) {
                 let (least, most) = range.into_inner();
@@ -167,6 +168,8 @@ pub struct TemplatesConfig {
     pub max_upload_mb: u64,
     /// How long an unused upload or cached build step is kept.
     pub cache_retention_days: u64,
+    /// How long a create from an image's tag goes by the last lookup of that tag.
+    pub image_tag_ttl_seconds: u64,
 }
 
 impl Default for TemplatesConfig {
@@ -178,6 +181,7 @@ impl Default for TemplatesConfig {
             build_timeout_seconds: 6 * 3600,
             max_upload_mb: 64 * 1024,
             cache_retention_days: 14,
+            image_tag_ttl_seconds: 600,
         }
     }
 }

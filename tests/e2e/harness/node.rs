@@ -45,7 +45,7 @@ impl Node {
 
     /// The same, with `config` merged over the usual settings.
     pub async fn with_config(config: &str) -> Self {
-        let mut node = Self::new(config);
+        let mut node = Self::unstarted(config);
         prepared::copy_to(&node.data_dir()).await;
         node.serve().await;
         node
@@ -53,40 +53,51 @@ impl Node {
 
     /// A node that starts with no data directory.
     pub async fn empty(config: &str) -> Self {
-        let mut node = Self::new(config);
+        let mut node = Self::unstarted(config);
         node.serve().await;
         node
     }
 
     /// A node whose data is in `folder`, and stays there.
     pub async fn in_folder(folder: &Path) -> Self {
-        let mut node = Self::new("");
+        let mut node = Self::unstarted("");
         fs::create_dir_all(folder).unwrap();
         std::os::unix::fs::symlink(folder, node.data_dir()).unwrap();
         node.serve().await;
         node
     }
 
-    fn new(config: &str) -> Self {
+    /// A node that waits for [`Node::serve`].
+    pub fn unstarted(config: &str) -> Self {
         assert!(geteuid().is_root(), "these tests start VMs, which needs root; run `make test`");
         let dir = TempDir::with_prefix("ortet-e2e-").unwrap();
         let node = Self { dir, tag: Tag::new(), server: None, url: "http://127.0.0.1:0".into() };
-        fs::write(node.path("config.toml"), settings(config)).unwrap();
+        node.configure(config);
         node
+    }
+
+    /// Replaces what is merged over the usual settings, from the next start on.
+    pub fn configure(&self, config: &str) {
+        fs::write(self.path("config.toml"), settings(config)).unwrap();
     }
 
     /// Starts the server: after [`Node::stop`], at the address that it had.
     pub async fn serve(&mut self) {
-        let output = self.spawn();
+        self.serve_with(&binary()).await;
+    }
+
+    /// The same with another `ortet`.
+    pub async fn serve_with(&mut self, binary: &Path) {
+        let output = self.spawn(binary);
         let ready = tokio::task::spawn_blocking(|| announced_url(output));
         self.url =
             in_time("the node to listen", ready).await.unwrap().expect("the node did not start");
     }
 
-    fn spawn(&mut self) -> ChildStdout {
+    fn spawn(&mut self, binary: &Path) -> ChildStdout {
         assert!(self.server.is_none(), "the server is running already");
         let log = File::options().create(true).append(true).open(self.log_path()).unwrap();
-        let mut command = Command::new(binary());
+        let mut command = Command::new(binary);
         command.args(["serve", "--listen", self.url.rsplit('/').next().unwrap()]);
         command
             .arg("--config")
@@ -179,7 +190,7 @@ impl Node {
         }
         // Only a server knows how to take down what an earlier one left.
         if self.server.is_none() && !self.processes().is_empty() {
-            announced_url(self.spawn());
+            announced_url(self.spawn(&binary()));
         }
         let Some(mut server) = self.server.take() else { return };
         let _ = kill_process(Pid::from_child(&server), Signal::INT);

@@ -52,6 +52,8 @@ pub(crate) enum ManifestError {
 /// An image for this platform, whose layers are yet to be read.
 pub(crate) struct Image {
     pub(crate) name: String,
+    /// The digest of its index or manifest, if it is from a registry.
+    pub(crate) digest: Option<Digest>,
     pub(crate) config: ImageConfig,
     /// Whether it has `ONBUILD` instructions.
     pub(crate) has_triggers: bool,
@@ -256,6 +258,7 @@ impl Image {
         let layers = diff_ids.into_iter().zip(stored);
         Ok(Self {
             name,
+            digest: None,
             is_block: false,
             has_triggers: defaults.on_build.as_ref().is_some_and(|list| !list.is_empty()),
             config: defaults.into(),
@@ -268,6 +271,7 @@ impl Image {
         let config = Defaults::default().into();
         Self {
             name: "scratch".into(),
+            digest: None,
             config,
             has_triggers: false,
             is_block: false,

@@ -38,6 +38,19 @@ pub(crate) enum RegistryError {
     Login { host: String, path: PathBuf, cause: String },
 }
 
+impl RegistryError {
+    /// Whether the registry failed to answer, as opposed to refusing.
+    pub(crate) fn is_outage(&self) -> bool {
+        match self {
+            Self::Unreachable { .. } | Self::Stalled { .. } => true,
+            Self::Status { status, .. } => {
+                status.is_server_error() || matches!(status.as_u16(), 408 | 429)
+            }
+            _ => false,
+        }
+    }
+}
+
 fn advice(status: StatusCode) -> &'static str {
     match status.as_u16() {
         401 | 403 => "; check the image's name and the credentials",

@@ -74,10 +74,12 @@ impl Session {
 
     pub(super) async fn resolve(self: Arc<Self>, reference: &Reference) -> Result<Image> {
         let manifest = self.fetch("manifests", &reference.version()).await?;
-        if let Some(digest) = reference.digest {
-            digest.check(Digest::of(&manifest))?;
+        let digest = Digest::of(&manifest);
+        if let Some(expected) = reference.digest {
+            expected.check(digest)?;
         }
-        resolve(&self, reference.to_string(), parse("manifest", &manifest)?).await
+        let image = resolve(&self, reference.to_string(), parse("manifest", &manifest)?).await?;
+        Ok(Image { digest: Some(digest), ..image })
     }
 
     /// Writes a blob to `file`, telling `arrival` as it goes, and verifies it.

@@ -35,6 +35,8 @@ pub use self::sandbox::SandboxInfoRecord;
 pub(crate) use self::sandbox::{SandboxRecord, Seed, StateRecord};
 pub(crate) use self::setting::ModuleDiskRecord;
 pub(crate) use self::snapshot::{MachineRecord, SnapshotRecord};
+#[cfg(test)]
+pub(crate) use self::template::WarmRecord;
 pub(crate) use self::template::{
     BuildRecord, BuildStateRecord, CachedDiskRecord, LogEntryRecord, PublishedTemplateRecord,
     TemplateRecord,

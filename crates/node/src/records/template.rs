@@ -11,7 +11,7 @@ use super::snapshot::{ImageConfigRecord, SizeRecord};
 use super::{Record, SnapshotRecord};
 use crate::error::Result;
 use crate::snapshot::Snapshot;
-use crate::templates::{Build, Head, Startup, Template, Warm};
+use crate::templates::{Build, Head, Setback, Startup, Template, Warm};
 use crate::{BuildInfo, BuildState, Failure, LogEntry};
 
 /// A [`Template`] that only names its layers.
@@ -30,6 +30,8 @@ pub(crate) struct BuildRecord {
     pub image: Option<SnapshotRecord>,
     pub warm: Vec<WarmRecord>,
     pub ancestors: Vec<String>,
+    #[serde(default)]
+    pub image_digest: Option<String>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -71,6 +73,7 @@ impl Template {
             image: build.image.as_ref().map(Snapshot::record),
             warm: build.warm.iter().map(warm).collect(),
             ancestors: build.ancestors.clone(),
+            image_digest: build.image_digest.clone(),
         };
         let builds = self.builds.iter().map(build).collect();
         TemplateRecord { head: Record::of(&self.head), builds }
@@ -92,6 +95,7 @@ impl TemplateRecord {
                 image: build.image.as_ref().map(|image| image.load(layers)).transpose()?,
                 warm: build.warm.iter().filter_map(warm).collect(),
                 ancestors: build.ancestors.clone(),
+                image_digest: build.image_digest.clone(),
             })
         };
         let builds = self.builds.iter().map(build).collect::<Result<_>>()?;
@@ -138,6 +142,16 @@ record! {
     pub(crate) struct FailureRecord for Failure {
         message: String,
         step: Option<String>,
+        #[serde(default)]
+        setback: Option<SetbackRecord>,
+    }
+}
+
+record! {
+    pub(crate) enum SetbackRecord for Setback {
+        NoRoom,
+        Unavailable,
+        Platform,
     }
 }
 

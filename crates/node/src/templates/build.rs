@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use ortet_image::{Built, Credentials, DiskSize, Level, Log, Recipe, Source};
+use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
@@ -48,10 +49,6 @@ pub(super) struct Outcome {
 pub(super) struct Active {
     log: Arc<BuildLog>,
     cancel: CancellationToken,
-}
-
-fn failure(message: impl ToString, step: Option<&str>) -> Failure {
-    Failure { message: message.to_string(), step: step.map(Into::into) }
 }
 
 impl Node {
@@ -152,7 +149,8 @@ impl Node {
         }
     }
 
-    pub(super) fn run_build(&self, team: &str, build: &Build, plan: BuildPlan) {
+    /// Gives a task that ends once the build's outcome is recorded.
+    pub(super) fn run_build(&self, team: &str, build: &Build, plan: BuildPlan) -> JoinHandle<()> {
         let BuildInfo { id, template_id, size, .. } = build.info.clone();
         let min_free_disk_mib = build.min_free_disk_mib;
         let job = Job { team: team.to_owned(), plan, size, min_free_disk_mib };
@@ -168,14 +166,15 @@ impl Node {
         let node = self.clone();
         self.0.host.tasks.spawn(async move {
             let result = cancel.run_until_cancelled(run).await;
-            let result = result.unwrap_or_else(|| Err(failure(Error::ShuttingDown, None)));
+            let result = result.unwrap_or_else(|| Err(Failure::of(&Error::ShuttingDown, None)));
             if let Err(error) = node.file_build(&template_id, id, result, &log).await {
                 tracing::warn!(build = %id, %error, "cannot record a build's end");
-                let fail = |t: &mut Template| t.build_mut(id).map(|b| b.fail(failure(error, None)));
+                let fail =
+                    |t: &mut Template| t.build_mut(id).map(|b| b.fail(Failure::of(&error, None)));
                 let _ = node.catalog().change(Target::Id(&template_id), fail).await;
             }
             node.0.templates.active.lock().remove(&id);
-        });
+        })
     }
 
     async fn run_job(
@@ -189,7 +188,7 @@ impl Node {
         let own = Startup { start_cmd, ready_cmd, ..Startup::default() };
         tracing::info!(template = template_id, "a build began");
         let work = async {
-            let finalize = |error: Error| failure(error, Some("finalize"));
+            let finalize = |error: Error| Failure::of(&error, Some("finalize"));
             let disk_size = self.disk_size(None, min_free_disk_mib).map_err(finalize)?;
             let workshop = TeamWorkshop::new(&self, &team, &template_id, size);
             // A RAM snapshot outweighs the few layers in which images often differ, and users pull
@@ -201,7 +200,10 @@ impl Node {
             let builder = &self.0.templates.builder;
             let built =
                 builder.build(&team, recipe, disk_size, workshop.clone(), log.clone()).await;
-            let built = built.map_err(|error| failure(&error, error.step().as_deref()))?;
+            let built = built.map_err(|error| {
+                let step = error.step();
+                Failure::of(&workshop.explain(error), step.as_deref())
+            })?;
             let image = Snapshot::of_disk(built, size);
             let startup = if inherits { workshop.parents_startup.lock().clone() } else { own };
             let warm = if is_plain {
@@ -219,11 +221,12 @@ impl Node {
         let result = tokio::time::timeout(Duration::from_secs(seconds), work).await;
         let result = result.unwrap_or_else(|_| {
             let key = "templates.build_timeout_seconds";
-            Err(failure(format!("not finished after {seconds} s (the node's {key})"), None))
+            let message = format!("not finished after {seconds} s (the node's {key})");
+            Err(Failure::of(&Error::Invalid(message), None))
         });
         match &result {
             Ok(_) => log.line(Level::Info, Some("finalize"), "the template is ready"),
-            Err(Failure { message, step }) => log.line(Level::Error, step.as_deref(), message),
+            Err(Failure { message, step, .. }) => log.line(Level::Error, step.as_deref(), message),
         }
         result
     }
@@ -277,9 +280,9 @@ impl Node {
         });
         let workshop = TeamWorkshop::new(self, team, "", self.default_size());
         let log = Arc::new(BuildLog::default());
-        let build = self.0.templates.builder.build(team, recipe, size, workshop, log);
+        let build = self.0.templates.builder.build(team, recipe, size, workshop.clone(), log);
         let built = self.0.stopping.run_until_cancelled(build).await.ok_or(Error::ShuttingDown)?;
-        built.map_err(|error| Error::Invalid(error.to_string()))
+        built.map_err(|error| workshop.explain(error))
     }
 
     pub(crate) fn disk_size(&self, total: Option<u64>, free: Option<u64>) -> Result<DiskSize> {
@@ -292,8 +295,8 @@ impl Node {
         Ok(DiskSize { total: total.map(|mib| mib * MIB), min_free: free * MIB })
     }
 
-    /// Fails builds that will never end, and forgets old failures, uploads and cached steps.
-    /// At the node's start, `restarted`, no build is under way whatever its record says.
+    /// Fails builds that will never end, and forgets old failures, uploads, cached steps and RAM
+    /// snapshots. At the node's start, `restarted`, no build is under way whatever its record says.
     pub(crate) async fn tidy_templates(&self, restarted: bool) -> Result<()> {
         let now = Timestamp::now();
         let older = |build: &Build, age| build.info.updated_at + age < now;
@@ -308,12 +311,14 @@ impl Node {
             let tidy = |template: &mut Template| {
                 template.builds.retain(|build| !stale(build));
                 for build in template.builds.iter_mut().filter(|build| stuck(build)) {
-                    build.fail(failure("the node stopped during the build", None));
+                    let stopped = Error::Platform("the node stopped during the build".into());
+                    build.fail(Failure::of(&stopped, None));
                 }
                 Ok(())
             };
             self.catalog().change(Target::Id(&template.head.id), tidy).await?;
         }
+        self.drop_stale_warm().await?;
         let days = self.0.templates.config.cache_retention_days;
         let unused = Duration::from_secs(days.saturating_mul(24 * 3600));
         self.0.templates.cache.forget_unused(unused).await?;

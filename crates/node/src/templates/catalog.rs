@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use ortet_store::{Layers, Stack};
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
+use uuid::Uuid;
 
 use super::names::{Reference, shortened};
 use super::template::Template;
@@ -47,9 +48,15 @@ pub(super) enum Target<'a> {
 impl Index {
     /// Of several, the one that was built last, which is the same on every node.
     fn named(&self, team: &str, name: &str) -> Option<&Arc<Template>> {
+        self.holding(team, name, None)
+    }
+
+    /// The same, except that the template which holds `build` comes first.
+    fn holding(&self, team: &str, name: &str, build: Option<Uuid>) -> Option<&Arc<Template>> {
         let ids = self.by_name.get(&(team.to_owned(), name.to_owned()))?;
         ids.iter().filter_map(|id| self.by_id.get(id)).max_by_key(|template| {
-            (template.exists(), template.builds.iter().map(|build| build.info.created_at).max())
+            let latest = template.builds.iter().map(|build| build.info.created_at).max();
+            (build.is_some_and(|id| template.build(id).is_ok()), template.exists(), latest)
         })
     }
 
@@ -127,11 +134,11 @@ impl Catalog {
             return Ok((template.clone(), None));
         }
         let Reference { team: owner, name, tag } = Reference::parse(text);
+        let build = tag.as_deref().and_then(|tag| Uuid::try_parse(tag).ok());
+        let named = |team| index.holding(team, &name, build);
         let candidates = match &owner {
-            Some(owner) => [index.named(owner, &name), None, None],
-            None => {
-                [index.by_id.get(&name), index.named(team, &name), index.named(ADMIN_TEAM, &name)]
-            }
+            Some(owner) => [named(owner), None, None],
+            None => [index.by_id.get(&name), named(team), named(ADMIN_TEAM)],
         };
         let visible = candidates.into_iter().flatten();
         let visible = visible.filter(|template| template.head.team == team || template.head.public);

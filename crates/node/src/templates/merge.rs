@@ -44,7 +44,7 @@ pub(super) fn merge(
                 given.extend(
                     has.iter().filter(|tag| !had.contains(tag)).map(|tag| (tag, now.info.id)),
                 );
-                // None is removed: a RAM snapshot that is of no use here may be to another node.
+                build.warm.retain(|warm| now.warm.contains(warm) || !was.warm.contains(warm));
                 for warm in &now.warm {
                     if !was.warm.contains(warm) && !build.warm.contains(warm) {
                         build.warm.push(warm.clone());
@@ -72,7 +72,12 @@ pub(super) fn merge(
 
 #[cfg(test)]
 mod tests {
+    use ortet_image::{Built, ImageConfig};
+    use ortet_store::Stack;
+
     use super::*;
+    use crate::records::{Record, WarmRecord};
+    use crate::snapshot::Snapshot;
     use crate::{BuildState, Size};
 
     /// `from`, with one more build that takes these tags.
@@ -108,6 +113,26 @@ mod tests {
         assert_eq!(tags(&merge(&base, &None, &added)), ["new"]);
         assert_eq!(tags(&merge(&base, &added, &None)), ["new"]);
         assert!(merge(&base, &base, &None).is_none() && merge(&base, &None, &base).is_none());
+    }
+
+    #[test]
+    fn a_ram_snapshot_that_one_node_drops_goes_and_one_that_another_adds_stays() {
+        let base = built(&None, &["default"]);
+        let with = |guests: &[&str]| {
+            let mut template = base.clone().unwrap();
+            let build = &mut template.builds[0];
+            let disk = Built { disk: Stack::default(), config: ImageConfig::default() };
+            let snapshot = Snapshot::of_disk(disk, build.info.size.value()).record();
+            let warm = |&guest: &&str| WarmRecord {
+                guest: guest.into(),
+                snapshot: snapshot.clone(),
+                for_others: false,
+            };
+            build.warm = guests.iter().map(warm).collect();
+            Some(template)
+        };
+        let merged = merge(&with(&["old"]), &with(&["ours"]), &with(&["old", "theirs"]));
+        assert!(merged == with(&["theirs", "ours"]));
     }
 
     #[test]

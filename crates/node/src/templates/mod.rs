@@ -7,6 +7,8 @@
 mod build;
 mod cache;
 mod catalog;
+mod failure;
+mod images;
 mod log;
 mod merge;
 mod names;
@@ -22,6 +24,7 @@ mod workshop;
 use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Instant;
 
 use ortet_image::Builder;
 use ortet_store::{Layers, Stack};
@@ -31,6 +34,7 @@ use uuid::Uuid;
 
 use self::cache::DiskCache;
 use self::catalog::{Catalog, Target, no_template};
+pub(crate) use self::failure::Setback;
 pub use self::names::DEFAULT_TAG;
 pub(crate) use self::names::OwnName;
 use self::names::checked_tag;
@@ -58,6 +62,9 @@ pub(crate) struct Templates {
     active: Mutex<HashMap<Uuid, build::Active>>,
     waiting: waiting::Waiting,
     warming: warm::Warming,
+    /// When the node last dropped the RAM snapshots of other nodes' guests.
+    last_purge: Mutex<Instant>,
+    tags: images::ImageTags,
 }
 
 impl Templates {
@@ -80,6 +87,8 @@ impl Templates {
             active: Mutex::default(),
             waiting: waiting::Waiting::default(),
             warming: warm::Warming::default(),
+            last_purge: Mutex::new(Instant::now()),
+            tags: images::ImageTags::default(),
         })
     }
 
@@ -116,9 +125,13 @@ fn describe_snapshot(template: &Template, build: &Build) -> Option<SnapshotInfo>
     let names: Vec<_> = (head.name.iter())
         .flat_map(|name| tags.iter().map(move |tag| format!("{}/{name}:{tag}", head.team)))
         .collect();
-    let by_id = format!("{}:{}", head.id, tags.first()?);
+    let id = match &head.name {
+        Some(name) => format!("{}/{name}:{}", head.team, build.info.id),
+        // A template without a name can get no second build.
+        None => format!("{}:{DEFAULT_TAG}", head.id),
+    };
     Some(SnapshotInfo {
-        id: names.first().cloned().unwrap_or(by_id),
+        id,
         names,
         sandbox_id: build.info.sandbox_id.clone()?,
         created_at: build.info.created_at,
@@ -252,22 +265,19 @@ impl Node {
         self.amend(&template.head.id, publish).await
     }
 
-    /// Deletes a template or snapshot, and cancels its builds. With a tag, builds that other tags
-    /// still name are spared. Sandboxes that came from it keep the layers that they use.
+    /// Deletes a template or snapshot, and cancels its builds. With a tag or a build id, it
+    /// spares other snapshots, and builds that other tags still name. Sandboxes that came from it
+    /// keep the layers that they use.
     pub async fn delete_template(&self, team: &str, reference: &str) -> Result<()> {
         let (template, tag) = self.changeable(team, reference).await?;
         let delete = |template: &mut Template| {
-            let doomed = tag.map(|tag| match template.find(&tag) {
-                Some(build) => Ok(build.info.clone()),
-                None => Err(no_template(reference)),
-            });
-            let doomed = doomed.transpose()?;
             let ids: Vec<_> = template.builds.iter().map(|build| build.info.id).collect();
-            template.builds.retain(|build| doomed.as_ref().is_some_and(|d| d.id != build.info.id));
-            // Withdrawing a build that never began must not cost the template its older ones.
-            let withdrawn = doomed.is_some_and(|doomed| doomed.state == BuildState::Waiting);
-            if !withdrawn && template.tags().is_empty() {
-                template.builds.clear();
+            match tag {
+                None => template.builds.clear(),
+                Some(tag) => {
+                    let id = template.find(&tag).ok_or_else(|| no_template(reference))?.info.id;
+                    template.delete(id)?;
+                }
             }
             Ok(ids.into_iter().filter(|id| template.build(*id).is_err()).collect::<Vec<_>>())
         };
@@ -277,7 +287,7 @@ impl Node {
         self.publish_template(&template.head.id).await
     }
 
-    /// The team's snapshots, newest first; only those of one sandbox or one name if that is given.
+    /// The team's snapshots, newest first; only those of one sandbox, name or id if that is given.
     pub fn snapshots(
         &self,
         team: &str,
@@ -291,10 +301,11 @@ impl Node {
         };
         let mut found = Vec::new();
         for template in templates.iter().filter(|template| template.head.team == team) {
-            let builds = template.builds.iter();
-            let builds =
-                builds.filter(|b| tag.as_ref().is_none_or(|tag| b.info.tags.contains(tag)));
-            found.extend(builds.filter_map(|build| describe_snapshot(template, build)));
+            let builds = match &tag {
+                Some(tag) => template.find(tag).map(std::slice::from_ref).unwrap_or_default(),
+                None => &template.builds,
+            };
+            found.extend(builds.iter().filter_map(|build| describe_snapshot(template, build)));
         }
         found.retain(|snapshot| sandbox_id.is_none_or(|id| snapshot.sandbox_id == id));
         found.sort_by_key(|snapshot| std::cmp::Reverse(snapshot.created_at));
@@ -342,10 +353,8 @@ impl Node {
             build.ancestors = lineage::below(&source.ancestors, &source.id);
             let id = build.info.id;
             template.finish(id, snapshot)?;
-            // An earlier snapshot that this one took its last name from would be listed nowhere.
-            template.builds.retain(|b| b.info.sandbox_id.is_none() || !b.info.tags.is_empty());
             let described = describe_snapshot(template, template.build(id)?);
-            Ok(described.expect("the newest build keeps its tag"))
+            Ok(described.expect("the build is a snapshot"))
         };
         self.catalog().change(Target::Named(&source.team, name.as_deref()), add).await
     }

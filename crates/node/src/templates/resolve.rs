@@ -89,14 +89,11 @@ impl Node {
         asking: Option<&str>,
     ) -> Result<Ready> {
         self.look_for(team, reference).await;
-        if self.existing(team, reference).is_err() {
-            if ortet_image::is_image_name(reference) {
-                self.check_storage(team)?;
-                let source = Source::Image { reference: reference.to_owned(), credentials: None };
-                self.provide(team, reference, source).await?;
-            } else if Reference::parse(reference).name == BASE {
-                self.provide_base().await?;
-            }
+        let is_base = Reference::parse(reference).name == BASE;
+        if ortet_image::is_image_name(reference) {
+            self.provide_image(team, reference).await?;
+        } else if is_base && self.existing(team, reference).is_err() {
+            self.provide_base().await?;
         }
         let mut changes = self.catalog().subscribe();
         loop {
@@ -109,9 +106,15 @@ impl Node {
                     return Ok(Ready { template, index });
                 }
                 BuildState::Failed => {
-                    let why = build.info.failure.as_ref().map_or("", |failure| &failure.message);
-                    let reference = shortened(reference);
-                    return Err(Error::Invalid(format!("{reference:?} failed to build: {why}")));
+                    self.check_running()?;
+                    let failure =
+                        build.info.failure.as_ref().ok_or_else(|| no_template(reference))?;
+                    let name = shortened(reference);
+                    return Err(if is_base {
+                        failure.error(name)
+                    } else {
+                        failure.lasting_error(name)
+                    });
                 }
                 _ if asking == Some(&template.head.id) => return Err(no_template(reference)),
                 // Harbor asks so, and takes this wording to mean that it should follow the build.
@@ -158,29 +161,24 @@ impl Node {
         if !self.0.templates.config.build_base || self.existing(ADMIN_TEAM, BASE).is_ok() {
             return Ok(());
         }
-        self.provide(ADMIN_TEAM, BASE, Source::Base).await
-    }
-
-    /// Begins to build the template `name` from `source`, unless someone just has.
-    async fn provide(&self, team: &str, name: &str, source: Source) -> Result<()> {
-        let (node, team, name) = (self.clone(), team.to_owned(), name.to_owned());
+        let node = self.clone();
         to_completion(async move {
             let add = |template: &mut Template| {
                 if template.exists() {
                     return Ok(None);
                 }
                 template.builds.clear();
-                template.head.public = source == Source::Base;
+                template.head.public = true;
                 let build = template.add_build(vec![DEFAULT_TAG.into()], node.default_size())?;
                 build.set_state(BuildState::Building);
                 Ok(Some(build.clone()))
             };
-            let added = node.catalog().change(Target::Named(&team, Some(&name)), add).await?;
+            let added = node.catalog().change(Target::Named(ADMIN_TEAM, Some(BASE)), add).await?;
             if let Some(build) = added {
-                tracing::info!(template = name, "building a template on first use");
-                let recipe = Recipe::Pull(source);
+                tracing::info!(template = BASE, "building a template on first use");
+                let recipe = Recipe::Pull(Source::Base);
                 node.run_build(
-                    &team,
+                    ADMIN_TEAM,
                     &build,
                     BuildPlan { recipe, start_cmd: None, ready_cmd: None },
                 );

@@ -86,7 +86,7 @@ impl Node {
             self.without_memory(ready.image().clone(), launch).await?;
         let built = ortet_image::Built { disk: disks.swap_remove(0), config: layout.config };
         let pushed = self.0.templates.builder.push(team, &built, image, login.as_ref()).await;
-        pushed.map_err(|error| Error::Invalid(error.to_string()))
+        Ok(pushed?)
     }
 
     /// Asks the repository about a reference that means nothing here: another node may just have made it.

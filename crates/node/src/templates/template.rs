@@ -43,6 +43,8 @@ pub(crate) struct Build {
     pub warm: Vec<Warm>,
     /// For a snapshot: the sandboxes and snapshots that it comes from, the first of them first.
     pub ancestors: Vec<String>,
+    /// For a template that is named after an image's tag: the digest that the tag had.
+    pub image_digest: Option<String>,
 }
 
 /// What runs in a freshly booted guest before its RAM is captured.
@@ -133,8 +135,8 @@ impl Template {
     pub(super) fn add_build(&mut self, tags: Vec<String>, size: Size) -> Result<&mut Build> {
         if self.builds.len() >= MAX_BUILDS {
             return Err(Error::Conflict(format!(
-                "the template has {MAX_BUILDS} builds, which is the limit; delete it or use \
-                 another name"
+                "this name has {MAX_BUILDS} builds and snapshots, which is the limit; delete \
+                 some, or use another name"
             )));
         }
         let now = Timestamp::now();
@@ -158,6 +160,7 @@ impl Template {
             image: None,
             warm: Vec::new(),
             ancestors: Vec::new(),
+            image_digest: None,
         };
         Ok(self.builds.push_mut(build))
     }
@@ -202,6 +205,18 @@ impl Template {
         Ok(())
     }
 
+    /// Deletes one build. If that leaves no tag, the other builds go too, except for snapshots:
+    /// each of those stays until it is deleted itself.
+    pub(super) fn delete(&mut self, id: Uuid) -> Result<()> {
+        // Withdrawing a build that never began must not cost the template its older ones.
+        let withdrawn = self.build(id)?.info.state == BuildState::Waiting;
+        self.builds.retain(|build| build.info.id != id);
+        if !withdrawn && self.tags().is_empty() {
+            self.builds.retain(|build| build.info.sandbox_id.is_some());
+        }
+        Ok(())
+    }
+
     /// Takes tags from the ready builds that hold them, and says whether any did.
     pub(super) fn untag(&mut self, tags: &[String]) -> bool {
         let mut any = false;
@@ -229,7 +244,6 @@ impl Build {
     }
 
     pub(super) fn add_warm(&mut self, warm: Warm) {
-        self.warm.retain(|other| other.guest == warm.guest);
         self.warm.push(warm);
         trim_warm(&mut self.warm, |warm| warm.snapshot.layout.size != self.info.size);
     }
@@ -306,7 +320,11 @@ mod tests {
     fn a_template_whose_only_build_failed_does_not_exist() {
         let mut template = Template::new("a", None);
         let id = add(&mut template, &["default"]);
-        template.build_mut(id).unwrap().fail(Failure { message: "no".into(), step: None });
+        template.build_mut(id).unwrap().fail(Failure {
+            message: "no".into(),
+            step: None,
+            setback: None,
+        });
         assert!(!template.exists());
         assert!(template.tags().is_empty());
     }

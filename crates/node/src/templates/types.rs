@@ -50,6 +50,8 @@ pub struct Failure {
     pub message: String,
     /// `base`, `finalize` or a step's number.
     pub step: Option<String>,
+    /// Present if neither the recipe nor the image was at fault.
+    pub(crate) setback: Option<super::Setback>,
 }
 
 /// One build of a template.
@@ -160,9 +162,10 @@ pub struct BuildStatus {
 /// A snapshot of a sandbox.
 #[derive(Clone, Debug)]
 pub struct SnapshotInfo {
-    /// `<team>/<name>:<tag>`, or `<template id>:default` if it has no name.
+    /// `<team>/<name>:<build id>`, or `<template id>:default` if it was given no name. It never
+    /// comes to mean another snapshot.
     pub id: String,
-    /// `<team>/<name>:<tag>` for each of its tags; empty if it has no name.
+    /// `<team>/<name>:<tag>` for each tag that it has now. A later snapshot can take these.
     pub names: Vec<String>,
     /// The sandbox it was captured from.
     pub sandbox_id: String,

@@ -64,7 +64,7 @@ impl Node {
         let fail = |template: &mut Template| {
             let build = template.build_mut(id)?;
             if build.info.state == BuildState::Waiting {
-                build.fail(Failure { message: why.into(), step: None });
+                build.fail(Failure { message: why.into(), step: None, setback: None });
             }
             Ok(())
         };

@@ -18,7 +18,7 @@ use crate::error::{Error, Result, to_completion};
 use crate::flights::Flights;
 use crate::machine::{Afterwards, Capture, Launch, Machine};
 use crate::snapshot::Snapshot;
-use crate::{Node, Size};
+use crate::{Blame, Node, Size};
 
 /// As on E2B: how long a ready command is retried, and how long a start command without one gets.
 const READY_LIMIT: Duration = Duration::from_secs(600);
@@ -27,6 +27,10 @@ const READY_RETRY: Duration = Duration::from_millis(500);
 
 /// How much of a command's last output an error repeats.
 const TAIL_BYTES: usize = 2048;
+
+/// With a repository, a RAM snapshot that is stale here may be what another node starts from, as
+/// during a rolling upgrade. Dropping such snapshots this seldom costs that node one boot a day.
+const SHARED_PURGE_INTERVAL: Duration = Duration::from_secs(24 * 3600);
 
 const STEP: Option<&str> = Some("finalize");
 
@@ -41,12 +45,7 @@ impl Node {
         size: Size,
     ) -> Result<Arc<Snapshot>> {
         let (host, build) = (&self.0.host, ready.build());
-        let fits = |warm: &&Warm| {
-            let vmm = warm.snapshot.memory.as_ref().map(|memory| &memory.origin.vmm);
-            warm.guest == host.guest.id
-                && warm.snapshot.layout.size == size
-                && vmm.is_some_and(|vmm| host.vmm.fingerprint().can_restore(vmm).is_ok())
-        };
+        let fits = |warm: &&Warm| warm.snapshot.layout.size == size && self.is_current(warm);
         if let Some(warm) = build.warm.iter().find(fits) {
             return Ok(Arc::new(warm.snapshot.clone()));
         }
@@ -78,6 +77,43 @@ impl Node {
         to_completion(host.tasks.track_future(run)).await
     }
 
+    /// Whether new sandboxes on this node would have this RAM snapshot's kernel, agent and VMM.
+    fn is_current(&self, warm: &Warm) -> bool {
+        let host = &self.0.host;
+        let vmm = warm.snapshot.memory.as_ref().map(|memory| &memory.origin.vmm);
+        warm.guest == host.guest.id
+            && vmm.is_some_and(|vmm| host.vmm.fingerprint().can_restore(vmm).is_ok())
+    }
+
+    /// Drops the RAM snapshots that an upgrade has left behind.
+    pub(super) async fn drop_stale_warm(&self) -> Result<()> {
+        let is_shared = self.sharing().is_some();
+        if is_shared {
+            let mut last_purge = self.0.templates.last_purge.lock();
+            if last_purge.elapsed() < SHARED_PURGE_INTERVAL {
+                return Ok(());
+            }
+            *last_purge = std::time::Instant::now();
+        }
+        // Nodes of one repository may well differ in their processors and VMMs.
+        let is_useful =
+            |warm: &Warm| self.is_current(warm) || is_shared && warm.guest == self.0.host.guest.id;
+        for template in self.catalog().all() {
+            if template.builds.iter().flat_map(|build| &build.warm).all(is_useful) {
+                continue;
+            }
+            let purge = |template: &mut Template| {
+                template.builds.iter_mut().for_each(|build| build.warm.retain(is_useful));
+                Ok(())
+            };
+            match self.catalog().change(Target::Id(&template.head.id), purge).await {
+                Ok(()) | Err(Error::NotFound(_)) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
     /// Boots `image` and gives a durable capture of it, ready for its first command.
     pub(super) async fn warm_up(
         &self,
@@ -95,7 +131,10 @@ impl Node {
         let captured = async {
             tokio::select! {
                 started = start_up(&machine, startup, log) => started?,
-                end = machine.exited() => return Err(Error::Invalid(end.detail)),
+                end = machine.exited() => return Err(match end.blame {
+                    Blame::Guest => Error::Invalid(end.detail),
+                    _ => Error::Platform(end.detail),
+                }),
             }
             // Brings the login shell into the guest's page cache, which all clones then share.
             // An image may have none, so the result does not matter.

@@ -1,10 +1,10 @@
 //! Gives the image builder what it needs from the node: VMs, a cache and other templates.
 
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use async_trait::async_trait;
 use ortet_agent_client::{Agent, BoxError};
-use ortet_image::{Built, Claim, ImageConfig, Workbench, Workshop};
+use ortet_image::{BuildError, Built, Claim, ImageConfig, Workbench, Workshop};
 use ortet_store::Stack;
 use tokio::sync::{Mutex, OwnedSemaphorePermit};
 use tokio_util::task::AbortOnDropHandle;
@@ -13,7 +13,7 @@ use super::template::Startup;
 use crate::error::Error;
 use crate::machine::{Afterwards, Capture, Launch, Machine};
 use crate::snapshot::Snapshot;
-use crate::{Node, Size};
+use crate::{Blame, Node, Size};
 
 /// Unpacking a layer in less is slow, whatever the template's own sandboxes get.
 const LEAST_MEMORY_MIB: u32 = 256;
@@ -28,6 +28,8 @@ pub(super) struct TeamWorkshop {
     turn: Mutex<Weak<OwnedSemaphorePermit>>,
     /// The start and ready commands of the template that the build last read.
     pub parents_startup: parking_lot::Mutex<Startup>,
+    /// Why one of its VMs ended, if the guest did not cause that.
+    lost_vm: Arc<OnceLock<String>>,
 }
 
 impl TeamWorkshop {
@@ -39,7 +41,16 @@ impl TeamWorkshop {
             size: Size { memory_mib: size.memory_mib.max(LEAST_MEMORY_MIB), ..size },
             turn: Mutex::default(),
             parents_startup: parking_lot::Mutex::default(),
+            lost_vm: Arc::default(),
         })
+    }
+
+    /// The cause of a build's failure. To the builder, a lost VM looks like a step that broke off.
+    pub(super) fn explain(&self, error: BuildError) -> Error {
+        match self.lost_vm.get() {
+            Some(why) => Error::Platform(format!("the build's VM was lost: {why}")),
+            None => error.into(),
+        }
     }
 
     async fn turn(&self) -> Result<Arc<OwnedSemaphorePermit>, BoxError> {
@@ -86,9 +97,13 @@ impl Workshop for TeamWorkshop {
         let machine = Machine::start(&self.node.0.host, &image, &launch).await?;
         // A dead guest closes no connection, so calls to it would wait for ever.
         let (exited, agent) = (machine.exited(), machine.agent().clone());
+        let lost_vm = self.lost_vm.clone();
         let watch = tokio::spawn(async move {
-            let why = exited.await.detail;
-            tracing::warn!(why, "a build's VM ended");
+            let end = exited.await;
+            tracing::warn!(why = end.detail, "a build's VM ended");
+            if end.blame != Blame::Guest {
+                lost_vm.get_or_init(|| end.detail);
+            }
             agent.disconnect();
         });
         Ok(Box::new(Bench { watch: AbortOnDropHandle::new(watch), machine, _turn: turn }))

@@ -27,7 +27,11 @@ async fn create_snapshot(
 ) -> Result<(StatusCode, Json<SnapshotInfo>)> {
     let disk_only = body.memory == Some(false);
     let snapshot = app.node.snapshot(&team, &id, body.name.as_deref(), disk_only).await?;
-    app.member.as_ref().inspect(|member| member.has_cached(&team, &snapshot.id, Some(!disk_only)));
+    if let Some(member) = &app.member {
+        for reference in snapshot.names.iter().chain([&snapshot.id]) {
+            member.has_cached(&team, reference, Some(!disk_only));
+        }
+    }
     Ok((StatusCode::CREATED, Json(view(snapshot))))
 }
 
