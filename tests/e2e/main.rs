@@ -31,3 +31,4 @@ mod repository;
 mod safeguards;
 mod speed;
 mod terminal;
+mod upgrade;
