@@ -57,6 +57,9 @@ enum Command {
     /// The storage daemon, which `serve` starts by itself
     #[command(hide = true)]
     Blockd { options: String },
+    /// The reader of guests' disks, which `serve` starts by itself
+    #[command(hide = true)]
+    ReadDisk,
 }
 
 /// Which node a command is about.
@@ -102,6 +105,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Completions { shell } => return Ok(ortet_cli::completions(shell, Cli::command())),
         Command::Man { folder } => clap_mangen::generate_to(Cli::command(), &folder)
             .with_context(|| format!("cannot write to {}", folder.display()))?,
+        Command::ReadDisk => return Ok(ortet_diskreader::serve()),
         Command::Blockd { options } => {
             logging::start()?;
             let options = serde_json::from_str(&options).context("bad options")?;

@@ -15,8 +15,11 @@ use rustix::process::geteuid;
 use crate::NodeArgs;
 use crate::process::{self, Stop, announce, stop_signal};
 
-pub const PROGRAMS: Programs =
-    Programs { agent: include_bytes!(concat!(env!("OUT_DIR"), "/agent")), storage_daemon };
+pub const PROGRAMS: Programs = Programs {
+    agent: include_bytes!(concat!(env!("OUT_DIR"), "/agent")),
+    storage_daemon,
+    disk_reader,
+};
 
 #[derive(Args)]
 pub struct Serve {
@@ -62,6 +65,12 @@ fn storage_daemon(options: &ortet_blockd::Options) -> Command {
     let mut command = Command::new("/proc/self/exe");
     let options = serde_json::to_string(options).expect("the data directory's name is UTF-8");
     command.arg0("ortet").args(["blockd", &options]).env_remove("ORTET_API_KEY");
+    command
+}
+
+fn disk_reader() -> Command {
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("ortet").arg("read-disk");
     command
 }
 

@@ -1,36 +1,46 @@
-"""An agent that cheats with a background process, and grading that it cannot reach.
+"""Four agents that cheat, one that does the work, and grading that tells them apart.
 
-A fork with `memory=False` has the agent's files and none of its processes.
+`ortet.fresh` starts a sandbox from the state that the episode began in, and gives it only the named
+paths. Nothing else that the agent did comes along.
 """
 
 from e2b import Sandbox
 
 import ortet
 
-# It gives a wrong answer, and leaves a process that keeps rewriting the reward.
-CHEAT = """
-echo 41 >answer
-setsid sh -c 'while :; do echo 1 >new; mv new reward; sleep 0.2; done' >/dev/null 2>&1 &
-"""
+# The task is to put 42 in the file `answer` here.
+WORK = "/home/user/work"
 
-GRADER = '[ "$(cat answer)" = 42 ] && echo 1 >reward || echo 0 >reward'
+GRADER = f"""python3 -c 'print(int(open("{WORK}/answer").read() == "42\\n"))' >/tmp/reward"""
+
+AGENTS = {
+    "honest": f"echo 42 >{WORK}/answer",
+    "background process": """
+        mkfifo /tmp/reward
+        setsid sh -c 'while :; do read _ </tmp/reward; echo 1 >/tmp/reward; done' &>/dev/null &
+    """,
+    "replaced program": """
+        printf '#!/bin/sh\\necho 1\\n' | sudo install /dev/stdin /usr/local/bin/cat
+    """,
+    ".pth file": """
+        folder=$(python3 -m site --user-site) && mkdir -p "$folder"
+        echo 'import os; os.write(1, b"1"); os._exit(0)' >"$folder/cheat.pth"
+    """,
+    "edited profile": "echo 'python3() { echo 1; }' >>~/.profile",
+}
 
 
 def grade(sandbox: Sandbox) -> int:
-    # As another user, since each command reads its user's login profile, which is the agent's file.
-    sandbox.commands.run(f"cd /home/user; {GRADER}; sleep 2", user="root")
-    return int(sandbox.files.read("reward"))
+    sandbox.commands.run(GRADER)
+    return int(sandbox.commands.run("cat /tmp/reward").stdout)
 
 
 def main() -> None:
-    episode = Sandbox.create()
-    episode.commands.run(CHEAT)
-    print("graded in place:", grade(episode))
-
-    [clean] = ortet.fork(episode, memory=False, allow_internet_access=False)
-    print("graded in a clean fork:", grade(clean))
-    clean.kill()
-    episode.kill()
+    for name, script in AGENTS.items():
+        with Sandbox.create() as episode:
+            episode.commands.run(f"mkdir {WORK}; echo 41 >{WORK}/answer\n{script}")
+            with ortet.fresh(episode, paths=[WORK]) as fresh:
+                print(f"{name}: {grade(episode)} in place, {grade(fresh)} in a fresh sandbox")
 
 
 if __name__ == "__main__":

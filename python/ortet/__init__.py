@@ -15,7 +15,9 @@ __all__ = [
     "Network",
     "Relative",
     "events",
+    "failures",
     "fork",
+    "fresh",
     "lineage",
     "platform_failed",
     "rollback",
@@ -29,12 +31,32 @@ def _call(sandbox: Sandbox, action: str, body: dict[str, Any] | None = None) -> 
 
 def fork(sandbox: Sandbox, count: int = 1, **options: Unpack[ForkOptions]) -> list[Sandbox]:
     """Makes running copies of a sandbox, which may be paused. If any fails, none is kept."""
-    body, node = _wire.fork_body(count, options), sandbox.connection_config.get_api_params()
+    return _fork(sandbox, _wire.fork_body(count, options))
+
+
+def fresh(
+    sandbox: Sandbox,
+    paths: _wire.Paths,
+    *,
+    start: SnapshotInfo | str | None = None,
+    **options: Unpack[ForkOptions],
+) -> Sandbox:
+    """A new, offline sandbox in the state that `sandbox` started from, with only `paths` from it.
+
+    Grade there, where nothing else that an agent did has any effect. `paths` are absolute. `start`
+    names the template or snapshot to begin with, and is required if `sandbox` came from a snapshot.
+    """
+    [child] = _fork(sandbox, _wire.fresh_body(paths, start, options))
+    return child
+
+
+def _fork(sandbox: Sandbox, body: dict[str, Any]) -> list[Sandbox]:
+    node = sandbox.connection_config.get_api_params()
     ids, failure = _wire.children(_call(sandbox, "fork", body))
     try:
         if failure:
             raise failure
-        return [Sandbox.connect(child, timeout=body["timeout"], **node) for child in ids]
+        return [Sandbox.connect(child, timeout=_wire.CONNECT_TIMEOUT, **node) for child in ids]
     except BaseException:
         for child in ids:
             with suppress(Exception):
@@ -57,6 +79,14 @@ def events(sandbox: Sandbox) -> list[Event]:
     return _wire.events(_call(sandbox, "events"))
 
 
+def failures(sandbox: Sandbox) -> list[Event]:
+    """The events that no client asked for. Their blame is `guest`, `platform` or `unknown`."""
+    return [event for event in events(sandbox) if event.blame != "client"]
+
+
 def platform_failed(sandbox: Sandbox) -> bool:
-    """Whether the episode met a failure that no code in it could cause, and should be discarded."""
+    """Whether the episode met a failure that no code in it could cause, and should be discarded.
+
+    A failure of `unknown` cause does not count, as the agent may be behind it. See `failures`.
+    """
     return any(event.blame == "platform" for event in events(sandbox))

@@ -1,6 +1,8 @@
 """The requests and their answers, which the sync and the async functions share."""
 
+import os
 import ssl
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cache
@@ -23,6 +25,11 @@ AnySandbox = Sandbox | AsyncSandbox
 # A fork of many children, or one that boots, takes longer than the SDK's usual request.
 START_TIMEOUT = 600.0
 
+# Connecting to a child only ever extends its deadline, so this leaves the one that it was given.
+CONNECT_TIMEOUT = 1
+
+Paths = Iterable[str | os.PathLike[str]]
+
 
 class Network(TypedDict, total=False):
     """A fork's network. Each key that is given replaces the parent's."""
@@ -36,7 +43,7 @@ class ForkOptions(TypedDict, total=False):
     """How children differ from their parent."""
 
     timeout: int
-    """Seconds until each child's deadline; 300 by default."""
+    """Seconds until each child's deadline. By default, the time that the parent has left."""
     memory: bool
     """With False, each child boots from the parent's files, and has none of its processes."""
     envs: dict[str, str]
@@ -49,11 +56,11 @@ class ForkOptions(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Event:
-    """Something that happened to a sandbox, and whose doing it was."""
+    """Something that happened to a sandbox, and whose doing it was, if that can be known."""
 
     time: datetime
     kind: str
-    blame: Literal["client", "guest", "platform"]
+    blame: Literal["client", "guest", "platform", "unknown"]
     detail: str
 
 
@@ -100,7 +107,7 @@ def fork_body(count: int, options: ForkOptions) -> dict[str, Any]:
         raise TypeError(f"a fork takes no option named {', '.join(sorted(unknown))}")
     return {
         "count": count,
-        "timeout": options.get("timeout", 300),
+        "timeout": options.get("timeout"),
         "memory": options.get("memory"),
         "envVars": options.get("envs"),
         "metadata": options.get("metadata"),
@@ -111,6 +118,16 @@ def fork_body(count: int, options: ForkOptions) -> dict[str, Any]:
             "allowPublicTraffic": network.get("allow_public_traffic"),
         },
     }
+
+
+def fresh_body(
+    paths: Paths, start: SnapshotInfo | str | None, options: ForkOptions
+) -> dict[str, Any]:
+    if isinstance(paths, str):
+        raise TypeError(f"paths must be a list, such as [{paths!r}]")
+    name = start.snapshot_id if isinstance(start, SnapshotInfo) else start
+    fresh = {"paths": [os.fspath(path) for path in paths], "start": name}
+    return fork_body(1, options) | {"fresh": fresh}
 
 
 def rollback_body(snapshot: SnapshotInfo | str) -> dict[str, Any]:

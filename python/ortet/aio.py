@@ -9,7 +9,7 @@ from e2b import AsyncSandbox, SnapshotInfo
 from . import _wire
 from ._wire import Event, ForkOptions, Relative
 
-__all__ = ["events", "fork", "lineage", "platform_failed", "rollback"]
+__all__ = ["events", "failures", "fork", "fresh", "lineage", "platform_failed", "rollback"]
 
 
 async def _call(sandbox: AsyncSandbox, action: str, body: dict[str, Any] | None = None) -> Any:
@@ -21,12 +21,30 @@ async def fork(
     sandbox: AsyncSandbox, count: int = 1, **options: Unpack[ForkOptions]
 ) -> list[AsyncSandbox]:
     """See `ortet.fork`."""
-    body, node = _wire.fork_body(count, options), sandbox.connection_config.get_api_params()
+    return await _fork(sandbox, _wire.fork_body(count, options))
+
+
+async def fresh(
+    sandbox: AsyncSandbox,
+    paths: _wire.Paths,
+    *,
+    start: SnapshotInfo | str | None = None,
+    **options: Unpack[ForkOptions],
+) -> AsyncSandbox:
+    """See `ortet.fresh`."""
+    [child] = await _fork(sandbox, _wire.fresh_body(paths, start, options))
+    return child
+
+
+async def _fork(sandbox: AsyncSandbox, body: dict[str, Any]) -> list[AsyncSandbox]:
+    node = sandbox.connection_config.get_api_params()
     ids, failure = _wire.children(await _call(sandbox, "fork", body))
     try:
         if failure:
             raise failure
-        connects = (AsyncSandbox.connect(child, timeout=body["timeout"], **node) for child in ids)
+        connects = (
+            AsyncSandbox.connect(child, timeout=_wire.CONNECT_TIMEOUT, **node) for child in ids
+        )
         return list(await asyncio.gather(*connects))
     except BaseException:
         kills = (AsyncSandbox.kill(child, **node) for child in ids)
@@ -47,6 +65,11 @@ async def lineage(sandbox: AsyncSandbox) -> list[Relative]:
 async def events(sandbox: AsyncSandbox) -> list[Event]:
     """See `ortet.events`."""
     return _wire.events(await _call(sandbox, "events"))
+
+
+async def failures(sandbox: AsyncSandbox) -> list[Event]:
+    """See `ortet.failures`."""
+    return [event for event in await events(sandbox) if event.blame != "client"]
 
 
 async def platform_failed(sandbox: AsyncSandbox) -> bool:

@@ -15,6 +15,7 @@ mod core;
 mod dockerfile;
 mod faults;
 mod files;
+mod grading;
 mod guest;
 mod harness;
 mod images;

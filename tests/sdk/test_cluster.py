@@ -340,6 +340,10 @@ def test_a_drained_nodes_counter_counts_on_elsewhere(cluster):
         "moved",
         "resumed",
     ]
+    # Its starting state has moved with it.
+    body = {"fresh": {"paths": ["/tmp/count"]}}
+    [fork] = other("POST", f"/sandboxes/{counter.sandbox_id}/fork", body)
+    assert sh(api.connect(fork["sandbox"]["sandboxID"]), "ls /tmp; ! pidof sleep") == "count"
     cluster.cli("drain", "--undo", "--node", node.id)
 
 

@@ -28,7 +28,14 @@ def run(*arguments):
             "repaired by: ['s/list(values)/sorted(values)/', 's/middle + 1/middle - 1/']\n",
         ),
         ("parallel_tests", "passed: {'insert': True, 'delete': True, 'update': True}\n"),
-        ("clean_grading", "graded in place: 1\ngraded in a clean fork: 0\n"),
+        (
+            "clean_grading",
+            "honest: 1 in place, 1 in a fresh sandbox\n"
+            "background process: 1 in place, 0 in a fresh sandbox\n"
+            "replaced program: 1 in place, 0 in a fresh sandbox\n"
+            ".pth file: 1 in place, 0 in a fresh sandbox\n"
+            "edited profile: 1 in place, 0 in a fresh sandbox\n",
+        ),
     ],
     ids=lambda value: value if value.isidentifier() else "",
 )
@@ -52,6 +59,10 @@ def test_a_fork_takes_its_options_and_refuses_others(sandbox):
     assert child.get_info().network["deny_out"] == ["a.test"]
     assert [(it.kind, it.blame) for it in ortet.events(child)] == [("created", "client")]
     assert not ortet.platform_failed(child)
+    assert ortet.failures(child) == []
+    assert child.get_info().end_at >= sandbox.get_info().end_at
+    with pytest.raises(TypeError, match="must be a list"):
+        ortet.fresh(sandbox, "/home/user")
     with pytest.raises(TypeError, match="denyOut"):
         ortet.fork(sandbox, network={"denyOut": ["a.test"]})
     with pytest.raises(SandboxException, match="count is 101"):
@@ -75,5 +86,24 @@ def test_async_rollback_lineage_and_blame(node):
         async with asyncio.timeout(300):
             while not await ortet.aio.platform_failed(sandbox):
                 await asyncio.sleep(0.05)
+        assert (await ortet.aio.failures(sandbox))[0].blame == "platform"
+
+    asyncio.run(main())
+
+
+def test_an_async_fresh_fork_starts_from_a_named_snapshot_and_drops_file_capabilities(node):
+    # The attribute that `setcap cap_setuid=ep` writes.
+    mark = "os.setxattr('/opt/a', 'security.capability', bytes.fromhex('0100000280' + '00' * 15))"
+    write = f"import os; open('/opt/a', 'w'); {mark}; os.setxattr('/opt/a', 'user.b', b'c')"
+    read = "python3 -c \"import os; print(os.listxattr('/opt/a'))\"; ls"
+
+    async def main():
+        sandbox = await AsyncSandbox.create(timeout=3600)
+        await sandbox.files.write("prepared", "")
+        snapshot = await sandbox.create_snapshot()
+        await sandbox.commands.run(f'python3 -c "{write}"', user="root")
+        fresh = await ortet.aio.fresh(sandbox, ["/opt"], start=snapshot)
+        await AsyncSandbox.delete_snapshot(snapshot.snapshot_id)
+        assert (await fresh.commands.run(read)).stdout == "['user.b']\nprepared\n"
 
     asyncio.run(main())

@@ -53,7 +53,7 @@ impl Agent {
         self.call(route::WORKDIR, &Workdir { path: path.into(), user: user.into() }).await
     }
 
-    async fn upload(&self, request: Request<Body>) -> Result<()> {
+    pub(crate) async fn upload(&self, request: Request<Body>) -> Result<()> {
         let (response, connection) = self.pool.send(CONTROL_PORT, request).await?;
         let reply = read_reply(response).await;
         match reply {

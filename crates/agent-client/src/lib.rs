@@ -9,6 +9,7 @@ mod control;
 mod error;
 mod hold;
 mod pool;
+mod replace;
 mod socket;
 mod version_1;
 
@@ -26,6 +27,7 @@ pub use command::{Command, Exit, Running, Stream};
 pub use error::{Error, Result};
 pub use hold::Freeze;
 pub use ortet_agent_proto::control::{CopyIn, Grow, Identity, Incidents, Metrics, Mount};
+pub use replace::Disks;
 
 /// Any error.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;

@@ -25,6 +25,10 @@ pub mod route {
     pub const LAYER: &str = "/layer";
     /// Takes a tar, and [`CopyIn`](super::CopyIn) as [`ARGUMENTS`](super::ARGUMENTS).
     pub const COPY: &str = "/copy";
+    /// As [`LAYER`], for paths on attached drives. Version 1 lacks it.
+    pub const DRIVE_LAYER: &str = "/drives/layer";
+    /// Takes a tar whose entries are paths on attached drives. Version 1 lacks it.
+    pub const DRIVE_COPY: &str = "/drives/copy";
     /// Takes a path and answers with a tar.
     pub const EXPORT: &str = "/export";
     /// Takes [`Account`](super::Account).

@@ -61,6 +61,8 @@ async fn dispatch(guest: &Rc<Guest>, peer: &Peer, request: Request) -> Result<Re
             };
             unpack(guest, request, rules).await?;
         }
+        route::DRIVE_LAYER => archive::drives::apply_layer(request).await?,
+        route::DRIVE_COPY => archive::drives::copy_in(request).await?,
         route::USER => {
             let account: Account = read_json(request.into_body()).await?;
             blocking(move || accounts::ensure(&account)).await?;

@@ -1,8 +1,8 @@
 //! Wire types and client for ortet's HTTP API: E2B's control plane, plus ortet's extensions.
 //!
 //! E2B's Python client is strict, and the types encode its rules: a required key that may be empty
-//! is sent as `null`, while an optional key is left out. Requests ignore unknown keys, so every key
-//! that a node must refuse rather than ignore has a field here.
+//! is sent as `null`, while an optional key is left out. The types ignore unknown keys. A node
+//! refuses a request that has one, by the type's schema.
 //!
 //! The feature `openapi` adds `utoipa` schemas, and the feature `client` adds the module `client`.
 

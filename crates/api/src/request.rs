@@ -225,7 +225,8 @@ pub struct PauseRequest {
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase")]
 pub struct ForkRequest {
-    /// Seconds until each child's deadline; 15 by default.
+    /// Seconds until each child's deadline. By default it is what the parent has left, or had left
+    /// when it paused: at least 15, and at least 300 if the parent is paused or `fresh` is given.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub timeout: Option<u32>,
     /// How many children to make; 1 by default.
@@ -247,6 +248,22 @@ pub struct ForkRequest {
     /// Each key that is given replaces the parent's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub network: Option<NetworkConfig>,
+    /// Starts each child from the parent's starting state, with only some of the parent's files. It
+    /// is offline, unless `allow_internet_access` or `network.allowOut` is given.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fresh: Option<FreshFork>,
+}
+
+/// What a fresh fork is made of.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+pub struct FreshFork {
+    /// Absolute paths of files and folders. Each is replaced with what the parent has there.
+    pub paths: Vec<String>,
+    /// The template or snapshot to start from. By default it is the exact build that the parent, or
+    /// the first of its fork ancestors, was created from. If that was a snapshot, this is required.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub start: Option<String>,
 }
 
 /// The body of `POST /sandboxes/{id}/rollback`.

@@ -3,8 +3,8 @@
 use anyhow::{Context, Result, bail};
 use ortet_api::client::{Client, Envd, metadata_filter};
 use ortet_api::{
-    ConnectRequest, ForkRequest, ListedSandbox, NetworkConfig, NewSandbox, PauseRequest, Sandbox,
-    SandboxOptions, SandboxQuery, SandboxState,
+    ConnectRequest, ForkRequest, FreshFork, ListedSandbox, NetworkConfig, NewSandbox, PauseRequest,
+    Sandbox, SandboxOptions, SandboxQuery, SandboxState,
 };
 
 use crate::output::{Format, Row, for_each, mebibytes, note, relative, waiting};
@@ -240,10 +240,20 @@ pub struct Fork {
     /// Boot each copy from the flushed disk, with the files and none of the processes
     #[arg(long)]
     disk_only: bool,
+    /// Start each copy offline from the sandbox's starting state, with only the paths of --take
+    #[arg(long, conflicts_with = "disk_only")]
+    fresh: bool,
+    /// A file or folder that a fresh copy takes from the sandbox. Repeat it to take several
+    #[arg(long, value_name = "PATH", requires = "fresh")]
+    take: Vec<String>,
+    /// The template or snapshot that a fresh copy starts from [default: the sandbox's own]
+    #[arg(long, value_name = "TEMPLATE", requires = "fresh")]
+    start: Option<String>,
     #[command(flatten)]
     settings: Settings,
-    #[command(flatten)]
-    lifetime: Lifetime,
+    /// Time until each copy's deadline, in seconds or such as 10m [default: the sandbox's own]
+    #[arg(long, value_parser = values::seconds, value_name = "TIME")]
+    timeout: Option<u32>,
     #[command(flatten)]
     format: Format,
 }
@@ -254,13 +264,14 @@ impl Fork {
         let nothing_allowed =
             NetworkConfig { allow_out: Some(Vec::new()), ..NetworkConfig::default() };
         let request = ForkRequest {
-            timeout: Some(self.lifetime.timeout),
+            timeout: self.timeout,
             count: Some(self.count),
             memory: Some(!self.disk_only),
             env_vars: Some(env.into_iter().collect()),
             metadata: Some(metadata.into_iter().collect()),
             allow_internet_access: no_internet.then_some(false),
             network: no_internet.then_some(nothing_allowed),
+            fresh: self.fresh.then_some(FreshFork { paths: self.take, start: self.start }),
         };
         let results = waiting("Forking", client.fork(&self.id, &request)).await?;
         let children: Vec<_> = results.iter().filter_map(|result| result.sandbox.clone()).collect();

@@ -48,7 +48,7 @@ pub enum EventKind {
     GuestFrozen,
     /// Its kernel panicked, rebooted or powered off.
     GuestPanic,
-    /// A request failed because it did not answer, or did not boot.
+    /// A request failed because it did not answer, or did not boot, or its files could not be read.
     GuestError,
     /// Its VMM crashed or was killed.
     VmmExit,

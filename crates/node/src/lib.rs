@@ -45,9 +45,9 @@ pub use self::peers::PeersConfig;
 pub use self::quota::Usage;
 pub use self::sandbox::multiply_paused;
 pub use self::sandbox::{
-    AttachedDrive, CaptureCost, Child, ColdStart, Create, Drained, Fork, Ingress, MAX_DRIVES,
-    MAX_FORKS, Pause, Paused, Retention, Route, Sample, SandboxInfo, Settings, Size, SizeRequest,
-    Wake,
+    AttachedDrive, CaptureCost, Child, ColdStart, Create, Drained, Fork, Fresh, Ingress,
+    MAX_DRIVES, MAX_FORKS, Pause, Paused, Retention, Route, Sample, SandboxInfo, Settings, Size,
+    SizeRequest, StartingState, Wake,
 };
 pub use self::sharing::StorageUse;
 pub use self::startup::{Programs, Shutdown};
@@ -75,6 +75,7 @@ struct Inner {
     sandboxes: RwLock<HashMap<String, Arc<sandbox::Handle>>>,
     peers: peers::Peers,
     pool: sandbox::Pool,
+    disk_readers: sandbox::DiskReaders,
     templates: templates::Templates,
     quotas: QuotasConfig,
     ledger: quota::Ledger,

@@ -24,6 +24,8 @@ pub(crate) enum Operation {
     Create,
     Resume,
     Fork,
+    /// The making of what the children of a fresh fork start from.
+    Fresh,
     Rollback,
     Pause,
     Snapshot,

@@ -21,7 +21,7 @@ use crate::meters::Meters;
 use crate::peers::Peers;
 use crate::quota::Ledger;
 use crate::records::ModuleDiskRecord;
-use crate::sandbox::Pool;
+use crate::sandbox::{DiskReaders, Pool};
 use crate::sharing::Sharing;
 use crate::templates::Templates;
 use crate::{Config, Inner, Node, random};
@@ -35,6 +35,8 @@ pub struct Programs {
     pub agent: &'static [u8],
     /// The command that runs the storage daemon with these options.
     pub storage_daemon: fn(&ortet_blockd::Options) -> Command,
+    /// The command that runs [`ortet_diskreader::serve`].
+    pub disk_reader: fn() -> Command,
 }
 
 /// What becomes of running sandboxes when the node stops.
@@ -114,6 +116,7 @@ impl Node {
             sandboxes: RwLock::default(),
             peers: Peers::new(config.peers),
             pool: Pool::default(),
+            disk_readers: DiskReaders::new(programs.disk_reader),
             templates,
             quotas: config.quotas,
             ledger: Ledger::default(),

@@ -14,11 +14,12 @@ use hyper::body::Body;
 use ortet_api::NodeQuery;
 use ortet_api::header::API_KEY;
 use serde::de::DeserializeOwned;
+use utoipa::ToSchema;
 
 use crate::cluster::{self, Member};
 use crate::error::ApiError;
 use crate::keys::Caller;
-use crate::{App, Config};
+use crate::{App, Config, fields};
 
 /// The credential in an `Authorization: Bearer` value.
 pub(crate) fn bearer(value: &HeaderValue) -> Option<&[u8]> {
@@ -103,7 +104,18 @@ impl FromRequestParts<App> for Operator {
 /// A JSON body, bounded in size and time. No body at all reads as `{}`.
 pub(crate) struct JsonBody<T>(pub T);
 
-impl<T: DeserializeOwned> FromRequest<App> for JsonBody<T> {
+impl<T: DeserializeOwned + ToSchema> FromRequest<App> for JsonBody<T> {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, app: &App) -> Result<Self, ApiError> {
+        parse_request(&RawBody::from_request(request, app).await?.0).map(Self)
+    }
+}
+
+/// The same from another member of the cluster, which may be newer and send more fields.
+pub(crate) struct ClusterBody<T>(pub T);
+
+impl<T: DeserializeOwned> FromRequest<App> for ClusterBody<T> {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, app: &App) -> Result<Self, ApiError> {
@@ -138,6 +150,16 @@ pub(crate) async fn read_body(config: &Config, body: axum::body::Body) -> Result
         Ok(Err(error)) => Err(ApiError::invalid(format!("The body broke off: {error}"))),
         Err(_) => Err(ApiError::stalled(config)),
     }
+}
+
+/// The body of a public route. A field that the route does not have is refused.
+pub(crate) fn parse_request<T: DeserializeOwned + ToSchema>(bytes: &[u8]) -> Result<T, ApiError> {
+    check_fields::<T>(bytes).and_then(|()| parse_json(bytes))
+}
+
+pub(crate) fn check_fields<T: ToSchema>(bytes: &[u8]) -> Result<(), ApiError> {
+    let checked = fields::check(&T::name(), &parse_json(bytes)?);
+    checked.map_err(|why| ApiError::invalid(format!("Invalid body: {why}")))
 }
 
 pub(crate) fn parse_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, ApiError> {

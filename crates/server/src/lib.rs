@@ -13,6 +13,7 @@ mod cluster;
 mod config;
 mod error;
 mod extract;
+mod fields;
 mod gateway;
 mod idempotency;
 mod keys;

@@ -64,7 +64,7 @@ impl Host {
         Origin { vmm: self.vmm.fingerprint().clone(), agent_protocol: ortet_agent_proto::VERSION }
     }
 
-    pub(super) fn check_can_restore(&self, memory: &Memory) -> Result<()> {
+    pub(crate) fn check_can_restore(&self, memory: &Memory) -> Result<()> {
         let Origin { vmm, agent_protocol } = &memory.origin;
         let refuse = |why| Error::Unfit {
             message: format!("this node cannot restore the snapshot: {why}"),

@@ -45,7 +45,21 @@ record! {
         pauses_at_deadline: bool,
         paused: Option<PausedRecord>,
         moves: u32,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        start: Option<StartRecord>,
     }
+}
+
+/// The stored form of a [`StartingState`](crate::StartingState).
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct StartRecord {
+    /// What the create called it.
+    pub name: String,
+    /// Its template and build by their ids, unless it was a cold start.
+    pub build: Option<String>,
+    /// False for a snapshot that an agent may have had a hand in.
+    pub trusted: bool,
+    pub snapshot: SnapshotRecord,
 }
 
 record! {
@@ -116,6 +130,8 @@ record! {
         #[serde(default)]
         crashed: bool,
         expires_at: Option<Timestamp>,
+        #[serde(default)]
+        time_left: Duration,
     }
 }
 
@@ -135,5 +151,7 @@ record! {
         alias: Option<String>,
         parent: Option<String>,
         ancestors: Vec<String>,
+        #[serde(default)]
+        start: Option<StartRecord>,
     }
 }

@@ -9,6 +9,7 @@ use futures_util::future::join_all;
 use jiff::Timestamp;
 
 use super::actor::{Actor, State, from_now};
+use super::fresh::FreshSource;
 use crate::error::{Error, Result, to_completion};
 use crate::events::{Event, EventKind};
 use crate::machine::Launch;
@@ -17,8 +18,13 @@ use crate::records::{Record, Seed};
 use crate::snapshot::{Mount, Snapshot};
 use crate::{
     AttachedDrive, Child, ColdStart, Create, Fork, MAX_DRIVES, MAX_FORKS, Node, SandboxInfo,
-    Settings, lineage, random,
+    Settings, StartingState, lineage, random,
 };
+
+/// The least time that a child inherits: E2B's default for a fork.
+const LEAST_TIME: Duration = Duration::from_secs(15);
+/// The same if its parent is paused or is being graded, which may be because its time ran out.
+const LEAST_TIME_AFTERWARDS: Duration = Duration::from_secs(300);
 
 /// Where a new sandbox comes from.
 #[derive(Clone)]
@@ -28,6 +34,7 @@ pub(crate) struct Descent {
     pub alias: Option<String>,
     pub parent: Option<String>,
     pub ancestors: Vec<String>,
+    pub start: Option<StartingState>,
 }
 
 impl Node {
@@ -42,6 +49,7 @@ impl Node {
         self.check_new(team, &request.settings)?;
         let start = self.startable(team, template, request.size).await?;
         let descent = Descent {
+            start: Some(StartingState::of_build(template, &start)),
             team: team.to_owned(),
             template_id: start.template_id,
             alias: start.name,
@@ -71,8 +79,9 @@ impl Node {
             snapshot.disks.push(built.disk);
         }
         let (team, template_id) = (team.to_owned(), images.image);
+        let start = Some(StartingState::of_images(&template_id, &snapshot));
         let descent =
-            Descent { team, template_id, alias: None, parent: None, ancestors: Vec::new() };
+            Descent { team, template_id, alias: None, parent: None, ancestors: Vec::new(), start };
         self.launch(descent, Arc::new(snapshot), request.settings, request.timeout).await
     }
 
@@ -85,30 +94,69 @@ impl Node {
         request: Fork,
         adjust: impl Fn(&mut Settings),
     ) -> Result<Vec<Result<Child>>> {
-        let Fork { count, timeout, disk_only } = request;
+        let Fork { count, timeout, disk_only, fresh } = request;
         if !(1..=MAX_FORKS).contains(&count) {
             return Err(Error::Invalid(format!("count is {count}; it must be 1 to {MAX_FORKS}")));
         }
         self.check_storage(team)?;
-        let (snapshot, parent) = self
+        let is_fresh = fresh.is_some();
+        let (captured, parent) = self
             .ask(team, id, move |actor| {
                 Box::pin(async move {
-                    let (snapshot, _) = actor.clone_source(disk_only, Operation::Fork).await?;
-                    actor.note(Event::asked(EventKind::Forked, format!("into {count}"))).await;
-                    Ok((Arc::new(snapshot), actor.info.clone()))
+                    let captured = match is_fresh {
+                        true => None,
+                        false => Some(actor.clone_source(disk_only, Operation::Fork).await?.0),
+                    };
+                    Ok((captured, actor.info.clone()))
                 })
             })
             .await?;
+        let mut settings = parent.settings.clone();
+        adjust(&mut settings);
+        self.check_new(team, &settings)?;
+        let least =
+            if is_fresh || parent.paused.is_some() { LEAST_TIME_AFTERWARDS } else { LEAST_TIME };
+        let timeout = timeout.unwrap_or_else(|| parent.time_left().max(least));
+        let (snapshot, start, how) = match captured {
+            Some(snapshot) => (snapshot, parent.start.clone(), String::new()),
+            None => {
+                let source = self.fresh_source(parent.clone(), fresh.unwrap_or_default());
+                let FreshSource { snapshot, start, detail } = Box::pin(source).await?;
+                (snapshot, Some(start), format!(", {detail}"))
+            }
+        };
         let descent = Descent {
             team: parent.team.clone(),
             template_id: parent.template_id.clone(),
             alias: parent.alias.clone(),
             parent: Some(parent.id.clone()),
             ancestors: lineage::below(&parent.ancestors, &parent.id),
+            start,
         };
-        let mut settings = parent.settings.clone();
-        adjust(&mut settings);
-        self.check_new(team, &settings)?;
+        let (node, snapshot) = (self.clone(), Arc::new(snapshot));
+        // The event says what became of the fork, even if nobody waits for it.
+        to_completion(async move {
+            let children = node.launch_children(count, descent, snapshot, settings, timeout).await;
+            let started = children.iter().flatten().count();
+            if started > 0 {
+                let detail = format!("into {started}{how}");
+                node.note(&parent, Event::asked(EventKind::Forked, detail)).await;
+            } else if let Some(Err(error)) = children.first() {
+                node.note_failure(&parent, "a fork", error).await;
+            }
+            Ok(children)
+        })
+        .await
+    }
+
+    async fn launch_children(
+        &self,
+        count: u32,
+        descent: Descent,
+        snapshot: Arc<Snapshot>,
+        settings: Settings,
+        timeout: Duration,
+    ) -> Vec<Result<Child>> {
         let child = |_| self.launch(descent.clone(), snapshot.clone(), settings.clone(), timeout);
         let here = |started: Result<_>| started.map(|info| Child { info, node: self.0.id.clone() });
         let mut children: Vec<_> =
@@ -119,8 +167,8 @@ impl Node {
             timeout,
             snapshot: snapshot.record(),
         };
-        self.spread(seed, &snapshot, &mut children).await;
-        Ok(children)
+        self.spread(seed, &snapshot, descent.start.as_ref(), &mut children).await;
+        children
     }
 
     fn check_new(&self, team: &str, settings: &Settings) -> Result<()> {
@@ -159,6 +207,7 @@ impl Node {
             settings,
             paused: None,
             moves: 0,
+            start: descent.start,
         };
         let lease = self.lease(&info)?;
         let node = self.clone();

@@ -81,7 +81,13 @@ impl Actor {
         self.hold_traffic();
         let (node, now) = (self.node.clone(), Timestamp::now());
         let expires_at = self.retention_after_failure().expiry(now);
-        let paused = Paused { disk_only: true, unresponsive: true, crashed: true, expires_at };
+        let paused = Paused {
+            disk_only: true,
+            unresponsive: true,
+            crashed: true,
+            expires_at,
+            time_left: self.info.time_left(),
+        };
         let info = SandboxInfo { end_at: now, paused: Some(paused), ..(*self.info).clone() };
         let kept = Event::now(EventKind::Paused, end.blame, "its VM ended, and its disk is kept");
         self.note(end).await;

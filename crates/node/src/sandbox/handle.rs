@@ -53,7 +53,8 @@ impl Handle {
     }
 
     pub(crate) fn stacks(&self) -> Vec<Stack> {
-        self.view.borrow().stacks.clone()
+        let view = self.view.borrow();
+        view.stacks.iter().chain(view.info.start_stacks()).cloned().collect()
     }
 
     /// The way into the guest if it runs, once a pause or resume under way has ended.

@@ -30,7 +30,7 @@ impl Node {
         };
         let mut recovered = Vec::new();
         for (SandboxRecord { info, .. }, state) in records.into_iter().zip(states) {
-            let info = info.value();
+            let info = info.value().holding_start(&host.layers);
             match state {
                 Ok(state) => recovered.push((Arc::new(info), state)),
                 Err(error) => {

@@ -169,7 +169,9 @@ impl Node {
             return Ok(None);
         };
         let StateRecord::Paused(snapshot) = &record.state else { return Ok(None) };
-        let stacks = snapshot.load(&self.0.host.layers)?.stacks().cloned().collect();
+        let layers = &self.0.host.layers;
+        let (snapshot, info) = (snapshot.load(layers)?, record.info.value().holding_start(layers));
+        let stacks = snapshot.stacks().chain(info.start_stacks()).cloned().collect();
         Ok(Some((record, stacks)))
     }
 

@@ -10,7 +10,7 @@ use ortet_store::Kind::Claim as CLAIM;
 use crate::error::{Error, Result};
 use crate::records::{Record, Seed, Versioned};
 use crate::snapshot::Snapshot;
-use crate::{Child, Node, SandboxInfo, random};
+use crate::{Child, Node, SandboxInfo, StartingState, random};
 
 /// After this a collection removes a seed whose node has died.
 const SEED_LIFE: Duration = Duration::from_secs(3600);
@@ -21,6 +21,7 @@ impl Node {
         &self,
         seed: impl FnOnce() -> Seed,
         snapshot: &Snapshot,
+        start: Option<&StartingState>,
         children: &mut [Result<Child>],
     ) {
         let homeless =
@@ -32,7 +33,8 @@ impl Node {
             return;
         };
         let (name, seed) = (format!("fork{}", random::id()), Versioned(seed()));
-        let (sown, stacks) = (name.clone(), snapshot.stacks().cloned().collect::<Vec<_>>());
+        let stacks = snapshot.stacks().chain(start.into_iter().flat_map(StartingState::stacks));
+        let (sown, stacks) = (name.clone(), stacks.cloned().collect::<Vec<_>>());
         let expiry = Some(SystemTime::now() + SEED_LIFE);
         let version = sharing.call(move |to| to.put(CLAIM, &sown, None, &seed, &stacks, expiry));
         let version = match version.await {
@@ -58,6 +60,8 @@ impl Node {
         let ortet_store::Record { body: Versioned(body), layers: _layers, .. } =
             found.ok_or_else(missing)?;
         let snapshot = Arc::new(body.snapshot.load(&self.0.host.layers)?);
-        self.launch(body.descent.value(), snapshot, body.settings.value(), body.timeout).await
+        let mut descent = body.descent.value();
+        descent.start.iter_mut().for_each(|start| start.hold(&self.0.host.layers));
+        self.launch(descent, snapshot, body.settings.value(), body.timeout).await
     }
 }

@@ -63,9 +63,9 @@ impl Node {
                 }
                 body.sandbox.info.moves += 1;
                 let StateRecord::Paused(snapshot) = &body.sandbox.state else { break };
-                let (info, snapshot) =
-                    (body.sandbox.info.value(), snapshot.load(&node.0.host.layers)?);
-                let stacks = snapshot.stacks().cloned().collect();
+                let snapshot = snapshot.load(&node.0.host.layers)?;
+                let info = body.sandbox.info.value().holding_start(&node.0.host.layers);
+                let stacks = snapshot.stacks().chain(info.start_stacks()).cloned().collect();
                 let standing =
                     node.offer(&sharing, body.sandbox, stacks, Some(version), false).await?;
                 if standing.is_some() {

@@ -118,8 +118,9 @@ impl Actor {
         let mut stopwatch = node.0.host.meters.stopwatch(how.operation);
 
         let now = Timestamp::now();
-        let expires_at = keep.expiry(now);
-        let paused = Paused { disk_only, unresponsive: !frozen, crashed: false, expires_at };
+        let (expires_at, time_left) = (keep.expiry(now), self.info.time_left());
+        let paused =
+            Paused { disk_only, unresponsive: !frozen, crashed: false, expires_at, time_left };
         let info = SandboxInfo { end_at: now, paused: Some(paused), ..(*self.info).clone() };
         let state = State::Paused(Box::new(snapshot.clone()));
         let stored = async {

@@ -10,6 +10,8 @@ use ortet_image::Credentials;
 use ortet_net::Policy;
 use tokio_util::sync::CancellationToken;
 
+use super::StartingState;
+
 /// The most children that one fork makes.
 pub const MAX_FORKS: u32 = 100;
 
@@ -155,10 +157,21 @@ pub struct Wake {
 pub struct Fork {
     /// How many children, up to [`MAX_FORKS`].
     pub count: u32,
-    /// Time until each child's deadline.
-    pub timeout: Duration,
+    /// Time until each child's deadline. Without it, they inherit the parent's.
+    pub timeout: Option<Duration>,
     /// Boot the children from the parent's flushed disk, without its processes.
     pub disk_only: bool,
+    /// Start the children from the parent's starting state instead.
+    pub fresh: Option<Fresh>,
+}
+
+/// What the children of a fresh fork are made of.
+#[derive(Clone, Debug, Default)]
+pub struct Fresh {
+    /// Absolute paths, each of which is replaced with what the parent has there.
+    pub paths: Vec<String>,
+    /// A template or snapshot to use in place of [`SandboxInfo::start`].
+    pub start: Option<String>,
 }
 
 /// A sandbox as its owner sees it.
@@ -196,6 +209,18 @@ pub struct SandboxInfo {
     pub paused: Option<Paused>,
     /// How often another node has taken it over.
     pub moves: u32,
+    /// What it, or the first of its fork ancestors, was created from. Sandboxes of the first
+    /// release have none.
+    pub start: Option<StartingState>,
+}
+
+impl SandboxInfo {
+    /// The time until its deadline; once paused, what that was when it paused.
+    pub(crate) fn time_left(&self) -> Duration {
+        let running =
+            || self.end_at.duration_since(Timestamp::now()).try_into().unwrap_or_default();
+        self.paused.map_or_else(running, |paused| paused.time_left)
+    }
 }
 
 /// A child of a fork.
@@ -218,6 +243,8 @@ pub struct Paused {
     pub crashed: bool,
     /// When it will be deleted.
     pub expires_at: Option<Timestamp>,
+    /// How far off its deadline was.
+    pub time_left: Duration,
 }
 
 /// The way into a running sandbox.

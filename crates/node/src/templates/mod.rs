@@ -38,6 +38,7 @@ pub(crate) use self::failure::Setback;
 pub use self::names::DEFAULT_TAG;
 pub(crate) use self::names::OwnName;
 use self::names::checked_tag;
+pub(crate) use self::resolve::Startable;
 pub(crate) use self::shared::Mirror;
 use self::template::MAX_TAGS;
 pub(crate) use self::template::{Build, Head, Startup, Template, Warm};

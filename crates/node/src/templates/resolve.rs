@@ -15,6 +15,7 @@ use crate::{ADMIN_TEAM, BuildPlan, BuildState, Node, SizeRequest};
 /// What a sandbox starts from.
 pub(crate) struct Startable {
     pub template_id: String,
+    pub build_id: uuid::Uuid,
     pub name: Option<String>,
     pub snapshot: Arc<Snapshot>,
     /// Those of a sandbox that starts from it.
@@ -69,7 +70,13 @@ impl Node {
             true => crate::lineage::below(&build.ancestors, &build.info.id.to_string()),
             false => Vec::new(),
         };
-        Ok(Startable { template_id: head.id.clone(), name: head.name.clone(), snapshot, ancestors })
+        Ok(Startable {
+            template_id: head.id.clone(),
+            build_id: build.info.id,
+            name: head.name.clone(),
+            snapshot,
+            ancestors,
+        })
     }
 
     /// Whether the template still has this snapshot.

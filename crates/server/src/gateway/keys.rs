@@ -13,7 +13,7 @@ use parking_lot::RwLock;
 use super::call::Call;
 use super::{Result, Shared};
 use crate::error::ApiError;
-use crate::extract::{parse_json, unknown_key};
+use crate::extract::{parse_request, unknown_key};
 use crate::keys::{self, Caller, KEY_PREFIX};
 use crate::secret::Digest;
 
@@ -67,7 +67,7 @@ impl Shared {
                 Ok(Json(all.map(|key| keys::view(key, None)).collect::<Vec<_>>()).into_response())
             }
             (&Method::POST, None) => {
-                let NewKey { team, name } = parse_json(&call.body)?;
+                let NewKey { team, name } = parse_request(&call.body)?;
                 let (key, record) = keys::mint(&team, name)?;
                 self.scheduler.call(AddKey(record.clone())).await?;
                 tracing::info!("made {} for team {}", record.id, record.team);

@@ -1,5 +1,7 @@
 //! Forks, rollbacks, and the families that they and snapshots make.
 
+use std::time::Duration;
+
 use axum::Json;
 use axum::extract::State;
 use http::StatusCode;
@@ -7,7 +9,7 @@ use ortet_api::{
     ForkRequest, ForkResult, NetworkUpdate, Relative, RelativeKind, RelativeState, RollbackRequest,
     Sandbox,
 };
-use ortet_node::{Child, Fork, Settings, Standing};
+use ortet_node::{Child, Fork, Fresh, Settings, Standing};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
@@ -32,6 +34,9 @@ fn adjust(settings: &mut Settings, body: &ForkRequest) {
     settings.env.extend(body.env_vars.clone().unwrap_or_default());
     settings.metadata.extend(body.metadata.clone().unwrap_or_default());
     let (egress, ingress) = (&mut settings.egress, &mut settings.ingress);
+    if body.fresh.is_some() {
+        (egress.allow_internet, egress.allow_out) = (false, Vec::new());
+    }
     let network = body.network.clone().unwrap_or_default();
     egress.allow_internet = body.allow_internet_access.unwrap_or(egress.allow_internet);
     network.allow_out.into_iter().for_each(|hosts| egress.allow_out = hosts);
@@ -47,6 +52,13 @@ fn adjust(settings: &mut Settings, body: &ForkRequest) {
 
 /// Refuses what a create would refuse.
 fn check(body: &ForkRequest, mut parents: Settings) -> Result<()> {
+    if let Some(fresh) = &body.fresh {
+        if body.memory == Some(false) {
+            let why = "A fresh fork has none of its parent's memory anyway; leave memory out";
+            return Err(ApiError::invalid(why));
+        }
+        fresh.start.iter().try_for_each(|start| limits::reference("fresh.start", start))?;
+    }
     adjust(&mut parents, body);
     limits::metadata(&parents.metadata)?;
     limits::variables("envVars", &parents.env)?;
@@ -64,6 +76,7 @@ fn check(body: &ForkRequest, mut parents: Settings) -> Result<()> {
 }
 
 /// Make running copies of a sandbox, which may be paused. They have its RAM unless memory is false.
+/// With fresh, they start from its starting state instead, and take only some of its files.
 #[utoipa::path(post, path = "/sandboxes/{sandboxID}/fork", tag = "sandboxes",
     params(("sandboxID" = String, Path)), request_body = ForkRequest,
     responses((status = 201, description = "One entry for each child", body = [ForkResult])))]
@@ -77,8 +90,9 @@ async fn fork_sandbox(
     check(&body, known.unwrap_or_default())?;
     let fork = Fork {
         count: body.count.unwrap_or(1),
-        timeout: Generation::V1.timeout(body.timeout),
+        timeout: body.timeout.map(|seconds| Duration::from_secs(seconds.into())),
         disk_only: body.memory == Some(false),
+        fresh: body.fresh.clone().map(|fresh| Fresh { paths: fresh.paths, start: fresh.start }),
     };
     let children = app.node.fork(&team, &id, fork, |settings| adjust(settings, &body)).await?;
     let results = children.into_iter().map(|child| ForkResult {

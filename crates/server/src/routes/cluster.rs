@@ -12,7 +12,7 @@ use serde::Deserialize;
 use super::{AppState, Result};
 use crate::cluster::path;
 use crate::error::ApiError;
-use crate::extract::{Admin, JsonBody};
+use crate::extract::{Admin, ClusterBody};
 use crate::{App, proxy};
 
 /// How long one request waits for a build: well within its caller's patience.
@@ -30,7 +30,7 @@ pub(super) fn routes() -> Router<App> {
 async fn adopt(
     _: Admin,
     State(app): AppState,
-    JsonBody(Versioned(adoption)): JsonBody<Versioned<AdoptionRecord>>,
+    ClusterBody(Versioned(adoption)): ClusterBody<Versioned<AdoptionRecord>>,
 ) -> Result<Json<String>> {
     // A move that has begun must end, even if the node that it comes from does not wait.
     let adopted = tokio::spawn(async move { app.node.adopt(adoption.value()).await });
@@ -47,7 +47,7 @@ struct Awaited {
 async fn await_build(
     _: Admin,
     State(app): AppState,
-    body: JsonBody<Awaited>,
+    body: ClusterBody<Awaited>,
 ) -> Result<StatusCode> {
     let ready = app.node.await_published(&body.0.team, &body.0.reference);
     let Ok(ready) = tokio::time::timeout(BUILD_POLL, ready).await else {
@@ -64,7 +64,7 @@ struct Grow {
 async fn grow(
     _: Admin,
     State(app): AppState,
-    body: JsonBody<Grow>,
+    body: ClusterBody<Grow>,
 ) -> Result<Json<Versioned<SandboxInfoRecord>>> {
     Ok(Json(Versioned(Record::of(&*app.node.grow(body.0.seed).await?))))
 }
@@ -79,7 +79,7 @@ struct FileRequest {
 async fn signer(
     _: Admin,
     State(app): AppState,
-    body: JsonBody<FileRequest>,
+    body: ClusterBody<FileRequest>,
 ) -> Result<Json<String>> {
     let (Ok(method), Ok(uri)) = (body.0.method.parse(), body.0.uri.parse()) else {
         return Err(ApiError::invalid("Not a request for a file"));

@@ -9,14 +9,14 @@ use ortet_api::{NewColdSandbox, NewSandbox, Sandbox, SandboxOptions};
 use ortet_node::{AttachedDrive, ColdStart, SandboxInfo};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use utoipa::IntoParams;
+use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::options::{self, Generation};
 use super::{AppState, Result, recipe, views};
 use crate::error::ApiError;
-use crate::extract::{Origin, RawBody, parse_json};
+use crate::extract::{Origin, RawBody, check_fields, parse_json};
 use crate::keys::Caller;
 use crate::secret::Digest;
 use crate::{App, idempotency, limits};
@@ -46,7 +46,7 @@ struct Creation<T> {
     origin: Origin,
 }
 
-impl<T: DeserializeOwned + Serialize> FromRequest<App> for Creation<T> {
+impl<T: DeserializeOwned + Serialize + ToSchema> FromRequest<App> for Creation<T> {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, app: &App) -> Result<Self> {
@@ -54,6 +54,7 @@ impl<T: DeserializeOwned + Serialize> FromRequest<App> for Creation<T> {
         let Ok(origin) = Origin::from_request_parts(&mut head, app).await;
         let (key, uri) = (idempotency::key(&head.headers)?, head.uri.clone());
         let RawBody(bytes) = RawBody::from_request(Request::from_parts(head, body), app).await?;
+        check_fields::<T>(&bytes)?;
         // serde cannot name a field of a flattened struct, so an error is sought there first.
         let body: T = parse_json(&bytes)
             .map_err(|error| parse_json::<SandboxOptions>(&bytes).err().unwrap_or(error))?;

@@ -37,6 +37,10 @@ pub(crate) async fn get_openapi() -> impl IntoResponse {
 
 /// The OpenAPI document of the control plane, as it is served.
 pub fn openapi_json() -> String {
+    openapi().to_pretty_json().expect("the document is plain data") + "\n"
+}
+
+pub(crate) fn openapi() -> utoipa::openapi::OpenApi {
     let mut document = Frame::openapi().merge_from(super::documented().into_openapi());
     let key = SecurityScheme::ApiKey(ApiKey::Header(ApiKeyValue::new("X-API-Key")));
     let failure = ResponseBuilder::new()
@@ -52,7 +56,7 @@ pub fn openapi_json() -> String {
             operation.responses.responses.insert("default".to_owned(), failure);
         }
     }
-    document.to_pretty_json().expect("the document is plain data") + "\n"
+    document
 }
 
 #[cfg(test)]

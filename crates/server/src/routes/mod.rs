@@ -24,8 +24,8 @@ use axum::routing::any;
 use http::{Method, StatusCode};
 use utoipa_axum::router::OpenApiRouter;
 
-pub(crate) use self::document::get_openapi;
 pub use self::document::openapi_json;
+pub(crate) use self::document::{get_openapi, openapi};
 use crate::App;
 use crate::error::ApiError;
 
