@@ -124,6 +124,12 @@ async fn creates_with_one_idempotency_key_make_one_sandbox() {
     assert_eq!(node.vmms().len(), 1);
 }
 
+fn has_field(document: &Value, schema: &Value, field: &str) -> bool {
+    let named = schema["$ref"].as_str().and_then(|to| document.pointer(&to[1..]));
+    let mut parts = schema["allOf"].as_array().into_iter().flatten().chain(named);
+    schema["properties"].get(field).is_some() || parts.any(|part| has_field(document, part, field))
+}
+
 #[tokio::test]
 async fn no_route_gives_a_stranger_anything_of_a_teams() {
     let mut node = shared_node("image.allowed_registries = []").await;
@@ -147,7 +153,7 @@ async fn no_route_gives_a_stranger_anything_of_a_teams() {
         ("{alias}", "red%2Fhidden".to_owned()),
         ("{hash}", "0".repeat(64)),
     ];
-    // One body that suits every route, and names the team's things wherever it can.
+    // The fields of every route's body, which name the team's things wherever they can.
     let theirs = snapshot.field("snapshotID");
     let body = json!({
         "templateID": theirs, "image": theirs, "target": theirs, "name": "red/hidden", "tags": ["t"],
@@ -161,17 +167,16 @@ async fn no_route_gives_a_stranger_anything_of_a_teams() {
         if ["/health", "/openapi.json"].contains(&path.as_str()) {
             continue;
         }
-        for method in operations.as_object().unwrap().keys() {
+        for (method, operation) in operations.as_object().unwrap() {
             let method: Method = method.to_uppercase().parse().unwrap();
             let mut body = body.clone();
             // A name of the team's would be refused before the id in the path was looked at.
             if path != *pattern {
                 body["name"].take();
             }
-            // This route refuses keys that it does not know, since a typo would open the network.
-            if path.ends_with("/network") {
-                body = json!({"denyOut": ["0.0.0.0/0"]});
-            }
+            // So would a field that the route does not have.
+            let schema = &operation["requestBody"]["content"]["application/json"]["schema"];
+            body.as_object_mut().unwrap().retain(|field, _| has_field(&document, schema, field));
             let body = if method == Method::GET { Value::Null } else { body };
             let call = async |key: &str| node.call(key, method.clone(), &path, body.clone()).await;
             Reply::to(node.http(method.clone(), &path)).await.assert_error(401, "");
