@@ -12,7 +12,7 @@ use crate::node::TEMPLATE;
 use crate::report::Bound::AtMost;
 
 /// With the program that writes them, this dirties up to 8 MiB.
-const SMALL_WRITE: &str =
+pub(crate) const SMALL_WRITE: &str =
     "dd if=/dev/zero of=/dev/shm/small bs=1M count=4 conv=notrunc status=none";
 const FROZEN: &str = "frozen";
 

@@ -1,6 +1,7 @@
 //! `ortet bench`: times nodes of its own through the public API, and in the same run two baselines
 //! that use the same VMM and guest without ortet. `docs/performance.md` gives the method.
 
+mod beside;
 mod blocks;
 mod captures;
 mod density;
@@ -11,7 +12,8 @@ mod stages;
 mod starts;
 mod tree;
 
-use std::path::PathBuf;
+use std::fs::File;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Result};
@@ -22,6 +24,8 @@ use self::node::{Node, Site};
 use self::plain::Baselines;
 use self::report::Report;
 
+const THIS_BINARY: &str = "/proc/self/exe";
+
 /// What to measure, and where.
 #[derive(Debug, clap::Args)]
 pub struct Options {
@@ -31,6 +35,9 @@ pub struct Options {
     /// Measure only these
     #[arg(long, value_delimiter = ',', value_name = "GROUP")]
     only: Vec<Group>,
+    /// In place of the groups, time commands, starts, forks and snapshots beside this other `ortet`
+    #[arg(long, value_name = "FILE", conflicts_with = "only")]
+    beside: Option<PathBuf>,
     /// Also write the results to this file
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
@@ -79,12 +86,16 @@ pub async fn run(
     programs: Programs,
 ) -> Result<()> {
     // Before ten minutes of work, and not after.
-    let json = options.json.as_ref().map(|path| {
-        std::fs::File::create(path).with_context(|| format!("cannot write {}", path.display()))
-    });
+    let json = options
+        .json
+        .as_ref()
+        .map(|path| File::create(path).with_context(|| format!("cannot write {}", path.display())));
     let json = json.transpose()?;
+    if let Some(other) = &options.beside {
+        return publish(&beside::measure(other, &options, &config, text, programs).await?, json);
+    }
     eprintln!("Making the template");
-    let site = Site::prepare(&options, text, programs).await?;
+    let site = Site::prepare(Path::new(THIS_BINARY), &options, text, programs).await?;
     let node = site.start("main", 0).await?;
     let baselines = Baselines::prepare(&site, &node, &config).await?;
     let report = Report::new(&node.client.nodes().await?[0], &config, options.quick)?;
@@ -113,9 +124,13 @@ pub async fn run(
         }
         bench.report.stages(&format!("{group:?}").to_lowercase(), bench.node.stages().await?);
     }
-    print!("{}", bench.report);
-    json.map(|file| serde_json::to_writer_pretty(file, &bench.report)).transpose()?;
+    publish(&bench.report, json)?;
     outcome
+}
+
+fn publish(report: &Report, json: Option<File>) -> Result<()> {
+    print!("{report}");
+    Ok(json.map_or(Ok(()), |file| serde_json::to_writer_pretty(file, report))?)
 }
 
 /// Runs `work`, and gives its result with the milliseconds that it took.

@@ -29,6 +29,8 @@ const LIFETIME: Option<u32> = Some(86_400);
 /// A scratch folder, with the data directory of a stopped node that has the template.
 pub struct Site {
     dir: TempDir,
+    /// The `ortet` that its nodes run.
+    binary: PathBuf,
     config: Table,
     pub programs: Programs,
 }
@@ -43,7 +45,12 @@ pub struct Node {
 }
 
 impl Site {
-    pub async fn prepare(options: &Options, config: &str, programs: Programs) -> Result<Self> {
+    pub async fn prepare(
+        binary: &Path,
+        options: &Options,
+        config: &str,
+        programs: Programs,
+    ) -> Result<Self> {
         let dir = TempDir::with_prefix_in("ortet-bench-", &options.scratch)
             .with_context(|| format!("cannot make a folder in {}", options.scratch.display()))?;
         let mut config: Table = config.parse()?;
@@ -51,10 +58,10 @@ impl Site {
         config.retain(|key, _| !["server", "quotas", "snapshot", "backend"].contains(&key));
         set(&mut config, "network", "egress", false);
         set(&mut config, "templates", "build_base", options.image.is_none());
-        let site = Self { dir, config, programs };
-        let node = site.serve("prepared", 0)?;
+        let site = Self { dir, binary: binary.into(), config, programs };
+        let node = site.serve_prepared(0)?;
         if let Some(image) = &options.image {
-            let mut pull = Command::new("/proc/self/exe");
+            let mut pull = Command::new(binary);
             pull.args(["pull", "--name", TEMPLATE, "--", image]).stdout(Stdio::null());
             pull.env("ORTET_URL", node.client.url().as_str()).env("ORTET_API_KEY", &node.key);
             ensure!(pull.status()?.success(), "cannot pull {image}");
@@ -82,6 +89,11 @@ impl Site {
         Ok(node)
     }
 
+    /// Starts the node that made the template.
+    pub fn serve_prepared(&self, pool_size: u32) -> Result<Node> {
+        self.serve("prepared", pool_size)
+    }
+
     /// Starts a node on the data that it has, if any.
     pub fn serve(&self, name: &str, pool_size: u32) -> Result<Node> {
         let (data_dir, mut config) = (self.path(name), self.config.clone());
@@ -90,7 +102,7 @@ impl Site {
         // A burst on a small host is meant to queue, and not to be turned away.
         set(&mut config, "sandbox", "admission_wait_seconds", 600);
         fs::write(&config_path, config.to_string())?;
-        let mut serve = Command::new("/proc/self/exe");
+        let mut serve = Command::new(&self.binary);
         serve.args(["serve", "--listen", "127.0.0.1:0", "--config"]).arg(config_path);
         serve.arg("--data-dir").arg(&data_dir).env_remove("ORTET_API_KEY");
         let mut process = serve.stdout(Stdio::piped()).stderr(File::create(&log)?).spawn()?;

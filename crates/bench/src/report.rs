@@ -69,6 +69,12 @@ impl Report {
         Ok(Self { setting: setting.into(), measures, stages, targets })
     }
 
+    /// Names the node that this one is measured beside.
+    pub fn beside(&mut self, node: &NodeInfo) {
+        let NodeInfo { version, vmm, accelerator, .. } = node;
+        self.setting.insert("other", format!("ortet {version} on {vmm} ({accelerator})"));
+    }
+
     pub fn add(&mut self, name: &str, unit: &'static str, sample: f64) {
         let known = self.measures.iter().position(|measure| measure.name == name);
         let index = known.unwrap_or_else(|| {

@@ -15,11 +15,11 @@ use crate::node::{Node, TEMPLATE};
 use crate::report::Bound::AtMost;
 
 const BASELINES: [(Kind, &str); 2] = [(Kind::Stock, "stock restore"), (Kind::Bare, "bare restore")];
-const POOL_SIZE: u32 = 2;
+pub(crate) const POOL_SIZE: u32 = 2;
 /// Lets the last VM's teardown end.
-const SETTLE: Duration = Duration::from_millis(100);
+pub(crate) const SETTLE: Duration = Duration::from_millis(100);
 
-async fn until_pool_is_full(node: &Node) -> Result<()> {
+pub(crate) async fn until_pool_is_full(node: &Node) -> Result<()> {
     let full = format!("ortet_pooled_sandboxes {POOL_SIZE}\n");
     let wait = async {
         while !node.client.prometheus().await?.contains(&full) {

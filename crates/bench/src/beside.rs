@@ -1,0 +1,133 @@
+//! This binary beside another, such as the last release. Each runs a node of its own, and the two
+//! take turns, so that a change in the host's load falls on both.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use ortet_api::Sandbox;
+use ortet_node::Programs;
+use tokio::time::sleep;
+
+use crate::captures::SMALL_WRITE;
+use crate::node::{Node, Site, TEMPLATE};
+use crate::report::Bound::AtMost;
+use crate::report::Report;
+use crate::starts::{POOL_SIZE, SETTLE, until_pool_is_full};
+use crate::{Options, THIS_BINARY};
+
+/// Each measure, and the most that it may take of the other binary's time. The bound for a command
+/// is what QEMU 10 is to gain over a binary that runs QEMU 7.2.
+const TARGETS: [(&str, f64); 7] = [
+    ("command", 0.35),
+    ("create, in demand", 1.15),
+    ("create, no pool", 1.15),
+    ("resume", 1.15),
+    ("fork", 1.15),
+    ("frozen", 1.15),
+    ("frozen, at snapshot 1", 1.15),
+];
+const SIDES: [&str; 2] = ["this", "other"];
+
+pub(crate) async fn measure(
+    other: &Path,
+    options: &Options,
+    config: &ortet_node::Config,
+    text: &str,
+    programs: Programs,
+) -> Result<Report> {
+    let other = other.canonicalize().with_context(|| format!("cannot use {}", other.display()))?;
+    let rounds = if options.quick { 1 } else { 16 };
+    eprintln!("Making the templates");
+    let sites = [
+        Site::prepare(Path::new(THIS_BINARY), options, text, Programs { ..programs }).await?,
+        Site::prepare(&other, options, text, programs).await?,
+    ];
+    // Each stays in the data directory that it made, whose layout only its own binary knows.
+    let serve = |pool_size| -> Result<[Node; 2]> {
+        Ok([sites[0].serve_prepared(pool_size)?, sites[1].serve_prepared(pool_size)?])
+    };
+    // Neither side always goes first.
+    let turns = || (0..rounds).flat_map(|round| [round % 2, 1 - round % 2]);
+
+    eprintln!("Measuring with no pool");
+    let nodes = serve(0)?;
+    let mut report = Report::new(&nodes[0].client.nodes().await?[0], config, options.quick)?;
+    report.beside(&nodes[1].client.nodes().await?[0]);
+    for node in &nodes {
+        node.kill(&node.started(TEMPLATE).await?).await?;
+    }
+    for side in turns() {
+        Turn { node: &nodes[side], side: SIDES[side], report: &mut report }.unpooled().await?;
+    }
+    for (node, side) in nodes.into_iter().zip(SIDES) {
+        report.stages(side, node.stages().await?);
+    }
+
+    eprintln!("Measuring with the pool");
+    let nodes = serve(POOL_SIZE)?;
+    for side in turns() {
+        Turn { node: &nodes[side], side: SIDES[side], report: &mut report }.pooled().await?;
+    }
+    for (name, most) in TARGETS {
+        let [ours, theirs] = SIDES.map(|side| format!("{name} ({side})"));
+        report.compare(&ours, &theirs, AtMost(most));
+    }
+    Ok(report)
+}
+
+/// One side's turn.
+struct Turn<'a> {
+    node: &'a Node,
+    side: &'a str,
+    report: &'a mut Report,
+}
+
+impl Turn<'_> {
+    async fn unpooled(&mut self) -> Result<()> {
+        let node = self.node;
+        let sandbox = self.time("create, no pool", node.started(TEMPLATE)).await?;
+        node.first_command(&sandbox).await?;
+        for _ in 0..3 {
+            self.time("command", node.first_command(&sandbox)).await?;
+        }
+        self.frozen("frozen, at snapshot 1", &sandbox).await?;
+        for _ in 0..3 {
+            self.frozen("frozen", &sandbox).await?;
+        }
+        for child in self.time("fork", node.forked(&sandbox, 1)).await? {
+            node.kill(&child).await?;
+        }
+        self.time("pause", node.pause(&sandbox)).await?;
+        self.time("resume", node.resume(&sandbox)).await?;
+        node.clear().await
+    }
+
+    async fn pooled(&mut self) -> Result<()> {
+        let node = self.node;
+        // Twice, which keeps the template in demand however slow the host is.
+        for _ in 0..2 {
+            node.kill(&node.create(TEMPLATE, None).await?).await?;
+        }
+        until_pool_is_full(node).await?;
+        let sandbox = self.time("create, in demand", node.started(TEMPLATE)).await?;
+        node.kill(&sandbox).await?;
+        // Refilling it is not to slow the other side's turn.
+        until_pool_is_full(node).await
+    }
+
+    async fn time<T>(&mut self, name: &str, work: impl Future<Output = Result<T>>) -> Result<T> {
+        sleep(SETTLE).await;
+        self.report.time(&format!("{name} ({})", self.side), work).await
+    }
+
+    async fn frozen(&mut self, name: &str, sandbox: &Sandbox) -> Result<()> {
+        self.node.sh(sandbox, SMALL_WRITE).await?;
+        let (_, cost) = self.node.snapshot(sandbox).await?;
+        self.report.add(
+            &format!("{name} ({})", self.side),
+            "ms",
+            cost.frozen_micros as f64 / 1000.0,
+        );
+        Ok(())
+    }
+}
