@@ -4,8 +4,11 @@ mod artifacts;
 mod chaos;
 mod chart;
 mod cluster;
+mod compare;
 mod fuzz;
 mod nested;
+
+use std::path::{Path, PathBuf};
 
 use clap::Parser;
 
@@ -17,6 +20,8 @@ enum Chore {
     Nested(nested::Options),
     /// Runs random operations and faults on a real node, and checks that nothing is lost
     Chaos(chaos::Options),
+    /// Runs real programs on the host, in a sandbox and through captures, and compares the results
+    Compare(compare::Options),
     /// Brings up two gateways, two schedulers and three nodes, in network namespaces
     Cluster(cluster::Options),
     /// Fuzzes what reads layers, and what reads a guest's bytes
@@ -31,11 +36,23 @@ fn main() -> anyhow::Result<()> {
         Chore::Chaos(options) => chaos::run(&options),
         Chore::Chart(options) => chart::run(&options),
         Chore::Cluster(options) => cluster::run(&options),
+        Chore::Compare(options) => compare::run(&options),
         Chore::Fuzz(options) => fuzz::run(&options),
     }
 }
 
 /// The workspace's folder.
-fn root() -> std::path::PathBuf {
-    std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
+fn root() -> PathBuf {
+    // Without `..`, since the nested host has only some of the folders.
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .ancestors()
+        .take(3)
+        .last()
+        .unwrap_or(Path::new("/"))
+        .into()
+}
+
+/// Where tests keep what they need again in the next run.
+fn test_cache() -> PathBuf {
+    std::env::var_os("ORTET_TEST_CACHE").unwrap_or(nested::CACHE.into()).into()
 }

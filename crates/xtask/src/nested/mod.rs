@@ -16,6 +16,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 
+pub use self::disk::CACHE;
 use self::disk::{Disk, find_program};
 use self::machine::Machine;
 use crate::artifacts::Artifacts;
@@ -50,6 +51,14 @@ pub struct Options {
     /// A program to run in each setup, in place of the project's tests, and its arguments
     #[arg(last = true)]
     command: Vec<String>,
+}
+
+impl Options {
+    /// Runs one command on Firecracker, in a machine that also has the files `with`.
+    pub fn on_firecracker(with: Vec<PathBuf>, command: Vec<String>) -> Self {
+        let only = vec![Setup::FirecrackerUblk];
+        Self { only, with, host_kernel: None, minutes: 30, jobs: None, command }
+    }
 }
 
 /// A VMM on KVM, and a front end for disks.
@@ -210,8 +219,7 @@ fn kernel(package: Option<&String>, scratch: &Path, target: &Path) -> Result<ort
         let config = ortet_boot::Config { package, cache_dir, ..Default::default() };
         ortet_boot::prepare(&config, scratch, include_bytes!("init.sh"))
     };
-    let cache = std::env::var_os("ORTET_TEST_CACHE").unwrap_or(disk::CACHE.into());
-    match prepare(Path::new(&cache).join("kernel")) {
+    match prepare(crate::test_cache().join("kernel")) {
         // Only root can fill the tests' cache.
         Err(ortet_boot::Error::Io { .. }) => Ok(prepare(target.join("nested-kernel"))?),
         other => Ok(other?),
