@@ -5,8 +5,8 @@ set -eu
 umask 022
 size=$1 tree=$2/tree pip=$3
 
-packages="base-files base-passwd bash coreutils dash findutils grep gzip netbase perl-base sed
-    python3 libpython3.11-testsuite sqlite3"
+packages="base-files base-passwd bash coreutils dash findutils grep gzip libc-bin netbase
+    perl-base sed python3 libpython3.11-testsuite sqlite3"
 [ "$size" = short ] || packages="$packages gcc git libc6-dev libstdc++6 make stress-ng zlib1g-dev"
 
 # Always Debian 12, since exceptions.toml names the tests of its Python. The packages are only

@@ -52,16 +52,21 @@ def run(tests):
     return "".join(f"{test}\t{outcome}\n" for test, outcome in outcomes.items())
 
 
+def share(names, number, processes):
+    """The tests of one process, which imports them itself since some note their pid then."""
+    loader = unittest.TestLoader()
+    tests = flatten(loader.loadTestsFromNames(f"test.{name}" for name in names))
+    classes = [list(group) for _, group in itertools.groupby(tests, type)]
+    assert not loader.errors, loader.errors
+    return list(itertools.chain(*classes[number::processes]))
+
+
 def main(processes, *names):
     # No test may use the network, or much time or memory.
     support.use_resources = []
     support.verbose = 0
     # These two only end a test that hangs.
     support.LOOPBACK_TIMEOUT = support.SHORT_TIMEOUT = 120
-    loader = unittest.TestLoader()
-    tests = flatten(loader.loadTestsFromNames(f"test.{name}" for name in names))
-    classes = [list(group) for _, group in itertools.groupby(tests, type)]
-    assert not loader.errors, loader.errors
 
     folders = [Path(tempfile.mkdtemp()) for _ in range(int(processes))]
     for number, folder in enumerate(folders):
@@ -70,8 +75,7 @@ def main(processes, *names):
             os.dup2(details, 1)
             os.dup2(details, 2)
             os.chdir(folder)
-            share = itertools.chain(*classes[number :: len(folders)])
-            folder.with_suffix(".outcomes").write_text(run(list(share)))
+            folder.with_suffix(".outcomes").write_text(run(share(names, number, len(folders))))
             os._exit(0)
     statuses = [os.wait()[1] for _ in folders]
     assert not any(statuses), f"the processes ended with {statuses}"

@@ -1,1 +1,1 @@
-python3 /suite/cpython.py 4 test_io test_fileio
+python3 /suite/cpython.py 3 test_io test_fileio

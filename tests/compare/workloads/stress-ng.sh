@@ -4,15 +4,15 @@ stress() {
     shift 3
     check "$name" stress-ng --verify --seed 1 --temp-path /tmp --log-file "/tmp/$name.log" --quiet \
         "--$stressor" 2 "--$stressor-ops" "$operations" "$@"
-    { echo "$name ended at $EPOCHREALTIME"; cat "/tmp/$name.log"; } >>/tmp/details
+    { echo "$name ended after $SECONDS s"; cat "/tmp/$name.log"; } >>/tmp/details
 }
-for method in crc16 double euler fft gcd int128 jenkin longdouble parity pi rand sqrt trig; do
-    stress "cpu.$method" cpu 4 --cpu-method $method
+for method in crc16 double euler fft gcd int128 ipv4checksum longdouble parity pi rand sqrt trig; do
+    stress "cpu.$method" cpu 16 --cpu-method $method
 done
-stress hash hash 200
+stress hash hash 1000
 stress tsearch tsearch 4 --tsearch-size 8192
-stress qsort qsort 4 --qsort-size 16384
-stress str str 200
+stress qsort qsort 10 --qsort-size 16384
+stress str str 2000
 stress memcpy memcpy 4
 stress vm vm 2000 --vm-bytes 16M
 stress mmap mmap 4 --mmap-bytes 4M
@@ -20,10 +20,10 @@ stress malloc malloc 2000 --malloc-bytes 16K
 stress hdd hdd 200 --hdd-bytes 8M
 stress fork fork 100
 stress pthread pthread 100 --pthread-max 16
-stress pipe pipe 10000
+stress pipe pipe 40000
 stress fifo fifo 5000
-stress poll poll 100
-stress futex futex 500
+stress poll poll 1000
+stress futex futex 2000
 stress msg msg 5000
 stress mq mq 5000
 stress sem-sysv sem-sysv 2000

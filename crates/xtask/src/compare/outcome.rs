@@ -152,7 +152,7 @@ mod tests {
 
     #[test]
     fn a_kernel_exception_hides_no_failure_and_no_difference_between_sandboxes() {
-        let kernel = [("sctp.*".into(), "a reason".into())].into();
+        let kernel = [("sctp".into(), "a reason".into())].into();
         let exceptions = Exceptions { kernel, ..Exceptions::default() };
         let host = printing("sctp.send\tskipped\ntcp.send\tok\n");
         let from_host = |text| printing(text).differences_from_host(&host, &exceptions);

@@ -41,10 +41,7 @@ pub struct Exceptions {
 
 impl Exceptions {
     pub fn depends_on_kernel(&self, test: &str) -> bool {
-        self.kernel.keys().any(|name| match name.strip_suffix('*') {
-            Some(start) => test.starts_with(start),
-            None => test == name,
-        })
+        self.kernel.keys().any(|part| test.contains(part))
     }
 }
 
