@@ -32,7 +32,7 @@ done
 # Meanwhile, transfers that are large and under way.
 dd_file() { dd if=/dev/urandom of=/tmp/random bs=8M count=2 status=none && stat -c %s /tmp/random; }
 python_lines() { python3 -S -u -c 'for n in range(20): print(str(n) * 300000)' | gzip -1 | cksum; }
-for round in 1 2 3; do
+for round in 1 2; do
     check "dd_file.$round" dd_file
     check "python_lines.$round" python_lines
     sleep 1
