@@ -63,7 +63,7 @@ impl Schedule {
         (last + gap).max(Instant::now() + gap / 4)
     }
 
-    /// Any 16 captures in a row from the start hold every kind. Most are plain snapshots, because
+    /// Each deck of 16 captures holds every kind. Most are plain snapshots, because
     /// an emulator must translate all code again in a new VM.
     fn kind(&mut self) -> Capture {
         if self.deck.is_empty() {
