@@ -12,7 +12,7 @@ use crate::config::Config;
 
 pub fn run(node: &NodeArgs) -> Result<ExitCode> {
     let config = node.config()?;
-    let mut checks = ortet_vmm::checks(&config.vmm, &node.data_dir);
+    let mut checks = ortet_vmm::checks(&config.vmm, &node.folders(&config));
     checks.extend([disks(&config), network()]);
     // Without these, templates still run, and `base` is pulled.
     for (program, package) in ortet_image::PROGRAMS {

@@ -37,7 +37,7 @@ enum Command {
     Scheduler(cluster::Component),
     /// Check this host and the config, and say what a node would use and what would be faster
     Doctor(NodeArgs),
-    /// Download Firecracker, if KVM works and it is not installed
+    /// Download the best VMM for this host: Firecracker if KVM works, else QEMU 10
     Setup(NodeArgs),
     /// Measure this host beside its VMM's own save and restore (as root; about 15 minutes)
     Bench {
@@ -77,6 +77,10 @@ impl NodeArgs {
     fn config(&self) -> Result<Config> {
         Config::load(self.config.as_deref())
     }
+
+    fn folders(&self, config: &Config) -> ortet_vmm::Folders {
+        ortet_vmm::Folders::new(&self.data_dir, &config.guest)
+    }
 }
 
 fn main() -> ExitCode {
@@ -94,7 +98,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Doctor(node) => return doctor::run(&node),
         Command::Setup(node) => {
             let config = node.config()?;
-            println!("{}", block_on(ortet_vmm::setup(&config.vmm, &node.data_dir))??);
+            println!("{}", block_on(ortet_vmm::setup(&config.vmm, &node.folders(&config)))??);
         }
         Command::Bench { config, options } => {
             let config = Config::load(config.as_deref())?;

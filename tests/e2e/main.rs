@@ -33,3 +33,4 @@ mod safeguards;
 mod speed;
 mod terminal;
 mod upgrade;
+mod vmms;

@@ -187,7 +187,7 @@ class Node(Endpoint):
 
 
 def fill_cache(base):
-    """Fetches the guest's kernel, and perhaps `base`, for nodes that have no route out."""
+    """Fetches the guest's kernel, QEMU and perhaps `base`, for nodes that have no route out."""
     with (
         tempfile.TemporaryDirectory(prefix="ortet-cache-") as folder,
         Node(folder, {"templates.build_base": base}) as node,

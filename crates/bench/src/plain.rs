@@ -13,7 +13,7 @@ use ortet_api::client::Exec;
 use ortet_net::{Network, Policy, SandboxNet};
 use ortet_store::Images;
 use ortet_vmm::baseline::{Baseline, Begin, Kind, Plain, Prepared};
-use ortet_vmm::{Disk, Nic, VmSpec};
+use ortet_vmm::{Disk, Folders, Nic, VmSpec};
 use tokio::net::TcpStream;
 
 use crate::node::{FIRST_COMMAND, Node, Site, TEMPLATE};
@@ -66,7 +66,7 @@ impl Baselines {
         let network = ortet_net::Config { egress: false, pool: 0, ..Default::default() };
         let guest_dir = node.data_dir.join("guest");
         let baselines = Self {
-            vmm: Baseline::new(&config.vmm, &node.data_dir)?,
+            vmm: Baseline::new(&config.vmm, &Folders::new(&node.data_dir, &config.guest))?,
             network: Network::start(&network).await?,
             guest: ortet_boot::prepare(&config.guest, &guest_dir, site.programs.agent)?,
             identity,

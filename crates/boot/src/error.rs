@@ -34,6 +34,9 @@ pub enum Error {
          another `package` in the config, or a `kernel` and its `modules`"
     )]
     NoPackage(String),
+    /// The distribution's backports cannot give a package, for this reason.
+    #[error("{0}")]
+    NoBackport(String),
     /// A host program is not installed.
     #[error("{program} is not installed; it is in the package {package}")]
     MissingProgram {

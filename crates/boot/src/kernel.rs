@@ -1,9 +1,6 @@
-//! The cache of unpacked kernels.
-//!
-//! An entry is built in a scratch folder under a lock, made durable and renamed into place. It
-//! never changes after that, so readers need no lock.
+//! A kernel, unpacked into the cache.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, Permissions};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -12,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::error::Context;
-use crate::{Config, Error, Result, apt, elf, modules};
+use crate::{Config, Error, Result, apt, cache, elf, modules};
 
 /// Part of every entry's name. Raise it when an entry's content changes.
 const FORMAT: u32 = 1;
@@ -41,22 +38,8 @@ impl Kernel {
             (None, Some(image), Some(modules)) => Origin::Files { image, modules },
             _ => return Err(Error::Conflict),
         };
-        let cache = &std::path::absolute(cache).at("find", cache)?;
-        let dir = cache.join(format!("kernel-v{FORMAT}-{}", origin.key()?));
-        if !dir.exists() {
-            fs::create_dir_all(cache).at("create", cache)?;
-            let lock = File::open(cache).at("open", cache)?;
-            lock.lock().at("lock", cache)?;
-            if !dir.exists() {
-                let scratch = cache.join("kernel-scratch");
-                // What a crash left, if anything.
-                let _ = fs::remove_dir_all(&scratch);
-                let built = build(&origin, &scratch)
-                    .and_then(|entry| fs::rename(entry, &dir).at("create", &dir));
-                let _ = fs::remove_dir_all(&scratch);
-                built?;
-            }
-        }
+        let name = format!("kernel-v{FORMAT}-{}", origin.key()?);
+        let dir = cache::entry(cache, &name, |scratch| build(&origin, scratch))?;
         let path = dir.join(DESCRIPTION);
         let read = fs::read(&path).and_then(|json| Ok(serde_json::from_slice(&json)?));
         Ok(Self { dir, ..read.at("read", &path)? })
@@ -125,7 +108,6 @@ fn build(origin: &Origin<'_>, scratch: &Path) -> Result<PathBuf> {
     let path = kernel.dir.join(DESCRIPTION);
     let json = serde_json::to_vec(&kernel).map_err(Into::into);
     json.and_then(|json| fs::write(&path, json)).at("write", &path)?;
-    sync_tree(&kernel.dir).at("sync", &kernel.dir)?;
     Ok(kernel.dir)
 }
 
@@ -137,11 +119,4 @@ fn find_in_package(root: &Path) -> Option<(PathBuf, PathBuf)> {
     let in_boot = root.join(format!("boot/vmlinuz-{}", tree.file_name().to_str()?));
     let image = [in_boot, tree.path().join("vmlinuz")].into_iter().find(|path| path.is_file())?;
     Some((image, tree.path()))
-}
-
-fn sync_tree(path: &Path) -> std::io::Result<()> {
-    if path.is_dir() {
-        fs::read_dir(path)?.try_for_each(|entry| sync_tree(&entry?.path()))?;
-    }
-    File::open(path)?.sync_all()
 }

@@ -1,9 +1,11 @@
 //! The guest's kernel, initramfs and module disk.
 //!
 //! The kernel is the distribution's own, downloaded with the host's package manager and never
-//! installed. It is unpacked once into a cache that any number of processes can share.
+//! installed. It is unpacked once into a cache that any number of processes can share. So is a
+//! newer [QEMU](qemu) than the host has.
 
 mod apt;
+mod cache;
 mod compress;
 mod elf;
 mod error;
@@ -11,6 +13,7 @@ mod initramfs;
 mod kernel;
 mod modules;
 mod program;
+pub mod qemu;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -35,7 +38,7 @@ pub struct Config {
     pub kernel: Option<PathBuf>,
     /// That kernel's modules, such as `/lib/modules/6.12.0`. The folder's name is the release.
     pub modules: Option<PathBuf>,
-    /// Where unpacked kernels are kept. Nodes may share it. Default: inside the data directory.
+    /// Where the unpacked kernel and QEMU are kept. Nodes may share it. Default: inside the data directory.
     pub cache_dir: Option<PathBuf>,
 }
 

@@ -53,8 +53,11 @@ calls! {
 pub struct Heartbeat {
     /// The node.
     pub seat: Seat,
-    /// Nodes of one class can restore each other's RAM.
+    /// The class of the VMM that it boots guests on. RAM is restored only on a VMM of its class.
     pub class: String,
+    /// The classes of the other VMMs that it has.
+    #[serde(default)]
+    pub other_classes: Vec<String>,
     /// Its repository's identity, once it knows that.
     pub repository: Option<String>,
     /// How busy it is.

@@ -7,6 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::admission::{host_cpus, runnable_threads};
+use crate::db::Kind;
+use crate::machine::origin_of;
 use crate::{Child, HostMemory, Node, Quota, Result, SandboxInfo, Size};
 
 /// Keeps a starting sandbox counted, until it is one of the node's or has failed.
@@ -96,9 +98,22 @@ impl Node {
         self.0.cluster.get()
     }
 
-    /// Nodes of one class can restore each other's RAM.
+    /// The class of the VMM that it boots guests on.
     pub fn class(&self) -> String {
         self.0.host.vmm.fingerprint().class()
+    }
+
+    /// The classes beside [`Self::class`] whose RAM it can restore.
+    pub fn other_classes(&self) -> Vec<String> {
+        let default = self.class();
+        self.0.host.vmms.classes().filter(|class| *class != default).map(Into::into).collect()
+    }
+
+    /// The class of a sandbox's RAM. One that is still starting has no record yet.
+    fn class_of(&self, id: &str) -> String {
+        let known = self.0.sandboxes.read().contains_key(id);
+        let record = known.then(|| self.0.db.get(Kind::Sandbox, id).ok()?).flatten();
+        record.as_ref().and_then(origin_of).map_or_else(|| self.class(), |it| it.vmm.class())
     }
 
     /// The identity of its repository.
@@ -138,7 +153,10 @@ impl Node {
             team: info.team.clone(),
             running: info.paused.is_none(),
             size: info.size,
-            class: info.paused.is_none_or(|paused| !paused.disk_only).then(|| self.class()),
+            class: info
+                .paused
+                .is_none_or(|paused| !paused.disk_only)
+                .then(|| self.class_of(&info.id)),
             moves: info.moves,
         }
     }

@@ -16,7 +16,7 @@ use tokio_util::task::TaskTracker;
 use crate::admission::Admission;
 use crate::db::{Change, Db, Kind};
 use crate::error::{Doing, Error, Result, blocking};
-use crate::machine::Host;
+use crate::machine::{Host, open_vmms};
 use crate::meters::Meters;
 use crate::peers::Peers;
 use crate::quota::Ledger;
@@ -55,15 +55,6 @@ impl Node {
         config.validate()?;
         let lock = lock_data_dir(data_dir)?;
         let data_dir = data_dir.canonicalize().doing("find the data directory")?;
-        let choice = ortet_vmm::choose(&config.vmm, &data_dir).doing("find a VMM")?;
-        let (frontend, frontend_why) = ortet_blockd::probe_frontend(config.storage.frontend);
-        tracing::info!(
-            faster = choice.faster,
-            "running guests on {} ({}), with disks over {frontend} ({frontend_why})",
-            choice.vmm.fingerprint(),
-            choice.why,
-        );
-
         let db = Db::open(&data_dir.join("node.db"))?;
         let layers_dir = data_dir.join("layers");
         let layers = Layers::open(&layers_dir).doing("open the layers")?;
@@ -78,6 +69,14 @@ impl Node {
         let id = node_id(&db).await?;
         let store = config.store().with_environment();
         let repository = Repository::open(&store, &layers, &id).doing("use the repository")?;
+        let vmms = open_vmms(&config, &data_dir, &db, repository.is_some()).await?;
+        let (frontend, frontend_why) = ortet_blockd::probe_frontend(config.storage.frontend);
+        tracing::info!(
+            faster = vmms.faster(),
+            "running guests on {} ({}), with disks over {frontend} ({frontend_why})",
+            vmms.default_vmm().fingerprint(),
+            vmms.why(),
+        );
         let sharing = repository
             .map(|found| Sharing::new(found, store.snapshot.clone(), &db))
             .transpose()?
@@ -94,7 +93,8 @@ impl Node {
         let daemon = (programs.storage_daemon)(&options);
         let blockd = ortet_blockd::Client::connect_or_spawn(&options, daemon).await;
         let host = Host {
-            vmm: choice.vmm,
+            vmm: vmms.default_vmm().clone(),
+            vmms,
             blockd: blockd.doing("start the storage daemon")?,
             roster: Mutex::default(),
             meters: Meters::new(),

@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::net::UnixStream;
 
-use crate::choose::{Decision, decide};
+use crate::choose::{Decision, Download, decide};
 use crate::error::Context;
 use crate::firecracker::{api, boot_config};
 use crate::jail::disk_name;
@@ -27,7 +27,7 @@ use crate::memory::prefer_huge_pages;
 use crate::qemu::arguments::Arguments;
 use crate::qemu::qmp::Qmp;
 use crate::qemu::{FILE_MIGRATION, Qemu};
-use crate::{Config, Error, Result, VmSpec};
+use crate::{Config, Error, Folders, Result, VmSpec};
 
 const POLL: Duration = Duration::from_micros(200);
 const PATIENCE: Duration = Duration::from_secs(300);
@@ -85,16 +85,16 @@ pub fn copy(source: &[u8]) -> Vec<u8> {
 
 impl Baseline {
     /// Finds the VMM.
-    pub fn new(config: &Config, data_dir: &Path) -> Result<Self> {
-        let decision = decide(config, data_dir)?;
-        let qemu = Qemu::new(&decision.program, decision.kvm.is_some(), false);
+    pub fn new(config: &Config, folders: &Folders) -> Result<Self> {
+        let decision = decide(config, folders, Download::IfMissing)?;
+        let qemu = Qemu::new(decision.variant.processor(), false);
         Ok(Self { decision, qemu, kernel_args: format!("{KERNEL_ARGS} {}", config.kernel_args) })
     }
 
     /// Its folder has the names that a jail has, so the same arguments serve, made relative.
     pub fn prepare(&self, kind: Kind, spec: VmSpec, begin: &Begin<'_>) -> Result<Prepared> {
         let (dir, firecracker) =
-            (TempDir::new().doing("make a folder")?, self.decision.firecracker);
+            (TempDir::new().doing("make a folder")?, self.decision.variant.firecracker);
         let mut links: Vec<_> =
             spec.disks.iter().enumerate().map(|(n, d)| (disk_name(n), &*d.path)).collect();
         links.push(("ram".into(), &spec.ram));
@@ -104,7 +104,7 @@ impl Baseline {
             }
             Begin::Restore(state) => links.push(("state".into(), state)),
         }
-        let mut command = Command::new(&self.decision.program.path);
+        let mut command = self.decision.variant.program.command();
         let mut set_up = || {
             links.iter().try_for_each(|(name, path)| symlink(path, dir.path().join(name)))?;
             let log = File::create(dir.path().join("log"))?;
@@ -151,7 +151,10 @@ impl Baseline {
     ) -> io::Result<()> {
         // The control socket is its standard input, and the state its standard output.
         command.stdin(OwnedFd::from(UnixListener::bind(dir.join("control"))?));
-        let mut args = Arguments::machine(spec, self.decision.kvm.is_some(), 0);
+        let mut args = Arguments::machine(spec, self.qemu.processor, 0);
+        command.args(
+            self.decision.variant.program.own_folder().iter().flat_map(|it| [Path::new("-L"), it]),
+        );
         let mut share = "share=off";
         match begin {
             Begin::Boot(..) => {
@@ -159,7 +162,7 @@ impl Baseline {
                 args.add("-append", self.qemu.kernel_line(&self.kernel_args));
                 command.args(["-kernel", "kernel", "-initrd", "initramfs"]);
             }
-            Begin::Restore(_) if self.decision.program.version >= FILE_MIGRATION => {
+            Begin::Restore(_) if self.qemu.processor.version >= FILE_MIGRATION => {
                 args.add("-incoming", "file:state");
             }
             Begin::Restore(state) => {

@@ -4,9 +4,9 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use crate::choose::{decide, write_protects};
+use crate::choose::{Decision, Download, decide, write_protects};
 use crate::jail::Cgroups;
-use crate::{Config, Result, host};
+use crate::{Config, Folders, Result, host, kept};
 
 /// Debian 12's.
 const MIN_KERNEL: [u32; 3] = [6, 1, 0];
@@ -48,7 +48,7 @@ impl Check {
 type Finding = (Status, String);
 
 /// Checks the host, and changes nothing on it. This blocks.
-pub fn checks(config: &Config, data_dir: &Path) -> Vec<Check> {
+pub fn checks(config: &Config, folders: &Folders) -> Vec<Check> {
     let mut findings = vec![("root", root()), ("kernel", kernel()), ("cgroups", cgroups())];
     for (path, module) in [("/dev/net/tun", "tun"), ("/dev/fuse", "fuse")] {
         let finding = match Path::new(path).exists() {
@@ -57,16 +57,12 @@ pub fn checks(config: &Config, data_dir: &Path) -> Vec<Check> {
         };
         findings.push((module, finding));
     }
-    let decision = decide(config, data_dir);
-    let on_qemu = decision.as_ref().is_ok_and(|decision| !decision.firecracker);
-    let vmm = decision.map(|decision| {
-        let chosen = format!("{}, because {}", decision.fingerprint(), decision.why);
-        match decision.faster {
-            Some(faster) => (Status::Warn, format!("{chosen}. Faster: {faster}")),
-            None => (Status::Ok, chosen),
-        }
-    });
-    findings.push(("vmm", or_fail(vmm)));
+    let decision = decide(config, folders, Download::Never);
+    let on_qemu = decision.as_ref().is_ok_and(|decision| !decision.variant.firecracker);
+    match decision {
+        Ok(decision) => findings.extend(vmms(&decision, folders)),
+        Err(error) => findings.push(("vmm", (Status::Fail, error.to_string()))),
+    }
     if on_qemu {
         findings.push(("dirty tracking", dirty_tracking(config)));
     }
@@ -75,6 +71,32 @@ pub fn checks(config: &Config, data_dir: &Path) -> Vec<Check> {
     let checks =
         findings.into_iter().map(|(name, (status, detail))| Check { name, status, detail });
     checks.chain(programs).collect()
+}
+
+fn vmms(decision: &Decision, folders: &Folders) -> Vec<(&'static str, Finding)> {
+    let default = decision.variant.fingerprint();
+    let chosen = format!("{default}, because {}", decision.why);
+    let mut findings = vec![match &decision.faster {
+        Some(faster) => ("vmm", (Status::Warn, format!("{chosen}. Faster: {faster}"))),
+        None => ("vmm", (Status::Ok, chosen)),
+    }];
+    findings.extend(decision.outdated_warning().map(|text| ("qemu", (Status::Warn, text))));
+    if let Some(former) = kept::former_default(&folders.data, &default) {
+        let detail = format!(
+            "the next start changes the default VMM from {former} to {default}, because {}. \
+             Sandboxes and snapshots that exist stay on the VMM that they have",
+            decision.reason(),
+        );
+        findings.push(("vmm change", (Status::Warn, detail)));
+    }
+    let kept = kept::programs(&folders.data).into_iter().flatten().map(|it| it.fingerprint());
+    let others = kept.filter(|other| other.series() != default.series());
+    let others = Vec::from_iter(others.map(|other| format!("{} {}", other.vmm, other.version)));
+    if !others.is_empty() {
+        let detail = format!("{}, until a start finds that nothing needs it", others.join(", "));
+        findings.push(("kept vmms", (Status::Ok, detail)));
+    }
+    findings
 }
 
 fn or_fail(finding: Result<Finding>) -> Finding {
@@ -132,7 +154,7 @@ mod tests {
     fn a_missing_vmm_fails_and_is_named() {
         let qemu = Some("/no/such/qemu".into());
         let config = Config { backend: crate::Backend::Qemu, qemu, ..Config::default() };
-        let checks = checks(&config, Path::new("/no/such/data"));
+        let checks = checks(&config, &Folders::new(Path::new("/no/such/data"), &<_>::default()));
         let vmm = checks.iter().find(|check| check.name == "vmm").unwrap();
         assert_eq!(vmm.status, Status::Fail);
         assert!(vmm.detail.contains("/no/such/qemu"), "{}", vmm.detail);

@@ -1,83 +1,105 @@
-//! Chooses the VMM.
+//! Chooses the VMM that a node boots guests on.
 
 use std::path::Path;
-use std::sync::Arc;
 
-use crate::error::Context;
-use crate::firecracker::{self, Firecracker, release};
+use ortet_boot::qemu::WANTED_MAJOR;
+
+use crate::firecracker::{self, release};
 use crate::host::{self, Kvm, Program};
-use crate::jail::{Bundle, Cgroups, Jailer};
-use crate::machine::{self, Launcher};
 use crate::memory::write_protection_works;
-use crate::qemu::{self, Qemu};
-use crate::{Accelerator, Backend, Choice, Config, DirtyTracking, Error, Fingerprint, Result};
+use crate::qemu;
+use crate::qemu::processor::Processor;
+use crate::{Accelerator, Backend, Config, DirtyTracking, Error, Fingerprint, Folders, Result};
 
-/// The kernel's highest pid, and so the number of uids that VMMs may take.
-const MAX_PID: u32 = 1 << 22;
-
-/// What was chosen, before anything is set up for it.
-#[derive(Debug)]
-pub(crate) struct Decision {
+/// One way to run guests, before anything is set up for it.
+#[derive(Clone, Debug)]
+pub(crate) struct Variant {
     pub(crate) firecracker: bool,
     pub(crate) program: Program,
     /// `kvm` or `pvm`, or `None` for emulation.
     pub(crate) kvm: Option<&'static str>,
+    /// See [`Fingerprint::revision`].
+    pub(crate) revision: u32,
+}
+
+/// What was chosen.
+#[derive(Debug)]
+pub(crate) struct Decision {
+    pub(crate) variant: Variant,
     pub(crate) why: String,
     pub(crate) faster: Option<String>,
+    /// Why QEMU is older than it should be, if it is.
+    pub(crate) outdated: Option<String>,
 }
 
-/// Chooses the fastest VMM that the host and `config` allow, and gets it ready. This blocks.
-pub fn choose(config: &Config, data_dir: &Path) -> Result<Choice> {
-    if !(1..=i32::MAX.cast_unsigned() - MAX_PID).contains(&config.uid_base) {
-        let reason = format!("uid_base = {} leaves no room for {MAX_PID} uids", config.uid_base);
-        return Err(Error::Unavailable(reason));
+/// Whether QEMU 10 may be fetched.
+#[derive(Clone, Copy)]
+pub(crate) enum Download {
+    IfMissing,
+    Never,
+}
+
+impl Variant {
+    /// With the revision that guests boot on.
+    pub(crate) fn newest(firecracker: bool, program: Program, kvm: Option<&'static str>) -> Self {
+        let revision = if kvm.is_some() { 0 } else { Processor::EMULATED_REVISION };
+        Self { firecracker, program, kvm, revision }
     }
-    let data_dir = std::fs::create_dir_all(data_dir)
-        .and_then(|()| data_dir.canonicalize())
-        .doing(format_args!("open {}", data_dir.display()))?;
-    let decision = decide(config, &data_dir)?;
-    let Decision { firecracker, program, kvm, .. } = &decision;
-    let (backend, bundle): (Arc<dyn machine::Backend>, _) = if *firecracker {
-        let name = firecracker::PROGRAM;
-        (Arc::new(Firecracker), Bundle::gather(&data_dir, name, &program.path, Vec::new(), &[])?)
-    } else {
-        let qemu = Qemu::new(program, kvm.is_some(), write_protects(config)?);
-        (Arc::new(qemu), Qemu::bundle(&program.path, &data_dir)?)
-    };
-    let jailer = Arc::new(Jailer {
-        bundle,
-        cgroups: Cgroups::open(&data_dir)?,
-        uid_base: config.uid_base,
-        kvm: kvm.is_some(),
-        captures_in_jail: *firecracker,
-    });
-    let (fingerprint, extra_kernel_args) = (decision.fingerprint(), config.kernel_args.clone());
-    let vmm = Arc::new(Launcher { backend, jailer, fingerprint, extra_kernel_args });
-    Ok(Choice { vmm, why: decision.why, faster: decision.faster })
-}
 
-impl Decision {
     pub(crate) fn fingerprint(&self) -> Fingerprint {
         Fingerprint {
             vmm: if self.firecracker { "firecracker" } else { "qemu" }.into(),
             version: host::version_text(self.program.version),
             accelerator: self.kvm.unwrap_or("emulated").into(),
             cpu_model: host::cpu_model(),
+            revision: self.revision,
         }
+    }
+
+    pub(crate) fn processor(&self) -> Processor {
+        let Self { program, kvm, revision, .. } = self;
+        Processor { version: program.version, kvm: kvm.is_some(), revision: *revision }
     }
 }
 
-/// Looks at the host, and changes nothing on it.
-pub(crate) fn decide(config: &Config, data_dir: &Path) -> Result<Decision> {
-    decide_among(config, host::kvm(), || find_firecracker(config, data_dir), || find_qemu(config))
+impl Decision {
+    /// Why this kind of VMM was chosen, and why this program.
+    pub(crate) fn reason(&self) -> String {
+        let (why, path) = (&self.why, self.variant.program.path.display());
+        match &self.outdated {
+            _ if self.variant.firecracker => why.clone(),
+            Some(outdated) => format!("{why}, and QEMU {WANTED_MAJOR} is not used: {outdated}"),
+            None => format!("{why}, and the best QEMU is at {path}"),
+        }
+    }
+
+    pub(crate) fn outdated_warning(&self) -> Option<String> {
+        let (why, version) = (self.outdated.as_ref()?, self.variant.program.version);
+        Some(format!(
+            "QEMU {} is used in place of QEMU {WANTED_MAJOR}, because {why}. Emulated guests are \
+             slower on it{}",
+            host::version_text(version),
+            if self.variant.processor().hides_features() { ", and get no AVX2 or BMI" } else { "" },
+        ))
+    }
+}
+
+/// Chooses the fastest VMM that the host and `config` allow. This blocks.
+pub(crate) fn decide(config: &Config, folders: &Folders, download: Download) -> Result<Decision> {
+    let firecracker = || find_firecracker(config, &folders.data);
+    decide_among(config, host::kvm(), firecracker, || find_qemu(config, &folders.cache, download))
 }
 
 fn decide_among(
     config: &Config,
     kvm: Kvm,
     firecracker: impl FnOnce() -> Result<Program>,
-    qemu: impl FnOnce() -> Result<Program>,
+    qemu: impl FnOnce() -> Result<(Program, Option<String>)>,
 ) -> Result<Decision> {
+    let on_qemu = |kvm, why, faster| {
+        let (program, outdated) = qemu()?;
+        Ok(Decision { variant: Variant::newest(false, program, kvm), why, faster, outdated })
+    };
     let kvm = match judge_kvm(config, kvm) {
         Ok(kvm) => kvm,
         Err(why) if config.backend == Backend::Firecracker => {
@@ -89,7 +111,7 @@ fn decide_among(
         Err(why) => {
             let faster =
                 Some("KVM with hardware virtualization runs guests ten times as fast".into());
-            return Ok(Decision { firecracker: false, program: qemu()?, kvm: None, why, faster });
+            return on_qemu(None, why, faster);
         }
     };
     let works =
@@ -97,7 +119,8 @@ fn decide_among(
     let (why, faster) = match (config.backend != Backend::Qemu).then(firecracker) {
         Some(Ok(program)) => {
             let why = format!("{works}, and Firecracker is at {}", program.path.display());
-            return Ok(Decision { firecracker: true, program, kvm: Some(kvm), why, faster: None });
+            let variant = Variant::newest(true, program, Some(kvm));
+            return Ok(Decision { variant, why, faster: None, outdated: None });
         }
         Some(Err(error)) if config.backend == Backend::Firecracker => return Err(error),
         // A path that the operator gave is not passed over in silence.
@@ -106,7 +129,7 @@ fn decide_among(
         None => (format!("{works}, and the config asks for QEMU"), ""),
     };
     let faster = Some(format!("Firecracker starts sooner and uses less memory{faster}"));
-    Ok(Decision { firecracker: false, program: qemu()?, kvm: Some(kvm), why, faster })
+    on_qemu(Some(kvm), why, faster)
 }
 
 /// The kind of KVM that guests can run on, or why there is none.
@@ -147,11 +170,49 @@ pub(crate) fn find_firecracker(config: &Config, data_dir: &Path) -> Result<Progr
         .unwrap_or_else(|| Err(Error::Unavailable("Firecracker is not installed".into())))
 }
 
-fn find_qemu(config: &Config) -> Result<Program> {
-    let path = config.qemu.clone().or_else(|| host::on_path(qemu::PROGRAM)).ok_or_else(|| {
+/// The best QEMU, and why it is older than it should be, if it is.
+fn find_qemu(
+    config: &Config,
+    cache: &Path,
+    download: Download,
+) -> Result<(Program, Option<String>)> {
+    let is_new = |program: &Program| program.version[0] >= WANTED_MAJOR;
+    if let Some(path) = &config.qemu {
+        let named = Program::inspect(path.clone(), qemu::MIN_VERSION)?;
+        let outdated = (!is_new(&named)).then(|| "the config names an older one".into());
+        return Ok((named, outdated));
+    }
+    let installed = match installed_qemu() {
+        Ok(installed) if is_new(&installed) => return Ok((installed, None)),
+        other => other,
+    };
+    match (private_qemu(cache, download), installed) {
+        (Ok(private), _) => Ok((private, None)),
+        (Err(why), Ok(installed)) => Ok((installed, Some(why.to_string()))),
+        (Err(why), Err(error)) => {
+            Err(Error::Unavailable(format!("{error}. There is no private copy either: {why}")))
+        }
+    }
+}
+
+pub(crate) fn installed_qemu() -> Result<Program> {
+    let path = host::on_path(qemu::PROGRAM).ok_or_else(|| {
         Error::Unavailable(format!("{} is not on PATH; install qemu-system-x86", qemu::PROGRAM))
     })?;
     Program::inspect(path, qemu::MIN_VERSION)
+}
+
+pub(crate) fn private_qemu(cache: &Path, download: Download) -> Result<Program> {
+    let folder = match download {
+        Download::IfMissing => ortet_boot::qemu::fetch(cache).map_err(|error| match error {
+            ortet_boot::Error::NoPackageManager => "this host has no apt to fetch it with".into(),
+            error => format!("it cannot be fetched: {error}"),
+        }),
+        Download::Never => ortet_boot::qemu::cached(cache).ok_or_else(|| {
+            "it has not been fetched; `ortet setup` and `ortet serve` try to".into()
+        }),
+    };
+    Program::inspect_in(&folder.map_err(Error::Unavailable)?, qemu::PROGRAM, qemu::MIN_VERSION)
 }
 
 /// Whether a QEMU guest's writes are tracked by the kernel.
@@ -171,13 +232,13 @@ mod tests {
 
     /// The VMM and accelerator that are chosen, or the error.
     fn chosen(config: &Config, kvm: Kvm, has_firecracker: bool) -> String {
-        let program = || Ok(Program { path: "/a".into(), version: [1, 2, 3] });
+        let program = || Ok(Program { path: "/a".into(), version: [1, 2, 3], own_loader: None });
         let missing = Error::Unavailable("it is missing".into());
         let firecracker = || if has_firecracker { program() } else { Err(missing) };
-        match decide_among(config, kvm, firecracker, program) {
+        match decide_among(config, kvm, firecracker, || Ok((program()?, None))) {
             Ok(decision) => {
-                assert_eq!(decision.faster.is_none(), decision.firecracker);
-                let Fingerprint { vmm, accelerator, .. } = decision.fingerprint();
+                assert_eq!(decision.faster.is_none(), decision.variant.firecracker);
+                let Fingerprint { vmm, accelerator, .. } = decision.variant.fingerprint();
                 format!("{vmm} {accelerator}")
             }
             Err(error) => error.to_string(),
@@ -194,6 +255,16 @@ mod tests {
         assert_eq!(chosen(&auto, Kvm::Hardware, true), "firecracker kvm");
         assert_eq!(chosen(&auto, Kvm::Hardware, false), "qemu kvm");
         assert_eq!(chosen(&auto, broken(), true), "qemu emulated");
+    }
+
+    #[test]
+    fn the_installed_qemu_serves_when_a_newer_cannot_be_had_and_the_reason_is_given() {
+        let unusable_cache = Path::new("/dev/null/cache");
+        let (found, outdated) =
+            find_qemu(&Config::default(), unusable_cache, Download::IfMissing).unwrap();
+        assert_eq!(found, installed_qemu().unwrap());
+        let names_cache = outdated.is_some_and(|why| why.contains("/dev/null/cache"));
+        assert_eq!(names_cache, found.version[0] < WANTED_MAJOR);
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! The operator's settings.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
@@ -8,14 +8,15 @@ use serde::Deserialize;
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
-    /// Which VMM to use.
+    /// Which VMM boots guests.
     pub backend: Backend,
     /// Whether guests run on KVM.
     pub accelerator: Accelerator,
     /// The Firecracker program. Default: `ORTET_FIRECRACKER`, then `PATH`, then what
     /// [`setup`](crate::setup) fetched.
     pub firecracker: Option<PathBuf>,
-    /// The QEMU program. Default: `qemu-system-x86_64` on `PATH`.
+    /// The QEMU program. Default: `qemu-system-x86_64` on `PATH` if that is version 10 or later,
+    /// else a private copy of QEMU 10 if one can be had.
     pub qemu: Option<PathBuf>,
     /// How the pages that a QEMU guest wrote are found.
     pub dirty_tracking: DirtyTracking,
@@ -48,6 +49,23 @@ impl Default for Config {
                 "https://github.com/firecracker-microvm/firecracker/releases/download".into(),
             firecracker_sha256: None,
         }
+    }
+}
+
+/// Where a node keeps its VMMs.
+#[derive(Clone, Debug)]
+pub struct Folders {
+    /// Its data directory.
+    pub(crate) data: PathBuf,
+    /// The cache that holds the guest's kernel, and a private QEMU beside it.
+    pub(crate) cache: PathBuf,
+}
+
+impl Folders {
+    /// Those of the node that has this data directory and these settings for its guests.
+    pub fn new(data_dir: &Path, guest: &ortet_boot::Config) -> Self {
+        let cache = guest.cache_dir.clone().unwrap_or_else(|| data_dir.join("guest"));
+        Self { data: data_dir.into(), cache }
     }
 }
 

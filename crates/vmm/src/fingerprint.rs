@@ -2,10 +2,8 @@
 
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
-
 /// The VMM and processor that a snapshot was taken on.
-#[derive(Clone, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
+#[derive(Clone, Debug, Eq, Hash, PartialEq)]
 pub struct Fingerprint {
     /// `firecracker` or `qemu`.
     pub vmm: String,
@@ -15,6 +13,8 @@ pub struct Fingerprint {
     pub accelerator: String,
     /// The host's processor. It matters under emulation too: the guest's clock is the host's TSC.
     pub cpu_model: String,
+    /// Which of ortet's descriptions of the machine the guest booted on. A restore must repeat it.
+    pub revision: u32,
 }
 
 impl Fingerprint {
@@ -22,8 +22,21 @@ impl Fingerprint {
     ///
     /// Versions may differ in their patch level, so that a security update strands no snapshot.
     pub fn class(&self) -> String {
-        let version = self.version.split('.').take(2).collect::<Vec<_>>().join(".");
-        format!("{} {version} {} {}", self.vmm, self.accelerator, self.cpu_model.escape_default())
+        let Self { accelerator, cpu_model, .. } = self;
+        let (series, revision) = (self.series(), self.revision_suffix());
+        format!("{series} {accelerator} {}{revision}", cpu_model.escape_default())
+    }
+
+    /// The VMM and its version without the patch level, such as `qemu 7.2`.
+    pub(crate) fn series(&self) -> String {
+        format!("{} {}", self.vmm, Vec::from_iter(self.version.split('.').take(2)).join("."))
+    }
+
+    fn revision_suffix(&self) -> String {
+        match self.revision {
+            0 => String::new(),
+            revision => format!(", machine revision {revision}"),
+        }
     }
 
     /// Checks that this VMM can restore a snapshot that was taken on `taken_on`.
@@ -37,7 +50,8 @@ impl Fingerprint {
 
 impl fmt::Display for Fingerprint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {} ({}, {})", self.vmm, self.version, self.accelerator, self.cpu_model)
+        let Self { vmm, version, accelerator, cpu_model, .. } = self;
+        write!(f, "{vmm} {version} ({accelerator}, {cpu_model}{})", self.revision_suffix())
     }
 }
 
@@ -59,7 +73,7 @@ mod tests {
     fn on(vmm: &str, version: &str, accelerator: &str, cpu_model: &str) -> Fingerprint {
         let [vmm, version, accelerator, cpu_model] =
             [vmm, version, accelerator, cpu_model].map(String::from);
-        Fingerprint { vmm, version, accelerator, cpu_model }
+        Fingerprint { vmm, version, accelerator, cpu_model, revision: 0 }
     }
 
     #[test]
@@ -71,6 +85,7 @@ mod tests {
             on("qemu", "7.1.22", "kvm", "EPYC"),
             on("qemu", "7.2.22", "emulated", "EPYC"),
             on("qemu", "7.2.22", "kvm", "Xeon"),
+            Fingerprint { revision: 1, ..here.clone() },
         ] {
             let message = here.can_restore(&other).unwrap_err().to_string();
             assert!(message.contains(&here.to_string()) && message.contains(&other.to_string()));

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -68,23 +69,54 @@ pub(crate) fn forces_huge_tmpfs() -> bool {
         .is_ok_and(|setting| setting.contains("[force]"))
 }
 
-/// A VMM that is installed.
+/// A VMM's program.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Program {
     pub(crate) path: PathBuf,
     pub(crate) version: [u32; 3],
+    /// Set if the program's folder holds all that it loads, this dynamic loader included.
+    pub(crate) own_loader: Option<PathBuf>,
 }
 
 impl Program {
-    /// Asks the program for its version, which must be `minimum` or later.
+    /// Asks an installed program for its version, which must be `minimum` or later.
     pub(crate) fn inspect(path: PathBuf, minimum: [u32; 3]) -> Result<Self> {
-        let printed = output(Command::new(&path).arg("--version"))?;
+        Self { path, version: minimum, own_loader: None }.with_true_version()
+    }
+
+    /// The same for the program `name` in a folder that holds all that it loads.
+    pub(crate) fn inspect_in(folder: &Path, name: &str, minimum: [u32; 3]) -> Result<Self> {
+        let entries = fs::read_dir(folder).doing(format_args!("list {}", folder.display()))?;
+        let loader = entries.flatten().find(|it| it.file_name().as_bytes().starts_with(b"ld-"));
+        let own_loader = loader.map(|entry| entry.path());
+        Self { path: folder.join(name), version: minimum, own_loader }.with_true_version()
+    }
+
+    /// The folder that holds all that the program loads, if it has one.
+    pub(crate) fn own_folder(&self) -> Option<&Path> {
+        self.own_loader.as_deref()?.parent()
+    }
+
+    /// Runs the program outside a jail.
+    pub(crate) fn command(&self) -> Command {
+        let Some((loader, folder)) = self.own_loader.as_ref().zip(self.own_folder()) else {
+            return Command::new(&self.path);
+        };
+        let mut command = Command::new(loader);
+        command.arg("--library-path").args([folder, &self.path]);
+        command
+    }
+
+    /// Replaces `version`, which holds the minimum so far.
+    fn with_true_version(self) -> Result<Self> {
+        let minimum = self.version;
+        let printed = output(self.command().arg("--version"))?;
         let problem = match parse_version(&printed) {
-            Some(version) if version >= minimum => return Ok(Self { path, version }),
+            Some(version) if version >= minimum => return Ok(Self { version, ..self }),
             Some(version) => format!("is version {}", version_text(version)),
             None => "prints no version".into(),
         };
-        let (path, minimum) = (path.display(), version_text(minimum));
+        let (path, minimum) = (self.path.display(), version_text(minimum));
         Err(Error::Unavailable(format!("{path} {problem}, and {minimum} or later is needed")))
     }
 }

@@ -1,5 +1,7 @@
 //! Jailed virtual machine monitors behind one trait.
 //!
+//! A node holds several, in [`Vmms`]: a default, and those that its older snapshots need.
+//!
 //! A [`Vmm`] boots or restores a [`Vm`] on paths that someone else serves: one RAM image and some
 //! disks. A snapshot of a running guest goes like this:
 //!
@@ -23,21 +25,24 @@ mod fingerprint;
 mod firecracker;
 mod host;
 mod jail;
+mod kept;
 mod machine;
 mod memory;
 mod pages;
 mod process;
 mod qemu;
+mod setup;
 mod vm;
+mod vmms;
 
 pub use checks::{Check, Status, checks};
-pub use choose::choose;
-pub use config::{Accelerator, Backend, Config, DirtyTracking};
+pub use config::{Accelerator, Backend, Config, DirtyTracking, Folders};
 pub use error::{Error, Result};
 pub use fingerprint::{Fingerprint, Mismatch};
-pub use firecracker::release::setup;
 pub use pages::{HeadStart, Pages};
 pub use process::Vitals;
+pub use setup::setup;
 pub use vm::{
-    Capture, Choice, Disk, Exit, MAX_DISKS, MAX_VCPUS, Nic, RateLimit, Vm, VmRecord, VmSpec, Vmm,
+    Capture, Disk, Exit, MAX_DISKS, MAX_VCPUS, Nic, RateLimit, Vm, VmRecord, VmSpec, Vmm,
 };
+pub use vmms::{Needs, Vmms};

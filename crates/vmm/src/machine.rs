@@ -10,7 +10,7 @@ use futures_util::future::BoxFuture;
 
 use crate::error::Context;
 use crate::jail::{Command, Jailer, MAX_STATE_BYTES, Root};
-use crate::process::{Handle, Process};
+use crate::process::Process;
 use crate::{Capture, Error, Exit, Fingerprint, HeadStart, Result, Vm, VmRecord, VmSpec, Vmm};
 
 /// Kernel arguments for either VMM. A panic reboots at once, and a reboot ends the VMM.
@@ -41,9 +41,6 @@ pub(crate) trait Backend: Send + Sync + 'static {
     /// Sees a VMM that has just been executed through to a running guest.
     async fn started(&self, vmm: &Process, spec: &VmSpec, start: &Start)
     -> Result<Box<dyn Driver>>;
-
-    /// Connects to a VMM that an earlier server started.
-    async fn adopted(&self, vmm: &Process, memory_bytes: u64) -> Result<Box<dyn Driver>>;
 }
 
 /// Talks to one running VMM. The methods are those of [`Vm`].
@@ -84,22 +81,23 @@ impl Launcher {
         })
         .await?;
         let driver = process.ask(self.backend.started(&process, &spec, &start)).await;
-        self.machine(process, driver, spec.memory_mib).await
+        machine(process, driver, &self.fingerprint.vmm, spec.memory_mib).await
     }
+}
 
-    async fn machine(
-        &self,
-        process: Process,
-        driver: Result<Box<dyn Driver>>,
-        memory_mib: u32,
-    ) -> Result<Box<dyn Vm>> {
-        if driver.is_err() {
-            // The caller will close the images next, so the VMM must have let go of them.
-            process.kill().await;
-        }
-        let record = process.handle().record(&self.fingerprint.vmm, memory_mib);
-        Ok(Box::new(Machine { process, driver: driver?, record, paused: false }))
+/// The machine that a process of the VMM called `vmm` runs, if it has got a driver.
+pub(crate) async fn machine(
+    process: Process,
+    driver: Result<Box<dyn Driver>>,
+    vmm: &str,
+    memory_mib: u32,
+) -> Result<Box<dyn Vm>> {
+    if driver.is_err() {
+        // The caller will close the images next, so the VMM must have let go of them.
+        process.kill().await;
     }
+    let record = process.handle().record(vmm, memory_mib);
+    Ok(Box::new(Machine { process, driver: driver?, record, paused: false }))
 }
 
 #[async_trait]
@@ -119,29 +117,6 @@ impl Vmm for Launcher {
             return Err(Error::InvalidSpec(format!("{} bytes of device state", state.len())));
         }
         self.launch(spec, Start::Restore(state.to_vec()), Vec::new()).await
-    }
-
-    async fn adopt(&self, record: &VmRecord) -> Result<Box<dyn Vm>> {
-        let (theirs, ours) = (&record.vmm, &self.fingerprint.vmm);
-        if theirs != ours {
-            let reason = format!("the machine runs on {theirs}, and this node now uses {ours}");
-            return Err(Error::Unavailable(reason));
-        }
-        let process = Process::adopt(record, &self.jailer.cgroups)?;
-        let adopt = async {
-            let memory_bytes = u64::from(record.memory_mib) << 20;
-            let mut driver = self.backend.adopted(&process, memory_bytes).await?;
-            driver.resume().await?;
-            Ok(driver)
-        };
-        let driver = process.ask(adopt).await;
-        self.machine(process, driver, record.memory_mib).await
-    }
-
-    fn reap(&self, keep: &[VmRecord]) -> Result<()> {
-        let keep: Vec<_> = keep.iter().filter_map(Handle::find).map(|vmm| vmm.pid()).collect();
-        self.jailer.cgroups.reap(&keep).doing("kill the VMMs that were left over")?;
-        self.jailer.bundle.remove_others().doing("remove the programs of earlier VMMs")
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::{fmt, io};
 
 use async_trait::async_trait;
@@ -19,17 +18,6 @@ pub const MAX_VCPUS: u32 = 32;
 /// The highest rate limit, which is QEMU's.
 const MAX_RATE: u64 = 1_000_000_000_000_000;
 
-/// The VMM that this node uses.
-#[derive(Clone)]
-pub struct Choice {
-    /// The VMM.
-    pub vmm: Arc<dyn Vmm>,
-    /// Why it was chosen.
-    pub why: String,
-    /// What would be faster, if anything.
-    pub faster: Option<String>,
-}
-
 /// Starts machines.
 #[async_trait]
 pub trait Vmm: Send + Sync {
@@ -43,13 +31,6 @@ pub trait Vmm: Send + Sync {
     /// Continues a capture, and returns once the guest runs. The machine must have the captured
     /// one's size and devices; only paths and rate limits may differ.
     async fn restore(&self, spec: VmSpec, state: &[u8]) -> Result<Box<dyn Vm>>;
-
-    /// Takes over a machine that an earlier server started, and resumes it if it was left paused.
-    /// Its first capture holds every page that differs from the RAM image that it started on.
-    async fn adopt(&self, record: &VmRecord) -> Result<Box<dyn Vm>>;
-
-    /// Kills this node's VMMs other than `keep`, and removes their cgroups. This blocks.
-    fn reap(&self, keep: &[VmRecord]) -> Result<()>;
 }
 
 /// A running machine. Dropping it kills the VMM; [`detach`](Vm::detach) does not.
@@ -77,7 +58,7 @@ pub trait Vm: Send + Sync {
     /// Completes when the VMM ends, for any reason. A guest's panic or reboot ends it.
     fn exited(&self) -> BoxFuture<'static, Exit>;
 
-    /// What [`Vmm::adopt`] needs.
+    /// What [`Vmms::adopt`](crate::Vmms::adopt) needs.
     fn record(&self) -> VmRecord;
 
     /// The network namespace that the VMM runs in.
@@ -197,7 +178,7 @@ impl VmRecord {
 /// How a VMM ended.
 #[derive(Clone, Debug, Default)]
 pub struct Exit {
-    /// Its exit code. Before Linux 6.15, neither this nor `signal` may be known for an adopted VMM.
+    /// Its exit code. Neither this nor `signal` may be known if its parent process was killed.
     pub code: Option<i32>,
     /// The signal that killed it.
     pub signal: Option<i32>,
@@ -211,7 +192,7 @@ impl fmt::Display for Exit {
             (Some(0), _) => write!(f, "the guest panicked, rebooted or powered off")?,
             (Some(code), _) => write!(f, "the VMM exited with code {code}")?,
             (None, Some(signal)) => write!(f, "the VMM was killed by signal {signal}")?,
-            (None, None) => write!(f, "the VMM ended")?,
+            (None, None) => write!(f, "the VMM ended, and nothing recorded how")?,
         }
         if !self.console.is_empty() {
             write!(f, "; its last output:\n{}", self.console)?;

@@ -22,7 +22,7 @@ const HOLDINGS_PER_KEY: usize = 400;
 
 impl Shared {
     pub(super) async fn heartbeat(&self, beat: Heartbeat) -> Result<Beat, Status> {
-        let (node, class) = (beat.seat.node.clone(), beat.class.clone());
+        let node = beat.seat.node.clone();
         check_name(&node)?;
         let (member, known, digest) = {
             let mirror = self.store.mirror()?;
@@ -45,8 +45,9 @@ impl Shared {
 
         let mirror = self.store.mirror()?;
         let mut orphans = self.orphans.lock();
+        let restores = |class: &String| *class == beat.class || beat.other_classes.contains(class);
         let fits = |(_, binding): &mut (String, Binding)| {
-            !beat.load.draining && binding.class.as_ref().is_none_or(|needed| *needed == class)
+            !beat.load.draining && binding.class.as_ref().is_none_or(restores)
         };
         let orphans = orphans.extract_if(.., fits).filter(|it| is_orphan(&mirror, it));
         Ok(Beat {
@@ -157,7 +158,9 @@ fn give_up(draft: &mut Draft, node: &str, ids: &[String], lease: i64) {
 
 /// The record that a heartbeat calls for, unless that is the one there is.
 fn member_after(mirror: &Mirror, beat: &Heartbeat) -> Result<Option<Member>, Status> {
-    let Heartbeat { seat: Seat { node, address }, class, repository, holdings, .. } = beat;
+    let Heartbeat {
+        seat: Seat { node, address }, class, other_classes, repository, holdings, ..
+    } = beat;
     let before = mirror.member(node);
     if let Some(other) = before.filter(|it| it.address != *address && mirror.is_alive(node)) {
         return Err(Status::failed_precondition(format!(
@@ -174,7 +177,11 @@ fn member_after(mirror: &Mirror, beat: &Heartbeat) -> Result<Option<Member>, Sta
             return Err(Status::failed_precondition(why));
         }
     }
-    let same = before.is_some_and(|before| before.address == *address && before.class == *class);
+    let same = before.is_some_and(|before| {
+        before.address == *address
+            && before.class == *class
+            && before.other_classes == *other_classes
+    });
     if same && repository_is_known && holdings.is_none() {
         return Ok(None);
     }
@@ -184,5 +191,6 @@ fn member_after(mirror: &Mirror, beat: &Heartbeat) -> Result<Option<Member>, Sta
         return Err(Status::invalid_argument(format!("over {MAX_HOLDINGS} holdings of one kind")));
     }
     let (address, class, repository) = (*address, class.clone(), repository.clone());
-    Ok(Some(Member { address, class, repository, holdings_digest: holdings.digest(), holdings }))
+    let (other_classes, holdings_digest) = (other_classes.clone(), holdings.digest());
+    Ok(Some(Member { address, class, other_classes, repository, holdings, holdings_digest }))
 }

@@ -30,6 +30,7 @@ pub(super) struct Placer {
 struct Slot {
     seat: Option<Seat>,
     class: String,
+    other_classes: Vec<String>,
     listed: bool,
     /// Whether it is alive and not draining.
     open: bool,
@@ -43,7 +44,9 @@ impl Slot {
     fn takes(&self, class: Option<&str>, except: &[String]) -> bool {
         self.open
             && self.listed
-            && class.is_none_or(|class| class == self.class)
+            && class.is_none_or(|class| {
+                class == self.class || self.other_classes.iter().any(|other| other == class)
+            })
             && self.seat.as_ref().is_some_and(|seat| !except.contains(&seat.node))
     }
 }
@@ -82,6 +85,7 @@ impl Placer {
         let index = self.slot(node);
         self.slots[index].seat = Some(Seat { node: node.into(), address: member.address });
         self.slots[index].class.clone_from(&member.class);
+        self.slots[index].other_classes.clone_from(&member.other_classes);
         self.relist(index);
         self.empty_cache(index);
         for template in &member.holdings.templates {
@@ -182,9 +186,18 @@ mod tests {
         ([127, 0, 0, node.as_bytes()[0]], 8000).into()
     }
 
-    fn add(placer: &mut Placer, node: &str, class: &str, holdings: Holdings, load: Load) {
-        let (address, class) = (address(node), class.into());
-        let member = Member { address, class, repository: None, holdings, holdings_digest: 0 };
+    fn add(placer: &mut Placer, node: &str, classes: &str, holdings: Holdings, load: Load) {
+        let mut classes = classes.split('+').map(String::from);
+        let (address, class, other_classes) =
+            (address(node), classes.next().unwrap(), classes.collect());
+        let member = Member {
+            address,
+            class,
+            other_classes,
+            repository: None,
+            holdings,
+            holdings_digest: 0,
+        };
         placer.describe(node, &member);
         placer.report(node, Some(load));
     }
@@ -192,6 +205,16 @@ mod tests {
     fn picks(placer: &mut Placer, strategy: Strategy, place: &Place, count: usize) -> String {
         let pick = |_| placer.place(strategy, place).map_or("-".into(), |seat| seat.node);
         (0..count).map(pick).collect()
+    }
+
+    #[test]
+    fn a_node_takes_every_class_that_it_has_kept_a_vmm_for() {
+        let mut placer = Placer::default();
+        for (node, classes) in [("a", "new"), ("b", "new+old"), ("c", "old")] {
+            add(&mut placer, node, classes, Holdings::default(), IDLE);
+        }
+        let place = Place { class: Some("old".into()), ..Place::default() };
+        assert_eq!(picks(&mut placer, Strategy::RoundRobin, &place, 4), "bcbc");
     }
 
     #[test]

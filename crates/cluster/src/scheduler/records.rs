@@ -37,6 +37,8 @@ pub(super) enum Record {
 pub(super) struct Member {
     pub address: SocketAddr,
     pub class: String,
+    #[serde(default)]
+    pub other_classes: Vec<String>,
     pub repository: Option<String>,
     pub holdings: Holdings,
     pub holdings_digest: u64,

@@ -5,8 +5,10 @@
 
 mod ahead;
 mod capture;
+mod ended;
 mod roster;
 mod start;
+mod vmms;
 
 use std::io;
 use std::sync::Arc;
@@ -16,7 +18,7 @@ use futures_util::future::BoxFuture;
 use ortet_agent_client::{Agent, Dial};
 use ortet_net::{Network, SandboxNet};
 use ortet_store::{Layers, Stack};
-use ortet_vmm::{Vm, Vmm};
+use ortet_vmm::{Vm, Vmm, Vmms};
 use tokio::net::TcpStream;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -24,6 +26,7 @@ use tokio_util::task::TaskTracker;
 pub(crate) use self::capture::{Afterwards, Capture, Captured, Freezing};
 use self::roster::{Entry, Roster};
 pub(crate) use self::start::Launch;
+pub(crate) use self::vmms::{open_vmms, origin_of};
 use crate::SandboxConfig;
 use crate::admission::Admission;
 use crate::error::{Error, Result};
@@ -42,7 +45,9 @@ fn disk_slots() -> impl Iterator<Item = u32> {
 
 /// What all machines on this node share.
 pub(crate) struct Host {
+    /// The default of `vmms`, which guests boot on.
     pub vmm: Arc<dyn Vmm>,
+    pub vmms: Vmms,
     pub blockd: ortet_blockd::Client,
     pub roster: Roster,
     pub meters: Meters,

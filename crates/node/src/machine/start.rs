@@ -10,8 +10,9 @@ use ortet_agent_proto::link;
 use ortet_blockd::Holding;
 use ortet_net::Policy;
 use ortet_store::Stack;
-use ortet_vmm::{Disk, Nic, RateLimit, VmSpec};
+use ortet_vmm::{Disk, Exit, Nic, RateLimit, Vm, VmSpec, Vmm};
 
+use super::ended::Ended;
 use super::{Host, Images, Link, MODULES_SLOT, Machine, disk_slots};
 use crate::admission::unless_slow;
 use crate::error::{Doing, Error, Result};
@@ -65,6 +66,11 @@ impl Host {
     }
 
     pub(crate) fn check_can_restore(&self, memory: &Memory) -> Result<()> {
+        self.vmm_for(memory).map(drop)
+    }
+
+    /// The VMM that can restore `memory`.
+    fn vmm_for(&self, memory: &Memory) -> Result<&Arc<dyn Vmm>> {
         let Origin { vmm, agent_protocol } = &memory.origin;
         let refuse = |why| Error::Unfit {
             message: format!("this node cannot restore the snapshot: {why}"),
@@ -76,7 +82,7 @@ impl Host {
                 ortet_agent_proto::VERSION
             )));
         }
-        self.vmm.fingerprint().can_restore(vmm).map_err(|mismatch| refuse(mismatch.to_string()))
+        self.vmms.restoring(vmm).map_err(|mismatch| refuse(mismatch.to_string()))
     }
 }
 
@@ -106,8 +112,13 @@ impl Machine {
         stopwatch: &mut Stopwatch,
     ) -> Result<Self> {
         let Snapshot { layout, disks, memory } = from;
+        let vmm = memory.as_ref().map_or(Ok(&host.vmm), |memory| host.vmm_for(memory))?;
         let (ram, modules, origin) = match memory {
-            Some(memory) => (memory.ram.clone(), memory.modules.clone(), memory.origin.clone()),
+            Some(memory) => {
+                // Its patch level may differ from the snapshot's.
+                let origin = Origin { vmm: vmm.fingerprint().clone(), ..memory.origin.clone() };
+                (memory.ram.clone(), memory.modules.clone(), origin)
+            }
             None => {
                 let size = u64::from(layout.size.memory_mib) * MIB;
                 (Stack { layers: Vec::new(), size }, host.modules.clone(), host.origin())
@@ -130,7 +141,7 @@ impl Machine {
             host.blockd.open_ram(holder, &ram_record),
             join_all(open_disks.collect::<Vec<_>>()),
         );
-        let net = net.doing("set up the sandbox's network")?;
+        let net = net.map_err(Error::of_network("set up the sandbox's network"))?;
         let nic = |link: &link::Link| Nic { tap: link.tap.to_owned(), mac: link.guest_mac };
         let spec = VmSpec {
             id: holder.to_owned(),
@@ -139,17 +150,18 @@ impl Machine {
             ram: ram_path.doing("open the RAM image")?,
             disks: opened.into_iter().collect::<Result<_, _>>().doing("open a disk")?,
             nics: vec![nic(&link::USER), nic(&link::AGENT)],
-            netns: net.netns().doing("open the network namespace")?,
+            netns: net.netns().map_err(Error::of_network("open the network namespace"))?,
         };
         let entry = images.enrol();
         stopwatch.lap("images");
         let start_vmm = async {
             match memory {
-                Some(memory) => {
-                    host.vmm.restore(spec, &memory.devices.unpack()?).await.doing("restore the VM")
-                }
-                None => (host.vmm.boot(spec, &host.guest.kernel, &host.guest.initramfs).await)
-                    .doing("boot the VM"),
+                Some(memory) => vmm
+                    .restore(spec, &memory.devices.unpack()?)
+                    .await
+                    .map_err(Error::of_vmm("restore the VM")),
+                None => (vmm.boot(spec, &host.guest.kernel, &host.guest.initramfs).await)
+                    .map_err(Error::of_vmm("boot the VM")),
             }
         };
         // A VMM that loses its images while it starts may never answer. Giving up kills it.
@@ -171,8 +183,9 @@ impl Machine {
         })
     }
 
-    /// Takes over a VM that an earlier server left running. The guest is not spoken to, so one
-    /// that hangs cannot hold up the node's start: [`Self::introduce`] is to follow.
+    /// Takes over a VM that an earlier server left, even if it has ended since. The guest is not
+    /// spoken to, so one that hangs cannot hold up the node's start: [`Self::introduce`] is to
+    /// follow.
     pub(crate) async fn adopt(
         host: &Arc<Host>,
         record: MachineRecord,
@@ -188,9 +201,22 @@ impl Machine {
         let disks = disks.collect::<Result<_>>()?;
         let (ram, modules) = (load(holding.ram.as_ref())?, disk(MODULES_SLOT)?);
 
-        let vm = host.vmm.adopt(&record.vm).await.doing("adopt the VMM")?;
-        let netns = vm.netns().doing("open the network namespace")?;
-        let net = host.network.adopt(&record.holder, netns, egress).await;
+        let adopted = match host.vmms.adopt(&record.vm).await {
+            Err(ortet_vmm::Error::Exited(exit)) => Err(exit),
+            Err(ortet_vmm::Error::Gone(_)) => Err(Exit::default()),
+            other => Ok(other.doing("adopt the VMM")?),
+        };
+        let (vm, net) = match adopted {
+            Ok(vm) => {
+                let netns = vm.netns().doing("open the network namespace")?;
+                (vm, host.network.adopt(&record.holder, netns, egress).await)
+            }
+            // Its network went with it, and every machine has one.
+            Err(exit) => {
+                let ended: Box<dyn Vm> = Box::new(Ended { record: record.vm, exit });
+                (ended, host.network.create(&record.holder, egress).await)
+            }
+        };
         let (net, images) =
             (net.doing("adopt the sandbox's network")?, Images::new(host, record.holder));
         Ok(Self {

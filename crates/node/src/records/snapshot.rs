@@ -125,5 +125,11 @@ record! {
         version: String,
         accelerator: String,
         cpu_model: String,
+        #[serde(default, skip_serializing_if = "is_zero")]
+        revision: u32,
     }
+}
+
+fn is_zero<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }

@@ -7,7 +7,7 @@ use ortet_blockd::Holding;
 
 use super::actor::{Actor, State};
 use crate::db::Kind;
-use crate::error::{Doing, Error, Result};
+use crate::error::{Doing, Result};
 use crate::events::{Blame, Event, EventKind};
 use crate::machine::Machine;
 use crate::records::{Record, SandboxRecord, StateRecord};
@@ -21,7 +21,6 @@ impl Node {
         let records: Vec<SandboxRecord> = self.0.db.all(Kind::Sandbox)?;
         let holdings =
             host.blockd.holders().await.doing("ask the storage daemon for its images")?;
-        self.check_same_vmm(&records, &holdings)?;
 
         let states = join_all(records.iter().map(|record| self.recover(record, &holdings))).await;
         // From here on an error would drop, and so kill, the machines just adopted.
@@ -50,7 +49,7 @@ impl Node {
             _ => None,
         });
         let (holders, vms): (Vec<_>, Vec<_>) = machines.map(|m| (m.holder, m.vm)).unzip();
-        host.vmm.reap(&vms).unwrap_or_else(|error| warn("VMMs", &error));
+        host.vmms.reap(&vms).unwrap_or_else(|error| warn("VMMs", &error));
         for orphan in holdings.iter().filter(|holding| !holders.contains(&holding.holder)) {
             host.blockd.release(&orphan.holder).await.unwrap_or_else(|e| warn("images", &e));
         }
@@ -61,25 +60,6 @@ impl Node {
                 Actor::spawn(self, info, state, adopted);
             }
         })
-    }
-
-    /// A server set to another VMM could only kill the running sandboxes, so it does not start.
-    fn check_same_vmm(&self, records: &[SandboxRecord], holdings: &[Holding]) -> Result<()> {
-        let ours = self.0.host.vmm.fingerprint();
-        for record in records {
-            if let StateRecord::Running(machine) = &record.state
-                && machine.origin.vmm.vmm != ours.vmm
-                && holdings.iter().any(|holding| holding.holder == machine.holder)
-            {
-                return Err(Error::Conflict(format!(
-                    "sandbox {} is running on {}, and this node is now set to {ours}; start it as \
-                     it was and end its sandboxes first",
-                    record.info.id,
-                    machine.origin.vmm.value()
-                )));
-            }
-        }
-        Ok(())
     }
 
     async fn recover(
@@ -94,6 +74,8 @@ impl Node {
             }
             StateRecord::Running(machine) => {
                 let holding = holdings.iter().find(|holding| holding.holder == machine.holder);
+                // The host or the storage daemon went down, which no guest can cause. If only the
+                // VMM has ended, the machine is adopted and then reports how.
                 let holding = holding.ok_or("it ended while no server ran").doing("find its VM")?;
                 let egress = &info.settings.egress.value();
                 let machine = Machine::adopt(host, machine.clone(), holding, egress).await?;

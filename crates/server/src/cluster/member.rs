@@ -143,7 +143,8 @@ impl Member {
         let holdings = Some(self.holdings().await).filter(|now| now.digest() != known_holdings);
         let (seat, class) = (self.seat.clone(), self.node.class());
         let repository = self.repository.get().cloned();
-        self.client.call(Heartbeat { seat, class, repository, load, holdings }).await
+        let other_classes = self.node.other_classes();
+        self.client.call(Heartbeat { seat, class, other_classes, repository, load, holdings }).await
     }
 
     async fn holdings(&self) -> Holdings {

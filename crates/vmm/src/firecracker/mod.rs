@@ -124,11 +124,11 @@ impl Backend for Firecracker {
         }
         Ok(Box::new(running))
     }
+}
 
-    async fn adopted(&self, vmm: &Process, memory_bytes: u64) -> Result<Box<dyn Driver>> {
-        let vmm = vmm.handle().clone();
-        Ok(Box::new(Running { vmm, memory_bytes, limited: true, lost_track: true }))
-    }
+/// Takes over a Firecracker that an earlier server started.
+pub(crate) fn adopted(vmm: &Process, memory_bytes: u64) -> Box<dyn Driver> {
+    Box::new(Running { vmm: vmm.handle().clone(), memory_bytes, limited: true, lost_track: true })
 }
 
 struct Running {

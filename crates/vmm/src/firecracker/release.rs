@@ -30,7 +30,7 @@ pub(crate) fn installed_path(data_dir: &Path) -> PathBuf {
 /// sentence that says what was done.
 ///
 /// With `backend = "firecracker"` it is fetched even if KVM does not work here.
-pub async fn setup(config: &Config, data_dir: &Path) -> Result<String> {
+pub(crate) async fn setup(config: &Config, data_dir: &Path) -> Result<String> {
     if config.backend == Backend::Qemu {
         return Ok("Firecracker is not needed: the config asks for QEMU.".into());
     }

@@ -1,19 +1,23 @@
 //! One folder that holds a VMM's program and everything that it loads.
 //!
-//! A jail then needs one mount instead of fifty, and sees nothing else of `/usr`. It also keeps the
-//! program that a node fingerprinted in use while the host's packages are upgraded.
+//! A jail then needs one mount instead of fifty, and sees nothing else of `/usr`. It is also the
+//! node's own copy of the VMM, which outlasts an upgrade or removal of the host's packages.
 
 use std::fs::{self, Permissions};
 use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
+use ortet_boot::qemu::{LoadedObjects, loaded_objects};
 use sha2::{Digest, Sha256};
 
 use super::Root;
+use crate::Result;
 use crate::error::Context;
-use crate::{Result, host};
+use crate::host::{self, Program};
+
+const FOLDER: &str = "vmm";
+const SCRATCH_PREFIX: &str = ".tmp";
 
 /// A folder under the data directory, shown in every jail as `/vmm`.
 pub(crate) struct Bundle {
@@ -30,23 +34,22 @@ impl Bundle {
     pub(crate) fn gather(
         data_dir: &Path,
         name: &'static str,
-        program: &Path,
+        program: &Program,
         files: Vec<PathBuf>,
         made: &[(&str, &[u8])],
     ) -> Result<Self> {
         // The loader answers this in place of the program. A static program prints its version.
-        let listing = host::output(
-            Command::new(program).arg("--version").env("LD_TRACE_LOADED_OBJECTS", "1"),
-        )?;
-        let (libraries, loader) = loaded_objects(&listing);
-        let mut links = vec![(name.to_owned(), program.to_owned())];
+        let listing =
+            host::output(program.command().arg("--version").env("LD_TRACE_LOADED_OBJECTS", "1"))?;
+        let LoadedObjects { files: libraries, loader } = loaded_objects(&listing);
+        let mut links = vec![(name.to_owned(), program.path.clone())];
         links.extend(libraries);
-        links.extend(files.into_iter().chain(loader.clone()).map(|path| (base(&path), path)));
+        links.extend(files.into_iter().map(|path| (base(&path), path)));
 
-        let parent = data_dir.join("vmm");
+        let parent = data_dir.join(FOLDER);
         let dir = fill(&parent, &links, made).doing(format_args!(
             "gather {} in {}",
-            program.display(),
+            program.path.display(),
             parent.display()
         ))?;
         Ok(Self { dir, name, loader })
@@ -63,34 +66,24 @@ impl Bundle {
         root.link(loader, &format!("/vmm/{}", base(loader))).doing("link the dynamic loader")
     }
 
-    /// Removes the bundles of other programs and versions. VMMs that run on one have it mapped.
-    pub(crate) fn remove_others(&self) -> io::Result<()> {
-        for entry in fs::read_dir(self.dir.join(".."))? {
-            let entry = entry?;
-            if Some(&*entry.file_name()) != self.dir.file_name() {
-                fs::remove_dir_all(entry.path())?;
-            }
-        }
-        Ok(())
+    /// The folders of all of a node's bundles.
+    pub(crate) fn all(data_dir: &Path) -> Vec<PathBuf> {
+        let entries = fs::read_dir(data_dir.join(FOLDER)).into_iter().flatten().flatten();
+        entries.map(|entry| entry.path()).filter(|path| path.is_dir()).collect()
+    }
+
+    /// Whether one of [`Self::all`] was gathered to the end.
+    pub(crate) fn is_whole(dir: &Path) -> bool {
+        !base(dir).starts_with(SCRATCH_PREFIX)
+    }
+
+    pub(crate) fn dir(&self) -> &Path {
+        &self.dir
     }
 }
 
 fn base(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
-}
-
-/// The libraries, by the names that they are asked for, and the loader in a listing like `ldd`'s.
-fn loaded_objects(listing: &str) -> (Vec<(String, PathBuf)>, Option<PathBuf>) {
-    let (mut libraries, mut loader) = (Vec::new(), None);
-    for (object, _address) in listing.lines().filter_map(|line| line.trim().rsplit_once(" (0x")) {
-        let (name, path) = object.split_once(" => ").unwrap_or((object, object));
-        if name.starts_with('/') {
-            loader = Some(name.into());
-        } else if path.starts_with('/') {
-            libraries.push((name.into(), path.into()));
-        }
-    }
-    (libraries, loader)
 }
 
 /// Makes a folder in `parent` that is named after its content, unless it exists.
@@ -107,7 +100,7 @@ fn fill(parent: &Path, links: &[(String, PathBuf)], made: &[(&str, &[u8])]) -> i
     }
 
     fs::create_dir_all(parent)?;
-    let scratch = tempfile::tempdir_in(parent)?;
+    let scratch = tempfile::TempDir::with_prefix_in(SCRATCH_PREFIX, parent)?;
     let publish = |path: &Path| {
         fs::set_permissions(path, Permissions::from_mode(0o755))?;
         fs::File::open(path)?.sync_all()
@@ -129,14 +122,4 @@ fn fill(parent: &Path, links: &[(String, PathBuf)], made: &[(&str, &[u8])]) -> i
     publish(scratch.path())?;
     fs::rename(scratch.keep(), &dir)?;
     Ok(dir)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_static_program_needs_nothing() {
-        assert_eq!(loaded_objects("Firecracker v1.16.1\n"), (Vec::new(), None));
-    }
 }

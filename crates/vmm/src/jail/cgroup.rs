@@ -16,11 +16,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use sha2::{Digest, Sha256};
 
 use crate::error::Context;
+use crate::process::{Parent, await_end};
 use crate::{Error, Result};
 
 const MOUNT: &str = "/sys/fs/cgroup";
@@ -28,7 +28,6 @@ const CONTROLLERS: [&str; 3] = ["memory", "cpu", "pids"];
 const CPU_PERIOD_MICROS: u32 = 100_000;
 /// Room for a thread for each vCPU, and for QEMU's pool of 64 for I/O.
 const MAX_THREADS: &str = "256";
-const KILL_TIMEOUT: Timespec = Timespec { tv_sec: 60, tv_nsec: 0 };
 
 pub(super) struct Limits {
     pub(super) memory_bytes: u64,
@@ -102,7 +101,7 @@ impl Cgroups {
         Ok(cgroup)
     }
 
-    /// The cgroup of a running VMM, given its `/proc/<pid>/cgroup`.
+    /// The cgroup of a running VMM or of its parent, given its `/proc/<pid>/cgroup`.
     pub(crate) fn of_process(&self, membership: &str) -> Cgroup {
         let mut dirs = match self.parents.len() {
             1 => Vec::from_iter(member_path(membership, "").map(|dir| Path::new(MOUNT).join(dir))),
@@ -155,6 +154,12 @@ impl Cgroup {
         }
         let tasks = |dir: &PathBuf| Ok(File::options().write(true).open(dir.join("tasks"))?.into());
         Ok(Entry::V1(self.dirs.iter().map(tasks).collect::<io::Result<_>>()?))
+    }
+
+    /// Ends the processes inside, and removes the cgroup. This blocks.
+    pub(crate) fn kill(self) {
+        let _ = self.dirs.iter().try_for_each(|dir| kill_members(dir));
+        self.remove();
     }
 
     /// Removes the cgroup of a process that has ended. This blocks.
@@ -210,15 +215,21 @@ fn members(dir: &Path) -> Vec<u32> {
 }
 
 fn kill_members(dir: &Path) -> io::Result<()> {
+    let mut parents = Vec::new();
     for member in members(dir) {
         let pid = Pid::from_raw(member.cast_signed());
         let Some(Ok(pidfd)) = pid.map(|pid| pidfd_open(pid, PidfdFlags::empty())) else { continue };
         // The pid may have gone to another process before it was opened.
-        if members(dir).contains(&member) && pidfd_send_signal(&pidfd, Signal::KILL).is_ok() {
-            let mut ended = [PollFd::new(&pidfd, PollFlags::IN)];
-            rustix::io::retry_on_intr(|| poll(&mut ended, Some(&KILL_TIMEOUT)))?;
+        if !members(dir).contains(&member) {
+            continue;
+        }
+        if Parent::runs_as(member) {
+            parents.push(Parent::new(pidfd));
+        } else if pidfd_send_signal(&pidfd, Signal::KILL).is_ok() {
+            await_end(&pidfd)?;
         }
     }
+    parents.iter().for_each(Parent::release);
     Ok(())
 }
 

@@ -1,4 +1,4 @@
-//! The jail that both VMMs run in. No helper program is involved.
+//! The jail that both VMMs run in. No helper program builds it.
 //!
 //! A VMM gets a uid of its own, no capabilities, a seccomp filter, cgroup limits, and its own
 //! mount, pid, IPC and UTS namespaces. Its whole filesystem is one tmpfs:
@@ -21,13 +21,14 @@ mod seccomp;
 mod spawn;
 
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 pub(crate) use bundle::Bundle;
 pub(crate) use cgroup::{Cgroup, Cgroups};
 pub(crate) use root::Root;
 
 use crate::error::Context;
-use crate::process::{Console, Process};
+use crate::process::{Console, Parent, ParentProgram, Process};
 use crate::{Result, VmSpec};
 
 const MIB: u64 = 1 << 20;
@@ -38,8 +39,9 @@ pub(crate) const MAX_STATE_BYTES: u64 = 16 * MIB;
 
 /// Starts one node's VMMs.
 pub(crate) struct Jailer {
-    pub(crate) bundle: Bundle,
-    pub(crate) cgroups: Cgroups,
+    pub(crate) bundle: Arc<Bundle>,
+    pub(crate) cgroups: Arc<Cgroups>,
+    pub(crate) parent: Arc<ParentProgram>,
     pub(crate) uid_base: u32,
     pub(crate) kvm: bool,
     /// Whether captured pages pass through `/run`, which then needs room for all of RAM.
@@ -88,7 +90,7 @@ impl Jailer {
         args.extend(command.args);
         let mut env = vec![Bundle::LIBRARY_PATH.into()];
         env.extend(command.env);
-        let (pid, pidfd) = spawn::spawn(&spawn::Plan {
+        let (pid, parent) = spawn::spawn(&spawn::Plan {
             root: &root,
             netns: &spec.netns,
             entry: &cgroup.entry().doing("open the VMM's cgroup")?,
@@ -96,8 +98,9 @@ impl Jailer {
             args: &args,
             env: &env,
             fds: &fds,
+            parent: &self.parent,
         })?;
-        Process::watch(pid, pidfd, console, cgroup)
+        Process::watch(pid, Parent::new(parent), console, cgroup)
     }
 
     fn scratch_bytes(&self, spec: &VmSpec) -> u64 {

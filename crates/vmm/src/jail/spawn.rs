@@ -1,11 +1,15 @@
 //! Starts a process inside a jail.
 //!
-//! The child shares the server's memory until it executes the VMM, as with `vfork`, so a start
+//! There are two children: the VMM's [parent](crate::process::Parent), which stays outside the
+//! jail, and in turn its child, the VMM.
+//!
+//! Each child shares the server's memory until it executes its program, as with `vfork`, so a start
 //! costs the same however large the server is. In return the child must not allocate, lock or
 //! unwind: all that it needs is prepared first, and it makes only system calls.
 
 use std::convert::Infallible;
 use std::ffi::{CStr, CString, c_char, c_long};
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::{io, ptr};
 
@@ -13,19 +17,23 @@ use ortet_agent_proto::link::TAP_GROUP;
 use rustix::fs::CWD;
 use rustix::io::Errno;
 use rustix::mount::{self, MountPropagationFlags, MoveMountFlags, UnmountFlags};
-use rustix::process::{self, Gid, Resource, Rlimit, Uid, WaitId, WaitIdOptions};
+use rustix::process::{self, Gid, Pid, Resource, Rlimit, Signal, Uid, WaitId, WaitIdOptions};
 use rustix::thread::{self, CapabilitySet, CapabilitySets, LinkNameSpaceType};
 
 use super::cgroup::Entry;
 use super::{Root, seccomp};
 use crate::Result;
 use crate::error::Context;
+use crate::process::{Console, Parent, ParentProgram};
 
 const CLONE_CLEAR_SIGHAND: u64 = 1 << 32;
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
 const STACK_BYTES: usize = 256 << 10;
 /// More descriptors than a VMM is ever given.
 const MAX_FDS: usize = 8;
+
+/// The element type gives it its alignment.
+type Stack = MaybeUninit<[u128; STACK_BYTES / size_of::<u128>()]>;
 
 /// A process to start.
 pub(super) struct Plan<'a> {
@@ -38,37 +46,53 @@ pub(super) struct Plan<'a> {
     pub(super) env: &'a [String],
     /// Become descriptors 0 and up. All others are closed.
     pub(super) fds: &'a [OwnedFd],
+    pub(super) parent: &'a ParentProgram,
 }
 
-/// What the parent and the child share.
+/// What the server and the children share.
 struct Shared<'a> {
     plan: &'a Plan<'a>,
     argv: &'a [*const c_char],
     envp: &'a [*const c_char],
     filter: &'a [libc::sock_filter],
-    /// What the child is doing, and why that failed.
+    vmm_stack: *mut Stack,
+    vmm_pid: u32,
+    /// What a child is doing, and why that failed.
     step: &'static str,
     failure: Option<Errno>,
 }
 
-/// Returns the pid and a pidfd once the program has been executed.
+/// Returns the VMM's pid and a pidfd of its parent, once both programs have been executed.
 pub(super) fn spawn(plan: &Plan<'_>) -> Result<(u32, OwnedFd)> {
     assert!(plan.fds.len() <= MAX_FDS);
     let (args, env) = (c_strings(plan.args)?, c_strings(plan.env)?);
+    let mut stacks = Box::<[[u128; STACK_BYTES / size_of::<u128>()]]>::new_uninit_slice(2);
+    let (parent_stack, vmm_stack) = stacks.split_at_mut(1);
     let mut shared = Shared {
         plan,
         argv: &pointers(&args),
         envp: &pointers(&env),
         filter: &seccomp::filter(),
+        vmm_stack: vmm_stack.as_mut_ptr(),
+        vmm_pid: 0,
         step: "",
         failure: None,
     };
-    let (pid, pidfd) = clone(&mut shared).doing("create the VMM's process")?;
+    let mut pidfd: RawFd = -1;
+    let mut how = like_vfork(parent_stack.as_mut_ptr(), libc::CLONE_PIDFD);
+    how.pidfd = (&raw mut pidfd) as u64;
+    if let Entry::V2(cgroup) = plan.entry {
+        how.flags |= CLONE_INTO_CGROUP;
+        how.cgroup = cgroup.as_raw_fd().cast_unsigned().into();
+    }
+    clone(&how, parent, &mut shared).doing("create the VMM's parent process")?;
+    // SAFETY: the kernel has just made this descriptor for us.
+    let pidfd = unsafe { OwnedFd::from_raw_fd(pidfd) };
     if let Some(errno) = shared.failure {
         let _ = process::waitid(WaitId::PidFd(pidfd.as_fd()), WaitIdOptions::EXITED);
         return Err(errno).doing(shared.step);
     }
-    Ok((pid, pidfd))
+    Ok((shared.vmm_pid, pidfd))
 }
 
 fn c_strings(strings: &[String]) -> Result<Vec<CString>> {
@@ -79,27 +103,27 @@ fn pointers(strings: &[CString]) -> Vec<*const c_char> {
     strings.iter().map(|string| string.as_ptr()).chain([ptr::null()]).collect()
 }
 
-fn clone(shared: &mut Shared<'_>) -> io::Result<(u32, OwnedFd)> {
-    // The element type gives the stack its alignment.
-    let mut stack = Box::<[u128]>::new_uninit_slice(STACK_BYTES / size_of::<u128>());
-    let mut pidfd: RawFd = -1;
-    let like_vfork = libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_PIDFD;
-    let apart = libc::CLONE_NEWNS | libc::CLONE_NEWPID | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS;
+fn like_vfork(stack: *mut Stack, more_flags: libc::c_int) -> libc::clone_args {
     // SAFETY: the struct is all integers, and zero means "not used" for each.
     let mut args: libc::clone_args = unsafe { std::mem::zeroed() };
-    args.flags = u64::from((like_vfork | apart).cast_unsigned()) | CLONE_CLEAR_SIGHAND;
-    args.pidfd = (&raw mut pidfd) as u64;
+    let flags = libc::CLONE_VM | libc::CLONE_VFORK | more_flags;
+    args.flags = u64::from(flags.cast_unsigned()) | CLONE_CLEAR_SIGHAND;
     args.exit_signal = libc::SIGCHLD.cast_unsigned().into();
-    args.stack = stack.as_mut_ptr() as u64;
+    args.stack = stack as u64;
     args.stack_size = STACK_BYTES as u64;
-    if let Entry::V2(cgroup) = shared.plan.entry {
-        args.flags |= CLONE_INTO_CGROUP;
-        args.cgroup = cgroup.as_raw_fd().cast_unsigned().into();
-    }
+    args
+}
+
+/// Runs `child` in a new process, and gives its pid once it has executed a program or exited.
+fn clone(
+    args: &libc::clone_args,
+    child: extern "C" fn(&mut Shared<'_>) -> !,
+    shared: &mut Shared<'_>,
+) -> Result<u32, Errno> {
     let result: i64;
     // SAFETY: libc has no wrapper that runs a function on the new stack. The child calls `child`
     // there, which never returns, so it never touches this frame. This thread is suspended until
-    // the child has executed or exited, so `shared`, `stack` and this thread's errno are the
+    // the child has executed or exited, so `shared`, the stack and this thread's errno are the
     // child's alone meanwhile. It runs none of our signal handlers, which are cleared.
     unsafe {
         std::arch::asm!(
@@ -107,42 +131,79 @@ fn clone(shared: &mut Shared<'_>) -> io::Result<(u32, OwnedFd)> {
             "test rax, rax",
             "jnz 2f",
             "mov rdi, r12",
-            "call {child}",
+            "call r13",
             "2:",
-            child = sym child,
             inlateout("rax") libc::SYS_clone3 => result,
-            in("rdi") &raw const args,
-            in("rsi") size_of_val(&args),
+            in("rdi") ptr::from_ref(args),
+            in("rsi") size_of_val(args),
+            in("r13") child,
             in("r12") ptr::from_mut(shared),
             out("rcx") _,
             out("r11") _,
         );
     }
-    match u32::try_from(result) {
-        // SAFETY: the kernel has just made this descriptor for us.
-        Ok(pid) => Ok((pid, unsafe { OwnedFd::from_raw_fd(pidfd) })),
-        Err(_) => Err(io::Error::from_raw_os_error(i32::try_from(-result).unwrap_or(libc::EIO))),
-    }
+    u32::try_from(result)
+        .map_err(|_| Errno::from_raw_os_error(i32::try_from(-result).unwrap_or(libc::EIO)))
 }
 
-extern "C" fn child(shared: &mut Shared<'_>) -> ! {
-    let Err(errno) = enter(shared);
+extern "C" fn parent(shared: &mut Shared<'_>) -> ! {
+    let Err(errno) = become_parent(shared);
+    if let Some(vmm) = Pid::from_raw(shared.vmm_pid.cast_signed()) {
+        let _ = process::kill_process(vmm, Signal::KILL);
+        let _ = process::waitid(WaitId::Pid(vmm), WaitIdOptions::EXITED);
+    }
+    fail(shared, errno)
+}
+
+extern "C" fn vmm(shared: &mut Shared<'_>) -> ! {
+    let Err(errno) = become_vmm(shared);
+    fail(shared, errno)
+}
+
+fn fail(shared: &mut Shared<'_>, errno: Errno) -> ! {
     shared.failure = Some(errno);
     // SAFETY: this ends only the child, and runs no exit handler of the server's.
     unsafe { libc::_exit(127) }
 }
 
-fn enter(shared: &mut Shared<'_>) -> Result<Infallible, Errno> {
+fn become_parent(shared: &mut Shared<'_>) -> Result<Infallible, Errno> {
     let plan = shared.plan;
     shared.step = "put the VMM in its cgroup";
     if let Entry::V1(tasks) = plan.entry {
         tasks.iter().try_for_each(|tasks| rustix::io::write(tasks, b"0").map(drop))?;
     }
+    shared.step = "create the VMM's process";
+    // Its own session, so that what ends the server does not reach it.
+    process::setsid()?;
+    // If SIGCHLD were ignored, the kernel would reap the VMM at once.
+    // SAFETY: the default action runs none of our code, and this process has its own handlers.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
+    let apart = libc::CLONE_NEWNS | libc::CLONE_NEWPID | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS;
+    shared.vmm_pid = clone(&like_vfork(shared.vmm_stack, apart), vmm, shared)?;
+    shared.failure.map_or(Ok(()), Err)?;
+
+    shared.step = "execute the VMM's parent";
+    process::chdir(c"/")?;
+    const { assert!(Parent::CONSOLE_FD == 0) };
+    renumber([&plan.fds[Console::KEPT_FD as usize], plan.parent.folder()].into_iter())?;
+    let blocked: u64 = 1 << (Parent::RELEASE.as_raw() - 1);
+    let (argv, envp) = ([Parent::NAME.as_ptr(), ptr::null()], [ptr::null::<c_char>()]);
+    // SAFETY: `blocked` is a signal set of the size given, both lists end with a null, and the
+    // name is a C string.
+    unsafe {
+        let none = ptr::null_mut::<u64>();
+        check(libc::syscall(libc::SYS_rt_sigprocmask, libc::SIG_SETMASK, &blocked, none, 8_usize))?;
+        libc::syscall(libc::SYS_execveat, 1, argv[0], argv.as_ptr(), envp.as_ptr(), 0);
+    }
+    Err(last_errno())
+}
+
+fn become_vmm(shared: &mut Shared<'_>) -> Result<Infallible, Errno> {
+    let plan = shared.plan;
     shared.step = "choose the VMM's uid";
     let id = plan.uid_base.checked_add(host_pid()?).ok_or(Errno::OVERFLOW)?;
 
     shared.step = "put the VMM in its namespaces";
-    // Its own session, so that what ends the server does not reach it.
     process::setsid()?;
     thread::move_into_link_name_space(plan.netns.as_fd(), Some(LinkNameSpaceType::Network))?;
     rustix::system::sethostname(b"vmm")?;
@@ -150,14 +211,14 @@ fn enter(shared: &mut Shared<'_>) -> Result<Infallible, Errno> {
     shared.step = "enter the jail's filesystem";
     change_root(plan.root)?;
     shared.step = "pass the VMM its descriptors";
-    renumber(plan.fds)?;
+    renumber(plan.fds.iter())?;
     shared.step = "drop the VMM's privileges";
     drop_privileges(id)?;
     shared.step = "install the VMM's seccomp filter";
     seccomp::install(shared.filter)?;
 
     shared.step = "execute the VMM";
-    // SAFETY: both lists end with a null, and point at strings that the parent keeps alive.
+    // SAFETY: both lists end with a null, and point at strings that the server keeps alive.
     unsafe { libc::execve(*shared.argv.as_ptr(), shared.argv.as_ptr(), shared.envp.as_ptr()) };
     Err(last_errno())
 }
@@ -185,8 +246,8 @@ fn change_root(root: &Root) -> Result<(), Errno> {
     process::chdir(c"/")
 }
 
-fn renumber(fds: &[OwnedFd]) -> Result<(), Errno> {
-    let mut copies = [-1; MAX_FDS];
+fn renumber<'a>(fds: impl ExactSizeIterator<Item = &'a OwnedFd>) -> Result<(), Errno> {
+    let (count, mut copies) = (fds.len(), [-1; MAX_FDS]);
     // SAFETY: the child has its own table of descriptors, and uses none of the old ones after this.
     unsafe {
         // Out of the way first, since a source may sit on another's target.
@@ -194,10 +255,10 @@ fn renumber(fds: &[OwnedFd]) -> Result<(), Errno> {
             *copy = libc::fcntl(fd.as_raw_fd(), libc::F_DUPFD, MAX_FDS);
             check((*copy).into())?;
         }
-        for (target, copy) in (0..).zip(copies).take(fds.len()) {
+        for (target, copy) in (0..).zip(copies).take(count) {
             check(libc::dup2(copy, target).into())?;
         }
-        check(libc::syscall(libc::SYS_close_range, fds.len(), u32::MAX, 0))
+        check(libc::syscall(libc::SYS_close_range, count, u32::MAX, 0))
     }
 }
 

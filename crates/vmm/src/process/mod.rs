@@ -3,6 +3,7 @@
 //! A guest may have taken over its VMM, so all that comes from one is checked and bounded.
 
 mod console;
+mod parent;
 mod vitals;
 
 use std::fs::File;
@@ -15,10 +16,10 @@ use std::time::Duration;
 
 pub(crate) use console::{Console, printable};
 use futures_util::future::BoxFuture;
+pub(crate) use parent::{Parent, ParentProgram};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags};
 use rustix::process::{self as sys, Pid, PidfdFlags, PidfdGetfdFlags, Signal};
-use rustix::process::{WaitId, WaitIdOptions};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::net::UnixStream;
@@ -39,6 +40,7 @@ pub(crate) const CAPTURED_STATE: &str = "run/state";
 const REPLY_TIMEOUT: Duration = Duration::from_secs(300);
 /// How long after a broken connection the process's end is still taken for the cause.
 const EXIT_GRACE: Duration = Duration::from_secs(5);
+const KILL_TIMEOUT: Timespec = Timespec { tv_sec: 60, tv_nsec: 0 };
 const MAX_PROC_FILE_BYTES: u64 = 32 << 20;
 
 /// Owns a VMM's process, and kills it when dropped.
@@ -59,36 +61,43 @@ pub(crate) struct Handle {
 }
 
 impl Process {
-    /// Takes charge of a child that has just started.
+    /// Takes charge of a VMM that has just started.
     pub(crate) fn watch(
         pid: u32,
-        pidfd: OwnedFd,
+        parent: Parent,
         console: Console,
         cgroup: Cgroup,
     ) -> Result<Self> {
-        let opened = open_proc(pid);
-        if opened.is_err() {
-            let _ = sys::pidfd_send_signal(&pidfd, Signal::KILL);
-            let _ = sys::waitid(WaitId::PidFd(pidfd.as_fd()), WaitIdOptions::EXITED);
+        match Handle::open(pid) {
+            Ok(handle) => Ok(Self::new(handle, Some(parent), console, cgroup)),
+            Err(error) => {
+                cgroup.kill();
+                Err(error).doing("find the VMM in /proc")
+            }
         }
-        let (proc_dir, start_time) = opened.doing("find the VMM in /proc")?;
-        Ok(Self::new(Handle { pid, start_time, pidfd, proc_dir }, console, cgroup))
     }
 
-    /// Takes charge of the process that `record` names.
+    /// Takes charge of the process that `record` names, even if only its exit is left to collect.
     pub(crate) fn adopt(record: &VmRecord, cgroups: &Cgroups) -> Result<Self> {
-        let handle = Handle::find(record).ok_or(Error::Gone(record.pid))?;
-        let console = handle.take_fd(Console::KEPT_FD).and_then(Console::reopen);
+        let handle = Handle::find_even_ended(record).ok_or(Error::Gone(record.pid))?;
+        let parent = handle.parent();
+        let (witness, console_fd) = match &parent {
+            Some(parent) => (parent, Parent::CONSOLE_FD),
+            None if handle.is_running() => (&handle, Console::KEPT_FD),
+            None => return Err(Error::Exited(handle.exit(String::new()))),
+        };
+        let console = witness.take_fd(console_fd).and_then(Console::reopen);
         let console = console.doing("reopen the VMM's console")?;
         let cgroup =
-            cgroups.of_process(&handle.read_proc("cgroup").doing("find the VMM's cgroup")?);
-        Ok(Self::new(handle, console, cgroup))
+            cgroups.of_process(&witness.read_proc("cgroup").doing("find the VMM's cgroup")?);
+        Ok(Self::new(handle, parent.map(|parent| Parent::new(parent.pidfd)), console, cgroup))
     }
 
-    fn new(handle: Handle, console: Console, cgroup: Cgroup) -> Self {
+    fn new(handle: Handle, parent: Option<Parent>, console: Console, cgroup: Cgroup) -> Self {
         let handle = Arc::new(handle);
         let (sender, news) = watch::channel(None);
-        let watcher = tokio::spawn(follow(handle.clone(), console, cgroup, sender)).abort_handle();
+        let follow = follow(handle.clone(), parent, console, cgroup, sender);
+        let watcher = tokio::spawn(follow).abort_handle();
         Self { handle, news, watcher, detached: false }
     }
 
@@ -150,6 +159,7 @@ impl Drop for Process {
 /// Drains the console until the process ends, then clears up after it.
 async fn follow(
     handle: Arc<Handle>,
+    parent: Option<Parent>,
     mut console: Console,
     cgroup: Cgroup,
     news: watch::Sender<Option<Exit>>,
@@ -169,28 +179,53 @@ async fn follow(
     }
     let console = console.last_lines();
     let _ = tokio::task::spawn_blocking(move || {
-        // This fails for an adopted process, which is not our child.
-        let status = sys::waitid(WaitId::PidFd(handle.pidfd.as_fd()), WaitIdOptions::EXITED);
-        let (code, signal) = match status.ok().flatten() {
-            Some(status) => (status.exit_status(), status.terminating_signal()),
-            None => handle.exit_of_stranger().map_or((None, None), |it| (it.code(), it.signal())),
-        };
+        let _ = await_end(&handle.pidfd);
+        let exit = handle.exit(console);
+        parent.inspect(Parent::release);
         cgroup.remove();
-        news.send_replace(Some(Exit { code, signal, console }));
+        news.send_replace(Some(exit));
     })
     .await;
 }
 
+/// Waits until a process that has been told to end has. This blocks.
+pub(crate) fn await_end(pidfd: &OwnedFd) -> io::Result<()> {
+    let mut ended = [PollFd::new(pidfd, PollFlags::IN)];
+    Ok(rustix::io::retry_on_intr(|| poll(&mut ended, Some(&KILL_TIMEOUT))).map(drop)?)
+}
+
 impl Handle {
+    fn open(pid: u32) -> io::Result<Self> {
+        let number = Pid::from_raw(pid.cast_signed().max(0)).ok_or(io::ErrorKind::NotFound)?;
+        let pidfd = sys::pidfd_open(number, PidfdFlags::empty())?;
+        let (proc_dir, start_time) = open_proc(pid)?;
+        Ok(Self { pid, start_time, pidfd, proc_dir })
+    }
+
     /// The process that `record` names, if it still runs.
     pub(crate) fn find(record: &VmRecord) -> Option<Self> {
-        let pid = record.pid;
-        let pidfd =
-            sys::pidfd_open(Pid::from_raw(pid.try_into().ok()?)?, PidfdFlags::empty()).ok()?;
-        let (proc_dir, start_time) = open_proc(pid).ok()?;
-        let handle = Self { pid, start_time, pidfd, proc_dir };
-        let same = start_time == record.start_time && host::boot_id() == record.boot_id;
-        (same && handle.is_running()).then_some(handle)
+        Self::find_even_ended(record).filter(Self::is_running)
+    }
+
+    /// The process that `record` names, unless it has been reaped.
+    fn find_even_ended(record: &VmRecord) -> Option<Self> {
+        let handle = Self::open(record.pid).ok()?;
+        let same = handle.start_time == record.start_time && host::boot_id() == record.boot_id;
+        same.then_some(handle)
+    }
+
+    /// The VMM's [`Parent`], unless that was killed or the VMM was started without one.
+    fn parent(&self) -> Option<Self> {
+        let parent_pid = || stat_field::<u32>(&self.read_proc("stat").ok()?, 4);
+        let parent = Self::open(parent_pid()?).ok()?;
+        // Asked again, since the pid may have gone to another process before it was opened.
+        (Parent::runs_as(parent.pid) && parent_pid()? == parent.pid).then_some(parent)
+    }
+
+    /// How a process that has ended did.
+    fn exit(&self, console: String) -> Exit {
+        let (code, signal) = self.exit_status().map_or((None, None), |it| (it.code(), it.signal()));
+        Exit { code, signal, console }
     }
 
     pub(crate) fn record(&self, vmm: &str, memory_mib: u32) -> VmRecord {

@@ -48,9 +48,9 @@ impl VmRecord {
 }
 
 impl Handle {
-    /// How a process that is not our child ended. `/proc` knows until it has been reaped, and from
+    /// How the process ended. `/proc` knows until it has been reaped, and from
     /// Linux 6.15 on its pidfd knows afterwards.
-    pub(super) fn exit_of_stranger(&self) -> Option<ExitStatus> {
+    pub(super) fn exit_status(&self) -> Option<ExitStatus> {
         const PIDFD_GET_INFO: libc::Ioctl = 0xC040_FF0B;
         const PIDFD_INFO_EXIT: u64 = 1 << 3;
         #[repr(C)]

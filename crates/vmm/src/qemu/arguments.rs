@@ -1,13 +1,13 @@
 //! QEMU's command line. A restore must describe the same devices as the boot did, so a change
-//! here strands existing snapshots.
+//! here strands existing snapshots, unless it is made in a new revision of the [`Processor`].
 
 use std::os::unix::fs::FileTypeExt;
 
+use ortet_boot::qemu::FIRMWARE;
+
+use super::processor::Processor;
 use crate::jail::disk_name;
 use crate::{Disk, VmSpec};
-
-/// The firmware that jumps to a PVH kernel.
-pub(super) const FIRMWARE: [&str; 2] = ["qboot.rom", "pvh.bin"];
 
 #[derive(Default)]
 pub(crate) struct Arguments(pub(crate) Vec<String>);
@@ -18,7 +18,7 @@ impl Arguments {
     }
 
     /// Everything but how the machine starts.
-    pub(crate) fn machine(spec: &VmSpec, kvm: bool, control_fd: i32) -> Self {
+    pub(crate) fn machine(spec: &VmSpec, processor: Processor, control_fd: i32) -> Self {
         let mut args =
             Self(["-nodefaults", "-no-user-config", "-no-reboot"].map(Into::into).into());
         args.add("-display", "none");
@@ -31,17 +31,8 @@ impl Arguments {
 
         let features = "acpi=on,pit=off,pic=off,rtc=on,x-option-roms=on,suppress-vmdesc=on";
         args.add("-machine", format!("microvm,{features},memory-backend=ram"));
-        // A guest's own VMs would not survive a capture, so it gets no virtualization. Five-level
-        // paging only makes the emulator's page walks longer, and it runs the "fast" string copies
-        // a byte at a time.
-        let (accelerator, cpu) = match kvm {
-            true => ("kvm", "host,vmx=off,svm=off"),
-            // With a thread for each vCPU, one can run a stale translation of code that another
-            // has patched, which on a busy host now and then panics the guest's kernel.
-            false => ("tcg,thread=single,tb-size=256", "max,svm=off,la57=off,erms=off,fsrm=off"),
-        };
-        args.add("-accel", accelerator);
-        args.add("-cpu", cpu);
+        args.add("-accel", processor.accelerator());
+        args.add("-cpu", processor.model());
         args.add("-smp", spec.vcpus.to_string());
         let size = format!("{}M", spec.memory_mib);
         let ram = "memory-backend-file,id=ram,mem-path=/ram,share=off,merge=off";

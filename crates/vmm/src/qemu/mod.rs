@@ -5,6 +5,7 @@
 //! from its process. A restore maps the RAM image and loads that state as an incoming migration.
 
 pub(crate) mod arguments;
+pub(crate) mod processor;
 pub(crate) mod qmp;
 
 use std::io;
@@ -13,10 +14,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
+use ortet_boot::qemu::FIRMWARE;
+pub(crate) use ortet_boot::qemu::PROGRAM;
 use parking_lot::Mutex;
 use serde_json::json;
 
-use self::arguments::{Arguments, FIRMWARE};
+use self::arguments::Arguments;
+use self::processor::Processor;
 use self::qmp::Qmp;
 use crate::error::Context;
 use crate::host::{self, Program, Stopwatch};
@@ -26,15 +30,9 @@ use crate::memory::{Comparer, Memory, Tracker, WriteProtector};
 use crate::process::{CAPTURED_STATE, CONTROL_SOCKET, Handle, Process};
 use crate::{Capture, Error, HeadStart, Result, VmSpec};
 
-pub(crate) const PROGRAM: &str = "qemu-system-x86_64";
 pub(crate) const MIN_VERSION: [u32; 3] = [7, 2, 0];
 /// From this version on, a migration is read from a file by name and not by descriptor.
 pub(crate) const FILE_MIGRATION: [u32; 3] = [8, 2, 0];
-
-/// Before this version, the emulator's `cmpxchg16b` can leave garbage in the flags register. The
-/// kernel's allocator uses it all the time, and dies if an interrupt then comes at once, which is
-/// likeliest while RAM is slow to load. Programs still get the instruction, as x86-64-v2 demands.
-const SOUND_CMPXCHG16B: [u32; 3] = [8, 0, 0];
 
 /// Copying less than this ahead stops the guest for longer than it saves.
 const MIN_ROUND_BYTES: u64 = 2 << 20;
@@ -44,19 +42,21 @@ const DRAIN_PATIENCE: Duration = Duration::from_secs(2);
 const SHIM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/shim.so"));
 
 pub(crate) struct Qemu {
-    version: [u32; 3],
-    kvm: bool,
+    pub(crate) processor: Processor,
     write_protect: bool,
     stopwatch: Stopwatch,
 }
 
 impl Qemu {
-    pub(crate) fn new(program: &Program, kvm: bool, write_protect: bool) -> Self {
-        Self { version: program.version, kvm, write_protect, stopwatch: Stopwatch::start() }
+    pub(crate) fn new(processor: Processor, write_protect: bool) -> Self {
+        Self { processor, write_protect, stopwatch: Stopwatch::start() }
     }
 
-    pub(crate) fn bundle(program: &Path, data_dir: &Path) -> Result<Bundle> {
-        let folders = host::output(std::process::Command::new(program).args(["-L", "help"]))?;
+    pub(crate) fn bundle(program: &Program, data_dir: &Path) -> Result<Bundle> {
+        let folders = match program.own_folder() {
+            Some(folder) => folder.display().to_string(),
+            None => host::output(program.command().args(["-L", "help"]))?,
+        };
         let firmware = |name| {
             let mut paths = folders.lines().map(|folder| Path::new(folder).join(name));
             paths.find(|path| path.exists()).ok_or_else(|| {
@@ -70,33 +70,52 @@ impl Qemu {
 
     pub(crate) fn kernel_line(&self, common: &str) -> String {
         let mut line = String::from("reboot=t pci=off ");
-        if !self.kvm {
+        if !self.processor.kvm {
             // The emulator passes the host's TSC on, and there is no PIT to measure it by. Nor
             // does it speculate.
             let khz = self.stopwatch.tsc_khz();
             line += &format!("tsc_early_khz={khz} tsc=reliable mitigations=off ");
-            if self.version < SOUND_CMPXCHG16B {
+            if self.processor.spoils_flags_in_cmpxchg16b() {
                 line += "clearcpuid=cx16 ";
             }
         }
         line + common
     }
+}
 
-    fn driver(&self, vmm: &Process, qmp: Qmp, memory_bytes: u64, adopted: bool) -> Box<dyn Driver> {
-        let tracker: Box<dyn Tracker> = match self.write_protect {
-            true => Box::new(WriteProtector::new(adopted)),
-            false => Box::new(Comparer::default()),
-        };
-        let ram = Ram { vmm: vmm.handle().clone(), bytes: memory_bytes, memory: None, tracker };
-        Box::new(Running { qmp, vmm: vmm.handle().clone(), ram: Arc::new(Mutex::new(ram)) })
-    }
+/// Takes over a QEMU that an earlier server started, whatever its version.
+pub(crate) async fn adopted(
+    vmm: &Process,
+    memory_bytes: u64,
+    write_protect: bool,
+) -> Result<Box<dyn Driver>> {
+    let qmp = Qmp::connect(vmm.handle()).await?;
+    Ok(driver(vmm, qmp, memory_bytes, write_protect.then(|| WriteProtector::new(true))))
+}
+
+fn driver(
+    vmm: &Process,
+    qmp: Qmp,
+    memory_bytes: u64,
+    protector: Option<WriteProtector>,
+) -> Box<dyn Driver> {
+    let tracker: Box<dyn Tracker> = match protector {
+        Some(protector) => Box::new(protector),
+        None => Box::new(Comparer::default()),
+    };
+    let ram = Ram { vmm: vmm.handle().clone(), bytes: memory_bytes, memory: None, tracker };
+    Box::new(Running { qmp, vmm: vmm.handle().clone(), ram: Arc::new(Mutex::new(ram)) })
 }
 
 /// Some builds keep the emulator in a module.
-fn emulator_module(program: &Path) -> Option<PathBuf> {
-    let prefix = program.canonicalize().ok()?.ancestors().nth(2)?.to_owned();
+fn emulator_module(program: &Program) -> Option<PathBuf> {
+    const NAME: &str = "accel-tcg-x86_64.so";
+    if let Some(folder) = program.own_folder() {
+        return Some(folder.join(NAME)).filter(|path| path.exists());
+    }
+    let prefix = program.path.canonicalize().ok()?.ancestors().nth(2)?.to_owned();
     ["lib/x86_64-linux-gnu", "lib64", "lib"]
-        .map(|lib| prefix.join(lib).join("qemu/accel-tcg-x86_64.so"))
+        .map(|lib| prefix.join(lib).join("qemu").join(NAME))
         .into_iter()
         .find(|path| path.exists())
 }
@@ -105,7 +124,7 @@ fn emulator_module(program: &Path) -> Option<PathBuf> {
 impl Backend for Qemu {
     fn command(&self, spec: &VmSpec, start: &Start, root: &Root) -> Result<Command> {
         let mut fds = vec![root.listen(CONTROL_SOCKET)?];
-        let mut args = Arguments::machine(spec, self.kvm, Command::FIRST_FD);
+        let mut args = Arguments::machine(spec, self.processor, Command::FIRST_FD);
         match start {
             Start::Boot(kernel_args) => {
                 args.add("-append", self.kernel_line(kernel_args));
@@ -114,7 +133,7 @@ impl Backend for Qemu {
             }
             Start::Restore(state) => {
                 let file = root.write("state", state)?;
-                if self.version >= FILE_MIGRATION {
+                if self.processor.version >= FILE_MIGRATION {
                     args.add("-incoming", "file:/state");
                 } else {
                     args.add("-incoming", format!("fd:{}", Command::FIRST_FD + 1));
@@ -129,11 +148,8 @@ impl Backend for Qemu {
     async fn started(&self, vmm: &Process, spec: &VmSpec, _: &Start) -> Result<Box<dyn Driver>> {
         let mut qmp = Qmp::connect(vmm.handle()).await?;
         qmp.running().await?;
-        Ok(self.driver(vmm, qmp, spec.memory_bytes(), false))
-    }
-
-    async fn adopted(&self, vmm: &Process, memory_bytes: u64) -> Result<Box<dyn Driver>> {
-        Ok(self.driver(vmm, Qmp::connect(vmm.handle()).await?, memory_bytes, true))
+        let protector = self.write_protect.then(|| WriteProtector::new(false));
+        Ok(driver(vmm, qmp, spec.memory_bytes(), protector))
     }
 }
 

@@ -95,8 +95,8 @@ async fn readopt(rig: &Rig, mut guest: Guest) -> Guest {
     guest.vm.pause().await.unwrap();
     let record = guest.vm.record();
     guest.vm.detach();
-    rig.vmm.reap(std::slice::from_ref(&record)).unwrap();
-    Guest { vm: rig.vmm.adopt(&record).await.unwrap(), ..guest }
+    rig.vmms.reap(std::slice::from_ref(&record)).unwrap();
+    Guest { vm: rig.vmms.adopt(&record).await.unwrap(), ..guest }
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -151,18 +151,20 @@ async fn a_vmm_leaves_nothing_however_it_ends() {
         match end {
             "kill" => guest.vm.kill().await,
             "drop" => drop(guest),
-            "reap" => rig.vmm.reap(&[]).unwrap(),
+            "reap" => rig.vmms.reap(&[]).unwrap(),
             "panic" => drop(guest.start("echo c > /proc/sysrq-trigger").await),
             _ => drop(guest.start("reboot -f").await),
         }
         let exit = exited.await;
         match end {
             "panic" | "reboot" => assert_eq!(exit.code, Some(0), "{end}: {exit}"),
+            // Reaping is for VMMs that nobody watches, so it does not wait for the status to be read.
+            "reap" => assert_eq!(exit.code, None, "{exit}"),
             _ => assert_eq!(exit.signal, Some(9), "{end}: {exit}"),
         }
         assert_eq!(exit.console.contains("Kernel panic"), end == "panic", "{end}: {exit}");
         assert!(cgroups.iter().all(|folder| !folder.exists()), "{end}: {cgroups:?}");
-        assert!(matches!(rig.vmm.adopt(&record).await, Err(Error::Gone(_))));
+        assert!(matches!(rig.vmms.adopt(&record).await, Err(Error::Gone(_))));
     }
 
     snapshot.state[..4].copy_from_slice(b"junk");

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use ortet_agent_proto::link::TAP_GROUP;
 use ortet_vmm::{Backend, Capture, Config, Disk, HeadStart, Nic, RateLimit, Vm, VmSpec, Vmm};
+use ortet_vmm::{Folders, Needs, Vmms};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
 use tempfile::TempDir;
 
@@ -21,6 +22,7 @@ const PATIENCE: Duration = Duration::from_secs(300);
 
 /// One node's worth of VMM.
 pub struct Rig {
+    pub vmms: Vmms,
     pub vmm: Arc<dyn Vmm>,
     pub vcpus: u32,
     pub limit: Option<RateLimit>,
@@ -50,6 +52,11 @@ pub struct Snapshot {
     disk: PathBuf,
 }
 
+fn guest_config() -> ortet_boot::Config {
+    let cache = std::env::var_os("ORTET_TEST_CACHE").unwrap_or("/var/cache/ortet-test".into());
+    ortet_boot::Config { cache_dir: Some(Path::new(&cache).join("kernel")), ..Default::default() }
+}
+
 impl Rig {
     /// `ORTET_TEST_VMM` chooses the VMM, as for the end-to-end tests.
     pub fn new(config: Config) -> Self {
@@ -60,17 +67,16 @@ impl Rig {
         let dir = tempfile::tempdir().unwrap();
         // They only slow the nested host down.
         let kernel_args = "mitigations=off".into();
-        let vmm =
-            ortet_vmm::choose(&Config { backend, kernel_args, ..config }, dir.path()).unwrap().vmm;
-        Self { vmm, vcpus: 1, limit: None, dir }
+        let config = Config { backend, kernel_args, ..config };
+        let folders = Folders::new(dir.path(), &guest_config());
+        let vmms = Vmms::open(&config, &folders, &Needs::default()).unwrap();
+        Self { vmm: vmms.default_vmm().clone(), vmms, vcpus: 1, limit: None, dir }
     }
 
     pub async fn boot(&self) -> Guest {
-        let cache = std::env::var_os("ORTET_TEST_CACHE").unwrap_or("/var/cache/ortet-test".into());
-        let cache_dir = Some(Path::new(&cache).join("kernel"));
-        let config = ortet_boot::Config { cache_dir, ..Default::default() };
         let files =
-            ortet_boot::prepare(&config, self.dir.path(), include_bytes!("init.sh")).unwrap();
+            ortet_boot::prepare(&guest_config(), self.dir.path(), include_bytes!("init.sh"))
+                .unwrap();
         let busybox = fs::read("/bin/busybox").expect("install busybox-static");
         let entry = cpio::NewcBuilder::new("busybox").mode(0o100_755);
         let initramfs = self.copy(&files.initramfs);
@@ -151,7 +157,7 @@ impl Rig {
 
 impl Drop for Rig {
     fn drop(&mut self) {
-        self.vmm.reap(&[]).unwrap();
+        self.vmms.reap(&[]).unwrap();
     }
 }
 

@@ -1,5 +1,7 @@
 //! Downloads a kernel package, and leaves the host's apt state as it was.
 
+pub(crate) mod backports;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -43,9 +45,16 @@ pub(crate) fn unpack(package: Option<&str>, scratch: &Path, root: &Path) -> Resu
             other => other?,
         }
     }
-    for entry in fs::read_dir(&downloads).at("list", &downloads)? {
-        let deb = entry.at("list", &downloads)?.path();
-        run("dpkg-deb", |command| command.arg("--extract").arg(&deb).arg(root))?;
+    extract_all(&downloads, root)
+}
+
+/// Unpacks every package in the folder `downloads` into `root`.
+fn extract_all(downloads: &Path, root: &Path) -> Result<()> {
+    for entry in fs::read_dir(downloads).at("list", downloads)? {
+        let deb = entry.at("list", downloads)?.path();
+        if deb.extension().is_some_and(|extension| extension == "deb") {
+            run("dpkg-deb", |command| command.arg("--extract").arg(&deb).arg(root))?;
+        }
     }
     Ok(())
 }
