@@ -49,7 +49,11 @@ async fn a_panic_is_the_guests_doing_and_a_killed_vmm_the_platforms() {
     assert_eq!((&*event.kind, &*event.blame), ("guest_panic", "guest"), "{event:?}");
     assert!(event.detail.contains("Kernel panic"), "{}", event.detail);
 
-    assert_eq!(neighbour.sh("echo alive").await, "alive");
+    // QEMU would end on these as it does when its guest powers off.
+    for signal in [Signal::TERM, Signal::INT] {
+        kill_process(node.vmms()[0].pid, signal).unwrap();
+    }
+    neighbour.assert_untouched().await;
 }
 
 #[tokio::test]

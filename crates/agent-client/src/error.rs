@@ -2,6 +2,8 @@
 
 use std::io;
 
+use rustix::io::Errno;
+
 /// The result of a call to the agent.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -46,6 +48,18 @@ pub enum Error {
 }
 
 impl Error {
+    /// Whether the host lacked what the call needed, whatever the guest does.
+    pub fn is_the_hosts(&self) -> bool {
+        let lacking = [Errno::MFILE, Errno::NFILE, Errno::NOMEM, Errno::NOBUFS];
+        match self {
+            Self::Dial(error) => {
+                Errno::from_io_error(error).is_some_and(|it| lacking.contains(&it))
+            }
+            Self::Entropy(_) => true,
+            _ => false,
+        }
+    }
+
     /// A transport error with all its causes, since hyper's own text leaves them out.
     pub(crate) fn transport(error: &(dyn std::error::Error + 'static)) -> Self {
         let causes = std::iter::successors(Some(error), |error| error.source());

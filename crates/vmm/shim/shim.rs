@@ -6,11 +6,14 @@
 //! - On a free page report it punches a hole in the image before it drops its own copy.
 //! - It asks for huge pages, which makes each fault on the image read 4 MiB of it.
 //!
+//! It keeps QEMU from handling the signals that ask a process to end, after which QEMU would exit as
+//! if its guest had powered off. The first process of a pid namespace then ignores them.
+//!
 //! It also makes the userfaultfd that tracks writes, which only the process itself can do.
 
 #![no_std]
 
-use core::ffi::{c_char, c_int, c_long};
+use core::ffi::{c_char, c_int, c_long, c_void};
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicI32, AtomicI64};
 
@@ -27,6 +30,8 @@ const SYS_USERFAULTFD: c_long = 323;
 const O_ACCMODE: c_int = 3;
 const SEEK_END: c_long = 2;
 const MADV_HUGEPAGE: c_int = 14;
+/// SIGHUP, SIGINT and SIGTERM.
+const ENDING_SIGNALS: [c_int; 3] = [1, 2, 15];
 const UFFD_USER_MODE_ONLY: c_long = 1;
 
 static RAM_FD: AtomicI32 = AtomicI32::new(-1);
@@ -36,6 +41,7 @@ static RAM_BYTES: AtomicI64 = AtomicI64::new(-1);
 unsafe extern "C" {
     fn syscall(number: c_long, ...) -> c_long;
     fn strcmp(left: *const c_char, right: *const c_char) -> c_int;
+    fn __sigaction(signal: c_int, action: *const c_void, old: *mut c_void) -> c_int;
     safe fn abort() -> !;
 }
 
@@ -94,6 +100,13 @@ unsafe extern "C" fn madvise(address: usize, length: i64, advice: c_int) -> c_in
     }
     // SAFETY: the caller vouches for the range, as it would to libc.
     unsafe { syscall(SYS_MADVISE, address, length, advice) as c_int }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn sigaction(signal: c_int, action: *const c_void, old: *mut c_void) -> c_int {
+    let action = if ENDING_SIGNALS.contains(&signal) { core::ptr::null() } else { action };
+    // SAFETY: the caller vouches for both pointers, as it would to libc.
+    unsafe { __sigaction(signal, action, old) }
 }
 
 #[panic_handler]

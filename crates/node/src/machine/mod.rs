@@ -30,7 +30,7 @@ pub(crate) use self::vmms::{open_vmms, origin_of};
 use crate::SandboxConfig;
 use crate::admission::Admission;
 use crate::error::{Error, Result};
-use crate::events::{Blame, Event};
+use crate::events::Event;
 use crate::meters::Meters;
 use crate::records::{MachineRecord, Record};
 use crate::snapshot::{Layout, Origin};
@@ -204,36 +204,32 @@ impl Machine {
     }
 
     /// Waits for a call to the guest, but not beyond `limit` of its own time, or its VM's end.
-    /// `what` completes the
-    /// sentence "the guest did not ...".
-    pub(crate) async fn within<T, E: std::fmt::Display>(
+    /// `what` completes the sentence "the guest did not ...".
+    pub(crate) async fn within<T>(
         &self,
         limit: Duration,
         what: &str,
-        call: impl Future<Output = Result<T, E>>,
+        call: impl Future<Output = ortet_agent_client::Result<T>>,
     ) -> Result<T> {
-        let (why, blame) = tokio::select! {
-            result = call => match result {
-                Ok(value) => return Ok(value),
-                Err(error) => (error.to_string(), Blame::Guest),
-            },
-            end = self.exited() => (end.detail, end.blame),
+        let failed = |why: &dyn std::fmt::Display| format!("the guest did not {what}: {why}");
+        tokio::select! {
+            result = call => result.map_err(|error| match error.is_the_hosts() {
+                true => Error::of_network(&format!("have the guest {what}"))(error),
+                false => Error::GuestUnresponsive(failed(&error)),
+            }),
+            end = self.exited() => Err(Error::of_end(&end, &failed(&end.detail))),
             () = self.host.guest_time(&self.link.entry, limit) => {
-                (format!("no answer in {} s", limit.as_secs()), Blame::Guest)
+                let why = format!("no answer in {} s", limit.as_secs());
+                Err(Error::GuestUnresponsive(failed(&why)))
             }
-        };
-        let message = format!("the guest did not {what}: {why}");
-        Err(match blame {
-            Blame::Platform => Error::Platform(message),
-            _ => Error::GuestUnresponsive(message),
-        })
+        }
     }
 
     /// [`Self::within`] the time that an agent normally has.
-    pub(crate) async fn ask<T, E: std::fmt::Display>(
+    pub(crate) async fn ask<T>(
         &self,
         what: &str,
-        call: impl Future<Output = Result<T, E>>,
+        call: impl Future<Output = ortet_agent_client::Result<T>>,
     ) -> Result<T> {
         self.within(Duration::from_secs(self.host.config.agent_timeout_seconds), what, call).await
     }

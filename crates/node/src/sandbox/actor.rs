@@ -267,10 +267,9 @@ impl Actor {
     async fn shut_down(mut self) {
         if self.node.0.shutdown.get() == Some(&Shutdown::PauseSandboxes)
             && self.info.paused.is_none()
+            && let Err(error) = self.pause_for_node("the node stopped").await
         {
-            if let Err(error) = self.pause_for_node("the node stopped").await {
-                tracing::warn!(sandbox = self.info.id, %error, "left running: it cannot be paused");
-            }
+            tracing::warn!(sandbox = self.info.id, %error, "left running: it cannot be paused");
         }
         self.view.send_modify(|view| view.access = Access::Closed);
         if let State::Running(machine, _) = self.state {
