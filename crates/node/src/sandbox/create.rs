@@ -141,7 +141,9 @@ impl Node {
             if started > 0 {
                 let detail = format!("into {started}{how}");
                 node.note(&parent, Event::asked(EventKind::Forked, detail)).await;
-            } else if let Some(Err(error)) = children.first() {
+            }
+            let mut errors = children.iter().filter_map(|child| child.as_ref().err());
+            if let Some(error) = errors.find(|error| error.cause().is_some()) {
                 node.note_failure(&parent, "a fork", error).await;
             }
             Ok(children)
