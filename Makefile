@@ -1,8 +1,9 @@
-# make run    builds ortet, starts a node in the background and shows a fork
-# make stop   pauses that node's sandboxes and stops it
-# make test   runs every test, with real VMs
-# make lint   checks formatting, lints and types
-# make dist   builds a .deb, a tarball and the Python wheel, in target/dist
+# make run       builds ortet, starts a node in the background and shows a fork
+# make stop      pauses that node's sandboxes and stops it
+# make test      runs the tests, with real VMs
+# make test-all  runs the slow suites too
+# make lint      checks formatting, lints and types
+# make dist      builds a .deb, a tarball and the Python wheel, in target/dist
 #
 # Each installs what it needs, and uses sudo where that takes root.
 
@@ -24,7 +25,18 @@ AS_ROOT := $(CURDIR)/scripts/as-root
 WITH_TOOLS := PATH="$(VENV)/bin:$(TOOLS)/usr/bin:$(TOOLS)/conda/bin:$(CURDIR)/scripts:$$PATH"
 TYPED_PYTHON = $(shell find . -name '*.py' -not -path './tests/*' -not -path './target/*' -not -path '*/.*')
 
-.PHONY: run stop dist test test-build test-rust test-sdk test-nested lint
+SLOW_SDK_TESTS := $(addprefix tests/sdk/,test_cluster.py test_harbor.py test_kubernetes.py)
+PYTEST = $(WITH_TOOLS) ORTET_TEST_BINARY="$${ORTET_TEST_BINARY:-$(TARGET)/debug/ortet}" \
+	as-root python -B -m pytest -p no:cacheprovider
+CARGO_TEST := $(WITH_TOOLS) CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER=as-root \
+	cargo test --locked --workspace --no-fail-fast
+COMPARE := $(WITH_TOOLS) "$(TARGET)/debug/xtask" compare --binary "$${ORTET_TEST_BINARY:-$(TARGET)/debug/ortet}"
+# The last release, whose pauses, snapshots and running sandboxes this tree must take over.
+RELEASE := e3b0ada
+RELEASED := $(TARGET)/released-$(RELEASE)
+
+.PHONY: run stop dist test test-all test-build test-rust test-sdk test-compare lint
+.PHONY: test-sdk-slow test-compare-all test-nested test-upgrade
 .PHONY: host-packages test-packages test-tools sdk-tools
 .NOTPARALLEL:
 
@@ -53,12 +65,13 @@ dist:
 	@test -x "$(VENV)/bin/pip" || python3 -m venv "$(VENV)"
 	"$(VENV)/bin/pip" wheel --quiet --no-deps --wheel-dir "$(TARGET)/dist" ./python
 
-# The Rust tests often wait, and CI fills that time with the target MEANWHILE. The SDK tests run one
-# at a time, and leave a core idle. The nested host is one thread, so it cannot crowd them out.
+# The SDK tests run one at a time and leave a core idle, which CI fills with the target MEANWHILE.
 test: MADE := -o test-packages -o test-tools -o sdk-tools -o test-build
 test: test-build sdk-tools
-	scripts/side-by-side "$(MADE) test-rust" "$(MADE) $(or $(MEANWHILE),test-build)"
-	scripts/side-by-side "$(MADE) test-sdk" "$(MADE) NESTED=--jobs=1 test-nested"
+	$(MAKE) $(MADE) test-rust test-compare
+	scripts/side-by-side "$(MADE) test-sdk" "$(MADE) $(or $(MEANWHILE),test-build)"
+
+test-all: test test-sdk-slow test-upgrade test-nested test-compare-all
 
 # With xtask, since `cargo xtask` would give its dependencies other features and compile them again.
 test-build: test-packages
@@ -66,12 +79,27 @@ test-build: test-packages
 
 # Cargo builds as the user, and only the tests themselves run as root.
 test-rust: test-tools
-	$(WITH_TOOLS) CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER=as-root \
-		cargo test --locked --workspace --no-fail-fast
+	$(CARGO_TEST)
 
 test-sdk: test-build sdk-tools
-	$(WITH_TOOLS) ORTET_TEST_BINARY="$${ORTET_TEST_BINARY:-$(TARGET)/debug/ortet}" \
-		as-root python -B -m pytest -p no:cacheprovider
+	$(PYTEST) $(SLOW_SDK_TESTS:%=--ignore=%)
+
+test-sdk-slow: test-build test-tools
+	scripts/install-harbor "$(TOOLS)"
+	$(PYTEST) $(SLOW_SDK_TESTS)
+
+test-compare: test-build test-tools
+	$(COMPARE) --short
+
+test-compare-all: test-build test-tools
+	$(COMPARE)
+
+test-upgrade: test-tools $(RELEASED)/target/debug/ortet
+	ORTET_TEST_RELEASED_BINARY="$(RELEASED)/target/debug/ortet" $(CARGO_TEST) --test e2e -- upgrade::
+
+$(RELEASED)/target/debug/ortet:
+	mkdir -p "$(RELEASED)" && git archive $(RELEASE) | tar -x -C "$(RELEASED)"
+	cd "$(RELEASED)" && cargo build --locked --target-dir target
 
 test-nested: test-build
 	"$(TARGET)/debug/xtask" nested $(NESTED)
@@ -102,5 +130,4 @@ test-tools: test-packages
 		rm -rf "$(TOOLS)/conda" && micromamba create -q -y -p "$(TOOLS)/conda" -c conda-forge $(CONDA_PACKAGES); }
 
 sdk-tools: test-tools
-	scripts/install-harbor "$(TOOLS)"
 	cd tests/sdk/js && $(WITH_TOOLS) npm update

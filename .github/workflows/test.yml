@@ -27,7 +27,7 @@ jobs:
           sudo target/debug/ortet setup --data-dir /opt/ortet
           sudo install /opt/ortet/bin/firecracker /usr/local/bin/
           sudo modprobe ublk_drv || echo "This kernel has no ublk, so FUSE serves the disks."
-      - run: make lint test-rust test-sdk
+      - run: make lint test-rust test-sdk test-sdk-slow
         env:
           ORTET_TEST_VMM: firecracker
 
@@ -37,6 +37,6 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: rustup toolchain install 1.95 && rustup default 1.95
-      - run: make test-rust test-nested
+      - run: make test-rust test-compare test-nested
         env:
           ORTET_TEST_CONFIG: vmm.accelerator = "emulated"
