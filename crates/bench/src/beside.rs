@@ -17,7 +17,7 @@ use crate::{Options, THIS_BINARY};
 
 /// Each measure, and the most that it may take of the other binary's time. The bound for a command
 /// is what QEMU 10 is to gain over a binary that runs QEMU 7.2.
-const TARGETS: [(&str, f64); 7] = [
+const TARGETS: [(&str, f64); 9] = [
     ("command", 0.35),
     ("create, in demand", 1.15),
     ("create, no pool", 1.15),
@@ -25,6 +25,8 @@ const TARGETS: [(&str, f64); 7] = [
     ("fork", 1.15),
     ("frozen", 1.15),
     ("frozen, at snapshot 1", 1.15),
+    ("fork, with a process", 1.15),
+    ("frozen, with a process", 1.15),
 ];
 const SIDES: [&str; 2] = ["this", "other"];
 
@@ -99,6 +101,12 @@ impl Turn<'_> {
         }
         self.time("pause", node.pause(&sandbox)).await?;
         self.time("resume", node.resume(&sandbox)).await?;
+        // A guest that has a user process takes more to hold still.
+        node.sh(&sandbox, "sleep 3600 >/dev/null 2>&1 &").await?;
+        for _ in 0..3 {
+            self.frozen("frozen, with a process", &sandbox).await?;
+        }
+        self.time("fork, with a process", node.forked(&sandbox, 1)).await?;
         node.clear().await
     }
 
