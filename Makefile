@@ -25,6 +25,8 @@ AS_ROOT := $(CURDIR)/scripts/as-root
 WITH_TOOLS := PATH="$(VENV)/bin:$(TOOLS)/usr/bin:$(TOOLS)/conda/bin:$(CURDIR)/scripts:$$PATH"
 TYPED_PYTHON = $(shell find . -name '*.py' -not -path './tests/*' -not -path './target/*' -not -path '*/.*')
 
+SLOW_RUST_TESTS := builds::sixteen_clients layers::random_stacks lifecycle::a_hundred \
+	speed::the_quick_benchmark
 SLOW_SDK_TESTS := $(addprefix tests/sdk/,test_cluster.py test_harbor.py test_kubernetes.py)
 PYTEST = $(WITH_TOOLS) ORTET_TEST_BINARY="$${ORTET_TEST_BINARY:-$(TARGET)/debug/ortet}" \
 	as-root python -B -m pytest -p no:cacheprovider
@@ -36,7 +38,7 @@ RELEASE := e3b0ada
 RELEASED := $(TARGET)/released-$(RELEASE)
 
 .PHONY: run stop dist test test-all test-build test-rust test-sdk test-compare lint
-.PHONY: test-sdk-slow test-compare-all test-nested test-upgrade
+.PHONY: test-rust-slow test-sdk-slow test-compare-all test-nested test-upgrade
 .PHONY: host-packages test-packages test-tools sdk-tools
 .NOTPARALLEL:
 
@@ -71,7 +73,7 @@ test: test-build sdk-tools
 	$(MAKE) $(MADE) test-rust test-compare
 	scripts/side-by-side "$(MADE) test-sdk" "$(MADE) $(or $(MEANWHILE),test-build)"
 
-test-all: test test-sdk-slow test-upgrade test-nested test-compare-all
+test-all: test test-rust-slow test-sdk-slow test-upgrade test-nested test-compare-all
 
 # With xtask, since `cargo xtask` would give its dependencies other features and compile them again.
 test-build: test-packages
@@ -79,7 +81,10 @@ test-build: test-packages
 
 # Cargo builds as the user, and only the tests themselves run as root.
 test-rust: test-tools
-	$(CARGO_TEST)
+	$(CARGO_TEST) -- $(SLOW_RUST_TESTS:%=--skip=%)
+
+test-rust-slow: test-tools
+	$(CARGO_TEST) --test e2e -- $(SLOW_RUST_TESTS)
 
 test-sdk: test-build sdk-tools
 	$(PYTEST) $(SLOW_SDK_TESTS:%=--ignore=%)

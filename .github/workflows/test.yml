@@ -27,7 +27,7 @@ jobs:
           sudo target/debug/ortet setup --data-dir /opt/ortet
           sudo install /opt/ortet/bin/firecracker /usr/local/bin/
           sudo modprobe ublk_drv || echo "This kernel has no ublk, so FUSE serves the disks."
-      - run: make lint test-rust test-sdk test-sdk-slow
+      - run: make lint test-rust test-rust-slow test-sdk test-sdk-slow
         env:
           ORTET_TEST_VMM: firecracker
 

@@ -175,7 +175,9 @@ async fn racing_requests_on_one_sandbox_get_only_valid_answers() {
         in_time("the race with a delete", join_all((0..12).map(|n| request(n % 6)))).await;
     let valid = |(status, _): &(_, _)| matches!(status, Some(404 | 409));
     assert!(answers.iter().flatten().all(valid), "{answers:?}");
-    assert_eq!(ending(&node, &guest).await.kind, "killed");
+    // A fork that was under way has its event once its children run.
+    ending(&node, &guest).await;
+    assert!(guest.events().await.contains(&"killed client".into()));
     for child in client.sandboxes(&SandboxQuery::default()).await.unwrap() {
         client.kill(&child.sandbox_id).await.unwrap();
     }

@@ -36,7 +36,7 @@ const EPISODE: &str = r"cd /work; rm deleted shared /gone /replaced /bin/cat
     echo end | dd of=sparse bs=1M seek=100 status=none; cp /bin/busybox su; chmod 6755 su
     mknod disk b 254 0; mkfifo pipe; mkdir d; ln -s .. d/up
     ln -s answer near; ln -s /grader/expected peek; ln -s d/up/../grader/expected sly
-    rm -r /srv/out; ln -s /grader /srv/out";
+    rm -r /srv/out; ln -s /grader /srv/out; mkdir -p /new/src /new/other; chown 1000 /new";
 
 #[tokio::test]
 async fn a_fresh_fork_has_the_starting_state_and_only_the_named_files_of_a_hostile_episode() {
@@ -60,7 +60,7 @@ async fn a_fresh_fork_has_the_starting_state_and_only_the_named_files_of_a_hosti
     episode.sh("echo unsynced >/work/late").await;
 
     fork(&node, &episode, taking(&["/work"])).await.assert_error(400, "from the snapshot \"task\"");
-    let paths = ["/work", "/gone", "/never", "/replaced", "/srv/out/expected"];
+    let paths = ["/work", "/gone", "/never", "/replaced", "/srv/out/expected", "/new/src"];
     let fresh = child(&node, &episode, json!({"fresh": {"paths": paths, "start": "task"}})).await;
     fresh
         .expect(&[
@@ -69,6 +69,7 @@ async fn a_fresh_fork_has_the_starting_state_and_only_the_named_files_of_a_hosti
             ("stat -c '%u:%g %h %Y' /work/answer; stat -c %a /work/su", "1000:7 2 1700000000 755"),
             ("tail -c 4 /work/sparse; du -k /work/sparse | cut -f 1", "end 4"),
             ("ls /grader /srv/out; cat /grader/expected", "/grader: expected  /srv/out: secret"),
+            ("stat -c %u /new; ls /new", "1000 src"),
             ("! ls /gone && ! ls /never && ! pidof tail", ""),
             (&format!("cat /proc/{service}/cwd/answer"), "answer"),
         ])

@@ -77,6 +77,15 @@ impl Agent {
         }
     }
 
+    /// Kills the frozen processes of a restored guest that is only to flush its disks. An agent of
+    /// version 1 cannot, and freezes them again with the disks.
+    pub async fn kill_processes(&self) -> Result<()> {
+        match self.version {
+            1 => Ok(()),
+            _ => self.order(Order::Kill).await.map(drop),
+        }
+    }
+
     /// An exchange that is given up takes its connection with it, so no answer is ever mistaken.
     async fn order(&self, order: Order<'_>) -> Result<bool> {
         let kept = self.pool.hold.lock().take();

@@ -27,6 +27,8 @@ pub enum Order<'a> {
     Release,
     /// Keep them held, and run commands beside them until the next [`Order::Wake`].
     Rehearse,
+    /// Kill them, so that none runs again. The hold goes on.
+    Kill,
     /// Make the guest distinct from its clones, and then let its processes run.
     Wake(Wake<'a>),
 }
@@ -68,6 +70,7 @@ impl<'a> Order<'a> {
             Self::Hold => b"h".to_vec(),
             Self::Release => b"r".to_vec(),
             Self::Rehearse => b"p".to_vec(),
+            Self::Kill => b"k".to_vec(),
             Self::Wake(Wake { entropy, now, tolerance, identity }) => {
                 let [now, tolerance] = [now, tolerance].map(|it| nanoseconds(*it).to_le_bytes());
                 [b"w".as_slice(), entropy, &now, &tolerance, identity].concat()
@@ -88,6 +91,7 @@ impl<'a> Order<'a> {
             b"h" => Self::Hold,
             b"r" => Self::Release,
             b"p" => Self::Rehearse,
+            b"k" => Self::Kill,
             [b'w', wake @ ..] => Self::Wake(Wake::decode(wake).ok_or(Malformed)?),
             _ => return Err(Malformed),
         }))
@@ -115,8 +119,9 @@ mod tests {
     /// Agents that read these bytes live on in snapshots.
     #[test]
     fn the_encoding_stays_as_it_is() {
-        let plain = [Order::Hold, Order::Release, Order::Rehearse].map(|it| it.encode());
-        assert_eq!(plain, [b"\x01\0\0\0h", b"\x01\0\0\0r", b"\x01\0\0\0p"]);
+        let plain =
+            [Order::Hold, Order::Release, Order::Rehearse, Order::Kill].map(|it| it.encode());
+        assert_eq!(plain, [b"\x01\0\0\0h", b"\x01\0\0\0r", b"\x01\0\0\0p", b"\x01\0\0\0k"]);
         let (now, tolerance) = (Duration::from_nanos(0x0102), Duration::MAX);
         let wake = Order::Wake(Wake { entropy: [7; 32], now, tolerance, identity: b"{}" });
         let parts: [&[u8]; 5] =
@@ -137,7 +142,7 @@ mod tests {
         }
 
         #[test]
-        fn whatever_is_read_is_written_back_the_same(kind in prop::sample::select(b"hrpwx"), mut rest: Vec<u8>) {
+        fn whatever_is_read_is_written_back_the_same(kind in prop::sample::select(b"hrpkwx"), mut rest: Vec<u8>) {
             rest.insert(0, kind);
             let bytes = [&u32::try_from(rest.len()).unwrap().to_le_bytes(), rest.as_slice()].concat();
             if let Ok(order) = Order::decode(&bytes) {

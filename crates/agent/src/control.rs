@@ -42,7 +42,13 @@ async fn dispatch(guest: &Rc<Guest>, peer: &Peer, request: Request) -> Result<Re
             return Ok(json(&blocking(move || disk.grow(grow)).await?));
         }
         route::FREEZE_DISKS => system.filesystems.freeze().await?,
-        route::THAW_DISKS => system.filesystems.thaw().await?,
+        route::THAW_DISKS => {
+            // It may have to wait for a slow freeze, and must follow it even if the host gives up.
+            let guest = guest.clone();
+            let thaw =
+                tokio::task::spawn_local(async move { guest.system.filesystems.thaw().await });
+            thaw.await.map_err(|error| Code::Internal.error(error.to_string()))??;
+        }
         route::RECLAIM => {
             let cgroups = system.cgroups.clone();
             blocking(move || cgroups.drop_file_cache()).await?;

@@ -98,7 +98,6 @@ impl Error {
     pub(crate) fn of_vmm(what: &str) -> impl FnOnce(ortet_vmm::Error) -> Self {
         move |error| {
             let blame = match &error {
-                // A guest can leave its devices in a state that a VMM does not load.
                 ortet_vmm::Error::Exited(exit) if Event::of_exit(exit).blame != Blame::Platform => {
                     Blame::Unknown
                 }
@@ -106,6 +105,17 @@ impl Error {
             };
             let message = format!("cannot {what}: {error}");
             Self::Machine { kind: EventKind::VmmError, blame, message }
+        }
+    }
+
+    /// A guest can leave its devices in a state that a VMM refuses to load.
+    pub(crate) fn of_restore(error: ortet_vmm::Error) -> Self {
+        let is_refusal = matches!(error, ortet_vmm::Error::Refused { .. });
+        match Self::of_vmm("restore the VM")(error) {
+            Self::Machine { kind, message, .. } if is_refusal => {
+                Self::Machine { kind, blame: Blame::Unknown, message }
+            }
+            error => error,
         }
     }
 

@@ -123,3 +123,17 @@ async fn a_disk_that_a_user_has_frozen_is_forked_and_stays_frozen() {
     lines(&parent, writer).await;
     assert_eq!(parent.sh("cat /file").await, "late");
 }
+
+#[tokio::test]
+async fn a_paused_guest_that_is_woken_to_flush_its_disk_runs_no_process() {
+    let node = Node::start().await;
+    let parent = node.sandbox().await;
+    install(&node, &parent, "busy", include_str!("busy.c")).await;
+    // The program prints again as soon as it runs after a restore.
+    parent.spawn("exec /busy 0 >/printed").await;
+    parent.sh("until [ -s /printed ]; do sleep 0.1; done").await;
+    parent.pause().await;
+    let disk_only = ForkRequest { memory: Some(false), ..ForkRequest::default() };
+    let child = node.client().fork(parent.id(), &disk_only).await.unwrap().remove(0);
+    assert_eq!(Guest::of(node.client(), child.sandbox.unwrap()).sh("cat /printed").await, "busy");
+}

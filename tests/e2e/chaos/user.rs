@@ -125,11 +125,13 @@ impl<'a> User<'a> {
         }
     }
 
-    /// The last event of a sandbox that is gone, or of which only the disk is left.
+    /// The last failure of a sandbox that is gone, or of which only the disk is left.
     async fn end_of(&self, id: &str) -> Option<SandboxEvent> {
         let is_gone = self.client.sandbox(id).await.is_err_and(|error| is(404, &error));
-        let last = self.client.events(id).await.ok()?.pop()?;
-        (is_gone || last.kind == "paused" && last.blame != "client").then_some(last)
+        let mut failures = self.client.events(id).await.ok()?;
+        failures.retain(|event| event.blame != "client");
+        assert!(!is_gone || !failures.is_empty(), "{id} is gone, and no event says why");
+        failures.into_iter().rfind(|event| is_gone || event.kind == "paused")
     }
 
     async fn must<T>(&self, what: &str, request: impl AsyncFn() -> Result<T, Error>) -> T {

@@ -26,6 +26,7 @@ use std::net::TcpListener;
 
 use ortet_agent_proto::control::Identity;
 use ortet_agent_proto::hold::Answer;
+use rustix::fs::OFlags;
 use tokio::io::Interest;
 
 use self::port::{Port, Request};
@@ -37,7 +38,8 @@ use crate::{system, web};
 /// Follows the host's orders for as long as the guest lives.
 pub async fn serve(guest: &Guest, listener: TcpListener) -> Result<()> {
     const LISTEN: &str = "cannot listen on the hold port";
-    let port = Port::new(listener).context(LISTEN)?;
+    let kill_switch = guest.system.cgroups.sandbox.open("cgroup.kill", OFlags::WRONLY);
+    let port = kill_switch.and_then(|switch| Port::new(listener, switch)).context(LISTEN)?;
     let activity = port.activity().and_then(|fd| system::register(fd, Interest::READABLE));
     let activity = activity.context(LISTEN)?;
     let spinners = Spinners::start(port, guest.system.cgroups.clone())?;

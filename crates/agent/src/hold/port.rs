@@ -41,14 +41,25 @@ pub struct Port {
     /// Whether the inbox holds an order that has been taken and not answered.
     taken: bool,
     random: File,
+    /// The `cgroup.kill` of all user processes.
+    kill_switch: File,
 }
 
 impl Port {
-    pub fn new(listener: TcpListener) -> io::Result<Self> {
+    pub fn new(listener: TcpListener, kill_switch: File) -> io::Result<Self> {
         let epoll = epoll::create(CreateFlags::CLOEXEC)?;
         epoll::add(&epoll, &listener, EventData::new_u64(LISTENER), EventFlags::IN)?;
         let (inbox, random) = (vec![0; MOST_ORDER_BYTES], File::open("/dev/urandom")?);
-        Ok(Self { epoll, listener, connection: None, inbox, filled: 0, taken: false, random })
+        Ok(Self {
+            epoll,
+            listener,
+            connection: None,
+            inbox,
+            filled: 0,
+            taken: false,
+            random,
+            kill_switch,
+        })
     }
 
     /// A descriptor that is readable when [`Self::next`] has something to do.
@@ -95,6 +106,11 @@ impl Port {
             Order::Hold => Some(Request::Hold),
             Order::Release => Some(Request::Release),
             Order::Rehearse => Some(Request::Rehearse),
+            Order::Kill => {
+                (&self.kill_switch).write_all(b"1")?;
+                self.answer(Answer::Done);
+                None
+            }
             Order::Wake(wake) => {
                 reseed(&self.random, &wake.entropy)?;
                 // A time that is too old is never set, since the clock would go back with it.

@@ -33,6 +33,8 @@ pub(crate) struct Launch {
     pub egress: Policy,
     pub disk_limit: Option<RateLimit>,
     pub operation: Operation,
+    /// Whether the processes in a restored RAM are killed before they can run.
+    pub without_processes: bool,
 }
 
 impl Launch {
@@ -50,6 +52,7 @@ impl Launch {
             egress: settings.egress.clone(),
             disk_limit: limited.then_some(limit),
             operation,
+            without_processes: false,
         }
     }
 
@@ -100,7 +103,13 @@ impl Machine {
             machine.within(limit, "boot", machine.agent().wait_ready()).await?;
             stopwatch.lap("boot");
         }
-        unless_slow(&mut turn, machine.introduce(launch)).await?;
+        let wake = async {
+            if launch.without_processes {
+                machine.ask("kill its processes", machine.agent().kill_processes()).await?;
+            }
+            machine.introduce(launch).await
+        };
+        unless_slow(&mut turn, wake).await?;
         stopwatch.lap("agent");
         Ok(machine)
     }
@@ -156,10 +165,9 @@ impl Machine {
         stopwatch.lap("images");
         let start_vmm = async {
             match memory {
-                Some(memory) => vmm
-                    .restore(spec, &memory.devices.unpack()?)
-                    .await
-                    .map_err(Error::of_vmm("restore the VM")),
+                Some(memory) => {
+                    vmm.restore(spec, &memory.devices.unpack()?).await.map_err(Error::of_restore)
+                }
                 None => (vmm.boot(spec, &host.guest.kernel, &host.guest.initramfs).await)
                     .map_err(Error::of_vmm("boot the VM")),
             }

@@ -144,7 +144,12 @@ impl Node {
             }
             let mut errors = children.iter().filter_map(|child| child.as_ref().err());
             if let Some(error) = errors.find(|error| error.cause().is_some()) {
-                node.note_failure(&parent, "a fork", error).await;
+                let error = match error {
+                    // A fresh child runs the starting state's kernel, and not its parent's.
+                    Error::GuestUnresponsive(why) if is_fresh => super::fresh::unknown_cause(why),
+                    error => error.clone(),
+                };
+                node.note_failure(&parent, "a fork", &error).await;
             }
             Ok(children)
         })

@@ -8,7 +8,7 @@ use ortet_net::Policy;
 
 use super::actor::{Actor, State, from_now};
 use crate::error::{Error, Result};
-use crate::events::{Event, EventKind};
+use crate::events::{Blame, Event, EventKind};
 use crate::machine::{Afterwards, Capture, Captured, Freezing, Launch, Machine};
 use crate::meters::Operation;
 use crate::quota::Lease;
@@ -35,17 +35,18 @@ impl Retention {
 
 impl Node {
     /// A snapshot's disks. Files that the guest had not synced are still in its RAM, so it is run
-    /// once more, without a network, to flush them. A guest that cannot do that gives its disks as
-    /// a power cut would leave them.
+    /// once more, without its processes or a network, to flush them. A guest that cannot do that
+    /// gives its disks as a power cut would leave them, unless a reward depends on them.
     pub(crate) async fn without_memory(&self, snapshot: Snapshot, who: Launch) -> Result<Snapshot> {
         if snapshot.memory.as_ref().is_some_and(|memory| memory.frozen) {
             let egress = Policy { allow_internet: false, ..Policy::default() };
-            let launch = Launch { egress, ..who };
+            let launch = Launch { egress, without_processes: true, ..who };
+            let is_graded = launch.operation == Operation::Fresh;
             let flush = async {
                 let mut machine = Machine::start(&self.0.host, &snapshot, &launch).await?;
                 let how = Capture {
                     disk_only: true,
-                    freezing: Freezing::Tried,
+                    freezing: if is_graded { Freezing::Required } else { Freezing::Tried },
                     operation: launch.operation,
                     afterwards: Afterwards::Hold,
                 };
@@ -55,6 +56,11 @@ impl Node {
             };
             match flush.await {
                 Ok(captured) => return Ok(captured.snapshot),
+                Err(Error::Unfit { message, .. }) if is_graded => {
+                    let (kind, blame) = (EventKind::VmmError, Blame::Platform);
+                    return Err(Error::Machine { kind, blame, message });
+                }
+                Err(error) if is_graded => return Err(error),
                 Err(
                     error
                     @ (Error::GuestUnresponsive(_) | Error::Conflict(_) | Error::Unfit { .. }),

@@ -97,8 +97,9 @@ impl Transfer {
     /// Gives the paths that were left out.
     pub(super) fn write(&self, to: &mut dyn Write) -> Result<Vec<PathBuf>, Failure> {
         let query = self.query(self.group.paths.iter().map(PathBuf::as_path), true);
-        let mut reader = Reader::start((self.program)(), &self.parent, &query)?;
         let (mut tar, mut links, mut left_out) = (TarWriter::new(to), Vec::new(), Vec::new());
+        self.new_folders_above()?.iter().try_for_each(|it| tar.append(it, |_| Ok(())))?;
+        let mut reader = Reader::start((self.program)(), &self.parent, &query)?;
         while let Some(mut entry) = reader.next_entry()? {
             entry.path = self.group.in_guest(&entry.path);
             // The other kinds hold file capabilities and the like.
@@ -135,6 +136,19 @@ impl Transfer {
         Ok(left_out)
     }
 
+    /// The folders above the taken files that the starting state lacks, with the parent's owner
+    /// and mode. Made by root, they would be closed to a grader that runs as the agent did.
+    fn new_folders_above(&self) -> Result<Vec<Entry>, Failure> {
+        let taken = self.look(&self.parent, self.group.paths.iter().map(PathBuf::as_path))?;
+        let above: BTreeSet<_> = taken.keys().flat_map(|path| path.ancestors().skip(1)).collect();
+        let before = self.look_in_start(above.iter().copied())?;
+        let mut new =
+            self.entries(&self.parent, above.into_iter().filter(|it| !before.contains_key(*it)))?;
+        new.retain(|entry| entry.kind == Kind::Folder);
+        new.iter_mut().for_each(|folder| folder.attributes.xattrs.clear());
+        Ok(new)
+    }
+
     /// The links that lead out of the taken paths.
     fn leaving<'a>(
         &self,
@@ -164,11 +178,19 @@ impl Transfer {
         disk: &SealedDisk,
         paths: impl IntoIterator<Item = &'a Path>,
     ) -> Result<BTreeMap<PathBuf, Kind>, ReadError> {
-        let (query, mut found) = (self.query(paths, false), BTreeMap::new());
+        Ok(self.entries(disk, paths)?.into_iter().map(|entry| (entry.path, entry.kind)).collect())
+    }
+
+    fn entries<'a>(
+        &self,
+        disk: &SealedDisk,
+        paths: impl IntoIterator<Item = &'a Path>,
+    ) -> Result<Vec<Entry>, ReadError> {
+        let (query, mut found) = (self.query(paths, false), Vec::new());
         if !query.paths.is_empty() {
             let mut reader = Reader::start((self.program)(), disk, &query)?;
             while let Some(entry) = reader.next_entry()? {
-                found.insert(self.group.in_guest(&entry.path), entry.kind);
+                found.push(Entry { path: self.group.in_guest(&entry.path), ..entry });
             }
         }
         Ok(found)

@@ -210,7 +210,7 @@ impl Node {
     }
 }
 
-fn unknown_cause(why: &str) -> Error {
+pub(super) fn unknown_cause(why: &str) -> Error {
     let message = format!("the starting state failed: {why}");
     Error::Machine { kind: EventKind::GuestError, blame: Blame::Unknown, message }
 }
