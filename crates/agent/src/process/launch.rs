@@ -19,6 +19,7 @@ use serde::{Deserialize, Serialize};
 use super::login::{self, Login};
 use super::spawn::Spawn;
 use crate::error::{Code, Context, Result, invalid};
+use crate::system::mounts;
 use crate::users::{User, Users};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -80,7 +81,7 @@ pub fn launch(
     let mut without_bash = false;
     match Login::of(&argv) {
         Some(login) if Path::new(login::BASH).exists() => {
-            login.hook(&mut argv, &mut env, login::SCRIPT_PATH)
+            login.hook(&mut argv, &mut env, mounts::OWN)
         }
         Some(login) => {
             without_bash = true;

@@ -26,7 +26,7 @@ use crate::archive;
 use crate::error::{Context, Result, invalid};
 use crate::process::login;
 
-const OWN: &str = "/dev/.ortet";
+pub const OWN: &str = "/dev/.ortet";
 
 /// The kernel must not zero inode tables or read bitmaps in the background: each clone would do it
 /// again, and would store the result.
@@ -93,7 +93,7 @@ fn furnish_dev() -> Result<()> {
     write_own("hosts", "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n")?;
     write_own("hostname", "")?;
     write_own("resolv.conf", &format!("nameserver {}\n", link::USER.host_ip))?;
-    fs::write(login::SCRIPT_PATH, login::SCRIPT).cannot("write", login::SCRIPT_PATH)
+    login::SCRIPTS.into_iter().try_for_each(|(name, text)| write_own(name, text))
 }
 
 fn write_own(name: &str, text: &str) -> Result<()> {

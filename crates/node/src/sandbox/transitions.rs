@@ -41,7 +41,7 @@ impl Node {
         if snapshot.memory.as_ref().is_some_and(|memory| memory.frozen) {
             let egress = Policy { allow_internet: false, ..Policy::default() };
             let launch = Launch { egress, without_processes: true, ..who };
-            let is_graded = launch.operation == Operation::Fresh;
+            let is_graded = matches!(launch.operation, Operation::Fresh);
             let flush = async {
                 let mut machine = Machine::start(&self.0.host, &snapshot, &launch).await?;
                 let how = Capture {

@@ -1,10 +1,19 @@
 //! Makes the login shells that E2B's clients ask for behave in any image.
+//!
+//! A command's shell is no login shell, because that would read `.bash_logout` at `exit`, which can
+//! print and, under `set -e`, replace the exit code. `command.sh` reads the profile files in its
+//! place, but only in a child of the agent: another shell may have been given the same variables
+//! from `/proc`. Bash parses that script for every command, so it is short and has no comments, and
+//! it restores Debian's `PATH` without reading `path.sh`.
 
 use std::collections::BTreeMap;
 
-/// Reads the profile files for a command, and restores `PATH` after them.
-pub const SCRIPT: &str = include_str!("login.sh");
-pub const SCRIPT_PATH: &str = "/dev/.ortet/login";
+/// The scripts' names and texts. They must be in one folder.
+pub const SCRIPTS: [(&str, &str); 3] = [
+    ("command.sh", include_str!("command.sh")),
+    ("terminal.sh", include_str!("terminal.sh")),
+    ("path.sh", include_str!("path.sh")),
+];
 
 pub const BASH: &str = "/bin/bash";
 
@@ -33,18 +42,18 @@ impl Login {
         argv.remove(if self == Self::Command { 1 } else { 2 });
     }
 
-    /// Has bash read `script` before the command's text or the first prompt, through variables that
-    /// the script removes. The text, and so its line numbers, stay as they are.
-    pub fn hook(self, argv: &mut [String], env: &mut BTreeMap<String, String>, script: &str) {
-        env.insert("ORTET_LOGIN".into(), std::process::id().to_string());
+    /// Has bash read a script in `folder` before the command's text or the first prompt, through
+    /// variables that the script removes. The text, and so its line numbers, stay as they are.
+    pub fn hook(self, argv: &mut [String], env: &mut BTreeMap<String, String>, folder: &str) {
         env.insert("ORTET_PATH".into(), env.get("PATH").cloned().unwrap_or_default());
         match self {
             Self::Command => {
-                // The script reads the profile files in its place.
+                let script = format!("{folder}/command.sh");
                 argv[1] = "--norc".into();
+                env.insert("ORTET_LOGIN".into(), std::process::id().to_string());
                 // A client may hand back an environment that it read from `/proc`, hook included.
                 if let Some(theirs) =
-                    env.insert("BASH_ENV".into(), script.into()).filter(|theirs| theirs != script)
+                    env.insert("BASH_ENV".into(), script.clone()).filter(|theirs| *theirs != script)
                 {
                     env.insert("ORTET_BASH_ENV".into(), theirs);
                 }
@@ -54,7 +63,7 @@ impl Login {
                     .get("PROMPT_COMMAND")
                     .map(|theirs| format!("\n{theirs}"))
                     .unwrap_or_default();
-                env.insert("PROMPT_COMMAND".into(), format!(". {script}{theirs}"));
+                env.insert("PROMPT_COMMAND".into(), format!(". {folder}/terminal.sh{theirs}"));
             }
         }
     }
@@ -72,14 +81,14 @@ mod tests {
     /// Runs `text` in a real bash, in a home that has `files`, with or without the hook.
     fn output(files: &[(&str, &str)], env: &[(&str, &str)], text: &str, hooked: bool) -> Output {
         let home = tempfile::tempdir().unwrap();
-        for (name, content) in files.iter().chain(&[("login", SCRIPT), ("theirs", "THEIRS=read")]) {
+        for (name, content) in files.iter().chain(&SCRIPTS).chain(&[("theirs", "THEIRS=read")]) {
             fs::write(home.path().join(name), content).unwrap();
         }
         let mut env =
             env.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
         let mut argv = [BASH, "-l", "-c", text].map(String::from);
         if hooked {
-            Login::Command.hook(&mut argv, &mut env, home.path().join("login").to_str().unwrap());
+            Login::Command.hook(&mut argv, &mut env, home.path().to_str().unwrap());
         }
         let mut bash = Command::new(BASH);
         bash.args(&argv[1..]).env_clear().envs(env).env("HOME", home.path());
