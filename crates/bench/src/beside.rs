@@ -112,8 +112,8 @@ impl Turn<'_> {
 
     async fn pooled(&mut self) -> Result<()> {
         let node = self.node;
-        // Twice, which keeps the template in demand however slow the host is.
-        for _ in 0..2 {
+        // Three creates put the template in demand, however long ago the last turn was.
+        for _ in 0..3 {
             node.kill(&node.create(TEMPLATE, None).await?).await?;
         }
         until_pool_is_full(node).await?;
