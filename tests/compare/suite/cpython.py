@@ -44,7 +44,9 @@ def run(tests):
     result = Result()
     unittest.TestSuite(test for test in tests if name(test) not in LEFT_OUT).run(result)
     outcomes = {name(test): "left out" if name(test) in LEFT_OUT else "ok" for test in tests}
-    outcomes |= {name(test): f"skipped: {reason}" for test, reason in result.skipped}
+    for test, reason in result.skipped:
+        # A reason can quote the name of a temporary file, which has the pid in it.
+        outcomes[name(test)] = "skipped: " + reason.replace(f"_{os.getpid()}_", "_PID_")
     for test, trace in result.failures + result.errors:
         # A subtest's failure is its test's.
         outcomes[name(getattr(test, "test_case", test))] = "failed"

@@ -71,8 +71,10 @@ impl Machine {
     fn command(&self, step: usize, kept: Option<&Path>) -> Command {
         let mut qemu = Command::new(QEMU);
         qemu.args(["-nodefaults", "-no-reboot", "-display", "none", "-serial", "stdio"]);
-        // QEMU emulates AMD's virtualization, and not Intel's.
-        qemu.args(["-accel", "tcg", "-cpu", "EPYC,+svm,+npt,erms=off,fsrm=off,check=off"]);
+        // QEMU emulates AMD's virtualization, and not Intel's. Under it, a guest that is offered
+        // AVX gets SIGILL for using it.
+        let cpu = "EPYC,+svm,+npt,erms=off,fsrm=off,avx=off,avx2=off,fma=off,f16c=off,check=off";
+        qemu.args(["-accel", "tcg", "-cpu", cpu]);
         // One CPU, since a second can run a stale translation of code that the first has patched.
         qemu.args(["-machine", "q35", "-smp", "1", "-m", "3G", "-device", "virtio-rng-pci"]);
         qemu.arg("-kernel").arg(&self.boot.kernel).arg("-initrd").arg(&self.boot.initramfs);
