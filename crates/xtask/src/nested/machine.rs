@@ -19,18 +19,25 @@ const CUT: &str = "cut the power";
 
 /// A machine that can be booted any number of times at once, since its disks stay as they are.
 pub struct Machine {
+    /// The folder of a private QEMU 10. Under 7.2, the guests of its KVM get SIGILL for AVX.
+    emulator: PathBuf,
     boot: ortet_boot::Guest,
     disk: PathBuf,
     timeout: Duration,
 }
 
 impl Machine {
-    pub fn new(boot: ortet_boot::Guest, disk: PathBuf, timeout: Duration) -> Result<Self> {
+    pub fn new(
+        emulator: PathBuf,
+        boot: ortet_boot::Guest,
+        disk: PathBuf,
+        timeout: Duration,
+    ) -> Result<Self> {
         // The kernel unpacks one archive after another.
         let initramfs = File::options().append(true).open(&boot.initramfs)?;
         let busybox = cpio::NewcBuilder::new("busybox").mode(0o100_755);
         cpio::write_cpio([(busybox, Cursor::new(fs::read(BUSYBOX)?))].into_iter(), initramfs)?;
-        Ok(Self { boot, disk, timeout })
+        Ok(Self { emulator, boot, disk, timeout })
     }
 
     /// Boots, runs the script `/step<step>`, and says whether it passed. The console is passed on.
@@ -69,12 +76,18 @@ impl Machine {
     }
 
     fn command(&self, step: usize, kept: Option<&Path>) -> Command {
-        let mut qemu = Command::new(QEMU);
+        let mut qemu = Command::new(self.emulator.join("ld-linux-x86-64.so.2"));
+        qemu.arg("--library-path").arg(&self.emulator).arg(self.emulator.join(QEMU));
+        // The copy has no BIOS, so that is the system's.
+        qemu.arg("-L").arg(&self.emulator).args([
+            "-L",
+            "/usr/share/seabios",
+            "-L",
+            "/usr/share/qemu",
+        ]);
         qemu.args(["-nodefaults", "-no-reboot", "-display", "none", "-serial", "stdio"]);
-        // QEMU emulates AMD's virtualization, and not Intel's. Under it, a guest that is offered
-        // AVX gets SIGILL for using it.
-        let cpu = "EPYC,+svm,+npt,erms=off,fsrm=off,avx=off,avx2=off,fma=off,f16c=off,check=off";
-        qemu.args(["-accel", "tcg", "-cpu", cpu]);
+        // QEMU emulates AMD's virtualization, and not Intel's.
+        qemu.args(["-accel", "tcg", "-cpu", "EPYC,+svm,+npt,erms=off,fsrm=off,check=off"]);
         // One CPU, since a second can run a stale translation of code that the first has patched.
         qemu.args(["-machine", "q35", "-smp", "1", "-m", "3G", "-device", "virtio-rng-pci"]);
         qemu.arg("-kernel").arg(&self.boot.kernel).arg("-initrd").arg(&self.boot.initramfs);

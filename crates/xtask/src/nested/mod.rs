@@ -156,7 +156,10 @@ pub fn run(options: &Options) -> Result<()> {
     let boot = kernel(options.host_kernel.as_ref(), scratch.path(), &target)?;
     let timeout = Duration::from_secs(u64::from(options.minutes) * 60);
     let jobs = options.jobs.map_or_else(std::thread::available_parallelism, Ok)?;
-    run_steps(&Machine::new(boot, disk.into_image()?, timeout)?, &steps, jobs)
+    let cached = ortet_boot::qemu::cached(&crate::test_cache().join("kernel"));
+    let fetch = || ortet_boot::qemu::fetch(&target.join("nested-kernel"));
+    let emulator = cached.map_or_else(fetch, Ok)?;
+    run_steps(&Machine::new(emulator, boot, disk.into_image()?, timeout)?, &steps, jobs)
 }
 
 /// Gives each step a boot of its own.
