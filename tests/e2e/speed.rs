@@ -77,4 +77,10 @@ async fn the_quick_benchmark_measures_every_target() {
     assert!(ratios.all(|target| target["value"].as_f64() > Some(0.0)), "{text}");
     assert!(report["stages"]["starts, pooled: create"]["claim"].is_number(), "{text}");
     println!("{text}");
+
+    let mut bench = tokio::process::Command::new(crate::harness::binary());
+    bench.args(["bench", "--quick", "--image", &image, "--beside"]).arg(crate::harness::binary());
+    bench.arg("--config").arg(node.path("config.toml")).arg("--scratch").arg(node.path(""));
+    let text = Ran::of(&bench.kill_on_drop(true).output().await.unwrap()).ok();
+    assert!(text.contains("create, in demand (this) / create, in demand (other)"), "{text}");
 }
