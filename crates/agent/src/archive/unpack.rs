@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, DirBuilder};
+use std::fs::{self, DirBuilder, File};
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, ErrorKind, Read};
 use std::os::unix::ffi::OsStrExt;
@@ -104,13 +104,12 @@ impl Unpacker<'_> {
             _ if path.parent().is_none() => {
                 return Err(invalid("the archive's root is not a folder"));
             }
-            Kind::File { size, extents } => {
-                let file = self.replace(&path, store::create_file).cannot("create", &path)?;
-                store::fill(&file, &path, *size, extents, tar, reserve)?;
-                store::set_attributes(&path, Some(&file), &entry)
-                    .and_then(|()| Ok(rustix::fs::futimens(&file, &entry.times)?))
-                    .cannot("set the attributes of", &path)?;
-            }
+            Kind::File { size, extents } => self.put_file(&path, |file, at| {
+                store::fill(file, &path, *size, extents, tar, reserve)?;
+                store::set_attributes(at, Some(file), &entry)
+                    .and_then(|()| Ok(rustix::fs::futimens(file, &entry.times)?))
+                    .cannot("set the attributes of", &path)
+            })?,
             Kind::HardLink(target) => {
                 let target = self.place(target)?;
                 self.put_hard_link(&path, &target).context(format_args!(
@@ -270,6 +269,29 @@ impl Unpacker<'_> {
             self.folder_times.remove(&folder);
         }
         super::remove(path)
+    }
+
+    /// In a copy, the file that is there stays until the new one is whole, and half a file never does.
+    fn put_file(
+        &mut self,
+        path: &Path,
+        fill: impl FnOnce(&File, &Path) -> Result<()>,
+    ) -> Result<()> {
+        if self.merge.is_none() {
+            return fill(&self.replace(path, store::create_file).cannot("create", path)?, path);
+        }
+        let (file, draft) = match store::create_file(path) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+                self.last_folder = None;
+                let draft = path.with_file_name(format!(".ortet-{:x}", self.hasher.hash_one(path)));
+                (store::create_file(&draft), Some(draft))
+            }
+            created => (created, None),
+        };
+        let (file, at) = (file.cannot("create", path)?, draft.as_deref().unwrap_or(path));
+        let rename =
+            |()| draft.iter().try_for_each(|it| fs::rename(it, path)).cannot("create", path);
+        fill(&file, at).and_then(rename).inspect_err(|_| drop(fs::remove_file(at)))
     }
 
     fn put_folder(&mut self, path: &Path, entry: &Entry) -> io::Result<()> {

@@ -4,6 +4,7 @@
 //! start and who owns what is created.
 
 mod connect;
+mod content;
 mod download;
 mod entry;
 mod filesystem;

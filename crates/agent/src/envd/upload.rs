@@ -1,9 +1,8 @@
 //! `POST /files`.
 
 use std::collections::HashSet;
-use std::fs::OpenOptions;
-use std::io::{self, BufWriter, Read, Write};
-use std::os::unix::fs::{OpenOptionsExt, fchown};
+use std::io::Read;
+use std::os::unix::fs::fchown;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -11,12 +10,13 @@ use flate2::read::MultiGzDecoder;
 use rustix::fs::XattrFlags;
 use serde::Serialize;
 
+use super::content::Target;
 use super::entry::{METADATA_PREFIX, Metadata, metadata_of, name_of};
 use super::multipart::{Multipart, parameter};
 use super::{Caller, View, WriteLocks, query};
 use crate::error::{Context, Result, invalid};
 use crate::users::make_folders;
-use crate::web::{self, BodyReader, CHUNK_BYTES, Request, Response, blocking};
+use crate::web::{self, BodyReader, Request, Response, blocking};
 
 const MOST_KEY_BYTES: usize = 246;
 const MOST_METADATA_BYTES: usize = 4096;
@@ -116,8 +116,8 @@ fn write_parts(
     Ok(written)
 }
 
-/// Writes in place, so that links, modes and open descriptors carry on. Watchers count on a small
-/// new file raising just three events: its creation, its change of owner and one write.
+/// Watchers count on a small new file raising just three events: its creation, its change of owner
+/// and one write.
 fn write(
     view: &View,
     locks: &WriteLocks,
@@ -127,34 +127,20 @@ fn write(
 ) -> Result<Written> {
     let owner = view.user.owner;
     make_folders(path.parent().unwrap_or(path), owner)?;
-    let before = path.metadata().ok();
-    if before.as_ref().is_some_and(|found| !found.is_file()) {
+    if path.metadata().is_ok_and(|found| !found.is_file()) {
         return Err(invalid(format!("path '{}' is not a regular file", path.display())));
     }
-    let mut options = OpenOptions::new();
-    // Should it turn into a FIFO just now, opening must not wait for a reader.
-    options
-        .write(true)
-        .create(true)
-        .truncate(false)
-        .mode(0o644)
-        .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY);
-    let file = options.open(path).cannot("write", path)?;
-    let _turn = locks.lock(&file).cannot("write", path)?;
-    // Another upload may have had its turn since the file was made.
-    if before.is_some() || file.metadata().cannot("write", path)?.len() > 0 {
-        file.set_len(0).cannot("write", path)?;
-    }
-    fchown(&file, Some(owner.uid), Some(owner.gid)).cannot("set the owner of", path)?;
-    let mut writer = BufWriter::with_capacity(CHUNK_BYTES, &file);
-    io::copy(content, &mut writer).and_then(|_| writer.flush()).cannot("write", path)?;
+    let target = Target::open(path, locks).cannot("write", path)?;
+    let file = &target.file;
+    let set_owner = || fchown(file, Some(owner.uid), Some(owner.gid));
+    target.replace(content, set_owner).cannot("write", path)?;
     for key in metadata_of(&std::fs::canonicalize(path).cannot("resolve", path)?).keys() {
-        rustix::fs::fremovexattr(&file, format!("{METADATA_PREFIX}{key}"))
+        rustix::fs::fremovexattr(file, format!("{METADATA_PREFIX}{key}"))
             .cannot("clear the metadata of", path)?;
     }
     for (key, value) in metadata {
         rustix::fs::fsetxattr(
-            &file,
+            file,
             format!("{METADATA_PREFIX}{key}"),
             value.as_bytes(),
             XattrFlags::empty(),

@@ -40,7 +40,12 @@ impl Filesystems {
         };
         // Not on the pool, all of whose threads may be waiting for a disk that a user has frozen.
         std::thread::Builder::new()
-            .spawn(move || done.send(writable.into_iter().try_for_each(freeze)))
+            .spawn(move || {
+                // A filesystem in an image file has to reach that file first. Twice, for an image
+                // inside an image.
+                (0..2).for_each(|_| rustix::fs::sync());
+                done.send(writable.into_iter().try_for_each(freeze))
+            })
             .context("cannot start a thread")?;
         let outcome = outcome.await.map_err(|error| Code::Internal.error(error.to_string()))?;
         outcome.context("cannot freeze a disk")

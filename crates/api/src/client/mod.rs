@@ -129,6 +129,11 @@ impl Client {
             .redirect(reqwest::redirect::Policy::none())
             .connect_timeout(Duration::from_secs(30))
             .user_agent(concat!("ortet/", env!("CARGO_PKG_VERSION")));
+        // By default an upload fails once the guest has taken none of it for 30 s.
+        #[cfg(target_os = "linux")]
+        {
+            builder = builder.tcp_user_timeout(None);
+        }
         if is_loopback(&base) {
             builder = builder.no_proxy();
             if base.scheme() == "http" {
