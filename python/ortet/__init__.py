@@ -1,4 +1,7 @@
-"""What ortet adds to the stock `e2b` SDK. `ortet.aio` has the same for `AsyncSandbox`."""
+"""What ortet adds to the stock `e2b` SDK. `ortet.aio` has the same for `AsyncSandbox`.
+
+Each function takes a sandbox or its id. With an id, the E2B_* variables say where the node is.
+"""
 
 from contextlib import suppress
 from typing import Any, Unpack
@@ -24,18 +27,18 @@ __all__ = [
 ]
 
 
-def _call(sandbox: Sandbox, action: str, body: dict[str, Any] | None = None) -> Any:
+def _call(sandbox: Sandbox | str, action: str, body: dict[str, Any] | None = None) -> Any:
     with httpx.Client(**_wire.client(sandbox)) as client:
         return _wire.answer(client.request(**_wire.request(sandbox, action, body)))
 
 
-def fork(sandbox: Sandbox, count: int = 1, **options: Unpack[ForkOptions]) -> list[Sandbox]:
+def fork(sandbox: Sandbox | str, count: int = 1, **options: Unpack[ForkOptions]) -> list[Sandbox]:
     """Makes running copies of a sandbox, which may be paused. If any fails, none is kept."""
     return _fork(sandbox, _wire.fork_body(count, options))
 
 
 def fresh(
-    sandbox: Sandbox,
+    sandbox: Sandbox | str,
     paths: _wire.Paths,
     *,
     start: SnapshotInfo | str | None = None,
@@ -50,8 +53,8 @@ def fresh(
     return child
 
 
-def _fork(sandbox: Sandbox, body: dict[str, Any]) -> list[Sandbox]:
-    node = sandbox.connection_config.get_api_params()
+def _fork(sandbox: Sandbox | str, body: dict[str, Any]) -> list[Sandbox]:
+    node = _wire.config(sandbox).get_api_params()
     ids, failure = _wire.children(_call(sandbox, "fork", body))
     try:
         if failure:
@@ -64,27 +67,27 @@ def _fork(sandbox: Sandbox, body: dict[str, Any]) -> list[Sandbox]:
         raise
 
 
-def rollback(sandbox: Sandbox, snapshot: SnapshotInfo | str) -> None:
+def rollback(sandbox: Sandbox | str, snapshot: SnapshotInfo | str) -> None:
     """Puts a sandbox back to the state in a snapshot. The same object goes on working."""
     _call(sandbox, "rollback", _wire.rollback_body(snapshot))
 
 
-def lineage(sandbox: Sandbox) -> list[Relative]:
+def lineage(sandbox: Sandbox | str) -> list[Relative]:
     """The sandbox's whole family, each member after its parent."""
     return _wire.relatives(_call(sandbox, "lineage"))
 
 
-def events(sandbox: Sandbox) -> list[Event]:
+def events(sandbox: Sandbox | str) -> list[Event]:
     """What has happened to a sandbox, oldest first. This works for a day after it has ended."""
     return _wire.events(_call(sandbox, "events"))
 
 
-def failures(sandbox: Sandbox) -> list[Event]:
+def failures(sandbox: Sandbox | str) -> list[Event]:
     """The events that no client asked for. Their blame is `guest`, `platform` or `unknown`."""
     return [event for event in events(sandbox) if event.blame != "client"]
 
 
-def platform_failed(sandbox: Sandbox) -> bool:
+def platform_failed(sandbox: Sandbox | str) -> bool:
     """Whether the episode met a failure that no code in it could cause, and should be discarded.
 
     A failure of `unknown` cause does not count, as the agent may be behind it. See `failures`.

@@ -13,6 +13,7 @@ import httpx
 from e2b import (
     AsyncSandbox,
     AuthenticationException,
+    ConnectionConfig,
     NotFoundException,
     RateLimitException,
     Sandbox,
@@ -20,7 +21,7 @@ from e2b import (
     SnapshotInfo,
 )
 
-AnySandbox = Sandbox | AsyncSandbox
+AnySandbox = Sandbox | AsyncSandbox | str
 
 # A fork of many children, or one that boots, takes longer than the SDK's usual request.
 START_TIMEOUT = 600.0
@@ -81,20 +82,25 @@ def _tls() -> ssl.SSLContext:
     return httpx.create_ssl_context()
 
 
+def config(sandbox: AnySandbox) -> ConnectionConfig:
+    return ConnectionConfig() if isinstance(sandbox, str) else sandbox.connection_config
+
+
 def client(sandbox: AnySandbox) -> dict[str, Any]:
     """The arguments of an httpx client that reaches the node as the SDK does."""
-    return {"verify": _tls(), "proxy": sandbox.connection_config.proxy}
+    return {"verify": _tls(), "proxy": config(sandbox).proxy}
 
 
 def request(sandbox: AnySandbox, action: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
     """The arguments of an httpx request about `sandbox`, to the node that it came from."""
-    config = sandbox.connection_config
+    node = config(sandbox)
+    path = quote(sandbox if isinstance(sandbox, str) else sandbox.sandbox_id, safe="")
     return {
         "method": "GET" if body is None else "POST",
-        "url": f"{config.api_url.rstrip('/')}/sandboxes/{quote(sandbox.sandbox_id)}/{action}",
-        "headers": {**config.headers, "X-API-Key": config.api_key or ""},
+        "url": f"{node.api_url.rstrip('/')}/sandboxes/{path}/{action}",
+        "headers": {**node.headers, "X-API-Key": node.api_key or ""},
         "json": body,
-        "timeout": config.request_timeout if body is None else START_TIMEOUT,
+        "timeout": node.request_timeout if body is None else START_TIMEOUT,
     }
 
 

@@ -12,20 +12,22 @@ from ._wire import Event, ForkOptions, Relative
 __all__ = ["events", "failures", "fork", "fresh", "lineage", "platform_failed", "rollback"]
 
 
-async def _call(sandbox: AsyncSandbox, action: str, body: dict[str, Any] | None = None) -> Any:
+async def _call(
+    sandbox: AsyncSandbox | str, action: str, body: dict[str, Any] | None = None
+) -> Any:
     async with httpx.AsyncClient(**_wire.client(sandbox)) as client:
         return _wire.answer(await client.request(**_wire.request(sandbox, action, body)))
 
 
 async def fork(
-    sandbox: AsyncSandbox, count: int = 1, **options: Unpack[ForkOptions]
+    sandbox: AsyncSandbox | str, count: int = 1, **options: Unpack[ForkOptions]
 ) -> list[AsyncSandbox]:
     """See `ortet.fork`."""
     return await _fork(sandbox, _wire.fork_body(count, options))
 
 
 async def fresh(
-    sandbox: AsyncSandbox,
+    sandbox: AsyncSandbox | str,
     paths: _wire.Paths,
     *,
     start: SnapshotInfo | str | None = None,
@@ -36,8 +38,8 @@ async def fresh(
     return child
 
 
-async def _fork(sandbox: AsyncSandbox, body: dict[str, Any]) -> list[AsyncSandbox]:
-    node = sandbox.connection_config.get_api_params()
+async def _fork(sandbox: AsyncSandbox | str, body: dict[str, Any]) -> list[AsyncSandbox]:
+    node = _wire.config(sandbox).get_api_params()
     ids, failure = _wire.children(await _call(sandbox, "fork", body))
     try:
         if failure:
@@ -52,26 +54,26 @@ async def _fork(sandbox: AsyncSandbox, body: dict[str, Any]) -> list[AsyncSandbo
         raise
 
 
-async def rollback(sandbox: AsyncSandbox, snapshot: SnapshotInfo | str) -> None:
+async def rollback(sandbox: AsyncSandbox | str, snapshot: SnapshotInfo | str) -> None:
     """See `ortet.rollback`."""
     await _call(sandbox, "rollback", _wire.rollback_body(snapshot))
 
 
-async def lineage(sandbox: AsyncSandbox) -> list[Relative]:
+async def lineage(sandbox: AsyncSandbox | str) -> list[Relative]:
     """See `ortet.lineage`."""
     return _wire.relatives(await _call(sandbox, "lineage"))
 
 
-async def events(sandbox: AsyncSandbox) -> list[Event]:
+async def events(sandbox: AsyncSandbox | str) -> list[Event]:
     """See `ortet.events`."""
     return _wire.events(await _call(sandbox, "events"))
 
 
-async def failures(sandbox: AsyncSandbox) -> list[Event]:
+async def failures(sandbox: AsyncSandbox | str) -> list[Event]:
     """See `ortet.failures`."""
     return [event for event in await events(sandbox) if event.blame != "client"]
 
 
-async def platform_failed(sandbox: AsyncSandbox) -> bool:
+async def platform_failed(sandbox: AsyncSandbox | str) -> bool:
     """See `ortet.platform_failed`."""
     return any(event.blame == "platform" for event in await events(sandbox))

@@ -58,6 +58,7 @@ def test_a_fork_takes_its_options_and_refuses_others(sandbox):
     assert child.get_info().metadata == {"a": "b"}
     assert child.get_info().network["deny_out"] == ["a.test"]
     assert [(it.kind, it.blame) for it in ortet.events(child)] == [("created", "client")]
+    assert ortet.events(child.sandbox_id) == ortet.events(child)
     assert not ortet.platform_failed(child)
     assert ortet.failures(child) == []
     assert child.get_info().end_at >= sandbox.get_info().end_at
@@ -74,7 +75,7 @@ def test_async_rollback_lineage_and_blame(node):
         sandbox = await AsyncSandbox.create(timeout=3600)
         snapshot = await sandbox.create_snapshot()
         await sandbox.files.write("later", "")
-        await ortet.aio.rollback(sandbox, snapshot)
+        await ortet.aio.rollback(sandbox.sandbox_id, snapshot)
         assert not await sandbox.files.exists("later")
         family = [(it.id, it.parent) for it in await ortet.aio.lineage(sandbox)]
         assert family == [(sandbox.sandbox_id, None), (snapshot.snapshot_id, sandbox.sandbox_id)]
