@@ -11,6 +11,8 @@ FROM debian:bookworm-slim
 RUN apt-get update -q && DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends \
     ca-certificates e2fsprogs kmod mmdebstrap qemu-system-x86 tini && apt-get clean
 COPY --from=build /src/target/release/ortet /usr/bin/ortet
+# The container's own network is private. Publish its port on loopback, or mount a config with TLS.
+RUN mkdir /etc/ortet && echo 'server.allow_plain_http = true' >/etc/ortet/config.toml
 EXPOSE 8000
 # No VM outlives its container, so a node must pause its sandboxes, which SIGTERM does not do.
 STOPSIGNAL SIGINT

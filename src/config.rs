@@ -88,7 +88,7 @@ impl Config {
             vmm: self.vmm.clone(),
             guest: self.guest.clone(),
             network: self.network.clone(),
-            image: self.image.clone(),
+            image: ortet_image::Config { network: self.network.clone(), ..self.image.clone() },
             snapshot: self.snapshot.clone(),
             backend: self.backend.clone(),
             peers: self.peers.clone(),

@@ -11,6 +11,7 @@ use clap::Args;
 use ortet_node::{Node, Programs, Shutdown};
 use ortet_server::Server;
 use rustix::process::geteuid;
+use tokio::signal::unix::{SignalKind, signal};
 
 use crate::NodeArgs;
 use crate::process::{self, Stop, announce, stop_signal};
@@ -51,11 +52,25 @@ impl Serve {
             server.join(&config.cluster)?;
         }
         let node = Node::start(node_config, data_dir, PROGRAMS).await?;
-        let stop = stop_signal()?;
+        let (stop, mut drain) = (stop_signal()?, signal(SignalKind::user_defined1())?);
         announce(scheme, server.local_addr());
 
         let stopping = node.clone();
-        server.run(node, async move { stopping.shutdown(how_to(&stop.await)).await }).await;
+        let shutdown = async move {
+            let drained = async {
+                drain.recv().await;
+                tracing::info!("draining, and then stopping");
+                for (sandbox, error) in stopping.drain().await.failed {
+                    tracing::warn!(sandbox, %error, "cannot drain a sandbox");
+                }
+            };
+            let stop = tokio::select! {
+                stop = stop => stop,
+                () = drained => Stop::Interrupt,
+            };
+            stopping.shutdown(how_to(&stop)).await;
+        };
+        server.run(node, shutdown).await;
         Ok(())
     }
 }

@@ -1,19 +1,14 @@
 //! What a sandbox survives, and who is blamed when it does not.
 
-use std::fs::{self, File};
-use std::io::Write;
-use std::process::Command;
-
 use futures_util::future::join_all;
 use ortet_api::client::Exec;
 use ortet_api::{
     ConnectRequest, ForkRequest, PauseRequest, SandboxEvent, SandboxQuery, SandboxState,
     SnapshotRequest,
 };
-use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 use rustix::process::{Signal, kill_process};
 
-use crate::harness::{Guest, Node, Stop, in_time, until};
+use crate::harness::{Guest, Node, in_time, until};
 
 /// Waits until the sandbox is gone, and gives its last event.
 async fn ending(node: &Node, guest: &Guest) -> SandboxEvent {
@@ -96,56 +91,15 @@ async fn a_frozen_guest_is_paused_with_its_files_and_a_stopped_vmm_is_ended() {
     assert_eq!(frozen.state().await, SandboxState::Paused);
     assert_eq!(frozen.events().await[1..], ["guest_frozen guest", "paused guest"]);
     let reboot = ConnectRequest { memory: Some(false), ..ConnectRequest::default() };
+    let refusal = node.client().connect(frozen.id(), &reboot).await.unwrap_err();
+    assert!(refusal.to_string().contains("acceptLoss"), "{refusal}");
+    let reboot = ConnectRequest { accept_loss: Some(true), ..reboot };
     node.client().connect(frozen.id(), &reboot).await.unwrap();
     assert_eq!(frozen.sh("cat /file").await, "work");
 
     let event = crash(&node, &stopped).await;
     assert_eq!((&*event.kind, &*event.blame), ("vmm_exit", "platform"), "{event:?}");
     neighbour.assert_untouched().await;
-}
-
-#[tokio::test]
-async fn a_pause_on_a_full_volume_fails_and_loses_nothing() {
-    let mut node = Node::start().await;
-    node.stop(Stop::PauseSandboxes).await;
-    let (data, moved) = (node.data_dir(), node.path("moved"));
-    fs::rename(&data, &moved).unwrap();
-    fs::create_dir(&data).unwrap();
-    mount("tmpfs", &data, "tmpfs", MountFlags::empty(), c"size=512m").unwrap();
-    let copy = Command::new("cp").arg("-aT").args([&moved, &data]).status().unwrap();
-    assert!(copy.success());
-    node.serve().await;
-
-    let (guest, writer, neighbour) = tokio::join!(node.sandbox(), node.sandbox(), node.sandbox());
-    neighbour.sh("sync").await;
-    let sum = guest.sh("head -c 2000000 /dev/urandom | tee /dev/shm/work | md5sum; sync").await;
-    let mut ballast = File::create(data.join("ballast")).unwrap();
-    while ballast.write_all(&[1; 1 << 16]).is_ok() {}
-    let error = node.client().pause(guest.id(), &PauseRequest::default()).await.unwrap_err();
-    assert!(error.to_string().contains("No space left"), "{error}");
-    assert_eq!(guest.state().await, SandboxState::Running);
-    assert_eq!(guest.sh("echo thawed").await, "thawed");
-    assert_eq!(guest.last_event().await, "storage_error platform");
-
-    writer.sh("! dd if=/dev/urandom of=/file bs=1M count=2 oflag=direct").await;
-    until("a lost write is told", async || writer.last_event().await == "storage_error platform")
-        .await;
-    node.client().set_timeout(neighbour.id(), 3600).await.unwrap();
-    assert_eq!(neighbour.sh("echo alive").await, "alive");
-    for other in [writer, neighbour] {
-        other.kill().await;
-        assert_eq!(other.last_event().await, "killed client");
-    }
-
-    // The pages of the failed capture must be in the next.
-    ballast.set_len(0).unwrap();
-    guest.pause().await;
-    guest.resume().await;
-    assert_eq!(guest.sh("md5sum </dev/shm/work").await, sum);
-
-    guest.kill().await;
-    node.stop(Stop::PauseSandboxes).await;
-    unmount(&data, UnmountFlags::DETACH).unwrap();
 }
 
 #[tokio::test]

@@ -89,8 +89,8 @@ async fn a_restarted_server_finds_each_sandbox_as_it_was() {
 }
 
 #[tokio::test]
-async fn at_its_deadline_a_sandbox_pauses_for_a_day_unless_it_asked_to_be_killed() {
-    let node = Node::start().await;
+async fn at_its_deadline_a_sandbox_pauses_and_is_kept_unless_it_asked_to_be_killed() {
+    let mut node = Node::with_config("sandbox.auto_pause_retention_seconds = 86400").await;
     let client = node.client();
     let kept = node.sandbox().await;
     let options = SandboxOptions { auto_pause: Some(false), ..SandboxOptions::default() };
@@ -108,8 +108,18 @@ async fn at_its_deadline_a_sandbox_pauses_for_a_day_unless_it_asked_to_be_killed
     let listed = client.sandbox(kept.id()).await.unwrap().listed;
     let left = listed.expires_at.unwrap().duration_since(listed.started_at);
     assert_eq!(left.as_hours(), 24);
+
+    // By default nothing expires, not even what was given a day before.
+    node.configure("");
+    node.restart().await;
+    let expiry = async || node.client().sandbox(kept.id()).await.unwrap().listed.expires_at;
+    assert_eq!(expiry().await, None);
+    let kept = kept.on(&node);
     kept.resume().await;
     assert_eq!(kept.sh("cat /dev/shm/file").await, "work");
+    node.client().set_timeout(kept.id(), 0).await.unwrap();
+    until("it pauses again", async || kept.state().await == SandboxState::Paused).await;
+    assert_eq!(expiry().await, None);
 }
 
 #[tokio::test]

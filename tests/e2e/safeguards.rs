@@ -25,11 +25,19 @@ async fn a_team_at_its_quota_cannot_boot_a_vm_by_asking_for_a_new_size() {
 
 #[tokio::test]
 async fn what_one_team_pulled_or_uploaded_is_not_there_for_another() {
-    let node = Node::start().await;
+    let mut node = Node::start().await;
     let registry = Registry::start(&node).await;
     let image = Image::default().layer(Layer::default().program("cat"));
     let image = registry.push(&node, &image, "private").await;
     let start = json!({"image": image, "username": "me", "password": "secret"});
+    let key = node.call(&node.key(), Method::POST, "/keys", json!({"team": "red"})).await;
+    let refusal =
+        node.call(&key.field("key"), Method::POST, "/sandboxes-cold", start.clone()).await;
+    refusal.assert_error(400, "image.private_registries");
+    assert_eq!(registry.replies(), []);
+
+    node.configure(&format!("image.private_registries = [{:?}]", registry.address));
+    node.restart().await;
     for (earlier_pulls, team) in ["red", "blue"].into_iter().enumerate() {
         let key =
             node.call(&node.key(), Method::POST, "/keys", json!({"team": team})).await.field("key");

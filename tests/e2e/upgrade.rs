@@ -98,7 +98,8 @@ async fn the_released_data_directory_and_repository_open_whole() {
     fresh.kill().await;
 
     let resume = async |id, memory| {
-        let request = ConnectRequest { timeout: Some(3600), memory, ..ConnectRequest::default() };
+        let (timeout, accept_loss) = (Some(3600), Some(true));
+        let request = ConnectRequest { timeout, memory, accept_loss, ..ConnectRequest::default() };
         client.connect(id, &request).await.map(|info| Guest::of(node.client(), info))
     };
     let cold = resume(&cold, None).await.unwrap();

@@ -117,6 +117,7 @@ class Cluster(Endpoint):
             "cluster.secret_file": str(self.folder / "secret"),
             "scheduler.etcd": [self.etcd.url],
             "scheduler.nodes": [f"{host.address}:8000" for host in hosts],
+            "server.allow_plain_http": True,
             "snapshot.repository_backend": "oss",
             "backend.oss.endpoint": self.s3.url,
             "backend.oss.bucket": "snapshots",

@@ -1,5 +1,7 @@
 //! Which sandboxes and snapshots came from which.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 /// A member of a family.
@@ -22,6 +24,9 @@ pub struct Relative {
     /// A snapshot's build. In place of its tag, this names it even when a later one takes its name.
     #[serde(rename = "buildID", skip_serializing_if = "Option::is_none")]
     pub build_id: Option<String>,
+    /// A sandbox's labels, or those that a snapshot's sandbox had when it was taken.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub metadata: BTreeMap<String, String>,
 }
 
 /// What a member of a family is.

@@ -177,6 +177,9 @@ pub struct ConnectRequest {
     /// If false, a paused sandbox boots afresh from its disk.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory: Option<bool>,
+    /// With `memory: false`: do so even if a guest that cannot flush its disk loses unsynced files.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub accept_loss: Option<bool>,
     /// vCPUs to resume with.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cpu_count: Option<u32>,

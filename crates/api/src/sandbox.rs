@@ -88,6 +88,9 @@ pub struct ListedSandbox {
     /// True if the guest did not answer when it was paused.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub envd_unresponsive_at_pause: Option<bool>,
+    /// Present while one of its layers is missing, which this names. It is kept until it is deleted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unavailable: Option<String>,
 }
 
 /// The reply to `GET /sandboxes/{id}`.

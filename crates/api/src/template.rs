@@ -183,6 +183,9 @@ pub struct TemplateUpdate {
     /// Whether every team may use it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub public: Option<bool>,
+    /// With `public`: share even a snapshot that has RAM, which holds its sandbox's secrets.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub share_memory: Option<bool>,
 }
 
 /// The reply to `PATCH /v2/templates/{ref}`.

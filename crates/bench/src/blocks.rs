@@ -100,7 +100,8 @@ fn extents(layer: usize, size: u64) -> Vec<(u64, u64)> {
 /// The storage daemon of `data_dir`, which is started if there is none.
 pub async fn daemon(site: &Site, data_dir: &Path, frontend: Frontend) -> Result<Client> {
     let [dir, layers, cache] = ["blockd", "layers", "cache"].map(|name| data_dir.join(name));
-    let options = Options { dir, layers, frontend, cache, store: ortet_store::Config::default() };
+    let store = ortet_store::Config::default();
+    let options = Options { dir, layers, frontend, cache, reserve_bytes: 0, store };
     Ok(Client::connect_or_spawn(&options, (site.programs.storage_daemon)(&options)).await?)
 }
 

@@ -1,3 +1,4 @@
+use std::collections::HashMap;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
@@ -15,7 +16,7 @@ use tokio::net::UnixStream;
 
 use crate::launch::Launcher;
 use crate::protocol::{OLDEST_VERSION, OpenedRam, Request, VERSION, encode};
-use crate::{Error, Holding, Options, Result, Stats, Trouble};
+use crate::{Error, Holding, Options, Result, Stats, Trouble, Urgency};
 
 /// A connection to the storage daemon. Calls for different holders do not wait for each other.
 ///
@@ -112,9 +113,20 @@ impl Client {
         self.call(Request::Holders).await
     }
 
-    /// Whether the holder's guest may be waiting for a read over a network.
+    /// Whether the holder's guest may be waiting for a read over a network, or for room to write.
     pub async fn is_waiting(&self, holder: &str) -> Result<bool> {
         self.call(Request::IsWaiting { holder: holder.into() }).await
+    }
+
+    /// Lets the holder's writes pass for the next second. A daemon of version 2 refuses this, and
+    /// has no write that waits.
+    pub async fn hurry(&self, holder: &str, urgency: Urgency) -> Result<()> {
+        self.call(Request::Hurry { holder: holder.into(), urgency }).await
+    }
+
+    /// The bytes that each holder has written and not yet sealed. A daemon of version 2 refuses this.
+    pub async fn unsealed(&self) -> Result<HashMap<String, u64>> {
+        self.call(Request::Unsealed).await
     }
 
     /// The daemon's counters.

@@ -21,6 +21,7 @@ use crate::prefetch::Prefetcher;
 use crate::protocol::{MAX_REQUEST_BYTES, OLDEST_VERSION, Request, VERSION, encode};
 use crate::ram::RamImages;
 use crate::relay::Relay;
+use crate::room::Room;
 use crate::troubles::Troubles;
 use crate::ublk::Driver;
 use crate::workers::Workers;
@@ -34,6 +35,7 @@ struct Daemon {
     images: Arc<Images>,
     notes: Notes,
     troubles: Arc<Troubles>,
+    room: Arc<Room>,
     generation: u64,
     life: Mutex<Life>,
     changed: Condvar,
@@ -80,13 +82,22 @@ pub(crate) fn serve(
     let files = Files::new(home.mount_point(), table, forgetter, session.notifier());
     let (files, troubles) = (Arc::new(files), Arc::<Troubles>::default());
     let ram = RamImages::new(images.clone(), prefetcher.clone(), files.clone());
-    let disks =
-        Disks::new(images.clone(), prefetcher, files, ublk, troubles.clone(), home.uppers());
+    let room = fs::File::open(home.path()).and_then(Room::start).map_err(failed)?;
+    let disks = Disks::new(
+        images.clone(),
+        prefetcher,
+        files,
+        ublk,
+        troubles.clone(),
+        room.clone(),
+        home.uppers(),
+    );
     let daemon = Arc::new(Daemon {
         holders: Holders::new(ram, disks, notes.clone()),
         images,
         notes,
         troubles,
+        room,
         generation,
         life: Mutex::default(),
         changed: Condvar::new(),
@@ -122,6 +133,7 @@ impl Daemon {
 
     fn configure(&self, settings: Settings) -> Result<()> {
         self.holders.set_frontend(settings.frontend);
+        self.room.set_reserve(settings.reserve_bytes);
         self.images.configure(&settings.store)?;
         self.notes.keep_settings(&settings)
     }
@@ -190,8 +202,9 @@ impl Daemon {
                     ),
                 )
             }
-            Request::Hello { frontend, store, .. } => {
-                reply(stream, self.configure(Settings { frontend, store: *store }))?;
+            Request::Hello { frontend, store, reserve_bytes, .. } => {
+                let reserve_bytes = reserve_bytes.unwrap_or(0);
+                reply(stream, self.configure(Settings { frontend, store: *store, reserve_bytes }))?;
                 io::copy(&mut stream, &mut io::sink()).map(drop)
             }
             Request::Watch => {
@@ -219,6 +232,12 @@ impl Daemon {
             Request::Holders => reply(stream, Ok(holders.list())),
             Request::LikelyReads { holder } => reply(stream, Ok(holders.likely_reads(&holder))),
             Request::IsWaiting { holder } => reply(stream, Ok(holders.is_waiting(&holder))),
+            // Without the holder's lock, which a cut holds while it waits for those very writes.
+            Request::Hurry { holder, urgency } => {
+                self.room.hurry(holder, urgency);
+                reply(stream, Ok(()))
+            }
+            Request::Unsealed => reply(stream, Ok(holders.unsealed_bytes())),
             Request::Cached => reply(stream, Ok(self.images.cached())),
             Request::Stats => {
                 reply(stream, Ok(Stats { restarts: self.generation, reads: self.images.reads() }))

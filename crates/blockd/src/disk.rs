@@ -7,12 +7,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use ortet_overlaybd::{Image, Progress, Upper, Volume};
-use ortet_store::{Images, LayerId, StackRecord};
+use ortet_store::{Images, LayerId, StackRecord, Trace};
 
 use crate::drive::Drive;
 use crate::files::{Content, Files, Shown};
 use crate::notes::{DiskState, Note, Notes};
 use crate::prefetch::Prefetcher;
+use crate::room::Room;
 use crate::troubles::Troubles;
 use crate::ublk::{Device, Driver};
 use crate::{Error, Frontend, Result, probe_frontend};
@@ -25,6 +26,7 @@ pub(crate) struct Disks {
     ublk: Driver,
     use_ublk: AtomicBool,
     troubles: Arc<Troubles>,
+    room: Arc<Room>,
     uppers: PathBuf,
 }
 
@@ -49,9 +51,14 @@ impl Disks {
         files: Arc<Files>,
         ublk: Driver,
         troubles: Arc<Troubles>,
+        room: Arc<Room>,
         uppers: PathBuf,
     ) -> Self {
-        Self { images, prefetcher, files, ublk, use_ublk: false.into(), troubles, uppers }
+        Self { images, prefetcher, files, ublk, use_ublk: false.into(), troubles, room, uppers }
+    }
+
+    fn drive(&self, volume: Volume, trace: Option<Arc<Trace>>, holder: &str) -> Arc<Drive> {
+        Arc::new(Drive::new(volume, trace, holder, self.troubles.clone(), self.room.clone()))
     }
 
     /// Applies to the disks that are opened from now on.
@@ -76,7 +83,7 @@ impl Disks {
         let (number, base) = (self.files.new_number(), self.images.open(&stack.layers)?);
         let volume = Volume::new(base, stack.size, self.uppers.join(number.to_string()));
         let trace = self.prefetcher.record(&stack.layers);
-        let drive = Arc::new(Drive::new(volume, trace, holder, self.troubles.clone()));
+        let drive = self.drive(volume, trace, holder);
         // Every sandbox has a read-only disk that it hardly reads, and a file is quicker to make.
         let device = (!read_only && self.use_ublk.load(Relaxed)).then(|| {
             let made = self.ublk.create(drive.clone());
@@ -106,7 +113,7 @@ impl Disks {
         let (base, stem) = (self.images.open(&stack.layers)?, self.uppers.join(number.to_string()));
         let volume = Volume::reopen(base, stack.size, stem.clone(), Progress { cut, absorbed });
         let volume = volume.map_err(io::Error::other).map_err(Error::file("reopen", &stem))?;
-        let drive = Arc::new(Drive::new(volume, None, &state.holder, self.troubles.clone()));
+        let drive = self.drive(volume, None, &state.holder);
         let device = state.device.map(|id| self.ublk.recover(id, drive.clone())).transpose();
         let device = device.inspect_err(|_| drive.volume.discard());
         let device = device.map_err(Error::file("recover the device of", &stem))?;
@@ -148,7 +155,11 @@ impl Disk {
     }
 
     pub fn is_waiting(&self) -> bool {
-        self.drive.is_remote && self.drive.readers.any()
+        self.drive.is_waiting()
+    }
+
+    pub fn unsealed_bytes(&self) -> u64 {
+        self.drive.volume.unsealed_bytes()
     }
 
     /// The sealed layers, which from now on are the server's to keep or delete.
@@ -227,6 +238,7 @@ fn seal_to(upper: &Upper, path: &Path) -> Result<()> {
 
 impl Drop for Disk {
     fn drop(&mut self) {
+        self.drive.stop_waiting();
         if let Export::Device(device) = &mut self.export {
             device.close();
         }

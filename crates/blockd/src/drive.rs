@@ -1,15 +1,17 @@
 //! What a front end serves: a volume, with its failures and its waits made known.
 
+use std::io::ErrorKind;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use ortet_overlaybd::{Error, Result, Volume};
 use ortet_store::Trace;
 use parking_lot::Mutex;
 
-use crate::Trouble;
+use crate::room::Room;
 use crate::troubles::Troubles;
+use crate::{Trouble, Urgency};
 
 /// One failure tends to come with thousands like it.
 const REPORT_INTERVAL: Duration = Duration::from_secs(60);
@@ -18,11 +20,16 @@ pub(crate) struct Drive {
     pub volume: Volume,
     /// Whether a read may have to wait for a network.
     pub is_remote: bool,
-    pub readers: Readers,
+    readers: Readers,
+    room: Arc<Room>,
+    /// Writes that wait for room.
+    writers: AtomicUsize,
+    closing: AtomicBool,
     trace: Option<Arc<Trace>>,
     holder: String,
     troubles: Arc<Troubles>,
-    reported: Mutex<Option<Instant>>,
+    /// When a failure was last reported, and when a wait was.
+    reported: Mutex<[Option<Instant>; 2]>,
 }
 
 /// Counts the reads that are under way.
@@ -48,9 +55,27 @@ impl Drive {
         trace: Option<Arc<Trace>>,
         holder: &str,
         troubles: Arc<Troubles>,
+        room: Arc<Room>,
     ) -> Self {
-        let (is_remote, (readers, reported)) = (volume.base().is_remote(), Default::default());
-        Self { volume, is_remote, readers, trace, holder: holder.into(), troubles, reported }
+        let (is_remote, holder) = (volume.base().is_remote(), holder.into());
+        let (readers, writers, closing, reported) = Default::default();
+        Self {
+            volume,
+            is_remote,
+            readers,
+            room,
+            writers,
+            closing,
+            trace,
+            holder,
+            troubles,
+            reported,
+        }
+    }
+
+    /// Whether a read may be waiting for a network, or a write for room.
+    pub fn is_waiting(&self) -> bool {
+        self.is_remote && self.readers.any() || self.writers.load(Relaxed) > 0
     }
 
     pub fn read(&self, offset: u64, buf: &mut [u8]) -> Result<()> {
@@ -60,25 +85,72 @@ impl Drive {
             .inspect_err(|e| self.report("read", e))
     }
 
-    pub fn write(&self, offset: u64, data: &[u8]) -> Result<()> {
-        self.volume.write(offset, data).inspect_err(|error| self.report("write", error))
+    /// `None` if there is no room now. It is then for [`Self::wait_for_room`].
+    pub fn write(&self, offset: u64, data: &[u8]) -> Option<Result<()>> {
+        if !self.room.admits(|| self.volume.unsealed_bytes()) && self.urgency().is_none() {
+            return None;
+        }
+        self.unless_full(self.volume.write(offset, data))
     }
 
-    pub fn zero(&self, offset: u64, len: u64) -> Result<()> {
-        self.volume.zero(offset, len).inspect_err(|error| self.report("write", error))
+    /// Like [`Self::write`], but it may use the reserve, since it is how a guest gives space back.
+    pub fn zero(&self, offset: u64, len: u64) -> Option<Result<()>> {
+        self.unless_full(self.volume.zero(offset, len))
+    }
+
+    fn unless_full(&self, outcome: Result<()>) -> Option<Result<()>> {
+        match outcome {
+            Err(Error::Io(cause))
+                if matches!(cause.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) =>
+            {
+                (self.urgency() == Some(Urgency::End)).then_some(Err(Error::Closed))
+            }
+            outcome => Some(outcome.inspect_err(|error| self.report("write", error))),
+        }
+    }
+
+    fn urgency(&self) -> Option<Urgency> {
+        if self.closing.load(Relaxed) {
+            Some(Urgency::End)
+        } else {
+            self.room.urgency(&self.holder)
+        }
+    }
+
+    /// Repeats `attempt` on another thread until it has an outcome, and gives that to `answer`.
+    pub fn wait_for_room<T>(
+        self: &Arc<Self>,
+        attempt: impl Fn(&Self) -> Option<T> + Send + 'static,
+        answer: impl FnOnce(T) + Send + 'static,
+    ) {
+        self.tell(true, "the node is short of disk space, and its writes wait for room".into());
+        self.writers.fetch_add(1, Relaxed);
+        let (drive, mut answer) = (self.clone(), Some(answer));
+        self.room.retry(move || {
+            let Some(outcome) = attempt(&drive) else { return false };
+            drive.writers.fetch_sub(1, Relaxed);
+            answer.take().map(|answer| answer(outcome)).is_some()
+        });
+    }
+
+    /// From now on no write waits for room, so that the disk can be closed.
+    pub fn stop_waiting(&self) {
+        self.closing.store(true, Relaxed);
     }
 
     fn report(&self, what: &str, error: &Error) {
         // A guest can ask for a bad range at will, and must not be able to blame the platform.
-        if matches!(error, Error::BadRange { .. } | Error::Closed) {
-            return;
+        if !matches!(error, Error::BadRange { .. } | Error::Closed) {
+            self.tell(false, format!("a {what} of the guest's disk failed: {error}"));
         }
-        let mut reported = self.reported.lock();
+    }
+
+    fn tell(&self, waits: bool, detail: String) {
+        let reported = &mut self.reported.lock()[usize::from(waits)];
         if reported.is_none_or(|time| time.elapsed() >= REPORT_INTERVAL) {
             *reported = Some(Instant::now());
-            let detail = format!("a {what} of the guest's disk failed: {error}");
             tracing::warn!(holder = self.holder, detail);
-            self.troubles.report(Trouble { holder: self.holder.clone(), detail });
+            self.troubles.report(Trouble { holder: self.holder.clone(), detail, waits });
         }
     }
 }

@@ -44,10 +44,6 @@ impl Error {
 pub(crate) fn guest_errno(error: &ortet_overlaybd::Error) -> i32 {
     use rustix::io::Errno;
     let errno = match error {
-        ortet_overlaybd::Error::Io(cause) => match cause.kind() {
-            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Errno::NOSPC,
-            _ => Errno::IO,
-        },
         ortet_overlaybd::Error::BadRange { .. } => Errno::FBIG,
         _ => Errno::IO,
     };

@@ -43,7 +43,7 @@ impl Content {
         }
     }
 
-    pub fn writable(&self) -> Option<&Drive> {
+    pub fn writable(&self) -> Option<&Arc<Drive>> {
         match self {
             Self::Disk { drive, read_only: false } => Some(drive),
             _ => None,

@@ -5,6 +5,7 @@
 
 use std::ffi::OsStr;
 use std::io;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use fuser::{
@@ -47,17 +48,26 @@ impl ImageFs {
     }
 }
 
-fn change(
-    file: Result<Content, Errno>,
-    change: impl FnOnce(&Drive) -> ortet_overlaybd::Result<()>,
-) -> Result<(), Errno> {
-    change(file?.writable().ok_or(Errno::EROFS)?).map_err(errno)
+fn writable(file: Result<Content, Errno>) -> Result<Arc<Drive>, Errno> {
+    file?.writable().cloned().ok_or(Errno::EROFS)
 }
 
 fn answer_write(file: Result<Content, Errno>, offset: u64, data: &[u8], reply: ReplyWrite) {
-    match change(file, |drive| drive.write(offset, data)) {
-        Ok(()) => reply.written(u32::try_from(data.len()).unwrap_or(MAX_WRITE)),
-        Err(errno) => reply.error(errno),
+    let drive = match writable(file) {
+        Ok(drive) => drive,
+        Err(errno) => return reply.error(errno),
+    };
+    let length = u32::try_from(data.len()).unwrap_or(MAX_WRITE);
+    let answer = move |outcome: ortet_overlaybd::Result<()>| match outcome {
+        Ok(()) => reply.written(length),
+        Err(error) => reply.error(errno(error)),
+    };
+    match drive.write(offset, data) {
+        Some(outcome) => answer(outcome),
+        None => {
+            let data = data.to_vec();
+            drive.wait_for_room(move |drive| drive.write(offset, &data), answer);
+        }
     }
 }
 
@@ -90,13 +100,6 @@ fn attributes(ino: INodeNo, content: Option<&Content>) -> FileAttr {
         rdev: 0,
         blksize: 4096,
         flags: 0,
-    }
-}
-
-fn finish(reply: ReplyEmpty, outcome: Result<(), Errno>) {
-    match outcome {
-        Ok(()) => reply.ok(),
-        Err(errno) => reply.error(errno),
     }
 }
 
@@ -233,12 +236,22 @@ impl Filesystem for ImageFs {
         }
         let keep_size = mode & FallocateFlags::FALLOC_FL_KEEP_SIZE.bits() != 0;
         let zero = move |drive: &Drive| match drive.volume.size().saturating_sub(offset) {
-            0 if keep_size => Ok(()),
+            0 if keep_size => Some(Ok(())),
             room if keep_size => drive.zero(offset, len.min(room)),
             _ => drive.zero(offset, len),
         };
-        let file = self.content(inode);
-        let answer = move || finish(reply, change(file, zero));
+        let drive = match writable(self.content(inode)) {
+            Ok(drive) => drive,
+            Err(errno) => return reply.error(errno),
+        };
+        let finish = move |outcome: ortet_overlaybd::Result<()>| match outcome {
+            Ok(()) => reply.ok(),
+            Err(error) => reply.error(errno(error)),
+        };
+        let answer = move || match zero(&drive) {
+            Some(outcome) => finish(outcome),
+            None => drive.wait_for_room(zero, finish),
+        };
         if self.may_wait(inode, offset, len) { self.workers.run(answer) } else { answer() }
     }
 

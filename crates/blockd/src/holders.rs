@@ -148,12 +148,19 @@ impl Holders {
         likely.map(|wait| wait()).unwrap_or_default()
     }
 
-    /// Whether a read of one of its images may be waiting for a network.
+    /// Whether a read of one of its images may be waiting for a network, or a write for room.
     pub fn is_waiting(&self, name: &str) -> bool {
         self.with(name, |holder| {
             holder.ram.as_ref().is_some_and(|(ram, _)| ram.is_waiting())
                 || holder.disks.values().any(Disk::is_waiting)
         })
+    }
+
+    /// What each holder has written and not yet sealed.
+    pub fn unsealed_bytes(&self) -> BTreeMap<String, u64> {
+        let names: Vec<_> = self.by_name.lock().keys().cloned().collect();
+        let sum = |holder: &mut Holder| holder.disks.values().map(Disk::unsealed_bytes).sum();
+        names.into_iter().map(|name| (name.clone(), self.with(&name, sum))).collect()
     }
 
     /// Closes one disk, or without a slot the RAM image.

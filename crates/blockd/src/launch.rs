@@ -37,6 +37,7 @@ impl Launcher {
             version,
             frontend: options.frontend,
             store: Box::new(options.store.clone()),
+            reserve_bytes: (version >= 3).then_some(options.reserve_bytes),
         };
         Ok(Self {
             home: Home::open(&options.dir)?,

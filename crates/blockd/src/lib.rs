@@ -31,6 +31,7 @@ mod prefetch;
 mod protocol;
 mod ram;
 mod relay;
+mod room;
 #[cfg(test)]
 mod tests;
 mod troubles;
@@ -41,4 +42,4 @@ pub use client::{Client, Watch};
 pub use error::{Error, Result};
 pub use keeper::run;
 pub use options::{Frontend, Options, probe_frontend};
-pub use protocol::{Holding, Stats, Trouble};
+pub use protocol::{Holding, Stats, Trouble, Urgency};

@@ -28,6 +28,7 @@ pub(crate) struct Note(PathBuf);
 pub(crate) struct Settings {
     pub frontend: Frontend,
     pub store: ortet_store::Config,
+    pub reserve_bytes: u64,
 }
 
 #[derive(Serialize, Deserialize)]

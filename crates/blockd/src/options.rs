@@ -21,6 +21,8 @@ pub struct Options {
     pub frontend: Frontend,
     /// The folder in which the daemon caches what it fetches.
     pub cache: PathBuf,
+    /// The free space that guests' writes leave on the filesystem of `dir`.
+    pub reserve_bytes: u64,
     /// Where layers without a file are read from. It holds secrets, so the client sends it over the
     /// socket, and it is left out of the serialized form.
     #[serde(skip)]

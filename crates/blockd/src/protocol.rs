@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::Frontend;
 
 /// The version that this server and this daemon prefer.
-pub(crate) const VERSION: u32 = 2;
+pub(crate) const VERSION: u32 = 3;
 /// The version of the last release. A daemon outlives the server that started it, so a server must
 /// speak every version from this one on, and send a daemon only what its version has.
 pub(crate) const OLDEST_VERSION: u32 = 2;
@@ -24,6 +24,9 @@ pub(crate) enum Request {
         version: u32,
         frontend: Frontend,
         store: Box<ortet_store::Config>,
+        /// From version 3 on.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        reserve_bytes: Option<u64>,
     },
     OpenRam {
         holder: String,
@@ -60,6 +63,22 @@ pub(crate) enum Request {
     Cached,
     /// The reply is a line for each [`Trouble`], for as long as the worker lives.
     Watch,
+    /// From version 3 on.
+    Hurry {
+        holder: String,
+        urgency: Urgency,
+    },
+    /// From version 3 on.
+    Unsealed,
+}
+
+/// Why a holder's writes should not wait for room. A VMM neither stops nor ends while one does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Urgency {
+    /// The guest is being captured, so its writes may use the reserve.
+    Capture,
+    /// The guest has been killed, so a write that does not fit even there fails.
+    End,
 }
 
 /// The reply to [`Request::OpenRam`].
@@ -70,13 +89,16 @@ pub(crate) struct OpenedRam {
     pub has_likely_reads: bool,
 }
 
-/// A guest's read or write that failed.
+/// A guest's read or write that failed, or that waits for room.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Trouble {
     /// Whose it was.
     pub holder: String,
     /// What failed, and why.
     pub detail: String,
+    /// Whether it only waits, so that nothing is lost.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub waits: bool,
 }
 
 /// The daemon's counters.

@@ -1,6 +1,7 @@
 //! The client commands of the `ortet` binary. They speak only HTTP to a node, so this crate builds
 //! on any Unix.
 
+mod delete;
 mod drain;
 mod events;
 mod files;
@@ -69,7 +70,7 @@ pub enum Remote {
     Tree(tree::Tree),
     /// Delete sandboxes
     #[command(visible_alias = "rm")]
-    Delete(sandboxes::Delete),
+    Delete(delete::Delete),
     /// Copy a file or folder into a sandbox
     Upload(files::Upload),
     /// Copy a file or folder out of a sandbox

@@ -8,7 +8,7 @@ use ortet_api::{
 };
 
 use crate::output::{Format, Row, for_each, mebibytes, note, relative, waiting};
-use crate::{image, shell, tree, values};
+use crate::{image, shell, values};
 
 /// The agent in a sandbox, which is resumed first if it is paused. A running one keeps its deadline.
 pub async fn open(client: &Client, id: &str, user: Option<&str>) -> Result<Envd> {
@@ -154,7 +154,7 @@ struct Several {
     /// The sandboxes
     #[arg(required_unless_present = "metadata", conflicts_with = "metadata", value_name = "ID")]
     ids: Vec<String>,
-    /// All sandboxes that have this label, and every other that is given
+    /// Select sandboxes by label. Repeat it to require several
     #[arg(long, value_name = "KEY=VALUE", value_parser = values::pair)]
     metadata: Vec<(String, String)>,
 }
@@ -298,30 +298,6 @@ impl Rollback {
     }
 }
 
-#[derive(Debug, clap::Args)]
-pub struct Delete {
-    #[command(flatten)]
-    sandboxes: Several,
-    /// Also delete their forks and snapshots, and all that came from those
-    #[arg(long)]
-    descendants: bool,
-}
-
-impl Delete {
-    pub(crate) async fn run(self, client: &Client) -> Result<()> {
-        let (mut ids, mut snapshots) = (self.sandboxes.find(client).await?, Vec::new());
-        if self.descendants {
-            (ids, snapshots) = tree::with_descendants(client.lineage(None).await?, ids);
-        }
-        let failed = |name: &str| format!("cannot delete {name}");
-        let killed =
-            for_each(&ids, async |id| client.kill(id).await.with_context(|| failed(id))).await;
-        let delete =
-            async |name: &str| client.delete_template(name).await.with_context(|| failed(name));
-        for_each(&snapshots, delete).await.and(killed)
-    }
-}
-
 impl Row for Sandbox {
     const COLUMNS: &[&str] = &["ID", "TEMPLATE"];
 
@@ -346,7 +322,7 @@ impl Row for ListedSandbox {
         vec![
             self.sandbox_id.clone(),
             self.alias.as_ref().unwrap_or(&self.template_id).clone(),
-            state.to_owned(),
+            self.unavailable.as_ref().map_or(state, |_| "unavailable").to_owned(),
             self.cpu_count.to_string(),
             mebibytes(self.memory_mb),
             relative(self.started_at),

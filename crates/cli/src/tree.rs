@@ -87,6 +87,7 @@ mod tests {
             build_id: None,
             state: RelativeState::Running,
             stored_bytes: 0,
+            metadata: Default::default(),
         };
         let family =
             [("a", None), ("e", None), ("b", Some("a")), ("d", Some("a")), ("c", Some("b"))];

@@ -1,14 +1,17 @@
 //! Parsers for the values of flags.
 
-use jiff::SignedDuration;
+use jiff::{Span, SpanRelativeTo};
 
-/// Whole seconds, from `300`, `90s`, `10m` or `1h30m`.
+/// Whole seconds, from `300`, `90s`, `10m`, `1h30m` or `7d`.
 pub fn seconds(text: &str) -> Result<u32, String> {
-    let with_units = || u32::try_from(text.parse::<SignedDuration>().ok()?.as_secs()).ok();
+    let with_units = || {
+        let time = text.parse::<Span>().ok()?.to_duration(SpanRelativeTo::days_are_24_hours());
+        u32::try_from(time.ok()?.as_secs()).ok()
+    };
     text.parse()
         .ok()
         .or_else(with_units)
-        .ok_or_else(|| "give seconds, or a time such as 90s, 10m or 1h30m".into())
+        .ok_or_else(|| "give seconds, or a time such as 90s, 10m, 1h30m or 7d".into())
 }
 
 /// `KEY=VALUE`; the value may hold anything.
@@ -37,6 +40,7 @@ mod tests {
     fn times_take_units_and_cannot_be_negative() {
         assert_eq!(seconds("300"), Ok(300));
         assert_eq!(seconds("1h30m"), Ok(5400));
+        assert_eq!(seconds("7d"), Ok(604_800));
         for bad in ["-5", "-5m", "soon", "", "99999999999"] {
             assert!(seconds(bad).is_err(), "{bad}");
         }

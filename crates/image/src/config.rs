@@ -13,6 +13,9 @@ pub struct Config {
     pub allowed_registries: Option<Vec<String>>,
     /// Registries that speak plain HTTP. Those on loopback need no entry.
     pub insecure_registries: Vec<String>,
+    /// Registries that teams may pull from although they are in a closed range. Those in the two
+    /// lists above need no entry.
+    pub private_registries: Vec<String>,
     /// For a registry, the mirrors to try before it, each as `[scheme://]host[:port][/prefix]`.
     pub mirrors: BTreeMap<String, Vec<String>>,
     /// Whether a registry that has mirrors is itself asked when they all fail.
@@ -27,6 +30,9 @@ pub struct Config {
     pub max_unpacked_gb: u64,
     /// The largest disk, in GiB.
     pub max_disk_gb: u64,
+    /// The node's `[network]`, whose closed ranges hold for teams' pulls too.
+    #[serde(skip)]
+    pub network: ortet_net::Config,
     /// `[image.base]`
     pub base: BaseConfig,
     /// `[image.cache]`
@@ -38,6 +44,7 @@ impl Default for Config {
         Self {
             allowed_registries: None,
             insecure_registries: Vec::new(),
+            private_registries: Vec::new(),
             mirrors: BTreeMap::new(),
             mirror_fallback: true,
             docker_config: None,
@@ -45,6 +52,7 @@ impl Default for Config {
             step_timeout_seconds: 2 * 3600,
             max_unpacked_gb: 128,
             max_disk_gb: 1024,
+            network: ortet_net::Config::default(),
             base: BaseConfig::default(),
             cache: ortet_store::CacheConfig::default(),
         }

@@ -1,9 +1,10 @@
 //! What the operator keeps from every guest, whatever the sandbox's own policy says.
 
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
 
 use ipnet::{IpNet, Ipv4Net};
 
+use crate::kernel::links;
 use crate::policy::parse_net;
 use crate::{Config, Error, Result};
 
@@ -49,12 +50,14 @@ impl Range {
     }
 }
 
-pub(crate) struct Boundary {
+/// The ranges that are closed.
+pub struct Boundary {
     open: Vec<Range>,
     closed: Vec<Range>,
 }
 
 impl Boundary {
+    /// The built-in ranges, with the operator's changes.
     pub fn new(config: &Config) -> Result<Self> {
         let parse = |key, entries: &[String], usable: fn(&Range) -> bool, expected| {
             let one = |entry: &String| {
@@ -82,8 +85,28 @@ impl Boundary {
         })
     }
 
+    /// Whether the node itself may connect there for a team. Nothing that is closed by default or
+    /// by the operator is, on any port, even if guests may go there.
+    pub fn is_public(&self, address: IpAddr) -> bool {
+        match address.to_canonical() {
+            IpAddr::V4(address) => {
+                let closed = self.closed.iter().map(|range| &range.net);
+                !NEVER.iter().chain(&INTERNAL).chain(closed).any(|net| net.contains(&address))
+                    && links::is_own(address).is_ok_and(|is_own| !is_own)
+            }
+            // Global unicast, less the prefixes that lead to an IPv4 address. Only an address of
+            // the node's own can be bound.
+            IpAddr::V6(address) => {
+                let [first, second, ..] = address.segments();
+                (0x2000..0x4000).contains(&first)
+                    && !matches!((first, second), (0x2002, _) | (0x2001, 0))
+                    && std::net::UdpSocket::bind((address, 0)).is_err()
+            }
+        }
+    }
+
     /// Whether guests may go there. `is_own` is asked only if nothing else decides.
-    pub fn admits(&self, to: SocketAddrV4, is_own: impl FnOnce(Ipv4Addr) -> bool) -> bool {
+    pub(crate) fn admits(&self, to: SocketAddrV4, is_own: impl FnOnce(Ipv4Addr) -> bool) -> bool {
         let within = |nets: &[Ipv4Net]| nets.iter().any(|net| net.contains(to.ip()));
         let listed = |ranges: &[Range]| ranges.iter().any(|range| range.contains(to));
         !within(&NEVER)

@@ -29,6 +29,7 @@ mod sandbox;
 mod tests;
 mod uplink;
 
+pub use boundary::Boundary;
 pub use config::Config;
 pub use error::{Error, Result};
 pub use fuzz::fuzz_packets;

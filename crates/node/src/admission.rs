@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{sleep, timeout};
 
+use crate::HostMemory;
 use crate::error::{Doing, Error, Result};
 use crate::machine::Host;
 use crate::snapshot::MIB;
@@ -19,27 +20,6 @@ const RECHECK: Duration = Duration::from_millis(100);
 
 /// What a VM is taken to need until it has started.
 const START_MIB: u64 = 48;
-
-/// The host's memory, in MiB.
-#[derive(Clone, Copy, Debug)]
-pub struct HostMemory {
-    /// All of it.
-    pub total_mib: u64,
-    /// What is free, or is page cache that the kernel can drop.
-    pub available_mib: u64,
-}
-
-impl HostMemory {
-    pub(crate) fn read() -> Result<Self> {
-        let text = std::fs::read_to_string("/proc/meminfo").doing("read /proc/meminfo")?;
-        let mib = |name: &str| {
-            let line = text.lines().find_map(|line| line.strip_prefix(name));
-            let kib = line.and_then(|rest| rest.split_whitespace().next()?.parse::<u64>().ok());
-            kib.map(|kib| kib / 1024).ok_or(name.to_owned()).doing("find in /proc/meminfo")
-        };
-        Ok(Self { total_mib: mib("MemTotal:")?, available_mib: mib("MemAvailable:")? })
-    }
-}
 
 pub(crate) fn host_cpus() -> usize {
     // Finding it out reads several files.
@@ -133,7 +113,7 @@ impl Host {
             if came.elapsed() >= patience {
                 return Err(refuse(why));
             }
-            // The kernel has no event for memory or CPUs becoming free.
+            // The kernel has no event for memory, disk or CPUs becoming free.
             sleep(RECHECK).await;
         }
         Ok((Ticket { _count: admission.starting.clone() }, turn))
@@ -161,6 +141,9 @@ impl Host {
         }
         if let Some((used, budget)) = self.budget_mib().filter(|(used, all)| used + needed > *all) {
             return Ok(Some(format!("its VMs use {used} MiB of a budget of {budget} MiB")));
+        }
+        if let Some(why) = self.disk.shortage()? {
+            return Ok(Some(why));
         }
         let most = self.config.max_load_per_cpu * host_cpus() as f64;
         let load = runnable_threads().filter(|threads| f64::from(*threads) > most);

@@ -68,6 +68,7 @@ impl Config {
             ("sandbox.pool_idle_seconds", sandbox.pool_idle_seconds, 1..=YEAR),
             ("sandbox.reclaim_after_seconds", sandbox.reclaim_after_seconds, 0..=YEAR),
             ("sandbox.host_reserve_mb", sandbox.host_reserve_mb.unwrap_or(0), 0..=1 << 32),
+            ("storage.reserve_mb", self.storage.reserve_mb.unwrap_or(0), 0..=1 << 32),
             ("peers.timeout_ms", self.peers.timeout_ms, 100..=8000),
             ("templates.max_concurrent_builds", templates.max_concurrent_builds as u64, 1..=1024),
             ("templates.build_timeout_seconds", templates.build_timeout_seconds, 1..=YEAR),
@@ -99,8 +100,9 @@ pub struct SandboxConfig {
     pub max_memory_mb: u32,
     /// Whether a sandbox pauses at its deadline when its create request does not say.
     pub auto_pause: bool,
-    /// How long a sandbox that paused at its deadline without asking for that is kept.
-    pub auto_pause_retention_seconds: u64,
+    /// How long a sandbox that paused at its deadline without asking for that is kept. Without
+    /// this, it is kept until it is deleted.
+    pub auto_pause_retention_seconds: Option<u64>,
     /// How much unread output the guest keeps for each process, in MiB.
     pub output_limit_mb: u32,
     /// How often a running guest's metrics are sampled.
@@ -117,7 +119,7 @@ pub struct SandboxConfig {
     pub memory_budget_mb: Option<u64>,
     /// No sandbox starts while more threads than this want each CPU.
     pub max_load_per_cpu: f64,
-    /// How long a start waits for memory or CPU before it is refused.
+    /// How long a start waits for memory, disk or CPU before it is refused.
     pub admission_wait_seconds: u64,
     /// How many VMs are restored ahead for each template in demand.
     pub pool_size: usize,
@@ -135,7 +137,7 @@ impl Default for SandboxConfig {
             max_cpu_count: 32,
             max_memory_mb: 256 * 1024,
             auto_pause: true,
-            auto_pause_retention_seconds: 24 * 3600,
+            auto_pause_retention_seconds: None,
             output_limit_mb: 8,
             metrics_interval_seconds: 5,
             boot_timeout_seconds: 300,
@@ -206,7 +208,7 @@ pub struct Quota {
     pub vcpus: Option<u64>,
     /// RAM of running sandboxes, in MiB.
     pub memory_mb: Option<u64>,
-    /// Stored layers of templates, snapshots and sandboxes, in MiB. Uploads may take as much again.
+    /// What its templates, snapshots and sandboxes store, in MiB. Uploads may take as much again.
     pub storage_mb: Option<u64>,
 }
 
@@ -229,10 +231,12 @@ impl QuotasConfig {
     }
 }
 
-/// How disks reach a VMM.
+/// How disks reach a VMM, and how much of the data directory they may fill.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct StorageConfig {
     /// `auto`, `fuse` or `ublk`.
     pub frontend: ortet_blockd::Frontend,
+    /// Free space that is kept for pauses and records, in MiB.
+    pub reserve_mb: Option<u64>,
 }

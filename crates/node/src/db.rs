@@ -41,6 +41,7 @@ pub(crate) enum Kind {
     Setting,
     PublishedTemplate,
     Offer,
+    Receipt,
 }
 
 impl Kind {
@@ -53,6 +54,7 @@ impl Kind {
             Self::Setting => "setting",
             Self::PublishedTemplate => "published_template",
             Self::Offer => "offer",
+            Self::Receipt => "receipt",
         }
     }
 }
@@ -92,6 +94,8 @@ struct Inner {
     connection: Mutex<Connection>,
     /// SQLite's write-ahead log. It takes no locks on this file, so a second descriptor is safe.
     log: File,
+    /// The database itself. Closing this would drop SQLite's lock, so it is closed last.
+    file: File,
 }
 
 impl Db {
@@ -100,7 +104,8 @@ impl Db {
         // It holds tokens, and the folder may be one that others can read. SQLite copies this mode to
         // its other files.
         let file = File::options().append(true).create(true).mode(0o600).open(path);
-        set_aside(&file.doing(&what)?);
+        let file = file.doing(&what)?;
+        set_aside(&file);
         let connection = Connection::open(path).doing(&what)?;
         connection
             .execute_batch(
@@ -127,14 +132,17 @@ impl Db {
         log.push("-wal");
         let log = File::options().write(true).open(log).doing(&what)?;
         set_aside(&log);
-        Ok(Self(Arc::new(Inner { connection: Mutex::new(connection), log })))
+        Ok(Self(Arc::new(Inner { connection: Mutex::new(connection), log, file })))
     }
 
     /// Applies all of `changes` or none.
     pub(crate) async fn write(&self, changes: Vec<Change>) -> Result<()> {
         let db = self.0.clone();
         blocking(move || {
-            apply(&mut db.connection.lock(), &changes).doing("write the node's records")
+            let applied = apply(&mut db.connection.lock(), &changes);
+            // A checkpoint truncates the file, which frees what was set aside.
+            set_aside(&db.file);
+            applied.doing("write the node's records")
         })
         .await
     }
@@ -185,6 +193,14 @@ impl Db {
             .await
     }
 
+    /// Forgets the receipts that were made before `cutoff`.
+    pub(crate) async fn prune_receipts(&self, cutoff: Timestamp) -> Result<()> {
+        let (db, values) = (self.0.clone(), (Kind::Receipt.name(), cutoff.as_second()));
+        let query = "DELETE FROM records WHERE kind = ?1 AND body ->> 'made_at' < ?2";
+        let prune = move || db.connection.lock().execute(query, values).doing("prune receipts");
+        blocking(prune).await.map(drop)
+    }
+
     fn select<T: DeserializeOwned>(
         &self,
         query: &str,
@@ -233,6 +249,7 @@ fn apply(connection: &mut Connection, changes: &[Change]) -> rusqlite::Result<()
 mod tests {
     use super::*;
     use crate::events::{Blame, EventKind};
+    use crate::records::ReceiptRecord;
 
     fn event(sandbox: &str) -> Change {
         let event = Event::asked(EventKind::Created, "");
@@ -265,6 +282,31 @@ mod tests {
         db.prune_events(Timestamp::UNIX_EPOCH).await.unwrap();
         let kept = db.events("a", "one").await.unwrap();
         assert_eq!((kept[0].blame, kept.len()), (Blame::Platform, 1001));
+    }
+
+    #[tokio::test]
+    async fn space_is_still_set_aside_after_a_checkpoint() {
+        use std::os::unix::fs::MetadataExt;
+        let dir = tempfile::tempdir().unwrap();
+        let db = Db::open(&dir.path().join("node.db")).unwrap();
+        // SQLite takes a checkpoint once its log has 1,000 pages.
+        db.write(vec![Change::put(Kind::Setting, "a", &"x".repeat(5 << 20))]).await.unwrap();
+        let file = db.0.file.metadata().unwrap();
+        assert!(file.len() > 5 << 20 && file.blocks() * 512 >= file.len() + SPARE_BYTES);
+    }
+
+    #[tokio::test]
+    async fn only_old_receipts_are_pruned() {
+        let dir = tempfile::tempdir().unwrap();
+        let db = Db::open(&dir.path().join("node.db")).unwrap();
+        let put = |made_at: i64| {
+            let receipt = ReceiptRecord { request: String::new(), sandboxes: Vec::new(), made_at };
+            Change::put(Kind::Receipt, &made_at.to_string(), &receipt)
+        };
+        db.write(vec![put(10), put(30)]).await.unwrap();
+        db.prune_receipts(Timestamp::from_second(20).unwrap()).await.unwrap();
+        let kept = db.all::<ReceiptRecord>(Kind::Receipt).unwrap();
+        assert_eq!(kept.iter().map(|receipt| receipt.made_at).collect::<Vec<_>>(), [30]);
     }
 
     #[test]

@@ -44,6 +44,8 @@ pub enum EventKind {
     PidLimit,
     /// Its root disk became full.
     DiskFull,
+    /// Its writes wait, because the node is short of disk space.
+    DiskWait,
     /// It stopped answering.
     GuestFrozen,
     /// Its kernel panicked, rebooted or powered off.

@@ -7,9 +7,11 @@ mod admission;
 mod cluster;
 mod config;
 mod db;
+mod disk_space;
 mod error;
 mod events;
 mod flights;
+mod host_memory;
 mod limits;
 mod lineage;
 mod machine;
@@ -32,13 +34,13 @@ use tokio_util::sync::CancellationToken;
 
 pub use ortet_peers::{Holder, PeerDirectory};
 
-pub use self::admission::HostMemory;
 pub use self::cluster::{Admitted, Adoption, Cluster, Headroom, Tenant};
 pub use self::config::{
     Config, Quota, QuotasConfig, SandboxConfig, StorageConfig, TemplatesConfig,
 };
 pub use self::error::{Error, Result};
 pub use self::events::{Blame, Event, EventKind};
+pub use self::host_memory::HostMemory;
 pub use self::limits::MIN_MEMORY_MIB;
 pub use self::lineage::{Relative, Standing};
 pub use self::peers::PeersConfig;
@@ -46,8 +48,8 @@ pub use self::quota::Usage;
 pub use self::sandbox::multiply_paused;
 pub use self::sandbox::{
     AttachedDrive, CaptureCost, Child, ColdStart, Create, Drained, Fork, Fresh, Ingress,
-    MAX_DRIVES, MAX_FORKS, Pause, Paused, Retention, Route, Sample, SandboxInfo, Settings, Size,
-    SizeRequest, StartingState, Wake,
+    MAX_DRIVES, MAX_FORKS, Pause, Paused, Receipt, Repeat, Retention, Route, Sample, SandboxInfo,
+    Settings, Size, SizeRequest, StartingState, Wake,
 };
 pub use self::sharing::StorageUse;
 pub use self::startup::{Programs, Shutdown};

@@ -51,21 +51,28 @@ impl Node {
         if self.is_draining() { Err(Error::Draining) } else { Ok(Arc::new(lease)) }
     }
 
-    /// Refuses work that stores more when the team is at its storage quota. Each layer counts
-    /// once, and those of the operator's public templates do not count. A pause is never refused,
-    /// since the sandbox would be lost at its deadline.
+    /// Refuses work that stores more when the disk is short, or the team is at its storage quota.
+    /// Each layer counts once, and those of the operator's public templates do not count. A pause
+    /// is never refused, since the sandbox would be lost at its deadline.
     pub(crate) fn check_storage(&self, team: &str) -> Result<()> {
+        if let Some(why) = self.0.host.disk.shortage()? {
+            self.0.host.meters.refusals.inc();
+            return Err(Error::NoRoom(format!(
+                "the node has reached its maximum number of concurrent MiB stored: {why}"
+            )));
+        }
         let Some(limit) = self.0.quotas.of(team).storage_mb else { return Ok(()) };
         let mut stacks = self.0.templates.charged_stacks(team);
         let sandboxes: Vec<_> = self.0.sandboxes.read().values().cloned().collect();
         let own = sandboxes.iter().filter(|sandbox| sandbox.info().team == team);
+        let unsealed: u64 = own.clone().map(|sandbox| sandbox.unsealed_bytes()).sum();
         stacks.extend(own.flat_map(|sandbox| sandbox.stacks()));
 
         let mut free = self.0.templates.stacks(|owner, public| public && owner == ADMIN_TEAM);
         free.push(self.0.host.modules.clone());
         let free = layer_sizes(&free);
         let counted = layer_sizes(&stacks).into_iter().filter(|(id, _)| !free.contains_key(id));
-        let used = counted.map(|(_, bytes)| bytes).sum::<u64>() / MIB;
+        let used = (counted.map(|(_, bytes)| bytes).sum::<u64>() + unsealed) / MIB;
         if used >= limit {
             return Err(Error::Exhausted(format!(
                 "team {team:?} has reached its maximum number of concurrent MiB stored ({used} of \

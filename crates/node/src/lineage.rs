@@ -3,7 +3,7 @@
 //! Each member carries the list of its own ancestors. So a family needs no record of its own, holds
 //! together when members in the middle are deleted, and is gone with its last member.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use jiff::Timestamp;
 use ortet_store::Stack;
@@ -40,6 +40,8 @@ pub struct Relative {
     pub standing: Standing,
     /// The size of the layers that it was the first to have.
     pub stored_bytes: u64,
+    /// A sandbox's labels, or those that a snapshot's sandbox had.
+    pub metadata: BTreeMap<String, String>,
 }
 
 pub(crate) struct Member {
@@ -49,6 +51,7 @@ pub(crate) struct Member {
     pub standing: Standing,
     pub since: Timestamp,
     pub ancestors: Vec<String>,
+    pub metadata: BTreeMap<String, String>,
     pub stacks: Vec<Stack>,
 }
 
@@ -75,6 +78,7 @@ impl Node {
                 standing: info.paused.map_or(Standing::Running, |_| Standing::Paused),
                 since: info.started_at,
                 ancestors: info.ancestors.clone(),
+                metadata: info.settings.metadata.clone(),
                 stacks: sandbox.stacks(),
             });
         }
@@ -116,6 +120,7 @@ fn relatives(mut members: Vec<Member>, given: &[Stack]) -> Vec<Relative> {
                 build_id: uuid::Uuid::try_parse(key).ok(),
                 standing: found.map_or(Standing::Deleted, |(member, _)| member.standing),
                 stored_bytes: found.map_or(0, |(_, bytes)| *bytes),
+                metadata: found.map(|(member, _)| member.metadata.clone()).unwrap_or_default(),
             });
         }
     }

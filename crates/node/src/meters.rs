@@ -84,7 +84,11 @@ impl Node {
         let mut all = Registry::with_prefix("ortet");
         all.register("stage_seconds", "Time in each stage of an operation", stages);
         all.register("events", "Events of sandboxes", events);
-        all.register("refusals", "Starts refused for lack of memory, CPU or a turn", refusals);
+        all.register(
+            "refusals",
+            "Requests refused for lack of memory, disk, CPU or a turn",
+            refusals,
+        );
         let mut gauges = vec![
             ("running_sandboxes", "Sandboxes that run", status.running.sandboxes),
             ("paused_sandboxes", "Sandboxes that are paused", status.paused as u64),
@@ -97,6 +101,9 @@ impl Node {
             ),
             ("promised_memory_bytes", "RAM of running guests", status.running.memory_mib * MIB),
             ("private_memory_bytes", "Memory that VMMs share with none", host.private_bytes()),
+            ("disk_bytes", "The data directory's filesystem", host.disk.total_bytes),
+            ("disk_free_bytes", "What is free on it", host.disk.free_bytes()?),
+            ("disk_reserve_bytes", "What is kept for pauses and records", host.disk.reserve_bytes),
             ("pooled_sandboxes", "VMs restored ahead", self.0.pool.len() as u64),
             ("pooled_networks", "Network namespaces made ahead", host.network.pooled() as u64),
         ];

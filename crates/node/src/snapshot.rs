@@ -89,6 +89,11 @@ impl Snapshot {
         self.disks[0].size / MIB
     }
 
+    pub(crate) fn check_present(&self, layers: &Layers) -> Result<()> {
+        let present = self.stacks().try_for_each(|stack| layers.check_present(stack));
+        present.doing("open a snapshot's layers")
+    }
+
     /// Makes every layer durable.
     pub(crate) async fn sync(&self, layers: &Layers) -> Result<()> {
         sync_stacks(layers, self.stacks().cloned().collect()).await

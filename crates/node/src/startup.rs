@@ -15,6 +15,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::admission::Admission;
 use crate::db::{Change, Db, Kind};
+use crate::disk_space::DiskSpace;
 use crate::error::{Doing, Error, Result, blocking};
 use crate::machine::{Host, open_vmms};
 use crate::meters::Meters;
@@ -28,6 +29,7 @@ use crate::{Config, Inner, Node, random};
 
 const TIDY_INTERVAL: Duration = Duration::from_secs(600);
 const EVENTS_OUTLIVE_SANDBOX: Duration = Duration::from_secs(24 * 3600);
+const RECEIPTS_KEPT_FOR: Duration = Duration::from_secs(24 * 3600);
 
 /// The programs that the binary carries for the node.
 pub struct Programs {
@@ -83,11 +85,13 @@ impl Node {
             .map(Arc::new);
         let templates = Templates::open(&config, &data_dir, &db, &layers, sharing.clone())?;
 
+        let disk = DiskSpace::open(&data_dir, config.storage.reserve_mb)?;
         let options = ortet_blockd::Options {
             dir: data_dir.join("blockd"),
             layers: layers_dir,
             frontend,
             cache: data_dir.join("cache"),
+            reserve_bytes: disk.reserve_bytes,
             store,
         };
         let daemon = (programs.storage_daemon)(&options);
@@ -103,6 +107,7 @@ impl Node {
             guest,
             modules,
             admission: Admission::new(),
+            disk,
             config: config.sandbox,
             tasks: TaskTracker::new(),
         };
@@ -141,6 +146,7 @@ impl Node {
         // This goes on during a shutdown, which waits for starts that a dead daemon would hang.
         tokio::spawn(node.clone().watch_storage());
         tokio::spawn(stopping.clone().run_until_cancelled_owned(node.clone().guard_memory()));
+        tokio::spawn(stopping.clone().run_until_cancelled_owned(node.clone().guard_disk()));
         node.0.host.tasks.spawn(node.clone().keep_pool());
         let tidier = node.clone();
         tokio::spawn(node.0.stopping.clone().run_until_cancelled_owned(async move {
@@ -170,9 +176,9 @@ impl Node {
 
     async fn tidy(&self, restarted: bool) {
         let events = self.0.db.prune_events(Timestamp::now() - EVENTS_OUTLIVE_SANDBOX).await;
-        for error in
-            [events, self.tidy_templates(restarted).await].into_iter().filter_map(Result::err)
-        {
+        let receipts = self.0.db.prune_receipts(Timestamp::now() - RECEIPTS_KEPT_FOR).await;
+        let templates = self.tidy_templates(restarted).await;
+        for error in [events, receipts, templates].into_iter().filter_map(Result::err) {
             tracing::warn!(%error, "cannot tidy up");
         }
     }

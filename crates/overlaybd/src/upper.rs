@@ -113,6 +113,12 @@ impl Upper {
         remove_files(&self.path);
     }
 
+    /// The size of the blocks that it stores.
+    pub(crate) fn stored_bytes(&self) -> u64 {
+        let unused = self.free.iter().chain(&self.released).map(|place| place.end - place.start);
+        (self.data_end() - BLOCK).saturating_sub(unused.sum())
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.runs.len() == 0
     }

@@ -93,6 +93,11 @@ impl Volume {
         self.size
     }
 
+    /// The size of the blocks that its uppers store.
+    pub fn unsealed_bytes(&self) -> u64 {
+        self.state.read().uppers().map(Upper::stored_bytes).sum()
+    }
+
     /// The sealed layers.
     pub fn base(&self) -> Arc<Image> {
         self.state.read().base.clone()

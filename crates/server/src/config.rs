@@ -23,6 +23,8 @@ pub struct Config {
     pub tls_certificate: Option<PathBuf>,
     /// The certificate's PEM private key.
     pub tls_key: Option<PathBuf>,
+    /// Whether it may listen beyond loopback without TLS.
+    pub allow_plain_http: bool,
     /// Open client connections; further ones are closed at once.
     pub max_connections: NonZeroU32,
     /// The size of an API request's JSON body.
@@ -40,6 +42,7 @@ impl Default for Config {
             public_url: None,
             tls_certificate: None,
             tls_key: None,
+            allow_plain_http: false,
             max_connections: const { NonZeroU32::new(32_768).unwrap() },
             max_body_kib: const { NonZeroUsize::new(4096).unwrap() },
             stall_timeout_seconds: const { NonZeroU64::new(15).unwrap() },

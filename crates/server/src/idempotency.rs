@@ -1,10 +1,13 @@
-//! `Idempotency-Key`: a repeated create gets the first one's answer instead of a second sandbox.
+//! `Idempotency-Key`: a repeated create or fork gets the first one's sandboxes instead of new ones.
+//!
+//! [`Answers`] has a repeat wait for a request that is under way. The node's receipts outlive a restart.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use http::{HeaderMap, StatusCode};
+use ortet_node::{Child, Node, Repeat};
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
@@ -24,6 +27,30 @@ pub(crate) fn key(headers: &HeaderMap) -> Result<Option<Digest>, ApiError> {
         return Err(ApiError::invalid("Idempotency-Key must be 1 to 255 characters"));
     }
     Ok(Some(Digest::of(key)))
+}
+
+fn mismatch() -> ApiError {
+    let message = "This Idempotency-Key was used with a different request; use a new key";
+    ApiError::new(StatusCode::UNPROCESSABLE_ENTITY, message)
+        .with_code("idempotency_request_mismatch")
+}
+
+/// How the node knows a request by its key and its own hash.
+pub(crate) fn repeat((key, request): (Digest, Digest)) -> Repeat {
+    Repeat { key: hex::encode(key.0), request: hex::encode(request.0) }
+}
+
+/// The sandboxes that this request has made already.
+pub(crate) fn made_earlier(
+    node: &Node,
+    team: &str,
+    repeat: Option<&Repeat>,
+) -> Result<Option<Vec<Child>>, ApiError> {
+    let Some(Repeat { key, request }) = repeat else { return Ok(None) };
+    match node.receipt(team, key)? {
+        Some(receipt) if receipt.request != *request => Err(mismatch()),
+        receipt => Ok(receipt.map(|receipt| receipt.sandboxes)),
+    }
 }
 
 struct Attempt<T> {
@@ -57,9 +84,7 @@ impl<T: Clone> Answers<T> {
     ) -> Result<T, ApiError> {
         let attempt = self.attempt(team, key, request);
         if attempt.request != request {
-            let message = "This Idempotency-Key was used with a different request; use a new key";
-            return Err(ApiError::new(StatusCode::UNPROCESSABLE_ENTITY, message)
-                .with_code("idempotency_request_mismatch"));
+            return Err(mismatch());
         }
         let came = Instant::now();
         let work = async {

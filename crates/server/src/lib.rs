@@ -56,6 +56,13 @@ pub enum Error {
     /// The certificate cannot be served.
     #[error(transparent)]
     Tls(#[from] TlsError),
+    /// Keys would cross a network in the clear.
+    #[error(
+        "cannot listen on {0} without TLS: keys and sandbox traffic would cross the network in the \
+         clear. Set server.tls_certificate and server.tls_key, or on a private network set \
+         server.allow_plain_http = true"
+    )]
+    PlainHttp(SocketAddr),
     /// The address is taken, or is not this host's.
     #[error("cannot listen on {address}: {cause}; choose another address with --listen")]
     Listen {
@@ -73,6 +80,7 @@ struct Shared {
     keys: keys::Keys,
     member: Option<Arc<cluster::Member>>,
     creates: idempotency::Answers<ortet_api::Sandbox>,
+    forks: idempotency::Answers<Vec<ortet_api::ForkResult>>,
     /// Signs upload URLs, which therefore end with the process.
     upload_key: ring::hmac::Key,
 }
@@ -131,6 +139,7 @@ impl Server {
             keys: self.keys,
             member,
             creates: idempotency::Answers::new(),
+            forks: idempotency::Answers::new(),
             upload_key: ring::hmac::Key::new(ring::hmac::HMAC_SHA256, &secret::random::<32>()),
         });
         let api = routes::router(Arc::clone(&app));

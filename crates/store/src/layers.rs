@@ -43,6 +43,8 @@ pub(crate) struct Handle {
     unused: mpsc::Sender<LayerId>,
     pub bytes: AtomicU64,
     synced: AtomicBool,
+    /// Neither its file nor a pointer could be read when it was last looked for.
+    missing: AtomicBool,
     pub shared: AtomicBool,
     pub resident: AtomicBool,
     /// When its file was written, published or offered to peers, in seconds since 1970.
@@ -85,8 +87,9 @@ impl Layers {
     /// Takes a handle on a layer whose file is in the folder.
     pub fn get(&self, id: LayerId) -> Result<Layer> {
         let mut handles = self.folder.handles.lock();
-        if let Some(handle) = handles.get(&id).and_then(Weak::upgrade) {
-            return Ok(Layer(handle));
+        let known = handles.get(&id).and_then(Weak::upgrade).map(Layer);
+        if let Some(layer) = known.as_ref().filter(|layer| !layer.0.missing.load(Relaxed)) {
+            return Ok(layer.clone());
         }
         let pointer = Pointer::read(self.dir(), id);
         let file = fs::metadata(id.path_in(self.dir()));
@@ -96,7 +99,9 @@ impl Layers {
             (Err(_), Ok(Some(pointer))) => pointer.bytes,
             (Err(error), _) => return pointer.and(Err(Error::layer(id)(error))),
         };
-        let layer = self.register(&mut handles, id, bytes);
+        let layer = known.unwrap_or_else(|| self.register(&mut handles, id, bytes));
+        layer.0.bytes.store(bytes, Relaxed);
+        layer.0.missing.store(false, Relaxed);
         layer.0.file_used.store(written.map_or(0, |time| seconds(time).max(1)), Relaxed);
         // With the file here, a pointer that cannot be read only means publishing it again.
         if let Ok(Some(pointer)) = pointer {
@@ -130,6 +135,25 @@ impl Layers {
         Ok(Stack { layers, size: record.size })
     }
 
+    /// The same, even if some are missing. The others are then kept, and so is a missing one if it
+    /// comes back. Until then, [`Layers::check_present`] and every use of the stack fail.
+    pub fn hold(&self, record: &StackRecord) -> Stack {
+        let hold = |&id: &LayerId| {
+            self.get(id).unwrap_or_else(|_| {
+                let layer = self.get_or_reserve(id, 0);
+                layer.0.missing.store(true, Relaxed);
+                layer
+            })
+        };
+        Stack { layers: record.layers.iter().map(hold).collect(), size: record.size }
+    }
+
+    /// Looks again for the layers that [`Layers::hold`] did not find, and names one that is still missing.
+    pub fn check_present(&self, stack: &Stack) -> Result<()> {
+        let mut missing = stack.layers.iter().filter(|layer| layer.0.missing.load(Relaxed));
+        missing.try_for_each(|layer| self.get(layer.id()).map(drop))
+    }
+
     /// A handle on a layer whose file is about to be made.
     pub(crate) fn reserve(&self) -> Layer {
         self.register(&mut self.folder.handles.lock(), LayerId(Uuid::new_v4()), 0)
@@ -146,6 +170,7 @@ impl Layers {
             unused: self.unused.clone(),
             bytes: bytes.into(),
             synced: false.into(),
+            missing: false.into(),
             shared: false.into(),
             resident: false.into(),
             file_used: 0.into(),

@@ -68,8 +68,12 @@ impl Layers {
     /// Reads every finished layer that has a file here, and so verifies its checksums.
     pub fn check(&self) -> Checked {
         let mut checked = Checked::default();
-        for layer in self.live().iter().filter(|layer| layer.stored_bytes() > 0) {
+        for layer in self.live() {
             let id = layer.id();
+            checked.problems.extend(self.get(id).err().map(|error| error.to_string()));
+            if layer.stored_bytes() == 0 {
+                continue;
+            }
             if !self.images.has_file(id)
                 && !matches!(*layer.0.publication.lock(), crate::pointer::Publication::Local)
             {

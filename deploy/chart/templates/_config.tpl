@@ -28,6 +28,8 @@
   {{- $config = pick $config "scheduler" -}}
 {{- else }}
   {{- $_ := set $own "cluster" (dict "schedulers" (list (printf "http://%s-scheduler:9090" .Release.Name))) -}}
+  {{- /* Pods listen on the cluster's own network. A gateway with a certificate replaces this below. */}}
+  {{- $_ := set $own "server" (dict "allow_plain_http" true) -}}
   {{- $config = omit $config "scheduler" -}}
 {{- end }}
 

@@ -117,8 +117,17 @@ impl Node {
             Stop::PauseSandboxes => Signal::INT,
             Stop::Crash => Signal::KILL,
         };
+        kill_process(self.server_pid(), signal).unwrap();
+        self.until_stopped(how).await;
+    }
+
+    pub fn server_pid(&self) -> Pid {
+        Pid::from_child(self.server.as_ref().expect("the server is not running"))
+    }
+
+    /// Waits until a server that has been signalled has ended.
+    pub async fn until_stopped(&mut self, how: Stop) {
         let server = self.server.as_mut().expect("the server is not running");
-        kill_process(Pid::from_child(server), signal).unwrap();
         until("the server ends", async || server.try_wait().unwrap().is_some()).await;
         let status = self.server.take().unwrap().wait().unwrap();
         assert!(how == Stop::Crash || status.success(), "the server ended with {status}");

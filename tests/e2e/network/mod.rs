@@ -119,7 +119,7 @@ async fn a_block_holds_through_restart_resume_fork_and_snapshot() {
     parent.resume().await;
     let mut guests = parent.fork(2).await;
     let snapshot = parent.snapshot(None).await.snapshot_id;
-    guests.extend([parent, create(&node, &snapshot, json!({"network": {"denyOut": [ALL]}})).await]);
+    guests.extend([parent, create(&node, &snapshot, json!({})).await]);
     for guest in &guests {
         refused(&node, guest).await;
     }
@@ -223,15 +223,16 @@ async fn root_in_a_guest_cannot_reach_a_neighbour_the_node_or_a_denied_host() {
 }
 
 #[tokio::test]
-async fn listening_beyond_loopback_without_tls_is_warned_of() {
+async fn listening_beyond_loopback_without_tls_is_refused_unless_it_is_meant() {
     // Every address, in here, is one of the lab's.
     let _lab = Lab::enter().await;
     let node = Node::empty("").await;
-    assert!(!std::fs::read_to_string(node.log_path()).unwrap().contains("without TLS"));
-    // This one binds, and then ends because the data directory is taken.
     let second =
         ["serve", "--listen", "0.0.0.0:0", "--config", "config.toml", "--data-dir", "data"];
-    node.cli(&second).await.failed_with("without TLS");
+    node.cli(&second).await.failed_with("server.allow_plain_http");
+    // This one binds, and then ends because the data directory is taken.
+    node.configure("server.allow_plain_http = true");
+    node.cli(&second).await.failed_with("another node is using");
 }
 
 #[tokio::test]

@@ -1,7 +1,4 @@
-use std::io::ErrorKind;
-
 use rustix::fs::{FallocateFlags, fallocate};
-use rustix::mount::{MountFlags, mount};
 
 use super::*;
 
@@ -104,32 +101,6 @@ async fn a_restack_keeps_what_is_not_sealed_yet() {
     assert_eq!(read(&disk, 0, 2), [2, 1]);
     client.cut("a").await.unwrap();
     assert_eq!(client.seal("a").await.unwrap()[0].1.layers[0], equal.layers[0]);
-}
-
-#[tokio::test]
-async fn a_full_host_disk_fails_only_what_hits_it() {
-    let mut node = Node::new(Frontend::Fuse);
-    mount("tmpfs", node.dir.path(), "tmpfs", MountFlags::empty(), c"size=4m").unwrap();
-    node.layers = Layers::open(&node.options.layers).unwrap();
-    let client = node.connect().await;
-    let disk = open_rw(&client.open_disk("a", 0, &node.stack(1), false).await.unwrap());
-    disk.write_all_at(&[2; 4096], 0).unwrap();
-
-    let ballast = node.dir.path().join("ballast");
-    fs::write(&ballast, vec![1; 4 << 20]).unwrap_err();
-    assert_eq!(disk.write_all_at(&[3; 4096], 4096).unwrap_err().kind(), ErrorKind::StorageFull);
-    disk.write_all_at(&[4], 0).unwrap();
-    client.cut("a").await.unwrap();
-    assert!(client.seal("a").await.unwrap_err().to_string().contains("No space left"));
-    assert_eq!((read(&disk, 0, 2), read(&disk, 4096, 1)), (vec![4, 2], vec![1]));
-
-    fs::remove_file(ballast).unwrap();
-    disk.write_all_at(&[5], 1).unwrap();
-    let sealed = client.seal("a").await.unwrap();
-    assert_eq!(
-        (&node.content(&sealed[0].1)[..2], &read(&disk, 0, 2)[..]),
-        (&[4, 2][..], &[4, 5][..])
-    );
 }
 
 #[tokio::test]

@@ -4,6 +4,7 @@ mod disks;
 mod life;
 mod ram;
 mod remote;
+mod room;
 mod ublk;
 mod versions;
 
@@ -50,6 +51,7 @@ impl Node {
             layers: dir.path().join("layers"),
             frontend,
             cache: dir.path().join("cache"),
+            reserve_bytes: 0,
             store: ortet_store::Config::default(),
         };
         Self { layers: Layers::open(&options.layers).unwrap(), options, dir }

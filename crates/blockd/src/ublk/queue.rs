@@ -32,7 +32,7 @@ const BELL: u64 = u64::MAX;
 pub struct Shared {
     device: File,
     drive: Arc<Drive>,
-    /// The tags and results of reads that workers have finished.
+    /// The tags and results of requests that other threads have finished.
     finished: Mutex<Vec<(u16, i32)>>,
     bell: OwnedFd,
     stopping: AtomicBool,
@@ -64,8 +64,14 @@ impl Shared {
         let _ = rustix::io::write(&self.bell, &1_u64.to_ne_bytes());
     }
 
-    /// Carries out a request, and gives the bytes moved or a negative error number.
-    fn serve(&self, tag: u16, request: Request) -> i32 {
+    fn finish(&self, tag: u16, result: i32) {
+        self.finished.lock().push((tag, result));
+        self.ring_bell();
+    }
+
+    /// Carries out a request, and gives the bytes moved or a negative error number. `None` if it
+    /// has to wait for room.
+    fn serve(&self, tag: u16, request: Request) -> Option<i32> {
         // A flush has no position, which the kernel gives as all ones.
         let offset = request.start_sector.saturating_mul(SECTOR);
         let len = u64::from(request.sectors) * SECTOR;
@@ -76,18 +82,27 @@ impl Shared {
                 Ok(len)
             }),
             abi::OP_WRITE => with_buffer(to_usize(len), |buffer| {
-                self.device.read_exact_at(buffer, abi::data_offset(tag))?;
-                self.drive.write(offset, buffer).map(|()| len)
-            }),
+                match self.device.read_exact_at(buffer, abi::data_offset(tag)) {
+                    Ok(()) => self.drive.write(offset, buffer),
+                    Err(error) => Some(Err(error.into())),
+                }
+            })?
+            .map(|()| len),
             // A write is as safe as it will ever be when it completes.
             abi::OP_FLUSH => Ok(0),
-            abi::OP_DISCARD | abi::OP_WRITE_ZEROES => self.drive.zero(offset, len).map(|()| 0),
-            _ => return -Errno::OPNOTSUPP.raw_os_error(),
+            abi::OP_DISCARD | abi::OP_WRITE_ZEROES => self.drive.zero(offset, len)?.map(|()| 0),
+            _ => return Some(-Errno::OPNOTSUPP.raw_os_error()),
         };
-        match outcome {
+        Some(match outcome {
             Ok(moved) => i32::try_from(moved).unwrap_or(-Errno::IO.raw_os_error()),
             Err(error) => -guest_errno(&error),
-        }
+        })
+    }
+
+    fn serve_once_there_is_room(self: &Arc<Self>, tag: u16, request: Request) {
+        let (server, finisher) = (self.clone(), self.clone());
+        let finish = move |result| finisher.finish(tag, result);
+        self.drive.wait_for_room(move |_| server.serve(tag, request), finish);
     }
 }
 
@@ -137,13 +152,16 @@ impl Queue {
         if request.op_and_flags & 0xff != abi::OP_READ
             || !(more_waiting || self.shared.drive.is_remote)
         {
-            return self.fetch(abi::COMMIT_AND_FETCH_REQ, tag, self.shared.serve(tag, request));
+            match self.shared.serve(tag, request) {
+                Some(result) => self.fetch(abi::COMMIT_AND_FETCH_REQ, tag, result)?,
+                None => self.shared.serve_once_there_is_room(tag, request),
+            }
+            return Ok(());
         }
         let shared = self.shared.clone();
-        self.workers.run(move || {
-            let result = shared.serve(tag, request);
-            shared.finished.lock().push((tag, result));
-            shared.ring_bell();
+        self.workers.run(move || match shared.serve(tag, request) {
+            Some(result) => shared.finish(tag, result),
+            None => shared.serve_once_there_is_room(tag, request),
         });
         Ok(())
     }

@@ -13,6 +13,7 @@ mod registries;
 mod session;
 #[cfg(test)]
 mod tests;
+mod transport;
 
 pub(crate) use digest::{Digest, Hashing};
 pub(crate) use layout::read_archive;

@@ -6,8 +6,8 @@ use http::Method;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE, LOCATION};
 use reqwest::{Body, RequestBuilder, Response, StatusCode, Url};
 
-use super::registries::causes;
 use super::session::header;
+use super::transport::failure;
 use super::{Digest, RegistryError, Session};
 
 /// An upload is given up if it is slower than this many bytes a second.
@@ -39,9 +39,7 @@ impl Session {
             request.header(CONTENT_TYPE, "application/octet-stream").header(CONTENT_LENGTH, size);
         let limit = 10 * self.transport.stall + Duration::from_secs(size / SLOWEST_UPLOAD);
         let sent = self.prove(request, own).body(body).timeout(limit).send().await;
-        let unreachable =
-            |error| RegistryError::Unreachable { host: self.host(), cause: causes(error) };
-        self.accepted(sent.map_err(unreachable)?).await.map(drop)
+        self.accepted(sent.map_err(|error| failure(self.host(), error))?).await.map(drop)
     }
 
     pub(crate) async fn push_manifest(

@@ -8,14 +8,15 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::CONTENT_RANGE;
+use ortet_net::Boundary;
 use parking_lot::Mutex;
 use reqwest::StatusCode;
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 
 use super::auth::Login;
-use super::registries::Transport;
 use super::session::header;
+use super::transport::Transport;
 use super::{Digest, RegistryError, Session};
 use crate::Credentials;
 
@@ -29,6 +30,9 @@ struct Place {
     repository: String,
     /// A name and a password, or a refresh token alone.
     login: Option<(Option<String>, String)>,
+    /// Whether only public addresses may be reached.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    guarded: bool,
 }
 
 impl Session {
@@ -39,7 +43,8 @@ impl Session {
             Login::Refresh(token) => (None, token),
         });
         let origin = self.root.origin().ascii_serialization();
-        serde_json::json!(Place { origin, repository: self.repository.clone(), login }).to_string()
+        let (repository, guarded) = (self.repository.clone(), self.transport.boundary.is_some());
+        serde_json::json!(Place { origin, repository, login, guarded }).to_string()
     }
 
     /// A part of a blob, or `None` from a registry that only sends whole ones.
@@ -67,31 +72,35 @@ impl Session {
 #[derive(Default)]
 pub struct BlobReader {
     /// Started at the first read, since most processes never need it.
-    network: OnceLock<io::Result<(Handle, Arc<Transport>)>>,
+    network: OnceLock<io::Result<(Handle, Transports)>>,
     sessions: Mutex<HashMap<String, Arc<Session>>>,
 }
 
-fn start_network() -> io::Result<(Handle, Arc<Transport>)> {
+/// One that reaches any address, and a guarded one.
+type Transports = [Arc<Transport>; 2];
+
+fn start_network() -> io::Result<(Handle, Transports)> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let handle = runtime.handle().clone();
     let drive = move || runtime.block_on(std::future::pending::<()>());
     std::thread::Builder::new().name("registry".into()).spawn(drive)?;
-    Ok((handle, Arc::new(Transport::new(STALL))))
+    let boundary = Boundary::new(&ortet_net::Config::default()).map_err(io::Error::other)?;
+    Ok((handle, [None, Some(boundary)].map(|boundary| Transport::new(STALL, boundary))))
 }
 
 impl BlobReader {
-    fn session(&self, transport: &Arc<Transport>, place: &str) -> Option<Arc<Session>> {
+    fn session(&self, transports: &Transports, place: &str) -> Option<Arc<Session>> {
         let mut sessions = self.sessions.lock();
         if let Some(session) = sessions.get(place) {
             return Some(session.clone());
         }
-        let Place { origin, repository, login } = serde_json::from_str(place).ok()?;
+        let Place { origin, repository, login, guarded } = serde_json::from_str(place).ok()?;
         let login = login.map(|login| match login {
             (Some(username), password) => Login::Password(Credentials { username, password }),
             (None, token) => Login::Refresh(token),
         });
-        let session =
-            Arc::new(Session::new(transport.clone(), &origin.parse().ok()?, &repository, login));
+        let transport = transports[usize::from(guarded)].clone();
+        let session = Arc::new(Session::new(transport, &origin.parse().ok()?, &repository, login));
         if sessions.len() >= MOST_SESSIONS {
             sessions.clear();
         }
@@ -108,8 +117,8 @@ impl ortet_store::Registry for BlobReader {
         range: Range<u64>,
     ) -> io::Result<Bytes> {
         let network = self.network.get_or_init(start_network).as_ref();
-        let (runtime, transport) = network.map_err(|error| io::Error::other(error.to_string()))?;
-        let session = self.session(transport, place);
+        let (runtime, transports) = network.map_err(|error| io::Error::other(error.to_string()))?;
+        let session = self.session(transports, place);
         let session = session.ok_or_else(|| {
             io::Error::new(ErrorKind::InvalidData, "its registry is not named properly")
         })?;

@@ -1,27 +1,33 @@
 //! Which hosts may be asked for an image, in which order, and how they are reached.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
 use std::path::PathBuf;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::TryFutureExt;
-use reqwest::{Client, StatusCode, Url};
+use ortet_net::Boundary;
+use reqwest::{StatusCode, Url};
 
 use super::auth::{Login, stored_login};
 use super::reference::{DOCKER_HUB, canonical};
+use super::transport::{Transport, is_loopback};
 use super::{Image, Reference, Session};
 use crate::error::Result;
 use crate::{Config, Credentials};
 
-/// The only team that may use the logins of the node's own Docker config.
+/// The only team that may use the logins of the node's own Docker config, or name any private address.
 const ADMIN_TEAM: &str = "admin";
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum RegistryError {
     #[error("registry {0} is not allowed here (the node's image.allowed_registries)")]
     NotAllowed(String),
+    #[error(
+        "{0} is the node's own or a private address, which teams may pull from only if the \
+         registry is in the node's image.private_registries"
+    )]
+    Closed(String),
     #[error("{0:?} in image.mirrors is not of the form [http[s]://]host[:port][/prefix]")]
     Mirror(String),
     #[error("cannot set up an HTTP client: {0}")]
@@ -63,10 +69,13 @@ fn advice(status: StatusCode) -> &'static str {
 pub(crate) struct Registries {
     allowed: Option<Vec<String>>,
     insecure: Vec<String>,
+    private: Vec<String>,
     mirrors: BTreeMap<String, Vec<Url>>,
     mirror_fallback: bool,
     docker_config: Option<PathBuf>,
     transport: Arc<Transport>,
+    /// For a registry that a team has named, and the operator has not.
+    guarded: Arc<Transport>,
 }
 
 impl Registries {
@@ -76,13 +85,17 @@ impl Registries {
         let folder = folder.or_else(|| Some(std::env::home_dir()?.join(".docker")));
         let usual = folder.map(|folder| folder.join("config.json"));
         let stall = Duration::from_secs(config.stall_timeout_seconds);
+        let boundary = Boundary::new(&config.network);
+        let boundary = boundary.map_err(|error| RegistryError::Client(error.to_string()))?;
         let mut registries = Self {
             allowed: config.allowed_registries.as_ref().map(names),
             insecure: names(&config.insecure_registries),
+            private: names(&config.private_registries),
             mirrors: BTreeMap::new(),
             mirror_fallback: config.mirror_fallback,
             docker_config: config.docker_config.clone().or(usual),
-            transport: Arc::new(Transport::new(stall)),
+            transport: Transport::new(stall, None),
+            guarded: Transport::new(stall, Some(boundary)),
         };
         for (registry, mirrors) in &config.mirrors {
             let urls = mirrors.iter().map(|mirror| registries.url(mirror));
@@ -115,7 +128,14 @@ impl Registries {
             }
         }
         let (host, login_key) = host_and_login_key(registry);
-        ask(self.session(&self.url(host)?, login_key, reference, credentials, team).await?).await
+        let url = self.url(host)?;
+        let mut session = self.session(&url, login_key, reference, credentials, team).await?;
+        let mut listed =
+            self.private.iter().chain(&self.insecure).chain(self.allowed.iter().flatten());
+        if team != ADMIN_TEAM && !listed.any(|listed| listed == registry) {
+            session.transport = self.guarded.clone();
+        }
+        ask(session).await
     }
 
     /// A session that may write to the image's own registry.
@@ -189,11 +209,6 @@ fn host_and_login_key(registry: &str) -> (&str, &str) {
     }
 }
 
-fn is_loopback(url: &Url) -> bool {
-    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-    host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
-}
-
 /// Whether the registry at `root` may send the node to `target`, by a redirect or as its token
 /// service. Plain HTTP is refused so that a registry can neither expose a login nor make the node
 /// call a private service. Only one that the operator listed as insecure is trusted with it.
@@ -203,47 +218,6 @@ pub(super) fn may_follow(root: &Url, target: &Url) -> bool {
         ("http", "http") => !is_loopback(root) || is_loopback(target),
         _ => false,
     }
-}
-
-/// HTTP clients, made on first use because loading the system's certificates is slow.
-pub(super) struct Transport {
-    pub(super) stall: Duration,
-    clients: [OnceLock<Result<Client, String>>; 2],
-}
-
-impl Transport {
-    pub(super) fn new(stall: Duration) -> Self {
-        Self { stall, clients: Default::default() }
-    }
-
-    pub(super) fn client(&self, url: &Url) -> Result<&Client, RegistryError> {
-        let local = url.scheme() == "http" && is_loopback(url);
-        let client = self.clients[usize::from(local)].get_or_init(|| {
-            // It fails only if the process has a provider already.
-            #[expect(
-                deprecated,
-                reason = "ring has no post-quantum key exchange, but needs no CMake"
-            )]
-            let _ = rustls::crypto::ring::default_provider().install_default();
-            let agent = concat!("ortet/", env!("CARGO_PKG_VERSION"));
-            let builder = Client::builder().user_agent(agent);
-            let builder = if local { builder.no_proxy().tls_certs_only([]) } else { builder };
-            builder.redirect(reqwest::redirect::Policy::none()).build().map_err(causes)
-        });
-        client.as_ref().map_err(|cause| RegistryError::Client(cause.clone()))
-    }
-}
-
-/// An error's causes, without its URL, which may be signed.
-pub(super) fn causes(error: reqwest::Error) -> String {
-    let error = error.without_url();
-    let mut text = error.to_string();
-    let mut source = std::error::Error::source(&error);
-    while let Some(cause) = source {
-        text = format!("{text}: {cause}");
-        source = cause.source();
-    }
-    text
 }
 
 #[cfg(test)]

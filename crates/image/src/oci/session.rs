@@ -15,7 +15,8 @@ use tokio::sync::watch;
 
 use super::auth::{Challenge, Login};
 use super::manifest::{MOST_DOCUMENT_BYTES, Origin, parse, resolve};
-use super::registries::{Transport, causes, may_follow};
+use super::registries::may_follow;
+use super::transport::{Transport, failure};
 use super::{Digest, Hashing, Image, ManifestError, Reference, RegistryError, Stored};
 use crate::Credentials;
 use crate::archive::Arrival;
@@ -295,10 +296,7 @@ impl Session {
     ) -> Result<T, RegistryError> {
         let stall = self.transport.stall;
         match tokio::time::timeout(stall, exchange).await {
-            Ok(outcome) => outcome.map_err(|error| RegistryError::Unreachable {
-                host: self.host(),
-                cause: causes(error),
-            }),
+            Ok(outcome) => outcome.map_err(|error| failure(self.host(), error)),
             Err(_) => Err(RegistryError::Stalled { host: self.host(), seconds: stall.as_secs() }),
         }
     }

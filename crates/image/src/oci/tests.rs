@@ -92,7 +92,13 @@ fn settings() -> Config {
 }
 
 /// Resolves an image and downloads its layer, which must be [`LAYER`].
-async fn pull_as(team: &str, config: Config, name: &str, password: Option<&str>) -> Result<Image> {
+async fn pull_as(
+    team: &str,
+    mut config: Config,
+    name: &str,
+    password: Option<&str>,
+) -> Result<Image> {
+    config.private_registries.extend(name.split('/').next().map(str::to_owned));
     let login = password.map(|word| Credentials { username: "me".into(), password: word.into() });
     let registries = Registries::new(&config)?;
     let image = registries.resolve(&name.parse()?, login.as_ref(), team, |_| {}).await?;
@@ -127,6 +133,26 @@ fn assert_fails(outcome: Result<Image>, cause: &str) {
 async fn honest(architectures: &[&str]) -> String {
     let content = Content::new(architectures);
     serve(move |head| content.answer(head)).await
+}
+
+#[tokio::test]
+async fn only_the_operator_reaches_a_private_registry_that_is_not_listed() {
+    let (requests, content) = (Arc::new(AtomicUsize::new(0)), Content::new(&["amd64"]));
+    let counted = requests.clone();
+    let address = serve(move |head| {
+        counted.fetch_add(1, Ordering::SeqCst);
+        content.answer(head)
+    })
+    .await;
+    let registries = Registries::new(&settings()).unwrap();
+    let resolve = async |team, host: &str| {
+        registries.resolve(&format!("{host}/app").parse().unwrap(), None, team, |_| {}).await
+    };
+    for host in [address.clone(), address.replace("127.0.0.1", "localhost")] {
+        assert_fails(resolve("team", &host).await, "image.private_registries");
+    }
+    assert_eq!(requests.load(Ordering::SeqCst), 0);
+    assert!(resolve("admin", &address).await.is_ok());
 }
 
 #[tokio::test]

@@ -15,6 +15,7 @@ use std::time::{Duration, Instant};
 use futures_util::FutureExt;
 use futures_util::future::{OptionFuture, maybe_done};
 use ortet_agent_client::Freeze;
+use ortet_blockd::Urgency;
 use ortet_store::{Layers, MAX_LAYERS, Stack};
 use ortet_vmm::{HeadStart, Pages};
 
@@ -71,6 +72,12 @@ pub(crate) struct Captured {
 
 impl Machine {
     pub(crate) async fn capture(&mut self, how: Capture) -> Result<Captured> {
+        let (host, holder) = (self.host.clone(), self.images.holder.clone());
+        host.disk.check_not_full()?;
+        host.hurrying(&holder, Urgency::Capture, Box::pin(self.try_capture(how))).await
+    }
+
+    async fn try_capture(&mut self, how: Capture) -> Result<Captured> {
         self.make_room().await?;
         let host = self.host.clone();
         let mut stopwatch = host.meters.stopwatch(how.operation);
@@ -149,14 +156,14 @@ impl Machine {
         };
         match resumed {
             Ok(()) => self.await_thaw(thawed).await,
-            Err(_) => self.vm.kill().await,
+            Err(_) => self.kill().await,
         }
         resumed
     }
 
     /// The disks of a machine that has ended, with every write that reached them.
     pub(crate) async fn last_disks(&mut self) -> Result<Snapshot> {
-        self.vm.kill().await;
+        self.kill().await;
         self.host.blockd.cut(&self.images.holder).await.doing("cut the disks")?;
         self.store(None, false, &mut CaptureCost::default()).await
     }
@@ -233,6 +240,7 @@ impl Machine {
     async fn seal_disks(&mut self) -> Result<u64> {
         let (blockd, holder) = (&self.host.blockd, &self.images.holder);
         let sealed = blockd.seal(holder).await.doing("seal the disks")?;
+        self.link.entry.unsealed_bytes.store(0, Relaxed);
         let mut added = 0;
         for (slot, disk) in disk_slots().zip(&mut self.disks) {
             let Some((_, record)) = sealed.iter().find(|(s, _)| *s == slot) else { continue };

@@ -16,6 +16,7 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use ortet_agent_client::{Agent, Dial};
+use ortet_blockd::Urgency;
 use ortet_net::{Network, SandboxNet};
 use ortet_store::{Layers, Stack};
 use ortet_vmm::{Vm, Vmm, Vmms};
@@ -29,6 +30,7 @@ pub(crate) use self::start::Launch;
 pub(crate) use self::vmms::{open_vmms, origin_of};
 use crate::SandboxConfig;
 use crate::admission::Admission;
+use crate::disk_space::DiskSpace;
 use crate::error::{Error, Result};
 use crate::events::Event;
 use crate::meters::Meters;
@@ -57,6 +59,7 @@ pub(crate) struct Host {
     /// The module disk of `guest`.
     pub modules: Stack,
     pub admission: Admission,
+    pub disk: DiskSpace,
     pub config: SandboxConfig,
     /// Work that a shutdown waits for.
     pub tasks: TaskTracker,
@@ -190,8 +193,12 @@ impl Machine {
     /// Returns once the VMM is gone and its images are closed.
     pub(crate) async fn stop(mut self) {
         self.link.close();
-        self.vm.kill().await;
+        self.kill().await;
         self.images.release().await;
+    }
+
+    async fn kill(&mut self) {
+        self.host.hurrying(&self.images.holder, Urgency::End, self.vm.kill()).await;
     }
 
     /// Leaves the VM running, for the next server to adopt.

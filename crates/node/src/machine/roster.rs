@@ -2,7 +2,7 @@
 //! memory and of guests that have gone silent.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -29,6 +29,8 @@ pub(crate) struct Entry {
     pub vm: OnceLock<VmRecord>,
     /// Whether the node itself has stopped the guest's CPUs.
     pub held: AtomicBool,
+    /// What it has written since its last capture. This is followed only if a quota needs it.
+    pub unsealed_bytes: AtomicU64,
     cause: OnceLock<Event>,
     doomed: CancellationToken,
 }

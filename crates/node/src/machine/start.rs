@@ -94,6 +94,7 @@ impl Machine {
     pub(crate) async fn start(host: &Arc<Host>, from: &Snapshot, launch: &Launch) -> Result<Self> {
         let mut stopwatch = host.meters.stopwatch(launch.operation);
         from.memory.as_ref().map_or(Ok(()), |memory| host.check_can_restore(memory))?;
+        from.check_present(&host.layers)?;
         let (_ticket, mut turn) = host.admit(from.memory.is_some()).await?;
         stopwatch.lap("admission");
         let machine = Self::spawn(host, from, launch, &mut stopwatch).await?;
@@ -201,8 +202,8 @@ impl Machine {
         egress: &Policy,
     ) -> Result<Self> {
         let load = |stack: Option<&_>| {
-            let stack = stack.ok_or("the storage daemon has lost it").doing("find an image")?;
-            host.layers.load(stack).doing("open an image's layers")
+            let held = stack.map(|stack| host.layers.hold(stack));
+            held.ok_or("the storage daemon has lost it").doing("find an image")
         };
         let disk = |slot| load(holding.disks.iter().find(|(s, _)| *s == slot).map(|(_, d)| d));
         let disks = disk_slots().take(1 + record.layout.mounts.len()).map(disk);

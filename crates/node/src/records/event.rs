@@ -28,6 +28,7 @@ record! {
         OomKill,
         PidLimit,
         DiskFull,
+        DiskWait,
         GuestFrozen,
         GuestPanic,
         GuestError,

@@ -32,7 +32,7 @@ pub(crate) use self::event::EventRecord;
 pub use self::offer::AdoptionRecord;
 pub(crate) use self::offer::{Offer, Offered, Standing};
 pub use self::sandbox::SandboxInfoRecord;
-pub(crate) use self::sandbox::{SandboxRecord, Seed, StartRecord, StateRecord};
+pub(crate) use self::sandbox::{ReceiptRecord, SandboxRecord, Seed, StartRecord, StateRecord};
 pub(crate) use self::setting::ModuleDiskRecord;
 pub(crate) use self::snapshot::{MachineRecord, SnapshotRecord};
 #[cfg(test)]

@@ -135,6 +135,16 @@ record! {
     }
 }
 
+/// The stored form of a [`Receipt`](crate::Receipt).
+#[derive(Serialize, Deserialize)]
+pub(crate) struct ReceiptRecord {
+    pub request: String,
+    /// Each with the id of its node.
+    pub sandboxes: Vec<(String, SandboxInfoRecord)>,
+    /// In seconds since 1970.
+    pub made_at: i64,
+}
+
 /// A fork's capture in the repository, from which other nodes start its children.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Seed {

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::Record;
 use super::convert::record;
 use crate::Size;
-use crate::error::{Doing, Result};
+use crate::error::Result;
 use crate::snapshot::{DeviceState, Layout, Memory, Mount, Origin, Snapshot};
 
 /// A [`Snapshot`] that only names its layers, and so does not keep them alive.
@@ -60,19 +60,21 @@ impl Snapshot {
 
 impl SnapshotRecord {
     pub(crate) fn load(&self, layers: &Layers) -> Result<Snapshot> {
-        let load = |stack| layers.load(stack).doing("open a snapshot's layers");
-        let memory = match &self.memory {
-            None => None,
-            Some(memory) => Some(Memory {
-                ram: load(&memory.ram)?,
-                modules: load(&memory.modules)?,
-                devices: DeviceState(memory.devices.clone()),
-                origin: memory.origin.value(),
-                frozen: memory.frozen,
-            }),
-        };
-        let disks = self.disks.iter().map(load).collect::<Result<_>>()?;
-        Ok(Snapshot { layout: self.layout.value(), disks, memory })
+        let snapshot = self.hold(layers);
+        snapshot.check_present(layers).map(|()| snapshot)
+    }
+
+    /// The same even if layers are missing, so that the others are kept until those are back.
+    pub(crate) fn hold(&self, layers: &Layers) -> Snapshot {
+        let memory = self.memory.as_ref().map(|memory| Memory {
+            ram: layers.hold(&memory.ram),
+            modules: layers.hold(&memory.modules),
+            devices: DeviceState(memory.devices.clone()),
+            origin: memory.origin.value(),
+            frozen: memory.frozen,
+        });
+        let disks = self.disks.iter().map(|disk| layers.hold(disk)).collect();
+        Snapshot { layout: self.layout.value(), disks, memory }
     }
 }
 

@@ -1,5 +1,7 @@
 //! A template with its builds, their logs, and the disks that builds have cached.
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
 use ortet_image::Level;
 use ortet_store::{Layers, StackRecord, Version};
@@ -7,11 +9,11 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::convert::record;
+use super::sandbox::PolicyRecord;
 use super::snapshot::{ImageConfigRecord, SizeRecord};
 use super::{Record, SnapshotRecord};
-use crate::error::Result;
 use crate::snapshot::Snapshot;
-use crate::templates::{Build, Head, Setback, Startup, Template, Warm};
+use crate::templates::{Build, Head, Setback, SourceSettings, Startup, Template, Warm};
 use crate::{BuildInfo, BuildState, Failure, LogEntry};
 
 /// A [`Template`] that only names its layers.
@@ -32,6 +34,8 @@ pub(crate) struct BuildRecord {
     pub ancestors: Vec<String>,
     #[serde(default)]
     pub image_digest: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<SourceSettingsRecord>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -74,6 +78,7 @@ impl Template {
             warm: build.warm.iter().map(warm).collect(),
             ancestors: build.ancestors.clone(),
             image_digest: build.image_digest.clone(),
+            source: Record::of(&build.source),
         };
         let builds = self.builds.iter().map(build).collect();
         TemplateRecord { head: Record::of(&self.head), builds }
@@ -81,25 +86,32 @@ impl Template {
 }
 
 impl TemplateRecord {
-    pub(crate) fn load(&self, layers: &Layers) -> Result<Template> {
+    /// A build that has lost a layer is kept, and starts again once that is back.
+    pub(crate) fn hold(&self, layers: &Layers) -> Template {
         // A RAM snapshot that has lost a layer is simply made again.
         let warm = |warm: &WarmRecord| {
             let snapshot = warm.snapshot.load(layers).ok()?;
             Some(Warm { guest: warm.guest.clone(), snapshot, for_others: warm.for_others })
         };
-        let build = |build: &BuildRecord| {
-            Ok(Build {
-                info: build.info.value(),
-                min_free_disk_mib: build.min_free_disk_mib,
-                startup: build.startup.value(),
-                image: build.image.as_ref().map(|image| image.load(layers)).transpose()?,
-                warm: build.warm.iter().filter_map(warm).collect(),
-                ancestors: build.ancestors.clone(),
-                image_digest: build.image_digest.clone(),
-            })
+        let build = |build: &BuildRecord| Build {
+            info: build.info.value(),
+            min_free_disk_mib: build.min_free_disk_mib,
+            startup: build.startup.value(),
+            image: build.image.as_ref().map(|image| image.hold(layers)),
+            warm: build.warm.iter().filter_map(warm).collect(),
+            ancestors: build.ancestors.clone(),
+            image_digest: build.image_digest.clone(),
+            source: build.source.value(),
         };
-        let builds = self.builds.iter().map(build).collect::<Result<_>>()?;
-        Ok(Template { head: self.head.value(), builds })
+        Template { head: self.head.value(), builds: self.builds.iter().map(build).collect() }
+    }
+}
+
+record! {
+    pub(crate) struct SourceSettingsRecord for SourceSettings {
+        env: BTreeMap<String, String>,
+        metadata: BTreeMap<String, String>,
+        egress: PolicyRecord,
     }
 }
 

@@ -100,8 +100,8 @@ fn released_sandboxes_are_read() {
 #[test]
 fn released_templates_are_read() {
     let dir = tempfile::tempdir().unwrap();
-    let template = read::<TemplateRecord>(TEMPLATE).load(&Layers::open(dir.path()).unwrap());
-    assert_keeps(&template.unwrap().record(), TEMPLATE);
+    let template = read::<TemplateRecord>(TEMPLATE).hold(&Layers::open(dir.path()).unwrap());
+    assert_keeps(&template.record(), TEMPLATE);
     read::<PublishedTemplateRecord>(r#"{"repository":UUID,"version":"1-2","template":TEMPLATE}"#);
     read::<Vec<BuildStateRecord>>(r#"["waiting","building","ready","failed"]"#);
     read::<Vec<LogEntryRecord>>(r#"[{"time":TIME,"level":"info","step":"1","message":"COPY"}]"#);

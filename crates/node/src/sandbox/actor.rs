@@ -256,11 +256,10 @@ impl Actor {
 
     /// How long it is kept after a pause that no request asked for.
     pub(super) fn unasked_retention(&self) -> Retention {
-        match (self.info.settings.retention, self.info.settings.auto_pause) {
-            (Retention::Default, None) => {
-                Retention::Seconds(self.node.0.host.config.auto_pause_retention_seconds)
-            }
-            (retention, _) => retention,
+        let configured = self.node.0.host.config.auto_pause_retention_seconds;
+        match (self.info.settings.retention, self.info.settings.auto_pause, configured) {
+            (Retention::Default, None, Some(seconds)) => Retention::Seconds(seconds),
+            (retention, ..) => retention,
         }
     }
 

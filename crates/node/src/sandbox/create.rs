@@ -5,20 +5,16 @@ use std::path::{Component, Path};
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::join_all;
-use jiff::Timestamp;
-
-use super::actor::{Actor, State, from_now};
 use super::fresh::FreshSource;
+use super::launch::Order;
 use crate::error::{Error, Result, to_completion};
 use crate::events::{Event, EventKind};
-use crate::machine::Launch;
 use crate::meters::Operation;
 use crate::records::{Record, Seed};
 use crate::snapshot::{Mount, Snapshot};
 use crate::{
     AttachedDrive, Child, ColdStart, Create, Fork, MAX_DRIVES, MAX_FORKS, Node, SandboxInfo,
-    Settings, StartingState, lineage, random,
+    Settings, StartingState, lineage,
 };
 
 /// The least time that a child inherits: E2B's default for a fork.
@@ -44,10 +40,11 @@ impl Node {
         &self,
         team: &str,
         template: &str,
-        request: Create,
+        mut request: Create,
     ) -> Result<Arc<SandboxInfo>> {
         self.check_new(team, &request.settings)?;
         let start = self.startable(team, template, request.size).await?;
+        start.source.hand_down(&mut request);
         let descent = Descent {
             start: Some(StartingState::of_build(template, &start)),
             team: team.to_owned(),
@@ -56,7 +53,8 @@ impl Node {
             parent: None,
             ancestors: start.ancestors,
         };
-        self.launch(descent, start.snapshot, request.settings, request.timeout).await
+        let Create { settings, timeout, repeat, .. } = request;
+        self.launch(Order { descent, from: start.snapshot, settings, timeout, repeat }).await
     }
 
     /// Boots a sandbox straight from images, leaving no template behind.
@@ -82,7 +80,8 @@ impl Node {
         let start = Some(StartingState::of_images(&template_id, &snapshot));
         let descent =
             Descent { team, template_id, alias: None, parent: None, ancestors: Vec::new(), start };
-        self.launch(descent, Arc::new(snapshot), request.settings, request.timeout).await
+        let Create { settings, timeout, repeat, .. } = request;
+        self.launch(Order { descent, from: Arc::new(snapshot), settings, timeout, repeat }).await
     }
 
     /// Captures a sandbox once and starts children from that. The parent goes on as it was, and
@@ -94,7 +93,7 @@ impl Node {
         request: Fork,
         adjust: impl Fn(&mut Settings),
     ) -> Result<Vec<Result<Child>>> {
-        let Fork { count, timeout, disk_only, fresh } = request;
+        let Fork { count, timeout, disk_only, fresh, repeat } = request;
         if !(1..=MAX_FORKS).contains(&count) {
             return Err(Error::Invalid(format!("count is {count}; it must be 1 to {MAX_FORKS}")));
         }
@@ -122,6 +121,8 @@ impl Node {
             None => {
                 let source = self.fresh_source(parent.clone(), fresh.unwrap_or_default());
                 let FreshSource { snapshot, start, detail } = Box::pin(source).await?;
+                let inherited = start.build().and_then(|build| self.source_settings(team, build));
+                inherited.inspect(|inherited| inherited.hand_down_env(&mut settings));
                 (snapshot, Some(start), format!(", {detail}"))
             }
         };
@@ -133,10 +134,11 @@ impl Node {
             ancestors: lineage::below(&parent.ancestors, &parent.id),
             start,
         };
-        let (node, snapshot) = (self.clone(), Arc::new(snapshot));
+        let node = self.clone();
+        let order = Order { descent, from: Arc::new(snapshot), settings, timeout, repeat };
         // The event says what became of the fork, even if nobody waits for it.
         to_completion(async move {
-            let children = node.launch_children(count, descent, snapshot, settings, timeout).await;
+            let children = node.launch_children(order, count).await;
             let started = children.iter().flatten().count();
             if started > 0 {
                 let detail = format!("into {started}{how}");
@@ -156,25 +158,26 @@ impl Node {
         .await
     }
 
-    async fn launch_children(
-        &self,
-        count: u32,
-        descent: Descent,
-        snapshot: Arc<Snapshot>,
-        settings: Settings,
-        timeout: Duration,
-    ) -> Vec<Result<Child>> {
-        let child = |_| self.launch(descent.clone(), snapshot.clone(), settings.clone(), timeout);
-        let here = |started: Result<_>| started.map(|info| Child { info, node: self.0.id.clone() });
-        let mut children: Vec<_> =
-            join_all((0..count).map(child)).await.into_iter().map(here).collect();
+    async fn launch_children(&self, order: Order, count: u32) -> Vec<Result<Child>> {
+        let order = Arc::new(order);
+        let launched = self.launch_many(order.clone(), count).await;
+        let mut children = launched.unwrap_or_else(|error| vec![Err(error); count as usize]);
+        let Order { descent, from, settings, timeout, repeat } = &*order;
         let seed = || Seed {
-            descent: Record::of(&descent),
-            settings: Record::of(&settings),
-            timeout,
-            snapshot: snapshot.record(),
+            descent: Record::of(descent),
+            settings: Record::of(settings),
+            timeout: *timeout,
+            snapshot: from.record(),
         };
-        self.spread(seed, &snapshot, descent.start.as_ref(), &mut children).await;
+        self.spread(seed, from, descent.start.as_ref(), &mut children).await;
+        if let Some(repeat) = repeat
+            && children.iter().flatten().any(|child| child.node != self.0.id)
+        {
+            let receipt = repeat.receipt(&descent.team, children.iter().flatten());
+            if let Err(error) = self.0.db.write(vec![receipt]).await {
+                tracing::warn!(%error, "a fork's receipt lacks the children on other nodes");
+            }
+        }
         children
     }
 
@@ -187,67 +190,6 @@ impl Node {
             ));
         }
         self.check_storage(team)
-    }
-
-    pub(super) async fn launch(
-        &self,
-        descent: Descent,
-        from: Arc<Snapshot>,
-        settings: Settings,
-        timeout: Duration,
-    ) -> Result<Arc<SandboxInfo>> {
-        let private = settings.ingress.allow_public_traffic == Some(false);
-        let mut info = SandboxInfo {
-            id: format!("i{}", random::id()),
-            team: descent.team,
-            template_id: descent.template_id,
-            alias: descent.alias,
-            parent: descent.parent,
-            ancestors: descent.ancestors,
-            size: from.layout.size,
-            disk_mib: from.disk_mib(),
-            started_at: Timestamp::now(),
-            end_at: Timestamp::now(),
-            access_token: (!settings.no_access_token).then(random::token),
-            traffic_token: private.then(random::token),
-            pauses_at_deadline: settings.auto_pause.unwrap_or(self.0.host.config.auto_pause),
-            settings,
-            paused: None,
-            moves: 0,
-            start: descent.start,
-        };
-        let lease = self.lease(&info)?;
-        let node = self.clone();
-        // A VM that is started and not yet recorded needs no note of intent: a server that finds
-        // one kills it, and nobody was told of it.
-        to_completion(self.0.host.tasks.track_future(async move {
-            let operation = if info.parent.is_some() { Operation::Fork } else { Operation::Create };
-            let pooled = node.take_pooled(&mut info, &from);
-            let admitted = match (node.admit(&info).await, pooled) {
-                (Err(error), Some(machine)) => {
-                    node.return_pooled(&info, &from, machine).await;
-                    Err(error)
-                }
-                (admitted, pooled) => admitted.map(|admitted| (admitted, pooled)),
-            };
-            let ((admitted, pooled), launch) = (admitted?, Launch::sandbox(&info, operation));
-            let machine = node.start_pooled_or_new(pooled, &from, &launch).await?;
-            let mut stopwatch = node.0.host.meters.stopwatch(operation);
-            (info.started_at, info.end_at) = (Timestamp::now(), from_now(timeout));
-            let detail = match &info.parent {
-                Some(parent) => format!("as a fork of {parent}"),
-                None => format!("from {}", info.alias.as_ref().unwrap_or(&info.template_id)),
-            };
-            let state = State::Running(Box::new(machine), lease);
-            let event = Event::asked(EventKind::Created, detail);
-            node.record(&info, &state, Some(event)).await?;
-            stopwatch.lap("record");
-            let info = Arc::new(info);
-            Actor::spawn(&node, info.clone(), state, false);
-            drop(admitted);
-            Ok(info)
-        }))
-        .await
     }
 }
 

@@ -2,9 +2,10 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use futures_util::future::BoxFuture;
-use ortet_store::Stack;
+use ortet_store::{Layers, Stack};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
 
@@ -55,6 +56,17 @@ impl Handle {
     pub(crate) fn stacks(&self) -> Vec<Stack> {
         let view = self.view.borrow();
         view.stacks.iter().chain(view.info.start_stacks()).cloned().collect()
+    }
+
+    /// What its guest has written since its last capture.
+    pub(crate) fn unsealed_bytes(&self) -> u64 {
+        self.link_now().map_or(0, |link| link.entry.unsealed_bytes.load(Relaxed))
+    }
+
+    /// Names a layer that it needs, and that is missing.
+    pub(super) fn missing_layer(&self, layers: &Layers) -> Option<String> {
+        let view = self.view.borrow();
+        view.stacks.iter().find_map(|stack| Some(layers.check_present(stack).err()?.to_string()))
     }
 
     /// The way into the guest if it runs, once a pause or resume under way has ended.

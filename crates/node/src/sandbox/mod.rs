@@ -6,8 +6,10 @@ mod crowd;
 mod failures;
 mod fresh;
 mod handle;
+mod launch;
 mod moving;
 mod pool;
+mod receipts;
 mod recover;
 mod rollback;
 mod shared;
@@ -31,6 +33,7 @@ pub use self::crowd::multiply_paused;
 pub(crate) use self::fresh::DiskReaders;
 pub(crate) use self::handle::Handle;
 pub(crate) use self::pool::Pool;
+pub use self::receipts::{Receipt, Repeat};
 pub(crate) use self::shared::Offers;
 pub use self::starting::StartingState;
 pub use self::types::*;
@@ -88,6 +91,11 @@ impl Node {
     pub fn sandboxes(&self, team: &str) -> Vec<Arc<SandboxInfo>> {
         let all = self.0.sandboxes.read();
         all.values().map(|sandbox| sandbox.info()).filter(|info| info.team == team).collect()
+    }
+
+    /// Why a sandbox cannot be resumed or captured at present, if one of its layers is missing.
+    pub fn unavailable(&self, id: &str) -> Option<String> {
+        self.handle(id)?.missing_layer(&self.0.host.layers)
     }
 
     /// Any team's sandbox, for a caller that will check its tokens.
@@ -190,11 +198,9 @@ impl Node {
         let stored = self
             .ask(team, id, move |actor| {
                 Box::pin(async move {
-                    let (mut snapshot, cost) =
+                    let (snapshot, cost) =
                         actor.clone_source(disk_only, Operation::Snapshot).await?;
                     let mut stopwatch = actor.node.0.host.meters.stopwatch(Operation::Snapshot);
-                    // Sandboxes made from it see the variables that this one saw.
-                    snapshot.layout.config.env.extend(actor.info.settings.env.clone());
                     let stored = actor.node.keep_snapshot(&actor.info, name, snapshot).await;
                     let stored = actor.account_for(stored, "a snapshot").await?;
                     stopwatch.lap("flush");
@@ -225,7 +231,7 @@ impl Node {
         if self.snapshots(team, None, Some(reference)).is_empty() {
             return Err(Error::NotFound(format!("snapshot {reference:?} was not found")));
         }
-        let to = self.startable(team, reference, SizeRequest::default()).await?.snapshot;
+        let to = self.startable(team, reference, SizeRequest::default()).await?;
         let event = Event::asked(EventKind::RolledBack, format!("to {reference}"));
         self.ask(team, id, move |actor| Box::pin(actor.roll_back(to, event, timeout))).await
     }

@@ -6,19 +6,25 @@ use futures_util::future::join_all;
 use ortet_blockd::Holding;
 
 use super::actor::{Actor, State};
-use crate::db::Kind;
+use crate::db::{Change, Kind};
 use crate::error::{Doing, Result};
 use crate::events::{Blame, Event, EventKind};
 use crate::machine::Machine;
-use crate::records::{Record, SandboxRecord, StateRecord};
-use crate::{Node, Quota};
+use crate::records::{Record, SandboxInfoRecord, SandboxRecord, StateRecord};
+use crate::{Node, Quota, Retention};
 
 impl Node {
     /// Gives the step that sets the sandboxes going, to be taken once unused layers are swept:
     /// a sandbox that captures itself makes layers that the sweep would not know.
     pub(crate) async fn recover_sandboxes(&self) -> Result<impl FnOnce() + use<'_>> {
         let host = &self.0.host;
-        let records: Vec<SandboxRecord> = self.0.db.all(Kind::Sandbox)?;
+        let mut records: Vec<SandboxRecord> = self.0.db.all(Kind::Sandbox)?;
+        let lift = |record: &mut SandboxRecord| {
+            let lifted = self.lift_default_expiry(&mut record.info);
+            lifted.then(|| Change::put(Kind::Sandbox, &record.info.id, record))
+        };
+        let lifted = records.iter_mut().filter_map(lift).collect();
+        self.0.db.write(lifted).await?;
         let holdings =
             host.blockd.holders().await.doing("ask the storage daemon for its images")?;
 
@@ -33,11 +39,7 @@ impl Node {
             match state {
                 Ok(state) => recovered.push((Arc::new(info), state)),
                 Err(error) => {
-                    let kind = match info.paused {
-                        Some(_) => EventKind::StorageError,
-                        None => EventKind::NodeLost,
-                    };
-                    let event = Event::now(kind, Blame::Platform, error.to_string());
+                    let event = Event::now(EventKind::NodeLost, Blame::Platform, error.to_string());
                     let ended = self.record(&info, &State::Gone, Some(event)).await;
                     ended.unwrap_or_else(|error| warn("records", &error));
                 }
@@ -62,6 +64,15 @@ impl Node {
         })
     }
 
+    /// Takes away an expiry that neither the sandbox nor this node's config asks for. The first
+    /// release gave one to every sandbox that paused at its deadline. Gives whether there was one.
+    pub(super) fn lift_default_expiry(&self, info: &mut SandboxInfoRecord) -> bool {
+        let is_unasked = self.0.host.config.auto_pause_retention_seconds.is_none()
+            && info.pauses_at_deadline
+            && info.settings.retention.value() == Retention::Default;
+        is_unasked && info.paused.as_mut().and_then(|paused| paused.expires_at.take()).is_some()
+    }
+
     async fn recover(
         &self,
         SandboxRecord { info, state }: &SandboxRecord,
@@ -70,7 +81,7 @@ impl Node {
         let host = &self.0.host;
         match state {
             StateRecord::Paused(snapshot) => {
-                Ok(State::Paused(Box::new(snapshot.load(&host.layers)?)))
+                Ok(State::Paused(Box::new(snapshot.hold(&host.layers))))
             }
             StateRecord::Running(machine) => {
                 let holding = holdings.iter().find(|holding| holding.holder == machine.holder);

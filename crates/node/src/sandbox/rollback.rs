@@ -11,13 +11,13 @@ use crate::error::{Error, Result};
 use crate::events::Event;
 use crate::machine::{Launch, Machine};
 use crate::meters::Operation;
-use crate::snapshot::Snapshot;
+use crate::templates::Startable;
 
 impl Actor {
     /// The old VM is stopped only once the new one answers and is recorded.
     pub(super) async fn roll_back(
         &mut self,
-        to: Arc<Snapshot>,
+        Startable { snapshot: to, source, .. }: Startable,
         event: Event,
         timeout: Duration,
     ) -> Result<Arc<SandboxInfo>> {
@@ -31,6 +31,7 @@ impl Actor {
         }
         let mut info =
             SandboxInfo { paused: None, disk_mib: to.disk_mib(), ..(*self.info).clone() };
+        source.hand_down_env(&mut info.settings);
         let (lease, _claim) = match &self.state {
             State::Running(_, lease) => (lease.clone(), None),
             _ => {

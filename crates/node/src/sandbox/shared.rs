@@ -170,8 +170,8 @@ impl Node {
         };
         let StateRecord::Paused(snapshot) = &record.state else { return Ok(None) };
         let layers = &self.0.host.layers;
-        let (snapshot, info) = (snapshot.load(layers)?, record.info.value().holding_start(layers));
-        let stacks = snapshot.stacks().chain(info.start_stacks()).cloned().collect();
+        let (snapshot, info) = (snapshot.hold(layers), record.info.value().holding_start(layers));
+        let stacks = snapshot.stacks().chain(info.whole_start_stacks(layers)).cloned().collect();
         Ok(Some((record, stacks)))
     }
 
@@ -231,6 +231,8 @@ impl Node {
         id: &str,
         mut version: Option<Version>,
     ) -> Result<()> {
+        // After a power cut, the offer without its record would look like another node's takeover.
+        self.0.db.sync().await?;
         loop {
             if let Some(version) = version
                 && delete(sharing, id, version).await?

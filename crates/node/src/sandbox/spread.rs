@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 use futures_util::future::join_all;
 use ortet_store::Kind::Claim as CLAIM;
 
+use super::launch::Order;
 use crate::error::{Error, Result};
 use crate::records::{Record, Seed, Versioned};
 use crate::snapshot::Snapshot;
@@ -59,9 +60,10 @@ impl Node {
             sharing.call(move |repository| repository.get::<Versioned<Seed>>(CLAIM, &seed)).await?;
         let ortet_store::Record { body: Versioned(body), layers: _layers, .. } =
             found.ok_or_else(missing)?;
-        let snapshot = Arc::new(body.snapshot.load(&self.0.host.layers)?);
+        let from = Arc::new(body.snapshot.load(&self.0.host.layers)?);
         let mut descent = body.descent.value();
         descent.start.iter_mut().for_each(|start| start.hold(&self.0.host.layers));
-        self.launch(descent, snapshot, body.settings.value(), body.timeout).await
+        let (settings, timeout) = (body.settings.value(), body.timeout);
+        self.launch(Order { descent, from, settings, timeout, repeat: None }).await
     }
 }

@@ -67,10 +67,12 @@ impl StartingState {
     /// Takes handles on the layers of one that comes from a record. If a layer is lost, only fresh
     /// forks fail, and the sandbox goes on.
     pub(super) fn hold(&mut self, layers: &Layers) {
-        match self.load(layers) {
-            Ok(snapshot) => self.stacks = snapshot.stacks().cloned().collect(),
-            Err(error) => tracing::warn!(start = self.name(), %error, "a starting state is lost"),
-        }
+        self.stacks = self.record.snapshot.hold(layers).stacks().cloned().collect();
+    }
+
+    /// Its template and build by their ids, unless it was a cold start.
+    pub(super) fn build(&self) -> Option<&str> {
+        self.record.build.as_deref()
     }
 
     pub(super) fn stacks(&self) -> &[Stack] {
@@ -93,6 +95,11 @@ impl SandboxInfo {
 
     pub(super) fn start_stacks(&self) -> impl Iterator<Item = &Stack> {
         self.start.iter().flat_map(StartingState::stacks)
+    }
+
+    /// Those that have all their layers. The others must not keep a pause from being published.
+    pub(super) fn whole_start_stacks(&self, layers: &Layers) -> impl Iterator<Item = &Stack> {
+        self.start_stacks().filter(|stack| layers.check_present(stack).is_ok())
     }
 }
 

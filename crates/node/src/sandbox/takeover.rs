@@ -62,10 +62,12 @@ impl Node {
                     continue;
                 }
                 body.sandbox.info.moves += 1;
+                node.lift_default_expiry(&mut body.sandbox.info);
                 let StateRecord::Paused(snapshot) = &body.sandbox.state else { break };
                 let snapshot = snapshot.load(&node.0.host.layers)?;
                 let info = body.sandbox.info.value().holding_start(&node.0.host.layers);
-                let stacks = snapshot.stacks().chain(info.start_stacks()).cloned().collect();
+                let start = info.whole_start_stacks(&node.0.host.layers);
+                let stacks = snapshot.stacks().chain(start).cloned().collect();
                 let standing =
                     node.offer(&sharing, body.sandbox, stacks, Some(version), false).await?;
                 if standing.is_some() {

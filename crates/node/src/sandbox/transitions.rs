@@ -38,6 +38,11 @@ impl Node {
     /// once more, without its processes or a network, to flush them. A guest that cannot do that
     /// gives its disks as a power cut would leave them, unless a reward depends on them.
     pub(crate) async fn without_memory(&self, snapshot: Snapshot, who: Launch) -> Result<Snapshot> {
+        Ok(self.flush_disks(snapshot, who).await?.0)
+    }
+
+    /// The same, and whether the disks have all of the guest's files.
+    async fn flush_disks(&self, snapshot: Snapshot, who: Launch) -> Result<(Snapshot, bool)> {
         if snapshot.memory.as_ref().is_some_and(|memory| memory.frozen) {
             let egress = Policy { allow_internet: false, ..Policy::default() };
             let launch = Launch { egress, without_processes: true, ..who };
@@ -55,7 +60,7 @@ impl Node {
                 captured
             };
             match flush.await {
-                Ok(captured) => return Ok(captured.snapshot),
+                Ok(captured) => return Ok((captured.snapshot, captured.frozen)),
                 Err(Error::Unfit { message, .. }) if is_graded => {
                     let (kind, blame) = (EventKind::VmmError, Blame::Platform);
                     return Err(Error::Machine { kind, blame, message });
@@ -70,7 +75,8 @@ impl Node {
                 Err(error) => return Err(error),
             }
         }
-        Ok(Snapshot { memory: None, ..snapshot })
+        let is_whole = snapshot.memory.is_none();
+        Ok((Snapshot { memory: None, ..snapshot }, is_whole))
     }
 }
 
@@ -79,7 +85,16 @@ impl Actor {
     pub(super) async fn pause(&mut self, how: Pause, keep: Retention, event: Event) -> Result<()> {
         self.hear_last_words().await;
         let freezing = if how.require_healthy_guest { Freezing::Required } else { Freezing::Tried };
-        self.pause_with(how.disk_only, freezing, keep, event, Cuts::Expected).await
+        if how.disk_only {
+            let flushed =
+                self.pause_with(true, Freezing::Required, keep, event.clone(), Cuts::Expected);
+            match flushed.await {
+                // Its unsynced files are only in its RAM, so that is kept.
+                Err(Error::GuestUnresponsive(_)) if !how.require_healthy_guest => {}
+                paused => return paused,
+            }
+        }
+        self.pause_with(false, freezing, keep, event, Cuts::Expected).await
     }
 
     /// Pauses it because the node is stopping or being drained, which `why` says.
@@ -196,7 +211,16 @@ impl Actor {
     ) -> Result<()> {
         let launch = Launch::sandbox(&info, Operation::Resume);
         if how.disk_only {
-            from = self.node.without_memory(from, launch.clone()).await?;
+            let (disks, is_whole) = self.node.flush_disks(from, launch.clone()).await?;
+            if !is_whole && !how.accept_loss {
+                return Err(Error::Conflict(format!(
+                    "sandbox {:?} cannot flush its disk, so files that it had not synced would be \
+                     lost with its memory. Fork it with memory set to false, which leaves it as it \
+                     is, or set acceptLoss",
+                    info.id
+                )));
+            }
+            from = disks;
         }
         from.layout.size = info.size;
         let machine = Machine::start(&self.node.0.host, &from, &launch).await?;

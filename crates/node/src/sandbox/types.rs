@@ -10,7 +10,7 @@ use ortet_image::Credentials;
 use ortet_net::Policy;
 use tokio_util::sync::CancellationToken;
 
-use super::StartingState;
+use super::{Repeat, StartingState};
 
 /// The most children that one fork makes.
 pub const MAX_FORKS: u32 = 100;
@@ -67,7 +67,7 @@ pub struct Settings {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Retention {
     /// Until it is deleted; but if it paused at its deadline without asking to, for the node's
-    /// `auto_pause_retention_seconds`.
+    /// `auto_pause_retention_seconds`, if that is set.
     #[default]
     Default,
     /// Until it is deleted.
@@ -98,6 +98,10 @@ pub struct Create {
     pub size: SizeRequest,
     /// How it behaves.
     pub settings: Settings,
+    /// Whether the request itself allows the Internet, which a snapshot's source may not have had.
+    pub asks_for_internet: bool,
+    /// Present if the client may send it again.
+    pub repeat: Option<Repeat>,
 }
 
 /// The images of a sandbox that boots without a template.
@@ -144,6 +148,8 @@ pub struct Wake {
     pub timeout: Duration,
     /// Boot a paused sandbox from its disk and drop its saved RAM.
     pub disk_only: bool,
+    /// Do so even if files that the guest had not synced are lost with its RAM.
+    pub accept_loss: bool,
     /// Another size, which only a boot can give.
     pub size: SizeRequest,
     /// Replaces [`Settings::auto_pause`] when the sandbox is resumed.
@@ -163,6 +169,8 @@ pub struct Fork {
     pub disk_only: bool,
     /// Start the children from the parent's starting state instead.
     pub fresh: Option<Fresh>,
+    /// Present if the client may send it again.
+    pub repeat: Option<Repeat>,
 }
 
 /// What the children of a fresh fork are made of.

@@ -169,10 +169,16 @@ impl Node {
             }
             while let Some(trouble) = news.next().await {
                 let id = trouble.holder.split('-').next().unwrap_or_default();
-                let event = Event::now(EventKind::StorageError, Blame::Platform, trouble.detail);
+                let event = match trouble.waits {
+                    // This guest may be the one that filled the disk, and it may not.
+                    true => Event::now(EventKind::DiskWait, Blame::Unknown, trouble.detail),
+                    false => Event::now(EventKind::StorageError, Blame::Platform, trouble.detail),
+                };
                 if let Some(info) = self.peek(id) {
                     self.note(&info, event).await;
-                } else if let Some(entry) = host.entry(&trouble.holder) {
+                } else if !trouble.waits
+                    && let Some(entry) = host.entry(&trouble.holder)
+                {
                     // It is starting, building or in the pool, and nobody must get it as it is.
                     entry.doom(event);
                 }

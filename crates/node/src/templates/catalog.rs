@@ -13,7 +13,7 @@ use uuid::Uuid;
 use super::names::{Reference, shortened};
 use super::template::Template;
 use crate::db::{Change, Db, Kind};
-use crate::error::{Doing, Error, Result, to_completion};
+use crate::error::{Error, Result, to_completion};
 use crate::records::TemplateRecord;
 use crate::{ADMIN_TEAM, TemplateInfo, random};
 
@@ -100,8 +100,7 @@ impl Catalog {
     pub(super) fn open(db: Db, layers: &Layers, shared: bool) -> Result<Self> {
         let mut index = Index::default();
         for record in db.all::<TemplateRecord>(Kind::Template)? {
-            // Going on without it would let the sweep delete the layers that it still has.
-            index.put(record.load(layers).doing(&format!("open template {}", record.head.id))?);
+            index.put(record.hold(layers));
         }
         Ok(Self {
             db,

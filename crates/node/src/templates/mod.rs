@@ -14,6 +14,7 @@ mod merge;
 mod names;
 mod resolve;
 mod shared;
+mod source;
 mod template;
 mod types;
 mod uploads;
@@ -37,9 +38,10 @@ use self::catalog::{Catalog, Target, no_template};
 pub(crate) use self::failure::Setback;
 pub use self::names::DEFAULT_TAG;
 pub(crate) use self::names::OwnName;
-use self::names::checked_tag;
+use self::names::{BASE, checked_tag};
 pub(crate) use self::resolve::Startable;
 pub(crate) use self::shared::Mirror;
+pub(crate) use self::source::SourceSettings;
 use self::template::MAX_TAGS;
 pub(crate) use self::template::{Build, Head, Startup, Template, Warm};
 pub use self::types::*;
@@ -252,14 +254,26 @@ impl Node {
     }
 
     /// Lets other teams start from a template, by its id or as `<team>/<name>`, or stops them.
+    /// A snapshot's RAM holds the secrets of its sandbox, so it is shared only `with_memory`.
     pub async fn set_public(
         &self,
         team: &str,
         reference: &str,
         public: bool,
+        with_memory: bool,
     ) -> Result<TemplateInfo> {
         let (template, _) = self.changeable(team, reference).await?;
         let publish = |template: &mut Template| {
+            let has_secrets = |build: &Build| {
+                build.has_env_vars_in_its_image()
+                    || build.image.as_ref().is_some_and(|image| image.memory.is_some())
+            };
+            if public && !with_memory && template.builds.iter().any(has_secrets) {
+                return Err(Error::Conflict(format!(
+                    "{reference:?} holds a sandbox's memory or envVars, which other teams could \
+                     read. Take a snapshot with memory set to false, or set shareMemory"
+                )));
+            }
             template.head.public = public;
             Ok(self.catalog().describe(template))
         };
@@ -324,6 +338,7 @@ impl Node {
                 standing: Standing::Stored,
                 since: build.info.created_at,
                 ancestors: build.ancestors.clone(),
+                metadata: build.source_for(team, &template.head).metadata,
                 stacks: build.stacks().cloned().collect(),
             })
         };
@@ -347,11 +362,22 @@ impl Node {
         snapshot.sync(&self.0.host.layers).await?;
         let (name, tag) = name.map_or((None, None), |own| (Some(own.name), own.tag));
         let add = |template: &mut Template| {
+            let Head { team, name, public, .. } = &template.head;
+            let is_base = team == crate::ADMIN_TEAM && name.as_deref() == Some(BASE);
+            // A `base` that is not built yet will be public.
+            if *public || is_base && !template.exists() {
+                return Err(Error::Conflict(format!(
+                    "{:?} is a public template, and every team would get this sandbox's files and \
+                     memory from it. Use another name, or make the template private first",
+                    name.as_deref().unwrap_or_default()
+                )));
+            }
             template.head.is_snapshot |= template.builds.is_empty();
             let tags = vec![tag.unwrap_or_else(|| DEFAULT_TAG.into())];
             let build = template.add_build(tags, snapshot.layout.size)?;
             build.info.sandbox_id = Some(source.id.clone());
             build.ancestors = lineage::below(&source.ancestors, &source.id);
+            build.source = Some(SourceSettings::of(&source.settings));
             let id = build.info.id;
             template.finish(id, snapshot)?;
             let described = describe_snapshot(template, template.build(id)?);

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use ortet_image::{Recipe, Source};
 use ortet_store::Stack;
 
+use super::SourceSettings;
 use super::catalog::{Target, no_template};
 use super::names::{BASE, DEFAULT_TAG, Reference, shortened};
 use super::template::{Build, Template};
@@ -20,6 +21,7 @@ pub(crate) struct Startable {
     pub snapshot: Arc<Snapshot>,
     /// Those of a sandbox that starts from it.
     pub ancestors: Vec<String>,
+    pub source: SourceSettings,
 }
 
 /// A ready build.
@@ -76,6 +78,7 @@ impl Node {
             name: head.name.clone(),
             snapshot,
             ancestors,
+            source: build.source_for(team, head),
         })
     }
 

@@ -82,8 +82,11 @@ impl Node {
         self.found(team, reference).await?;
         let ready = self.ready_build(team, reference, None).await?;
         let launch = Launch::builder(&ready.template.head.id);
-        let Snapshot { mut disks, layout, .. } =
+        let Snapshot { mut disks, mut layout, .. } =
             self.without_memory(ready.image().clone(), launch).await?;
+        if ready.build().has_env_vars_in_its_image() {
+            layout.config.env.retain(|name, _| name == "PATH");
+        }
         let built = ortet_image::Built { disk: disks.swap_remove(0), config: layout.config };
         let pushed = self.0.templates.builder.push(team, &built, image, login.as_ref()).await;
         Ok(pushed?)
@@ -213,7 +216,7 @@ impl Node {
             let take = |template: &mut Template| {
                 // What has changed here meanwhile stays, and is published next time.
                 let now = merge(&ours, &ready_part(template), &merged);
-                let now = now.map(|now| now.load(&self.0.host.layers)).transpose()?;
+                let now = now.map(|now| now.hold(&self.0.host.layers));
                 template.builds.retain(|build| build.info.state != BuildState::Ready);
                 if let Some(now) = now {
                     template.head = now.head;
@@ -255,8 +258,7 @@ impl Node {
                 record.map(|record| (record.body.0, (record.version, record.layers))).unzip();
             let (version, _layers) = held.unzip();
             let merged = merge(base, ours, &theirs);
-            let loaded =
-                merged.as_ref().map(|merged| merged.load(&self.0.host.layers)).transpose()?;
+            let loaded = merged.as_ref().map(|merged| merged.hold(&self.0.host.layers));
             let stacks: Vec<_> = loaded.iter().flat_map(Template::stacks).cloned().collect();
             if merged == theirs {
                 return Ok((merged, version, stacks));

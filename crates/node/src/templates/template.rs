@@ -5,6 +5,7 @@ use ortet_image::ImageConfig;
 use ortet_store::Stack;
 use uuid::Uuid;
 
+use super::SourceSettings;
 use crate::error::{Error, Result};
 use crate::snapshot::Snapshot;
 use crate::{BuildInfo, BuildState, Failure, Size, TagInfo, random};
@@ -45,6 +46,8 @@ pub(crate) struct Build {
     pub ancestors: Vec<String>,
     /// For a template that is named after an image's tag: the digest that the tag had.
     pub image_digest: Option<String>,
+    /// For a snapshot: the settings of the sandbox that it was taken of.
+    pub source: Option<SourceSettings>,
 }
 
 /// What runs in a freshly booted guest before its RAM is captured.
@@ -161,6 +164,7 @@ impl Template {
             warm: Vec::new(),
             ancestors: Vec::new(),
             image_digest: None,
+            source: None,
         };
         Ok(self.builds.push_mut(build))
     }

@@ -58,6 +58,9 @@ impl Listener {
         let files = config.tls_certificate.as_ref().zip(config.tls_key.as_ref());
         let tls = files.map(|(chain, key)| tls::acceptor(chain, key)).transpose()?;
         let address = config.listen;
+        if tls.is_none() && !address.ip().is_loopback() && !config.allow_plain_http {
+            return Err(Error::PlainHttp(address));
+        }
         let bind = || {
             let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
             socket.set_reuseaddr(true)?;
@@ -71,12 +74,6 @@ impl Listener {
             Ok((socket.listen(BACKLOG)?, bound))
         };
         let (socket, bound) = bind().map_err(|cause| Error::Listen { address, cause })?;
-        if tls.is_none() && !address.ip().is_loopback() {
-            tracing::warn!(
-                "listening on {bound} without TLS: keys and sandbox traffic cross the network in \
-                 the clear; set server.tls_certificate and server.tls_key, or keep that network private"
-            );
-        }
         let listener = Self {
             socket,
             tls,

@@ -1,24 +1,27 @@
 //! Forks, rollbacks, and the families that they and snapshots make.
 
+use std::iter;
 use std::time::Duration;
 
 use axum::Json;
 use axum::extract::State;
-use http::StatusCode;
+use http::{HeaderMap, StatusCode};
 use ortet_api::{
     ForkRequest, ForkResult, NetworkUpdate, Relative, RelativeKind, RelativeState, RollbackRequest,
     Sandbox,
 };
-use ortet_node::{Child, Fork, Fresh, Settings, Standing};
+use ortet_node::{Child, Error, Fork, Fresh, Repeat, Settings, Standing};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
+use super::create::Repeatable;
 use super::options::{self, Generation};
 use super::{AppState, Result, views};
 use crate::error::ApiError;
 use crate::extract::{JsonBody, Origin, Own};
 use crate::keys::Caller;
-use crate::{App, limits};
+use crate::secret::Digest;
+use crate::{App, idempotency, limits};
 
 pub(super) fn routes() -> OpenApiRouter<App> {
     OpenApiRouter::new()
@@ -78,23 +81,56 @@ fn check(body: &ForkRequest, mut parents: Settings) -> Result<()> {
 /// Make running copies of a sandbox, which may be paused. They have its RAM unless memory is false.
 /// With fresh, they start from its starting state instead, and take only some of its files.
 #[utoipa::path(post, path = "/sandboxes/{sandboxID}/fork", tag = "sandboxes",
-    params(("sandboxID" = String, Path)), request_body = ForkRequest,
+    params(("sandboxID" = String, Path), Repeatable), request_body = ForkRequest,
     responses((status = 201, description = "One entry for each child", body = [ForkResult])))]
 async fn fork_sandbox(
-    Own { app, team, id }: Own,
+    own: Own,
     origin: Origin,
+    headers: HeaderMap,
     JsonBody(body): JsonBody<ForkRequest>,
 ) -> Result<(StatusCode, Json<Vec<ForkResult>>)> {
-    // A pause that another node published is not known here yet.
-    let known = app.node.sandbox(&team, &id).map(|parent| parent.settings.clone());
-    check(&body, known.unwrap_or_default())?;
-    let fork = Fork {
-        count: body.count.unwrap_or(1),
-        timeout: body.timeout.map(|seconds| Duration::from_secs(seconds.into())),
-        disk_only: body.memory == Some(false),
-        fresh: body.fresh.clone().map(|fresh| Fresh { paths: fresh.paths, start: fresh.start }),
+    let request = || Digest::of(serde_json::to_vec(&(&own.id, &body)).expect("it was just JSON"));
+    let key = idempotency::key(&headers)?.map(|key| (key, request()));
+    let (app, team) = (own.app.clone(), own.team.clone());
+    // Boxed, since each future that wraps it would hold copies of it on the stack.
+    let work = Box::pin(fork(own, origin, body, key.map(idempotency::repeat)));
+    // The fork is finished even if the client hangs up.
+    let results = tokio::spawn(async move {
+        match key {
+            Some((key, request)) => app.forks.once(&team, key, request, work).await,
+            None => work.await,
+        }
+    });
+    Ok((StatusCode::CREATED, Json(results.await.map_err(ApiError::internal)??)))
+}
+
+async fn fork(
+    Own { app, team, id }: Own,
+    origin: Origin,
+    body: ForkRequest,
+    repeat: Option<Repeat>,
+) -> Result<Vec<ForkResult>> {
+    let count = body.count.unwrap_or(1);
+    let children = match idempotency::made_earlier(&app.node, &team, repeat.as_ref())? {
+        Some(made) => {
+            let failed = Error::Conflict("it did not start when this fork was first made".into());
+            made.into_iter().map(Ok).chain(iter::repeat(Err(failed))).take(count as usize).collect()
+        }
+        None => {
+            // A pause that another node published is not known here yet.
+            let known = app.node.sandbox(&team, &id).map(|parent| parent.settings.clone());
+            check(&body, known.unwrap_or_default())?;
+            let fresh = body.fresh.clone();
+            let fork = Fork {
+                count,
+                timeout: body.timeout.map(|seconds| Duration::from_secs(seconds.into())),
+                disk_only: body.memory == Some(false),
+                fresh: fresh.map(|fresh| Fresh { paths: fresh.paths, start: fresh.start }),
+                repeat,
+            };
+            app.node.fork(&team, &id, fork, |settings| adjust(settings, &body)).await?
+        }
     };
-    let children = app.node.fork(&team, &id, fork, |settings| adjust(settings, &body)).await?;
     let results = children.into_iter().map(|child| ForkResult {
         sandbox: child.as_ref().ok().map(|Child { info, node }| Sandbox {
             client_id: node.clone(),
@@ -102,7 +138,7 @@ async fn fork_sandbox(
         }),
         error: child.err().map(|error| ApiError::from(error).into_body()),
     });
-    Ok((StatusCode::CREATED, Json(results.collect())))
+    Ok(results.collect())
 }
 
 /// Put a sandbox back to the state in a snapshot. It keeps its id, tokens and settings.
@@ -137,7 +173,7 @@ async fn list_lineages(caller: Caller, State(app): AppState) -> Result<Json<Vec<
 }
 
 fn view(relative: ortet_node::Relative) -> Relative {
-    let ortet_node::Relative { id, parent, build_id, standing, stored_bytes } = relative;
+    let ortet_node::Relative { id, parent, build_id, standing, stored_bytes, metadata } = relative;
     let kind = if build_id.is_some() { RelativeKind::Snapshot } else { RelativeKind::Sandbox };
     let state = match standing {
         Standing::Running => RelativeState::Running,
@@ -145,5 +181,6 @@ fn view(relative: ortet_node::Relative) -> Relative {
         Standing::Stored => RelativeState::Stored,
         Standing::Deleted => RelativeState::Deleted,
     };
-    Relative { id, parent, kind, state, stored_bytes, build_id: build_id.map(|id| id.to_string()) }
+    let build_id = build_id.map(|id| id.to_string());
+    Relative { id, parent, kind, state, stored_bytes, build_id, metadata }
 }

@@ -6,7 +6,7 @@ use axum::Json;
 use axum::extract::{FromRequest, FromRequestParts, Request, State};
 use http::StatusCode;
 use ortet_api::{NewColdSandbox, NewSandbox, Sandbox, SandboxOptions};
-use ortet_node::{AttachedDrive, ColdStart, SandboxInfo};
+use ortet_node::{AttachedDrive, ColdStart, Create, Repeat, SandboxInfo};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use utoipa::{IntoParams, ToSchema};
@@ -29,12 +29,13 @@ pub(super) fn routes() -> OpenApiRouter<App> {
 }
 
 type Created = Result<(StatusCode, Json<Sandbox>)>;
+type Start<T, F> = fn(App, Arc<str>, T, Option<Repeat>) -> F;
 
 /// The hashes of a request's idempotency key and of the request itself.
 #[derive(IntoParams)]
 #[into_params(parameter_in = Header)]
-struct Repeatable {
-    /// A repeat of a request with this key gets the first one's sandbox.
+pub(super) struct Repeatable {
+    /// A repeat of a request with this key gets the first one's sandboxes.
     #[param(rename = "Idempotency-Key", value_type = Option<String>, nullable = false)]
     key: Option<(Digest, Digest)>,
 }
@@ -65,12 +66,18 @@ impl<T: DeserializeOwned + Serialize + ToSchema> FromRequest<App> for Creation<T
 }
 
 impl<T: Send + 'static> Creation<T> {
-    async fn run<F>(self, app: App, team: Arc<str>, start: fn(App, Arc<str>, T) -> F) -> Created
+    async fn run<F>(self, app: App, team: Arc<str>, start: Start<T, F>) -> Created
     where
         F: Future<Output = Result<Arc<SandboxInfo>>> + Send + 'static,
     {
         let Self { body, repeatable, origin } = self;
-        let (started, shared) = (start(app.clone(), team.clone(), body), app.clone());
+        let repeat = repeatable.key.map(idempotency::repeat);
+        let earlier = idempotency::made_earlier(&app.node, &team, repeat.as_ref())?;
+        if let Some(child) = earlier.iter().flatten().next() {
+            return Ok((StatusCode::CREATED, Json(views::sandbox(&app, &origin, &child.info))));
+        }
+        let (started, shared) =
+            (Box::pin(start(app.clone(), team.clone(), body, repeat)), app.clone());
         let work = async move { Ok(views::sandbox(&shared, &origin, &*started.await?)) };
         let sandbox = match repeatable.key {
             None => work.await,
@@ -89,16 +96,22 @@ async fn from_template(
     app: App,
     team: Arc<str>,
     body: NewSandbox,
+    repeat: Option<Repeat>,
     generation: Generation,
 ) -> Result<Arc<SandboxInfo>> {
     limits::reference("templateID", &body.template_id)?;
-    let request = options::create(body.options, generation)?;
+    let request = Create { repeat, ..options::create(body.options, generation)? };
     let created = app.node.create(&team, &body.template_id, request).await?;
     app.member.as_ref().inspect(|member| member.has_cached(&team, &body.template_id, None));
     Ok(created)
 }
 
-async fn from_images(app: App, team: Arc<str>, body: NewColdSandbox) -> Result<Arc<SandboxInfo>> {
+async fn from_images(
+    app: App,
+    team: Arc<str>,
+    body: NewColdSandbox,
+    repeat: Option<Repeat>,
+) -> Result<Arc<SandboxInfo>> {
     limits::reference("image", &body.image)?;
     let drive = |drive: ortet_api::AttachedDrive| {
         limits::reference("an attached drive's image", &drive.source.image)?;
@@ -116,7 +129,7 @@ async fn from_images(app: App, team: Arc<str>, body: NewColdSandbox) -> Result<A
         disk_mib: body.disk_size_mb,
         drives: body.attached_drives.into_iter().flatten().map(drive).collect::<Result<_>>()?,
     };
-    let request = options::create(body.options, Generation::V2)?;
+    let request = Create { repeat, ..options::create(body.options, Generation::V2)? };
     let created = app.node.create_cold(&team, images, request).await?;
     app.member.as_ref().inspect(|member| member.has_cached(&team, &body.image, None));
     Ok(created)
@@ -130,8 +143,10 @@ async fn create_sandbox(
     State(app): AppState,
     new: Creation<NewSandbox>,
 ) -> Created {
-    new.run(app, caller.team, |app, team, body| from_template(app, team, body, Generation::V2))
-        .await
+    new.run(app, caller.team, |app, team, body, repeat| {
+        from_template(app, team, body, repeat, Generation::V2)
+    })
+    .await
 }
 
 /// Create a sandbox, with the defaults of older clients.
@@ -142,8 +157,10 @@ async fn create_sandbox_v1(
     State(app): AppState,
     new: Creation<NewSandbox>,
 ) -> Created {
-    new.run(app, caller.team, |app, team, body| from_template(app, team, body, Generation::V1))
-        .await
+    new.run(app, caller.team, |app, team, body, repeat| {
+        from_template(app, team, body, repeat, Generation::V1)
+    })
+    .await
 }
 
 /// Boot a sandbox straight from an image, leaving no template behind.

@@ -75,6 +75,7 @@ fn wake_request(body: &ConnectRequest, generation: Generation) -> Wake {
     Wake {
         timeout: generation.timeout(body.timeout),
         disk_only: body.memory == Some(false),
+        accept_loss: body.accept_loss == Some(true),
         size: SizeRequest { vcpus: body.cpu_count, memory_mib: body.memory_mb },
         auto_pause: body.auto_pause,
         must_be_paused: false,

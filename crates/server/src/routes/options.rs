@@ -98,7 +98,9 @@ pub(super) fn create(options: SandboxOptions, generation: Generation) -> Result<
         disk_ops_per_second: rate.ops_per_second,
     };
     let size = SizeRequest { vcpus: options.cpu_count, memory_mib: options.memory_mb };
-    Ok(Create { timeout: generation.timeout(options.timeout), size, settings })
+    let timeout = generation.timeout(options.timeout);
+    let asks_for_internet = options.allow_internet_access == Some(true);
+    Ok(Create { timeout, size, settings, asks_for_internet, repeat: None })
 }
 
 pub(super) fn retention(seconds: Option<u64>) -> Result<Retention> {

@@ -120,7 +120,9 @@ async fn update_template(
     JsonBody(body): JsonBody<TemplateUpdate>,
 ) -> Result<Json<TemplateNames>> {
     let template = match body.public {
-        Some(public) => app.node.set_public(&team, &id, public).await?,
+        Some(public) => {
+            app.node.set_public(&team, &id, public, body.share_memory == Some(true)).await?
+        }
         None => app.node.template(&team, &id).await?,
     };
     Ok(Json(TemplateNames { names: names(&template) }))

@@ -52,6 +52,7 @@ pub(super) fn listed(app: &App, info: &SandboxInfo) -> ListedSandbox {
         alias: info.alias.clone(),
         metadata: Some(info.settings.metadata.clone()),
         envd_unresponsive_at_pause: info.paused.map(|paused| paused.unresponsive),
+        unavailable: app.node.unavailable(&info.id),
     }
 }
 

@@ -1,0 +1,58 @@
+//! What a create or fork with an `Idempotency-Key` made. It is stored in one transaction with the
+//! sandboxes, so a repeat finds them whenever the server died.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+
+use crate::db::{Change, Kind};
+use crate::error::Result;
+use crate::records::{ReceiptRecord, Record};
+use crate::{Child, Node, SandboxInfo, Settings};
+
+/// What tells a repeat of a request from a new one.
+#[derive(Clone, Debug)]
+pub struct Repeat {
+    /// The client's key, hashed.
+    pub key: String,
+    /// The request, hashed.
+    pub request: String,
+}
+
+/// What the request with some key made.
+#[derive(Clone, Debug)]
+pub struct Receipt {
+    /// The request, hashed.
+    pub request: String,
+    /// Its sandboxes as they began, without their settings and their past.
+    pub sandboxes: Vec<Child>,
+}
+
+impl Repeat {
+    pub(super) fn receipt<'a>(&self, team: &str, made: impl Iterator<Item = &'a Child>) -> Change {
+        let brief = |Child { info, node }: &Child| {
+            let (settings, ancestors) = (Settings::default(), Vec::new());
+            let info = SandboxInfo { settings, ancestors, start: None, ..SandboxInfo::clone(info) };
+            (node.clone(), Record::of(&info))
+        };
+        let receipt = ReceiptRecord {
+            request: self.request.clone(),
+            sandboxes: made.map(brief).collect(),
+            made_at: Timestamp::now().as_second(),
+        };
+        Change::put(Kind::Receipt, &format!("{team}/{}", self.key), &receipt)
+    }
+}
+
+impl Node {
+    /// What the team's request with this key made, for a day.
+    pub fn receipt(&self, team: &str, key: &str) -> Result<Option<Receipt>> {
+        let found = self.0.db.get(Kind::Receipt, &format!("{team}/{key}"))?;
+        Ok(found.map(|ReceiptRecord { request, sandboxes, .. }| {
+            let children = sandboxes.into_iter();
+            let children =
+                children.map(|(node, info)| Child { info: Arc::new(info.value()), node });
+            Receipt { request, sandboxes: children.collect() }
+        }))
+    }
+}

@@ -1,0 +1,65 @@
+//! The settings of the sandbox that a snapshot was taken of.
+//!
+//! They are kept beside the snapshot's image and not in it, so that no push, build or other team
+//! gets the variables, which often hold secrets.
+
+use std::collections::BTreeMap;
+
+use ortet_net::Policy;
+
+use super::template::Build;
+use super::{DEFAULT_TAG, Head};
+use crate::{Create, Node, Settings};
+
+#[derive(Clone, Default)]
+pub(crate) struct SourceSettings {
+    pub env: BTreeMap<String, String>,
+    pub metadata: BTreeMap<String, String>,
+    pub egress: Policy,
+}
+
+impl SourceSettings {
+    pub(super) fn of(settings: &Settings) -> Self {
+        let Settings { env, metadata, egress, .. } = settings.clone();
+        Self { env, metadata, egress }
+    }
+
+    /// Adds the source's variables, under those that `settings` has.
+    pub(crate) fn hand_down_env(&self, settings: &mut Settings) {
+        settings.env = self.env.clone().into_iter().chain(settings.env.clone()).collect();
+    }
+
+    /// Also gives the source's network policy to a request that has no rule of its own.
+    pub(crate) fn hand_down(&self, request: &mut Create) {
+        self.hand_down_env(&mut request.settings);
+        if request.settings.egress == Policy::default() {
+            let allow_internet = self.egress.allow_internet || request.asks_for_internet;
+            request.settings.egress = Policy { allow_internet, ..self.egress.clone() };
+        }
+    }
+}
+
+impl Build {
+    /// What `team` inherits from it.
+    pub(super) fn source_for(&self, team: &str, head: &Head) -> SourceSettings {
+        let source = self.source.clone().unwrap_or_default();
+        match head.team == team {
+            true => source,
+            false => SourceSettings { egress: source.egress, ..SourceSettings::default() },
+        }
+    }
+
+    /// The first release stored a snapshot's `envVars` among its image's variables.
+    pub(super) fn has_env_vars_in_its_image(&self) -> bool {
+        self.info.sandbox_id.is_some() && self.source.is_none()
+    }
+}
+
+impl Node {
+    /// What `team` inherits from the snapshot `reference`, if that still exists.
+    pub(crate) fn source_settings(&self, team: &str, reference: &str) -> Option<SourceSettings> {
+        let (template, tag) = self.existing(team, reference).ok()?;
+        let build = template.find(tag.as_deref().unwrap_or(DEFAULT_TAG))?;
+        Some(build.source_for(team, &template.head))
+    }
+}

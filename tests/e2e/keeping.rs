@@ -1,0 +1,139 @@
+//! Nothing is deleted unless somebody asked, and asking is easy.
+
+use std::collections::HashSet;
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use futures_util::stream;
+use ortet_api::{ConnectRequest, ForkRequest, PauseMode, PauseRequest, SandboxQuery, SandboxState};
+use serde_json::json;
+
+use crate::harness::{Guest, Node, Stop, until};
+
+fn layers(node: &Node) -> HashSet<PathBuf> {
+    let files = fs::read_dir(node.data_dir().join("layers")).unwrap().flatten();
+    files.map(|file| file.path()).filter(|path| path.is_file()).collect()
+}
+
+#[tokio::test]
+async fn what_has_lost_a_layer_is_unavailable_until_that_is_back() {
+    let mut node = Node::start().await;
+    let (guest, before) = (node.sandbox().await, layers(&node));
+    guest.sh("echo work | tee /on-disk >/dev/shm/in-ram; sync").await;
+    let snapshot = guest.snapshot(None).await.snapshot_id;
+    let shared = layers(&node).difference(&before).next().unwrap().clone();
+    guest.pause().await;
+    node.stop(Stop::PauseSandboxes).await;
+    fs::rename(&shared, node.path("away")).unwrap();
+    let others = layers(&node);
+    node.serve().await;
+
+    let (client, name) = (node.client(), shared.file_name().unwrap().to_str().unwrap());
+    let unavailable = async || client.sandbox(guest.id()).await.unwrap().listed.unavailable;
+    assert!(unavailable().await.unwrap().contains(name));
+    let refusal = client.connect(guest.id(), &ConnectRequest::default()).await.unwrap_err();
+    assert!(refusal.to_string().contains(name), "{refusal}");
+    assert!(node.cli(&["fsck"]).await.stdout.contains(name));
+    assert!(layers(&node).is_superset(&others));
+
+    fs::rename(node.path("away"), &shared).unwrap();
+    assert_eq!(unavailable().await, None);
+    guest.resume().await;
+    for guest in [guest, node.sandbox_from(&snapshot).await] {
+        assert_eq!(guest.sh("cat /on-disk /dev/shm/in-ram").await, "work\nwork");
+    }
+}
+
+#[tokio::test]
+async fn rm_selects_by_state_age_and_label_and_finds_the_snapshots_of_deleted_sandboxes() {
+    let node = Node::start().await;
+    let labelled = json!({"metadata": {"job": "7"}});
+    let (running, paused) = tokio::join!(node.sandbox(), node.sandbox_with(labelled));
+    let snapshot = paused.snapshot(None).await.snapshot_id;
+    paused.pause().await;
+    let rm = async |args: &[&str]| node.cli(&[&["rm"], args].concat()).await.ok();
+    assert_eq!(rm(&["--state=paused", "--dry-run"]).await, paused.id());
+    assert_eq!(rm(&["--state=running", "--older-than=0", "--dry-run"]).await, running.id());
+    assert_eq!(rm(&["--older-than=7d", "--dry-run"]).await, "");
+    node.cli(&["rm", "--dry-run"]).await.failed_with("required");
+
+    rm(&["--state=paused"]).await;
+    assert!(node.cli(&["snapshot", "ls", "-q"]).await.ok().contains(&snapshot));
+    rm(&["--metadata=job=8", "--descendants"]).await;
+    assert!(node.cli(&["snapshot", "ls", "-q"]).await.ok().contains(&snapshot));
+    rm(&["--metadata=job=7", "--descendants"]).await;
+    assert_eq!(node.cli(&["snapshot", "ls", "-q"]).await.ok(), "");
+    assert_eq!(node.client().sandboxes(&SandboxQuery::default()).await.unwrap().len(), 1);
+}
+
+#[tokio::test]
+async fn an_overwrite_that_fails_leaves_the_old_file() {
+    let node = Node::start().await;
+    let guest = node.sandbox().await;
+    let envd = guest.envd();
+    guest
+        .sh("mkdir /small; mount -t tmpfs -o size=1m x /small; echo old | tee /file >/small/file")
+        .await;
+    let broken = stream::iter([Ok(vec![b'n'; 2 << 20]), Err(std::io::Error::other("it broke"))]);
+    envd.write_file("/file", reqwest::Body::wrap_stream(broken)).await.unwrap_err();
+    envd.write_file("/small/file", vec![b'n'; 2 << 20]).await.unwrap_err();
+    fs::write(node.path("large"), vec![b'n'; 2 << 20]).unwrap();
+    node.cli(&["upload", guest.id(), "large", "/small/file"]).await.failed_with("No space left");
+    guest.expect(&[("cat /file /small/file", "old old"), ("ls -A /small", "file")]).await;
+}
+
+#[tokio::test]
+async fn a_disk_only_capture_keeps_unsynced_files_in_a_mounted_image_or_else_the_ram() {
+    let config = "sandbox = { agent_timeout_seconds = 3, boot_timeout_seconds = 3 }";
+    let mut node = Node::start().await;
+    let guest = node.sandbox().await;
+    let mut mkfs = Command::new("mkfs.ext4");
+    assert!(mkfs.arg("-q").arg(node.path("image")).arg("4M").output().unwrap().status.success());
+    guest.envd().write_file("/image", fs::read(node.path("image")).unwrap()).await.unwrap();
+    let mount = "mkdir -p /inner; mount -t ext4 -o loop /image /inner";
+    guest.sh(&format!("{mount} && echo answer >/inner/file")).await;
+    let request = ForkRequest { memory: Some(false), timeout: Some(3600), ..Default::default() };
+    let child = node.client().fork(guest.id(), &request).await.unwrap().remove(0).sandbox.unwrap();
+    let child = Guest::of(node.client(), child);
+    assert_eq!(child.sh(&format!("{mount} && cat /inner/file")).await, "answer");
+    child.kill().await;
+
+    // With its network cards gone, the guest cannot be asked to flush.
+    node.configure(config);
+    node.restart().await;
+    let unbind =
+        "cd /sys/bus/virtio/drivers/virtio_net; for card in virtio*; do echo $card >unbind; done";
+    guest.spawn(&format!("sleep 1; {unbind}")).await;
+    until("the guest is silent", async || {
+        let envd = guest.envd();
+        let answer = envd.read_file("/etc/passwd");
+        tokio::time::timeout(std::time::Duration::from_secs(2), answer).await.is_err()
+    })
+    .await;
+    let request = PauseRequest { memory: Some(false), ..PauseRequest::default() };
+    node.client().pause(guest.id(), &request).await.unwrap();
+    let paused = node.client().sandbox(guest.id()).await.unwrap();
+    assert_eq!(paused.listed.state, SandboxState::Paused);
+    assert_eq!(paused.pause_mode, Some(PauseMode::Full));
+}
+
+#[tokio::test]
+async fn the_drain_at_shutdown_needs_no_address_or_key() {
+    let mut node = Node::start().await;
+    let guest = node.sandbox().await;
+    guest.sh("echo work >/dev/shm/file").await;
+    let unit = include_str!("../../dist/ortet-drain.service");
+    let line = unit.lines().find_map(|line| line.strip_prefix("ExecStop=/bin/sh -c ")).unwrap();
+    // A stand-in for systemd, which would also reap the server.
+    let systemctl = format!("systemctl() {{ echo {}; }}; ", node.server_pid());
+    let script = systemctl + &line.trim_matches('\'').replace("$$", "$");
+    let mut stop = tokio::process::Command::new("sh").args(["-c", &script]).spawn().unwrap();
+    node.until_stopped(Stop::PauseSandboxes).await;
+    assert!(stop.wait().await.unwrap().success());
+
+    node.serve().await;
+    assert_eq!(guest.state().await, SandboxState::Paused);
+    guest.resume().await;
+    assert_eq!(guest.sh("cat /dev/shm/file").await, "work");
+}
