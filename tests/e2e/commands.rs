@@ -301,6 +301,8 @@ async fn beyond_the_limit_a_process_waits_for_its_fastest_reader_and_a_late_one_
     let live = envd.attach(dead.pid(), 0).await.unwrap();
     envd.close_stdin(dead.pid()).await.unwrap();
     assert_eq!(in_time("the flood", live.output()).await.unwrap().stdout.len(), PRINTED);
+    // What is kept for it fills the guest's room for output, at the cost of the next process's.
+    drop(dead);
 
     // Now the only reader reads nothing, until the process has long stood still.
     let stalled = envd.start(&flood).await.unwrap();
