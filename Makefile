@@ -26,7 +26,7 @@ WITH_TOOLS := PATH="$(VENV)/bin:$(TOOLS)/usr/bin:$(TOOLS)/conda/bin:$(CURDIR)/sc
 TYPED_PYTHON = $(shell find . -name '*.py' -not -path './tests/*' -not -path './target/*' -not -path '*/.*')
 
 SLOW_RUST_TESTS := builds::sixteen_clients layers::random_stacks lifecycle::a_hundred \
-	speed::the_quick_benchmark s3::an_s3_store
+	speed::the_quick_benchmark s3::an_s3_store whole::points files::a_slow_upload
 SLOW_SDK_TESTS := $(addprefix tests/sdk/,test_cluster.py test_harbor.py test_kubernetes.py)
 PYTEST = $(WITH_TOOLS) ORTET_TEST_BINARY="$${ORTET_TEST_BINARY:-$(TARGET)/debug/ortet}" \
 	as-root python -B -m pytest -p no:cacheprovider

@@ -1,6 +1,7 @@
 """What ortet adds to the stock `e2b` SDK. `ortet.aio` has the same for `AsyncSandbox`.
 
-Each function takes a sandbox or its id. With an id, the E2B_* variables say where the node is.
+A function that takes a sandbox takes its id too. Without a `Sandbox`, the E2B_* variables say
+where the node is.
 """
 
 from contextlib import suppress
@@ -10,6 +11,7 @@ import httpx
 from e2b import Sandbox, SnapshotInfo
 
 from . import _wire
+from ._snapshots import export_image, export_snapshot, import_snapshot, share
 from ._wire import Event, ForkOptions, Network, Relative
 
 __all__ = [
@@ -18,12 +20,16 @@ __all__ = [
     "Network",
     "Relative",
     "events",
+    "export_image",
+    "export_snapshot",
     "failures",
     "fork",
     "fresh",
+    "import_snapshot",
     "lineage",
     "platform_failed",
     "rollback",
+    "share",
 ]
 
 

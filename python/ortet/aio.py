@@ -1,15 +1,48 @@
 """The functions of `ortet`, for `AsyncSandbox`."""
 
 import asyncio
-from typing import Any, Unpack
+from collections.abc import Awaitable, Callable
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar, Unpack
 
 import httpx
 from e2b import AsyncSandbox, SnapshotInfo
 
-from . import _wire
+from . import _snapshots, _wire
 from ._wire import Event, ForkOptions, Relative
 
-__all__ = ["events", "failures", "fork", "fresh", "lineage", "platform_failed", "rollback"]
+__all__ = [
+    "events",
+    "export_image",
+    "export_snapshot",
+    "failures",
+    "fork",
+    "fresh",
+    "import_snapshot",
+    "lineage",
+    "platform_failed",
+    "rollback",
+    "share",
+]
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def _on_a_thread(
+    function: Callable[_Arguments, _Result],
+) -> Callable[_Arguments, Awaitable[_Result]]:
+    @wraps(function)
+    async def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        return await asyncio.to_thread(function, *args, **kwargs)
+
+    return call
+
+
+export_image = _on_a_thread(_snapshots.export_image)
+export_snapshot = _on_a_thread(_snapshots.export_snapshot)
+import_snapshot = _on_a_thread(_snapshots.import_snapshot)
+share = _on_a_thread(_snapshots.share)
 
 
 async def _call(

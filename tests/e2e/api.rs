@@ -158,6 +158,7 @@ async fn no_route_gives_a_stranger_anything_of_a_teams() {
     let body = json!({
         "templateID": theirs, "image": theirs, "target": theirs, "name": "red/hidden", "tags": ["t"],
         "snapshotID": theirs, "timeout": 0, "pausedRetentionSeconds": 3600, "public": true, "team": "red",
+        "path": "/",
     });
     let document = Reply::to(node.http(Method::GET, "/openapi.json")).await.json();
     let mut walked = 0;

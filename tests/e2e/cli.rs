@@ -219,7 +219,10 @@ async fn build_takes_a_dockerfile_its_arguments_and_its_ignore_file() {
     let build =
         ["build", "context", "-f", "recipe", "--name", "built", "--build-arg", "WORD=given"];
     node.cli(&[&build[..], &["--target", "wanted"]].concat()).await.ok();
-    node.cli(&build).await.failed_with("about to fail");
+    let failed = node.cli(&build).await;
+    assert_eq!(failed.stderr.lines().filter(|line| *line == "about to fail").count(), 1);
+    assert_eq!(failed.stderr.matches("command failed").count(), 1, "{failed:?}");
+    failed.failed_with("the build failed");
     let listing =
         node.sandbox_from("built").await.sh("cat /word; cd /app; find . -type f | sort").await;
     assert_eq!(listing, "given\n./busybox\n./kept\n./secrets/public");

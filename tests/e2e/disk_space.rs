@@ -1,37 +1,20 @@
 //! A node whose disk fills up, and is emptied again.
 
-use std::fs::{self, File};
 use std::io::Write;
-use std::process::Command;
 
 use ortet_api::client::{Client, Exec};
 use ortet_api::{ForkRequest, PauseRequest, SandboxOptions, SandboxState};
 use reqwest::Method;
-use rustix::fs::{FallocateFlags, fallocate, statvfs};
-use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 use serde_json::json;
 
-use crate::harness::{Guest, Node, Stop, TEMPLATE, in_time, until};
+use crate::harness::{Ballast, Guest, Node, TEMPLATE, in_time, until};
 
 const MIB: u64 = 1 << 20;
 
-/// A node on a small disk of its own, and an empty file on that disk.
-async fn small_node() -> (Node, File) {
+async fn small_node() -> (Node, Ballast) {
     let mut node = Node::start().await;
-    node.stop(Stop::PauseSandboxes).await;
-    let (data, moved) = (node.data_dir(), node.path("moved"));
-    fs::rename(&data, &moved).unwrap();
-    fs::create_dir(&data).unwrap();
-    mount("tmpfs", &data, "tmpfs", MountFlags::empty(), c"size=768m").unwrap();
-    assert!(Command::new("cp").arg("-aT").args([&moved, &data]).status().unwrap().success());
-    node.serve().await;
-    (node, File::create(data.join("ballast")).unwrap())
-}
-
-async fn finish(mut node: Node, ballast: File) {
-    drop(ballast);
-    node.stop(Stop::PauseSandboxes).await;
-    unmount(node.data_dir(), UnmountFlags::DETACH).unwrap();
+    let ballast = node.move_to_small_disk(768).await;
+    (node, ballast)
 }
 
 async fn until_it_waits(guest: &Guest) {
@@ -43,8 +26,7 @@ async fn the_largest_writer_waits_for_room_and_no_guest_loses_a_write() {
     let (node, ballast) = small_node().await;
     let (writer, neighbour) = tokio::join!(node.sandbox(), node.sandbox());
     // The reserve is 64 MiB, which leaves 16.
-    let free = statvfs(node.data_dir()).map(|disk| disk.f_bavail * disk.f_frsize).unwrap();
-    fallocate(&ballast, FallocateFlags::empty(), 0, free - 80 * MIB).unwrap();
+    ballast.leave_free(80 * MIB);
     let script = "head -c 1048576 /dev/urandom >/dev/shm/seed
         cat $(yes /dev/shm/seed | head -48) | dd of=/large bs=1M iflag=fullblock oflag=direct &&
         cat $(yes /dev/shm/seed | head -48) | cmp - /large && echo whole >/done";
@@ -62,19 +44,19 @@ async fn the_largest_writer_waits_for_room_and_no_guest_loses_a_write() {
 
     // The reserve is there for this.
     writer.pause().await;
-    ballast.set_len(0).unwrap();
+    ballast.empty();
     writer.resume().await;
     let done =
         "while pidof dd cmp cat >/dev/null || ! test -s /done; do sleep 0.1; done; cat /done";
     assert_eq!(writer.sh(done).await, "whole");
     assert!(writer.events().await.iter().all(|event| !event.ends_with("platform")));
     tokio::join!(writer.kill(), neighbour.kill());
-    finish(node, ballast).await;
+    node.leave_disk().await;
 }
 
 #[tokio::test]
 async fn a_pause_on_a_full_volume_fails_and_loses_nothing() {
-    let (node, mut ballast) = small_node().await;
+    let (node, Ballast(mut ballast)) = small_node().await;
     let (guest, writer) = tokio::join!(node.sandbox(), node.sandbox());
     let sum = guest.sh("head -c 2000000 /dev/urandom | tee /dev/shm/work | md5sum; sync").await;
     while ballast.write_all(&[1; 1 << 16]).is_ok() {}
@@ -103,7 +85,7 @@ async fn a_pause_on_a_full_volume_fails_and_loses_nothing() {
     guest.resume().await;
     assert_eq!(guest.sh("md5sum </dev/shm/work").await, sum);
     guest.kill().await;
-    finish(node, ballast).await;
+    node.leave_disk().await;
 }
 
 #[tokio::test]

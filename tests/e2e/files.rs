@@ -7,7 +7,7 @@ use futures_util::{FutureExt, StreamExt, stream};
 use reqwest::{Method, RequestBuilder, StatusCode};
 use serde_json::{Value, json};
 
-use crate::harness::{Guest, Node, in_time, until};
+use crate::harness::{Guest, Node, Ran, in_time, until};
 
 const SERVICE: &str = "filesystem.Filesystem";
 
@@ -95,7 +95,7 @@ async fn a_gzipped_multipart_upload_makes_folders_for_its_user_and_replaces_meta
 }
 
 #[tokio::test]
-async fn odd_paths_are_read_in_full_or_refused_with_the_right_status() {
+async fn odd_paths_are_copied_in_full_or_refused_with_the_right_status() {
     let node = Node::start().await;
     let guest = node.sandbox().await;
     assert_eq!(guest.envd().read_file("/proc/sys/kernel/ostype").await.unwrap(), "Linux\n");
@@ -115,6 +115,9 @@ async fn odd_paths_are_read_in_full_or_refused_with_the_right_status() {
         (Method::POST, "/tmp/pipe", "root", 400),
         (Method::POST, "/bin/busybox/below", "root", 400),
         (Method::POST, "/tmp/nul\0", "root", 400),
+        (Method::POST, "/proc/version", "root", 400),
+        (Method::POST, "/sys/kernel/new", "root", 400),
+        (Method::POST, "/dev/.ortet/modules/new", "root", 400),
     ];
     for (method, path, user, status) in cases {
         let body = vec![0; if method == Method::POST { 4 << 20 } else { 0 }];
@@ -127,6 +130,27 @@ async fn odd_paths_are_read_in_full_or_refused_with_the_right_status() {
         .unwrap();
         assert_eq!(reply.json::<Value>().await.unwrap()["code"], status, "{path}");
     }
+    guest.envd().write_file("/proc/version", "short").await.unwrap_err();
+    guest.envd().write_file("/proc/sys/vm/swappiness", "7").await.unwrap();
+    assert_eq!(guest.sh("cat /proc/sys/vm/swappiness").await, "7");
+
+    // The CLI copies what `cat` gives, and names what it could not copy.
+    let read = |name| std::fs::read_to_string(node.path(name)).unwrap();
+    for (path, name) in [("/proc/version", "version"), ("/sys/class/net/lo/mtu", "mtu")] {
+        node.cli(&["download", guest.id(), path]).await.ok();
+        assert_eq!(read(name).trim_end(), guest.sh(&format!("cat {path}")).await);
+        node.cli(&["upload", guest.id(), path, "/copy"]).await.ok();
+        assert_eq!(guest.envd().read_file("/copy").await.unwrap(), std::fs::read(path).unwrap());
+    }
+    node.cli(&["download", guest.id(), "/proc/sys/vm"]).await.failed_with("vm/drop_caches");
+    assert_eq!(read("vm/swappiness"), "7\n");
+    node.cli(&["upload", guest.id(), "/dev/zero", "/copy"]).await.failed_with("not a file");
+    let (reader, mut writer) = std::io::pipe().unwrap();
+    writer.write_all(b"piped").map(|()| drop(writer)).unwrap();
+    Ran::from(node.command(&["upload", guest.id(), "/dev/stdin", "/copy"]).stdin(reader))
+        .await
+        .ok();
+    assert_eq!(guest.sh("cat /copy").await, "piped");
 }
 
 #[tokio::test]
@@ -212,4 +236,24 @@ async fn writes_to_one_file_at_once_leave_one_of_the_contents() {
     };
     tokio::try_join!(first, second).unwrap();
     assert_eq!(envd.read_file("/file").await.unwrap(), "short");
+}
+
+#[tokio::test]
+async fn a_slow_upload_of_a_hundred_thousand_files_finishes() {
+    let node = Node::start().await;
+    let guest = node.sandbox().await;
+    for number in 0..100_000 {
+        let folder = node.path(&format!("tree/{}", number / 1000));
+        std::fs::create_dir_all(&folder).unwrap();
+        std::fs::write(folder.join(number.to_string()), number.to_string()).unwrap();
+    }
+    // Longer than the 30 s after which an HTTP client's own default gives up.
+    guest
+        .spawn("fsfreeze --freeze /; touch /dev/shm/frozen; sleep 45; fsfreeze --unfreeze /")
+        .await;
+    guest.sh("until [ -e /dev/shm/frozen ]; do sleep 0.1; done").await;
+    node.cli(&["upload", guest.id(), "tree", "/"]).await.ok();
+    guest
+        .expect(&[("find /tree -type f | wc -l", "100000"), ("cat /tree/99/99999", "99999")])
+        .await;
 }

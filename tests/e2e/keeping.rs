@@ -46,12 +46,29 @@ async fn what_has_lost_a_layer_is_unavailable_until_that_is_back() {
 }
 
 #[tokio::test]
-async fn rm_selects_by_state_age_and_label_and_finds_the_snapshots_of_deleted_sandboxes() {
+async fn a_pause_is_read_as_it_is_and_counted_by_df_and_rm_selects_by_state_age_and_label() {
     let node = Node::start().await;
     let labelled = json!({"metadata": {"job": "7"}});
     let (running, paused) = tokio::join!(node.sandbox(), node.sandbox_with(labelled));
     let snapshot = paused.snapshot(None).await.snapshot_id;
+    paused.sh("echo unsynced >note; echo in-ram >/dev/shm/note").await;
     paused.pause().await;
+    let (id, before) = (paused.id(), node.client().sandbox(paused.id()).await.unwrap());
+    for (path, content) in [("note", "unsynced\n"), ("/dev/shm/note", "in-ram\n")] {
+        node.cli(&["download", id, path]).await.ok();
+        assert_eq!(fs::read_to_string(node.path("note")).unwrap(), content);
+    }
+    node.cli(&["download", id, "/missing"]).await.failed_with("/missing");
+    assert_eq!((node.client().sandbox(id).await.unwrap(), node.vmms().len()), (before, 1));
+    let refusal = paused.envd().read_file("note").await.unwrap_err().to_string();
+    assert!(refusal.contains("was not found: it is paused; connect"), "{refusal}");
+
+    let reclaimable = async |kind: &str| {
+        let mut lines = node.client().storage().await.unwrap().into_iter();
+        lines.find(|it| it.place == "reclaimable" && it.what.starts_with(kind)).unwrap().bytes
+    };
+    // The two share the snapshot's layers, so deleting either alone frees none of those.
+    assert!(reclaimable("paused").await > 0 && reclaimable("snapshots").await == 0);
     let rm = async |args: &[&str]| node.cli(&[&["rm"], args].concat()).await.ok();
     assert_eq!(rm(&["--state=paused", "--dry-run"]).await, paused.id());
     assert_eq!(rm(&["--state=running", "--older-than=0", "--dry-run"]).await, running.id());
@@ -59,6 +76,8 @@ async fn rm_selects_by_state_age_and_label_and_finds_the_snapshots_of_deleted_sa
     node.cli(&["rm", "--dry-run"]).await.failed_with("required");
 
     rm(&["--state=paused"]).await;
+    assert!(reclaimable("paused").await == 0 && reclaimable("snapshots").await > 0);
+    node.cli(&["resume", id]).await.failed_with("(it was deleted)");
     assert!(node.cli(&["snapshot", "ls", "-q"]).await.ok().contains(&snapshot));
     rm(&["--metadata=job=8", "--descendants"]).await;
     assert!(node.cli(&["snapshot", "ls", "-q"]).await.ok().contains(&snapshot));

@@ -1,13 +1,11 @@
-//! What a snapshot takes along to other sandboxes, other teams and registries.
-
-use std::process::Command;
+//! What a snapshot takes along to other sandboxes and other teams.
 
 use ortet_api::SandboxOptions;
 use ortet_api::client::Client;
 use reqwest::Method;
 use serde_json::json;
 
-use crate::harness::{Guest, Node, Registry, TEMPLATE};
+use crate::harness::{Guest, Node, TEMPLATE};
 
 const SECRET: &str = "hunter2-f00dfeed";
 
@@ -36,25 +34,31 @@ async fn a_snapshots_variables_stay_with_its_team_and_its_policy_holds_unless_on
     };
     update("with-ram", json!({"public": true})).await.assert_error(409, "shareMemory");
     assert_eq!(update("with-ram", json!({"public": true, "shareMemory": true})).await.status, 200);
-    for name in ["disk", TEMPLATE] {
-        assert_eq!(update(name, json!({"public": true})).await.status, 200);
+    let key = async |team| node.call(&admin, Method::POST, "/keys", json!({"team": team})).await;
+    let (red, blue) = (key("red").await.field("key"), key("blue").await.field("key"));
+    let sees = async |key: &str, name: &str| {
+        node.call(key, Method::GET, &format!("/v2/templates/{name}"), json!(null)).await.status
+            == 200
+    };
+    node.cli(&["snapshot", "unshare", "with-ram"]).await.ok();
+    node.cli(&["snapshot", "share", "with-ram", "--team=red"]).await.failed_with("--with-memory");
+    node.cli(&["snapshot", "share", "disk", "--team=Red Team"]).await.failed_with("sharedWith");
+    for team in ["red", "blue"] {
+        node.cli(&["snapshot", "share", "disk", "--team", team]).await.ok();
     }
-    let key = node.call(&admin, Method::POST, "/keys", json!({"team": "red"})).await.field("key");
-    let red = Client::new(node.url(), &key).unwrap();
+    node.cli(&["snapshot", "unshare", "disk", "--team=blue"]).await.ok();
+    node.cli(&["template", "share", TEMPLATE, "--all"]).await.ok();
+    assert!(sees(&red, "disk").await && !sees(&blue, "disk").await);
+    assert!(sees(&blue, TEMPLATE).await && !sees(&red, "with-ram").await);
+    let export = node.call(&red, Method::POST, "/templates/disk/export", json!({})).await;
+    export.assert_error(403, "another team");
+    let red = Client::new(node.url(), &red).unwrap();
     let theirs = Guest::create(red, "disk", SandboxOptions::default()).await;
     assert_eq!(theirs.sh("echo [$TOKEN]").await, "[]");
 
-    for name in [TEMPLATE, "base"] {
+    for name in [TEMPLATE, "base", "disk"] {
         let path = format!("/sandboxes/{}/snapshots", source.id());
         let refusal = node.call(&admin, Method::POST, &path, json!({"name": name})).await;
         refusal.assert_error(409, "public template");
     }
-
-    let registry = Registry::start_open(&node).await;
-    node.cli(&["snapshot", "push", "disk", &format!("{}/pushed", registry.address)]).await.ok();
-    let is_pushed = |text| {
-        let grep = Command::new("grep").args(["-rqF", text]).arg(node.path("registry")).status();
-        grep.unwrap().success()
-    };
-    assert!(is_pushed("PATH=") && !is_pushed(SECRET));
 }

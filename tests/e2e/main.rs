@@ -14,6 +14,7 @@ mod commands;
 mod core;
 mod disk_space;
 mod dockerfile;
+mod exports;
 mod faults;
 mod files;
 mod grading;

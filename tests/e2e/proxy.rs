@@ -58,6 +58,12 @@ async fn a_guest_sees_a_request_by_any_route_but_no_key_of_the_nodes() {
     let own_key = get(&node, &guest, 8080, "/cgi-bin/env").header("x-api-key", "the-apps");
     assert!(Reply::to(own_key).await.text.contains("HTTP_X_API_KEY=the-apps"));
 
+    // Any address will do, such as a bridge's or another of loopback's.
+    guest.sh("ip address add 172.17.0.1/32 dev lo").await;
+    for (address, port) in [("172.17.0.1", 8083), ("127.0.1.1", 8084)] {
+        guest.sh(&format!("cd /tmp/www; httpd -p {address}:{port} >/dev/null 2>&1")).await;
+        assert_eq!(Reply::to(get(&node, &guest, port, "/")).await.text, "hello\n");
+    }
     for closed in [8082, 49984] {
         Reply::to(get(&node, &guest, closed, "/")).await.assert_error(502, "port is not open");
     }

@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use reqwest::Method;
 use serde_json::json;
 
-use crate::harness::{Image, Layer, Node, Registry, TEMPLATE, skopeo};
+use crate::harness::{Image, Layer, Node, Registry, TEMPLATE, skopeo, until};
 
 fn write_docker_config(node: &Node, config: &serde_json::Value) {
     fs::create_dir_all(node.path(".docker")).unwrap();
@@ -96,7 +96,9 @@ async fn a_pushed_snapshot_is_an_overlaybd_image_that_runs_from_the_registry() {
     let node = Node::start().await;
     let registry = Registry::start(&node).await;
     let guest = node.sandbox().await;
-    guest.sh("head -c 16777216 /dev/urandom > /unread; echo not synced > /note").await;
+    let sum = guest
+        .sh("head -c 16777216 /dev/urandom | tee /unread | md5sum; echo not synced > /note")
+        .await;
     guest.snapshot(Some("mine")).await;
     guest.kill().await;
     let name = format!("{}/team/pushed:v1", registry.address);
@@ -110,9 +112,24 @@ async fn a_pushed_snapshot_is_an_overlaybd_image_that_runs_from_the_registry() {
     node.cli(&["snapshot", "push", "mine", &name]).await.ok();
     let log = node.cli(&["pull", &name, "--name", "back"]).await.stderr;
     assert!(log.contains("stays in the registry"), "{log}");
-    assert_eq!(node.sandbox_from("back").await.sh("cat /note").await, "not synced");
+    let back = node.sandbox_from("back").await;
+    assert_eq!(back.sh("cat /note").await, "not synced");
     let fetched: u64 = registry.replies().iter().map(|(_, length)| length).sum();
     assert!(fetched < 16 << 20, "{fetched} bytes came, so perhaps all of /unread");
+
+    // What a snapshot needs is copied, so it outlives the image, and so does its sandbox.
+    let snapshot = back.snapshot(None).await.snapshot_id;
+    until("the registry's layers are copied", async || {
+        let paths =
+            fs::read_dir(node.data_dir().join("layers")).unwrap().map(|it| it.unwrap().path());
+        let mut pointers = paths.filter(|path| path.extension() == Some("remote".as_ref()));
+        pointers.all(|pointer| pointer.with_extension("").exists())
+    })
+    .await;
+    fs::remove_dir_all(node.path("registry")).unwrap();
+    assert_eq!(back.sh("md5sum </unread").await, sum);
+    back.kill().await;
+    assert_eq!(node.sandbox_from(&snapshot).await.sh("md5sum </unread").await, sum);
 }
 
 #[tokio::test]

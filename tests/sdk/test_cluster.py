@@ -1,5 +1,6 @@
 """Three nodes behind two gateways, as one endpoint and under faults."""
 
+import asyncio
 import json
 import os
 import re
@@ -16,8 +17,11 @@ from pathlib import Path
 import httpx
 import pytest
 from cluster import MISSING, Cluster
-from e2b import Sandbox
+from e2b import Sandbox, SandboxException
 from harness import BINARY, PATIENCE, until
+
+import ortet
+import ortet.aio
 
 pytestmark = pytest.mark.skipif(MISSING, reason=f"THE CLUSTER WAS NOT TESTED: it needs {MISSING}")
 
@@ -150,6 +154,37 @@ def test_the_second_and_third_node_read_a_cold_template_from_their_peers(cluster
         print(f"{peers} bytes from peers, {repository} from the repository")
         assert peers > 1 << 20
         assert peers >= 0.8 * (peers + repository)
+
+
+def test_snapshots_are_exported_imported_and_shared_through_a_gateway(
+    cluster, monkeypatch, tmp_path
+):
+    for name, value in cluster.env.items():
+        monkeypatch.setenv(name, value)
+    api, _ = gateways(cluster)
+    sandbox, file = start_counting(api, cluster.nodes[0]), tmp_path / "export"
+    snapshot = sandbox.create_snapshot(request_timeout=PATIENCE)
+    with pytest.raises(SandboxException, match="Set memory"):
+        ortet.export_snapshot(snapshot, file)
+    assert list(tmp_path.iterdir()) == []
+    ortet.export_snapshot(snapshot, file, memory=True)
+    imported = asyncio.run(ortet.aio.import_snapshot(file, name="moved"))
+    assert_counts(api.connect(api.create(imported)))
+    ortet.export_image(imported, tmp_path / "image", "app:v1")
+    subprocess.run(["skopeo", "inspect", f"oci-archive:{tmp_path}/image:v1"], check=True)
+
+    key = api("POST", "/keys", {"team": "green"})["key"]
+    green = gateways(cluster, key)[1]
+    assert green.send("POST", "/v2/sandboxes", {"templateID": imported}).status_code == 404
+    ortet.share("moved", ["green"], with_memory=True)
+    green("DELETE", f"/sandboxes/{green.create(imported)}")
+
+    sandbox.files.write("/tmp/note", "unsynced")
+    sandbox.pause(request_timeout=PATIENCE)
+    cluster.cli("download", sandbox.sandbox_id, "/tmp/note", tmp_path)
+    assert (tmp_path / "note").read_text() == "unsynced"
+    assert api.get(sandbox.sandbox_id)["state"] == "paused"
+    cluster.cli("snapshot", "rm", "moved", snapshot.snapshot_id)
 
 
 def test_lists_traffic_and_snapshots_are_the_same_through_either_gateway(cluster):

@@ -49,7 +49,8 @@ def test_nor_does_a_request_about_a_real_sandbox(node, sandbox, tmp_path):
     (tmp_path / "schemathesis.toml").write_text(
         f'parameters."path.sandboxID" = "{sandbox.sandbox_id}"'
     )
-    # None of these names an image. Those left out would end the sandbox, or start hundreds.
+    # None of these names an image. Those left out would end the sandbox, or start hundreds of VMs.
+    left_out = "fork|snapshots|download"
     chosen = ["--include-path-regex", "sandboxID", "--exclude-method", "DELETE"]
-    fuzz(node, tmp_path, *chosen, "--exclude-path-regex", "fork|snapshots", "--phases", "fuzzing")
+    fuzz(node, tmp_path, *chosen, "--exclude-path-regex", left_out, "--phases", "fuzzing")
     assert sandbox.connect(request_timeout=PATIENCE).commands.run("echo alive").stdout == "alive\n"

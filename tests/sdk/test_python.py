@@ -68,8 +68,17 @@ def test_files_are_written_watched_moved_and_fetched_by_a_signed_url(sandbox):
         sandbox.files.read(entry.path)
 
 
+def test_odd_names_come_back_as_they_went_in_and_no_entry_is_hidden(sandbox):
+    names = ['a"b', "c\\d", "e\nf", "g%20h", "i;j=k", " l ", "\N{SNOWMAN}+&?#"]
+    sandbox.files.write_files([{"path": f"odd/{name}", "data": name} for name in names])
+    sandbox.commands.run("cd odd; mkfifo pipe; ln -s nowhere dangling")
+    listed = {entry.name for entry in sandbox.files.list("odd")}
+    assert listed == {*names, "pipe", "dangling"}
+    assert [sandbox.files.read(f"odd/{name}") for name in names] == names
+
+
 def test_sandboxes_are_found_by_metadata_and_gone_once_killed(sandbox):
-    labels = {"k y": "a&b=c"}
+    labels = {"k y": "a&b=c", "%2B+": "\x1b[2J\n%", "empty": ""}
     labelled = Sandbox.create(metadata=labels, request_timeout=PATIENCE)
     found = Sandbox.list(query=SandboxQuery(metadata=labels)).next_items()
     assert [(info.sandbox_id, info.metadata) for info in found] == [(labelled.sandbox_id, labels)]

@@ -18,7 +18,7 @@ use crate::archive::{self, Fidelity, Merge, Rules};
 use crate::error::{Code, Context, Result, invalid};
 use crate::guest::Guest;
 use crate::server::Peer;
-use crate::system::{disk::Room, mounts};
+use crate::system::{disk::Room, listeners, mounts};
 use crate::users::{self, Users};
 use crate::web::{self, Body, BodyReader, Request, Response, blocking, json, read_json};
 
@@ -89,7 +89,10 @@ async fn tunnel(peer: &Peer, request: Request) -> Result<Response> {
     let port: Port = arguments(&request)?;
     let addresses: [IpAddr; 3] =
         [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into(), link::USER.guest_ip.into()];
-    for address in addresses.into_iter().filter(|address| port.loopback || !address.is_loopback()) {
+    // The kernel's tables are long, so they are read only if none of those answers.
+    let others = std::iter::once_with(|| listeners::addresses_of(port.number)).flatten();
+    let addresses = addresses.into_iter().chain(others);
+    for address in addresses.filter(|address| port.loopback || !address.is_loopback()) {
         let Ok(inner) = TcpStream::connect((address, port.number)).await else { continue };
         // A port in the ephemeral range with no listener can end up connected to itself.
         if inner.local_addr().ok() == inner.peer_addr().ok() {

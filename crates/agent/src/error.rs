@@ -56,8 +56,20 @@ impl Code {
             (ErrorKind::WouldBlock | ErrorKind::OutOfMemory, _) | (_, Some(libc::EMFILE)) => {
                 Self::ResourceExhausted
             }
-            (_, Some(libc::ELOOP)) => Self::FailedPrecondition,
-            (_, Some(libc::EISDIR | libc::ENOTDIR | libc::ENAMETOOLONG))
+            (
+                ErrorKind::AlreadyExists
+                | ErrorKind::CrossesDevices
+                | ErrorKind::DirectoryNotEmpty
+                | ErrorKind::ExecutableFileBusy
+                | ErrorKind::FileTooLarge
+                | ErrorKind::PermissionDenied
+                | ErrorKind::ReadOnlyFilesystem
+                | ErrorKind::ResourceBusy
+                | ErrorKind::TooManyLinks,
+                _,
+            )
+            | (_, Some(libc::ELOOP | libc::EOPNOTSUPP)) => Self::FailedPrecondition,
+            (_, Some(libc::EISDIR | libc::ENOTDIR | libc::ENAMETOOLONG | libc::EINVAL))
             | (ErrorKind::InvalidData | ErrorKind::InvalidInput | ErrorKind::UnexpectedEof, None) => {
                 Self::InvalidArgument
             }

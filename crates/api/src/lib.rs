@@ -18,6 +18,7 @@ mod request;
 mod sandbox;
 mod storage;
 mod template;
+mod transfer;
 
 pub use admin::*;
 pub use build::*;
@@ -29,6 +30,7 @@ pub use request::*;
 pub use sandbox::*;
 pub use storage::*;
 pub use template::*;
+pub use transfer::*;
 
 /// Names of the headers that the API and the proxy give a meaning to.
 pub mod header {

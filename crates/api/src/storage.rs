@@ -1,4 +1,4 @@
-//! The upkeep of stored layers, and pushing them to a registry.
+//! The upkeep of stored layers.
 
 use serde::{Deserialize, Serialize};
 
@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 pub struct StorageLine {
-    /// `node` or `repository`.
+    /// `node` or `repository`, or `reclaimable` for what deleting a kind of thing would free.
     pub place: String,
     /// What takes the space.
     pub what: String,
@@ -50,14 +50,4 @@ pub struct FsckReport {
     pub layers: u64,
     /// What is wrong. It is empty if all is well.
     pub problems: Vec<String>,
-}
-
-/// An image that was written to a registry.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
-pub struct PushedImage {
-    /// Its full name.
-    pub image: String,
-    /// The digest of its manifest.
-    pub digest: String,
 }

@@ -84,6 +84,9 @@ pub struct TemplateDetail {
     /// The build that its `default` tag names.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub default_build: Option<TemplateBuild>,
+    /// The teams that it is shared with. Only its owner is told.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub shared_with: Vec<String>,
 }
 
 /// A person with an E2B account.
@@ -183,7 +186,10 @@ pub struct TemplateUpdate {
     /// Whether every team may use it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub public: Option<bool>,
-    /// With `public`: share even a snapshot that has RAM, which holds its sandbox's secrets.
+    /// The teams that may use it even if it is not public, in place of those that could.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shared_with: Option<Vec<String>>,
+    /// With either of those: share even a snapshot that has RAM, which holds its sandbox's secrets.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub share_memory: Option<bool>,
 }

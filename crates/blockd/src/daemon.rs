@@ -29,6 +29,7 @@ use crate::{Error, Options, Result, Stats};
 
 /// How often caches are tidied, and how long the daemon waits for its first client.
 const TIDY_INTERVAL: Duration = Duration::from_secs(30);
+const FIT_CACHE_INTERVAL: Duration = Duration::from_secs(1);
 
 struct Daemon {
     holders: Holders,
@@ -113,6 +114,7 @@ pub(crate) fn serve(
         daemon.update(|life| life.mount_lost = true);
     });
     fuse.and_then(|()| daemon.spawn("accept", move |daemon| daemon.accept(&listener)))
+        .and_then(|()| daemon.spawn("cache", |daemon| daemon.keep_cache_within_free_space()))
         .map_err(failed)?;
 
     let lost = daemon.wait_until_done();
@@ -136,6 +138,13 @@ impl Daemon {
         self.room.set_reserve(settings.reserve_bytes);
         self.images.configure(&settings.store)?;
         self.notes.keep_settings(&settings)
+    }
+
+    fn keep_cache_within_free_space(&self) {
+        while !self.life.lock().ending {
+            self.images.fit_cache(self.room.spare_bytes());
+            thread::sleep(FIT_CACHE_INTERVAL);
+        }
     }
 
     fn update(&self, change: impl FnOnce(&mut Life)) {

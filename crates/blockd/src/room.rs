@@ -54,6 +54,13 @@ impl Room {
         free >= reserve || free >= reserve / 2 + held_bytes()
     }
 
+    /// What a cache may still take. It stops at twice the reserve, and so gives way before any write waits.
+    pub fn spare_bytes(&self) -> i64 {
+        let Ok(usage) = rustix::fs::fstatvfs(&self.folder) else { return 0 };
+        let kept = self.reserve_bytes.load(Relaxed).saturating_mul(2);
+        (usage.f_bavail * usage.f_frsize).checked_signed_diff(kept).unwrap_or(i64::MIN)
+    }
+
     pub fn hurry(&self, holder: String, urgency: Urgency) {
         let mut hurried = self.hurried.lock();
         hurried.retain(|_, (since, _)| since.elapsed() < HURRY_TIME);

@@ -11,10 +11,12 @@ mod logs;
 mod nodes;
 mod output;
 mod sandboxes;
+mod share;
 mod shell;
 mod storage;
 mod target;
 mod templates;
+mod transfer;
 mod tree;
 mod values;
 
@@ -83,16 +85,16 @@ pub enum Remote {
     Nodes(nodes::Nodes),
     /// Pause a node's sandboxes, or in a cluster move them away, and start no more (needs the admin key)
     Drain(drain::Drain),
-    /// Take, list and delete snapshots
+    /// Take, list, share, export and delete snapshots
     #[command(subcommand)]
     Snapshot(templates::Snapshot),
-    /// List and delete templates
+    /// List, share and delete templates
     #[command(subcommand)]
     Template(templates::Template),
     /// Make, list and revoke API keys (needs the admin key)
     #[command(subcommand)]
     Key(keys::Key),
-    /// Show where the node's and the repository's space goes (needs the admin key)
+    /// Show where space goes, and what can be deleted to free it (needs the admin key)
     Df(storage::Df),
     /// Delete the layers that nothing needs, and cached build steps (needs the admin key)
     Gc(storage::Gc),

@@ -7,7 +7,7 @@ use anyhow::Result;
 use ortet_api::client::Client;
 use ortet_api::{LogsQuery, SandboxLogEntry};
 
-use crate::output::printable;
+use crate::output::{printable, printable_json};
 
 const PAGE: u32 = 1000;
 /// The API has no way to wait for an entry.
@@ -38,7 +38,8 @@ impl Logs {
             };
             let fresh = entries.get(repeated..).unwrap_or_default();
             for entry in fresh {
-                let line = if json { serde_json::to_string(entry)? } else { text(entry) };
+                let line =
+                    if json { printable_json(&serde_json::to_string(entry)?) } else { text(entry) };
                 writeln!(io::stdout(), "{line}")?;
             }
             if let Some(last) = fresh.last() {

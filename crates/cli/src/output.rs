@@ -51,9 +51,9 @@ impl Format {
 
     fn print<R: Row>(self, json: &impl Serialize, rows: &[R]) -> Result<()> {
         let text = if self.quiet {
-            rows.iter().map(|row| row.cells().swap_remove(0) + "\n").collect()
+            rows.iter().map(|row| printable(&row.cells()[0]) + "\n").collect()
         } else if !self.is_table() {
-            serde_json::to_string_pretty(json)? + "\n"
+            printable_json(&serde_json::to_string_pretty(json)?) + "\n"
         } else {
             table(R::COLUMNS, rows.iter().map(Row::cells))
         };
@@ -78,10 +78,21 @@ fn table(columns: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {
 /// Text from a guest or another user, with nothing in it that could steer a terminal.
 pub fn printable(text: &str) -> String {
     text.chars()
-        .map(|c| {
-            if c.is_control() && c != '\t' { c.escape_default().to_string() } else { c.to_string() }
-        })
+        .map(|c| if steers_a_terminal(c) { c.escape_default().to_string() } else { c.to_string() })
         .collect()
+}
+
+/// The same JSON, with escapes also for the controls that JSON lets through.
+pub fn printable_json(json: &str) -> String {
+    let escape = |c: char| format!("\\u{:04x}", u32::from(c));
+    json.chars()
+        .map(|c| if c != '\n' && steers_a_terminal(c) { escape(c) } else { c.into() })
+        .collect()
+}
+
+/// Controls, and the marks that reverse the direction of text.
+fn steers_a_terminal(c: char) -> bool {
+    c.is_control() && c != '\t' || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// Tells the user something that is not a result.
@@ -201,5 +212,13 @@ mod tests {
         let rows = [["日本", "\x1b[2J"], ["a", "b"]].map(|row| row.map(String::from).to_vec());
         let text = table(&["ID", "NOTE"], rows.into_iter());
         assert_eq!(text, "ID     NOTE\n日本   \\u{1b}[2J\na      b\n");
+    }
+
+    #[test]
+    fn json_keeps_its_meaning_and_steers_no_terminal() {
+        let text = "\x1b[2J \u{9b}2J \x7f \u{202e} é\n";
+        let json = printable_json(&serde_json::to_string(text).unwrap());
+        assert!(!json.contains(steers_a_terminal), "{json:?}");
+        assert_eq!(serde_json::from_str::<String>(&json).unwrap(), text);
     }
 }

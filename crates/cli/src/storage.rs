@@ -1,11 +1,10 @@
-//! `ortet df`, `gc`, `fsck` and `snapshot push`.
+//! `ortet df`, `gc` and `fsck`.
 
 use anyhow::{Result, ensure};
 use indicatif::HumanBytes;
 use ortet_api::client::Client;
-use ortet_api::{FsckReport, GcReport, GcRequest, PushedImage, StorageLine};
+use ortet_api::{FsckReport, GcReport, GcRequest, StorageLine};
 
-use crate::image::credentials;
 use crate::output::{Format, Row, note, printable, waiting};
 
 #[derive(Debug, clap::Args)]
@@ -60,23 +59,6 @@ impl Fsck {
     }
 }
 
-#[derive(Debug, clap::Args)]
-pub struct Push {
-    /// The snapshot or template
-    snapshot: String,
-    /// Where it goes, as registry/name[:tag]; the login is the one that `docker push` would use
-    image: String,
-    #[command(flatten)]
-    format: Format,
-}
-
-impl Push {
-    pub(crate) async fn run(self, client: &Client) -> Result<()> {
-        let image = credentials::for_image(self.image)?;
-        self.format.one(&waiting("Pushing", client.push(&self.snapshot, &image)).await?)
-    }
-}
-
 impl Row for StorageLine {
     const COLUMNS: &[&str] = &["USE", "PLACE", "FILES", "SIZE"];
 
@@ -109,13 +91,5 @@ impl Row for FsckReport {
 
     fn cells(&self) -> Vec<String> {
         vec![self.problems.len().to_string(), self.layers.to_string(), self.records.to_string()]
-    }
-}
-
-impl Row for PushedImage {
-    const COLUMNS: &[&str] = &["IMAGE", "DIGEST"];
-
-    fn cells(&self) -> Vec<String> {
-        vec![self.image.clone(), self.digest.clone()]
     }
 }

@@ -5,6 +5,8 @@ use ortet_api::client::Client;
 use ortet_api::{self as api, SnapshotInfo, SnapshotQuery, SnapshotRequest};
 
 use crate::output::{Format, Row, for_each, mebibytes, relative, waiting};
+use crate::share::{Share, Unshare};
+use crate::transfer;
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Template {
@@ -13,6 +15,10 @@ pub enum Template {
         #[command(flatten)]
         format: Format,
     },
+    /// Let other teams start from it
+    Share(Share),
+    /// Stop other teams from starting from it; their sandboxes run on
+    Unshare(Unshare),
     /// Delete templates; sandboxes made from them run on
     #[command(visible_alias = "delete")]
     Rm(Remove),
@@ -22,6 +28,8 @@ impl Template {
     pub(crate) async fn run(self, client: &Client) -> Result<()> {
         match self {
             Self::Ls { format } => format.many(&client.templates().await?),
+            Self::Share(share) => share.run(client).await,
+            Self::Unshare(unshare) => unshare.run(client).await,
             Self::Rm(remove) => remove.run(client).await,
         }
     }
@@ -50,8 +58,16 @@ pub enum Snapshot {
         #[command(flatten)]
         format: Format,
     },
-    /// Write a snapshot's disk to a registry, as an overlaybd image
-    Push(crate::storage::Push),
+    /// Write a snapshot's files as an image, to a registry or to an archive
+    Push(transfer::Push),
+    /// Write a snapshot to one file, which another node can import
+    Export(transfer::Export),
+    /// Make a snapshot of an exported file
+    Import(transfer::Import),
+    /// Let other teams start from it
+    Share(Share),
+    /// Stop other teams from starting from it; their sandboxes run on
+    Unshare(Unshare),
     /// Delete snapshots; sandboxes made from them run on
     #[command(visible_alias = "delete")]
     Rm(Remove),
@@ -69,6 +85,10 @@ impl Snapshot {
                 format.many(&client.snapshots(&query).await?)
             }
             Self::Push(push) => push.run(client).await,
+            Self::Export(export) => export.run(client).await,
+            Self::Import(import) => import.run(client).await,
+            Self::Share(share) => share.run(client).await,
+            Self::Unshare(unshare) => unshare.run(client).await,
             Self::Rm(remove) => remove.run(client).await,
         }
     }

@@ -115,7 +115,7 @@ pub struct Attributes {
     pub gid: u32,
     /// The last change of content: seconds since 1970, and nanoseconds after that second.
     pub modified: (i64, u32),
-    /// Extended attributes, except for the `system.` ones, such as ACLs.
+    /// Extended attributes and ACLs, as `getxattr` gives them.
     pub xattrs: Vec<(String, Vec<u8>)>,
 }
 

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use fs_ext4::block_io::BlockDevice;
 use fs_ext4::inode::{self, Inode as RawInode};
 use fs_ext4::path::EXT4_ROOT_INODE;
-use fs_ext4::{Filesystem, extent, file_io, xattr};
+use fs_ext4::{Filesystem, acl, extent, file_io, xattr};
 
 use crate::wire::{self, BYTES, CHUNK_BYTES, Inode, Job, Message, Place};
 use crate::{Attributes, Special, confine};
@@ -136,14 +136,20 @@ impl Walk<'_> {
             _ => return Err("a file is of no known type".into()),
         };
         let xattrs = xattr::read_all_resolved(&self.fs, &found, &raw)?.into_iter();
-        // On the disk, these have a form of their own that no system call takes.
-        let xattrs = xattrs.filter(|it| !it.name.starts_with("system."));
+        let xattrs = xattrs.filter_map(|it| match &*it.name {
+            "system.posix_acl_access" | "system.posix_acl_default" => {
+                Some(portable_acl(&it.value).map(|acl| (it.name, acl)))
+            }
+            // These are the filesystem's own.
+            name if name.starts_with("system.") => None,
+            _ => Some(Ok((it.name, it.value))),
+        });
         let attributes = Attributes {
             mode: u32::from(found.mode) & 0o7777,
             uid: found.uid,
             gid: found.gid,
             modified: (found.mtime, found.mtime_nsec),
-            xattrs: xattrs.map(|it| (it.name, it.value)).collect(),
+            xattrs: xattrs.collect::<Result<_>>()?,
         };
         say(&Message::Found(place, kind, attributes))?;
         pieces.into_iter().try_for_each(|piece| self.send_content(number, piece))?;
@@ -184,6 +190,17 @@ impl Walk<'_> {
         }
         Ok(())
     }
+}
+
+/// An ACL as `setxattr` takes it. ext4 stores a shorter form.
+fn portable_acl(stored: &[u8]) -> Result<Vec<u8>> {
+    const VERSION: u32 = 2;
+    let mut bytes = VERSION.to_le_bytes().to_vec();
+    for entry in acl::decode(stored)? {
+        bytes.extend([entry.tag as u16, entry.perm].map(u16::to_le_bytes).as_flattened());
+        bytes.extend(entry.id.unwrap_or(u32::MAX).to_le_bytes());
+    }
+    Ok(bytes)
 }
 
 fn joined(pieces: &[Piece]) -> Vec<Range<u64>> {

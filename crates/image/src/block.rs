@@ -1,30 +1,16 @@
 //! Images in the overlaybd format, whose layers are block layers already.
 
-use std::collections::BTreeMap;
 use std::io::{self, Seek};
 use std::sync::Arc;
 
 use ortet_store::Stack;
-use serde_json::{Value, json};
 use tokio::sync::watch;
 
 use crate::archive::Arrival;
 use crate::builder::{blocking, gib};
 use crate::error::{Error, Result};
-use crate::oci::{Digest, Hashing, Layer, OVERLAYBD, Reference, Session, Stored};
+use crate::oci::{Digest, Hashing, Layer, Stored};
 use crate::site::{Site, cache_key};
-use crate::{BuildError, Builder, Built, Credentials, ImageConfig};
-
-const MANIFEST_TYPE: &str = "application/vnd.oci.image.manifest.v1+json";
-
-/// An image that was written to a registry.
-#[derive(Clone, Debug)]
-pub struct Pushed {
-    /// Its full name.
-    pub image: String,
-    /// The digest of its manifest.
-    pub digest: String,
-}
 
 impl Site<'_> {
     /// Makes the layers of an overlaybd image the present disk. Those in a registry stay there.
@@ -92,84 +78,7 @@ impl Site<'_> {
             }
         }
         file.rewind()?;
-        blocking(move || layers.convert(file)).await
+        let most_bytes = gib(self.job.node.config.max_unpacked_gb);
+        blocking(move || layers.convert(file, most_bytes)).await
     }
-}
-
-impl Builder {
-    /// Writes a disk to a registry, as the overlaybd image `name`.
-    pub async fn push(
-        &self,
-        team: &str,
-        built: &Built,
-        name: &str,
-        login: Option<&Credentials>,
-    ) -> Result<Pushed, BuildError> {
-        let reference: Reference = name.parse().map_err(Error::from)?;
-        if reference.digest.is_some() {
-            return Err(Error::Invalid(format!("{reference} has a digest; push to a tag")).into());
-        }
-        let push = async {
-            let session = self.0.registries.for_push(&reference, login, team).await?;
-            self.push_to(&session, built, &reference.version()).await
-        };
-        let digest = push.await.map_err(|error| error.about(&reference))?;
-        Ok(Pushed { image: reference.to_string(), digest: digest.to_string() })
-    }
-
-    async fn push_to(&self, session: &Session, built: &Built, tag: &str) -> Result<Digest> {
-        let mut layers = Vec::new();
-        for layer in built.disk.layers.clone() {
-            let store = self.0.layers.clone();
-            let (mut file, digest, size) = blocking(move || store.export(&layer)).await?;
-            file.rewind()?;
-            let digest = Digest(digest.0);
-            session.push_blob(digest, size, tokio::fs::File::from_std(file).into()).await?;
-            let notes = [
-                ("blob-digest", digest.to_string()),
-                ("blob-size", size.to_string()),
-                ("version", "0.1.0".into()),
-            ];
-            let mut descriptor = descriptor("layer.v1.tar", digest, size);
-            descriptor["annotations"] = json!(BTreeMap::from(
-                notes.map(|(key, value)| (format!("{OVERLAYBD}{key}"), value))
-            ));
-            layers.push(descriptor);
-        }
-        let config = json!({
-            "architecture": "amd64",
-            "os": "linux",
-            "config": defaults(&built.config),
-            "rootfs": {"type": "layers", "diff_ids": Vec::from_iter(layers.iter().map(|layer| &layer["digest"]))},
-        })
-        .to_string();
-        let (digest, size) = (Digest::of(config.as_bytes()), config.len() as u64);
-        session.push_blob(digest, size, config.into()).await?;
-
-        let config = descriptor("config.v1+json", digest, size);
-        let manifest = json!({"schemaVersion": 2, "mediaType": MANIFEST_TYPE, "config": config, "layers": layers}).to_string();
-        session.push_manifest(tag, MANIFEST_TYPE, &manifest).await?;
-        Ok(Digest::of(manifest.as_bytes()))
-    }
-}
-
-fn descriptor(kind: &str, digest: Digest, size: u64) -> Value {
-    json!({"mediaType": format!("application/vnd.oci.image.{kind}"), "digest": digest.to_string(), "size": size})
-}
-
-fn defaults(config: &ImageConfig) -> Value {
-    fn set<'a>(names: impl IntoIterator<Item = &'a String>) -> Value {
-        names.into_iter().map(|name| (name.clone(), json!({}))).collect()
-    }
-    json!({
-        "Env": Vec::from_iter(config.env.iter().map(|(name, value)| format!("{name}={value}"))),
-        "User": config.user,
-        "WorkingDir": config.workdir,
-        "Entrypoint": config.entrypoint,
-        "Cmd": config.cmd,
-        "Shell": config.shell,
-        "ExposedPorts": set(&config.ports),
-        "Volumes": set(&config.volumes),
-        "Labels": config.labels,
-    })
 }

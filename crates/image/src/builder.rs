@@ -8,11 +8,12 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use ortet_store::Layers;
+use ortet_agent_client::Grow;
+use ortet_store::{Layers, Stack};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 
-use crate::archive::Allowance;
+use crate::archive::{Allowance, ArchiveError, feed};
 use crate::error::{Error, Place, Result};
 use crate::gates::Gates;
 use crate::oci::{Reference, Registries};
@@ -84,6 +85,11 @@ impl Builder {
         Ok(image.digest.map(|digest| digest.to_string()))
     }
 
+    /// The size of the largest disk that it makes.
+    pub fn most_disk_bytes(&self) -> u64 {
+        gib(self.0.config.max_disk_gb)
+    }
+
     /// Grows a finished disk.
     pub async fn resize(
         &self,
@@ -95,6 +101,33 @@ impl Builder {
         let mut site = Site::new(&job, &job.slots[0]);
         site.built = built.clone();
         site.conclude(Ok(())).await
+    }
+
+    /// Makes a new disk of at least `bytes` that holds the files of `tar`, a plain OCI layer, and
+    /// nothing else. It is not cached.
+    pub async fn disk_of_files(
+        &self,
+        team: &str,
+        mut tar: File,
+        bytes: u64,
+        workshop: Arc<dyn Workshop>,
+    ) -> Result<Stack, BuildError> {
+        let job = self.job(team, DiskSize::default(), workshop, Arc::new(Unheard))?;
+        let mut site = Site::new(&job, &job.slots[0]);
+        let place = site.enter_base();
+        let fill = async {
+            site.start_empty().await?;
+            let agent = site.agent().await?;
+            let copy = move |to: &mut dyn io::Write| {
+                io::copy(&mut tar, to).map(drop).map_err(ArchiveError::Output)
+            };
+            feed(copy, |tar| agent.apply_layer(tar)).await?;
+            agent.grow_disk(Grow::To(bytes)).await?;
+            site.seal(&agent).await
+        };
+        let outcome = job.step(place, fill.boxed()).await;
+        job.stop_vms().await;
+        outcome.map(|()| site.built.disk)
     }
 
     fn job(

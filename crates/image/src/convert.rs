@@ -169,7 +169,7 @@ impl Site<'_> {
     }
 
     /// Takes the empty filesystem that every chain starts from.
-    async fn start_empty(&mut self) -> Result<()> {
+    pub(crate) async fn start_empty(&mut self) -> Result<()> {
         let key = cache_key("empty", &[]);
         let _pass = self.claim(&key).await?;
         if let Some(empty) = self.cached(&key).await? {

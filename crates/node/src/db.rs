@@ -139,7 +139,9 @@ impl Db {
     pub(crate) async fn write(&self, changes: Vec<Change>) -> Result<()> {
         let db = self.0.clone();
         blocking(move || {
+            tracing::trace!("writing records");
             let applied = apply(&mut db.connection.lock(), &changes);
+            tracing::trace!("wrote records");
             // A checkpoint truncates the file, which frees what was set aside.
             set_aside(&db.file);
             applied.doing("write the node's records")
@@ -174,6 +176,13 @@ impl Db {
         let query = "SELECT body FROM events WHERE sandbox = ?1 AND team = ?2 ORDER BY rowid";
         let select = move || db.select(query, &[&sandbox, &team]).doing("read a sandbox's events");
         blocking(select).await.map(|events: Vec<EventRecord>| events.value())
+    }
+
+    /// The last that is known of a sandbox.
+    pub(crate) fn last_event(&self, team: &str, sandbox: &str) -> Option<Event> {
+        let query =
+            "SELECT body FROM events WHERE sandbox = ?1 AND team = ?2 ORDER BY rowid DESC LIMIT 1";
+        self.select::<EventRecord>(query, &[sandbox, team]).ok()?.pop().map(|event| event.value())
     }
 
     /// Forgets the events of sandboxes that ended before `cutoff`, and all but the latest of others.
@@ -300,7 +309,8 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let db = Db::open(&dir.path().join("node.db")).unwrap();
         let put = |made_at: i64| {
-            let receipt = ReceiptRecord { request: String::new(), sandboxes: Vec::new(), made_at };
+            let (request, sandboxes, reply) = Default::default();
+            let receipt = ReceiptRecord { request, sandboxes, reply, made_at };
             Change::put(Kind::Receipt, &made_at.to_string(), &receipt)
         };
         db.write(vec![put(10), put(30)]).await.unwrap();

@@ -1,6 +1,6 @@
 //! The free space of the data directory, and the reserve that is kept there for pauses and records.
 //!
-//! Once only the reserve is left, the node refuses new work and drops its build cache, and the
+//! What the repository has too gives way at twice the reserve. Once only the reserve is left, the node refuses new work and drops its build cache, and the
 //! storage daemon has the guests that wrote the most wait.
 
 use std::fs::File;
@@ -39,6 +39,23 @@ impl DiskSpace {
     pub(crate) fn free_bytes(&self) -> Result<u64> {
         let usage = rustix::fs::fstatvfs(&self.data_dir).doing("measure the data directory")?;
         Ok(usage.f_bavail * usage.f_frsize)
+    }
+
+    /// What can be stored without touching the reserve.
+    pub(crate) fn room_bytes(&self) -> Result<u64> {
+        Ok(self.free_bytes()?.saturating_sub(self.reserve_bytes))
+    }
+
+    pub(crate) fn check_room(&self, bytes: u64) -> Result<()> {
+        match self.room_bytes()? {
+            room if room >= bytes => Ok(()),
+            room => Err(Error::NoRoom(format!(
+                "the node has reached its maximum number of concurrent MiB stored: this takes {} \
+                 MiB more of its disk, and {} are free beyond the reserve",
+                bytes.div_ceil(MIB),
+                room / MIB
+            ))),
+        }
     }
 
     /// Why nothing new should be stored now.
@@ -92,6 +109,13 @@ impl Node {
                 for (holder, bytes) in unsealed {
                     host.entry(&holder).inspect(|it| it.unsealed_bytes.store(bytes, Relaxed));
                 }
+            }
+            let lacking =
+                host.disk.free_bytes().map(|it| (2 * host.disk.reserve_bytes).saturating_sub(it));
+            if let (Ok(lacking @ 1..), Some(sharing)) = (lacking, self.sharing())
+                && let Err(error) = sharing.call(move |it| it.evict_local_copies(lacking)).await
+            {
+                tracing::warn!(%error, "cannot drop the copies of published layers");
             }
             let Ok(Some(why)) = host.disk.shortage() else { continue };
             if collected.is_none_or(|time| time.elapsed() >= COLLECT_INTERVAL) {

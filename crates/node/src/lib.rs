@@ -7,7 +7,9 @@ mod admission;
 mod cluster;
 mod config;
 mod db;
+mod disk_reader;
 mod disk_space;
+mod download;
 mod error;
 mod events;
 mod flights;
@@ -20,6 +22,7 @@ mod peers;
 mod quota;
 mod random;
 pub mod records;
+mod registry_copies;
 mod sandbox;
 mod sharing;
 mod snapshot;
@@ -38,6 +41,7 @@ pub use self::cluster::{Admitted, Adoption, Cluster, Headroom, Tenant};
 pub use self::config::{
     Config, Quota, QuotasConfig, SandboxConfig, StorageConfig, TemplatesConfig,
 };
+pub use self::download::Download;
 pub use self::error::{Error, Result};
 pub use self::events::{Blame, Event, EventKind};
 pub use self::host_memory::HostMemory;
@@ -48,14 +52,14 @@ pub use self::quota::Usage;
 pub use self::sandbox::multiply_paused;
 pub use self::sandbox::{
     AttachedDrive, CaptureCost, Child, ColdStart, Create, Drained, Fork, Fresh, Ingress,
-    MAX_DRIVES, MAX_FORKS, Pause, Paused, Receipt, Repeat, Retention, Route, Sample, SandboxInfo,
-    Settings, Size, SizeRequest, StartingState, Wake,
+    MAX_DRIVES, MAX_FORKS, Pause, Paused, Receipt, Repeat, Reply, Retention, Route, Sample,
+    SandboxInfo, Settings, Size, SizeRequest, StartingState, Wake,
 };
 pub use self::sharing::StorageUse;
 pub use self::startup::{Programs, Shutdown};
 pub use self::templates::{
-    BuildInfo, BuildPlan, BuildState, BuildStatus, DEFAULT_TAG, Failure, LogEntry, NewBuild,
-    Progress, SnapshotInfo, TagInfo, TemplateInfo,
+    BuildInfo, BuildPlan, BuildState, BuildStatus, DEFAULT_TAG, Export, Failure, LogEntry,
+    NewBuild, Progress, Share, SnapshotInfo, TagInfo, TemplateInfo,
 };
 
 /// The operator's team. Every team can name its public templates, such as `base`, without a prefix.
@@ -77,7 +81,8 @@ struct Inner {
     sandboxes: RwLock<HashMap<String, Arc<sandbox::Handle>>>,
     peers: peers::Peers,
     pool: sandbox::Pool,
-    disk_readers: sandbox::DiskReaders,
+    disk_readers: disk_reader::DiskReaders,
+    failed_copies: registry_copies::FailedCopies,
     templates: templates::Templates,
     quotas: QuotasConfig,
     ledger: quota::Ledger,

@@ -13,7 +13,7 @@ use crate::{ADMIN_TEAM, Node, SandboxInfo, Size, SizeRequest};
 /// The guest kernel and the agent do not fit in less.
 pub const MIN_MEMORY_MIB: u32 = 128;
 
-fn layer_sizes(stacks: &[Stack]) -> HashMap<LayerId, u64> {
+pub(crate) fn layer_sizes(stacks: &[Stack]) -> HashMap<LayerId, u64> {
     let layers = stacks.iter().flat_map(|stack| &stack.layers);
     layers.map(|layer| (layer.id(), layer.stored_bytes())).collect()
 }

@@ -29,6 +29,11 @@ pub(crate) enum Operation {
     Rollback,
     Pause,
     Snapshot,
+    /// A push or an export of a snapshot.
+    Export,
+    Import,
+    /// A read from a paused sandbox.
+    Download,
     /// A restore ahead of its create.
     Pool,
     /// The node's own: builds, and the snapshots that templates start from.
@@ -72,6 +77,7 @@ impl Stopwatch {
     pub(crate) fn lap(&mut self, stage: &'static str) {
         let began = std::mem::replace(&mut self.last, Instant::now());
         let labels = [("operation", self.operation.into()), ("stage", stage)];
+        tracing::trace!(operation = labels[0].1, stage, "a stage ended");
         self.meters.stages.get_or_create(&labels).observe((self.last - began).as_secs_f64());
     }
 }

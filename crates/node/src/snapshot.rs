@@ -11,6 +11,9 @@ use crate::error::{Doing, Result, blocking};
 
 pub(crate) const MIB: u64 = 1 << 20;
 
+/// A VMM's state has well under 1 MiB, unless an imported snapshot is hostile.
+const MOST_DEVICE_STATE_BYTES: usize = 16 << 20;
+
 /// What stays the same from one capture of a machine to the next.
 #[derive(Clone, Debug)]
 pub(crate) struct Layout {
@@ -65,7 +68,7 @@ impl DeviceState {
 
     pub(crate) fn unpack(&self) -> Result<Vec<u8>> {
         let packed = BASE64_STANDARD.decode(&self.0).doing("decode device state")?;
-        zstd::decode_all(packed.as_slice()).doing("decompress device state")
+        zstd::bulk::decompress(&packed, MOST_DEVICE_STATE_BYTES).doing("decompress device state")
     }
 }
 

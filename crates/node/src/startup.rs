@@ -15,6 +15,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::admission::Admission;
 use crate::db::{Change, Db, Kind};
+use crate::disk_reader::DiskReaders;
 use crate::disk_space::DiskSpace;
 use crate::error::{Doing, Error, Result, blocking};
 use crate::machine::{Host, open_vmms};
@@ -22,7 +23,7 @@ use crate::meters::Meters;
 use crate::peers::Peers;
 use crate::quota::Ledger;
 use crate::records::ModuleDiskRecord;
-use crate::sandbox::{DiskReaders, Pool};
+use crate::sandbox::Pool;
 use crate::sharing::Sharing;
 use crate::templates::Templates;
 use crate::{Config, Inner, Node, random};
@@ -122,6 +123,7 @@ impl Node {
             peers: Peers::new(config.peers),
             pool: Pool::default(),
             disk_readers: DiskReaders::new(programs.disk_reader),
+            failed_copies: Mutex::default(),
             templates,
             quotas: config.quotas,
             ledger: Ledger::default(),
@@ -147,6 +149,9 @@ impl Node {
         tokio::spawn(node.clone().watch_storage());
         tokio::spawn(stopping.clone().run_until_cancelled_owned(node.clone().guard_memory()));
         tokio::spawn(stopping.clone().run_until_cancelled_owned(node.clone().guard_disk()));
+        tokio::spawn(
+            stopping.clone().run_until_cancelled_owned(node.clone().copy_registry_layers()),
+        );
         node.0.host.tasks.spawn(node.clone().keep_pool());
         let tidier = node.clone();
         tokio::spawn(node.0.stopping.clone().run_until_cancelled_owned(async move {

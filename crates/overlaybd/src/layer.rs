@@ -94,12 +94,20 @@ impl Layer {
         let Some(table) = &self.table else { return self.stream.read_at(at, buf) };
         lsmt::read_aligned(at, buf, |at, blocks| {
             self.stream.read_at(at, blocks)?;
-            lsmt::verify_blocks(at, blocks, |number| table.checksum(&*self.stream, number))
+            let verify = |checksum: fn(&Table, &dyn ReadAt, usize) -> Result<u32>| {
+                lsmt::verify_blocks(at, blocks, |number| checksum(table, &*self.stream, number))
+            };
+            // The damage may have been in the table, and the file mended since that was read.
+            verify(Table::checksum).or_else(|_| verify(Table::stored_checksum))
         })
     }
 }
 
 impl Table {
+    fn stored_checksum(&self, stream: &dyn ReadAt, number: usize) -> Result<u32> {
+        Ok(le32(&stream.read_vec(self.at + number as u64 * 4, 4)?, 0))
+    }
+
     fn checksum(&self, stream: &dyn ReadAt, number: usize) -> Result<u32> {
         let page = number / CRCS_PER_PAGE;
         let bytes = match self.pages[page].get() {

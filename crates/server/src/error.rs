@@ -92,7 +92,9 @@ impl ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        self.respond(|body| body)
+        let mut response = self.clone().respond(|body| body);
+        response.extensions_mut().insert(self);
+        response
     }
 }
 

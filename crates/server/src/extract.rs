@@ -1,10 +1,12 @@
 //! Extractors whose rejections have E2B's shape and name what is wrong.
 
+use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use bytes::Bytes;
+use futures_util::{Stream, StreamExt};
 use http::header::{AUTHORIZATION, HOST};
 use http::request::Parts;
 use http::uri::Authority;
@@ -150,6 +152,21 @@ pub(crate) async fn read_body(config: &Config, body: axum::body::Body) -> Result
         Ok(Err(error)) => Err(ApiError::invalid(format!("The body broke off: {error}"))),
         Err(_) => Err(ApiError::stalled(config)),
     }
+}
+
+/// A long body as it arrives. It fails if the client falls silent.
+pub(crate) fn chunks_of(
+    config: &Config,
+    body: axum::body::Body,
+) -> impl Stream<Item = io::Result<Bytes>> + use<> {
+    let patience = config.stall_timeout();
+    futures_util::stream::unfold(body.into_data_stream(), move |mut body| async move {
+        let chunk = match tokio::time::timeout(patience, body.next()).await {
+            Ok(chunk) => chunk?.map_err(io::Error::other),
+            Err(silence) => Err(silence.into()),
+        };
+        Some((chunk, body))
+    })
 }
 
 /// The body of a public route. A field that the route does not have is refused.

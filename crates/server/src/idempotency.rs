@@ -1,4 +1,4 @@
-//! `Idempotency-Key`: a repeated create or fork gets the first one's sandboxes instead of new ones.
+//! `Idempotency-Key`: a repeated request gets the first one's answer, and does nothing.
 //!
 //! [`Answers`] has a repeat wait for a request that is under way. The node's receipts outlive a restart.
 
@@ -6,17 +6,37 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use http::{HeaderMap, StatusCode};
-use ortet_node::{Child, Node, Repeat};
+use axum::extract::{FromRequestParts, MatchedPath, Request, State};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use http::header::CONTENT_TYPE;
+use http::{HeaderMap, Method, StatusCode};
+use ortet_node::{Child, Node, Receipt, Repeat, Reply};
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
+use crate::App;
 use crate::error::ApiError;
+use crate::extract::read_body;
+use crate::keys::Caller;
 use crate::secret::Digest;
 
 const KEPT_FOR: Duration = Duration::from_secs(24 * 60 * 60);
 /// For each team, so that one cannot push out another's.
 const MAX_KEPT: usize = 50_000;
+
+/// Routes that [`answer_once`] leaves alone. They find their own earlier result, or change nothing
+/// when they are repeated.
+const OTHER_ROUTES: [&str; 8] = [
+    "/sandboxes",
+    "/v2/sandboxes",
+    "/sandboxes-cold",
+    "/sandboxes/{sandboxID}/fork",
+    "/sandboxes/{sandboxID}/download",
+    "/snapshots/import",
+    "/templates/{templateID}/export",
+    "/uploads/{hash}",
+];
 
 /// The request's key, if it has one.
 pub(crate) fn key(headers: &HeaderMap) -> Result<Option<Digest>, ApiError> {
@@ -46,11 +66,67 @@ pub(crate) fn made_earlier(
     team: &str,
     repeat: Option<&Repeat>,
 ) -> Result<Option<Vec<Child>>, ApiError> {
-    let Some(Repeat { key, request }) = repeat else { return Ok(None) };
-    match node.receipt(team, key)? {
-        Some(receipt) if receipt.request != *request => Err(mismatch()),
-        receipt => Ok(receipt.map(|receipt| receipt.sandboxes)),
+    let Some(repeat) = repeat else { return Ok(None) };
+    Ok(receipt(node, team, repeat)?.map(|receipt| receipt.sandboxes))
+}
+
+fn receipt(node: &Node, team: &str, repeat: &Repeat) -> Result<Option<Receipt>, ApiError> {
+    match node.receipt(team, &repeat.key)? {
+        Some(receipt) if receipt.request != repeat.request => Err(mismatch()),
+        receipt => Ok(receipt),
     }
+}
+
+/// The answer to a request for a new API key is that key, which is never stored.
+pub(crate) fn refuse_for_new_key(headers: &HeaderMap) -> Result<(), ApiError> {
+    let refusal = || ApiError::unsupported("Idempotency-Key on POST /keys", "leave it out");
+    key(headers)?.map_or(Ok(()), |_| Err(refusal()))
+}
+
+/// Runs a request that has a key to its end, and keeps its answer if it succeeds.
+pub(crate) async fn answer_once(
+    State(app): State<App>,
+    route: MatchedPath,
+    request: Request,
+    next: Next,
+) -> Result<Response, ApiError> {
+    let is_ours = !request.method().is_safe() && !OTHER_ROUTES.contains(&route.as_str());
+    let Some(key) = key(request.headers())?.filter(|_| is_ours) else {
+        return Ok(next.run(request).await);
+    };
+    let (mut head, body) = request.into_parts();
+    let caller = Caller::from_request_parts(&mut head, &app).await?;
+    if head.method == Method::POST && route.as_str() == "/keys" {
+        refuse_for_new_key(&head.headers)?;
+    }
+    let body = read_body(&app.config, body).await?;
+    let line = format!("{} {} {}\n", caller.is_admin, head.method, head.uri);
+    let hash = Digest::of([line.as_bytes(), &body].concat());
+    let (team, repeat) = (caller.team, repeat((key, hash)));
+    head.extensions.insert(repeat.clone());
+    let answer = tokio::spawn(async move {
+        let work = async {
+            if let Some(reply) = receipt(&app.node, &team, &repeat)?.and_then(|it| it.reply) {
+                return Ok(reply);
+            }
+            let reply = reply_of(next.run(Request::from_parts(head, body.into())).await).await?;
+            if let Err(error) = app.node.keep_reply(&team, &repeat, reply.clone()).await {
+                tracing::warn!(%error, "an answer will be forgotten at a restart");
+            }
+            Ok(reply)
+        };
+        app.replies.once(&team, key, hash, work).await
+    });
+    let (status, body) = answer.await.map_err(ApiError::internal)??;
+    let status = StatusCode::from_u16(status).map_err(ApiError::internal)?;
+    Ok((status, [(CONTENT_TYPE, "application/json")], body).into_response())
+}
+
+async fn reply_of(response: Response) -> Result<Reply, ApiError> {
+    let (mut head, body) = response.into_parts();
+    head.extensions.remove::<ApiError>().map_or(Ok(()), Err)?;
+    let body = axum::body::to_bytes(body, usize::MAX).await.map_err(ApiError::internal)?;
+    Ok((head.status.as_u16(), String::from_utf8_lossy(&body).into_owned()))
 }
 
 struct Attempt<T> {

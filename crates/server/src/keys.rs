@@ -159,10 +159,7 @@ impl Keys {
 
 /// A new key, and all that is kept of it.
 pub(crate) fn mint(team: &str, name: Option<String>) -> Result<(String, KeyRecord), KeyError> {
-    let allowed = |byte: u8| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'_');
-    if !(1..=MAX_TEAM_BYTES).contains(&team.len()) || !team.bytes().all(allowed) {
-        return Err(KeyError::Team);
-    }
+    check_team(team)?;
     if let Some(name) = &name
         && (name.len() > MAX_NAME_BYTES || name.contains(char::is_control))
     {
@@ -232,6 +229,12 @@ fn write(path: &Path, content: &[u8]) -> Result<(), KeyError> {
         fs::File::open(dir)?.sync_all()
     };
     replace().map_err(|error| KeyError::Io(path.to_owned(), error))
+}
+
+pub(crate) fn check_team(name: &str) -> Result<(), KeyError> {
+    let allowed = |byte: u8| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'_');
+    let is_valid = (1..=MAX_TEAM_BYTES).contains(&name.len()) && name.bytes().all(allowed);
+    is_valid.then_some(()).ok_or(KeyError::Team)
 }
 
 #[cfg(test)]

@@ -81,6 +81,7 @@ struct Shared {
     member: Option<Arc<cluster::Member>>,
     creates: idempotency::Answers<ortet_api::Sandbox>,
     forks: idempotency::Answers<Vec<ortet_api::ForkResult>>,
+    replies: idempotency::Answers<ortet_node::Reply>,
     /// Signs upload URLs, which therefore end with the process.
     upload_key: ring::hmac::Key,
 }
@@ -140,6 +141,7 @@ impl Server {
             member,
             creates: idempotency::Answers::new(),
             forks: idempotency::Answers::new(),
+            replies: idempotency::Answers::new(),
             upload_key: ring::hmac::Key::new(ring::hmac::HMAC_SHA256, &secret::random::<32>()),
         });
         let api = routes::router(Arc::clone(&app));

@@ -18,6 +18,10 @@ pub(crate) const BUILD_STEPS: usize = 1000;
 pub(crate) const HTTPS_PORTS: usize = 256;
 pub(crate) const HOST_BYTES: usize = 260;
 pub(crate) const LOG_ENTRIES: u32 = 1000;
+pub(crate) const PATH_BYTES: usize = 4096;
+/// Bytes or operations a second, which is far beyond any disk and within what both VMMs take.
+pub(crate) const DISK_RATE: RangeInclusive<u64> = 1..=1_000_000_000_000;
+pub(crate) const TEAMS: usize = 1000;
 pub(crate) const PAGE: u32 = 100;
 /// From an hour to a hundred years, as on E2B.
 pub(crate) const RETENTION_SECONDS: RangeInclusive<u64> = 3600..=100 * 366 * 24 * 3600;

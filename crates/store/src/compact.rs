@@ -91,7 +91,7 @@ impl Layers {
     }
 
     /// One new layer that can stand in for `inputs`.
-    pub(crate) fn merge(&self, inputs: &[LayerId]) -> Result<Layer> {
+    pub fn merge(&self, inputs: &[LayerId]) -> Result<Layer> {
         let image = self.images.open(inputs)?;
         let (draft, out) = self.draft()?;
         let id = draft.layer.id();

@@ -46,6 +46,11 @@ impl Images {
         self.remote.configure(config)
     }
 
+    /// Lets the cache grow by `spare_bytes` at most, or shrinks it if that is negative.
+    pub fn fit_cache(&self, spare_bytes: i64) {
+        self.remote.cache.fit(spare_bytes);
+    }
+
     /// Says how layers that live in an image registry are read.
     pub fn set_registry(&self, registry: Arc<dyn Registry>) {
         self.remote.set_registry(registry);
@@ -97,10 +102,11 @@ impl Images {
 
     fn layer(&self, id: LayerId) -> Result<Arc<Layer>> {
         self.layers.get_or_make(id, || {
-            match Layer::open_file(&id.path_in(&self.dir)).map_err(Error::layer(id)) {
+            let path = id.path_in(&self.dir);
+            match Layer::open_file(&path).map_err(Error::layer(id)) {
                 Err(Error::Missing(_)) => {
                     let pointer = Pointer::read(&self.dir, id)?.ok_or(Error::Missing(id))?;
-                    self.remote.open(pointer).map_err(Error::layer(id))
+                    self.remote.open(pointer, path).map_err(Error::layer(id))
                 }
                 opened => opened,
             }

@@ -45,6 +45,8 @@ pub(crate) struct Handle {
     synced: AtomicBool,
     /// Neither its file nor a pointer could be read when it was last looked for.
     missing: AtomicBool,
+    /// It lives in a registry, and is known to have a copy.
+    pub copied: AtomicBool,
     pub shared: AtomicBool,
     pub resident: AtomicBool,
     /// When its file was written, published or offered to peers, in seconds since 1970.
@@ -171,6 +173,7 @@ impl Layers {
             bytes: bytes.into(),
             synced: false.into(),
             missing: false.into(),
+            copied: false.into(),
             shared: false.into(),
             resident: false.into(),
             file_used: 0.into(),
@@ -234,6 +237,7 @@ impl Folder {
             return Ok(());
         }
         remove_file(&path)?;
+        remove_file(&crate::registry_copy::draft_path(&self.dir, id))?;
         Pointer::remove(&self.dir, id)?;
         remove_file(&waiting_trace(&self.dir, id))
     }

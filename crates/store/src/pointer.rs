@@ -90,6 +90,13 @@ pub(crate) enum Publication {
 }
 
 impl Pointer {
+    /// What its blob is called in the cache and in the repository. A registry can claim any digest,
+    /// and must neither see nor replace another's blob.
+    pub fn name(&self) -> Digest {
+        let claimed = |place| Digest::of(format!("{} {place}", self.digest));
+        self.registry.as_ref().map_or(self.digest, claimed)
+    }
+
     pub fn path(dir: &Path, id: LayerId) -> PathBuf {
         id.path_in(dir).with_added_extension("remote")
     }
@@ -147,7 +154,8 @@ impl Layers {
             registry: Some(place),
             tree_v1: None,
         };
-        let opened = self.images.remote.open(pointer.clone()).map_err(Error::layer(layer.id()))?;
+        let opened = self.images.remote.open(pointer.clone(), layer.id().path_in(self.dir()));
+        let opened = opened.map_err(Error::layer(layer.id()))?;
         if !opened.has_checksums() {
             return Ok(None);
         }
@@ -156,14 +164,20 @@ impl Layers {
         Ok(Some((layer, opened.size())))
     }
 
-    /// Copies a layer that another tool wrote, and gives it checksums. Also gives its image's size.
-    pub fn convert(&self, blob: File) -> Result<(Layer, u64)> {
+    /// Copies an untrusted layer that holds up to `most_bytes` of data, and gives it checksums. Also
+    /// gives its image's size.
+    pub fn convert(&self, blob: File, most_bytes: u64) -> Result<(Layer, u64)> {
         let (draft, out) = self.draft()?;
         let id = draft.layer.id();
         let copy = || {
             let blob = Arc::new(ortet_overlaybd::FileSource::new(blob)?);
             let image =
                 ortet_overlaybd::Image::new([Arc::new(ortet_overlaybd::Layer::open(blob)?)])?;
+            let bytes: u64 = image.data_ranges().map(|range| range.end - range.start).sum();
+            if bytes > most_bytes {
+                let why = format!("it unpacks to {bytes} bytes, and only {most_bytes} are allowed");
+                return Err(ortet_overlaybd::Error::Unsupported(why));
+            }
             image.merge(out, id.0).map(|out| (out, image.size()))
         };
         let (out, size) = copy().map_err(Error::layer(id))?;
@@ -189,17 +203,19 @@ impl Layers {
 }
 
 /// Hashes and counts what passes through it.
-pub(crate) struct Hashing<W> {
+pub struct Hashing<W> {
     out: W,
     hash: Sha256,
     len: u64,
 }
 
 impl<W> Hashing<W> {
+    /// Passes all on to `out`.
     pub fn new(out: W) -> Self {
         Self { out, hash: Sha256::new(), len: 0 }
     }
 
+    /// The digest and the number of the bytes that were written.
     pub fn finish(self) -> (Digest, u64) {
         (Digest(self.hash.finalize().into()), self.len)
     }

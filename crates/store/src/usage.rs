@@ -17,7 +17,8 @@ pub struct Space {
 }
 
 impl Space {
-    pub(crate) fn of(what: &'static str, sizes: impl Iterator<Item = u64>) -> Self {
+    /// The files of these sizes.
+    pub fn of(what: &'static str, sizes: impl Iterator<Item = u64>) -> Self {
         let (files, bytes) = sizes.fold((0, 0), |(files, bytes), size| (files + 1, bytes + size));
         Self { what, files, bytes }
     }

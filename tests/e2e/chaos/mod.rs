@@ -11,9 +11,9 @@ use fastrand::Rng;
 use futures_util::future::join_all;
 use ortet_api::{SandboxQuery, SnapshotQuery};
 
-use self::faults::{Fault, Weather};
+use self::faults::{Fault, Host, Weather, layer_files};
 use self::user::User;
-use crate::harness::{Node, full_size, setting, until};
+use crate::harness::{Node, ObjectStore, full_size, setting, until};
 
 /// Has `users`, with up to `each` sandboxes, work until `enough` says so, given how many faults there have been.
 async fn run(
@@ -22,11 +22,22 @@ async fn run(
     faults: &[Fault],
     enough: impl Fn(u32) -> bool,
 ) {
-    let mut node = Node::with_config("sandbox = { pool_size = 1, pool_idle_seconds = 5 }").await;
+    let mut faults = faults.to_vec();
+    let store =
+        if faults.contains(&Fault::StoreOutage) { ObjectStore::start().await } else { None };
+    faults.retain(|fault| *fault != Fault::StoreOutage || store.is_some());
+    let config = store.as_ref().map(ObjectStore::config).unwrap_or_default()
+        + "sandbox = { pool_size = 1, pool_idle_seconds = 5 }\nstorage.reserve_mb = 64";
+    let mut node = Node::with_config(&config).await;
+    let ballast = match faults.contains(&Fault::FillDisk) {
+        true => Some(node.move_to_small_disk(1024).await),
+        false => None,
+    };
     let (client, weather) = (node.client(), Weather::default());
     let count = |node: &Node, folder| fs::read_dir(node.data_dir().join(folder)).unwrap().count();
     node.cli(&["gc"]).await.ok();
-    let layers = count(&node, "layers");
+    let layers = layer_files(&node);
+    let mut host = Host { node, ballast, store };
 
     let mut rng = Rng::with_seed(seed);
     let mut users: Vec<_> =
@@ -37,8 +48,8 @@ async fn run(
         while !enough(struck) {
             tokio::time::sleep(Duration::from_millis(rng.u64(..4000))).await;
             // Each kind comes once before any comes at random.
-            let fault = faults.get(struck as usize).or_else(|| rng.choice(faults));
-            weather.strike(&mut node, *fault.unwrap(), &mut rng).await;
+            let fault = faults.get(struck as usize).or_else(|| rng.choice(&faults));
+            weather.strike(&mut host, *fault.unwrap(), &mut rng).await;
             struck += 1;
         }
         weather.end();
@@ -46,10 +57,16 @@ async fn run(
     };
     let (struck, _) = tokio::join!(strike, join_all(users.iter_mut().map(|user| user.work(each))));
     join_all(users.iter_mut().map(User::check_everything)).await;
-    let (done, lost) =
-        users.iter().fold((0, 0), |sum, user| (sum.0 + user.done, sum.1 + user.lost));
-    println!("seed {seed}: {done} operations, {struck} faults, {lost} sandboxes ended by them");
+    let sum = |count: fn(&User) -> u32| users.iter().map(count).sum::<u32>();
+    let (done, lost, blames) = (sum(|it| it.done), sum(|it| it.lost), sum(|it| it.blames.get()));
+    println!(
+        "seed {seed}: {done} operations, {struck} faults, {lost} sandboxes ended by them, \
+         {blames} blames checked"
+    );
 
+    let Host { mut node, ballast, store: _store } = host;
+    // A layer that was put back may have been deleted while it was away.
+    node.restart().await;
     assert_eq!(node.cli(&["fsck"]).await.json()["problems"], serde_json::json!([]));
     until("nothing is left", async || {
         for sandbox in client.sandboxes(&SandboxQuery::default()).await.unwrap() {
@@ -59,9 +76,14 @@ async fn run(
             client.delete_template(&snapshot.snapshot_id).await.unwrap();
         }
         let open = count(&node, "blockd/uppers") + count(&node, "blockd/mnt");
-        node.vmms().is_empty() && open == 0 && count(&node, "layers") == layers
+        node.vmms().is_empty()
+            && open == 0
+            && layer_files(&node).iter().all(|it| layers.contains(it))
     })
     .await;
+    if ballast.is_some() {
+        node.leave_disk().await;
+    }
 }
 
 #[tokio::test]

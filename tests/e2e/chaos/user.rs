@@ -3,6 +3,7 @@
 //! A guest's state is a list of words. Each is written as one block of a file on its disk and of
 //! one in its RAM, so writing it again does no harm, and any loss changes a checksum.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
@@ -14,9 +15,11 @@ use ortet_api::{
 };
 
 use super::faults::{Moment, Weather};
-use crate::harness::{PATIENCE, TEMPLATE, in_time, sha256};
+use crate::harness::{PATIENCE, TEMPLATE, in_time, sha256, until};
 
 const LIFETIME: Option<u32> = Some(86_400);
+/// What the event of a read or write that failed says.
+const IO_ERROR: &str = "of the guest's disk failed";
 const MOST_SNAPSHOTS: usize = 3;
 const BUSY: &str = "until [ -e /stop ]; do date >/busy; sleep 1; done; exit 7";
 const CHECKSUMS: &str = "dd if=/words bs=1M iflag=direct status=none | sha256sum; \
@@ -49,13 +52,25 @@ pub struct User<'a> {
     snapshots: Vec<(String, Content)>,
     pub done: u32,
     pub lost: u32,
+    /// How many failures it has held against the faults.
+    pub blames: Cell<u32>,
 }
 
 impl<'a> User<'a> {
     pub fn new(number: usize, client: &'a Client, weather: &'a Weather, rng: Rng) -> Self {
         let (label, (sandboxes, snapshots)) =
             ([("user".into(), number.to_string())].into(), Default::default());
-        Self { label, client, weather, rng, sandboxes, snapshots, done: 0, lost: 0 }
+        Self {
+            label,
+            client,
+            weather,
+            rng,
+            sandboxes,
+            snapshots,
+            done: 0,
+            lost: 0,
+            blames: Cell::new(0),
+        }
     }
 
     /// Works until the faults end, and keeps up to `most` sandboxes.
@@ -66,16 +81,40 @@ impl<'a> User<'a> {
                 continue;
             }
             let mut held = self.sandboxes.swap_remove(self.rng.usize(..self.sandboxes.len()));
-            match self.step(&mut held).await {
-                Ok(()) => self.sandboxes.push(held),
-                Err(Ended) => self.lost += 1,
-            }
+            let outcome = self.step(&mut held).await;
+            self.keep_unless_ended(held, outcome).await;
             if self.sandboxes.len() > most {
                 self.kill(&self.sandboxes[0].info.sandbox_id).await;
                 self.sandboxes.remove(0);
             }
             self.done += 1;
         }
+    }
+
+    async fn keep_unless_ended(&mut self, held: Held, outcome: Result<(), Ended>) {
+        if outcome.is_ok() && self.check_unspoiled(&held).await.is_ok() {
+            return self.sandboxes.push(held);
+        }
+        self.lost += 1;
+        self.kill(&held.info.sandbox_id).await;
+    }
+
+    /// What has happened to a sandbox that no client asked for.
+    async fn failures(&self, id: &str) -> Vec<SandboxEvent> {
+        let mut events = None;
+        until("the node answers", async || {
+            events = self.client.events(id).await.ok();
+            events.is_some()
+        })
+        .await;
+        events.into_iter().flatten().filter(|event| event.blame != "client").collect()
+    }
+
+    /// A guest that has had an I/O error runs on, and its events tell its owner to discard it.
+    async fn check_unspoiled(&self, held: &Held) -> Result<(), Ended> {
+        let failures = self.failures(&held.info.sandbox_id).await;
+        let is_io_error = |event: &SandboxEvent| event.detail.contains(IO_ERROR);
+        if failures.iter().any(is_io_error) { Err(Ended) } else { Ok(()) }
     }
 
     async fn step(&mut self, held: &mut Held) -> Result<(), Ended> {
@@ -108,6 +147,9 @@ impl<'a> User<'a> {
                 Ok(answer) => return Ok(answer),
                 Err(error) => error,
             };
+            if let Some(held) = about {
+                self.check_unspoiled(held).await?;
+            }
             let id = about.map_or("", |held| &held.info.sandbox_id);
             let since = about.and_then(|held| held.running_since);
             let mortal = || since.is_some_and(|since| self.weather.may_have_ended(id, since));
@@ -204,6 +246,7 @@ impl<'a> User<'a> {
             child.sandbox.ok_or_else(|| Error::Protocol(format!("{:?}", child.error)))
         };
         let info = self.insist(Some(held), "a fork", fork).await?;
+        self.check_unspoiled(held).await?;
         self.adopt(Held { info, content: held.content.clone(), running_since }).await;
         Ok(())
     }
@@ -212,6 +255,7 @@ impl<'a> User<'a> {
         let id = &held.info.sandbox_id;
         let take = async || self.client.snapshot(id, &SnapshotRequest::default()).await;
         let taken = self.insist(Some(held), "a snapshot", take).await?;
+        self.check_unspoiled(held).await?;
         self.snapshots.push((taken.snapshot_id, held.content.clone()));
         if self.snapshots.len() > MOST_SNAPSHOTS {
             let (old, _) = self.snapshots.swap_remove(self.rng.usize(..self.snapshots.len()));
@@ -262,14 +306,16 @@ impl<'a> User<'a> {
             }
             self.check(&mut held).await
         };
-        match prepare.await {
-            Ok(()) => self.sandboxes.push(held),
-            Err(Ended) => self.lost += 1,
-        }
+        let outcome = prepare.await;
+        self.keep_unless_ended(held, outcome).await;
     }
 
     async fn kill(&self, id: &str) {
         self.must("a kill", async || gone(self.client.kill(id).await)).await;
+        for event in self.failures(id).await {
+            assert!(self.weather.explains(&event), "no fault explains this of {id}: {event:?}");
+            self.blames.update(|count| count + 1);
+        }
     }
 
     /// Checks every sandbox and snapshot, and the command that was started before all the faults.

@@ -13,6 +13,7 @@ mod processes;
 mod registry;
 #[path = "../../../crates/store/src/tests/seaweed.rs"]
 mod seaweed;
+mod small_disk;
 mod storage;
 mod stream;
 
@@ -28,6 +29,7 @@ pub use self::node::{Node, Stop};
 pub use self::object_store::{Fault, ObjectStore};
 pub use self::processes::Process;
 pub use self::registry::{Registry, skopeo};
+pub use self::small_disk::Ballast;
 
 /// The template that a node starts with: [`Image::busybox`], with 1 vCPU and 256 MiB.
 pub const TEMPLATE: &str = "busybox";

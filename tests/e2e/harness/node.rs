@@ -35,6 +35,8 @@ pub struct Node {
     tag: Tag,
     server: Option<Child>,
     url: String,
+    /// `ORTET_LOG`, from the next start on.
+    pub log_filter: Option<&'static str>,
 }
 
 impl Node {
@@ -71,7 +73,8 @@ impl Node {
     pub fn unstarted(config: &str) -> Self {
         assert!(geteuid().is_root(), "these tests start VMs, which needs root; run `make test`");
         let dir = TempDir::with_prefix("ortet-e2e-").unwrap();
-        let node = Self { dir, tag: Tag::new(), server: None, url: "http://127.0.0.1:0".into() };
+        let url = "http://127.0.0.1:0".into();
+        let node = Self { dir, tag: Tag::new(), server: None, url, log_filter: None };
         node.configure(config);
         node
     }
@@ -105,6 +108,7 @@ impl Node {
             .arg("--data-dir")
             .arg(self.data_dir());
         command.env_remove("ORTET_API_KEY").env("DOCKER_CONFIG", self.path("no-docker"));
+        command.envs(self.log_filter.map(|filter| ("ORTET_LOG", filter)));
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log);
         self.tag.apply(&mut command);
         self.server.insert(command.spawn().unwrap()).stdout.take().unwrap()

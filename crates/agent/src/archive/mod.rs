@@ -51,6 +51,17 @@ pub fn xattrs_of(path: &Path) -> Vec<Xattr> {
     names.filter_map(|name| Some((name.into(), value(name)?))).collect()
 }
 
+/// Whether a file is in `/proc`, `/sys` or the like, where sizes mean nothing and nothing is stored.
+pub fn is_the_kernels(file: &fs::File) -> bool {
+    const RAMFS: u64 = 0x8584_58f6;
+    const TMPFS: u64 = 0x0102_1994;
+    const FUSE: u64 = 0x6573_5546;
+    rustix::fs::fstatfs(file).is_ok_and(|found| {
+        found.f_blocks == 0
+            && u64::try_from(found.f_type).is_ok_and(|it| ![RAMFS, TMPFS, FUSE].contains(&it))
+    })
+}
+
 /// Removes whatever is at `path`, if anything is.
 pub fn remove(path: &Path) -> io::Result<()> {
     match fs::remove_file(path) {

@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 use std::fs::{self, File, Metadata};
-use std::io::{self, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Seek, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::FileType;
@@ -14,6 +14,11 @@ use tar_core::{EntryType, HeaderError};
 use super::BLOCK_BYTES;
 use crate::error::{Code, Context, Result};
 use crate::web::CHUNK_BYTES;
+
+/// The name of a last entry, outside the tree, that says what could not be read.
+const PROBLEMS: &str = "problems";
+const MOST_PROBLEM_BYTES: usize = 4096;
+const MOST_KERNEL_FILE_BYTES: u64 = 64 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Fidelity {
@@ -34,21 +39,38 @@ pub fn check_source(path: &Path) -> Result<()> {
 }
 
 /// Writes the tree at `top` under `name`, in order of names. Only a link at `top` is followed.
+///
+/// A portable copy goes on past what it cannot read, as `tar` does, and ends with [`PROBLEMS`].
 pub fn pack(top: &Path, name: &Path, fidelity: Fidelity, out: &mut dyn Write) -> Result<()> {
-    let mut packer = Packer { fidelity, out, linked: HashMap::new() };
+    let mut packer = Packer { fidelity, out, linked: HashMap::new(), problems: String::new() };
     let mut pending = vec![(fs::canonicalize(top).cannot("read", top)?, name.to_owned())];
     while let Some((path, name)) = pending.pop() {
-        let found = fs::symlink_metadata(&path).cannot("read", &path)?;
-        packer.add(&path, &name, &found).cannot("pack", &path)?;
+        let Some(found) = packer.read(&path, fs::symlink_metadata(&path))? else { continue };
+        packer.add(&path, &name, &found)?;
         if found.is_dir() {
             let children = fs::read_dir(&path)
                 .and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect());
-            let mut children: Vec<_> = children.cannot("list", &path)?;
+            let mut children: Vec<_> = packer.read(&path, children)?.unwrap_or_default();
             children.sort_unstable();
             pending.extend(children.iter().rev().map(|child| (path.join(child), name.join(child))));
         }
     }
-    packer.pad(2 * BLOCK_BYTES).context("cannot end the archive")
+    packer.end().context("cannot end the archive")
+}
+
+/// A regular file, and how much of it is sent.
+fn open(path: &Path) -> io::Result<(File, u64)> {
+    let mut options = File::options();
+    // Some of the kernel's files wait for news.
+    let file = options.read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+    if !super::is_the_kernels(&file) {
+        return file.metadata().map(|found| (file, found.len()));
+    }
+    let mut copy = options.write(true).mode(0o600).custom_flags(libc::O_TMPFILE).open("/")?;
+    match io::copy(&mut BufReader::new(file.take(MOST_KERNEL_FILE_BYTES)), &mut copy)? {
+        MOST_KERNEL_FILE_BYTES => Err(io::ErrorKind::FileTooLarge.into()),
+        size => copy.rewind().map(|()| (copy, size)),
+    }
 }
 
 struct Packer<'a> {
@@ -56,10 +78,24 @@ struct Packer<'a> {
     out: &'a mut dyn Write,
     /// The first name of each file that has several, by device and inode.
     linked: HashMap<(u64, u64), PathBuf>,
+    problems: String,
 }
 
 impl Packer<'_> {
-    fn add(&mut self, path: &Path, name: &Path, found: &Metadata) -> io::Result<()> {
+    /// What a read of `path` gave, or `None` if the copy goes on without it.
+    fn read<T>(&mut self, path: &Path, outcome: io::Result<T>) -> Result<Option<T>> {
+        match outcome.cannot("read", path) {
+            Err(error) if self.fidelity == Fidelity::Portable => {
+                if self.problems.len() < MOST_PROBLEM_BYTES {
+                    self.problems += &format!("{error}\n");
+                }
+                Ok(None)
+            }
+            outcome => outcome.map(Some),
+        }
+    }
+
+    fn add(&mut self, path: &Path, name: &Path, found: &Metadata) -> Result<()> {
         let exact = self.fidelity == Fidelity::Exact;
         let first_name = (exact && found.nlink() > 1 && !found.is_dir())
             .then(|| {
@@ -71,14 +107,20 @@ impl Packer<'_> {
             _ if first_name.is_some() => (EntryType::Link, first_name),
             FileType::RegularFile => (EntryType::Regular, None),
             FileType::Directory => (EntryType::Directory, None),
-            FileType::Symlink => (EntryType::Symlink, Some(fs::read_link(path)?)),
+            FileType::Symlink => match self.read(path, fs::read_link(path))? {
+                None => return Ok(()),
+                target => (EntryType::Symlink, target),
+            },
             _ if !exact => return Ok(()),
             FileType::CharacterDevice => (EntryType::Char, None),
             FileType::BlockDevice => (EntryType::Block, None),
             FileType::Fifo => (EntryType::Fifo, None),
         };
-        let size = if kind == EntryType::Regular { found.len() } else { 0 };
-        let mut header = header(kind, size, found, exact).map_err(io::Error::other)?;
+        let content = (kind == EntryType::Regular).then(|| open(path)).transpose();
+        let Some(content) = self.read(path, content)? else { return Ok(()) };
+        let size = content.as_ref().map_or(0, |(_, size)| *size);
+        let header = header(kind, size, found, exact).map_err(io::Error::other);
+        let mut header = header.cannot("pack", path)?;
         header
             .path([name.as_os_str().as_bytes(), if found.is_dir() { b"/" } else { b"" }].concat());
         if let Some(target) = target {
@@ -92,18 +134,32 @@ impl Packer<'_> {
                 header.add_pax(&format!("SCHILY.xattr.{}", String::from_utf8_lossy(&name)), value);
             }
         }
-        self.out.write_all(&header.finish_bytes())?;
-        if size > 0 {
-            let capacity = usize::try_from(size).map_or(CHUNK_BYTES, |size| size.min(CHUNK_BYTES));
-            if io::copy(
-                &mut BufReader::with_capacity(capacity, File::open(path)?.take(size)),
-                self.out,
-            )? < size
-            {
-                return Err(io::Error::other("it shrank while it was being read"));
-            }
+        self.out.write_all(&header.finish_bytes()).cannot("pack", path)?;
+        let Some((file, _)) = content else { return Ok(()) };
+        let capacity = usize::try_from(size).map_or(CHUNK_BYTES, |size| size.min(CHUNK_BYTES));
+        let (mut file, mut left) = (BufReader::with_capacity(capacity, file.take(size)), size);
+        while left > 0 {
+            let shrank = || io::Error::other("it shrank while it was being read");
+            let chunk =
+                file.fill_buf().and_then(|it| if it.is_empty() { Err(shrank()) } else { Ok(it) });
+            let Some(chunk) = self.read(path, chunk)? else { break };
+            self.out.write_all(chunk).cannot("pack", path)?;
+            let length = chunk.len();
+            file.consume(length);
+            left -= length as u64;
         }
-        self.pad(size.wrapping_neg() % BLOCK_BYTES)
+        self.pad(left + size.wrapping_neg() % BLOCK_BYTES).cannot("pack", path)
+    }
+
+    fn end(mut self) -> io::Result<()> {
+        let size = self.problems.len() as u64;
+        if size > 0 {
+            let mut header = EntryBuilder::new_gnu();
+            header.entry_type(EntryType::Regular).path(PROBLEMS);
+            header.size(size).and_then(|it| it.mode(0o644)).map_err(io::Error::other)?;
+            self.out.write_all(&[&header.finish_bytes(), self.problems.as_bytes()].concat())?;
+        }
+        self.pad(size.wrapping_neg() % BLOCK_BYTES + 2 * BLOCK_BYTES)
     }
 
     fn pad(&mut self, length: u64) -> io::Result<()> {

@@ -21,8 +21,8 @@ pub type Metadata = BTreeMap<String, String>;
 #[serde(rename_all = "camelCase")]
 pub struct Entry {
     name: String,
-    #[serde(rename = "type", skip_serializing_if = "Option::is_none")]
-    kind: Option<&'static str>,
+    #[serde(rename = "type")]
+    kind: &'static str,
     path: String,
     size: String,
     mode: u32,
@@ -46,10 +46,10 @@ impl Entry {
         let (owner, group) = users.names(Owner { uid: own.uid(), gid: own.gid() });
         Ok(Self {
             name: name_of(path),
+            // Clients drop an entry that has no type, so pipes and dangling links count as files.
             kind: match &target {
-                Some(target) if target.is_file() => Some("FILE_TYPE_FILE"),
-                Some(target) if target.is_dir() => Some("FILE_TYPE_DIRECTORY"),
-                _ => None,
+                Some(target) if target.is_dir() => "FILE_TYPE_DIRECTORY",
+                _ => "FILE_TYPE_FILE",
             },
             path: path.to_string_lossy().into_owned(),
             size: own.len().to_string(),

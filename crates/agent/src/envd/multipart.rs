@@ -73,7 +73,7 @@ impl<R: Read> Multipart<R> {
                     .unwrap_or_default();
                 let part = Part {
                     name: parameter(value, "name"),
-                    filename: parameter(value, "filename").map(|name| name.replace("%22", "\"")),
+                    filename: parameter(value, "filename").map(|name| unescaped(&name)),
                 };
                 self.start += length + 4;
                 return Ok(Some(part));
@@ -114,6 +114,11 @@ impl<R: Read> Read for Multipart<R> {
         self.consume(length);
         Ok(length)
     }
+}
+
+/// Undoes the three escapes that HTML's forms, and so the SDKs, put in a file's name.
+fn unescaped(name: &str) -> String {
+    name.replace("%22", "\"").replace("%0A", "\n").replace("%0D", "\r")
 }
 
 /// The value of a parameter in a header such as `form-data; name="file"`.

@@ -1,7 +1,7 @@
 //! `POST /files`.
 
 use std::collections::HashSet;
-use std::io::Read;
+use std::io::{ErrorKind, Read, Write};
 use std::os::unix::fs::fchown;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -14,12 +14,14 @@ use super::content::Target;
 use super::entry::{METADATA_PREFIX, Metadata, metadata_of, name_of};
 use super::multipart::{Multipart, parameter};
 use super::{Caller, View, WriteLocks, query};
+use crate::archive::is_the_kernels;
 use crate::error::{Context, Result, invalid};
 use crate::users::make_folders;
 use crate::web::{self, BodyReader, Request, Response, blocking};
 
 const MOST_KEY_BYTES: usize = 246;
 const MOST_METADATA_BYTES: usize = 4096;
+const MOST_KERNEL_FILE_BYTES: u64 = 1 << 20;
 
 #[derive(Serialize)]
 struct Written {
@@ -132,6 +134,22 @@ fn write(
     }
     let target = Target::open(path, locks).cannot("write", path)?;
     let file = &target.file;
+    let written = Written {
+        name: name_of(path),
+        path: path.to_string_lossy().into_owned(),
+        r#type: "file",
+        metadata: metadata.clone(),
+    };
+    if metadata.is_empty() && is_the_kernels(file) {
+        let mut value = Vec::new();
+        content.take(MOST_KERNEL_FILE_BYTES + 1).read_to_end(&mut value).cannot("write", path)?;
+        let fits = value.len() as u64 <= MOST_KERNEL_FILE_BYTES;
+        let taken =
+            if fits { (&*file).write_all(&value) } else { Err(ErrorKind::FileTooLarge.into()) };
+        return taken.map(|()| written).map_err(|error| {
+            invalid(format!("the kernel's file '{}' does not take this: {error}", path.display()))
+        });
+    }
     let set_owner = || fchown(file, Some(owner.uid), Some(owner.gid));
     target.replace(content, set_owner).cannot("write", path)?;
     for key in metadata_of(&std::fs::canonicalize(path).cannot("resolve", path)?).keys() {
@@ -147,10 +165,5 @@ fn write(
         )
         .cannot("set the metadata of", path)?;
     }
-    Ok(Written {
-        name: name_of(path),
-        path: path.to_string_lossy().into_owned(),
-        r#type: "file",
-        metadata: metadata.clone(),
-    })
+    Ok(written)
 }

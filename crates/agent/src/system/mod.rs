@@ -5,6 +5,7 @@ pub mod clock;
 pub mod disk;
 mod filesystems;
 mod incidents;
+pub mod listeners;
 mod metrics;
 pub mod modules;
 pub mod mounts;

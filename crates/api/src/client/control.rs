@@ -1,7 +1,7 @@
 //! The control plane's routes, one method each.
 
 use reqwest::header::CONTENT_LENGTH;
-use reqwest::{Body, Method, RequestBuilder};
+use reqwest::{Body, Method, RequestBuilder, Response};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -127,6 +127,16 @@ impl Client {
         self.pages(&["v2", "templates"], &crate::TemplateQuery::default()).await
     }
 
+    /// Describes a template or snapshot.
+    pub async fn template(&self, reference: &str) -> Result<crate::TemplateDetail> {
+        call(self.get(&["v2", "templates", reference])?).await
+    }
+
+    /// Changes which teams may use a template or snapshot.
+    pub async fn share(&self, reference: &str, update: &crate::TemplateUpdate) -> Result<()> {
+        done(self.request(Method::PATCH, &["v2", "templates", reference])?.json(update)).await
+    }
+
     /// Deletes a template or snapshot.
     pub async fn delete_template(&self, reference: &str) -> Result<()> {
         self.delete(&["templates", reference]).await
@@ -210,7 +220,22 @@ impl Client {
         call(self.request(Method::POST, &["storage", "fsck"])?).await
     }
 
-    /// Writes the disk of a template or snapshot to a registry.
+    /// Streams a template or snapshot as a tar.
+    pub async fn export(&self, reference: &str, how: &crate::ExportRequest) -> Result<Response> {
+        send(self.post(&["templates", reference, "export"], how)?).await
+    }
+
+    /// Makes a snapshot of what [`Client::export`] gave.
+    pub async fn import(&self, query: &crate::ImportQuery, file: Body) -> Result<SnapshotInfo> {
+        call(self.request(Method::POST, &["snapshots", "import"])?.query(query).body(file)).await
+    }
+
+    /// Like [`Envd::read_tree`](super::Envd::read_tree), for a paused sandbox, which stays paused.
+    pub async fn download(&self, id: &str, request: &crate::DownloadRequest) -> Result<Response> {
+        send(self.post(&["sandboxes", id, "download"], request)?).await
+    }
+
+    /// Writes the files of a template or snapshot to a registry.
     pub async fn push(
         &self,
         reference: &str,

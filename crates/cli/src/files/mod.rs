@@ -5,19 +5,23 @@ pub mod pack;
 mod unpack;
 
 use std::io;
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
-use ortet_api::client::{self, Body, Client};
+use ortet_api::client::{self, Body, Client, Envd};
+use ortet_api::{DownloadRequest, SandboxState};
 use tokio::task::spawn_blocking;
 use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
 
 use self::pack::Packer;
-use crate::output::Progress;
+use crate::output::{Progress, waiting};
 use crate::sandboxes;
 
 const ROOT: &str = "root";
+/// The last entry of a tar from a guest that could not read all of the tree. It says what went wrong.
+const PROBLEMS: &str = "problems";
 const BUFFER: usize = 256 << 10;
 const PLACEMENT: &str = "If DEST is a folder or ends in /, the copy goes inside it. A SOURCE that ends in /. copies the folder's contents.";
 
@@ -38,7 +42,9 @@ pub struct Upload {
 impl Upload {
     pub(crate) async fn run(self, client: &Client) -> Result<()> {
         let source = PathBuf::from(&self.source);
-        source.metadata().with_context(|| format!("cannot read {}", self.source))?;
+        let kind = source.metadata().with_context(|| format!("cannot read {}", self.source))?;
+        let is_readable = kind.is_file() || kind.is_dir() || kind.file_type().is_fifo();
+        ensure!(is_readable, "{} is not a file, folder or pipe", self.source);
         let envd = sandboxes::open(client, &self.id, self.user.as_deref()).await?;
         let dest = match own_name(&self.source) {
             Some(name) if self.dest.ends_with('/') || envd.is_folder(&self.dest).await? => {
@@ -100,8 +106,15 @@ impl Download {
             }
             (_, name) => (dest.with_file_name(""), name.context("DEST names no file")?.to_owned()),
         };
-        let envd = sandboxes::open(client, &self.id, self.user.as_deref()).await?;
-        let tar = envd.read_tree(&self.source).await?.bytes_stream();
+        let sandbox = client.sandbox(&self.id).await?;
+        let tar = if sandbox.listed.state == SandboxState::Paused {
+            let request = DownloadRequest { path: self.source.clone(), username: self.user };
+            waiting("Opening", client.download(&self.id, &request)).await?
+        } else {
+            let envd = Envd::new(client, &self.id, sandbox.envd_access_token.as_deref());
+            envd.as_user(self.user.as_deref()).read_tree(&self.source).await?
+        };
+        let tar = tar.bytes_stream();
         let tar =
             StreamReader::new(tar.map_err(|error| io::Error::other(client::Error::from(error))));
         let progress = Progress::new("Downloading");

@@ -1,8 +1,8 @@
 //! Writes local files as a tar, in name order, with modes, times and links but not owners.
 
 use std::fs::{self, File, Metadata};
-use std::io::{self, BufWriter, Read, Write};
-use std::os::unix::fs::MetadataExt;
+use std::io::{self, BufWriter, Read, Seek, Write};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -10,6 +10,8 @@ use tar::{EntryType, Header};
 
 use super::BUFFER;
 use crate::output::note;
+
+const PAGE: u64 = 4096;
 
 /// What to do with a path.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -48,7 +50,9 @@ impl<'a, W: Write> Packer<'a, W> {
     /// Writes the whole tar: `source` as `name`, or only its contents if `name` is empty.
     pub fn tree(mut self, source: &Path, name: &Path) -> Result<()> {
         let metadata = fs::metadata(source).with_context(|| cannot_read(source))?;
-        if !name.as_os_str().is_empty() {
+        if metadata.file_type().is_fifo() {
+            self.append_to_its_end(source, name, &metadata).with_context(|| cannot_read(source))?;
+        } else if !name.as_os_str().is_empty() {
             self.append(source, name, &metadata).with_context(|| cannot_read(source))?;
         }
         if metadata.is_dir() {
@@ -106,6 +110,9 @@ impl<'a, W: Write> Packer<'a, W> {
             } else {
                 self.tar.append_link(&mut header, name, target)?;
             }
+        } else if metadata.is_file() && metadata.blocks() == 0 && metadata.len() <= PAGE {
+            // The files in /proc and /sys have no true size.
+            self.append_to_its_end(path, name, metadata)?;
         } else if metadata.is_file() {
             let mut header = header(EntryType::Regular, metadata);
             header.set_size(metadata.len());
@@ -116,6 +123,15 @@ impl<'a, W: Write> Packer<'a, W> {
             note(&format!("Left out {}: it is not a file, folder or link", path.display()));
         }
         Ok(())
+    }
+
+    /// Stores what `cat` would give.
+    fn append_to_its_end(&mut self, path: &Path, name: &Path, metadata: &Metadata) -> Result<()> {
+        let mut header = header(EntryType::Regular, metadata);
+        let mut contents = tempfile::spooled_tempfile(BUFFER);
+        header.set_size(io::copy(&mut File::open(path)?, &mut contents)?);
+        contents.rewind()?;
+        Ok(self.tar.append_data(&mut header, name, contents)?)
     }
 }
 

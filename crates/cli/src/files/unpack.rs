@@ -16,7 +16,7 @@ use rustix::fs::{AtFlags, FileType, Mode, OFlags};
 use rustix::io::Errno;
 use tar::{Archive, Entry, EntryType, Header};
 
-use super::ROOT;
+use super::{PROBLEMS, ROOT};
 
 /// The most that the headers of one entry may take; the tar crate holds them in memory.
 const MAX_HEADERS: u64 = 1 << 20;
@@ -37,6 +37,10 @@ pub fn unpack(tar: impl Read, folder: &Path, name: &OsStr, max_bytes: u64) -> Re
     let (mut bytes, mut count) = (0u64, 0);
     for entry in archive.entries()? {
         let mut entry = entry?;
+        if *entry.path()? == *Path::new(PROBLEMS) {
+            target.finish()?;
+            bail!("{}", io::read_to_string(entry.take(MAX_HEADERS / 2))?.trim_end());
+        }
         count += 1;
         ensure!(count <= MAX_ENTRIES, "it has more than {MAX_ENTRIES} entries");
         bytes = bytes.saturating_add(entry.size());

@@ -1,5 +1,6 @@
 //! One build on the node: ask for it, upload its archive, start it, and show its log to the end.
 
+use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
 use std::path::Path;
@@ -20,6 +21,8 @@ use crate::output::Progress;
 const BUFFER: usize = 256 << 10;
 /// The API has no way to wait for a build.
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
+/// More than the lines of output that a failure repeats.
+const LINES_REMEMBERED: usize = 4096;
 /// How long withdrawing a build may delay leaving.
 const FAREWELL: Duration = Duration::from_secs(5);
 
@@ -109,14 +112,17 @@ pub async fn interruptible<T>(work: impl Future<Output = Result<T>>) -> Result<T
 }
 
 async fn follow(client: &Client, build: &CreatedBuild, progress: &Progress) -> Result<()> {
-    let mut seen = 0;
+    let (mut seen, mut shown) = (0, VecDeque::new());
     loop {
         let query = BuildStatusQuery { logs_offset: Some(seen), ..BuildStatusQuery::default() };
         let info = client.build_status(build, &query).await?;
         for entry in &info.log_entries {
             seen += 1;
-            if entry.level > LogLevel::Debug {
+            // An error in the log is the build's failure, which is reported below.
+            if matches!(entry.level, LogLevel::Info | LogLevel::Warn) {
                 progress.note(&entry.message);
+                shown.truncate(LINES_REMEMBERED);
+                shown.push_front(entry.message.clone());
             }
         }
         match &info.progress {
@@ -131,7 +137,8 @@ async fn follow(client: &Client, build: &CreatedBuild, progress: &Progress) -> R
             }
             (BuildStatus::Ready, _) => return Ok(()),
             (BuildStatus::Error, Some(BuildFailure { message, .. })) => {
-                bail!("the build failed: {message}")
+                let new = message.lines().filter(|line| !shown.iter().any(|it| it == line));
+                bail!("the build failed: {}", new.collect::<Vec<_>>().join("\n"))
             }
             (BuildStatus::Error, None) => bail!("the build failed"),
         }

@@ -17,7 +17,8 @@ use ortet_api::{
 };
 
 use self::ignore::Ignore;
-use self::job::{Archive, Job, interruptible};
+pub(crate) use self::job::interruptible;
+use self::job::{Archive, Job};
 use self::source::Source;
 use crate::files::pack::Packer;
 use crate::output::{Format, Progress, Row, note, waiting};

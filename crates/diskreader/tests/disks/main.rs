@@ -43,6 +43,26 @@ fn a_tree_comes_out_as_tar_on_the_host_gives_it() {
 }
 
 #[test]
+fn an_acl_comes_out_as_it_was_given() {
+    // Version 2, and then the tag, permissions and id of each entry, as <linux/posix_acl_xattr.h> has them.
+    let entries = [
+        (1_u32, 6, u32::MAX),
+        (2, 4, 1000),
+        (4, 0, u32::MAX),
+        (16, 4, u32::MAX),
+        (32, 0, u32::MAX),
+    ];
+    let words =
+        entries.into_iter().flat_map(|(tag, permissions, id)| [tag | permissions << 16, id]);
+    let acl: Vec<_> = [2].into_iter().chain(words).flat_map(u32::to_le_bytes).collect();
+    let rig = Rig::new("echo text >file");
+    fs::write(rig.path("acl"), &acl).unwrap();
+    rig.debugfs("ea_set -f acl file system.posix_acl_access");
+    let xattrs = &rig.read(&["/file"]).unwrap()[0].0.attributes.xattrs;
+    assert_eq!(*xattrs, [("system.posix_acl_access".into(), acl)]);
+}
+
+#[test]
 fn owners_exact_times_attributes_and_devices_come_out() {
     let rig = Rig::new("echo text >file");
     rig.debugfs(

@@ -56,6 +56,12 @@ impl Launch {
         }
     }
 
+    /// The same without a network, and without the processes that are in `snapshot`.
+    pub(crate) fn inert(self, snapshot: &Snapshot) -> Self {
+        let egress = Policy { allow_internet: false, ..Policy::default() };
+        Self { egress, without_processes: snapshot.memory.is_some(), ..self }
+    }
+
     /// A machine that works on a template and belongs to no user.
     pub(crate) fn builder(template_id: &str) -> Self {
         let id = format!("b{}", random::id());

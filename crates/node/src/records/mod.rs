@@ -38,7 +38,7 @@ pub(crate) use self::snapshot::{MachineRecord, SnapshotRecord};
 #[cfg(test)]
 pub(crate) use self::template::WarmRecord;
 pub(crate) use self::template::{
-    BuildRecord, BuildStateRecord, CachedDiskRecord, LogEntryRecord, PublishedTemplateRecord,
-    TemplateRecord,
+    BuildRecord, BuildStateRecord, CachedDiskRecord, ExportRecord, LogEntryRecord,
+    PublishedTemplateRecord, TemplateRecord,
 };
 pub use self::version::{VERSION, Versioned};

@@ -141,6 +141,9 @@ pub(crate) struct ReceiptRecord {
     pub request: String,
     /// Each with the id of its node.
     pub sandboxes: Vec<(String, SandboxInfoRecord)>,
+    /// The status and the body of the answer, if it made no sandbox.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reply: Option<(u16, String)>,
     /// In seconds since 1970.
     pub made_at: i64,
 }

@@ -59,6 +59,12 @@ impl Snapshot {
 }
 
 impl SnapshotRecord {
+    /// In the order of [`Snapshot::stacks`].
+    pub(crate) fn stacks_mut(&mut self) -> impl Iterator<Item = &mut StackRecord> {
+        let memory = self.memory.iter_mut().flat_map(|it| [&mut it.ram, &mut it.modules]);
+        self.disks.iter_mut().chain(memory)
+    }
+
     pub(crate) fn load(&self, layers: &Layers) -> Result<Snapshot> {
         let snapshot = self.hold(layers);
         snapshot.check_present(layers).map(|()| snapshot)

@@ -1,6 +1,6 @@
 //! A template with its builds, their logs, and the disks that builds have cached.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use ortet_image::Level;
@@ -63,6 +63,14 @@ pub(crate) struct CachedDiskRecord {
     pub used_at: Timestamp,
 }
 
+/// `snapshot.json` in an exported snapshot. Its stacks name no layers: each has one file there.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct ExportRecord {
+    pub snapshot: SnapshotRecord,
+    pub startup: StartupRecord,
+    pub source: SourceSettingsRecord,
+}
+
 impl Template {
     pub(crate) fn record(&self) -> TemplateRecord {
         let warm = |Warm { guest, snapshot, for_others }: &Warm| WarmRecord {
@@ -121,6 +129,8 @@ record! {
         team: String,
         name: Option<String>,
         public: bool,
+        #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+        shared_with: BTreeSet<String>,
         is_snapshot: bool,
         created_at: Timestamp,
     }

@@ -194,7 +194,7 @@ impl Node {
 }
 
 /// Where each drive goes in the guest.
-fn mounts(drives: &[AttachedDrive]) -> Result<Vec<Mount>> {
+pub(crate) fn mounts(drives: &[AttachedDrive]) -> Result<Vec<Mount>> {
     const RESERVED: [&str; 3] = ["/dev", "/proc", "/sys"];
     if drives.len() > MAX_DRIVES {
         let count = drives.len();

@@ -3,6 +3,7 @@
 mod actor;
 mod create;
 mod crowd;
+mod download;
 mod failures;
 mod fresh;
 mod handle;
@@ -26,14 +27,14 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use ortet_net::{Denials, Policy};
+use ortet_store::Stack;
 
 use self::actor::{Actor, from_now};
-pub(crate) use self::create::Descent;
+pub(crate) use self::create::{Descent, mounts};
 pub use self::crowd::multiply_paused;
-pub(crate) use self::fresh::DiskReaders;
 pub(crate) use self::handle::Handle;
 pub(crate) use self::pool::Pool;
-pub use self::receipts::{Receipt, Repeat};
+pub use self::receipts::{Receipt, Repeat, Reply};
 pub(crate) use self::shared::Offers;
 pub use self::starting::StartingState;
 pub use self::types::*;
@@ -41,6 +42,7 @@ pub use self::upkeep::Drained;
 use crate::error::{Error, Result};
 use crate::events::{Event, EventKind};
 use crate::meters::Operation;
+use crate::templates::NewSnapshot;
 use crate::{Node, SnapshotInfo};
 
 /// The least time that a sandbox woken by traffic runs for.
@@ -53,7 +55,14 @@ impl Node {
 
     fn owned(&self, team: &str, id: &str) -> Result<Arc<Handle>> {
         let own = self.handle(id).filter(|sandbox| sandbox.info().team == team);
-        own.ok_or_else(|| Error::no_sandbox(id))
+        own.ok_or_else(|| match self.0.db.last_event(team, id) {
+            Some(Event { time, detail, .. }) => Error::NotFound(format!(
+                "{}: it ended here at {time:.0} ({}); `ortet events {id}` has its history",
+                Error::no_sandbox(id),
+                detail.lines().next().unwrap_or_default(),
+            )),
+            None => Error::no_sandbox(id),
+        })
     }
 
     async fn ask<T: Send + 'static>(
@@ -91,6 +100,13 @@ impl Node {
     pub fn sandboxes(&self, team: &str) -> Vec<Arc<SandboxInfo>> {
         let all = self.0.sandboxes.read();
         all.values().map(|sandbox| sandbox.info()).filter(|info| info.team == team).collect()
+    }
+
+    /// The stacks of all paused sandboxes, or of all running ones.
+    pub(crate) fn sandbox_stacks(&self, paused: bool) -> Vec<Stack> {
+        let all = self.0.sandboxes.read();
+        let chosen = all.values().filter(|sandbox| sandbox.info().paused.is_some() == paused);
+        chosen.flat_map(|sandbox| sandbox.stacks()).collect()
     }
 
     /// Why a sandbox cannot be resumed or captured at present, if one of its layers is missing.
@@ -192,8 +208,12 @@ impl Node {
         id: &str,
         name: Option<&str>,
         disk_only: bool,
+        repeat: Option<Repeat>,
     ) -> Result<SnapshotInfo> {
-        let name = name.map(|name| crate::templates::OwnName::parse(team, name)).transpose()?;
+        let new = NewSnapshot::parse(team, name, repeat.as_ref())?;
+        if let Some(earlier) = self.made_earlier(&new).await? {
+            return Ok(earlier);
+        }
         self.check_storage(team)?;
         let stored = self
             .ask(team, id, move |actor| {
@@ -201,7 +221,7 @@ impl Node {
                     let (snapshot, cost) =
                         actor.clone_source(disk_only, Operation::Snapshot).await?;
                     let mut stopwatch = actor.node.0.host.meters.stopwatch(Operation::Snapshot);
-                    let stored = actor.node.keep_snapshot(&actor.info, name, snapshot).await;
+                    let stored = actor.node.keep_snapshot_of(&actor.info, new, snapshot).await;
                     let stored = actor.account_for(stored, "a snapshot").await?;
                     stopwatch.lap("flush");
                     actor.note(Event::asked(EventKind::Snapshotted, &stored.id)).await;

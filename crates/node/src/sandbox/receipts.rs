@@ -1,5 +1,5 @@
-//! What a create or fork with an `Idempotency-Key` made. It is stored in one transaction with the
-//! sandboxes, so a repeat finds them whenever the server died.
+//! What a request with an `Idempotency-Key` did. The receipt of a create or fork is stored in one
+//! transaction with the sandboxes, so a repeat finds them whenever the server died.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use jiff::Timestamp;
 
 use crate::db::{Change, Kind};
 use crate::error::Result;
-use crate::records::{ReceiptRecord, Record};
+use crate::records::{ReceiptRecord, Record, SandboxInfoRecord};
 use crate::{Child, Node, SandboxInfo, Settings};
 
 /// What tells a repeat of a request from a new one.
@@ -26,7 +26,12 @@ pub struct Receipt {
     pub request: String,
     /// Its sandboxes as they began, without their settings and their past.
     pub sandboxes: Vec<Child>,
+    /// The answer to a request that makes no sandbox.
+    pub reply: Option<Reply>,
 }
+
+/// A status and a body.
+pub type Reply = (u16, String);
 
 impl Repeat {
     pub(super) fn receipt<'a>(&self, team: &str, made: impl Iterator<Item = &'a Child>) -> Change {
@@ -35,11 +40,17 @@ impl Repeat {
             let info = SandboxInfo { settings, ancestors, start: None, ..SandboxInfo::clone(info) };
             (node.clone(), Record::of(&info))
         };
-        let receipt = ReceiptRecord {
-            request: self.request.clone(),
-            sandboxes: made.map(brief).collect(),
-            made_at: Timestamp::now().as_second(),
-        };
+        self.stored(team, made.map(brief).collect(), None)
+    }
+
+    fn stored(
+        &self,
+        team: &str,
+        sandboxes: Vec<(String, SandboxInfoRecord)>,
+        reply: Option<Reply>,
+    ) -> Change {
+        let made_at = Timestamp::now().as_second();
+        let receipt = ReceiptRecord { request: self.request.clone(), sandboxes, reply, made_at };
         Change::put(Kind::Receipt, &format!("{team}/{}", self.key), &receipt)
     }
 }
@@ -48,11 +59,16 @@ impl Node {
     /// What the team's request with this key made, for a day.
     pub fn receipt(&self, team: &str, key: &str) -> Result<Option<Receipt>> {
         let found = self.0.db.get(Kind::Receipt, &format!("{team}/{key}"))?;
-        Ok(found.map(|ReceiptRecord { request, sandboxes, .. }| {
+        Ok(found.map(|ReceiptRecord { request, sandboxes, reply, .. }| {
             let children = sandboxes.into_iter();
             let children =
                 children.map(|(node, info)| Child { info: Arc::new(info.value()), node });
-            Receipt { request, sandboxes: children.collect() }
+            Receipt { request, sandboxes: children.collect(), reply }
         }))
+    }
+
+    /// Keeps the answer to a request that made no sandbox.
+    pub async fn keep_reply(&self, team: &str, repeat: &Repeat, reply: Reply) -> Result<()> {
+        self.0.db.write(vec![repeat.stored(team, Vec::new(), Some(reply))]).await
     }
 }

@@ -42,10 +42,13 @@ impl Node {
     }
 
     /// The same, and whether the disks have all of the guest's files.
-    async fn flush_disks(&self, snapshot: Snapshot, who: Launch) -> Result<(Snapshot, bool)> {
+    pub(crate) async fn flush_disks(
+        &self,
+        snapshot: Snapshot,
+        who: Launch,
+    ) -> Result<(Snapshot, bool)> {
         if snapshot.memory.as_ref().is_some_and(|memory| memory.frozen) {
-            let egress = Policy { allow_internet: false, ..Policy::default() };
-            let launch = Launch { egress, without_processes: true, ..who };
+            let launch = who.inert(&snapshot);
             let is_graded = matches!(launch.operation, Operation::Fresh);
             let flush = async {
                 let mut machine = Machine::start(&self.0.host, &snapshot, &launch).await?;

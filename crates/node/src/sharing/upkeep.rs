@@ -1,11 +1,12 @@
 //! What an operator asks of storage: how much, whether it is sound, and to make room.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
-use ortet_store::{Checked, Collected, Repository, Space};
+use ortet_store::{Checked, Collected, LayerId, Repository, Space};
 
 use crate::Node;
 use crate::error::{Result, blocking, to_completion};
+use crate::limits::layer_sizes;
 
 /// Where space goes.
 #[derive(Clone, Debug)]
@@ -14,6 +15,8 @@ pub struct StorageUse {
     pub node: Vec<Space>,
     /// In the repository, if there is one.
     pub repository: Vec<Space>,
+    /// What deleting each kind of thing would free, with the command that does it.
+    pub reclaimable: Vec<Space>,
 }
 
 impl Node {
@@ -33,7 +36,29 @@ impl Node {
             Some(sharing) => sharing.call(Repository::space).await?,
             None => Vec::new(),
         };
-        Ok(StorageUse { node: node.await?, repository })
+        let (mut reclaimable, garbage) = (self.held_alone(), self.collect_garbage(true).await?);
+        let what = "build cache and garbage: ortet gc";
+        reclaimable.push(Space { what, files: garbage.layers, bytes: garbage.bytes });
+        Ok(StorageUse { node: node.await?, repository, reclaimable })
+    }
+
+    /// For each kind of thing that can be deleted, the layers that no other kind needs.
+    fn held_alone(&self) -> Vec<Space> {
+        let kinds = [
+            ("paused sandboxes: ortet rm --state paused", self.sandbox_stacks(true)),
+            ("snapshots: ortet snapshot rm", self.snapshot_stacks()),
+            ("templates: ortet template rm", self.plain_stacks()),
+        ];
+        let kinds = kinds.map(|(what, stacks)| (what, layer_sizes(&stacks)));
+        let mut in_use = layer_sizes(&self.sandbox_stacks(false));
+        in_use.extend(layer_sizes(std::slice::from_ref(&self.0.host.modules)));
+        let is_alone = |id: &LayerId| {
+            !in_use.contains_key(id) && kinds.iter().filter(|it| it.1.contains_key(id)).count() == 1
+        };
+        let space = |(what, layers): &(&'static str, HashMap<_, _>)| {
+            Space::of(what, layers.iter().filter(|(id, _)| is_alone(id)).map(|(_, bytes)| *bytes))
+        };
+        kinds.iter().map(space).collect()
     }
 
     /// Reads all layers of the node and of the repository, and says what is wrong with them.
@@ -45,6 +70,7 @@ impl Node {
             (checked.records, checked.layers) = (records, checked.layers + layers);
             checked.problems.extend(problems);
         }
+        checked.problems.extend(self.0.failed_copies.lock().values().map(|(_, why)| why.clone()));
         Ok(checked)
     }
 

@@ -226,7 +226,10 @@ impl Node {
         });
         match &result {
             Ok(_) => log.line(Level::Info, Some("finalize"), "the template is ready"),
-            Err(Failure { message, step, .. }) => log.line(Level::Error, step.as_deref(), message),
+            // The rest of the message is output that the log has, or that the failure gives.
+            Err(Failure { message, step, .. }) => {
+                log.line(Level::Error, step.as_deref(), message.lines().next().unwrap_or_default());
+            }
         }
         result
     }

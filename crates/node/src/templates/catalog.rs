@@ -140,7 +140,7 @@ impl Catalog {
             None => [index.by_id.get(&name), named(team), named(ADMIN_TEAM)],
         };
         let visible = candidates.into_iter().flatten();
-        let visible = visible.filter(|template| template.head.team == team || template.head.public);
+        let visible = visible.filter(|template| template.head.is_open_to(team));
         let best = visible.min_by_key(|template| !template.exists());
         Ok((best.ok_or_else(|| no_template(text))?.clone(), tag))
     }
@@ -213,6 +213,7 @@ impl Catalog {
             team: head.team,
             name: head.name,
             public: head.public,
+            shared_with: head.shared_with.into_iter().collect(),
             is_snapshot: head.is_snapshot,
             created_at: head.created_at,
             spawn_count: spawns.map_or(0, |(count, _)| count),

@@ -23,10 +23,12 @@ pub(super) fn merge(
     theirs: &Option<Published>,
 ) -> Option<Published> {
     let mut head = theirs.as_ref().or(ours.as_ref())?.head.clone();
-    if let (Some(base), Some(ours)) = (base, ours)
-        && base.head.public != ours.head.public
-    {
-        head.public = ours.head.public;
+    if let (Some(base), Some(ours)) = (base, ours) {
+        if base.head.public != ours.head.public {
+            head.public = ours.head.public;
+        }
+        let (had, has) = (&base.head.shared_with, &ours.head.shared_with);
+        head.shared_with = &(&head.shared_with - &(had - has)) | &(has - had);
     }
     let find =
         |template, like: &BuildRecord| builds(template).find(|build| build.info.id == like.info.id);
@@ -133,6 +135,18 @@ mod tests {
         };
         let merged = merge(&with(&["old"]), &with(&["ours"]), &with(&["old", "theirs"]));
         assert!(merged == with(&["theirs", "ours"]));
+    }
+
+    #[test]
+    fn teams_that_two_nodes_add_and_remove_add_up() {
+        let base = built(&None, &["default"]);
+        let with = |teams: &[&str]| {
+            let mut template = base.clone().unwrap();
+            template.head.shared_with = teams.iter().map(|&team| team.into()).collect();
+            Some(template)
+        };
+        let merged = merge(&with(&["a", "b"]), &with(&["b", "ours"]), &with(&["a", "theirs"]));
+        assert!(merged == with(&["ours", "theirs"]));
     }
 
     #[test]

@@ -7,14 +7,18 @@
 mod build;
 mod cache;
 mod catalog;
+mod export;
 mod failure;
 mod images;
+mod import;
 mod log;
 mod merge;
 mod names;
 mod resolve;
 mod shared;
+mod snapshots;
 mod source;
+mod teams;
 mod template;
 mod types;
 mod uploads;
@@ -35,13 +39,15 @@ use uuid::Uuid;
 
 use self::cache::DiskCache;
 use self::catalog::{Catalog, Target, no_template};
+pub use self::export::Export;
 pub(crate) use self::failure::Setback;
 pub use self::names::DEFAULT_TAG;
-pub(crate) use self::names::OwnName;
-use self::names::{BASE, checked_tag};
+use self::names::{OwnName, checked_tag};
 pub(crate) use self::resolve::Startable;
 pub(crate) use self::shared::Mirror;
+pub(crate) use self::snapshots::NewSnapshot;
 pub(crate) use self::source::SourceSettings;
+pub use self::teams::Share;
 use self::template::MAX_TAGS;
 pub(crate) use self::template::{Build, Head, Startup, Template, Warm};
 pub use self::types::*;
@@ -49,8 +55,7 @@ use self::uploads::Uploads;
 use crate::db::Db;
 use crate::error::{Doing, Error, Result};
 use crate::sharing::Sharing;
-use crate::snapshot::Snapshot;
-use crate::{Config, Node, SandboxInfo, Standing, TemplatesConfig, lineage};
+use crate::{Config, Node, TemplatesConfig};
 
 /// The node's state for all that is in this module.
 pub(crate) struct Templates {
@@ -122,26 +127,6 @@ fn checked_tags<'a>(tags: impl IntoIterator<Item = &'a String>) -> Result<Vec<St
     Ok(checked)
 }
 
-fn describe_snapshot(template: &Template, build: &Build) -> Option<SnapshotInfo> {
-    let head = &template.head;
-    let tags = &build.info.tags;
-    let names: Vec<_> = (head.name.iter())
-        .flat_map(|name| tags.iter().map(move |tag| format!("{}/{name}:{tag}", head.team)))
-        .collect();
-    let id = match &head.name {
-        Some(name) => format!("{}/{name}:{}", head.team, build.info.id),
-        // A template without a name can get no second build.
-        None => format!("{}:{DEFAULT_TAG}", head.id),
-    };
-    Some(SnapshotInfo {
-        id,
-        names,
-        sandbox_id: build.info.sandbox_id.clone()?,
-        created_at: build.info.created_at,
-        cost: None,
-    })
-}
-
 impl Node {
     fn catalog(&self) -> &Catalog {
         &self.0.templates.catalog
@@ -204,13 +189,13 @@ impl Node {
         Ok(self.catalog().describe(&template))
     }
 
-    /// The team's templates and snapshots, and the operator's public ones, oldest first.
+    /// The team's templates and snapshots, and those that the operator shares with it, oldest first.
     pub fn templates(&self, team: &str) -> Vec<TemplateInfo> {
         let mut all = self.catalog().all();
         all.retain(|template| {
             let head = &template.head;
             template.exists()
-                && (head.team == team || head.public && head.team == crate::ADMIN_TEAM)
+                && (head.team == team || head.is_open_to(team) && head.team == crate::ADMIN_TEAM)
         });
         all.sort_by_key(|template| template.head.created_at);
         all.iter().map(|template| self.catalog().describe(template)).collect()
@@ -253,33 +238,6 @@ impl Node {
         self.amend(&template.head.id, remove).await.map(drop)
     }
 
-    /// Lets other teams start from a template, by its id or as `<team>/<name>`, or stops them.
-    /// A snapshot's RAM holds the secrets of its sandbox, so it is shared only `with_memory`.
-    pub async fn set_public(
-        &self,
-        team: &str,
-        reference: &str,
-        public: bool,
-        with_memory: bool,
-    ) -> Result<TemplateInfo> {
-        let (template, _) = self.changeable(team, reference).await?;
-        let publish = |template: &mut Template| {
-            let has_secrets = |build: &Build| {
-                build.has_env_vars_in_its_image()
-                    || build.image.as_ref().is_some_and(|image| image.memory.is_some())
-            };
-            if public && !with_memory && template.builds.iter().any(has_secrets) {
-                return Err(Error::Conflict(format!(
-                    "{reference:?} holds a sandbox's memory or envVars, which other teams could \
-                     read. Take a snapshot with memory set to false, or set shareMemory"
-                )));
-            }
-            template.head.public = public;
-            Ok(self.catalog().describe(template))
-        };
-        self.amend(&template.head.id, publish).await
-    }
-
     /// Deletes a template or snapshot, and cancels its builds. With a tag or a build id, it
     /// spares other snapshots, and builds that other tags still name. Sandboxes that came from it
     /// keep the layers that they use.
@@ -302,87 +260,10 @@ impl Node {
         self.publish_template(&template.head.id).await
     }
 
-    /// The team's snapshots, newest first; only those of one sandbox, name or id if that is given.
-    pub fn snapshots(
-        &self,
-        team: &str,
-        sandbox_id: Option<&str>,
-        name: Option<&str>,
-    ) -> Vec<SnapshotInfo> {
-        let (templates, tag) = match name.map(|name| self.catalog().lookup(team, name)) {
-            None => (self.catalog().all(), None),
-            Some(Ok((template, tag))) => (vec![template], tag),
-            Some(Err(_)) => return Vec::new(),
-        };
-        let mut found = Vec::new();
-        for template in templates.iter().filter(|template| template.head.team == team) {
-            let builds = match &tag {
-                Some(tag) => template.find(tag).map(std::slice::from_ref).unwrap_or_default(),
-                None => &template.builds,
-            };
-            found.extend(builds.iter().filter_map(|build| describe_snapshot(template, build)));
-        }
-        found.retain(|snapshot| sandbox_id.is_none_or(|id| snapshot.sandbox_id == id));
-        found.sort_by_key(|snapshot| std::cmp::Reverse(snapshot.created_at));
-        found
-    }
-
-    /// The team's snapshots, as members of their families.
-    pub(crate) fn snapshot_members(&self, team: &str) -> Vec<lineage::Member> {
-        let all = self.catalog().all();
-        let own = all.iter().filter(|template| template.head.team == team);
-        let member = |template: &Template, build: &Build| {
-            Some(lineage::Member {
-                key: build.info.id.to_string(),
-                id: describe_snapshot(template, build)?.id,
-                standing: Standing::Stored,
-                since: build.info.created_at,
-                ancestors: build.ancestors.clone(),
-                metadata: build.source_for(team, &template.head).metadata,
-                stacks: build.stacks().cloned().collect(),
-            })
-        };
-        own.flat_map(|it| it.builds.iter().filter_map(|build| member(it, build))).collect()
-    }
-
     /// The stacks of every template that is not a snapshot.
     pub(crate) fn plain_stacks(&self) -> Vec<Stack> {
         let all = self.catalog().all();
         let plain = all.iter().filter(|template| !template.head.is_snapshot);
         plain.flat_map(|template| template.stacks()).cloned().collect()
-    }
-
-    /// Makes a capture of `source` durable and files it as a ready build.
-    pub(crate) async fn keep_snapshot(
-        &self,
-        source: &SandboxInfo,
-        name: Option<OwnName>,
-        snapshot: Snapshot,
-    ) -> Result<SnapshotInfo> {
-        snapshot.sync(&self.0.host.layers).await?;
-        let (name, tag) = name.map_or((None, None), |own| (Some(own.name), own.tag));
-        let add = |template: &mut Template| {
-            let Head { team, name, public, .. } = &template.head;
-            let is_base = team == crate::ADMIN_TEAM && name.as_deref() == Some(BASE);
-            // A `base` that is not built yet will be public.
-            if *public || is_base && !template.exists() {
-                return Err(Error::Conflict(format!(
-                    "{:?} is a public template, and every team would get this sandbox's files and \
-                     memory from it. Use another name, or make the template private first",
-                    name.as_deref().unwrap_or_default()
-                )));
-            }
-            template.head.is_snapshot |= template.builds.is_empty();
-            let tags = vec![tag.unwrap_or_else(|| DEFAULT_TAG.into())];
-            let build = template.add_build(tags, snapshot.layout.size)?;
-            build.info.sandbox_id = Some(source.id.clone());
-            build.ancestors = lineage::below(&source.ancestors, &source.id);
-            build.source = Some(SourceSettings::of(&source.settings));
-            let id = build.info.id;
-            template.finish(id, snapshot)?;
-            let described = describe_snapshot(template, template.build(id)?);
-            Ok(described.expect("the build is a snapshot"))
-        };
-        self.catalog().change(Target::Named(&source.team, name.as_deref()), add).await
     }
 }

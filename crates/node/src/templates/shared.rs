@@ -9,7 +9,6 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
-use ortet_image::{Credentials, Pushed};
 use ortet_store::{Kind::Template as TEMPLATE, Stack, Version};
 use parking_lot::Mutex;
 
@@ -18,7 +17,6 @@ use super::merge::{Published, merge, ready_part};
 use super::template::Template;
 use crate::db::{Change, Kind};
 use crate::error::{Error, Result, to_completion};
-use crate::machine::Launch;
 use crate::records::{PublishedTemplateRecord, Versioned};
 use crate::sharing::{LOOKUP_LIMIT, Sharing, at_most};
 use crate::snapshot::Snapshot;
@@ -67,29 +65,6 @@ impl Node {
         let Some(sharing) = self.sharing() else { return Ok(()) };
         let stacks: Vec<_> = snapshots.into_iter().flat_map(Snapshot::stacks).cloned().collect();
         sharing.call(move |repository| repository.publish(&stacks)).await
-    }
-
-    /// Writes the disk of a template or snapshot to a registry, as the overlaybd image `image`.
-    /// This is for the operator alone: the layers hold blocks that no guest can see any more, and
-    /// a registry may trust the node's address.
-    pub async fn push(
-        &self,
-        team: &str,
-        reference: &str,
-        image: &str,
-        login: Option<Credentials>,
-    ) -> Result<Pushed> {
-        self.found(team, reference).await?;
-        let ready = self.ready_build(team, reference, None).await?;
-        let launch = Launch::builder(&ready.template.head.id);
-        let Snapshot { mut disks, mut layout, .. } =
-            self.without_memory(ready.image().clone(), launch).await?;
-        if ready.build().has_env_vars_in_its_image() {
-            layout.config.env.retain(|name, _| name == "PATH");
-        }
-        let built = ortet_image::Built { disk: disks.swap_remove(0), config: layout.config };
-        let pushed = self.0.templates.builder.push(team, &built, image, login.as_ref()).await;
-        Ok(pushed?)
     }
 
     /// Asks the repository about a reference that means nothing here: another node may just have made it.

@@ -1,5 +1,7 @@
 //! One template: its builds, and which of them each tag names.
 
+use std::collections::BTreeSet;
+
 use jiff::Timestamp;
 use ortet_image::ImageConfig;
 use ortet_store::Stack;
@@ -29,6 +31,8 @@ pub(crate) struct Head {
     pub team: String,
     pub name: Option<String>,
     pub public: bool,
+    /// The other teams that may use it although it is not public.
+    pub shared_with: BTreeSet<String>,
     pub is_snapshot: bool,
     pub created_at: Timestamp,
 }
@@ -96,6 +100,7 @@ impl Template {
             team: team.to_owned(),
             name,
             public: false,
+            shared_with: BTreeSet::new(),
             is_snapshot: false,
             created_at: Timestamp::now(),
         };

@@ -90,6 +90,8 @@ pub struct TemplateInfo {
     pub name: Option<String>,
     /// Whether other teams can start from it.
     pub public: bool,
+    /// The teams that can even if it is not public.
+    pub shared_with: Vec<String>,
     /// Whether it began as a snapshot of a sandbox.
     pub is_snapshot: bool,
     /// When it was first asked for.

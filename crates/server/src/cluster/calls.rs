@@ -62,6 +62,13 @@ pub(crate) struct Answer {
 }
 
 impl Answer {
+    pub async fn read(seat: &Seat, response: Response<Incoming>) -> Result<Self, Failure> {
+        let (head, body) = response.into_parts();
+        let body = Limited::new(body, MAX_ANSWER_BYTES).collect().await;
+        let body = body.map_err(|error| Failure::Broken(seat.node.clone(), innermost(&*error)))?;
+        Ok(Self { status: head.status, headers: head.headers, body: body.to_bytes() })
+    }
+
     pub fn json<T: DeserializeOwned>(&self) -> Option<T> {
         self.status.is_success().then(|| serde_json::from_slice(&self.body).ok())?
     }
@@ -141,10 +148,7 @@ impl Calls {
         seat: &Seat,
         request: Request<RequestBody>,
     ) -> Result<Answer, Failure> {
-        let (head, body) = self.send(seat, request).await?.into_parts();
-        let body = Limited::new(body, MAX_ANSWER_BYTES).collect().await;
-        let body = body.map_err(|error| Failure::Broken(seat.node.clone(), innermost(&*error)))?;
-        Ok(Answer { status: head.status, headers: head.headers, body: body.to_bytes() })
+        Answer::read(seat, self.send(seat, request).await?).await
     }
 
     /// Posts to one of the cluster's own routes.

@@ -2,6 +2,7 @@
 
 use axum::response::{IntoResponse, Response};
 use http::header::{AUTHORIZATION, CONTENT_LENGTH, TRANSFER_ENCODING};
+use http::request::Parts;
 use http::{Method, Request, StatusCode};
 use hyper::body::Incoming;
 use ortet_api::NodeQuery;
@@ -13,6 +14,7 @@ use super::{Result, Shared};
 use crate::cluster::{DOMAIN, URL, vouch};
 use crate::error::ApiError;
 use crate::extract::{Origin, api_key, read_body};
+use crate::keys::Caller;
 use crate::{proxy, routes};
 
 impl Shared {
@@ -26,6 +28,7 @@ impl Shared {
             }
             (&Method::GET, ["openapi.json"]) => Ok(routes::get_openapi().await.into_response()),
             (&Method::PUT, ["uploads", _]) => self.upload(request).await,
+            (&Method::POST, ["snapshots", "import"]) => self.import(request).await,
             _ => self.dispatch(&self.accept(request).await?, &segments).await,
         }
     }
@@ -33,8 +36,14 @@ impl Shared {
     /// Checks the key, and only then reads the body.
     async fn accept(&self, request: Request<Incoming>) -> Result<Call> {
         let (mut head, body) = request.into_parts();
-        let caller = self.identify(api_key(&head.headers)?).await?;
+        let caller = self.vouch_for(&mut head).await?;
         let body = read_body(&self.config, axum::body::Body::new(body)).await?;
+        Ok(Call { caller, head, body })
+    }
+
+    /// Checks a request's key, and makes its head one that a node takes.
+    pub(super) async fn vouch_for(&self, head: &mut Parts) -> Result<Caller> {
+        let caller = self.identify(api_key(&head.headers)?).await?;
         let (origin, headers) = (Origin::of(&head.headers), &mut head.headers);
         proxy::remove_hop_by_hop(headers);
         for name in
@@ -48,7 +57,7 @@ impl Shared {
         for (name, value) in known_as {
             value.and_then(|value| headers.insert(name, value.parse().ok()?));
         }
-        Ok(Call { caller, head, body })
+        Ok(caller)
     }
 
     async fn dispatch(&self, call: &Call, segments: &[&str]) -> Result<Response> {
@@ -71,6 +80,10 @@ impl Shared {
             ("GET", ["sandboxes", id, "lineage"], _) => return self.lineage(call, Some(id)).await,
             ("GET", ["sandboxes", id, "events"], _) => return self.events(call, id).await,
             ("GET", ["sandboxes", id, "logs"], _) => self.logs(call, id).await,
+            ("POST", ["sandboxes", id, "download"], _) => return self.download(call, id).await,
+            ("POST", ["templates", name, "export" | "push"], _) => {
+                return self.export(call, name).await;
+            }
             ("POST", _, ["sandboxes" | "sandboxes-cold"]) => self.create(call).await,
             (_, _, ["sandboxes", id, ..]) => self.on_sandbox(call, id).await,
 

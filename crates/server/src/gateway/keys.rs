@@ -67,6 +67,7 @@ impl Shared {
                 Ok(Json(all.map(|key| keys::view(key, None)).collect::<Vec<_>>()).into_response())
             }
             (&Method::POST, None) => {
+                crate::idempotency::refuse_for_new_key(&call.head.headers)?;
                 let NewKey { team, name } = parse_request(&call.body)?;
                 let (key, record) = keys::mint(&team, name)?;
                 self.scheduler.call(AddKey(record.clone())).await?;

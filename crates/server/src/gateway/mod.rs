@@ -14,6 +14,7 @@ mod replay;
 mod sandboxes;
 mod templates;
 mod traffic;
+mod transfer;
 
 use std::net::SocketAddr;
 use std::sync::Arc;

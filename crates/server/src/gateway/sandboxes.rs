@@ -16,7 +16,8 @@ use crate::idempotency;
 const IDEMPOTENCY_HOURS: u8 = 1;
 
 pub(super) fn no_sandbox(id: &str) -> ApiError {
-    ApiError::new(StatusCode::NOT_FOUND, format!("sandbox {id:?} was not found"))
+    let advice = "if it ended in the last day, `ortet events` says why";
+    ApiError::new(StatusCode::NOT_FOUND, format!("sandbox {id:?} was not found; {advice}"))
 }
 
 pub(super) fn node_is_away(id: &str, binding: &Binding) -> ApiError {

@@ -197,10 +197,12 @@ impl Proxy {
         }
     }
 
-    /// Adds to the error of a sandbox that does not run, if a failure has stopped it.
+    /// Adds to the error of a sandbox that does not run, if it still exists.
     fn explain(&self, mut gone: ApiError, id: &str) -> ApiError {
-        if let Some(failure) = self.app.node.peek(id).and_then(|it| it.failure()) {
-            gone.message = format!("{}: {failure}", gone.message);
+        if let Some(sandbox) = self.app.node.peek(id).filter(|it| it.paused.is_some()) {
+            let paused = || format!("it is paused; connect to it, or run `ortet resume {id}`");
+            gone.message =
+                format!("{}: {}", gone.message, sandbox.failure().unwrap_or_else(paused));
         }
         gone
     }

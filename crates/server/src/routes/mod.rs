@@ -15,6 +15,7 @@ mod recipe;
 mod snapshots;
 mod storage;
 mod templates;
+mod transfer;
 mod uploads;
 mod views;
 
@@ -44,6 +45,7 @@ fn documented() -> OpenApiRouter<App> {
         .merge(snapshots::routes())
         .merge(storage::routes())
         .merge(templates::routes())
+        .merge(transfer::routes())
         .merge(uploads::routes())
 }
 
@@ -52,7 +54,8 @@ pub(crate) fn no_route() -> ApiError {
 }
 
 pub(crate) fn router(app: App) -> Router {
-    let mut router = Router::from(documented());
+    let once = axum::middleware::from_fn_with_state(app.clone(), crate::idempotency::answer_once);
+    let mut router = Router::from(documented()).route_layer(once);
     if app.member.is_some() {
         router = router.merge(cluster::routes());
     }

@@ -68,8 +68,9 @@ pub(super) fn create(options: SandboxOptions, generation: Generation) -> Result<
     limits::variables("envVars", &env)?;
     let network = options.network.unwrap_or_default();
     let rate = options.disk_rate_limit.unwrap_or_default();
-    if [rate.bytes_per_second, rate.ops_per_second].contains(&Some(0)) {
-        return Err(ApiError::invalid("diskRateLimit holds a 0; leave a rate out to lift it"));
+    for (name, rate) in [("bytes", rate.bytes_per_second), ("ops", rate.ops_per_second)] {
+        let what = format!("diskRateLimit.{name}PerSecond");
+        rate.map(|rate| limits::within(&what, rate, limits::DISK_RATE)).transpose()?;
     }
     let no_access_token = generation == Generation::V1 && options.secure == Some(false);
     if no_access_token && network.allow_public_traffic == Some(false) {
@@ -173,6 +174,7 @@ mod tests {
             (json!({"metadata": {"a": "x".repeat(256 * 1024)}}), "metadata"),
             (json!({"pausedRetentionSeconds": 1}), "pausedRetentionSeconds"),
             (json!({"diskRateLimit": {"opsPerSecond": 0}}), "diskRateLimit"),
+            (json!({"diskRateLimit": {"bytesPerSecond": u64::MAX}}), "bytesPerSecond"),
         ] {
             let error = convert(body, Generation::V2).unwrap_err();
             assert!(error.status == 400 && error.message.contains(named), "{error:?}");

@@ -1,9 +1,10 @@
 //! Snapshots of sandboxes. Each is a template, and is deleted as one.
 
-use axum::Json;
 use axum::extract::State;
+use axum::{Extension, Json};
 use http::StatusCode;
 use ortet_api::{CaptureStats, Order, SnapshotInfo, SnapshotQuery, SnapshotRequest};
+use ortet_node::Repeat;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
@@ -23,10 +24,12 @@ pub(super) fn routes() -> OpenApiRouter<App> {
     responses((status = 201, description = "Stored", body = SnapshotInfo)))]
 async fn create_snapshot(
     Own { app, team, id }: Own,
+    repeat: Option<Extension<Repeat>>,
     JsonBody(body): JsonBody<SnapshotRequest>,
 ) -> Result<(StatusCode, Json<SnapshotInfo>)> {
     let disk_only = body.memory == Some(false);
-    let snapshot = app.node.snapshot(&team, &id, body.name.as_deref(), disk_only).await?;
+    let repeat = repeat.map(|Extension(repeat)| repeat);
+    let snapshot = app.node.snapshot(&team, &id, body.name.as_deref(), disk_only, repeat).await?;
     if let Some(member) = &app.member {
         for reference in snapshot.names.iter().chain([&snapshot.id]) {
             member.has_cached(&team, reference, Some(!disk_only));
@@ -50,7 +53,7 @@ async fn list_snapshots(
     Ok(paging.cut(all, Order::Desc, |snapshot| (snapshot.created_at, &snapshot.id))?.map(view))
 }
 
-fn view(snapshot: ortet_node::SnapshotInfo) -> SnapshotInfo {
+pub(super) fn view(snapshot: ortet_node::SnapshotInfo) -> SnapshotInfo {
     let capture = snapshot.cost.map(|cost| CaptureStats {
         read_bytes: cost.read_bytes,
         stored_bytes: cost.stored_bytes,

@@ -1,24 +1,20 @@
-//! The upkeep of stored layers, and pushing them to a registry.
+//! The upkeep of stored layers.
 
 use axum::Json;
 use axum::extract::State;
-use ortet_api::{
-    FsckReport, GcReport, GcRequest, NodeQuery, PushedImage, RegistryImage, StorageLine,
-};
+use ortet_api::{FsckReport, GcReport, GcRequest, NodeQuery, StorageLine};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::{AppState, Result, recipe};
-use crate::extract::{Admin, JsonBody, Operator, Path};
-use crate::keys::Caller;
-use crate::{App, limits};
+use super::{AppState, Result};
+use crate::App;
+use crate::extract::{JsonBody, Operator};
 
 pub(super) fn routes() -> OpenApiRouter<App> {
     OpenApiRouter::new()
         .routes(routes!(get_storage))
         .routes(routes!(collect_garbage))
         .routes(routes!(check_storage))
-        .routes(routes!(push_template))
 }
 
 /// Say where the node's and the repository's space goes. Admin key only.
@@ -26,8 +22,9 @@ pub(super) fn routes() -> OpenApiRouter<App> {
     responses((status = 200, description = "One line for each use", body = [StorageLine])))]
 async fn get_storage(_: Operator, State(app): AppState) -> Result<Json<Vec<StorageLine>>> {
     let used = app.node.storage_use().await?;
-    let places = [("node", used.node), ("repository", used.repository)].into_iter();
-    let lines = places.flat_map(|(place, all)| {
+    let places =
+        [("node", used.node), ("repository", used.repository), ("reclaimable", used.reclaimable)];
+    let lines = places.into_iter().flat_map(|(place, all)| {
         all.into_iter().map(move |space| StorageLine {
             place: place.into(),
             what: space.what.into(),
@@ -61,21 +58,4 @@ async fn collect_garbage(
 async fn check_storage(_: Operator, State(app): AppState) -> Result<Json<FsckReport>> {
     let found = app.node.check_layers().await?;
     Ok(Json(FsckReport { records: found.records, layers: found.layers, problems: found.problems }))
-}
-
-/// Write the disk of a template or snapshot to a registry, as an overlaybd image. Admin key only.
-#[utoipa::path(post, path = "/templates/{templateID}/push", tag = "storage",
-    params(("templateID" = String, Path)), request_body = RegistryImage,
-    responses((status = 200, description = "Written", body = PushedImage)))]
-async fn push_template(
-    _: Admin,
-    caller: Caller,
-    State(app): AppState,
-    Path(reference): Path<String>,
-    JsonBody(RegistryImage { image, username, password }): JsonBody<RegistryImage>,
-) -> Result<Json<PushedImage>> {
-    limits::reference("image", &image)?;
-    let login = recipe::credentials(username, password)?;
-    let pushed = app.node.push(&caller.team, &reference, &image, login).await?;
-    Ok(Json(PushedImage { image: pushed.image, digest: pushed.digest }))
 }

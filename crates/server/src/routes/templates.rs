@@ -9,14 +9,15 @@ use ortet_api::{
     AssignTags, AssignedTags, DeleteTags, Order, Template, TemplateAlias, TemplateDetail,
     TemplateNames, TemplateQuery, TemplateTag, TemplateUpdate,
 };
-use ortet_node::{ADMIN_TEAM, DEFAULT_TAG, TemplateInfo};
+use ortet_node::{ADMIN_TEAM, DEFAULT_TAG, Share, TemplateInfo};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::paging::{Page, Paging};
 use super::{AppState, Result, builds};
+use crate::error::ApiError;
 use crate::extract::{JsonBody, Own, Query};
-use crate::keys::Caller;
+use crate::keys::{self, Caller};
 use crate::{App, limits};
 
 pub(super) fn routes() -> OpenApiRouter<App> {
@@ -107,11 +108,12 @@ async fn get_template(own: Own) -> Result<Json<TemplateDetail>> {
         is_default: template.public && template.team == ADMIN_TEAM,
         build_status: build.status,
         default_build: build.tags.iter().any(|tag| tag == DEFAULT_TAG).then_some(build),
+        shared_with: if template.team == *own.team { template.shared_with } else { Vec::new() },
         template_id: template.id,
     }))
 }
 
-/// Make a template public or private.
+/// Share a template with every team or with some, or stop doing so.
 #[utoipa::path(patch, path = "/v2/templates/{templateID}", tag = "templates",
     params(("templateID" = String, Path)), request_body = TemplateUpdate,
     responses((status = 200, description = "Changed", body = TemplateNames)))]
@@ -119,11 +121,18 @@ async fn update_template(
     Own { app, team, id }: Own,
     JsonBody(body): JsonBody<TemplateUpdate>,
 ) -> Result<Json<TemplateNames>> {
-    let template = match body.public {
-        Some(public) => {
-            app.node.set_public(&team, &id, public, body.share_memory == Some(true)).await?
-        }
-        None => app.node.template(&team, &id).await?,
+    let TemplateUpdate { public, shared_with, share_memory } = body;
+    if let Some(teams) = &shared_with {
+        limits::at_most("sharedWith", "teams", teams.len(), limits::TEAMS)?;
+        let checked = teams.iter().try_for_each(|team| keys::check_team(team));
+        checked.map_err(|error| ApiError::invalid(format!("sharedWith: {error}")))?;
+    }
+    let template = if public.is_some() || shared_with.is_some() {
+        let (teams, with_memory) = (shared_with.map(Vec::into_iter), share_memory == Some(true));
+        let share = Share { public, teams: teams.map(Iterator::collect), with_memory };
+        app.node.share(&team, &id, share).await?
+    } else {
+        app.node.template(&team, &id).await?
     };
     Ok(Json(TemplateNames { names: names(&template) }))
 }

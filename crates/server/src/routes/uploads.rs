@@ -1,6 +1,5 @@
 //! Files for builds. The SDKs upload without their API key, so the URL itself is the permission.
 
-use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use axum::Json;
@@ -18,7 +17,7 @@ use utoipa_axum::routes;
 
 use super::{AppState, Result};
 use crate::error::ApiError;
-use crate::extract::{Origin, Own, Path, Query};
+use crate::extract::{Origin, Own, Path, Query, chunks_of};
 use crate::{App, secret};
 
 /// The time in which an upload must begin. A client packs its files after it gets the URL.
@@ -81,16 +80,11 @@ async fn upload_files(
         return Err(ApiError::bad_upload_url());
     };
     let announced = app.node.check_upload_size(&team, body.size_hint().lower());
-    let (patience, client_failed) = (app.config.stall_timeout(), &AtomicBool::new(false));
-    let chunks = futures_util::stream::unfold(body.into_data_stream(), |mut body| async move {
-        let chunk = match tokio::time::timeout(patience, body.next()).await {
-            Ok(chunk) => chunk?.map_err(io::Error::other),
-            Err(silence) => Err(silence.into()),
-        };
+    let client_failed = AtomicBool::new(false);
+    let chunks = chunks_of(&app.config, body).inspect(|chunk| {
         client_failed.fetch_or(chunk.is_err(), Ordering::Relaxed);
-        Some((chunk, body))
+        app.node.keep_waiting(&template);
     });
-    let chunks = chunks.inspect(|_| app.node.keep_waiting(&template));
     let stored = async {
         announced?;
         app.node.store_upload(&team, &hash, chunks).await

@@ -4,8 +4,11 @@
 //! Neighbouring chunks go in one request, which grows while reads are sequential.
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -33,6 +36,8 @@ pub(super) struct Blob {
     pointer: Pointer,
     /// What its chunks are cached under.
     name: Digest,
+    /// Where the copy of a registry's blob may appear.
+    path: PathBuf,
     state: Mutex<State>,
 }
 
@@ -50,11 +55,19 @@ struct Fetch {
 }
 
 impl Blob {
-    pub fn new(remote: Arc<Remote>, pointer: Pointer) -> Self {
-        // A registry can claim any digest, and must neither see nor replace another's chunks.
-        let claimed = |place| Digest::of(format!("{} {place}", pointer.digest));
-        let name = pointer.registry.as_ref().map_or(pointer.digest, claimed);
-        Self { remote, pointer, name, state: Mutex::default() }
+    pub fn new(remote: Arc<Remote>, pointer: Pointer, path: PathBuf) -> Self {
+        Self { remote, name: pointer.name(), pointer, path, state: Mutex::default() }
+    }
+
+    /// One attempt at reading a range.
+    fn fetch(&self, range: Range<u64>) -> io::Result<Bytes> {
+        match self.pointer.registry.as_ref().and_then(|_| File::open(&self.path).ok()) {
+            Some(copy) => {
+                let mut bytes = vec![0; to_usize(range.end - range.start)];
+                copy.read_exact_at(&mut bytes, range.start).map(|()| bytes.into())
+            }
+            None => self.remote.fetch(&self.pointer, range),
+        }
     }
 
     /// Fetches the header, and the tail with the indexes, in one round trip.
@@ -97,7 +110,7 @@ impl Blob {
         let gaps = parts.iter().filter(|(_, content)| content.is_none()).count();
         let parts = parallel::try_map(&parts, gaps, |(chunks, content)| {
             let range = chunks.start * CHUNK..(chunks.end * CHUNK).min(self.size());
-            let fetch = || retry(PATIENCE, || self.remote.fetch(&self.pointer, range.clone()));
+            let fetch = || retry(PATIENCE, || self.fetch(range.clone()));
             content.clone().map_or_else(fetch, Ok)
         })?;
         Ok(if let [whole] = &parts[..] { whole.clone() } else { parts.concat().into() })

@@ -21,6 +21,9 @@ use crate::Digest;
 
 const MEMORY_BYTES: u64 = 32 << 20;
 
+/// A full disk leaves the cache this much, or each small read would fetch a whole chunk again.
+const LEAST_ROOM: u64 = 8 << 20;
+
 /// A blob, and the number of a chunk in it.
 pub(super) type Key = (Digest, u64);
 
@@ -28,6 +31,8 @@ pub(crate) struct Cache {
     /// Without one, chunks are kept in memory.
     dir: Option<PathBuf>,
     capacity: AtomicU64,
+    /// What the disk has room for.
+    room: AtomicU64,
     /// Read from the folder at the first use.
     index: Mutex<Option<Index>>,
 }
@@ -74,15 +79,25 @@ impl Index {
 
 impl Cache {
     pub fn in_memory() -> Self {
-        Self { dir: None, capacity: MEMORY_BYTES.into(), index: Mutex::default() }
+        Self::new(None, MEMORY_BYTES)
     }
 
     pub fn in_folder(dir: &Path) -> Self {
-        Self { dir: Some(dir.join("v1")), capacity: u64::MAX.into(), index: Mutex::default() }
+        Self::new(Some(dir.join("v1")), u64::MAX)
+    }
+
+    fn new(dir: Option<PathBuf>, capacity: u64) -> Self {
+        Self { dir, capacity: capacity.into(), room: u64::MAX.into(), index: Mutex::default() }
+    }
+
+    pub fn fit(&self, spare_bytes: i64) {
+        let mut index = self.index();
+        self.room.store(index.bytes.saturating_add_signed(spare_bytes).max(LEAST_ROOM), Relaxed);
+        self.make_room(&mut index, 0);
     }
 
     pub fn capacity(&self) -> u64 {
-        self.capacity.load(Relaxed)
+        self.capacity.load(Relaxed).min(self.room.load(Relaxed))
     }
 
     pub fn bytes(&self) -> u64 {

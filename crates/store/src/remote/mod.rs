@@ -9,6 +9,7 @@ mod tree;
 
 use std::io::{self, ErrorKind};
 use std::ops::Range;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -39,7 +40,7 @@ pub trait Registry: Send + Sync {
 }
 
 pub(crate) struct Remote {
-    cache: Cache,
+    pub cache: Cache,
     sources: RwLock<Sources>,
     reads: Mutex<Reads>,
 }
@@ -94,8 +95,9 @@ impl Remote {
         self.sources.read().bucket.clone()
     }
 
-    pub fn open(self: &Arc<Self>, pointer: Pointer) -> Result<Layer, Error> {
-        let blob = Arc::new(Blob::new(self.clone(), pointer));
+    /// `path` is where the layer's file would be.
+    pub fn open(self: &Arc<Self>, pointer: Pointer, path: PathBuf) -> Result<Layer, Error> {
+        let blob = Arc::new(Blob::new(self.clone(), pointer, path));
         let mut reopens = 0..REOPENS;
         loop {
             blob.prefetch_ends();
@@ -118,7 +120,7 @@ impl Remote {
     }
 
     /// One attempt at reading a range.
-    fn fetch(&self, pointer: &Pointer, range: Range<u64>) -> io::Result<Bytes> {
+    pub fn fetch(&self, pointer: &Pointer, range: Range<u64>) -> io::Result<Bytes> {
         let fetched = self.request(pointer, range);
         self.reads.lock().count_request(fetched.as_ref().ok().map(Bytes::len));
         fetched
@@ -135,7 +137,9 @@ impl Remote {
         let bytes = match &pointer.registry {
             Some(place) => {
                 let registry = self.sources.read().registry.clone();
-                registry.ok_or_else(|| unset("a registry"))?.read(place, pointer.digest, range)
+                let registry = registry.ok_or_else(|| unset("a registry"))?;
+                let copy = || self.bucket()?.read(&layer_key(pointer.name()), range.clone()).ok();
+                registry.read(place, pointer.digest, range.clone()).or_else(|e| copy().ok_or(e))
             }
             None => self
                 .bucket()

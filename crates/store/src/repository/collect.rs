@@ -8,7 +8,7 @@ use super::pins::{ANNOUNCEMENT_SECONDS, COLLECTING, DigestList, NODES};
 use super::records::Envelope;
 use super::{REQUESTS_AT_ONCE, Repository};
 use crate::bucket::{If, LAYERS, layer_key, tree_key};
-use crate::pointer::Hashing;
+use crate::pointer::{Hashing, Pointer};
 use crate::remote::TRACES;
 use crate::{Checked, Digest, Kind, LayerId, Result, Space, Version, parallel};
 
@@ -37,7 +37,7 @@ struct Found {
 }
 
 fn digests<'a>(records: impl IntoIterator<Item = &'a Found>) -> HashSet<Digest> {
-    records.into_iter().flat_map(|found| found.record.blobs()).map(|blob| blob.digest).collect()
+    records.into_iter().flat_map(|found| found.record.layers.values()).map(Pointer::name).collect()
 }
 
 impl Repository {

@@ -51,8 +51,8 @@ pub(super) struct Written {
 fn pin_of(layer: &Layer) -> Option<Digest> {
     match &*layer.0.publication.lock() {
         Publication::Intended(digest) => Some(*digest),
-        Publication::Published(Pointer { digest, registry: None, .. }) => Some(*digest),
-        _ => None,
+        Publication::Published(pointer) => Some(pointer.name()),
+        Publication::Local => None,
     }
 }
 

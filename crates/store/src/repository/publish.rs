@@ -2,10 +2,11 @@
 
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use ortet_overlaybd::zfile::{Algorithm, ZFileWriter};
-use ortet_overlaybd::{to_usize, wrapper};
+use ortet_overlaybd::{FileSource, Image, to_usize, wrapper};
 
 use super::{Repository, now};
 use crate::bucket::{If, layer_key, tree_key};
@@ -31,7 +32,24 @@ impl Repository {
             return Ok(());
         }
         parallel::try_map(&due, LAYERS_AT_ONCE, |layer| self.publish_layer(layer))?;
-        self.evict_local_copies()
+        self.evict_local_copies(0)
+    }
+
+    /// Uploads the copy of a registry's layer that `file` gives, unless it is there already.
+    pub(crate) fn keep_copy(
+        &self,
+        pointer: &Pointer,
+        file: impl FnOnce() -> Result<File>,
+    ) -> Result<()> {
+        self.pin()?;
+        self.wait_for_collectors(&[pointer.name()].into())?;
+        let key = layer_key(pointer.name());
+        if self.request("find", &key, || self.bucket.size(&key))? == Some(pointer.size) {
+            return Ok(());
+        }
+        let file = file()?;
+        self.check_still_there()?;
+        self.request("upload", &key, || self.bucket.upload(&key, &file))
     }
 
     fn publish_layer(&self, layer: &Layer) -> Result<()> {
@@ -64,9 +82,9 @@ impl Repository {
         Ok(())
     }
 
-    /// Deletes the files of published layers beyond `keep_local_gb`, the longest unread first.
-    /// An image that has one open goes on reading it.
-    fn evict_local_copies(&self) -> Result<()> {
+    /// Deletes the files of published layers, the longest unread first: those beyond
+    /// `keep_local_gb`, and at least `bytes` of them. An image that has one open goes on reading it.
+    pub fn evict_local_copies(&self, bytes: u64) -> Result<()> {
         let copy = |layer: Layer| {
             layer.pointer().filter(|_| !layer.0.resident.load(Relaxed))?;
             let file = fs::metadata(layer.id().path_in(self.layers.dir())).ok()?;
@@ -74,7 +92,8 @@ impl Repository {
         };
         let mut copies: Vec<_> = self.layers.live().into_iter().filter_map(copy).collect();
         copies.sort_by_key(|(used, ..)| std::cmp::Reverse(*used));
-        let mut room = gib_to_bytes(self.config.keep_local_gb);
+        let held: u64 = copies.iter().map(|(_, bytes, _)| bytes).sum();
+        let mut room = gib_to_bytes(self.config.keep_local_gb).min(held.saturating_sub(bytes));
         for (_, bytes, layer) in copies {
             match room.checked_sub(bytes) {
                 Some(left) => room = left,
@@ -110,7 +129,10 @@ impl Layers {
                     out.write_all(part)?;
                 }
             }
-            out.finish().map(Hashing::finish)
+            let written = out.finish().map(Hashing::finish)?;
+            // Damage that left the node would outlast the mending of its file.
+            let copy = ortet_overlaybd::Layer::open(Arc::new(FileSource::new(blob.try_clone()?)?))?;
+            Image::new([Arc::new(copy)])?.merge(std::io::sink(), id.0).map(|_| written)
         };
         let (digest, size) = compress().map_err(Error::layer(id))?;
         if !wrapped {

@@ -128,3 +128,32 @@ fn gnu_tar_reads_a_portable_export() {
     assert_eq!(names(target.path()), ["root", "root/a", "root/b"]);
     assert_eq!(fs::metadata(target.path().join("root/b")).unwrap().nlink(), 1);
 }
+
+#[test]
+fn a_file_that_shrinks_during_a_portable_export_is_named_and_the_rest_still_comes() {
+    /// Empties a file once the first of its content has been written.
+    struct Shrinking(Vec<u8>, std::path::PathBuf);
+
+    impl std::io::Write for Shrinking {
+        fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+            if self.0.len() > 4096 {
+                fs::write(&self.1, "")?;
+            }
+            self.0.write(bytes)
+        }
+
+        fn flush(&mut self) -> std::io::Result<()> {
+            Ok(())
+        }
+    }
+
+    let (source, target) = (tempdir().unwrap(), tempdir().unwrap());
+    let mut out = Shrinking(Vec::new(), source.path().join("a"));
+    fs::write(&out.1, vec![1; 1 << 20]).unwrap();
+    fs::write(source.path().join("b"), "whole").unwrap();
+    crate::archive::pack(source.path(), "root".as_ref(), Fidelity::Portable, &mut out).unwrap();
+    fs::write(target.path().join("out.tar"), out.0).unwrap();
+    run(Command::new("tar").args(["-xf", "out.tar"]).current_dir(target.path()));
+    let read = |name| fs::read_to_string(target.path().join(name)).unwrap();
+    assert!(read("problems").contains("/a': it shrank") && read("root/b") == "whole");
+}

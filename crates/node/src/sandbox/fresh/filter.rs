@@ -1,21 +1,21 @@
 //! Reads the taken paths of one disk, and writes the archives that replace them. All of this blocks.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::{self, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ortet_diskreader::{
-    Attributes, Disk, Entry, Error as ReadError, Kind, Limits, Query, Reader, TarWriter,
+    Attributes, Entry, Error as ReadError, Kind, Limits, Query, Reader, TarWriter,
 };
 use ortet_store::{Layers, Stack};
 
 use super::Failure;
 use super::links::stays_inside;
-use super::paths::{Group, WHITEOUT};
-use crate::error::{Doing, Error};
+use super::paths::Group;
+use crate::disk_reader::{SealedDisk, WHITEOUT};
+use crate::error::Error;
 
 /// For the paths of one disk together.
 const LIMITS: Limits = Limits { entries: 1_000_000, bytes: 16 << 30 };
@@ -27,22 +27,6 @@ const LINKS_LIMIT: Duration = Duration::from_secs(300);
 const OPAQUE: &str = ".wh..wh..opq";
 
 const SET_ID_BITS: u32 = 0o6000;
-
-struct SealedDisk {
-    image: Arc<ortet_overlaybd::Image>,
-    /// Keeps the layers alive.
-    stack: Stack,
-}
-
-impl Disk for SealedDisk {
-    fn size(&self) -> u64 {
-        self.stack.size
-    }
-
-    fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
-        self.image.read(offset, buffer).map_err(io::Error::other)
-    }
-}
 
 pub(super) struct Transfer {
     program: fn() -> Command,
@@ -59,10 +43,7 @@ impl Transfer {
         start: &Stack,
         parent: &Stack,
     ) -> Result<Self, Failure> {
-        let open = |stack: &Stack| {
-            let image = layers.images().open(&stack.record().layers).doing("open a disk's layers");
-            image.map(|image| SealedDisk { image, stack: stack.clone() })
-        };
+        let open = |stack| SealedDisk::open(layers, stack);
         Ok(Self { program, group, start: open(start)?, parent: open(parent)? })
     }
 

@@ -15,7 +15,6 @@ mod paths;
 
 use std::io::{self, BufWriter};
 use std::path::PathBuf;
-use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -27,13 +26,11 @@ use ortet_diskreader::Error as ReadError;
 use ortet_net::Policy;
 use ortet_store::Stack;
 use tokio::io::DuplexStream;
-use tokio::sync::Semaphore;
 use tokio_util::io::{ReaderStream, SyncIoBridge};
 
 use self::filter::Transfer;
 use self::paths::Group;
 use super::starting::StartingState;
-use crate::admission::host_cpus;
 use crate::error::{Doing, Error, Result, to_completion};
 use crate::events::{Blame, Event, EventKind};
 use crate::machine::{Afterwards, Capture, Launch, Machine};
@@ -48,19 +45,6 @@ const BUFFER_BYTES: usize = 256 << 10;
 /// How many paths an event names, and how much of each.
 const PATHS_NAMED: usize = 5;
 const PATH_CHARS_NAMED: usize = 200;
-
-/// The node's disk readers.
-pub(crate) struct DiskReaders {
-    program: fn() -> Command,
-    /// Each reader may use a CPU, and much memory.
-    turns: Arc<Semaphore>,
-}
-
-impl DiskReaders {
-    pub(crate) fn new(program: fn() -> Command) -> Self {
-        Self { program, turns: Arc::new(Semaphore::new(2 * host_cpus())) }
-    }
-}
 
 /// What the children of a fresh fork start from.
 pub(super) struct FreshSource {

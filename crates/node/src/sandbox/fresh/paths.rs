@@ -4,6 +4,7 @@ use std::path::{Component, Path, PathBuf};
 
 use ortet_store::Stack;
 
+use crate::disk_reader::WHITEOUT;
 use crate::error::{Error, Result};
 use crate::snapshot::{Mount, Snapshot};
 
@@ -11,9 +12,6 @@ const MOST_PATHS: usize = 256;
 const MOST_PATH_BYTES: usize = 1024;
 /// A name must leave room for [`WHITEOUT`] in the 255 bytes that Linux allows.
 const MOST_NAME_BYTES: usize = 251;
-
-/// In a layer, the prefix of a name that stands for a removal.
-pub(super) const WHITEOUT: &str = ".wh.";
 
 /// The agent mounts these again after a folder that holds them has been replaced.
 const AGENTS_FILES: [&str; 3] = ["/etc/hosts", "/etc/hostname", "/etc/resolv.conf"];

@@ -1,5 +1,8 @@
 //! A request happens whole or not at all, whoever hangs up or dies.
 
+mod points;
+mod tripwire;
+
 use std::collections::BTreeSet;
 
 use ortet_api::SandboxQuery;
@@ -53,4 +56,35 @@ async fn a_fork_that_a_crash_cuts_short_has_all_children_or_none_and_a_repeat_gi
     let changed = with_key(&node, &path, "fork", &json!({"count": 1}));
     Reply::to(changed).await.assert_error(422, "different request");
     assert_eq!((listed(&node).await, node.vmms().len()), (before, 5));
+}
+
+#[tokio::test]
+async fn any_repeated_request_gets_its_first_answer_also_after_a_restart() {
+    let mut node = Node::start().await;
+    let guest = node.sandbox().await;
+    let own = format!("/sandboxes/{}", guest.id());
+    let requests = [
+        (Method::POST, format!("{own}/snapshots")),
+        (Method::POST, format!("{own}/pause")),
+        (Method::DELETE, own.clone()),
+    ];
+    let send_all = async |node: &Node| {
+        let mut answers = Vec::new();
+        for (method, path) in &requests {
+            let request = node.http(method.clone(), path).header("x-api-key", node.key());
+            let Reply { status, text, .. } =
+                Reply::to(request.header("idempotency-key", path)).await;
+            answers.push((status, text));
+        }
+        answers
+    };
+    let first = send_all(&node).await;
+    assert_eq!(Vec::from_iter(first.iter().map(|answer| answer.0)), [201, 204, 204]);
+    node.restart().await;
+    assert_eq!(send_all(&node).await, first);
+    assert_eq!(node.cli(&["snapshot", "ls", "-q"]).await.ok().lines().count(), 1);
+    let other = with_key(&node, &format!("{own}/resume"), &own, &json!({}));
+    Reply::to(other).await.assert_error(422, "different request");
+    let key = with_key(&node, "/keys", "key", &json!({"team": "red"}));
+    Reply::to(key).await.assert_error(400, "Idempotency-Key");
 }

@@ -1,0 +1,104 @@
+//! Reads files from a paused sandbox, which stays as it is.
+//!
+//! They are read in a throwaway copy that has no network and none of its processes. So paths, users,
+//! unsynced files and `/dev/shm` mean just what they would after a resume.
+
+use std::io;
+
+use futures_util::{StreamExt, stream};
+use http_body_util::{BodyExt, Limited};
+use hyper::Request;
+use ortet_agent_client::{Body, Error as AgentError, full};
+use tokio::sync::mpsc;
+
+use super::actor::State;
+use crate::error::{Doing, Error, Result};
+use crate::machine::{Launch, Machine};
+use crate::meters::Operation;
+use crate::snapshot::Snapshot;
+use crate::{Download, Node};
+
+const MOST_ERROR_BYTES: usize = 64 << 10;
+
+impl Node {
+    /// The tree at `path` as the agent's `GET /tree` gives it.
+    pub async fn download(
+        &self,
+        team: &str,
+        id: &str,
+        path: &str,
+        user: Option<&str>,
+    ) -> Result<Download> {
+        let paused = self.ask(team, id, |actor| {
+            Box::pin(async move {
+                let id = &actor.info.id;
+                match &actor.state {
+                    State::Paused(snapshot)
+                        if snapshot.memory.as_ref().is_none_or(|it| it.frozen) =>
+                    {
+                        Ok((actor.info.clone(), Snapshot::clone(snapshot)))
+                    }
+                    State::Paused(_) => Err(Error::Conflict(format!(
+                        "sandbox {id:?} did not answer when it was paused; fork it with memory set \
+                         to false to get at its synced files"
+                    ))),
+                    _ => Err(Error::Conflict(format!("sandbox {id:?} is running; ask its agent"))),
+                }
+            })
+        });
+        let (info, snapshot) = paused.await?;
+        let lease = self.lease(&info)?;
+        let launch = Launch::sandbox(&info, Operation::Download).inert(&snapshot);
+        let machine = Machine::start(&self.0.host, &snapshot, &launch).await?;
+        let body = match open_tree(&machine, path, user).await {
+            Ok(body) => body,
+            Err(error) => {
+                machine.stop().await;
+                return Err(error);
+            }
+        };
+
+        let (sender, mut chunks) = mpsc::channel(4);
+        let stopping = self.0.stopping.clone();
+        let copy = self.0.host.tasks.spawn(async move {
+            let copied = stopping.run_until_cancelled(pass_on(&machine, body, sender)).await;
+            machine.stop().await;
+            drop((lease, snapshot));
+            copied.ok_or(Error::ShuttingDown)?
+        });
+        let failure = stream::once(copy).filter_map(async |copied| {
+            copied.doing("read the files").flatten().map_err(io::Error::other).err().map(Err)
+        });
+        let chunks = stream::poll_fn(move |context| chunks.poll_recv(context)).map(Ok);
+        Ok(Download { bytes: None, body: chunks.chain(failure).boxed() })
+    }
+}
+
+async fn open_tree(machine: &Machine, path: &str, user: Option<&str>) -> Result<Body> {
+    let pairs = [("path", path), ("username", user.unwrap_or_default())];
+    let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish();
+    let request = Request::get(format!("/tree?{query}")).body(full(""));
+    let request = request.map_err(|error| Error::Invalid(format!("path: {error}")))?;
+    let reply = machine.ask("find the path", machine.agent().envd(request)).await?;
+    if reply.status().is_success() {
+        return Ok(reply.into_body());
+    }
+    // Unboxed, the compiler cannot prove that this future is `Send`.
+    let text = futures_util::FutureExt::boxed(Limited::new(reply, MOST_ERROR_BYTES).collect());
+    let text = async { text.await.map_err(|error| AgentError::Reply(error.to_string())) };
+    let text = machine.ask("say what is wrong", text).await?.to_bytes();
+    let refusal: serde_json::Value = serde_json::from_slice(&text).unwrap_or_default();
+    Err(Error::Invalid(refusal["message"].as_str().unwrap_or("cannot read the path").into()))
+}
+
+async fn pass_on(machine: &Machine, mut body: Body, to: mpsc::Sender<bytes::Bytes>) -> Result<()> {
+    loop {
+        let next = async {
+            body.frame().await.transpose().map_err(|it| AgentError::Transport(it.to_string()))
+        };
+        let Some(frame) = machine.ask("send the files", next).await? else { return Ok(()) };
+        if to.send(frame.into_data().unwrap_or_default()).await.is_err() {
+            return Ok(());
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! Builds that are snapshots of sandboxes: filing them, and finding them again.
+
+use ortet_store::{Digest, Stack};
+use uuid::Uuid;
+
+use super::catalog::Target;
+use super::names::{BASE, DEFAULT_TAG, OwnName};
+use super::{Build, Head, SourceSettings, Template};
+use crate::error::{Error, Result};
+use crate::snapshot::Snapshot;
+use crate::{ADMIN_TEAM, Node, Repeat, SandboxInfo, SnapshotInfo, Standing, lineage};
+
+/// Where a snapshot is to be filed.
+pub(crate) struct NewSnapshot {
+    team: String,
+    name: Option<OwnName>,
+    /// It follows from the request's `Idempotency-Key`, so that a repeat finds the snapshot.
+    id: Option<Uuid>,
+}
+
+impl NewSnapshot {
+    pub(crate) fn parse(team: &str, name: Option<&str>, repeat: Option<&Repeat>) -> Result<Self> {
+        let id = repeat.map(|Repeat { key, request }| {
+            let hash = Digest::of(format!("{team}/{key}/{request}"));
+            uuid::Builder::from_random_bytes(hash.0.as_chunks().0[0]).into_uuid()
+        });
+        let name = name.map(|name| OwnName::parse(team, name)).transpose()?;
+        Ok(Self { team: team.into(), name, id })
+    }
+}
+
+fn describe_snapshot(template: &Template, build: &Build) -> Option<SnapshotInfo> {
+    let head = &template.head;
+    let tags = &build.info.tags;
+    let names: Vec<_> = (head.name.iter())
+        .flat_map(|name| tags.iter().map(move |tag| format!("{}/{name}:{tag}", head.team)))
+        .collect();
+    let id = match &head.name {
+        Some(name) => format!("{}/{name}:{}", head.team, build.info.id),
+        // A template without a name can get no second build.
+        None => format!("{}:{DEFAULT_TAG}", head.id),
+    };
+    Some(SnapshotInfo {
+        id,
+        names,
+        sandbox_id: build.info.sandbox_id.clone()?,
+        created_at: build.info.created_at,
+        cost: None,
+    })
+}
+
+impl Node {
+    /// The team's snapshots, newest first; only those of one sandbox, name or id if that is given.
+    pub fn snapshots(
+        &self,
+        team: &str,
+        sandbox_id: Option<&str>,
+        name: Option<&str>,
+    ) -> Vec<SnapshotInfo> {
+        let (templates, tag) = match name.map(|name| self.catalog().lookup(team, name)) {
+            None => (self.catalog().all(), None),
+            Some(Ok((template, tag))) => (vec![template], tag),
+            Some(Err(_)) => return Vec::new(),
+        };
+        let mut found = Vec::new();
+        for template in templates.iter().filter(|template| template.head.team == team) {
+            let builds = match &tag {
+                Some(tag) => template.find(tag).map(std::slice::from_ref).unwrap_or_default(),
+                None => &template.builds,
+            };
+            found.extend(builds.iter().filter_map(|build| describe_snapshot(template, build)));
+        }
+        found.retain(|snapshot| sandbox_id.is_none_or(|id| snapshot.sandbox_id == id));
+        found.sort_by_key(|snapshot| std::cmp::Reverse(snapshot.created_at));
+        found
+    }
+
+    /// The team's snapshots, as members of their families.
+    pub(crate) fn snapshot_members(&self, team: &str) -> Vec<lineage::Member> {
+        let all = self.catalog().all();
+        let own = all.iter().filter(|template| template.head.team == team);
+        let member = |template: &Template, build: &Build| {
+            Some(lineage::Member {
+                key: build.info.id.to_string(),
+                id: describe_snapshot(template, build)?.id,
+                standing: Standing::Stored,
+                since: build.info.created_at,
+                ancestors: build.ancestors.clone(),
+                metadata: build.source_for(team, &template.head).metadata,
+                stacks: build.stacks().cloned().collect(),
+            })
+        };
+        own.flat_map(|it| it.builds.iter().filter_map(|build| member(it, build))).collect()
+    }
+
+    /// The stacks of all teams' snapshots.
+    pub(crate) fn snapshot_stacks(&self) -> Vec<Stack> {
+        let all = self.catalog().all();
+        let builds = all.iter().flat_map(|template| &template.builds);
+        builds.filter(|it| it.info.sandbox_id.is_some()).flat_map(Build::stacks).cloned().collect()
+    }
+
+    /// The snapshot that an earlier try of the same request made, once it is published.
+    pub(crate) async fn made_earlier(&self, new: &NewSnapshot) -> Result<Option<SnapshotInfo>> {
+        let Some(id) = new.id else { return Ok(None) };
+        let all = self.catalog().all();
+        let found = all.iter().find_map(|it| describe_snapshot(it, it.build(id).ok()?));
+        if let Some(snapshot) = &found {
+            self.publish_snapshot(&new.team, &snapshot.id).await?;
+        }
+        Ok(found)
+    }
+
+    /// Makes a capture of `source` durable and files it as a ready build.
+    pub(crate) async fn keep_snapshot_of(
+        &self,
+        source: &SandboxInfo,
+        new: NewSnapshot,
+        snapshot: Snapshot,
+    ) -> Result<SnapshotInfo> {
+        let describe = |build: &mut Build| {
+            build.info.sandbox_id = Some(source.id.clone());
+            build.ancestors = lineage::below(&source.ancestors, &source.id);
+            build.source = Some(SourceSettings::of(&source.settings));
+        };
+        self.keep_snapshot(new, snapshot, describe).await
+    }
+
+    /// `describe` must say which sandbox it comes from.
+    pub(super) async fn keep_snapshot(
+        &self,
+        NewSnapshot { team, name, id }: NewSnapshot,
+        snapshot: Snapshot,
+        describe: impl FnOnce(&mut Build),
+    ) -> Result<SnapshotInfo> {
+        snapshot.sync(&self.0.host.layers).await?;
+        let (name, tag) = name.map_or((None, None), |own| (Some(own.name), own.tag));
+        let add = |template: &mut Template| {
+            if let Some(build) = id.and_then(|id| template.build(id).ok()) {
+                return Ok(describe_snapshot(template, build).expect("the build is a snapshot"));
+            }
+            let Head { team, name, public, shared_with, .. } = &template.head;
+            let is_base = team == ADMIN_TEAM && name.as_deref() == Some(BASE);
+            // A `base` that is not built yet will be public.
+            if *public || !shared_with.is_empty() || is_base && !template.exists() {
+                return Err(Error::Conflict(format!(
+                    "{:?} is a shared or public template, and other teams would get this sandbox's \
+                     files and memory from it. Use another name, or unshare the template first",
+                    name.as_deref().unwrap_or_default()
+                )));
+            }
+            template.head.is_snapshot |= template.builds.is_empty();
+            let tags = vec![tag.unwrap_or_else(|| DEFAULT_TAG.into())];
+            let build = template.add_build(tags, snapshot.layout.size)?;
+            build.info.id = id.unwrap_or(build.info.id);
+            describe(build);
+            let id = build.info.id;
+            template.finish(id, snapshot)?;
+            let described = describe_snapshot(template, template.build(id)?);
+            Ok(described.expect("the build is a snapshot"))
+        };
+        self.catalog().change(Target::Named(&team, name.as_deref()), add).await
+    }
+}
