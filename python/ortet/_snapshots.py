@@ -42,6 +42,8 @@ def _save(snapshot: SnapshotInfo | str, body: dict[str, Any], file: Path) -> Non
         draft.touch(0o600)
         with draft.open("wb") as output:
             output.writelines(reply.iter_bytes())
+            output.flush()
+            os.fsync(output.fileno())
         draft.replace(file)
 
 
@@ -75,7 +77,10 @@ def share(
     public: bool = False,
     with_memory: bool = False,
 ) -> None:
-    """Sets the whole list of other teams that may start from a template or snapshot."""
+    """Sets the whole list of other teams that may start from all that has this name.
+
+    A snapshot takes `with_memory`, since its RAM and its deleted files go too.
+    """
     if isinstance(teams, str):
         raise TypeError(f"teams must be a list, such as [{teams!r}]")
     body = {"public": public, "sharedWith": list(teams), "shareMemory": with_memory}

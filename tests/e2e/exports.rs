@@ -163,12 +163,18 @@ async fn an_exported_snapshot_goes_on_elsewhere_and_a_damaged_or_hostile_one_is_
         second.cli(&["snapshot", "import", "bad"]).await.failed_with(cause);
     }
     let key = second.call(&second.key(), Method::POST, "/keys", json!({"team": "red"})).await;
-    let import = second.http(Method::POST, "/snapshots/import").body(export);
+    let import = second.http(Method::POST, "/snapshots/import").body(export.clone());
     Reply::to(import.header("x-api-key", key.field("key"))).await.assert_error(403, "admin key");
     assert_eq!(second.cli(&["snapshot", "ls", "-q"]).await.ok(), "");
     crate::harness::until("the refused layers are gone", async || count() == before).await;
 
-    second.cli(&["snapshot", "import", &path, "--name=moved"]).await.ok();
+    let import = async |file: Vec<u8>| {
+        let request = second.http(Method::POST, "/snapshots/import?name=moved").body(file);
+        Reply::to(request.header("x-api-key", second.key()).header("idempotency-key", "k")).await
+    };
+    let (one, repeat) = tokio::join!(import(export.clone()), import(export));
+    assert_eq!(one.field("snapshotID"), repeat.field("snapshotID"));
+    import(b"another".into()).await.assert_error(422, "different request");
     let moved = second.sandbox_from("moved").await;
     let check = format!("cat /proc/{pid}/comm /file /dev/shm/file; echo $TOKEN");
     moved.expect(&[(&check, &format!("sleep unsynced in-ram {SECRET}"))]).await;

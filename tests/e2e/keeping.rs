@@ -51,7 +51,7 @@ async fn a_pause_is_read_as_it_is_and_counted_by_df_and_rm_selects_by_state_age_
     let labelled = json!({"metadata": {"job": "7"}});
     let (running, paused) = tokio::join!(node.sandbox(), node.sandbox_with(labelled));
     let snapshot = paused.snapshot(None).await.snapshot_id;
-    paused.sh("echo unsynced >note; echo in-ram >/dev/shm/note").await;
+    paused.sh("echo unsynced >/root/note; echo in-ram >/dev/shm/note").await;
     paused.pause().await;
     let (id, before) = (paused.id(), node.client().sandbox(paused.id()).await.unwrap());
     for (path, content) in [("note", "unsynced\n"), ("/dev/shm/note", "in-ram\n")] {
@@ -94,12 +94,16 @@ async fn an_overwrite_that_fails_leaves_the_old_file() {
     guest
         .sh("mkdir /small; mount -t tmpfs -o size=1m x /small; echo old | tee /file >/small/file")
         .await;
+    guest.sh("chown 1000:42 /file; chmod 640 /file; ln /file /link").await;
     let broken = stream::iter([Ok(vec![b'n'; 2 << 20]), Err(std::io::Error::other("it broke"))]);
     envd.write_file("/file", reqwest::Body::wrap_stream(broken)).await.unwrap_err();
     envd.write_file("/small/file", vec![b'n'; 2 << 20]).await.unwrap_err();
     fs::write(node.path("large"), vec![b'n'; 2 << 20]).unwrap();
     node.cli(&["upload", guest.id(), "large", "/small/file"]).await.failed_with("No space left");
     guest.expect(&[("cat /file /small/file", "old old"), ("ls -A /small", "file")]).await;
+    assert_eq!(guest.sh("stat -c '%u %g %a %h' /file").await, "1000 42 640 2");
+    envd.write_file("/file", b"new".to_vec()).await.unwrap();
+    guest.expect(&[("cat /link", "new"), ("stat -c '%a %h' /file", "640 2")]).await;
 }
 
 #[tokio::test]
@@ -116,6 +120,11 @@ async fn a_disk_only_capture_keeps_unsynced_files_in_a_mounted_image_or_else_the
     let child = node.client().fork(guest.id(), &request).await.unwrap().remove(0).sandbox.unwrap();
     let child = Guest::of(node.client(), child);
     assert_eq!(child.sh(&format!("{mount} && cat /inner/file")).await, "answer");
+    child.sh("echo later >/inner/file").await;
+    let request = PauseRequest { memory: Some(false), ..PauseRequest::default() };
+    node.client().pause(child.id(), &request).await.unwrap();
+    child.resume().await;
+    assert_eq!(child.sh(&format!("{mount} && cat /inner/file")).await, "later");
     child.kill().await;
 
     // With its network cards gone, the guest cannot be asked to flush.
@@ -130,7 +139,6 @@ async fn a_disk_only_capture_keeps_unsynced_files_in_a_mounted_image_or_else_the
         tokio::time::timeout(std::time::Duration::from_secs(2), answer).await.is_err()
     })
     .await;
-    let request = PauseRequest { memory: Some(false), ..PauseRequest::default() };
     node.client().pause(guest.id(), &request).await.unwrap();
     let paused = node.client().sandbox(guest.id()).await.unwrap();
     assert_eq!(paused.listed.state, SandboxState::Paused);

@@ -16,7 +16,11 @@ async fn a_snapshots_variables_stay_with_its_team_and_its_policy_holds_unless_on
     let options = json!({"envVars": {"TOKEN": SECRET}, "allow_internet_access": false});
     let source = node.sandbox_with(options).await;
     let with_ram = source.snapshot(Some("with-ram")).await.snapshot_id;
-    node.cli(&["snapshot", "create", source.id(), "--name=disk", "--disk-only"]).await.ok();
+    for name in ["--name=raw", "--name=raw:later"] {
+        node.cli(&["snapshot", "create", source.id(), name, "--disk-only"]).await.ok();
+    }
+    node.cli(&["snapshot", "export", "raw", "raw.tar"]).await.ok();
+    node.cli(&["snapshot", "import", "raw.tar", "--name=disk"]).await.ok();
 
     for (options, has_internet) in
         [(json!({}), false), (json!({"allow_internet_access": true}), true)]
@@ -28,6 +32,11 @@ async fn a_snapshots_variables_stay_with_its_team_and_its_policy_holds_unless_on
         assert_eq!(detail.allow_internet_access, Some(has_internet));
         own.kill().await;
     }
+
+    // This is what older SDKs send when their user says nothing.
+    let unasked = json!({"templateID": with_ram, "allow_internet_access": true});
+    let id = node.call(&admin, Method::POST, "/sandboxes", unasked).await.field("sandboxID");
+    assert_eq!(client.sandbox(&id).await.unwrap().allow_internet_access, Some(false));
 
     let update = async |name: &str, body| {
         node.call(&admin, Method::PATCH, &format!("/v2/templates/{name}"), body).await
@@ -42,6 +51,9 @@ async fn a_snapshots_variables_stay_with_its_team_and_its_policy_holds_unless_on
     };
     node.cli(&["snapshot", "unshare", "with-ram"]).await.ok();
     node.cli(&["snapshot", "share", "with-ram", "--team=red"]).await.failed_with("--with-memory");
+    node.cli(&["snapshot", "share", "raw", "--all"]).await.failed_with("deleted files");
+    let one = ["snapshot", "share", "raw:later", "--all", "--with-memory"];
+    node.cli(&one).await.failed_with("one of 2");
     node.cli(&["snapshot", "share", "disk", "--team=Red Team"]).await.failed_with("sharedWith");
     for team in ["red", "blue"] {
         node.cli(&["snapshot", "share", "disk", "--team", team]).await.ok();

@@ -119,13 +119,8 @@ async fn a_pushed_snapshot_is_an_overlaybd_image_that_runs_from_the_registry() {
 
     // What a snapshot needs is copied, so it outlives the image, and so does its sandbox.
     let snapshot = back.snapshot(None).await.snapshot_id;
-    until("the registry's layers are copied", async || {
-        let paths =
-            fs::read_dir(node.data_dir().join("layers")).unwrap().map(|it| it.unwrap().path());
-        let mut pointers = paths.filter(|path| path.extension() == Some("remote".as_ref()));
-        pointers.all(|pointer| pointer.with_extension("").exists())
-    })
-    .await;
+    let is_clean = async || node.cli(&["fsck"]).await.code == Some(0);
+    until("the registry's layers are copied", is_clean).await;
     fs::remove_dir_all(node.path("registry")).unwrap();
     assert_eq!(back.sh("md5sum </unread").await, sum);
     back.kill().await;

@@ -65,6 +65,17 @@ async fn sandboxes_and_snapshots_move_between_nodes_and_the_last_deletion_emptie
     guest.resume().await;
     guest.sh("echo first >> /note").await;
 
+    // What the node loses of a published pause comes back from the repository.
+    pause_and_publish(&first, &guest).await;
+    first.stop(Stop::PauseSandboxes).await;
+    let paths = fs::read_dir(first.data_dir().join("layers")).unwrap().map(|it| it.unwrap().path());
+    let published =
+        paths.filter(|it| it.extension().is_none() && it.with_extension("remote").exists());
+    assert_ne!(published.map(|layer| fs::remove_file(layer).unwrap()).count(), 0);
+    first.serve().await;
+    guest.resume().await;
+    assert_eq!(guest.sh(&check).await, "parent child second first");
+
     pause_and_publish(&first, &guest).await;
     first.stop(Stop::PauseSandboxes).await;
     fs::remove_dir_all(first.data_dir()).unwrap();

@@ -189,7 +189,7 @@ pub struct TemplateUpdate {
     /// The teams that may use it even if it is not public, in place of those that could.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub shared_with: Option<Vec<String>>,
-    /// With either of those: share even a snapshot that has RAM, which holds its sandbox's secrets.
+    /// With either of those: share even a snapshot's RAM and deleted files, which may hold secrets.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub share_memory: Option<bool>,
 }

@@ -16,7 +16,7 @@ pub struct Share {
     /// Let every team start from it
     #[arg(long)]
     all: bool,
-    /// Share even a snapshot that has RAM, which holds its sandbox's secrets
+    /// Share even a snapshot's RAM and deleted files, which may hold its sandbox's secrets
     #[arg(long)]
     with_memory: bool,
 }

@@ -58,7 +58,7 @@ pub use self::sandbox::{
 pub use self::sharing::StorageUse;
 pub use self::startup::{Programs, Shutdown};
 pub use self::templates::{
-    BuildInfo, BuildPlan, BuildState, BuildStatus, DEFAULT_TAG, Export, Failure, LogEntry,
+    Arrival, BuildInfo, BuildPlan, BuildState, BuildStatus, DEFAULT_TAG, Export, Failure, LogEntry,
     NewBuild, Progress, Share, SnapshotInfo, TagInfo, TemplateInfo,
 };
 

@@ -55,13 +55,18 @@ impl Node {
     /// Each layer counts once, and those of the operator's public templates do not count. A pause
     /// is never refused, since the sandbox would be lost at its deadline.
     pub(crate) fn check_storage(&self, team: &str) -> Result<()> {
+        self.storage_left(team).map(drop)
+    }
+
+    /// [`Self::check_storage`], which also gives the bytes that the team's quota has left.
+    pub(crate) fn storage_left(&self, team: &str) -> Result<u64> {
         if let Some(why) = self.0.host.disk.shortage()? {
             self.0.host.meters.refusals.inc();
             return Err(Error::NoRoom(format!(
                 "the node has reached its maximum number of concurrent MiB stored: {why}"
             )));
         }
-        let Some(limit) = self.0.quotas.of(team).storage_mb else { return Ok(()) };
+        let Some(limit) = self.0.quotas.of(team).storage_mb else { return Ok(u64::MAX) };
         let mut stacks = self.0.templates.charged_stacks(team);
         let sandboxes: Vec<_> = self.0.sandboxes.read().values().cloned().collect();
         let own = sandboxes.iter().filter(|sandbox| sandbox.info().team == team);
@@ -79,6 +84,6 @@ impl Node {
                  {limit}); delete a sandbox, snapshot or template first"
             )));
         }
-        Ok(())
+        Ok((limit - used).saturating_mul(MIB))
     }
 }

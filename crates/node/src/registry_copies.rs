@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
+use futures_util::{StreamExt, stream};
 use ortet_store::{Layer, LayerId};
 use parking_lot::Mutex;
 
@@ -10,6 +11,7 @@ use crate::Node;
 use crate::error::{Doing, Result, blocking};
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
+const COPIES_AT_ONCE: usize = 4;
 const RETRY_INTERVAL: Duration = Duration::from_secs(300);
 
 /// When and why the last attempt at each layer failed.
@@ -22,19 +24,30 @@ impl Node {
             let due = self.layers_only_in_a_registry();
             let failed = &self.0.failed_copies;
             failed.lock().retain(|id, _| due.contains_key(id));
-            for (id, layer) in due {
-                if failed.lock().get(&id).is_some_and(|(time, _)| time.elapsed() < RETRY_INTERVAL) {
-                    continue;
-                }
+            let is_due = |id: &LayerId| {
+                failed.lock().get(id).is_none_or(|(time, _)| time.elapsed() >= RETRY_INTERVAL)
+            };
+            let due: Vec<_> = due.into_values().filter(|layer| is_due(&layer.id())).collect();
+            let copy = |layer: Layer| async {
+                let id = layer.id();
                 if let Err(error) = self.copy_layer(layer).await {
-                    let problem = format!(
-                        "layer {id} of a snapshot or pause is still only in its registry: {error}"
-                    );
-                    tracing::error!("{problem}");
-                    failed.lock().insert(id, (Instant::now(), problem));
+                    tracing::error!(%id, %error, "cannot copy a layer from its registry");
+                    failed.lock().insert(id, (Instant::now(), error.to_string()));
                 }
-            }
+            };
+            stream::iter(due).for_each_concurrent(COPIES_AT_ONCE, copy).await;
         }
+    }
+
+    /// Names each layer that would be lost with its image.
+    pub(crate) fn missing_registry_copies(&self) -> Vec<String> {
+        let layers = self.layers_only_in_a_registry();
+        let failed = self.0.failed_copies.lock();
+        let describe = |id| {
+            let why = failed.get(&id).map_or("its copy is not done yet", |(_, why)| why);
+            format!("layer {id} of a snapshot or pause is still only in its registry: {why}")
+        };
+        layers.into_keys().map(describe).collect()
     }
 
     fn layers_only_in_a_registry(&self) -> HashMap<LayerId, Layer> {

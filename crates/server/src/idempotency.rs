@@ -102,14 +102,24 @@ pub(crate) async fn answer_once(
     let body = read_body(&app.config, body).await?;
     let line = format!("{} {} {}\n", caller.is_admin, head.method, head.uri);
     let hash = Digest::of([line.as_bytes(), &body].concat());
-    let (team, repeat) = (caller.team, repeat((key, hash)));
-    head.extensions.insert(repeat.clone());
+    head.extensions.insert(repeat((key, hash)));
+    run_once(app, caller.team, (key, hash), next.run(Request::from_parts(head, body.into()))).await
+}
+
+/// Gives the answer that is kept for this key and request, or else runs `handler` for one.
+pub(crate) async fn run_once(
+    app: App,
+    team: Arc<str>,
+    (key, hash): (Digest, Digest),
+    handler: impl Future<Output = Response> + Send + 'static,
+) -> Result<Response, ApiError> {
+    let repeat = repeat((key, hash));
     let answer = tokio::spawn(async move {
         let work = async {
             if let Some(reply) = receipt(&app.node, &team, &repeat)?.and_then(|it| it.reply) {
                 return Ok(reply);
             }
-            let reply = reply_of(next.run(Request::from_parts(head, body.into())).await).await?;
+            let reply = reply_of(handler.await).await?;
             if let Err(error) = app.node.keep_reply(&team, &repeat, reply.clone()).await {
                 tracing::warn!(%error, "an answer will be forgotten at a restart");
             }

@@ -34,13 +34,13 @@ impl Tripwire {
     }
 
     pub fn has_stopped(&self) -> bool {
-        // An event that is the same as an unread one raises no signal.
-        self.watch.iter().for_each(|watch| _ = rustix::io::read(watch, &mut [0; 4096]));
         let status = fs::read_to_string(format!("/proc/{}/status", self.server)).unwrap();
         status.contains("State:\tT")
     }
 
     pub fn go_on(&self) {
+        // An event that is the same as an unread one raises no signal.
+        self.watch.iter().for_each(|watch| _ = rustix::io::read(watch, &mut [0; 4096]));
         let _ = kill_process(self.server, Signal::CONT);
     }
 }

@@ -17,6 +17,8 @@ use crate::web::CHUNK_BYTES;
 
 /// The name of a last entry, outside the tree, that says what could not be read.
 const PROBLEMS: &str = "problems";
+/// The name of an empty entry, outside the tree, that follows a file whose end is made-up zeros.
+const DAMAGED: &str = "damaged";
 const MOST_PROBLEM_BYTES: usize = 4096;
 const MOST_KERNEL_FILE_BYTES: u64 = 64 << 20;
 
@@ -148,18 +150,24 @@ impl Packer<'_> {
             file.consume(length);
             left -= length as u64;
         }
-        self.pad(left + size.wrapping_neg() % BLOCK_BYTES).cannot("pack", path)
+        self.pad(left + size.wrapping_neg() % BLOCK_BYTES).cannot("pack", path)?;
+        if left > 0 { self.add_note(DAMAGED, "").cannot("pack", path) } else { Ok(()) }
+    }
+
+    fn add_note(&mut self, name: &str, text: &str) -> io::Result<()> {
+        let (mut header, size) = (EntryBuilder::new_gnu(), text.len() as u64);
+        header.entry_type(EntryType::Regular).path(name);
+        header.size(size).and_then(|it| it.mode(0o644)).map_err(io::Error::other)?;
+        self.out.write_all(&[&header.finish_bytes(), text.as_bytes()].concat())?;
+        self.pad(size.wrapping_neg() % BLOCK_BYTES)
     }
 
     fn end(mut self) -> io::Result<()> {
-        let size = self.problems.len() as u64;
-        if size > 0 {
-            let mut header = EntryBuilder::new_gnu();
-            header.entry_type(EntryType::Regular).path(PROBLEMS);
-            header.size(size).and_then(|it| it.mode(0o644)).map_err(io::Error::other)?;
-            self.out.write_all(&[&header.finish_bytes(), self.problems.as_bytes()].concat())?;
+        let problems = std::mem::take(&mut self.problems);
+        if !problems.is_empty() {
+            self.add_note(PROBLEMS, &problems)?;
         }
-        self.pad(size.wrapping_neg() % BLOCK_BYTES + 2 * BLOCK_BYTES)
+        self.pad(2 * BLOCK_BYTES)
     }
 
     fn pad(&mut self, length: u64) -> io::Result<()> {

@@ -22,6 +22,8 @@ use crate::sandboxes;
 const ROOT: &str = "root";
 /// The last entry of a tar from a guest that could not read all of the tree. It says what went wrong.
 const PROBLEMS: &str = "problems";
+/// In such a tar, the entry after each file that could not be read to its end.
+const DAMAGED: &str = "damaged";
 const BUFFER: usize = 256 << 10;
 const PLACEMENT: &str = "If DEST is a folder or ends in /, the copy goes inside it. A SOURCE that ends in /. copies the folder's contents.";
 

@@ -16,7 +16,7 @@ use rustix::fs::{AtFlags, FileType, Mode, OFlags};
 use rustix::io::Errno;
 use tar::{Archive, Entry, EntryType, Header};
 
-use super::{PROBLEMS, ROOT};
+use super::{DAMAGED, PROBLEMS, ROOT};
 
 /// The most that the headers of one entry may take; the tar crate holds them in memory.
 const MAX_HEADERS: u64 = 1 << 20;
@@ -34,20 +34,25 @@ pub fn unpack(tar: impl Read, folder: &Path, name: &OsStr, max_bytes: u64) -> Re
     let mut target = Target { base: base.into(), name, new_folders: Vec::new(), folder_paths: 0 };
     let allowance = Cell::new(MAX_HEADERS);
     let mut archive = Archive::new(Metered { inner: tar, allowance: &allowance });
-    let (mut bytes, mut count) = (0u64, 0);
+    let (mut bytes, mut count, mut last) = (0u64, 0, None);
     for entry in archive.entries()? {
         let mut entry = entry?;
+        count += 1;
+        ensure!(count <= MAX_ENTRIES, "it has more than {MAX_ENTRIES} entries");
+        if *entry.path()? == *Path::new(DAMAGED) {
+            last = None;
+            continue;
+        }
+        last.take().map_or(Ok(()), Draft::keep)?;
         if *entry.path()? == *Path::new(PROBLEMS) {
             target.finish()?;
             bail!("{}", io::read_to_string(entry.take(MAX_HEADERS / 2))?.trim_end());
         }
-        count += 1;
-        ensure!(count <= MAX_ENTRIES, "it has more than {MAX_ENTRIES} entries");
         bytes = bytes.saturating_add(entry.size());
         ensure!(bytes <= max_bytes, "it is larger than {} MiB; see --max-size-mb", max_bytes >> 20);
         let path = target.place(&entry.path()?)?;
         allowance.set(entry.size());
-        target
+        last = target
             .add(&path, &mut entry)
             .with_context(|| format!("cannot write {}", path.display()))?;
         allowance.set(MAX_HEADERS);
@@ -55,6 +60,7 @@ pub fn unpack(tar: impl Read, folder: &Path, name: &OsStr, max_bytes: u64) -> Re
     ensure!(count > 0, "it is not a file or folder");
     // The guest reports a failure by breaking off the reply, which only shows at its end.
     io::copy(&mut archive.into_inner(), &mut io::sink())?;
+    last.map_or(Ok(()), Draft::keep)?;
     target.finish()
 }
 
@@ -110,44 +116,39 @@ impl Target<'_> {
         Ok((folder, last.to_owned()))
     }
 
-    fn add(&mut self, path: &Path, entry: &mut Entry<impl Read>) -> Result<()> {
+    fn add(&mut self, path: &Path, entry: &mut Entry<impl Read>) -> Result<Option<Draft>> {
         let (folder, name) = self.parent(path)?;
         let attributes = Attributes::of(entry.header())?;
         let is_top = path == Path::new(self.name);
         let link = entry.link_name()?.unwrap_or_default().into_owned();
-        match entry.header().entry_type() {
-            EntryType::Directory => {
-                if make_folder(&folder, &name)? {
-                    self.folder_paths += path.as_os_str().len();
-                    ensure!(self.folder_paths <= MAX_FOLDER_PATHS, "it has too many folders");
-                    self.new_folders.push((path.to_owned(), attributes));
-                }
-                Ok(())
+        let kind = entry.header().entry_type();
+        if kind == EntryType::Directory {
+            if make_folder(&folder, &name)? {
+                self.folder_paths += path.as_os_str().len();
+                ensure!(self.folder_paths <= MAX_FOLDER_PATHS, "it has too many folders");
+                self.new_folders.push((path.to_owned(), attributes));
             }
-            EntryType::Regular => replace(&folder, &name, |draft| {
+            return Ok(None);
+        }
+        let spare = format!(".ortet-{}", uuid::Uuid::new_v4().simple());
+        let draft = Draft { folder, spare, name, path: path.to_owned() };
+        let Draft { folder, spare, .. } = &draft;
+        match kind {
+            EntryType::Regular => {
                 let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
                 let mut file =
-                    File::from(rustix::fs::openat(&folder, draft, flags, Mode::RUSR | Mode::WUSR)?);
+                    File::from(rustix::fs::openat(folder, spare, flags, Mode::RUSR | Mode::WUSR)?);
                 ensure!(io::copy(entry, &mut file)? == entry.size(), "it was cut short");
-                Ok(attributes.apply(&file)?)
-            }),
-            EntryType::Symlink if !is_top => {
-                replace(&folder, &name, |draft| Ok(rustix::fs::symlinkat(&link, &folder, draft)?))
+                attributes.apply(&file)?;
             }
+            EntryType::Symlink if !is_top => rustix::fs::symlinkat(&link, folder, spare)?,
             EntryType::Link if !is_top => {
                 let (old_folder, old_name) = self.parent(&self.place(&link)?)?;
-                replace(&folder, &name, |draft| {
-                    Ok(rustix::fs::linkat(
-                        &old_folder,
-                        &old_name,
-                        &folder,
-                        draft,
-                        AtFlags::empty(),
-                    )?)
-                })
+                rustix::fs::linkat(&old_folder, &old_name, folder, spare, AtFlags::empty())?;
             }
             kind => bail!("an entry of the kind {kind:?} is not allowed here"),
         }
+        Ok(Some(draft))
     }
 
     fn finish(self) -> Result<()> {
@@ -172,15 +173,27 @@ fn make_folder(parent: &OwnedFd, name: &OsStr) -> Result<bool> {
     Ok(true)
 }
 
-/// Has `make` create an entry under a spare name and then renames it, so that a failure costs no
-/// existing file, and a link in the way is replaced rather than written through.
-fn replace(folder: &OwnedFd, name: &OsStr, make: impl FnOnce(&str) -> Result<()>) -> Result<()> {
-    let draft = format!(".ortet-{}", uuid::Uuid::new_v4().simple());
-    let result =
-        make(&draft).and_then(|()| Ok(rustix::fs::renameat(folder, &draft, folder, name)?));
-    // Also after a success: renaming onto another name of the same file leaves both.
-    let _ = rustix::fs::unlinkat(folder, &draft, AtFlags::empty());
-    result
+/// An entry under a spare name. It is renamed once it is known to be whole, so that a failure costs
+/// no existing file, and a link in the way is replaced rather than written through.
+struct Draft {
+    folder: OwnedFd,
+    spare: String,
+    name: OsString,
+    path: PathBuf,
+}
+
+impl Draft {
+    fn keep(self) -> Result<()> {
+        rustix::fs::renameat(&self.folder, &self.spare, &self.folder, &self.name)
+            .with_context(|| format!("cannot write {}", self.path.display()))
+    }
+}
+
+impl Drop for Draft {
+    /// Also after a success: renaming onto another name of the same file leaves both.
+    fn drop(&mut self) {
+        let _ = rustix::fs::unlinkat(&self.folder, &self.spare, AtFlags::empty());
+    }
 }
 
 struct Attributes {
@@ -317,10 +330,12 @@ mod tests {
     }
 
     #[test]
-    fn a_file_that_is_cut_short_leaves_the_old_one() {
+    fn a_file_that_is_cut_short_or_damaged_leaves_the_old_one() {
         let scene = Scene::new();
         fs::write(scene.path("copy"), "old").unwrap();
         assert!(scene.unpack(&tar_of(&[(EntryType::Regular, "root", "")])[..514]).is_err());
+        let damaged = ["root", DAMAGED, PROBLEMS].map(|name| (EntryType::Regular, name, ""));
+        assert!(scene.unpack(&tar_of(&damaged)).is_err());
         assert_eq!(fs::read(scene.path("copy")).unwrap(), b"old");
         scene.assert_untouched();
     }

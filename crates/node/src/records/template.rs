@@ -68,7 +68,7 @@ pub(crate) struct CachedDiskRecord {
 pub(crate) struct ExportRecord {
     pub snapshot: SnapshotRecord,
     pub startup: StartupRecord,
-    pub source: SourceSettingsRecord,
+    pub source: Option<SourceSettingsRecord>,
 }
 
 impl Template {

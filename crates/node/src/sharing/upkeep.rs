@@ -70,7 +70,7 @@ impl Node {
             (checked.records, checked.layers) = (records, checked.layers + layers);
             checked.problems.extend(problems);
         }
-        checked.problems.extend(self.0.failed_copies.lock().values().map(|(_, why)| why.clone()));
+        checked.problems.extend(self.missing_registry_copies());
         Ok(checked)
     }
 

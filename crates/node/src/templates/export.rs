@@ -8,6 +8,7 @@
 
 use std::io::Seek;
 
+use futures_util::StreamExt;
 use ortet_image::{Built, Credentials, Pushed};
 use ortet_store::{Digest, Stack};
 
@@ -64,12 +65,27 @@ impl Node {
     /// One of the team's own templates or snapshots, as a tar.
     pub async fn export(&self, team: &str, reference: &str, what: Export) -> Result<Download> {
         self.changeable(team, reference).await?;
+        let turn = self.0.templates.transfer_turns.transfer(team).await?;
         let ready = self.ready_build(team, reference, None).await?;
-        let memory = match what {
-            Export::Image(name) => return self.export_image(&ready, &name).await,
-            Export::Snapshot { memory } => memory,
+        let Download { bytes, body } = match what {
+            Export::Image(name) => self.export_image(&ready, &name).await?,
+            Export::Snapshot { memory } => {
+                self.export_snapshot(team, reference, &ready, memory).await?
+            }
         };
-        let mut source = ready.build().source.clone().unwrap_or_default();
+        // The turn lasts as long as the files that wait for the client.
+        let body = body.inspect(move |_| _ = &turn).boxed();
+        Ok(Download { bytes, body })
+    }
+
+    async fn export_snapshot(
+        &self,
+        team: &str,
+        reference: &str,
+        ready: &Ready,
+        memory: Option<bool>,
+    ) -> Result<Download> {
+        let mut source = ready.build().source.clone();
         let snapshot = match (memory, ready.image().memory.is_some()) {
             (None, true) => {
                 return Err(Error::Invalid(format!(
@@ -83,8 +99,9 @@ impl Node {
             }
             (Some(true), true) => ready.image().clone(),
             _ => {
-                source = SourceSettings { egress: source.egress, ..SourceSettings::default() };
-                let mut snapshot = self.disks_of(&ready).await?;
+                let egress = source.unwrap_or_default().egress;
+                source = Some(SourceSettings { egress, ..SourceSettings::default() });
+                let mut snapshot = self.disks_of(ready).await?;
                 for disk in &mut snapshot.disks {
                     *disk = self.repack(team, disk).await?;
                 }

@@ -5,13 +5,14 @@ use std::fmt::Display;
 use std::io::{self, Read, Write};
 
 use bytes::Bytes;
+use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
 use ortet_store::{Digest, Layer};
-use tokio_util::io::{StreamReader, SyncIoBridge};
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::export::{DESCRIPTION, SUMS, layer_name};
 use super::{Build, NewSnapshot};
-use crate::download::Spool;
+use crate::download::{Spool, Spooled};
 use crate::error::{Error, Result, blocking};
 use crate::meters::Operation;
 use crate::records::{ExportRecord, Record, SnapshotRecord, Versioned};
@@ -20,9 +21,10 @@ use crate::snapshot::{MIB, Snapshot};
 use crate::{AttachedDrive, Node, Repeat, SizeRequest, SnapshotInfo};
 
 /// What an imported snapshot has in place of its sandbox's id.
-const SOURCE: &str = "imported";
+pub(super) const SOURCE: &str = "imported";
 
-const MOST_TEXT_BYTES: u64 = 8 * MIB;
+/// A description stays in the node's RAM, outside any quota.
+const MOST_TEXT_BYTES: u64 = 2 * MIB;
 
 fn refused(why: impl Display) -> Error {
     Error::Invalid(format!("the file is not a sound export of a snapshot: {why}"))
@@ -91,7 +93,38 @@ impl<'a, R: Read> Files<'a, R> {
     }
 }
 
+/// A file that has arrived, and may be an export.
+pub struct Arrival {
+    file: Spooled,
+    _turn: OwnedSemaphorePermit,
+}
+
+impl Arrival {
+    /// Its SHA-256.
+    pub fn digest(&self) -> Digest {
+        self.file.digest
+    }
+}
+
 impl Node {
+    /// Takes in a file for [`Self::import`]. It holds no thread while it waits for the client.
+    pub async fn receive(
+        &self,
+        team: &str,
+        mut body: BoxStream<'static, io::Result<Bytes>>,
+    ) -> Result<Arrival> {
+        let turn = self.0.templates.transfer_turns.transfer(team).await?;
+        let (mut spool, mut bytes) = (Spool::new(&self.0.host, &self.0.data_dir)?, 0);
+        while let Some(chunk) = body.next().await {
+            let chunk = chunk.map_err(|it| Error::Invalid(format!("the file broke off: {it}")))?;
+            bytes += chunk.len() as u64;
+            self.check_upload_size(team, bytes)?;
+            let write = move || spool.write_all(&chunk).map(|()| spool).map_err(Spool::error);
+            spool = blocking(write).await?;
+        }
+        Ok(Arrival { file: blocking(move || spool.finish()).await?, _turn: turn })
+    }
+
     /// Files an exported snapshot, whole or not at all. A VMM believes the saved state that it loads,
     /// so one with RAM is taken only from a caller who `is_trusted`.
     pub async fn import(
@@ -99,25 +132,25 @@ impl Node {
         team: &str,
         name: Option<&str>,
         is_trusted: bool,
-        repeat: Option<Repeat>,
-        body: BoxStream<'static, io::Result<Bytes>>,
+        repeat: Option<&Repeat>,
+        arrival: Arrival,
     ) -> Result<SnapshotInfo> {
-        let new = NewSnapshot::parse(team, name, repeat.as_ref())?;
+        let new = NewSnapshot::parse(team, name, repeat)?;
         if let Some(earlier) = self.made_earlier(&new).await? {
             return Ok(earlier);
         }
-        self.check_storage(team)?;
+        let turn = self.0.templates.transfer_turns.unpack().await?;
         let mut stopwatch = self.0.host.meters.stopwatch(Operation::Import);
         let (node, owner) = (self.clone(), team.to_owned());
-        let file = SyncIoBridge::new(StreamReader::new(body));
-        let (record, snapshot) =
-            blocking(move || node.read_export(&owner, is_trusted, file)).await?;
+        let read = move || Ok((node.read_export(&owner, is_trusted, &arrival)?, turn));
+        let ((record, snapshot), turn) = blocking(read).await?;
         stopwatch.lap("read");
         let describe = |build: &mut Build| {
             build.info.sandbox_id = Some(SOURCE.into());
-            (build.startup, build.source) = (record.startup.value(), Some(record.source.value()));
+            (build.startup, build.source) = (record.startup.value(), record.source.value());
         };
         let stored = self.keep_snapshot(new, snapshot, describe).await?;
+        drop(turn);
         stopwatch.lap("flush");
         self.publish_snapshot(team, &stored.id).await.map(|()| stored)
     }
@@ -126,9 +159,10 @@ impl Node {
         &self,
         team: &str,
         is_trusted: bool,
-        file: impl Read,
+        arrival: &Arrival,
     ) -> Result<(ExportRecord, Snapshot)> {
-        let mut tar = tar::Archive::new(file);
+        let quota = self.storage_left(team)?;
+        let mut tar = tar::Archive::new(&arrival.file.file);
         let mut files = Files::open(&mut tar)?;
         let mut record = files.description()?;
         if record.snapshot.memory.is_some() && !is_trusted {
@@ -137,20 +171,14 @@ impl Node {
             return Err(Error::Forbidden(why.into()));
         }
         self.check_described(&record.snapshot)?;
-        record.source.egress.value().validate().map_err(refused)?;
+        record.source.iter().try_for_each(|it| it.egress.value().validate()).map_err(refused)?;
 
-        let quota = self.0.quotas.of(team).storage_mb.map_or(u64::MAX, |it| it.saturating_mul(MIB));
-        let (mut layers, mut received) = (Vec::<Layer>::new(), 0_u64);
+        let mut layers = Vec::<Layer>::new();
         for (index, stack) in record.snapshot.stacks_mut().enumerate() {
             let name = layer_name(index);
             let mut entry = files.next(&name)?;
-            received = received.saturating_add(entry.size());
-            self.check_upload_size(team, received)?;
             let mut spool = Spool::new(&self.0.host, &self.0.data_dir)?;
-            let mut buffer = vec![0; 256 << 10];
-            while let length @ 1.. = entry.read(&mut buffer).map_err(refused)? {
-                spool.write_all(&buffer[..length]).map_err(Spool::error)?;
-            }
+            io::copy(&mut entry, &mut spool).map_err(Spool::error)?;
             let spooled = spool.finish()?;
             files.check(&name, spooled.digest)?;
 
@@ -166,8 +194,6 @@ impl Node {
             stack.layers.push(layer.id());
             layers.push(layer);
         }
-        // A client that is still sending may not hear the answer.
-        io::copy(&mut tar.into_inner().take(MIB), &mut io::sink()).map_err(refused)?;
         let snapshot = record.snapshot.load(&self.0.host.layers)?;
         Ok((record, snapshot))
     }

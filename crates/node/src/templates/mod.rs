@@ -20,6 +20,7 @@ mod snapshots;
 mod source;
 mod teams;
 mod template;
+mod turns;
 mod types;
 mod uploads;
 mod waiting;
@@ -41,6 +42,7 @@ use self::cache::DiskCache;
 use self::catalog::{Catalog, Target, no_template};
 pub use self::export::Export;
 pub(crate) use self::failure::Setback;
+pub use self::import::Arrival;
 pub use self::names::DEFAULT_TAG;
 use self::names::{OwnName, checked_tag};
 pub(crate) use self::resolve::Startable;
@@ -65,6 +67,7 @@ pub(crate) struct Templates {
     uploads: Uploads,
     builder: Builder,
     build_turns: Arc<Semaphore>,
+    transfer_turns: turns::TransferTurns,
     jobs: build::Jobs,
     /// Builds under way.
     active: Mutex<HashMap<Uuid, build::Active>>,
@@ -91,6 +94,7 @@ impl Templates {
             uploads: Uploads::open(data_dir.join("uploads"))?,
             builder: builder.doing("set up template builds")?,
             build_turns: Arc::new(Semaphore::new(config.templates.max_concurrent_builds)),
+            transfer_turns: turns::TransferTurns::new(),
             jobs: build::Jobs::default(),
             active: Mutex::default(),
             waiting: waiting::Waiting::default(),

@@ -1,5 +1,6 @@
 //! Builds that are snapshots of sandboxes: filing them, and finding them again.
 
+use jiff::{SignedDuration, Timestamp};
 use ortet_store::{Digest, Stack};
 use uuid::Uuid;
 
@@ -10,22 +11,28 @@ use crate::error::{Error, Result};
 use crate::snapshot::Snapshot;
 use crate::{ADMIN_TEAM, Node, Repeat, SandboxInfo, SnapshotInfo, Standing, lineage};
 
+const DAY: SignedDuration = SignedDuration::from_hours(24);
+
 /// Where a snapshot is to be filed.
 pub(crate) struct NewSnapshot {
     team: String,
     name: Option<OwnName>,
-    /// It follows from the request's `Idempotency-Key`, so that a repeat finds the snapshot.
-    id: Option<Uuid>,
+    /// The ids that a request with this `Idempotency-Key` gives its snapshot today and gave it
+    /// yesterday. So a repeat finds the snapshot, and a key that has expired makes a new one.
+    ids: Vec<Uuid>,
 }
 
 impl NewSnapshot {
     pub(crate) fn parse(team: &str, name: Option<&str>, repeat: Option<&Repeat>) -> Result<Self> {
-        let id = repeat.map(|Repeat { key, request }| {
-            let hash = Digest::of(format!("{team}/{key}/{request}"));
-            uuid::Builder::from_random_bytes(hash.0.as_chunks().0[0]).into_uuid()
+        let today = Timestamp::now().as_second() / DAY.as_secs();
+        let ids = repeat.into_iter().flat_map(|Repeat { key, request }| {
+            [today, today - 1].map(|day| {
+                let hash = Digest::of(format!("{team}/{key}/{request}/{day}"));
+                uuid::Builder::from_random_bytes(hash.0.as_chunks().0[0]).into_uuid()
+            })
         });
         let name = name.map(|name| OwnName::parse(team, name)).transpose()?;
-        Ok(Self { team: team.into(), name, id })
+        Ok(Self { team: team.into(), name, ids: ids.collect() })
     }
 }
 
@@ -102,9 +109,12 @@ impl Node {
 
     /// The snapshot that an earlier try of the same request made, once it is published.
     pub(crate) async fn made_earlier(&self, new: &NewSnapshot) -> Result<Option<SnapshotInfo>> {
-        let Some(id) = new.id else { return Ok(None) };
-        let all = self.catalog().all();
-        let found = all.iter().find_map(|it| describe_snapshot(it, it.build(id).ok()?));
+        let find = |&id| {
+            let all = self.catalog().all();
+            let found = all.iter().find_map(|it| describe_snapshot(it, it.build(id).ok()?));
+            found.filter(|snapshot| Timestamp::now().duration_since(snapshot.created_at) < DAY)
+        };
+        let found = new.ids.iter().find_map(find);
         if let Some(snapshot) = &found {
             self.publish_snapshot(&new.team, &snapshot.id).await?;
         }
@@ -129,11 +139,12 @@ impl Node {
     /// `describe` must say which sandbox it comes from.
     pub(super) async fn keep_snapshot(
         &self,
-        NewSnapshot { team, name, id }: NewSnapshot,
+        NewSnapshot { team, name, ids }: NewSnapshot,
         snapshot: Snapshot,
         describe: impl FnOnce(&mut Build),
     ) -> Result<SnapshotInfo> {
         snapshot.sync(&self.0.host.layers).await?;
+        let id = ids.first().copied();
         let (name, tag) = name.map_or((None, None), |own| (Some(own.name), own.tag));
         let add = |template: &mut Template| {
             if let Some(build) = id.and_then(|id| template.build(id).ok()) {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Build, Head, Template};
+use super::{Build, Head, Template, import};
 use crate::error::{Error, Result};
 use crate::{Node, TemplateInfo};
 
@@ -13,7 +13,7 @@ pub struct Share {
     pub public: Option<bool>,
     /// The teams that may, in place of those that could.
     pub teams: Option<BTreeSet<String>>,
-    /// Whether that holds even for a snapshot's RAM, which has the secrets of its sandbox.
+    /// Whether that holds even for a snapshot's RAM and deleted files, which have its sandbox's secrets.
     pub with_memory: bool,
 }
 
@@ -23,23 +23,35 @@ impl Head {
     }
 }
 
+impl Build {
+    /// Whether it holds more of a sandbox than its files. A disk that was imported alone does not.
+    fn has_traces(&self) -> bool {
+        let has_memory = self.image.as_ref().is_some_and(|image| image.memory.is_some());
+        self.info.sandbox_id.as_ref().is_some_and(|id| has_memory || id != import::SOURCE)
+    }
+}
+
 impl Node {
     /// Changes who may use one of the team's templates.
     pub async fn share(&self, team: &str, reference: &str, share: Share) -> Result<TemplateInfo> {
-        let (template, _) = self.changeable(team, reference).await?;
+        let (template, tag) = self.changeable(team, reference).await?;
         let Share { public, teams, with_memory } = share;
         let change = |template: &mut Template| {
-            let has_secrets = |build: &Build| {
-                build.has_env_vars_in_its_image()
-                    || build.image.as_ref().is_some_and(|image| image.memory.is_some())
-            };
             let head = &mut template.head;
             let opens = public == Some(true)
                 || teams.as_ref().is_some_and(|teams| !teams.is_subset(&head.shared_with));
-            if opens && !with_memory && template.builds.iter().any(has_secrets) {
+            if opens && tag.is_some() && template.builds.len() > 1 {
                 return Err(Error::Conflict(format!(
-                    "{reference:?} holds a sandbox's memory or envVars, which other teams could \
-                     read. Take a disk-only snapshot, or set shareMemory (--with-memory)"
+                    "{reference:?} is one of {} builds or snapshots under its name, which are shared \
+                     together. Give the name alone to share them all",
+                    template.builds.len()
+                )));
+            }
+            if opens && !with_memory && template.builds.iter().any(Build::has_traces) {
+                return Err(Error::Conflict(format!(
+                    "{reference:?} holds a sandbox's memory or deleted files, which other teams \
+                     could read. To share its files alone, export it with --disk-only, import that, \
+                     and share the copy. To share all, set shareMemory (--with-memory)"
                 )));
             }
             head.public = public.unwrap_or(head.public);

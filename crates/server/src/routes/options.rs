@@ -100,7 +100,9 @@ pub(super) fn create(options: SandboxOptions, generation: Generation) -> Result<
     };
     let size = SizeRequest { vcpus: options.cpu_count, memory_mib: options.memory_mb };
     let timeout = generation.timeout(options.timeout);
-    let asks_for_internet = options.allow_internet_access == Some(true);
+    // The SDKs that use the first generation send `true` when their user has said nothing.
+    let asks_for_internet =
+        generation == Generation::V2 && options.allow_internet_access == Some(true);
     Ok(Create { timeout, size, settings, asks_for_internet, repeat: None })
 }
 

@@ -1,9 +1,9 @@
 //! Snapshots and files that leave the node, or come to it.
 
 use axum::Json;
-use axum::body::Body;
+use axum::body::{Body, HttpBody};
 use axum::extract::State;
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 use futures_util::StreamExt;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http::{HeaderMap, HeaderValue, StatusCode};
@@ -73,12 +73,22 @@ async fn import_snapshot(
     Query(ImportQuery { name }): Query<ImportQuery>,
     headers: HeaderMap,
     body: Body,
-) -> Result<(StatusCode, Json<SnapshotInfo>)> {
-    let request = Digest::of(format!("import {name:?}"));
-    let repeat = idempotency::key(&headers)?.map(|key| idempotency::repeat((key, request)));
-    let file = chunks_of(&app.config, body).boxed();
-    let import = app.node.import(&team, name.as_deref(), is_admin, repeat, file);
-    Ok((StatusCode::CREATED, Json(snapshots::view(Box::pin(import).await?))))
+) -> Result<Response> {
+    let key = idempotency::key(&headers)?;
+    app.node.check_upload_size(&team, body.size_hint().lower())?;
+    let file = app.node.receive(&team, chunks_of(&app.config, body).boxed()).await?;
+    let request = Digest::of(format!("{is_admin} import {name:?} {}", file.digest()));
+    let repeat = key.map(|key| idempotency::repeat((key, request)));
+    let (node, owner) = (app.node.clone(), team.clone());
+    let import = Box::pin(async move {
+        let made = node.import(&owner, name.as_deref(), is_admin, repeat.as_ref(), file).await;
+        let answer = |made| (StatusCode::CREATED, Json(snapshots::view(made)));
+        made.map(answer).map_err(ApiError::from).into_response()
+    });
+    match key {
+        Some(key) => idempotency::run_once(app, team, (key, request), import).await,
+        None => Ok(import.await),
+    }
 }
 
 /// Read a file or folder of a paused sandbox, which stays paused. The tar's top entry is `root`.

@@ -156,4 +156,5 @@ fn a_file_that_shrinks_during_a_portable_export_is_named_and_the_rest_still_come
     run(Command::new("tar").args(["-xf", "out.tar"]).current_dir(target.path()));
     let read = |name| fs::read_to_string(target.path().join(name)).unwrap();
     assert!(read("problems").contains("/a': it shrank") && read("root/b") == "whole");
+    assert_eq!(read("damaged"), "");
 }
