@@ -16,6 +16,7 @@ use super::ended::Ended;
 use super::{Host, Images, Link, MODULES_SLOT, Machine, disk_slots};
 use crate::admission::unless_slow;
 use crate::error::{Doing, Error, Result};
+use crate::events::Blame;
 use crate::meters::{Operation, Stopwatch};
 use crate::records::{MachineRecord, Record};
 use crate::snapshot::{MIB, Memory, Origin, Snapshot};
@@ -23,6 +24,9 @@ use crate::{SandboxInfo, random};
 
 /// The same in every guest, so that a fork changes nothing under a running program.
 const HOSTNAME: &str = "sandbox";
+
+/// How long the storage daemon's word of a failed read may take to come.
+const STORAGE_NEWS_TIME: Duration = Duration::from_millis(250);
 
 /// Who a machine is, and what it may do.
 #[derive(Clone, Default)]
@@ -171,13 +175,19 @@ impl Machine {
         let entry = images.enrol();
         stopwatch.lap("images");
         let start_vmm = async {
-            match memory {
+            let started = match memory {
                 Some(memory) => {
                     vmm.restore(spec, &memory.devices.unpack()?).await.map_err(Error::of_restore)
                 }
                 None => (vmm.boot(spec, &host.guest.kernel, &host.guest.initramfs).await)
                     .map_err(Error::of_vmm("boot the VM")),
+            };
+            // A VMM that cannot read its images exits as it does for a state that it refuses.
+            if let Err(Error::Machine { blame: Blame::Unknown, .. }) = started {
+                host.end_machines_without_images().await?;
+                tokio::time::sleep(STORAGE_NEWS_TIME).await;
             }
+            started
         };
         // A VMM that loses its images while it starts may never answer. Giving up kills it.
         let vm = tokio::select! {
