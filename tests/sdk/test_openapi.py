@@ -4,8 +4,11 @@ import ctypes
 import os
 import subprocess
 import sys
+import uuid
+from collections import defaultdict
 from pathlib import Path
 
+import httpx
 import pytest
 from harness import PATIENCE, Node
 
@@ -54,3 +57,43 @@ def test_nor_does_a_request_about_a_real_sandbox(node, sandbox, tmp_path):
     chosen = ["--include-path-regex", "sandboxID", "--exclude-method", "DELETE"]
     fuzz(node, tmp_path, *chosen, "--exclude-path-regex", left_out, "--phases", "fuzzing")
     assert sandbox.connect(request_timeout=PATIENCE).commands.run("echo alive").stdout == "alive\n"
+
+
+def fields_of(operation, schemas):
+    """Each field of its query and of its body, with its place and its types."""
+    query = (it for it in operation.get("parameters", []) if it["in"] == "query")
+    yield from (("params", it["name"], it["schema"].get("type", "")) for it in query)
+    body = operation.get("requestBody", {}).get("content", {}).get("application/json", {})
+    parts = [body.get("schema", {})]
+    while parts:
+        part = parts.pop()
+        parts += part.get("allOf", []) + part.get("oneOf", [])
+        parts += [schemas[part["$ref"].rsplit("/")[-1]]] if "$ref" in part else []
+        for name, field in part.get("properties", {}).items():
+            yield "json", name, field.get("type", "")
+
+
+def test_a_wrong_type_is_refused_by_name_and_no_huge_number_gets_a_500(node, sandbox):
+    client = httpx.Client(base_url=node.url, headers={"X-API-Key": node.key}, timeout=PATIENCE)
+    document, faults, tried = client.get("/openapi.json").json(), [], 0
+    ids = defaultdict(lambda: uuid.UUID(int=0), sandboxID=sandbox.sandbox_id, templateID="base")
+    for path, operations in document["paths"].items():
+        for method, operation in operations.items():
+            if operation.get("security") == [{}] or "hash" in path:
+                continue
+            url = path.format_map(ids)
+            for place, name, types in fields_of(operation, document["components"]["schemas"]):
+                if "integer" in types or "boolean" in types or (place == "json" and types):
+                    reply = client.request(method, url, **{place: {name: 0.5}})
+                    tried += 1
+                    if reply.status_code != 400 or name not in reply.json()["message"]:
+                        faults.append((method, path, name, reply.text))
+                for number in (2**31, 2**32 - 1, 2**63 - 1, 2**64 - 1) * ("integer" in types):
+                    fields = {"templateID": "base"} if path.endswith("/sandboxes") else {}
+                    reply = client.request(method, url, **{place: fields | {name: number}})
+                    if reply.status_code >= 500:
+                        faults.append((method, path, name, number, reply.text))
+                    elif reply.status_code == 201 and fields:
+                        client.delete(f"/sandboxes/{reply.json()['sandboxID']}")
+    assert tried > 100
+    assert faults == []
