@@ -277,7 +277,7 @@ async fn cut_every_request(cut: Cut) {
             points += 1;
         }
         println!("{cut:?}: {points} points of {request:?}");
-        assert!(points >= if request == Request::Delete { 3 } else { 6 }, "{request:?}");
+        assert!(points >= if request == Request::Delete { 3 } else { 7 }, "{request:?}");
     }
 }
 

@@ -4,6 +4,7 @@
 
 use std::fs;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::process::Command;
 
 use nix::libc;
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
@@ -21,6 +22,12 @@ pub struct Tripwire {
 impl Tripwire {
     pub fn on(node: &Node) -> Self {
         let (watch, server) = (inotify::init(CreateFlags::CLOEXEC).unwrap(), node.server_pid());
+        // The signal goes to the main thread, which must run before the one that wrote goes on.
+        // SAFETY: this call has no arguments.
+        let cpu = unsafe { libc::sched_getcpu() };
+        let script = format!("taskset -a -p -c {cpu} {server}; chrt -f -R -p 1 {server}");
+        let done = Command::new("sh").args(["-ec", &script]).output().unwrap();
+        assert!(done.status.success(), "{done:?}");
         for (command, value) in [
             (libc::F_SETOWN, server.as_raw_pid()),
             (F_SETSIG, libc::SIGSTOP),
