@@ -4,11 +4,12 @@ use std::fs;
 use std::time::Duration;
 
 use ortet_api::NewColdSandbox;
+use ortet_api::client::Exec;
 use reqwest::Method;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::harness::{Guest, Node, Reply, Stop, TEMPLATE, until};
+use crate::harness::{Guest, Node, Reply, Stop, TEMPLATE, in_time, until};
 
 async fn fork(node: &Node, guest: &Guest, body: Value) -> Reply {
     node.call(&node.key(), Method::POST, &format!("/sandboxes/{}/fork", guest.id()), body).await
@@ -100,7 +101,8 @@ async fn a_fresh_fork_has_the_starting_state_and_only_the_named_files_of_a_hosti
 
     // Nor does a panic help it. Its journal is then replayed by the reader.
     episode.sh("rm /work/giant; echo last | dd of=/work/answer conv=fsync").await;
-    episode.spawn("echo c >/proc/sysrq-trigger").await;
+    let panic = Exec::shell("echo c >/proc/sysrq-trigger");
+    assert!(in_time("the command to break off", episode.envd().run(&panic)).await.is_err());
     until("it has crashed", async || episode.last_event().await == "paused guest").await;
     let fresh = child(&node, &episode, json!({"fresh": {"paths": paths, "start": "task"}})).await;
     fresh.expect(&[("! ls /work/giant && cat /work/answer", "last")]).await;
