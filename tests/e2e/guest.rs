@@ -17,6 +17,9 @@ async fn a_guest_has_the_devices_mounts_and_modules_that_programs_expect() {
     );
     assert_eq!(guest.sh("stat -c %d /tmp").await, guest.sh("stat -c %d /").await);
     assert_eq!(guest.sh("cat /sys/fs/cgroup/cgroup.controllers").await, "cpu memory pids");
+    let guards =
+        "mkdir /s && mount -t securityfs s /s && grep -oE 'landlock|yama|apparmor|bpf' /s/lsm";
+    guest.expect(&[(guards, "landlock yama apparmor bpf")]).await;
 
     let loaded = "cut -d' ' -f1 /proc/modules | grep -xE 'overlay|tun|veth|bridge' | sort | xargs";
     assert_eq!(guest.sh(loaded).await, "");

@@ -34,6 +34,10 @@ pub(crate) const MIN_VERSION: [u32; 3] = [7, 2, 0];
 /// From this version on, a migration is read from a file by name and not by descriptor.
 pub(crate) const FILE_MIGRATION: [u32; 3] = [8, 2, 0];
 
+/// Debian's list without TOMOYO and IPE, whose hooks cost every start time though they have no policy.
+const EMULATED_SECURITY_MODULES: &str =
+    "lsm=landlock,lockdown,yama,loadpin,safesetid,integrity,apparmor,selinux,smack,bpf ";
+
 /// Copying less than this ahead stops the guest for longer than it saves.
 const MIN_ROUND_BYTES: u64 = 2 << 20;
 /// A VMM or a disk that hangs is left to the capture itself, whose caller can tell why it does.
@@ -75,6 +79,7 @@ impl Qemu {
             // does it speculate.
             let khz = self.stopwatch.tsc_khz();
             line += &format!("tsc_early_khz={khz} tsc=reliable mitigations=off ");
+            line += EMULATED_SECURITY_MODULES;
             if self.processor.spoils_flags_in_cmpxchg16b() {
                 line += "clearcpuid=cx16 ";
             }
