@@ -13,6 +13,10 @@ cd /work || exit
 # One test, whose result is the command's exit code and output.
 check() {
     local output
+    if [[ " $LEFT_OUT " == *" $1 "* ]]; then
+        printf '%s\tleft out\n' "$1"
+        return
+    fi
     output=$("${@:2}")
     printf '%s\texit %s: %s\n' "$1" $? "${output//$'\n'/ | }"
 }

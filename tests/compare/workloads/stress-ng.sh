@@ -4,7 +4,7 @@ stress() {
     shift 3
     check "$name" stress-ng --verify --seed 1 --temp-path /tmp --log-file "/tmp/$name.log" --quiet \
         "--$stressor" 2 "--$stressor-ops" "$operations" "$@"
-    { echo "$name ended after $SECONDS s"; cat "/tmp/$name.log"; } >>/tmp/details
+    { echo "$name ended after $SECONDS s"; cat "/tmp/$name.log"; } >>/tmp/details 2>&1
 }
 for method in crc16 double euler fft gcd int128 ipv4checksum longdouble parity pi rand sqrt trig; do
     stress "cpu.$method" cpu 16 --cpu-method $method
