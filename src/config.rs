@@ -15,6 +15,7 @@ const MAX_BYTES: u64 = 4 << 20;
 pub struct Config {
     pub server: ortet_server::Config,
     pub sandbox: ortet_node::SandboxConfig,
+    pub runtime: ortet_node::RuntimeConfig,
     pub templates: ortet_node::TemplatesConfig,
     pub quotas: ortet_node::QuotasConfig,
     pub storage: ortet_node::StorageConfig,
@@ -82,6 +83,7 @@ impl Config {
     pub fn node(&self) -> ortet_node::Config {
         ortet_node::Config {
             sandbox: self.sandbox.clone(),
+            runtime: self.runtime.clone(),
             templates: self.templates.clone(),
             quotas: self.quotas.clone(),
             storage: self.storage.clone(),

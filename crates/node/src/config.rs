@@ -12,6 +12,8 @@ use crate::error::{Error, Result};
 pub struct Config {
     /// `[sandbox]`
     pub sandbox: SandboxConfig,
+    /// `[runtime]`
+    pub runtime: crate::RuntimeConfig,
     /// `[templates]`
     pub templates: TemplatesConfig,
     /// `[quotas]`
@@ -47,6 +49,7 @@ impl Config {
     pub fn validate(&self) -> Result<()> {
         const YEAR: u64 = 366 * 24 * 3600;
         self.store().validate().map_err(|error| Error::Invalid(error.to_string()))?;
+        self.runtime.validate()?;
         let (sandbox, templates) = (&self.sandbox, &self.templates);
         let (least_memory, most_memory) = (MIN_MEMORY_MIB.into(), sandbox.max_memory_mb.into());
         for (key, value, range) in [

@@ -23,6 +23,7 @@ mod quota;
 mod random;
 pub mod records;
 mod registry_copies;
+mod runtime_choice;
 mod sandbox;
 mod sharing;
 mod snapshot;
@@ -49,6 +50,7 @@ pub use self::limits::MIN_MEMORY_MIB;
 pub use self::lineage::{Relative, Standing};
 pub use self::peers::PeersConfig;
 pub use self::quota::Usage;
+pub use self::runtime_choice::{RuntimeConfig, RuntimeName, TeamRuntimes};
 pub use self::sandbox::multiply_paused;
 pub use self::sandbox::{
     AttachedDrive, CaptureCost, Child, ColdStart, Create, Drained, Fork, Fresh, Ingress,

@@ -6,8 +6,8 @@ use ortet_image::{Built, ImageConfig};
 use ortet_store::{Layers, Stack};
 use ortet_vmm::Fingerprint;
 
-use crate::Size;
-use crate::error::{Doing, Result, blocking};
+use crate::error::{Doing, Error, Result, blocking};
+use crate::{RuntimeName, Size};
 
 pub(crate) const MIB: u64 = 1 << 20;
 
@@ -21,6 +21,29 @@ pub(crate) struct Layout {
     pub config: ImageConfig,
     /// One for each disk after the root.
     pub mounts: Vec<Mount>,
+    /// What it ran on, or is to be started on.
+    pub runtime: RuntimeName,
+    /// Whether no untrusted code could ever write these disks block by block. A filesystem that
+    /// such code has crafted can attack the kernel that mounts it.
+    pub trusted: bool,
+}
+
+impl Layout {
+    /// The layout of a capture of a machine that started with this one. Root in a VM can write any
+    /// bytes to its disks.
+    pub(crate) fn captured(&self) -> Self {
+        Self { trusted: self.trusted && self.runtime == RuntimeName::Process, ..self.clone() }
+    }
+
+    /// Refuses a start in which the host's kernel would mount an untrusted disk.
+    pub(crate) fn check_mountable(&self) -> Result<()> {
+        if self.runtime == RuntimeName::Process && !self.trusted {
+            return Err(Error::Invalid(
+                "the process runtime cannot mount an untrusted disk".into(),
+            ));
+        }
+        Ok(())
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -84,7 +107,8 @@ impl Snapshot {
 
     /// A machine that has only a root disk and has never run.
     pub(crate) fn of_disk(built: Built, size: Size) -> Self {
-        let layout = Layout { size, config: built.config, mounts: Vec::new() };
+        let (config, mounts) = (built.config, Vec::new());
+        let layout = Layout { size, config, mounts, runtime: RuntimeName::Vm, trusted: false };
         Self { layout, disks: vec![built.disk], memory: None }
     }
 

@@ -233,7 +233,7 @@ impl Machine {
             let (modules, origin) = (self.modules.clone(), self.origin.clone());
             Memory { ram, modules, devices, origin, frozen }
         });
-        Ok(Snapshot { layout: self.layout.clone(), disks: self.disks.clone(), memory })
+        Ok(Snapshot { layout: self.layout.captured(), disks: self.disks.clone(), memory })
     }
 
     /// Brings `self.disks` up to the last cut, and gives the bytes that this added.

@@ -132,6 +132,7 @@ impl Machine {
         stopwatch: &mut Stopwatch,
     ) -> Result<Self> {
         let Snapshot { layout, disks, memory } = from;
+        layout.check_mountable()?;
         let vmm = memory.as_ref().map_or(Ok(&host.vmm), |memory| host.vmm_for(memory))?;
         let (ram, modules, origin) = match memory {
             Some(memory) => {

@@ -8,10 +8,10 @@ use ortet_net::Policy;
 use serde::{Deserialize, Serialize};
 
 use super::convert::record;
-use super::snapshot::SizeRecord;
+use super::snapshot::{SizeRecord, is_zero};
 use super::{MachineRecord, Record, SnapshotRecord};
 use crate::sandbox::Descent;
-use crate::{Ingress, Paused, Retention, SandboxInfo, Settings};
+use crate::{Ingress, Paused, Retention, RuntimeName, SandboxInfo, Settings};
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct SandboxRecord {
@@ -37,6 +37,8 @@ record! {
         ancestors: Vec<String>,
         size: SizeRecord,
         disk_mib: u64,
+        #[serde(default, skip_serializing_if = "is_zero")]
+        runtime: RuntimeName,
         started_at: Timestamp,
         end_at: Timestamp,
         access_token: Option<String>,

@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use super::Record;
 use super::convert::record;
-use crate::Size;
 use crate::error::Result;
 use crate::snapshot::{DeviceState, Layout, Memory, Mount, Origin, Snapshot};
+use crate::{RuntimeName, Size};
 
 /// A [`Snapshot`] that only names its layers, and so does not keep them alive.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -84,11 +84,59 @@ impl SnapshotRecord {
     }
 }
 
-record! {
-    pub(crate) struct LayoutRecord for Layout {
-        size: SizeRecord,
-        config: ImageConfigRecord,
-        mounts: Vec<MountRecord>,
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct LayoutRecord {
+    #[serde(flatten)]
+    machine: SizeOnRuntime,
+    pub config: ImageConfigRecord,
+    pub mounts: Vec<MountRecord>,
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub trusted: bool,
+}
+
+/// The key of a layout's size names its runtime. A release that knows only VMs would ignore a new
+/// field, but it refuses a layout without `size`, and so never takes a container for a VM.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+enum SizeOnRuntime {
+    #[serde(rename = "size")]
+    Vm(SizeRecord),
+    #[serde(rename = "process_size")]
+    Process(SizeRecord),
+}
+
+impl LayoutRecord {
+    pub(crate) fn runtime(&self) -> RuntimeName {
+        match self.machine {
+            SizeOnRuntime::Vm(_) => RuntimeName::Vm,
+            SizeOnRuntime::Process(_) => RuntimeName::Process,
+        }
+    }
+
+    pub(crate) fn size(&self) -> &SizeRecord {
+        let (SizeOnRuntime::Vm(size) | SizeOnRuntime::Process(size)) = &self.machine;
+        size
+    }
+}
+
+impl Record for LayoutRecord {
+    type Value = Layout;
+
+    fn of(Layout { size, config, mounts, runtime, trusted }: &Layout) -> Self {
+        let machine = match runtime {
+            RuntimeName::Vm => SizeOnRuntime::Vm(Record::of(size)),
+            RuntimeName::Process => SizeOnRuntime::Process(Record::of(size)),
+        };
+        Self { machine, config: Record::of(config), mounts: Record::of(mounts), trusted: *trusted }
+    }
+
+    fn value(&self) -> Layout {
+        Layout {
+            size: self.size().value(),
+            config: self.config.value(),
+            mounts: self.mounts.value(),
+            runtime: self.runtime(),
+            trusted: self.trusted,
+        }
     }
 }
 
@@ -138,6 +186,6 @@ record! {
     }
 }
 
-fn is_zero<T: Default + PartialEq>(value: &T) -> bool {
+pub(super) fn is_zero<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }

@@ -103,6 +103,7 @@ impl Node {
             ancestors: descent.ancestors,
             size: from.layout.size,
             disk_mib: from.disk_mib(),
+            runtime: from.layout.runtime,
             started_at: Timestamp::now(),
             end_at: Timestamp::now(),
             access_token: (!settings.no_access_token).then(random::token),

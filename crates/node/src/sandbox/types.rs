@@ -11,6 +11,7 @@ use ortet_net::Policy;
 use tokio_util::sync::CancellationToken;
 
 use super::{Repeat, StartingState};
+use crate::RuntimeName;
 
 /// The most children that one fork makes.
 pub const MAX_FORKS: u32 = 100;
@@ -201,6 +202,8 @@ pub struct SandboxInfo {
     pub size: Size,
     /// Its root disk's size in MiB.
     pub disk_mib: u64,
+    /// What it runs on, for all of its life.
+    pub runtime: RuntimeName,
     /// When it was created or last resumed.
     pub started_at: Timestamp,
     /// Its deadline; once paused, when it paused.

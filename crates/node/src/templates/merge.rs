@@ -52,7 +52,7 @@ pub(super) fn merge(
                         build.warm.push(warm.clone());
                     }
                 }
-                trim_warm(&mut build.warm, |warm| warm.snapshot.layout.size != build.info.size);
+                trim_warm(&mut build.warm, |warm| *warm.snapshot.layout.size() != build.info.size);
             }
             (None, _) => {}
         }
