@@ -1,4 +1,4 @@
-//! What can go wrong while preparing the boot files.
+//! What can go wrong while preparing the boot files, QEMU or CRIU.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 /// The result of preparing boot files.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// The boot files could not be prepared.
+/// The boot files, QEMU or CRIU could not be prepared.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// A file could not be used.
@@ -34,9 +34,12 @@ pub enum Error {
          another `package` in the config, or a `kernel` and its `modules`"
     )]
     NoPackage(String),
-    /// The distribution's backports cannot give a package, for this reason.
+    /// One of Debian's suites cannot give a package, for this reason.
     #[error("{0}")]
-    NoBackport(String),
+    NotInSuite(String),
+    /// No CRIU that Debian has works here. It holds what was wrong with each.
+    #[error("no CRIU that works on this host could be fetched: {}", .0.join("; "))]
+    NoCriu(Vec<String>),
     /// A host program is not installed.
     #[error("{program} is not installed; it is in the package {package}")]
     MissingProgram {

@@ -1,14 +1,16 @@
 //! The guest's kernel, initramfs and module disk.
 //!
 //! The kernel is the distribution's own, downloaded with the host's package manager and never
-//! installed. It is unpacked once into a cache that any number of processes can share. So is a
-//! newer [QEMU](qemu) than the host has.
+//! installed. It is unpacked once into a cache that any number of processes can share. So are a
+//! newer [QEMU](qemu) and a newer [CRIU](criu) than the host has.
 
 mod apt;
 mod cache;
 mod compress;
+pub mod criu;
 mod elf;
 mod error;
+mod flat;
 mod initramfs;
 mod kernel;
 mod modules;
@@ -38,8 +40,16 @@ pub struct Config {
     pub kernel: Option<PathBuf>,
     /// That kernel's modules, such as `/lib/modules/6.12.0`. The folder's name is the release.
     pub modules: Option<PathBuf>,
-    /// Where the unpacked kernel and QEMU are kept. Nodes may share it. Default: inside the data directory.
+    /// Where the unpacked kernel, QEMU and CRIU are kept. Nodes may share it. Default: inside the
+    /// data directory.
     pub cache_dir: Option<PathBuf>,
+}
+
+impl Config {
+    /// The cache of the node that has this data directory.
+    pub fn cache(&self, data_dir: &Path) -> PathBuf {
+        self.cache_dir.clone().unwrap_or_else(|| data_dir.join("guest"))
+    }
 }
 
 /// What a guest boots from.

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use super::*;
 
-fn shared_cache() -> Config {
+pub(crate) fn shared_cache() -> Config {
     let cache = std::env::var_os("ORTET_TEST_CACHE").unwrap_or("/var/cache/ortet-test".into());
     let cache_dir = Some(Path::new(&cache).join("kernel"));
     Config { cache_dir, ..Config::default() }

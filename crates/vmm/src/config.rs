@@ -64,8 +64,7 @@ pub struct Folders {
 impl Folders {
     /// Those of the node that has this data directory and these settings for its guests.
     pub fn new(data_dir: &Path, guest: &ortet_boot::Config) -> Self {
-        let cache = guest.cache_dir.clone().unwrap_or_else(|| data_dir.join("guest"));
-        Self { data: data_dir.into(), cache }
+        Self { data: data_dir.into(), cache: guest.cache(data_dir) }
     }
 }
 

@@ -1,6 +1,6 @@
 //! Downloads a kernel package, and leaves the host's apt state as it was.
 
-pub(crate) mod backports;
+pub(crate) mod suites;
 
 use std::fs;
 use std::path::{Path, PathBuf};

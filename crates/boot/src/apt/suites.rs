@@ -1,4 +1,4 @@
-//! Downloads a package from Debian's backports, with all that it depends on.
+//! Downloads a package from Debian's backports or a later suite, with all that it depends on.
 //!
 //! A fresh host does not list that suite. So apt gets sources, lists and an empty set of installed
 //! packages of its own, and finds the suite on the mirrors that the host already uses.
@@ -17,7 +17,7 @@ use crate::{Error, Result};
 /// A host's other repositories may use Debian's names for their suites, but not Debian's keys.
 const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 
-/// A node can do without a backport, so a mirror that does not answer must not hold it up for long.
+/// A node can do without these packages, so a mirror that does not answer must not hold it up for long.
 const MORE_SETTINGS: &str = r#"#clear Acquire::IndexTargets::deb::DEP-11;
 Acquire::Retries "1";
 Acquire::http::Timeout "15";
@@ -27,20 +27,35 @@ APT::Install-Recommends "false";
 APT::Default-Release "";
 "#;
 
+/// A part of Debian's archive.
+#[derive(Clone, Copy)]
+pub(crate) enum Suite {
+    /// The host's release with its backports.
+    Backports,
+    /// Another release, by name.
+    Other(&'static str),
+}
+
 /// Unpacks `package`, of version `min_major` or later, and its dependencies into `root`.
-pub(crate) fn unpack(package: &str, min_major: u32, scratch: &Path, root: &Path) -> Result<()> {
+pub(crate) fn unpack(
+    package: &str,
+    min_major: u32,
+    suite: Suite,
+    scratch: &Path,
+    root: &Path,
+) -> Result<()> {
     let codename = debian_codename(&fs::read_to_string("/etc/os-release").unwrap_or_default())
-        .ok_or_else(|| Error::NoBackport("this host does not run a release of Debian".into()))?;
+        .ok_or_else(|| Error::NotInSuite("this host does not run a release of Debian".into()))?;
     let query = ["indextargets", "--no-release-info", "--format", "$(RELEASE) $(REPO_URI)"];
     let targets = run("apt-get", |command| command.args(query).arg("Component: main"))?;
-    let sources = sources(&targets, &codename);
+    let sources = sources(&targets, &codename, suite);
     if sources.is_empty() {
-        return Err(Error::NoBackport(format!("apt's sources name no mirror of {codename}")));
+        return Err(Error::NotInSuite(format!("apt's sources name no mirror of {codename}")));
     }
 
     // A mirror's address may hold a password.
     let dir = scratch.join("apt");
-    DirBuilder::new().mode(0o700).create(&dir).at("create", &dir)?;
+    DirBuilder::new().recursive(true).mode(0o700).create(&dir).at("create", &dir)?;
     for folder in ["lists/partial", "archives/partial", "empty"] {
         fs::create_dir_all(dir.join(folder)).at("create", &dir)?;
     }
@@ -52,14 +67,17 @@ pub(crate) fn unpack(package: &str, min_major: u32, scratch: &Path, root: &Path)
 
     // One mirror that lacks the suite fails the update, though another's lists have arrived.
     let updated = apt("apt-get", &["update"]);
-    let suite = format!("{codename}-backports");
+    let suite = match suite {
+        Suite::Backports => format!("{codename}-backports"),
+        Suite::Other(name) => name.into(),
+    };
     let offered = apt("apt-cache", &["-t", &suite, "show", "--no-all-versions", package]);
     match offered.ok().as_deref().and_then(major_version) {
         Some(major) if major >= min_major => {}
-        Some(major) => return Err(Error::NoBackport(format!("{suite} has only version {major}"))),
+        Some(major) => return Err(Error::NotInSuite(format!("{suite} has only version {major}"))),
         None => {
             updated?;
-            return Err(Error::NoBackport(format!("apt cannot reach {suite} on its mirrors")));
+            return Err(Error::NotInSuite(format!("apt cannot reach {suite} on its mirrors")));
         }
     }
     tracing::info!("downloading {package} from {suite}; nothing is installed");
@@ -91,22 +109,24 @@ fn debian_codename(os_release: &str) -> Option<String> {
     field("ID").filter(|id| *id == "debian").and(field("VERSION_CODENAME")).map(Into::into)
 }
 
-/// A `sources.list` for the release and its backports, given lines of the host's suites and mirrors.
-fn sources(targets: &str, codename: &str) -> String {
+/// A `sources.list` for `wanted`, given lines of the host's suites and mirrors.
+fn sources(targets: &str, codename: &str, wanted: Suite) -> String {
     let mut lines = BTreeSet::new();
     for (suite, mirror) in targets.lines().filter_map(|line| line.split_once(' ')) {
         let (release, pocket) = suite.split_once('-').unwrap_or((suite, ""));
         if ![codename, "stable", "oldstable", "oldoldstable"].contains(&release) {
             continue;
         }
-        let pockets: &[&str] = match pocket {
-            "" => &["", "-backports"],
-            "backports" => &["-backports"],
-            "security" => &["-security"],
-            _ => &[],
+        let (name, pockets): (_, &[&str]) = match (wanted, pocket) {
+            (Suite::Backports, "") => (codename, &["", "-backports"]),
+            (Suite::Backports, "backports") => (codename, &["-backports"]),
+            (Suite::Backports, "security") => (codename, &["-security"]),
+            (Suite::Other(name), "") => (name, &[""]),
+            (Suite::Other(name @ "stable"), "security") => (name, &["-security"]),
+            _ => continue,
         };
         let mirror = mirror.trim_end_matches('/');
-        let line = |pocket| format!("deb [signed-by={KEYRING}] {mirror} {codename}{pocket} main\n");
+        let line = |pocket| format!("deb [signed-by={KEYRING}] {mirror} {name}{pocket} main\n");
         lines.extend(pockets.iter().map(line));
     }
     lines.into_iter().collect()
@@ -124,7 +144,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn backports_are_sought_on_the_hosts_own_mirrors() {
+    fn suites_are_sought_on_the_hosts_own_mirrors() {
         let targets = "bookworm mirror+file:/etc/apt/mirrors/debian.list/\n\
                        bookworm mirror+file:/etc/apt/mirrors/debian.list/\n\
                        bookworm-updates http://updates.test/\n\
@@ -136,7 +156,11 @@ mod tests {
             "mirror+file:/etc/apt/mirrors/debian.list bookworm-backports",
         ];
         let expected = expected.map(|source| format!("deb [signed-by={KEYRING}] {source} main\n"));
-        assert_eq!(sources(targets, "bookworm"), expected.concat());
+        assert_eq!(sources(targets, "bookworm", Suite::Backports), expected.concat());
+
+        let mirror = "mirror+file:/etc/apt/mirrors/debian.list";
+        let testing = format!("deb [signed-by={KEYRING}] {mirror} testing main\n");
+        assert_eq!(sources(targets, "bookworm", Suite::Other("testing")), testing);
     }
 
     #[test]
