@@ -10,6 +10,8 @@
 //!  user NIC  ───── tap0 ────► relay's sockets ═ policy ═► outbound sockets ──► the world
 //! ```
 //!
+//! A container has veth pairs in place of the taps, and all else is the same.
+//!
 //! So the host needs no forwarding, address translation or firewall rule, nothing is left to clean
 //! up, and a guest whose server is not running reaches nothing. The price is that a guest's
 //! outbound connections end when the server does.
@@ -18,6 +20,7 @@ mod boundary;
 mod config;
 mod error;
 mod fuzz;
+mod hold;
 mod kernel;
 mod network;
 mod open_connections;
@@ -33,6 +36,7 @@ pub use boundary::Boundary;
 pub use config::Config;
 pub use error::{Error, Result};
 pub use fuzz::fuzz_packets;
+pub use hold::{PacketHold, hold_packets};
 pub use network::{Network, probe};
 pub use open_connections::OpenConnection;
 pub use policy::{Policy, PolicyError};

@@ -1,13 +1,13 @@
 //! The node's source of sandbox networks.
 
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc};
 
 use crate::error::During;
-use crate::kernel::links;
+use crate::kernel::links::{self, Attachment};
 use crate::kernel::namespace::Namespace;
 use crate::relay::{Relay, Sockets};
 use crate::rules::Rules;
@@ -24,7 +24,10 @@ pub struct Network(Arc<Shared>);
 struct Shared {
     uplink: Option<Arc<Uplink>>,
     max_connections: usize,
-    pool: Mutex<mpsc::Receiver<Prepared>>,
+    pool_size: usize,
+    with_taps: Pool,
+    /// Started by the first container, so that a node without any pays nothing.
+    for_veths: OnceLock<Pool>,
     builders: Semaphore,
 }
 
@@ -35,15 +38,17 @@ struct Prepared {
 }
 
 impl Prepared {
-    fn new(egress: bool) -> Result<Self> {
+    fn new(egress: bool, attachment: Attachment) -> Result<Self> {
         let namespace = Namespace::new().during("make a network namespace (this needs root)")?;
-        namespace.enter(links::furnish).during("enter a new network namespace")??;
-        Self::within(namespace, egress)
+        namespace
+            .enter(|| links::furnish(attachment))
+            .during("enter a new network namespace")??;
+        Self::within(namespace, egress, attachment)
     }
 
-    fn within(namespace: Namespace, egress: bool) -> Result<Self> {
+    fn within(namespace: Namespace, egress: bool, attachment: Attachment) -> Result<Self> {
         let sockets = namespace
-            .enter(|| Sockets::open(egress))
+            .enter(|| Sockets::open(egress, attachment))
             .during("enter the sandbox's network namespace")??;
         Ok(Self { namespace, sockets })
     }
@@ -51,7 +56,7 @@ impl Prepared {
 
 /// Checks that this process can make a sandbox's network, with egress. It sends no packet.
 pub fn probe() -> Result<()> {
-    Prepared::new(true).map(drop)
+    Prepared::new(true, Attachment::Taps).map(drop)
 }
 
 impl Network {
@@ -64,44 +69,60 @@ impl Network {
                 expected: "at least 1",
             });
         }
-        let (ready, pool) = mpsc::channel(usize::from(config.pool).max(1));
-        let network = Self(Arc::new(Shared {
-            uplink: Uplink::new(config)?.map(Arc::new),
+        let uplink = Uplink::new(config)?.map(Arc::new);
+        let (egress, pool_size) = (config.egress, usize::from(config.pool));
+        let first = tokio::task::spawn_blocking(move || Prepared::new(egress, Attachment::Taps));
+        let first = first.await.during("prepare a network namespace")??;
+        Ok(Self(Arc::new(Shared {
+            uplink,
             max_connections: config.max_connections as usize,
-            pool: Mutex::new(pool),
+            pool_size,
+            with_taps: Pool::start(pool_size, Some(first), egress, Attachment::Taps),
+            for_veths: OnceLock::new(),
             builders: Semaphore::new(BUILDERS),
-        }));
-        let first = network.prepare(Prepared::new).await?;
-        if config.pool > 0 {
-            let egress = config.egress;
-            std::thread::Builder::new()
-                .name("net-pool".into())
-                .spawn(move || fill(&ready, first, egress))
-                .during("start the thread that prepares namespaces")?;
-        }
-        Ok(network)
+        })))
     }
 
-    /// Gives a new sandbox its network, with `policy` already in force. `id` is for logs.
+    /// Gives a new VM its network, with `policy` already in force. `id` is for logs.
     pub async fn create(&self, id: &str, policy: &Policy) -> Result<SandboxNet> {
+        self.create_from(&self.0.with_taps, Attachment::Taps, id, policy).await
+    }
+
+    /// The same for a container, which reaches nothing until [`SandboxNet::plug`].
+    pub async fn create_wired(&self, id: &str, policy: &Policy) -> Result<SandboxNet> {
+        let pool = self.0.for_veths.get_or_init(|| {
+            Pool::start(self.0.pool_size, None, self.0.uplink.is_some(), Attachment::Veths)
+        });
+        self.create_from(pool, Attachment::Veths, id, policy).await
+    }
+
+    async fn create_from(
+        &self,
+        pool: &Pool,
+        attachment: Attachment,
+        id: &str,
+        policy: &Policy,
+    ) -> Result<SandboxNet> {
         let rules = policy.compile()?;
-        let pooled = self.0.pool.lock().try_recv();
+        let pooled = pool.0.lock().try_recv();
         let prepared = match pooled {
             Ok(prepared) => prepared,
-            Err(_) => self.prepare(Prepared::new).await?,
+            Err(_) => self.prepare(move |egress| Prepared::new(egress, attachment)).await?,
         };
         self.serve(id, prepared, rules)
     }
 
-    /// How many namespaces are ready for new sandboxes.
+    /// How many namespaces are ready for new VMs.
     pub fn pooled(&self) -> usize {
-        self.0.pool.lock().len()
+        self.0.with_taps.0.lock().len()
     }
 
-    /// Takes over the network of a sandbox that an earlier server left running.
+    /// Takes over the network of a sandbox that an earlier server left running. A container
+    /// whose `netns` was kept open all along is still plugged in.
     pub async fn adopt(&self, id: &str, netns: OwnedFd, policy: &Policy) -> Result<SandboxNet> {
         let rules = policy.compile()?;
-        let prepared = self.prepare(|egress| Prepared::within(netns.into(), egress)).await?;
+        let prepared =
+            self.prepare(|egress| Prepared::within(netns.into(), egress, Attachment::Taps)).await?;
         self.serve(id, prepared, rules)
     }
 
@@ -128,10 +149,25 @@ impl Network {
     }
 }
 
-/// Keeps the pool full until the `Network` is dropped.
-fn fill(ready: &mpsc::Sender<Prepared>, first: Prepared, egress: bool) {
-    let mut next = Ok(first);
-    while !ready.is_closed() {
+/// Namespaces that are made ahead, by a thread that ends when this is dropped.
+struct Pool(Mutex<mpsc::Receiver<Prepared>>);
+
+impl Pool {
+    fn start(size: usize, first: Option<Prepared>, egress: bool, attachment: Attachment) -> Self {
+        let (ready, pool) = mpsc::channel(size.max(1));
+        let prepared = std::iter::repeat_with(move || Prepared::new(egress, attachment));
+        let fill = move || fill(&ready, first.map(Ok).into_iter().chain(prepared));
+        if size > 0
+            && let Err(error) = std::thread::Builder::new().name("net-pool".into()).spawn(fill)
+        {
+            tracing::warn!(%error, "network namespaces will not be made ahead");
+        }
+        Self(Mutex::new(pool))
+    }
+}
+
+fn fill(ready: &mpsc::Sender<Prepared>, prepared: impl Iterator<Item = Result<Prepared>>) {
+    for next in prepared.take_while(|_| !ready.is_closed()) {
         match next {
             Ok(prepared) => drop(ready.blocking_send(prepared)),
             Err(error) => {
@@ -140,6 +176,5 @@ fn fill(ready: &mpsc::Sender<Prepared>, first: Prepared, egress: bool) {
                 std::thread::sleep(std::time::Duration::from_secs(5));
             }
         }
-        next = Prepared::new(egress);
     }
 }

@@ -1,7 +1,7 @@
 //! One sandbox's network.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -13,6 +13,7 @@ use tokio::sync::OnceCell;
 
 use crate::kernel::links::Carrier;
 use crate::kernel::namespace::{Namespace, sysctl};
+use crate::kernel::veth;
 use crate::relay::Relay;
 use crate::{OpenConnection, Policy, Result};
 
@@ -35,7 +36,7 @@ impl std::ops::Add for Denials {
     }
 }
 
-/// A namespace with both taps, and the relay that serves it. Dropping it ends the guest's egress
+/// A namespace with the host's ends of both links, and the relay that serves it. Dropping it ends the guest's egress
 /// without waiting for anything; the kernel frees the namespace once the VMM has left it too.
 pub struct SandboxNet {
     namespace: Namespace,
@@ -54,7 +55,14 @@ impl SandboxNet {
         self.namespace.descriptor()
     }
 
-    /// Connects to a port of the guest's agent. The first call waits for the VMM to open its tap.
+    /// Gives a container `lo`, `eth0` and `agent0`, in place of any links that it or this network
+    /// had before. It blocks. Only for a network from [`crate::Network::create_wired`].
+    pub fn plug(&self, container_netns: BorrowedFd) -> Result<()> {
+        veth::plug(&self.namespace, container_netns)
+    }
+
+    /// Connects to a port of the guest's agent. The first call waits for the VMM to open its tap, or
+    /// for the container to be plugged in.
     pub async fn connect_agent(&self, port: u16) -> io::Result<TcpStream> {
         self.carrier.get_or_try_init(|| self.wait_for_carrier()).await?;
         let socket = self.namespace.enter(TcpSocket::new_v4)??;
@@ -66,7 +74,7 @@ impl SandboxNet {
     async fn wait_for_carrier(&self) -> io::Result<()> {
         let carrier = self.namespace.enter(Carrier::watch)??;
         tokio::time::timeout(CARRIER_TIMEOUT, carrier.wait(AGENT.tap)).await.map_err(|_| {
-            io::Error::new(io::ErrorKind::NotConnected, "no VMM has opened the agent's tap")
+            io::Error::new(io::ErrorKind::NotConnected, "no guest is attached to the agent's link")
         })?
     }
 

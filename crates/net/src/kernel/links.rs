@@ -11,14 +11,14 @@ use ortet_agent_proto::link::{AGENT, Link, USER};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use super::namespace::sysctl;
+use super::namespace::{disable_ipv6, sysctl};
 use super::netlink::{ACK, Attributes, CREATE, Netlink, Request};
 use crate::Result;
 use crate::error::During;
 
 pub(crate) const LOOPBACK: u32 = 1;
-const INET: u8 = 2;
-const UP: u32 = libc::IFF_UP.cast_unsigned();
+pub(super) const INET: u8 = 2;
+pub(super) const UP: u32 = libc::IFF_UP.cast_unsigned();
 
 /// A new namespace copies some of these from the host, where they may say anything.
 const SYSCTLS: [(&str, &str); 7] = [
@@ -35,33 +35,47 @@ const SYSCTLS: [(&str, &str); 7] = [
     ("ipv4/icmp_ratemask", "0"),
 ];
 
+/// What joins a sandbox's namespace to its guest.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Attachment {
+    /// Two taps, which a VMM opens.
+    Taps,
+    /// Two veth pairs, which are made once the container has a namespace for their other ends.
+    Veths,
+}
+
+impl Attachment {
+    /// The index of the host's end of the user's link, which for a veth is known before it exists.
+    pub fn user_index(self) -> io::Result<u32> {
+        match self {
+            Self::Taps => Ok(if_nametoindex(USER.tap)?),
+            Self::Veths => Ok(super::veth::USER.host_index),
+        }
+    }
+}
+
 /// Turns a new namespace into a sandbox's.
-pub(crate) fn furnish() -> Result<()> {
+pub(crate) fn furnish(attachment: Attachment) -> Result<()> {
     for (name, value) in SYSCTLS {
         sysctl(name, value).during("set the network namespace's kernel parameters")?;
     }
-    match sysctl("ipv6/conf/all/disable_ipv6", "1") {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-        result => result.during("switch IPv6 off in the network namespace")?,
-    }
-    let mut requests = vec![Request::new(
-        libc::RTM_SETLINK,
-        ACK,
-        &link_header(LOOPBACK, UP),
-        &Attributes::default(),
-    )];
-    let taps = with_private_descriptors(|| Ok([make_tap(USER.tap)?, make_tap(AGENT.tap)?]));
-    for (link, index) in
-        [&USER, &AGENT].into_iter().zip(taps.during("make a tap through /dev/net/tun")?)
-    {
-        requests.extend(configure(link, index));
+    disable_ipv6("all").during("switch IPv6 off in the network namespace")?;
+    let mut requests = vec![set_up(LOOPBACK, &Attributes::default())];
+    if attachment == Attachment::Taps {
+        let taps = with_private_descriptors(|| Ok([make_tap(USER.tap)?, make_tap(AGENT.tap)?]));
+        for (link, index) in
+            [&USER, &AGENT].into_iter().zip(taps.during("make a tap through /dev/net/tun")?)
+        {
+            requests.extend(configure_tap(link, index));
+            requests.extend(address_host_end(link, index));
+        }
     }
     // All other addresses are local, so that the relay can stand in for any host. Where it does not,
     // the kernel refuses a connection at once, as it does one that a guest brought from a snapshot.
     requests.push(route(libc::RTN_LOCAL, libc::RT_SCOPE_HOST, Ipv4Addr::UNSPECIFIED, 0, LOOPBACK));
     Netlink::open(SockProtocol::NetlinkRoute)
         .and_then(|netlink| netlink.call(&requests))
-        .during("configure the taps")?;
+        .during("configure the network namespace")?;
     Ok(())
 }
 
@@ -124,42 +138,44 @@ fn interface_ioctl(
     Ok(unsafe { argument.ifr_ifru.ifru_flags })
 }
 
-fn configure(link: &Link, index: u32) -> [Request; 5] {
-    let new = |kind, header: &[&[u8]], attributes| {
-        Request::new(kind, ACK | CREATE, &header.concat(), &attributes)
-    };
-    let none = Attributes::default;
-    let device = index.to_ne_bytes();
-    let root = u32::MAX.to_ne_bytes();
+fn configure_tap(link: &Link, index: u32) -> [Request; 2] {
+    let root_queue = [0, index, 0, u32::MAX, 0].map(u32::to_ne_bytes).concat();
+    let no_queue = Attributes::default().text(libc::TCA_KIND, "noqueue");
     [
         // A tap has a queue of its own, and the host's default discipline can cost 64 KiB a device.
-        new(
-            libc::RTM_NEWQDISC,
-            &[&[0; 4], &device, &[0; 4], &root, &[0; 4]],
-            none().text(libc::TCA_KIND, "noqueue"),
-        ),
-        new(
-            libc::RTM_SETLINK,
-            &[&link_header(index, UP)],
-            none().bytes(libc::IFLA_ADDRESS, &link.host_mac),
-        ),
-        new(
-            libc::RTM_NEWADDR,
-            &[&[INET, link.prefix, 0, 0], &device],
-            none().bytes(libc::IFA_LOCAL, &link.host_ip.octets()),
-        ),
-        new(
-            libc::RTM_NEWNEIGH,
-            &[&[INET, 0, 0, 0], &device, &libc::NUD_PERMANENT.to_ne_bytes(), &[0; 2]],
-            none()
-                .bytes(libc::NDA_DST, &link.guest_ip.octets())
-                .bytes(libc::NDA_LLADDR, &link.guest_mac),
-        ),
+        Request::new(libc::RTM_NEWQDISC, ACK | CREATE, &root_queue, &no_queue),
+        set_up(index, &Attributes::default().bytes(libc::IFLA_ADDRESS, &link.host_mac)),
+    ]
+}
+
+/// Gives the host's end of a link its address, and its way to the guest.
+pub(super) fn address_host_end(link: &Link, index: u32) -> [Request; 3] {
+    [
+        add_address(index, link.host_ip, link.prefix),
+        add_neighbour(index, link.guest_ip, link.guest_mac),
         route(libc::RTN_UNICAST, libc::RT_SCOPE_LINK, link.guest_ip, 32, index),
     ]
 }
 
-fn link_header(index: u32, flags: u32) -> Vec<u8> {
+pub(super) fn set_up(index: u32, changes: &Attributes) -> Request {
+    Request::new(libc::RTM_SETLINK, ACK, &link_header(index, UP), changes)
+}
+
+pub(super) fn add_address(index: u32, address: Ipv4Addr, prefix: u8) -> Request {
+    let header = [[INET, prefix, 0, 0], index.to_ne_bytes()].concat();
+    let attributes = Attributes::default().bytes(libc::IFA_LOCAL, &address.octets());
+    Request::new(libc::RTM_NEWADDR, ACK | CREATE, &header, &attributes)
+}
+
+pub(super) fn add_neighbour(index: u32, address: Ipv4Addr, mac: [u8; 6]) -> Request {
+    let header: [&[u8]; 4] =
+        [&[INET, 0, 0, 0], &index.to_ne_bytes(), &libc::NUD_PERMANENT.to_ne_bytes(), &[0; 2]];
+    let attributes =
+        Attributes::default().bytes(libc::NDA_DST, &address.octets()).bytes(libc::NDA_LLADDR, &mac);
+    Request::new(libc::RTM_NEWNEIGH, ACK | CREATE, &header.concat(), &attributes)
+}
+
+pub(super) fn link_header(index: u32, flags: u32) -> Vec<u8> {
     [0, index, flags, flags].map(u32::to_ne_bytes).concat()
 }
 
@@ -199,10 +215,16 @@ impl Carrier {
         Ok(Self(super::readable(socket)?))
     }
 
+    fn is_running(&self, tap: &str) -> io::Result<bool> {
+        match interface_ioctl(&self.0, libc::SIOCGIFFLAGS, tap, 0) {
+            // A container's link does not exist until it is plugged in.
+            Err(error) if error.raw_os_error() == Some(libc::ENODEV) => Ok(false),
+            flags => Ok(i32::from(flags?) & libc::IFF_RUNNING != 0),
+        }
+    }
+
     pub async fn wait(self, tap: &str) -> io::Result<()> {
-        while i32::from(interface_ioctl(&self.0, libc::SIOCGIFFLAGS, tap, 0)?) & libc::IFF_RUNNING
-            == 0
-        {
+        while !self.is_running(tap)? {
             self.0
                 .async_io(Interest::READABLE, |socket| {
                     Ok(recv(socket.as_raw_fd(), &mut [0], MsgFlags::empty())?)

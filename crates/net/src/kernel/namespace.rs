@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use nix::sched::{CloneFlags, setns, unshare};
 
@@ -35,9 +35,7 @@ impl Namespace {
     /// Runs `work` with this thread inside the namespace. Sockets that it makes stay there. Entering
     /// and leaving take microseconds and no lock, so an async task may call this.
     pub fn enter<T>(&self, work: impl FnOnce() -> T) -> io::Result<T> {
-        let _back = Return(Self::current()?);
-        setns(&self.0, CloneFlags::CLONE_NEWNET)?;
-        Ok(work())
+        enter(self.0.as_fd(), work)
     }
 
     pub fn descriptor(&self) -> io::Result<OwnedFd> {
@@ -48,6 +46,21 @@ impl Namespace {
 impl From<OwnedFd> for Namespace {
     fn from(descriptor: OwnedFd) -> Self {
         Self(descriptor)
+    }
+}
+
+/// [`Namespace::enter`], for a namespace that someone else holds.
+pub(crate) fn enter<T>(namespace: BorrowedFd, work: impl FnOnce() -> T) -> io::Result<T> {
+    let _back = Return(Namespace::current()?);
+    setns(namespace, CloneFlags::CLONE_NEWNET)?;
+    Ok(work())
+}
+
+/// Switches IPv6 off for `devices` (`all` or `default`), on a kernel that has it.
+pub(crate) fn disable_ipv6(devices: &str) -> io::Result<()> {
+    match sysctl(&format!("ipv6/conf/{devices}/disable_ipv6"), "1") {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        result => result,
     }
 }
 

@@ -38,6 +38,11 @@ impl Attributes {
         self.bytes(kind, &value.to_be_bytes())
     }
 
+    /// An attribute that holds a family's own `header` before its attributes.
+    pub fn headed(self, kind: u16, header: &[u8], inner: &Self) -> Self {
+        self.bytes(kind, &[header, &inner.0].concat())
+    }
+
     pub fn nested(self, kind: u16, inner: &Self) -> Self {
         self.bytes(kind | NESTED, &inner.0)
     }

@@ -14,7 +14,6 @@ use nix::sys::socket::{
     Backlog, MsgFlags, SockProtocol, SockType, SockaddrIn, bind, listen, recv, sendto, setsockopt,
     sockopt,
 };
-use ortet_agent_proto::link::USER;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::{Semaphore, watch};
@@ -23,7 +22,8 @@ use tokio_util::sync::CancellationToken;
 
 use self::packet::Held;
 use crate::error::During;
-use crate::kernel::{filter, ip_socket, readable};
+use crate::kernel::links::Attachment;
+use crate::kernel::{filter, ip_socket, readable, set_option};
 use crate::open_connections::OpenConnections;
 use crate::rules::Rules;
 use crate::uplink::Uplink;
@@ -57,8 +57,8 @@ pub(crate) struct Sockets {
 
 impl Sockets {
     /// Opens them in the calling thread's namespace.
-    pub fn open(egress: bool) -> Result<Self> {
-        let log = match filter::install().and_then(|()| filter::open_log()) {
+    pub fn open(egress: bool, attachment: Attachment) -> Result<Self> {
+        let log = match filter::install(attachment).and_then(|()| filter::open_log()) {
             Err(error) if egress => return Err(Error::Filter(error)),
             // Without the rules the kernel refuses everything by itself, and we only miss the count.
             log => log.ok(),
@@ -66,7 +66,7 @@ impl Sockets {
         Ok(Self {
             log,
             listener: open_listener().during("listen for the guest's connections")?,
-            datagrams: open_datagrams().during("listen for the guest's datagrams")?,
+            datagrams: open_datagrams(attachment).during("listen for the guest's datagrams")?,
             raw: ip_socket(SockType::Raw, SockProtocol::Raw).during("open a raw socket")?,
             open: OpenConnections::start().during("count the guest's connections")?,
         })
@@ -90,11 +90,11 @@ fn open_listener() -> io::Result<TcpListener> {
     Ok(socket.into())
 }
 
-fn open_datagrams() -> io::Result<OwnedFd> {
+fn open_datagrams(attachment: Attachment) -> io::Result<OwnedFd> {
     let socket = ip_socket(SockType::Datagram, SockProtocol::Udp)?;
     setsockopt(&socket, sockopt::IpTransparent, &true)?;
     setsockopt(&socket, sockopt::Ipv4OrigDstAddr, &true)?;
-    setsockopt(&socket, sockopt::BindToDevice, &USER.tap.into())?;
+    set_option(&socket, libc::SOL_SOCKET, libc::SO_BINDTOIFINDEX, attachment.user_index()?)?;
     setsockopt(&socket, sockopt::RcvBufForce, &DATAGRAM_BUFFER)?;
     bind(socket.as_raw_fd(), &SockaddrIn::from(filter::RESOLVER))?;
     Ok(socket)

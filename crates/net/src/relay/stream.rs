@@ -1,7 +1,7 @@
 //! Carrying an open TCP connection between the guest and a host.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -13,6 +13,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::greeting::{self, Reading};
 use super::permit::Permit;
+use crate::kernel::set_option;
 
 const CHUNK: usize = 64 << 10;
 /// How long the rest of a greeting may take on the web's ports, and elsewhere, where what looks like
@@ -30,18 +31,7 @@ pub(super) fn reset_on_close(socket: &impl AsFd, reset: bool) -> io::Result<()> 
 
 /// Keeps a guest from parking megabytes in the host's send buffer for a peer that does not read.
 fn limit_unsent(socket: &TcpStream) -> io::Result<()> {
-    let limit: libc::c_int = 128 << 10;
-    // SAFETY: the option is one `int`, of 4 bytes, and `limit` outlives the call.
-    let status = unsafe {
-        libc::setsockopt(
-            socket.as_raw_fd(),
-            libc::IPPROTO_TCP,
-            libc::TCP_NOTSENT_LOWAT,
-            (&raw const limit).cast(),
-            4,
-        )
-    };
-    if status < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+    set_option(socket, libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, 128 << 10)
 }
 
 /// Copies both ways until both sides have finished or either fails.

@@ -27,7 +27,7 @@ pub struct Guest {
 /// A namespace whose default route is one of the guest's links.
 pub struct Nic {
     pub namespace: Namespace,
-    _unplug: PipeWriter,
+    _unplug: Option<PipeWriter>,
 }
 
 impl Guest {
@@ -65,7 +65,12 @@ impl Nic {
         super::lab::eventually("the tap is up", || {
             ip(host, &format!("link show {}", link.tap)).contains("state UP")
         });
-        Self { namespace, _unplug: unplug }
+        Self { namespace, _unplug: Some(unplug) }
+    }
+
+    /// A container's namespace, which has no link until it is plugged in.
+    pub fn container() -> Self {
+        Self { namespace: namespace(), _unplug: None }
     }
 
     pub fn connect(&self, address: &str, port: u16) -> io::Result<TcpStream> {

@@ -114,7 +114,7 @@ fn a_guest_gains_nothing_by_forging_addresses() {
 }
 
 /// Sends a SYN without waiting for a reply, which a forged packet cannot get.
-fn start_connecting(namespace: &Namespace, to: &str) -> std::os::fd::OwnedFd {
+pub fn start_connecting(namespace: &Namespace, to: &str) -> std::os::fd::OwnedFd {
     use nix::sys::socket::{SockProtocol, SockType, SockaddrIn, connect};
     let socket = namespace
         .enter(|| crate::kernel::ip_socket(SockType::Stream, SockProtocol::Tcp))

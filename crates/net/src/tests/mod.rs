@@ -1,6 +1,7 @@
 //! Tests without VMs. Those that send packets need root and iproute2, and run in namespaces of their
 //! own with no route out (see `lab`).
 
+mod containers;
 mod decisions;
 mod egress;
 mod guest;
