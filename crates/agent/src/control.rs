@@ -31,7 +31,11 @@ async fn dispatch(guest: &Rc<Guest>, peer: &Peer, request: Request) -> Result<Re
     match request.uri().path() {
         route::VERSION => return Ok(json(&VERSION)),
         route::METRICS => {
-            return Ok(json(&system.meter.read(&system.disk, system.lookout.take())?));
+            return Ok(json(&system.meter.read(
+                &system.enclosure,
+                &system.disk,
+                system.lookout.take(),
+            )?));
         }
         route::TUNNEL => return tunnel(peer, request).await,
         route::EXPORT => {
@@ -50,8 +54,8 @@ async fn dispatch(guest: &Rc<Guest>, peer: &Peer, request: Request) -> Result<Re
             thaw.await.map_err(|error| Code::Internal.error(error.to_string()))??;
         }
         route::RECLAIM => {
-            let cgroups = system.cgroups.clone();
-            blocking(move || cgroups.drop_file_cache()).await?;
+            let enclosure = system.enclosure.clone();
+            blocking(move || enclosure.drop_file_cache()).await?;
         }
         route::LAYER => unpack(guest, request, || Ok(Rules::Layer)).await?,
         route::COPY => {
@@ -114,13 +118,14 @@ async fn unpack(
     rules: impl FnOnce() -> Result<Rules> + Send + 'static,
 ) -> Result<()> {
     let (disk, mut tar) = (guest.system.disk.clone(), BodyReader::new(request.into_body()));
+    let enclosure = guest.system.enclosure.clone();
     blocking(move || {
         let (rules, mut room) = (rules()?, Room::new(&disk));
         let unpacked = mounts::on_bare_root(|| {
             archive::unpack(&mut tar, &rules, &mut |bytes| room.reserve(bytes))
         });
         // An entry that replaces a mount point takes the mount with it.
-        unpacked.and(mounts::ensure())
+        unpacked.and(enclosure.mend_mounts())
     })
     .await
 }

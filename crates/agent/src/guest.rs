@@ -24,7 +24,7 @@ impl Guest {
     pub fn new(system: System) -> Self {
         Self {
             processes: Rc::new(Processes::new(
-                system.cgroups.clone(),
+                system.enclosure.clone(),
                 system.clock.clone(),
                 system.memory_bytes,
             )),

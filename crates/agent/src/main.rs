@@ -8,11 +8,14 @@
 //!                               └─────► files and watches
 //! ```
 //!
+//! `system::machine` boots a VM, and `container` makes a container. All else is the same in both.
+//!
 //! One thread runs the event loop and owns all state. Whatever may wait on a filesystem or on a
 //! user's process goes to a pool of threads, so the loop can always answer the host.
 
 mod accounts;
 mod archive;
+mod container;
 mod control;
 mod envd;
 mod error;
@@ -29,6 +32,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use error::{Context, Result};
+use ortet_agent_proto::container::LAUNCHER;
 
 /// Threads for file transfers and other calls that block. More such calls wait their turn.
 const MOST_THREADS: usize = 256;
@@ -40,6 +44,7 @@ fn main() -> ExitCode {
     let arguments: Vec<_> = std::env::args_os().collect();
     let result =
         match arguments.as_slice() {
+            [name, plan] if name == LAUNCHER => container::launch(plan.as_encoded_bytes()),
             _ if std::process::id() == 1 => run(),
             [helper, .., module] if helper == system::modules::HELPER => {
                 system::modules::load_on_demand(&module.to_string_lossy())
@@ -60,7 +65,11 @@ fn run() -> Result<()> {
     // SAFETY: mallopt only sets a parameter, and no other thread exists yet. With an arena for each
     // thread, memory that one has freed would be of no use to the others.
     unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
-    let (system, listeners) = system::boot()?;
+    rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
+    let (system, listeners) = match container::size() {
+        Some(size) => container::boot(size)?,
+        None => system::machine::boot()?,
+    };
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .max_blocking_threads(MOST_THREADS)
@@ -77,6 +86,6 @@ fn run() -> Result<()> {
         let (reap, look_out) = (guest.processes.reap(), guest.system.lookout.follow_exits());
         let system::Listeners { control, envd, hold } = listeners;
         let (serve, hold) = (server::serve(&guest, control, envd), hold::serve(&guest, hold));
-        tokio::try_join!(hold, reap, look_out, serve).map(drop)
+        tokio::try_join!(hold, reap, look_out, serve, container::follow_memory(&guest)).map(drop)
     })
 }

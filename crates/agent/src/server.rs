@@ -18,10 +18,11 @@ use tokio::task::{JoinHandle, spawn_local};
 
 use crate::error::{Context, Result};
 use crate::guest::Guest;
+use crate::system::network::is_the_host;
 use crate::{control, envd};
 
 /// How long to leave a listener alone after the kernel had no memory or descriptor for a connection.
-const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
+pub const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
 
 /// One connection from the host.
 pub struct Peer {
@@ -78,9 +79,11 @@ pub async fn serve(
             accepted = control.accept() => (accepted, Service::Control),
             accepted = envd.accept() => (accepted, Service::Envd),
         };
-        if let Err(error) =
-            accepted.and_then(|(stream, _)| admit(guest, stream, service)).context("cannot accept")
-        {
+        let admitted = accepted.and_then(|(stream, peer)| match is_the_host(peer) {
+            true => admit(guest, stream, service),
+            false => Ok(()),
+        });
+        if let Err(error) = admitted.context("cannot accept") {
             error.report();
             tokio::time::sleep(ACCEPT_BACKOFF).await;
         }

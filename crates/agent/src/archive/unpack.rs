@@ -9,11 +9,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, lchown, symlink};
 use std::path::{Component, Path, PathBuf};
 
-use rustix::fs::{CWD, Mode, Timestamps};
+use rustix::fs::{CWD, FileType, Mode, Timestamps};
 
 use super::reader::{Entry, Kind, Reader};
 use super::store::{self, Reserve};
 use super::times_of;
+use crate::container;
 use crate::error::{Context, Result, invalid};
 use crate::users::Owner;
 
@@ -98,6 +99,7 @@ impl Unpacker<'_> {
         } else if wanted.iter().any(|name| name.as_bytes().starts_with(AUFS_PREFIX)) {
             return Ok(());
         }
+        container::check_owner(entry.owner, &wanted)?;
         let path = self.resolve_parent(&wanted, true).cannot("create the folder of", &wanted)?;
         match &entry.kind {
             Kind::Folder => self.put_folder(&path, &entry).cannot("create", &path)?,
@@ -120,6 +122,12 @@ impl Unpacker<'_> {
             }
             Kind::Symlink(target) => {
                 self.put_special(&path, &entry, |path| symlink(target, path))?
+            }
+            // A container can make no device, and could open none. Docker without root skips them too.
+            Kind::Node(kind, _) if *kind != FileType::Fifo && container::size().is_some() => {
+                self.replace(&path, store::create_file)
+                    .and_then(|_| fs::remove_file(&path))
+                    .cannot("replace", &path)?;
             }
             Kind::Node(kind, device) => {
                 self.put_special(&path, &entry, |path| {

@@ -17,7 +17,9 @@
 //! a `Wake`, the event loop takes the new identity before it does anything else.
 //!
 //! A guest without user processes needs no spinners. Its event loop only starts nothing meanwhile.
+//! Nor does a container, which the host freezes from outside.
 
+mod container;
 mod port;
 mod scheduler;
 mod spinners;
@@ -33,35 +35,43 @@ use self::port::{Port, Request};
 use self::spinners::Spinners;
 use crate::error::{Context, Result};
 use crate::guest::Guest;
+use crate::system::Enclosure;
+use crate::system::cgroup::Cgroups;
 use crate::{system, web};
 
 /// Follows the host's orders for as long as the guest lives.
 pub async fn serve(guest: &Guest, listener: TcpListener) -> Result<()> {
     const LISTEN: &str = "cannot listen on the hold port";
-    let kill_switch = guest.system.cgroups.sandbox.open("cgroup.kill", OFlags::WRONLY);
+    let Enclosure::Machine(cgroups) = &guest.system.enclosure else {
+        return container::serve(guest, listener).await.context(LISTEN);
+    };
+    let kill_switch = cgroups.sandbox.open("cgroup.kill", OFlags::WRONLY);
     let port = kill_switch.and_then(|switch| Port::new(listener, switch)).context(LISTEN)?;
     let activity = port.activity().and_then(|fd| system::register(fd, Interest::READABLE));
     let activity = activity.context(LISTEN)?;
-    let spinners = Spinners::start(port, guest.system.cgroups.clone())?;
+    let spinners = Spinners::start(port, cgroups.clone())?;
     loop {
         let request = spinners.port().next(false);
         match request {
-            Some(request) => obey(guest, &spinners, request).await,
+            Some(request) => obey(guest, cgroups, &spinners, request).await,
             None => activity.readable().await.context(LISTEN)?.clear_ready(),
         }
     }
 }
 
-async fn obey(guest: &Guest, spinners: &Spinners, mut request: Request) {
+async fn obey(guest: &Guest, cgroups: &Cgroups, spinners: &Spinners, mut request: Request) {
     if request == Request::Hold {
-        request = hold(guest, spinners);
+        request = hold(guest, cgroups, spinners);
     }
     if request != Request::Rehearse {
         spinners.end_rehearsal();
         guest.system.clock.start();
     }
     let outcome = match request {
-        Request::Wake => take_identity(guest, spinners).await,
+        Request::Wake => {
+            let identity = web::parse(spinners.port().identity());
+            async { take_identity(guest, identity?).await }.await
+        }
         Request::Rehearse => {
             guest.connections.drop_all().await;
             Ok(())
@@ -75,12 +85,12 @@ async fn obey(guest: &Guest, spinners: &Spinners, mut request: Request) {
 }
 
 /// Blocks the event loop until a request ends the hold, and gives that request.
-fn hold(guest: &Guest, spinners: &Spinners) -> Request {
+fn hold(guest: &Guest, cgroups: &Cgroups, spinners: &Spinners) -> Request {
     // So that a clone can tell its own incidents from its parent's at no cost.
     guest.system.lookout.look();
     guest.system.clock.stop();
     let launching = guest.processes.is_launching();
-    if launching || guest.system.cgroups.has_user_processes() {
+    if launching || cgroups.has_user_processes() {
         return spinners.hold(!launching);
     }
     let mut port = spinners.port();
@@ -92,8 +102,7 @@ fn hold(guest: &Guest, spinners: &Spinners) -> Request {
     }
 }
 
-async fn take_identity(guest: &Guest, spinners: &Spinners) -> Result<()> {
-    let identity: Identity = web::parse(spinners.port().identity())?;
+async fn take_identity(guest: &Guest, identity: Identity) -> Result<()> {
     let (system, hostname, drives) =
         (&guest.system, identity.hostname.clone(), identity.mounts.clone());
     if guest.identity().sandbox_id != identity.sandbox_id {

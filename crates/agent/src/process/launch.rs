@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::CString;
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::fchown;
 use std::path::{Path, PathBuf};
@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 use super::login::{self, Login};
 use super::spawn::Spawn;
 use crate::error::{Code, Context, Result, invalid};
-use crate::system::mounts;
+use crate::system::{Place, mounts};
 use crate::users::{User, Users};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -69,7 +69,7 @@ pub fn launch(
     user: &str,
     identity: &Identity,
     wiring: Wiring,
-    cgroup: BorrowedFd<'_>,
+    place: Place<'_>,
 ) -> Result<(u32, Ends)> {
     if config.cmd.is_empty() {
         return Err(invalid("the command is empty"));
@@ -113,7 +113,7 @@ pub fn launch(
         user: &user,
         stdio: stdio.each_ref().map(AsFd::as_fd),
         terminal,
-        cgroup,
+        place,
     };
     let (pid, failure) = spawn.start().map_err(|error| {
         Code::ResourceExhausted.error(format!(

@@ -17,7 +17,6 @@ mod supervise;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, VecDeque};
-use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::rc::Rc;
@@ -28,13 +27,14 @@ use ortet_agent_proto::control::{DEFAULT_OUTPUT_LIMIT, Identity};
 use rustix::process::WaitOptions;
 use serde::Deserialize;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::Notify;
 use tokio::time::Instant;
 
 pub use handle::{Attachment, Process};
 pub use launch::{Config, Size, Wiring};
 
 use crate::error::{Code, Context, Result};
-use crate::system::cgroup::Cgroups;
+use crate::system::Enclosure;
 use crate::system::clock::RunningClock;
 use crate::web::blocking;
 use log::{Log, Stream};
@@ -75,7 +75,7 @@ pub enum Selector {
 }
 
 pub struct Processes {
-    cgroups: Arc<Cgroups>,
+    enclosure: Enclosure,
     clock: RunningClock,
     live: RefCell<Vec<(Rc<Process>, Config)>>,
     /// Oldest first, with the running time at which each ended.
@@ -87,12 +87,14 @@ pub struct Processes {
     output_limit: Cell<u64>,
     output_share: u64,
     output_cost: Cell<u64>,
+    /// Told of each start.
+    pub started: Notify,
 }
 
 impl Processes {
-    pub fn new(cgroups: Arc<Cgroups>, clock: RunningClock, memory_bytes: u64) -> Self {
+    pub fn new(enclosure: Enclosure, clock: RunningClock, memory_bytes: u64) -> Self {
         Self {
-            cgroups,
+            enclosure,
             clock,
             live: RefCell::default(),
             ended: RefCell::default(),
@@ -101,6 +103,7 @@ impl Processes {
             output_limit: Cell::new(DEFAULT_OUTPUT_LIMIT),
             output_share: memory_bytes / MEMORY_SHARE,
             output_cost: Cell::new(0),
+            started: Notify::new(),
         }
     }
 
@@ -112,12 +115,13 @@ impl Processes {
     /// Starts a process, with a reader attached from its first byte. The future must not be dropped.
     pub async fn start(self: &Rc<Self>, start: Start) -> Result<Attachment> {
         let Start { config, user, identity, wiring, tag, lifetime, contained } = start;
-        let step = contained.then(|| self.cgroups.begin_step()).transpose()?;
-        let (cgroups, begun) = (self.cgroups.clone(), Instant::now());
+        let step = contained.then(|| self.enclosure.begin_step()).transpose()?;
+        let (enclosure, begun) = (self.enclosure.clone(), Instant::now());
         self.launching.update(|count| count + 1);
+        self.started.notify_one();
         let outcome = blocking(move || {
-            let cgroup = step.as_ref().map_or(&cgroups.commands, |step| &step.cgroup);
-            Ok((launch::launch(&config, &user, &identity, wiring, cgroup.as_fd()), config, step))
+            let place = enclosure.place(step.as_ref());
+            Ok((launch::launch(&config, &user, &identity, wiring, place), config, step))
         })
         .await;
         self.launching.update(|count| count - 1);
@@ -127,7 +131,7 @@ impl Processes {
             Ok(started) => started,
             Err(error) => {
                 if let Some(step) = step {
-                    self.cgroups.end_step(step).await?;
+                    self.enclosure.end_step(step).await?;
                 }
                 return Err(error);
             }
@@ -152,6 +156,11 @@ impl Processes {
     /// Whether a process is being started, which may not be in its cgroup yet.
     pub fn is_launching(&self) -> bool {
         self.launching.get() > 0
+    }
+
+    /// Whether no command runs or is being started.
+    pub fn is_idle(&self) -> bool {
+        !self.is_launching() && self.live.borrow().is_empty()
     }
 
     /// Reaps every child, orphans included, for as long as the guest lives.
@@ -230,7 +239,7 @@ impl Processes {
     }
 
     fn charge_output(&self) {
-        self.cgroups.charge(self.output_cost.get()).unwrap_or_else(|error| error.report());
+        self.enclosure.charge(self.output_cost.get()).unwrap_or_else(|error| error.report());
     }
 
     fn output_budget(&self) -> u64 {

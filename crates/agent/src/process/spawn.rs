@@ -9,6 +9,8 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::atomic::{AtomicI32, Ordering};
 
+use crate::container;
+use crate::system::Place;
 use crate::users::User;
 
 const CLONE_VM: u64 = 0x100;
@@ -27,7 +29,7 @@ pub struct Spawn<'a> {
     pub stdio: [BorrowedFd<'a>; 3],
     /// Whether `stdio` is to be the controlling terminal.
     pub terminal: bool,
-    pub cgroup: BorrowedFd<'a>,
+    pub place: Place<'a>,
 }
 
 /// What the child reads from the memory that it shares with its suspended parent.
@@ -57,11 +59,20 @@ impl Spawn<'_> {
         let mut arguments: libc::clone_args = unsafe { std::mem::zeroed() };
         arguments.flags = CLONE_VM | CLONE_VFORK | CLONE_CLEAR_SIGHAND | CLONE_INTO_CGROUP;
         arguments.exit_signal = libc::SIGCHLD.unsigned_abs().into();
-        arguments.cgroup = self.cgroup.as_raw_fd().unsigned_abs().into();
+        let (call, first, second) = match self.place {
+            Place::Cgroup(cgroup) => {
+                arguments.cgroup = cgroup.as_raw_fd().unsigned_abs().into();
+                (libc::SYS_clone3, (&raw const arguments) as u64, size_of_val(&arguments))
+            }
+            // A container's filter refuses `clone3`, whose flags it cannot see.
+            Place::Container { .. } => {
+                (libc::SYS_clone, CLONE_VM | CLONE_VFORK | arguments.exit_signal, 0)
+            }
+        };
         let returned: i64;
         // SAFETY: this is vfork. The calling thread is suspended until the child execs or exits, so
         // the child may use its stack, and does so only below the stack pointer: it never returns
-        // into this function. No signal handler can run in it, since they are all cleared.
+        // into this function. Its signal handlers are cleared, or else only write to a pipe.
         unsafe {
             asm!(
                 "syscall",
@@ -71,9 +82,9 @@ impl Spawn<'_> {
                 "call {child}",
                 "2:",
                 child = sym child,
-                inlateout("rax") libc::SYS_clone3 => returned,
-                in("rdi") &arguments,
-                in("rsi") size_of::<libc::clone_args>(),
+                inlateout("rax") call => returned,
+                in("rdi") first,
+                in("rsi") second,
                 in("rdx") &shared,
                 clobber_abi("C"),
             );
@@ -98,6 +109,11 @@ extern "C" fn child(shared: &Shared<'_>) -> ! {
 
 fn prepare(spawn: &Spawn<'_>) -> bool {
     let User { owner, groups, .. } = spawn.user;
+    if let Place::Container { step } = spawn.place
+        && !container::become_command(step)
+    {
+        return false;
+    }
     // SAFETY: these are plain system calls on live descriptors and on memory that the suspended
     // parent owns. Credentials go through `syscall` because libc's wrappers signal every thread.
     unsafe {

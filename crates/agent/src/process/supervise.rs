@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep_until};
 use super::handle::{Channel, Outputs};
 use super::log::{MOST_CHUNK_BYTES, Stream};
 use super::{Process, Processes};
-use crate::system::cgroup::Step;
+use crate::system::Step;
 
 /// The pause after a short read. Without it, a loop that prints lines costs a packet for each one,
 /// which is far more than the printing. Output that follows a silence is not delayed.
@@ -58,7 +58,7 @@ pub(super) async fn supervise(
         }
     }
     if let Some(step) = step {
-        all.cgroups.end_step(step).await.unwrap_or_else(|error| error.report());
+        all.enclosure.end_step(step).await.unwrap_or_else(|error| error.report());
     }
     for (stream, channel) in outputs.iter().flatten() {
         let mut left = MOST_LEFT_OVER;

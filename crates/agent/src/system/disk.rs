@@ -24,7 +24,8 @@ const SPARE_INODES: u64 = 4096;
 
 pub struct Disk {
     root: File,
-    device: File,
+    /// A container has none, and its filesystem has the size of the device from the start.
+    device: Option<File>,
     device_bytes: u64,
 }
 
@@ -32,7 +33,12 @@ impl Disk {
     pub fn open() -> Result<Self> {
         let mut device = File::open("/dev/vda").cannot("open", "/dev/vda")?;
         let device_bytes = device.seek(SeekFrom::End(0)).cannot("measure", "/dev/vda")?;
-        Ok(Self { root: File::open("/").cannot("open", "/")?, device, device_bytes })
+        Ok(Self { root: File::open("/").cannot("open", "/")?, device: Some(device), device_bytes })
+    }
+
+    /// The root filesystem of a container, which cannot grow while it is mounted.
+    pub fn fixed(device_bytes: u64) -> Result<Self> {
+        Ok(Self { root: File::open("/").cannot("open", "/")?, device: None, device_bytes })
     }
 
     pub fn usage(&self) -> Result<StatVfs> {
@@ -41,9 +47,10 @@ impl Disk {
 
     /// The filesystem's size, from its superblock: statfs leaves out the space that metadata takes.
     fn size(&self) -> Result<u64> {
+        let Some(device) = &self.device else { return Ok(self.device_bytes) };
         let field = |offset: u64| {
             let mut bytes = [0; 4];
-            self.device
+            device
                 .read_exact_at(&mut bytes, 1024 + offset)
                 .context("cannot read the superblock")?;
             Result::Ok(u64::from(u32::from_le_bytes(bytes)))

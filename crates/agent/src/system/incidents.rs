@@ -6,10 +6,8 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use ortet_agent_proto::control::Incidents;
-use rustix::fs::OFlags;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::cgroup::Cgroup;
 use super::disk::Disk;
 use crate::error::{Context, Result};
 
@@ -32,9 +30,8 @@ struct Tally {
 }
 
 impl Tally {
-    fn open(cgroup: &Cgroup, name: &str, key: &'static str) -> Result<Self> {
-        let file = cgroup.open(name, OFlags::RDONLY).cannot("open", name)?;
-        Ok(Self { file, key, seen: Cell::new(0) })
+    fn new(file: File, key: &'static str) -> Self {
+        Self { file, key, seen: Cell::new(0) }
     }
 
     /// How much it has grown since the last call.
@@ -48,14 +45,15 @@ impl Tally {
 }
 
 impl Lookout {
-    pub fn new(users: &Cgroup, disk: Arc<Disk>) -> Result<Self> {
-        Ok(Self {
-            oom_kills: Tally::open(users, "memory.events", "oom_kill ")?,
-            forks_refused: Tally::open(users, "pids.events", "max ")?,
+    /// Takes the files in which the users' cgroup counts its events.
+    pub fn new(memory_events: File, pids_events: File, disk: Arc<Disk>) -> Self {
+        Self {
+            oom_kills: Tally::new(memory_events, "oom_kill "),
+            forks_refused: Tally::new(pids_events, "max "),
             disk,
             was_full: Cell::new(false),
             untold: Cell::default(),
-        })
+        }
     }
 
     /// What has happened since the last call.

@@ -5,6 +5,7 @@ use std::fs;
 
 use ortet_agent_proto::control::{Incidents, Metrics};
 
+use super::Enclosure;
 use super::disk::Disk;
 use crate::error::{Context, Result};
 
@@ -34,12 +35,15 @@ impl Memory {
     }
 }
 
-/// Remembers the busy and the total CPU ticks of the previous reading.
-#[derive(Default)]
-pub struct Meter(Cell<(u64, u64)>);
+/// How long the CPUs have been busy, and how long they could have been, in any one unit.
+pub struct CpuTime {
+    pub cpus: u32,
+    pub busy: u64,
+    pub total: u64,
+}
 
-impl Meter {
-    pub fn read(&self, disk: &Disk, incidents: Incidents) -> Result<Metrics> {
+impl CpuTime {
+    fn of_machine() -> Result<Self> {
         let stat = fs::read_to_string("/proc/stat").cannot("read", "/proc/stat")?;
         let mut cpus = stat.lines().take_while(|line| line.starts_with("cpu"));
         // user, nice, system, idle, iowait, irq, softirq, steal
@@ -52,12 +56,34 @@ impl Meter {
             .collect();
         let total: u64 = ticks.iter().sum();
         let busy = total - ticks.iter().skip(3).take(2).sum::<u64>();
+        Ok(Self { cpus: cpus.map(|_| 1).sum(), busy, total })
+    }
+}
+
+/// Remembers the busy and the total CPU time of the previous reading.
+#[derive(Default)]
+pub struct Meter(Cell<(u64, u64)>);
+
+impl Meter {
+    pub fn read(
+        &self,
+        enclosure: &Enclosure,
+        disk: &Disk,
+        incidents: Incidents,
+    ) -> Result<Metrics> {
+        let CpuTime { cpus, busy, total } = match enclosure {
+            Enclosure::Machine(_) => CpuTime::of_machine()?,
+            Enclosure::Container(container) => {
+                container.usage.show_memory()?;
+                container.usage.cpu_time()?
+            }
+        };
         let (busy_before, total_before) = self.0.replace((busy, total));
         let share = busy.saturating_sub(busy_before) as f64
             / total.saturating_sub(total_before).max(1) as f64;
         let (memory, usage) = (Memory::read()?, disk.usage()?);
         Ok(Metrics {
-            cpu_count: cpus.map(|_| 1).sum(),
+            cpu_count: cpus,
             cpu_used_pct: (share.min(1.0) * 10_000.0).round() / 100.0,
             mem_total: memory.total,
             mem_used: memory.total.saturating_sub(memory.available),

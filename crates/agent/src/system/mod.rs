@@ -1,16 +1,18 @@
-//! The machine: booting it, and all that the host may later do to it as a whole.
+//! The guest, be it a VM or a container, and all that the host may later do to it as a whole.
 
 pub mod cgroup;
 pub mod clock;
 pub mod disk;
+mod enclosure;
 mod filesystems;
-mod incidents;
+pub mod incidents;
 pub mod listeners;
-mod metrics;
+pub mod machine;
+pub mod metrics;
 pub mod modules;
 pub mod mounts;
 mod netlink;
-mod network;
+pub mod network;
 
 use std::cell::RefCell;
 use std::fs;
@@ -18,27 +20,19 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use ortet_agent_proto::control::Mount;
-use rustix::process::{Resource, Rlimit};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
+pub use enclosure::{Enclosure, Place, Step};
 pub use network::Listeners;
 
 use crate::error::{Context, Result, invalid};
 
-/// Kernel settings, each below `/proc/sys`.
-const SETTINGS: &[(&str, &str)] = &[
-    ("kernel/modprobe", modules::HELPER),
-    // As in a Docker container, anyone may bind a low port and ping.
-    ("net/ipv4/ip_unprivileged_port_start", "0"),
-    ("net/ipv4/ping_group_range", "0 2147483647"),
-    // The defaults follow the size of RAM, and are too low for watching a source tree.
-    ("fs/inotify/max_user_instances", "1024"),
-    ("fs/inotify/max_user_watches", "262144"),
-];
+/// The soft limit that commands inherit. A higher one slows programs that close every descriptor.
+pub const OPEN_FILES: u64 = 1 << 16;
 
 pub struct System {
-    pub cgroups: Arc<cgroup::Cgroups>,
+    pub enclosure: Enclosure,
     pub disk: Arc<disk::Disk>,
     pub filesystems: filesystems::Filesystems,
     pub clock: clock::RunningClock,
@@ -47,41 +41,6 @@ pub struct System {
     pub memory_bytes: u64,
     hostname: RefCell<String>,
     attached: RefCell<Vec<u32>>,
-}
-
-/// Takes the guest from the initramfs to its root disk, ready for commands.
-pub fn boot() -> Result<(System, Listeners)> {
-    rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
-    // Commands inherit this. A higher soft limit slows the programs that close every descriptor.
-    rustix::process::setrlimit(
-        Resource::Nofile,
-        Rlimit { current: Some(1 << 16), maximum: Some(1 << 20) },
-    )
-    .context("cannot raise the limit on open files")?;
-    modules::load_boot_set()?;
-    mounts::switch_root()?;
-    let cgroups = Arc::new(cgroup::Cgroups::create()?);
-    mounts::ensure()?;
-    for (name, value) in SETTINGS {
-        set(name, value)?;
-    }
-    let memory = metrics::Memory::read()?;
-    cgroups.limit(memory.available)?;
-    let disk = Arc::new(disk::Disk::open()?);
-    let system = System {
-        lookout: incidents::Lookout::new(&cgroups.sandbox, disk.clone())?,
-        filesystems: filesystems::Filesystems::default(),
-        clock: clock::RunningClock::new(),
-        cgroups,
-        disk,
-        meter: metrics::Meter::default(),
-        memory_bytes: memory.total,
-        hostname: RefCell::default(),
-        attached: RefCell::default(),
-    };
-    system.filesystems.add("/")?;
-    system.set_hostname("sandbox")?;
-    Ok((system, network::start()?))
 }
 
 /// Changes a kernel setting below `/proc/sys`.
@@ -96,6 +55,26 @@ pub fn register(fd: OwnedFd, interest: Interest) -> std::io::Result<AsyncFd<Owne
 }
 
 impl System {
+    pub fn new(
+        enclosure: Enclosure,
+        disk: Arc<disk::Disk>,
+        lookout: incidents::Lookout,
+        memory_bytes: u64,
+    ) -> Result<Self> {
+        let system = Self {
+            enclosure,
+            disk,
+            filesystems: filesystems::Filesystems::default(),
+            clock: clock::RunningClock::new(),
+            meter: metrics::Meter::default(),
+            lookout,
+            memory_bytes,
+            hostname: RefCell::default(),
+            attached: RefCell::default(),
+        };
+        system.set_hostname("sandbox").map(|()| system)
+    }
+
     pub fn set_hostname(&self, name: &str) -> Result<()> {
         let mut current = self.hostname.borrow_mut();
         if name.is_empty() || *current == name {
@@ -112,6 +91,8 @@ impl System {
 
     /// Mounts a drive, unless that has been done.
     pub fn attach(&self, drive: &Mount) -> Result<()> {
+        // A container's drives are mounted as it starts, and it is the host that flushes them.
+        let Enclosure::Machine(_) = self.enclosure else { return Ok(()) };
         if self.attached.borrow().contains(&drive.slot) {
             return Ok(());
         }

@@ -7,7 +7,7 @@
 
 use std::ffi::CStr;
 use std::fs::{self, File, Permissions};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 
@@ -32,7 +32,7 @@ pub const OWN: &str = "/dev/.ortet";
 /// again, and would store the result.
 const EXT4_OPTIONS: &CStr = c"noinit_itable,no_prefetch_block_bitmaps";
 
-const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV).union(MountFlags::NOEXEC);
+pub const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV).union(MountFlags::NOEXEC);
 
 /// The kernel's filesystems: where, which, and how.
 const SPECIAL: &[(&str, &str, MountFlags, &CStr)] = &[
@@ -76,9 +76,6 @@ fn furnish_dev() -> Result<()> {
     for folder in ["/dev/net", modules::TREE] {
         fs::create_dir_all(folder).cannot("create", folder)?;
     }
-    for (name, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
-        symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}")).cannot("link", name)?;
-    }
     for &(path, minor, mode) in NODES {
         // It exists already if the driver is built in; any other failure shows in the next line.
         let _ = rustix::fs::mknodat(
@@ -90,13 +87,22 @@ fn furnish_dev() -> Result<()> {
         );
         fs::set_permissions(path, Permissions::from_mode(mode)).cannot("create", path)?;
     }
+    write_common_files()
+}
+
+/// Writes what every guest has in `/dev`.
+pub fn write_common_files() -> Result<()> {
+    fs::create_dir_all(OWN).cannot("create", OWN)?;
+    for (name, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
+        symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}")).cannot("link", name)?;
+    }
     write_own("hosts", "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n")?;
     write_own("hostname", "")?;
     write_own("resolv.conf", &format!("nameserver {}\n", link::USER.host_ip))?;
     login::SCRIPTS.into_iter().try_for_each(|(name, text)| write_own(name, text))
 }
 
-fn write_own(name: &str, text: &str) -> Result<()> {
+pub fn write_own(name: &str, text: &str) -> Result<()> {
     fs::write(Path::new(OWN).join(name), text).cannot("write", name)
 }
 
@@ -108,15 +114,11 @@ pub fn write_names(old: &str, new: &str) -> Result<()> {
     write_own("hostname", &format!("{new}\n"))
 }
 
-/// Mounts whatever should be mounted and is not.
+/// Mounts whatever a VM should have mounted and has not.
 pub fn ensure() -> Result<()> {
     for &(path, kind, flags, options) in SPECIAL {
         if !is_mounted(path) {
-            if !fs::symlink_metadata(path).is_ok_and(|found| found.is_dir()) {
-                unnoticed(path, || {
-                    fs::remove_file(path).or(Ok(())).and_then(|()| fs::create_dir(path))
-                })?;
-            }
+            make_mount_point(path)?;
             mount(kind, path, kind, flags, options).cannot("mount", path)?;
         }
     }
@@ -124,13 +126,25 @@ pub fn ensure() -> Result<()> {
         mount("/dev/vdb", modules::TREE, "ext4", INERT | MountFlags::RDONLY, EXT4_OPTIONS)
             .context("cannot mount the kernel's modules")?;
     }
-    // An odd image, or a full disk, can do without these.
+    ensure_etc();
+    Ok(())
+}
+
+/// Makes `path` a folder, whatever the image has there.
+pub fn make_mount_point(path: &str) -> Result<()> {
+    if fs::symlink_metadata(path).is_ok_and(|found| found.is_dir()) {
+        return Ok(());
+    }
+    unnoticed(path, || fs::remove_file(path).or(Ok(())).and_then(|()| fs::create_dir(path)))
+}
+
+/// Sees to `/tmp` and the names in `/etc`. An odd image, or a full disk, can do without them.
+pub fn ensure_etc() {
     let names = ["hosts", "hostname", "resolv.conf"];
     let results = [ensure_folder("/tmp", 0o1777), ensure_folder("/etc", 0o755)]
         .into_iter()
         .chain(names.map(bind_into_etc));
     results.filter_map(Result::err).for_each(|error| error.report());
-    Ok(())
 }
 
 /// The root of one of the kernel's filesystems, mounted where no user sees it.
@@ -171,16 +185,18 @@ fn bind_into_etc(name: &str) -> Result<()> {
     if fs::symlink_metadata(&target).is_err() {
         unnoticed(&target, || File::create(&target).map(drop))?;
     }
-    // Unlike mount(2), this covers a link instead of following it, and resolv.conf often dangles.
-    open_tree(
-        CWD,
-        Path::new(OWN).join(name),
-        OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC,
-    )
-    .and_then(|file| {
-        move_mount(file.as_fd(), "", CWD, &target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)
-    })
-    .cannot("mount", &target)
+    attach(&copy_of(Path::new(OWN).join(name))?, &target)
+}
+
+/// A new mount of `path`, which is not attached anywhere yet.
+pub fn copy_of(path: impl AsRef<Path>) -> Result<OwnedFd> {
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    open_tree(CWD, path.as_ref(), flags).cannot("open", path)
+}
+
+/// Unlike mount(2), this covers a link instead of following it, and resolv.conf often dangles.
+pub fn attach(mount: &OwnedFd, path: &str) -> Result<()> {
+    move_mount(mount, "", CWD, path, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH).cannot("mount", path)
 }
 
 pub fn mount_drive(drive: &Mount) -> Result<()> {

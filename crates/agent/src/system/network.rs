@@ -6,12 +6,12 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::net::TcpListener;
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::os::fd::AsFd;
 
 use ortet_agent_proto::link::{self, Link};
 use ortet_agent_proto::{CONTROL_PORT, ENVD_PORT, HOLD_PORT};
-use rustix::net::sockopt;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with, sockopt};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
 
 use super::netlink::Netlink;
@@ -20,10 +20,25 @@ use crate::error::{Code, Context, Result};
 
 const LOOPBACK_INDEX: u32 = 1;
 
+pub const MOST_UNSENT_BYTES: u32 = 128 << 10;
+
 pub struct Listeners {
     pub control: TcpListener,
     pub envd: TcpListener,
     pub hold: TcpListener,
+}
+
+impl Listeners {
+    /// The guest need not have `address` yet.
+    pub fn open(address: Ipv4Addr) -> Result<Self> {
+        let on = |port| listen(address, port).context(format_args!("cannot listen on port {port}"));
+        Ok(Self { control: on(CONTROL_PORT)?, envd: on(ENVD_PORT)?, hold: on(HOLD_PORT)? })
+    }
+}
+
+/// Whether a connection is the host's. In a container, users can reach the agent's ports too.
+pub fn is_the_host(peer: SocketAddr) -> bool {
+    peer.ip() == link::AGENT.host_ip
 }
 
 pub fn start() -> Result<Listeners> {
@@ -44,15 +59,10 @@ pub fn start() -> Result<Listeners> {
         .and_then(|index| netlink.move_link(index, own.as_fd()))
         .cannot("move", &agent_nic)?;
     // What waits unsent in a socket is lost with it, so little should. And the link is never congested.
-    set("net/ipv4/tcp_notsent_lowat", "131072")?;
+    set("net/ipv4/tcp_notsent_lowat", &MOST_UNSENT_BYTES.to_string())?;
     set("net/ipv4/tcp_slow_start_after_idle", "0")?;
     // Listening comes first, so that the host's earliest attempts are answered instead of refused.
-    let listen = |port| listen(port).context(format_args!("cannot listen on port {port}"));
-    let listeners = Listeners {
-        control: listen(CONTROL_PORT)?,
-        envd: listen(ENVD_PORT)?,
-        hold: listen(HOLD_PORT)?,
-    };
+    let listeners = Listeners::open(Ipv4Addr::UNSPECIFIED)?;
     configure(&agent_nic, &link::AGENT)?;
     move_into_link_name_space(users.as_fd(), Some(LinkNameSpaceType::Network))
         .context("cannot rejoin the users' network")?;
@@ -83,8 +93,12 @@ fn configure(name: &str, link: &Link) -> Result<()> {
     Netlink::open().and_then(configure).cannot("configure", name)
 }
 
-fn listen(port: u16) -> io::Result<TcpListener> {
-    let listener = TcpListener::bind(("0.0.0.0", port))?;
+fn listen(address: Ipv4Addr, port: u16) -> io::Result<TcpListener> {
+    let socket = socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+    let listener = TcpListener::from(socket);
+    sockopt::set_socket_reuseaddr(&listener, true)?;
+    sockopt::set_ip_freebind(&listener, true)?;
+    rustix::net::bind(&listener, &SocketAddr::from((address, port)))?;
     rustix::net::listen(&listener, 1024)?;
     // Accepted sockets inherit this.
     sockopt::set_tcp_nodelay(&listener, true)?;

@@ -1,0 +1,74 @@
+//! Makes the mounts that a container gets from the host. This runs as the host's root.
+//!
+//! Each has the same flags on every host, since CRIU cannot change them when it restores.
+
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+
+use ortet_agent_proto::container::{Kind, Mount};
+use rustix::mount::{
+    FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsconfig_set_flag,
+    fsconfig_set_string, fsmount, fsopen,
+};
+
+use crate::error::{Context, Result, check};
+use crate::system::mounts::copy_of;
+
+const NO_PROGRAMS: u64 = libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NOEXEC;
+
+/// `users` is a user namespace with the container's ids.
+pub fn open(mount: &Mount, users: BorrowedFd<'_>) -> Result<OwnedFd> {
+    let (tree, flags) = match mount.kind {
+        // An image can hold a node for any device of the host's.
+        Kind::Disk { read_only } => (
+            open_disk(mount, read_only).cannot("mount", &mount.source)?,
+            libc::MOUNT_ATTR_IDMAP
+                | libc::MOUNT_ATTR_NODEV
+                | if read_only { libc::MOUNT_ATTR_RDONLY } else { 0 },
+        ),
+        Kind::Device => (copy_of(&mount.source)?, NO_PROGRAMS),
+        Kind::Cgroup => (
+            copy_of(&mount.source)?,
+            NO_PROGRAMS | libc::MOUNT_ATTR_NODEV | libc::MOUNT_ATTR_RDONLY,
+        ),
+    };
+    let attributes = libc::mount_attr {
+        attr_set: flags | libc::MOUNT_ATTR_NOATIME,
+        attr_clr: libc::MOUNT_ATTR__ATIME,
+        propagation: libc::MS_PRIVATE,
+        userns_fd: users.as_raw_fd().unsigned_abs().into(),
+    };
+    set_attributes(&tree, &attributes).cannot("set up the mount of", &mount.source).map(|()| tree)
+}
+
+/// Makes a mount that is not attached yet read-only.
+pub fn read_only(tree: OwnedFd) -> Result<OwnedFd> {
+    let attr_set = libc::MOUNT_ATTR_RDONLY;
+    let attributes = libc::mount_attr { attr_set, attr_clr: 0, propagation: 0, userns_fd: 0 };
+    set_attributes(&tree, &attributes).context("cannot make a mount read-only").map(|()| tree)
+}
+
+fn set_attributes(tree: &OwnedFd, attributes: &libc::mount_attr) -> std::io::Result<()> {
+    let (tree, size) = (tree.as_raw_fd(), size_of_val(attributes));
+    // SAFETY: the kernel reads an empty C string, and `size` bytes of `attributes`.
+    check(unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            tree,
+            c"".as_ptr(),
+            libc::AT_EMPTY_PATH,
+            attributes,
+            size,
+        )
+    })
+}
+
+/// The server has mounted the disk already, so this gets the same filesystem, with its options.
+fn open_disk(mount: &Mount, read_only: bool) -> rustix::io::Result<OwnedFd> {
+    let context = fsopen("ext4", FsOpenFlags::FSOPEN_CLOEXEC)?;
+    fsconfig_set_string(&context, "source", &mount.source)?;
+    if read_only {
+        fsconfig_set_flag(&context, "ro")?;
+    }
+    fsconfig_create(&context)?;
+    fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())
+}

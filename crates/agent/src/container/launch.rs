@@ -1,0 +1,194 @@
+//! The launcher, which runs on the host as root, with one thread.
+//!
+//! Moving a process between cgroups waits for an RCU grace period. So a child is born in its v2
+//! cgroup, and the launcher moves its one thread into the v1 cgroups beforehand. Neither waits.
+
+use std::convert::Infallible;
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use ortet_agent_proto::container::{
+    CRIU_KERNEL_FACTS, CRIU_MOUNTS, IDS, Kind, Mount, Plan, Site, Size, Task,
+};
+use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
+use rustix::process::{Gid, Pid, Uid, WaitOptions};
+use rustix::thread::{self, CpuSet, LinkNameSpaceType, UnshareFlags};
+use rustix::time::{ClockId, clock_gettime};
+
+use super::{SIZE_VARIABLE, host_mounts, root};
+use crate::error::{Context, Result, check};
+use crate::system::mounts::attach;
+use crate::web;
+
+const CLONE_INTO_CGROUP: u64 = 1 << 33;
+
+/// Starts what `plan` says, and prints its pid.
+pub fn launch(plan: &[u8]) -> Result<()> {
+    let Plan { site, task } = web::parse(plan)?;
+    for cgroup in &site.v1_cgroups {
+        fs::write(cgroup.join("tasks"), "0").cannot("join", cgroup)?;
+    }
+    if !site.cpus.is_empty() {
+        let mut cpus = CpuSet::new();
+        site.cpus.iter().for_each(|cpu| cpus.set(*cpu));
+        thread::sched_setaffinity(None, &cpus).context("cannot choose CPUs")?;
+    }
+    let mounts = open_mounts(&site)?;
+    let namespaces = match task {
+        Task::Boot { .. } => libc::CLONE_NEWUSER | libc::CLONE_NEWPID | libc::CLONE_NEWNET,
+        Task::Criu { .. } => 0,
+    };
+    let cgroup = site.cgroup.as_ref().map(|dir| File::open(dir).cannot("open", dir)).transpose()?;
+    let (mut gate, mut opener) = io::pipe().context("cannot make a pipe")?;
+    let Some(child) = fork(namespaces, cgroup.as_ref()).context("cannot make a process")? else {
+        drop(opener);
+        gate.read_exact(&mut [0]).context("the launcher gave up")?;
+        rustix::process::setsid().context("cannot start a session")?;
+        let Err(error) = match task {
+            Task::Boot { size, filter } => become_init(&mounts, size, &filter),
+            Task::Criu { argv, kernel_facts } => become_criu(&mounts, &argv, &kernel_facts),
+        };
+        return Err(error);
+    };
+    if namespaces != 0 {
+        map_ids(child, site.first_id)?;
+    }
+    writeln!(io::stdout(), "{}", child.as_raw_pid())
+        .and_then(|()| opener.write_all(&[0]))
+        .context("cannot hand over")
+}
+
+fn open_mounts(site: &Site) -> Result<Vec<(&Mount, OwnedFd)>> {
+    if site.mounts.is_empty() {
+        return Ok(Vec::new());
+    }
+    let users = user_namespace(site.first_id)?;
+    site.mounts.iter().map(|it| Ok((it, host_mounts::open(it, users.as_fd())?))).collect()
+}
+
+/// A mount takes its shift of ids from a user namespace, and a restored container's comes too late.
+fn user_namespace(first_id: u32) -> Result<File> {
+    const MAKE: &str = "cannot make a user namespace";
+    let (mut gate, opener) = io::pipe().context(MAKE)?;
+    let Some(child) = fork(libc::CLONE_NEWUSER, None).context(MAKE)? else {
+        drop(opener);
+        std::process::exit(gate.read(&mut [0]).is_err().into());
+    };
+    map_ids(child, first_id)?;
+    let users = File::open(format!("/proc/{}/ns/user", child.as_raw_pid())).context(MAKE)?;
+    drop(opener);
+    rustix::process::waitpid(Some(child), WaitOptions::empty()).context(MAKE).map(|_| users)
+}
+
+fn map_ids(child: Pid, first_id: u32) -> Result<()> {
+    ["uid_map", "gid_map"].into_iter().try_for_each(|name| {
+        fs::write(format!("/proc/{}/{name}", child.as_raw_pid()), format!("0 {first_id} {IDS}"))
+            .cannot("write", name)
+    })
+}
+
+/// Gives `None` in the child.
+fn fork(namespaces: libc::c_int, cgroup: Option<&File>) -> io::Result<Option<Pid>> {
+    // SAFETY: clone_args is plain integers, for which zero is valid.
+    let mut arguments: libc::clone_args = unsafe { std::mem::zeroed() };
+    arguments.flags = namespaces.unsigned_abs().into();
+    arguments.exit_signal = libc::SIGCHLD.unsigned_abs().into();
+    if let Some(cgroup) = cgroup {
+        arguments.flags |= CLONE_INTO_CGROUP;
+        arguments.cgroup = cgroup.as_raw_fd().unsigned_abs().into();
+    }
+    // SAFETY: this is fork, in a process with one thread, so no lock is held in the child.
+    let pid = unsafe { libc::syscall(libc::SYS_clone3, &arguments, size_of_val(&arguments)) };
+    check(pid).map(|()| i32::try_from(pid).ok().and_then(Pid::from_raw))
+}
+
+fn unshare(namespaces: UnshareFlags) -> Result<()> {
+    // SAFETY: there is only one thread, and the descriptor table stays as it is.
+    unsafe { thread::unshare_unsafe(namespaces) }.context("cannot make namespaces")
+}
+
+fn become_init(mounts: &[(&Mount, OwnedFd)], size: Size, filter: &[u8]) -> Result<Infallible> {
+    let program = File::open("/proc/self/exe").context("cannot open the agent's program")?;
+    unshare(UnshareFlags::NEWTIME)?;
+    start_clocks().context("cannot set the container's clocks")?;
+    thread::set_thread_groups(&[])
+        .and_then(|()| thread::set_thread_res_gid(Gid::ROOT, Gid::ROOT, Gid::ROOT))
+        .and_then(|()| thread::set_thread_res_uid(Uid::ROOT, Uid::ROOT, Uid::ROOT))
+        .context("cannot become the container's root")?;
+    unshare(
+        UnshareFlags::NEWNS | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS | UnshareFlags::NEWCGROUP,
+    )?;
+    rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
+    root::enter(mounts, size)?;
+    install(filter).context("cannot install the seccomp filter")?;
+    // Whatever the server inherited must not get in.
+    // SAFETY: this only marks descriptors.
+    check(unsafe { libc::close_range(3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC.cast_signed()) })
+        .context("cannot close descriptors")?;
+    let size = serde_json::to_string(&size).unwrap_or_default();
+    let mut agent = Command::new(format!("/proc/self/fd/{}", program.as_raw_fd()));
+    Err(agent.arg0("init").env_clear().env(SIZE_VARIABLE, size).exec())
+        .context("cannot run the agent")
+}
+
+/// Enters the new time namespace, whose uptime begins now.
+fn start_clocks() -> io::Result<()> {
+    // A second is left, since no clock may go below zero.
+    let back = |clock| 1 - clock_gettime(clock).tv_sec;
+    let (monotonic, boot) = (back(ClockId::Monotonic), back(ClockId::Boottime));
+    fs::write(
+        "/proc/self/timens_offsets",
+        format!("monotonic {monotonic} 0\nboottime {boot} 0\n"),
+    )?;
+    let namespace = File::open("/proc/self/ns/time_for_children")?;
+    Ok(thread::move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Time))?)
+}
+
+/// Without `no_new_privs`, so that `sudo` works. `CAP_SYS_ADMIN` in the container allows that.
+fn install(filter: &[u8]) -> io::Result<()> {
+    let len = u16::try_from(filter.len() / size_of::<libc::sock_filter>());
+    let len = len.or(Err(io::ErrorKind::InvalidInput))?;
+    let program = libc::sock_fprog { len, filter: filter.as_ptr().cast_mut().cast() };
+    // Otherwise older kernels slow down every store, to guard a process against its own code.
+    let flags = libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
+    // SAFETY: the kernel only copies the `len` instructions that `filter` holds.
+    check(unsafe {
+        libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &program)
+    })
+}
+
+fn become_criu(
+    mounts: &[(&Mount, OwnedFd)],
+    argv: &[OsString],
+    kernel_facts: &[u8],
+) -> Result<Infallible> {
+    // What CRIU restores inherits the cgroup namespace.
+    unshare(UnshareFlags::NEWNS | UnshareFlags::NEWCGROUP)?;
+    rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
+    mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
+        .and_then(|()| mount("tmpfs", CRIU_MOUNTS, "tmpfs", MountFlags::empty(), c"mode=755"))
+        .cannot("mount", CRIU_MOUNTS)?;
+    if !kernel_facts.is_empty() {
+        fs::write(CRIU_KERNEL_FACTS, kernel_facts).cannot("write", CRIU_KERNEL_FACTS)?;
+    }
+    for (position, (mount, tree)) in mounts.iter().enumerate() {
+        let path = format!("{CRIU_MOUNTS}/{position}");
+        match mount.kind {
+            Kind::Device => File::create(&path).map(drop),
+            Kind::Disk { .. } | Kind::Cgroup => fs::create_dir(&path),
+        }
+        .cannot("create", &path)?;
+        attach(tree, &path)?;
+    }
+    // CRIU wants its socket apart from the standard descriptors.
+    let null = File::open("/dev/null").cannot("open", "/dev/null")?;
+    let socket = rustix::io::dup(io::stdin()).context("cannot pass CRIU its socket")?;
+    let [program, arguments @ ..] = argv else { unreachable!("a command line has a program") };
+    let mut criu = Command::new(program);
+    criu.args(arguments).arg(socket.as_raw_fd().to_string()).stdin(null).stdout(io::stderr());
+    Err(criu.current_dir("/").exec()).cannot("run", program)
+}

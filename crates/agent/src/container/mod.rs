@@ -1,0 +1,171 @@
+//! The agent as PID 1 of a container.
+//!
+//! ```text
+//!  launcher (the host's root) ─ clone ─► PID 1 ─ mounts, seccomp ─ exec ─► the agent
+//! ```
+//!
+//! The agent keeps `CAP_SYS_ADMIN` in the container's user namespace, to look beneath its mounts.
+//! Commands lose it as they start, so they can neither mount anything nor trace the agent.
+
+mod host_mounts;
+mod launch;
+mod root;
+mod steps;
+mod usage;
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ortet_agent_proto::container::{IDS, Size};
+use ortet_agent_proto::link;
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
+use rustix::process::{Resource, Rlimit};
+use rustix::thread::{self, CapabilitySet, CapabilitySets};
+
+pub use self::launch::launch;
+use self::steps::Steps;
+use self::usage::Usage;
+use crate::error::{Context, Result, check, invalid};
+use crate::guest::Guest;
+use crate::system::disk::Disk;
+use crate::system::incidents::Lookout;
+use crate::system::network::MOST_UNSENT_BYTES;
+use crate::system::{self, Enclosure, Listeners, System};
+use crate::users::Owner;
+
+/// Holds the container's [`Size`] in JSON, and so tells the agent that it is in one.
+const SIZE_VARIABLE: &str = "ORTET_CONTAINER";
+
+/// How far `/proc/meminfo` may lag while a command runs.
+const MEMORY_INTERVAL: Duration = Duration::from_millis(250);
+
+/// What root can do in a command. Images expect these, since Docker grants them.
+const COMMAND_CAPABILITIES: CapabilitySet = CapabilitySet::AUDIT_WRITE
+    .union(CapabilitySet::CHOWN)
+    .union(CapabilitySet::DAC_OVERRIDE)
+    .union(CapabilitySet::FOWNER)
+    .union(CapabilitySet::FSETID)
+    .union(CapabilitySet::KILL)
+    .union(CapabilitySet::MKNOD)
+    .union(CapabilitySet::NET_BIND_SERVICE)
+    .union(CapabilitySet::NET_RAW)
+    .union(CapabilitySet::SETFCAP)
+    .union(CapabilitySet::SETGID)
+    .union(CapabilitySet::SETPCAP)
+    .union(CapabilitySet::SETUID)
+    .union(CapabilitySet::SYS_CHROOT);
+
+pub struct Container {
+    pub usage: Usage,
+    pub steps: Steps,
+}
+
+/// The size of the container that this is, if it is one.
+pub fn size() -> Option<Size> {
+    serde_json::from_str(&std::env::var(SIZE_VARIABLE).ok()?).ok()
+}
+
+/// Refuses an owner for `path` that a container does not have.
+pub fn check_owner(owner: Owner, path: &Path) -> Result<()> {
+    let id = owner.uid.max(owner.gid);
+    if id < IDS || size().is_none() {
+        return Ok(());
+    }
+    Err(invalid(format!(
+        "'{}' belongs to the id {id}, and the process runtime has ids only up to {}; use the vm runtime",
+        path.display(),
+        IDS - 1
+    )))
+}
+
+/// Gets a new container ready for commands, and tells the host so.
+pub fn boot(size: Size) -> Result<(System, Listeners)> {
+    thread::set_name(c"init").context("cannot name the agent")?;
+    set_limits().context("cannot set resource limits")?;
+    drop_capabilities().context("cannot drop capabilities")?;
+    let (usage, disk) = (Usage::open(size)?, Arc::new(Disk::fixed(size.disk_bytes)?));
+    let (memory_events, pids_events) = usage.events()?;
+    let lookout = Lookout::new(memory_events, pids_events, disk.clone());
+    let enclosure = Enclosure::Container(Arc::new(Container { usage, steps: Steps::default() }));
+    let system = System::new(enclosure, disk, lookout, size.memory_bytes)?;
+    let listeners = Listeners::open(link::AGENT.guest_ip)?;
+    limit_unsent(&listeners.envd).context("cannot set up a socket")?;
+    // Nothing of the host's may stay open, or the container could not be captured.
+    let null = File::options().read(true).write(true).open("/dev/null");
+    let null = null.cannot("open", "/dev/null")?;
+    // SAFETY: nothing owns the standard descriptors, which stay open.
+    let replace = |number| check(unsafe { libc::dup2(null.as_raw_fd(), number) });
+    (0..3).try_for_each(replace).context("cannot let go of the host")?;
+    Ok((system, listeners))
+}
+
+/// Keeps `/proc/meminfo` fresh while commands run. An idle container does not wake for it.
+pub async fn follow_memory(guest: &Guest) -> Result<()> {
+    let Enclosure::Container(container) = &guest.system.enclosure else { return Ok(()) };
+    loop {
+        container.usage.show_memory().unwrap_or_else(|error| error.report());
+        let next = async {
+            match guest.processes.is_idle() {
+                true => std::future::pending().await,
+                false => tokio::time::sleep(MEMORY_INTERVAL).await,
+            }
+        };
+        tokio::select! {
+            () = guest.processes.started.notified() => {}
+            () = next => {}
+        }
+    }
+}
+
+/// Readies a new child of the agent's to run a command. It neither allocates nor locks.
+pub fn become_command(step: Option<u64>) -> bool {
+    // When memory runs out, any command goes before the agent. It may have no descriptor to spare.
+    let flags = OFlags::WRONLY | OFlags::CLOEXEC;
+    let _ = rustix::fs::open(c"/proc/self/oom_score_adj", flags, Mode::empty())
+        .and_then(|score| rustix::io::write(score, b"1000"));
+    step.is_none_or(steps::join)
+}
+
+fn set_limits() -> rustix::io::Result<()> {
+    let lower = |resource, soft: u64| {
+        let maximum = rustix::process::getrlimit(resource).maximum;
+        let current = Some(maximum.map_or(soft, |most| most.min(soft)));
+        rustix::process::setrlimit(resource, Rlimit { current, maximum })
+    };
+    lower(Resource::Nofile, system::OPEN_FILES)?;
+    lower(Resource::Core, 0)
+}
+
+/// A program gets no capability beyond the bounding set, so commands need not drop any themselves.
+fn drop_capabilities() -> rustix::io::Result<()> {
+    let all = (0..u64::BITS).map(|bit| CapabilitySet::from_bits_retain(1 << bit));
+    for capability in all.filter(|capability| !COMMAND_CAPABILITIES.contains(*capability)) {
+        match thread::remove_capability_from_bounding_set(capability) {
+            // Past the last one that this kernel knows.
+            Err(Errno::INVAL) => break,
+            other => other?,
+        }
+    }
+    let own = COMMAND_CAPABILITIES | CapabilitySet::SYS_ADMIN;
+    let inheritable = CapabilitySet::empty();
+    thread::set_capabilities(None, CapabilitySets { effective: own, permitted: own, inheritable })
+}
+
+/// What waits unsent in a socket is lost with it, so little should. Accepted sockets inherit this.
+fn limit_unsent(listener: &impl AsRawFd) -> std::io::Result<()> {
+    let (socket, most) = (listener.as_raw_fd(), MOST_UNSENT_BYTES);
+    // SAFETY: the kernel reads the four bytes of `most`.
+    check(unsafe {
+        libc::setsockopt(
+            socket,
+            libc::IPPROTO_TCP,
+            libc::TCP_NOTSENT_LOWAT,
+            (&raw const most).cast(),
+            4,
+        )
+    })
+}

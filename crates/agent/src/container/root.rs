@@ -1,0 +1,114 @@
+//! Builds the tree of files that a container sees. This runs as its PID 1.
+//!
+//! CRIU stores each tmpfs with a run of `tar`, so there are only two: `/dev` and `/dev/shm`.
+
+use std::ffi::CString;
+use std::fs::{self, File};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::symlink;
+
+use ortet_agent_proto::container::{Kind, Mount, Size};
+use rustix::mount::{
+    FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MountPropagationFlags, UnmountFlags,
+    fsconfig_create, fsconfig_set_string, fsmount, fsopen, mount, mount_change, unmount,
+};
+
+use super::host_mounts::read_only;
+use crate::error::{Context, Result};
+use crate::system::mounts::{
+    self, INERT, OWN, attach, copy_of, make_mount_point, write_common_files, write_own,
+};
+
+/// They would tell of the host's firmware, and of other sandboxes' disks.
+const HIDDEN: [&str; 2] = ["/sys/firmware", "/sys/devices/virtual/block"];
+
+/// `given` holds the plan's mounts, the root disk first.
+pub fn enter(given: &[(&Mount, OwnedFd)], size: Size) -> Result<()> {
+    mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
+        .context("cannot part from the host's mounts")?;
+    // The kernel grants these two only while the host's are in sight.
+    let proc = open_special("proc", MountAttrFlags::empty()).cannot("mount", "/proc")?;
+    let sys = open_special("sysfs", MountAttrFlags::MOUNT_ATTR_RDONLY).cannot("mount", "/sys")?;
+    let [(_, root), rest @ ..] = given else { unreachable!("a plan has a root disk") };
+    attach(root, "/")?;
+    // This stacks the old root on the new one, from where it is detached.
+    rustix::process::fchdir(root)
+        .and_then(|()| rustix::process::pivot_root(".", "."))
+        .and_then(|()| unmount(".", UnmountFlags::DETACH))
+        .and_then(|()| rustix::process::chdir("/"))
+        .context("cannot switch to the root disk")?;
+
+    for (tree, path) in [(proc, "/proc"), (sys, "/sys")] {
+        make_mount_point(path).and_then(|()| attach(&tree, path))?;
+    }
+    furnish_dev(size)?;
+    disguise_kernel(rest, size)?;
+    mounts::ensure_etc();
+    for (mount, tree) in rest {
+        match mount.kind {
+            Kind::Device => File::create(&mount.path).map(drop),
+            Kind::Disk { .. } | Kind::Cgroup => fs::create_dir_all(&mount.path),
+        }
+        .cannot("create", &mount.path)?;
+        let path = fs::canonicalize(&mount.path).cannot("find", &mount.path)?;
+        attach(tree, &path.to_string_lossy())?;
+    }
+    Ok(())
+}
+
+fn open_special(kind: &str, more: MountAttrFlags) -> rustix::io::Result<OwnedFd> {
+    let context = fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
+    fsconfig_set_string(&context, "source", kind)?;
+    fsconfig_create(&context)?;
+    let inert = MountAttrFlags::MOUNT_ATTR_NOSUID
+        | MountAttrFlags::MOUNT_ATTR_NODEV
+        | MountAttrFlags::MOUNT_ATTR_NOEXEC;
+    fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, inert | more)
+}
+
+/// The two tmpfs together cannot take all memory, which would leave nothing to kill but the agent.
+fn furnish_dev(size: Size) -> Result<()> {
+    let data = MountFlags::NOSUID | MountFlags::NODEV;
+    let terminals = "newinstance,gid=5,mode=620,ptmxmode=666,max=256".to_owned();
+    let special = [
+        ("/dev", "tmpfs", data, format!("mode=755,size={}", size.memory_bytes / 8)),
+        ("/dev/pts", "devpts", MountFlags::NOSUID | MountFlags::NOEXEC, terminals),
+        ("/dev/shm", "tmpfs", data, format!("mode=1777,size={}", size.memory_bytes / 2)),
+        ("/dev/mqueue", "mqueue", INERT, String::new()),
+    ];
+    for (path, kind, flags, options) in special {
+        make_mount_point(path)?;
+        let options = CString::new(options).unwrap_or_default();
+        mount(kind, path, kind, flags, &*options).cannot("mount", path)?;
+    }
+    symlink("pts/ptmx", "/dev/ptmx").cannot("link", "/dev/ptmx")?;
+    write_common_files()
+}
+
+/// Covers what the kernel says of the host with what holds for the container.
+fn disguise_kernel(given: &[(&Mount, OwnedFd)], size: Size) -> Result<()> {
+    let own = |name: &str| format!("{OWN}/{name}");
+    let cgroups = given.iter().filter_map(|(mount, _)| mount.path.strip_prefix("/sys/fs/"));
+    for folder in cgroups.map(|path| format!("fs/{path}")).chain(["nothing".into()]) {
+        fs::create_dir_all(own(&folder)).cannot("create", folder)?;
+    }
+    let cpuinfo = fs::read_to_string("/proc/cpuinfo").cannot("read", "/proc/cpuinfo")?;
+    let cpus: Vec<_> = cpuinfo.split_inclusive("\n\n").take(size.cpus as usize).collect();
+    write_own("cpuinfo", &cpus.concat())?;
+    write_own(
+        "online",
+        &if cpus.len() > 1 { format!("0-{}\n", cpus.len() - 1) } else { "0\n".into() },
+    )?;
+    write_own("meminfo", "")?;
+
+    attach(&copy_of(own("meminfo"))?, "/proc/meminfo")?;
+    let covers = [
+        ("/proc/sys".to_owned(), "/proc/sys"),
+        (own("cpuinfo"), "/proc/cpuinfo"),
+        (own("online"), "/sys/devices/system/cpu/online"),
+        (own("fs"), "/sys/fs"),
+    ];
+    let hidden = HIDDEN.into_iter().filter(|path| fs::exists(path).unwrap_or(false));
+    let mut covers = covers.into_iter().chain(hidden.map(|path| (own("nothing"), path)));
+    covers.try_for_each(|(source, path)| attach(&read_only(copy_of(source)?)?, path))
+}

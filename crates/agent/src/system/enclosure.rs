@@ -1,0 +1,84 @@
+//! What differs, for running commands, between a VM and a container.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use super::cgroup::{self, Cgroups};
+use super::mounts;
+use crate::container::Container;
+use crate::error::Result;
+
+#[derive(Clone)]
+pub enum Enclosure {
+    /// The agent has a kernel to itself, and keeps users in cgroups.
+    Machine(Arc<Cgroups>),
+    /// The host limits the agent and the users together.
+    Container(Arc<Container>),
+}
+
+/// A command and all that it starts, which are killed when it ends.
+pub enum Step {
+    Cgroup(cgroup::Step),
+    Numbered(u64),
+}
+
+/// Where a new process goes.
+#[derive(Clone, Copy)]
+pub enum Place<'a> {
+    Cgroup(BorrowedFd<'a>),
+    Container { step: Option<u64> },
+}
+
+impl Enclosure {
+    pub fn begin_step(&self) -> Result<Step> {
+        match self {
+            Self::Machine(cgroups) => cgroups.begin_step().map(Step::Cgroup),
+            Self::Container(container) => Ok(Step::Numbered(container.steps.begin())),
+        }
+    }
+
+    pub fn place<'a>(&'a self, step: Option<&'a Step>) -> Place<'a> {
+        match (self, step) {
+            (_, Some(Step::Cgroup(step))) => Place::Cgroup(step.cgroup.as_fd()),
+            (_, Some(Step::Numbered(step))) => Place::Container { step: Some(*step) },
+            (Self::Machine(cgroups), None) => Place::Cgroup(cgroups.commands.as_fd()),
+            (Self::Container(_), None) => Place::Container { step: None },
+        }
+    }
+
+    /// Kills all that is left of a step, and waits until it is gone.
+    pub async fn end_step(&self, step: Step) -> Result<()> {
+        match (self, step) {
+            (Self::Machine(cgroups), Step::Cgroup(step)) => cgroups.end_step(step).await,
+            (Self::Container(container), Step::Numbered(step)) => container.steps.end(step).await,
+            _ => unreachable!("a step ends where it began"),
+        }
+    }
+
+    /// Counts the `bytes` that the agent holds for users as theirs, as a container does anyway.
+    pub fn charge(&self, bytes: u64) -> Result<()> {
+        match self {
+            Self::Machine(cgroups) => cgroups.charge(bytes),
+            Self::Container(_) => Ok(()),
+        }
+    }
+
+    /// Drops the least used of a VM's file cache. A container's is the host's to drop. This blocks.
+    pub fn drop_file_cache(&self) -> Result<()> {
+        match self {
+            Self::Machine(cgroups) => cgroups.drop_file_cache(),
+            Self::Container(_) => Ok(()),
+        }
+    }
+
+    /// Mounts again what an archive has replaced.
+    pub fn mend_mounts(&self) -> Result<()> {
+        match self {
+            Self::Machine(_) => mounts::ensure(),
+            Self::Container(_) => {
+                mounts::ensure_etc();
+                Ok(())
+            }
+        }
+    }
+}
