@@ -1,0 +1,115 @@
+//! Freezing a container, dumping it, and letting it go on. All of this blocks.
+
+use std::fs;
+use std::os::fd::AsFd;
+
+use ortet_freezer::Calls;
+use ortet_net::PacketHold;
+
+use crate::container::State;
+use crate::criu::{Failure, Progress, Session};
+use crate::disk::Mounted;
+use crate::error::{Doing, Error, Result};
+use crate::{Dump, Record, network};
+
+/// How far a capture has come.
+#[derive(Default)]
+pub(crate) struct Capture {
+    /// The system calls that the frozen threads are in.
+    calls: Option<Calls>,
+    /// CRIU has written its dump, and waits. It has given each open file that has lost its name a
+    /// link on the disk, and removes those when it goes on, so the disks are cut meanwhile.
+    criu: Option<Session>,
+    /// Whether CRIU has touched the threads.
+    dumped: bool,
+    /// No packet may pass between the dumps of a connection's two ends.
+    packets: Option<PacketHold>,
+}
+
+impl State {
+    pub(crate) fn freeze(&mut self) -> Result<()> {
+        self.capture.calls = Some(ortet_freezer::freeze(&self.record.cgroup.v2)?);
+        Ok(())
+    }
+
+    pub(crate) fn freeze_anyway(&mut self) -> Result<()> {
+        self.undo_capture()?;
+        ortet_freezer::freeze_anyway(&self.record.cgroup.v2)?;
+        Ok(())
+    }
+
+    pub(crate) fn dump(&mut self) -> Result<Dump> {
+        const DUMP: &str = "dump the sandbox's processes";
+        let (host, record) = (&self.host, &self.record);
+        let calls =
+            self.capture.calls.clone().ok_or_else(|| Error::host(DUMP, "it is not frozen"))?;
+        let (criu, folder) = (host.criu()?, host.scratch.folder().doing(DUMP)?);
+        let hold = ortet_net::hold_packets(network::namespace_of(record.pid)?.as_fd());
+        self.capture.packets = Some(hold.map_err(|error| Error::host(DUMP, error))?);
+        self.capture.dumped = true;
+        let container = (record.pid, record.cgroup.v2.as_path());
+        let session = criu.dump(&host.launcher, container, &mount_points(record)?, folder.path());
+        let mut session = session.doing(DUMP)?;
+        loop {
+            match session.advance().doing(DUMP)? {
+                Progress::At(stage, _) if stage == "post-dump" => break,
+                Progress::At(..) => {}
+                Progress::Done => return Err(Error::host(DUMP, "CRIU left a stage out")),
+                Progress::Failed(failure) if failure.is_the_guests() => {
+                    return Err(refusal(&failure));
+                }
+                Progress::Failed(failure) => return Err(Error::host(DUMP, failure.reason)),
+            }
+        }
+        self.capture.criu = Some(session);
+        let loop_numbers = record.disks.iter().map(|disk| disk.loop_number).collect();
+        Dump::new(folder, calls, loop_numbers).doing(DUMP)
+    }
+
+    pub(crate) fn thaw(&mut self) -> Result<()> {
+        let undone = self.undo_capture();
+        ortet_freezer::thaw(&self.record.cgroup.v2)?;
+        undone
+    }
+
+    /// Undoes all but the freeze.
+    fn undo_capture(&mut self) -> Result<()> {
+        let Capture { calls, criu, dumped, packets } = std::mem::take(&mut self.capture);
+        let disks = self.holdings.disks.iter().map(Mounted::release);
+        disks.fold(Ok(()), std::io::Result::and).doing("thaw a disk")?;
+        drop(packets);
+        if let Some(mut session) = criu {
+            // By now it has its dump, so the way in which it ends changes nothing.
+            while let Progress::At(..) = session.advance().doing("let go of the sandbox")? {}
+        }
+        calls.filter(|_| dumped).map_or(Ok(()), |calls| Ok(calls.put_back(&self.record.cgroup.v2)?))
+    }
+}
+
+/// Where the container has each of the host's mounts now. A drive moves with the folders above it.
+fn mount_points(record: &Record) -> Result<Vec<String>> {
+    let table =
+        fs::read(format!("/proc/{}/mounts", record.pid)).doing("list the sandbox's mounts")?;
+    let table = String::from_utf8_lossy(&table);
+    let points = record.mounts().into_iter().map(|mount| {
+        let source = format!("{} ", mount.source.display());
+        let found = table.lines().find_map(|line| line.strip_prefix(&source)?.split(' ').next());
+        found.map_or(mount.path, |path| {
+            let escapes = [("\\040", " "), ("\\011", "\t"), ("\\012", "\n"), ("\\134", "\\")];
+            escapes.into_iter().fold(path.to_owned(), |path, (code, text)| path.replace(code, text))
+        })
+    });
+    Ok(points.collect())
+}
+
+/// Names the process as the sandbox's own user knows it.
+fn refusal(failure: &Failure) -> Error {
+    let status = failure.pid.and_then(|pid| fs::read(format!("/proc/{pid}/status")).ok());
+    let status = String::from_utf8_lossy(status.as_deref().unwrap_or_default()).into_owned();
+    let field = |name| status.lines().find_map(|line| line.strip_prefix(name)?.rsplit('\t').next());
+    let who = match (field("Name:"), field("NSpid:")) {
+        (Some(name), Some(pid)) => format!("the process {name:?} (pid {pid})"),
+        _ => "the sandbox".into(),
+    };
+    Error::Refused(format!("{who} cannot be captured: {}", failure.reason))
+}

@@ -1,0 +1,280 @@
+//! One node's containers: starting them, and finding them again.
+
+use std::ffi::OsString;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use ortet_agent_proto::container::{Plan, Size, Task};
+use ortet_net::SandboxNet;
+use rustix::thread::{CpuSet, sched_getaffinity};
+use serde::{Deserialize, Serialize};
+
+use crate::cgroup::{Cgroup, Cgroups, Limits};
+use crate::container::Holdings;
+use crate::criu::Criu;
+use crate::disk::{self, Mounted};
+use crate::dump::Scratch;
+use crate::error::{Doing, Error, Result, blocking};
+use crate::launcher::{Launcher, open_process};
+use crate::record::DiskRecord;
+use crate::{Container, Exit, Record, network, restore, seccomp};
+
+/// What a node gives the runtime.
+pub struct Options {
+    /// A path of the node's own, by which its containers are told from other nodes'.
+    pub dir: PathBuf,
+    /// The agent, a static executable.
+    pub agent: &'static [u8],
+    /// The command line that runs CRIU. Without it, nothing is dumped or restored.
+    pub criu: Option<Vec<OsString>>,
+}
+
+/// A container to start.
+pub struct Spec {
+    /// Shows in the names of its cgroups.
+    pub id: String,
+    /// How many CPUs it may use.
+    pub vcpus: u32,
+    /// Its limit on memory.
+    pub memory_mib: u32,
+    /// The root disk first.
+    pub disks: Vec<Disk>,
+    /// What it is connected to.
+    pub net: Arc<SandboxNet>,
+}
+
+/// An ext4 image that no untrusted code could write block by block.
+pub struct Disk {
+    /// The file or block device.
+    pub path: PathBuf,
+    /// Its path in the container.
+    pub mount: String,
+    /// Whether writes are refused.
+    pub read_only: bool,
+}
+
+/// What a dump depends on.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Origin {
+    /// CRIU's major and minor version, as in `4.2`.
+    pub criu: Option<String>,
+    /// Programs have chosen their instructions by it.
+    pub cpu_model: String,
+    /// Which version of cgroups the container has mounted.
+    pub cgroup_version: u8,
+}
+
+impl Origin {
+    /// The same for all nodes that restore each other's dumps.
+    pub fn class(&self) -> String {
+        format!("process with cgroup v{} on {}", self.cgroup_version, self.cpu_model)
+    }
+
+    fn criu_version(&self) -> Vec<u32> {
+        self.criu.iter().flat_map(|text| text.split('.')).flat_map(str::parse).collect()
+    }
+}
+
+/// The process runtime of one node.
+#[derive(Clone)]
+pub struct Containers(Arc<Host>);
+
+pub(crate) struct Host {
+    pub(crate) launcher: Launcher,
+    pub(crate) scratch: Scratch,
+    criu: Option<Criu>,
+    cgroups: Cgroups,
+    origin: Origin,
+    filter: Vec<u8>,
+    cpus: Vec<usize>,
+    next_cpu: AtomicUsize,
+}
+
+impl Containers {
+    /// This blocks.
+    pub fn open(options: Options) -> Result<Self> {
+        let cgroups = Cgroups::open(&options.dir)?;
+        let launcher = Launcher::new(options.agent).doing("load the agent")?;
+        let criu = options.criu.and_then(|argv| {
+            let opened = Criu::open(argv, &launcher);
+            opened.inspect_err(|error| tracing::warn!(%error, "cannot use CRIU")).ok()
+        });
+        let allowed = sched_getaffinity(None).doing("list the CPUs")?;
+        let origin = Origin {
+            criu: criu.as_ref().map(|criu| format!("{}.{}", criu.version[0], criu.version[1])),
+            cpu_model: cpu_model(),
+            cgroup_version: cgroups.version(),
+        };
+        Ok(Self(Arc::new(Host {
+            launcher,
+            scratch: Scratch::new().doing("make a tmpfs for dumps")?,
+            criu,
+            cgroups,
+            origin,
+            filter: seccomp::filter(),
+            cpus: (0..CpuSet::MAX_CPU).filter(|cpu| allowed.is_set(*cpu)).collect(),
+            next_cpu: AtomicUsize::new(0),
+        })))
+    }
+
+    /// What this node's dumps depend on.
+    pub fn origin(&self) -> &Origin {
+        &self.0.origin
+    }
+
+    /// Whether this node can restore a dump from there.
+    pub fn check_can_restore(&self, made_on: &Origin) -> Result<()> {
+        let here = self.origin();
+        self.0.criu()?;
+        if made_on.class() != here.class() {
+            let (there, here) = (made_on.class(), here.class());
+            return Err(Error::Unfit(format!("it was made on {there}, and this node is {here}")));
+        }
+        if made_on.criu_version() > here.criu_version() {
+            let [there, here] = [made_on, here].map(|it| it.criu.clone().unwrap_or_default());
+            return Err(Error::Unfit(format!(
+                "it was made with CRIU {there}, and this node has {here}"
+            )));
+        }
+        Ok(())
+    }
+
+    /// Starts a container on its disks, and returns once its agent listens. The root filesystem
+    /// first grows to the size of its disk.
+    pub async fn boot(&self, spec: Spec) -> Result<Container> {
+        let host = self.0.clone();
+        blocking(move || {
+            let disk_bytes = disk::fill(&spec.disks[0].path).doing("size the root disk")?;
+            let (holdings, mut record) = host.prepare(&spec, &[], spec.limits())?;
+            let size = Size {
+                cpus: spec.vcpus,
+                memory_bytes: u64::from(spec.memory_mib) << 20,
+                disk_bytes,
+            };
+            let task = Task::Boot { size, filter: host.filter.clone() };
+            let plan = Plan { site: record.site(host.choose_cpus(spec.vcpus)), task };
+            let mut init = host.launcher.launch(&plan, Stdio::null()).doing("start the sandbox")?;
+            record.pid = init.pid;
+            let connected = network::namespace_of(init.pid)
+                .and_then(|namespace| network::connect(&spec.net, &namespace, record.first_id()));
+            // If it has failed, its own word says more.
+            init.finish().doing("start the sandbox").and(connected)?;
+            Container::new(host, holdings, record)
+        })
+        .await
+    }
+
+    /// Starts a container from the dump in the file `memory`. It is frozen until it is thawed.
+    pub async fn restore(&self, spec: Spec, memory: &Path) -> Result<Container> {
+        let (host, memory) = (self.0.clone(), memory.to_owned());
+        blocking(move || restore::restore(host, spec, &memory)).await
+    }
+
+    /// Takes over a container that an earlier server left, and connects it to `net`.
+    pub async fn adopt(&self, record: &Record, net: Arc<SandboxNet>) -> Result<Container> {
+        let (host, record) = (self.0.clone(), record.clone());
+        blocking(move || {
+            let runs = || record.cgroup.members().contains(&record.pid);
+            let ended = || Error::Ended(Exit::unseen());
+            if open_process(record.pid).is_err() || !runs() {
+                return Err(ended());
+            }
+            let adopt = |disk: &DiskRecord| Mounted::adopt(disk.loop_number, disk.read_only);
+            let disks: Result<Vec<_>, _> = record.disks.iter().map(adopt).collect();
+            let namespace = network::namespace_of(record.pid);
+            // Once it has ended, its pid and its devices may be another's.
+            if !runs() {
+                return Err(ended());
+            }
+            let disks = disks.doing("find the sandbox's disks")?;
+            network::connect(&net, &namespace?, record.first_id())?;
+            Container::new(host, Holdings::new(record.cgroup.clone(), disks), record)
+        })
+        .await
+    }
+
+    /// Ends all of this node's containers but `keep`. This blocks.
+    pub fn reap(&self, keep: &[Record]) {
+        let all = self.0.cgroups.list().unwrap_or_default().into_iter();
+        for cgroup in all.filter(|cgroup| !keep.iter().any(|kept| kept.cgroup.v2 == cgroup.v2)) {
+            let disks = writable_disks(&cgroup);
+            Holdings::new(cgroup, disks).end();
+        }
+    }
+}
+
+impl Spec {
+    pub(crate) fn limits(&self) -> Limits {
+        Limits { memory_mib: self.memory_mib.into(), cpus: self.vcpus }
+    }
+}
+
+impl Host {
+    pub(crate) fn criu(&self) -> Result<&Criu> {
+        self.criu.as_ref().ok_or(Error::NoCriu)
+    }
+
+    /// Mounts the disks, on the `preferred` loop devices if they are free, and makes the cgroups.
+    /// The record lacks only a pid.
+    pub(crate) fn prepare(
+        &self,
+        spec: &Spec,
+        preferred: &[u32],
+        limits: Limits,
+    ) -> Result<(Holdings, Record)> {
+        let mount = |(at, disk): (usize, &Disk)| {
+            Mounted::new(&disk.path, disk.read_only, preferred.get(at).copied())
+                .doing(format_args!("mount the disk for {}", disk.mount))
+        };
+        let mounted = spec.disks.iter().enumerate().map(mount).collect::<Result<Vec<_>>>()?;
+        let disks = spec.disks.iter().zip(&mounted).map(|(disk, mounted)| DiskRecord {
+            loop_number: mounted.number(),
+            mount: disk.mount.clone(),
+            read_only: disk.read_only,
+        });
+        let record = Record { cgroup: self.cgroups.name(&spec.id), pid: 0, disks: disks.collect() };
+        let holdings = Holdings::new(record.cgroup.clone(), mounted);
+        record
+            .cgroup
+            .create()
+            .and_then(|()| record.cgroup.limit(limits))
+            .doing("limit the sandbox")?;
+        Ok((holdings, record))
+    }
+
+    /// Programs count the CPUs that they may run on, so a container gets that many, in turn.
+    pub(crate) fn choose_cpus(&self, count: u32) -> Vec<usize> {
+        let count = self.cpus.len().min(count as usize);
+        let first = self.next_cpu.fetch_add(count, Relaxed) % self.cpus.len();
+        self.cpus.iter().cycle().skip(first).take(count).copied().collect()
+    }
+}
+
+/// A server that died in a capture may have left these held, and their writers cannot be killed.
+fn writable_disks(cgroup: &Cgroup) -> Vec<Mounted> {
+    // CRIU may be a member too, and it sees the host's mounts.
+    let is_init =
+        |pid: &u32| fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|it| it == b"init\0");
+    let init = cgroup.members().into_iter().find(is_init);
+    let mounts = init.and_then(|pid| fs::read_to_string(format!("/proc/{pid}/mounts")).ok());
+    let number = |line: &str| match line.split(' ').collect::<Vec<_>>()[..] {
+        [device, _, "ext4", options, ..] if options.starts_with("rw") => {
+            device.strip_prefix("/dev/loop")?.parse().ok()
+        }
+        _ => None,
+    };
+    let mounts = mounts.unwrap_or_default();
+    mounts.lines().filter_map(number).flat_map(|number| Mounted::adopt(number, false)).collect()
+}
+
+fn cpu_model() -> String {
+    let info = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let [name, family, model] = ["model name", "cpu family", "model"].map(|key| {
+        let mut fields = info.lines().filter_map(|line| line.split_once(':'));
+        fields.find(|(name, _)| name.trim() == key).map_or("", |(_, value)| value.trim())
+    });
+    format!("{name}, family {family} model {model}")
+}

@@ -1,0 +1,70 @@
+//! Reads from CRIU's log why it failed.
+
+/// Words that show that the host has run out of something, whatever CRIU was doing.
+const SHORTAGES: [&str; 3] = ["Cannot allocate memory", "No space left", "Too many open files"];
+
+const MOST_ERRORS: usize = 3;
+const MOST_ERROR_CHARS: usize = 300;
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Failure {
+    /// The host's pid of the process that was being dumped.
+    pub(crate) pid: Option<u32>,
+    /// Whether CRIU got as far as looking at the container.
+    pub(crate) began: bool,
+    pub(crate) reason: String,
+}
+
+impl Failure {
+    pub(super) fn read(log: &str) -> Option<Self> {
+        let (mut pid, mut began, mut errors) = (None, false, Vec::new());
+        for line in log.lines() {
+            if let Some((_, error)) = line.split_once("Error (") {
+                let text = error.split_once("): ").map_or(error, |(_, text)| text);
+                errors.push(text.trim().chars().take(MOST_ERROR_CHARS).collect::<String>());
+            } else if let (true, Some((_, rest))) =
+                (errors.is_empty(), line.split_once("Dumping task (pid: "))
+            {
+                pid = rest.split([' ', ')']).next().and_then(|number| number.parse().ok());
+            }
+            began |= line.contains("Dumping processes");
+        }
+        errors.truncate(MOST_ERRORS);
+        errors.retain(|error| !error.ends_with("FAILED."));
+        (!errors.is_empty()).then(|| Self { pid, began, reason: errors.join("; ") })
+    }
+
+    /// Whether it is what the container does that CRIU cannot capture.
+    pub(crate) fn is_the_guests(&self) -> bool {
+        self.began && !SHORTAGES.iter().any(|words| self.reason.contains(words))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LOG: &str = "(00.001) Dumping processes (pid: 7 comm: init)
+(00.002) Dumping task (pid: 7 comm: init)
+(00.003) Dumping task (pid: 9 comm: odd)
+(00.004) Error (criu/files-ext.c:94): Can't dump file 3 of that type [600]
+(00.005) Dumping task (pid: 11 comm: late)
+(00.006) Error (criu/cr-dump.c:2111): Dumping FAILED.";
+
+    #[test]
+    fn the_process_is_the_one_that_was_being_dumped_at_the_first_error() {
+        let failure = Failure::read(LOG).unwrap();
+        assert_eq!(
+            (failure.pid, &*failure.reason),
+            (Some(9), "Can't dump file 3 of that type [600]")
+        );
+        assert!(failure.is_the_guests());
+    }
+
+    #[test]
+    fn a_shortage_on_the_host_is_not_the_guests() {
+        let log = LOG.replace("of that type [600]", ": No space left on device");
+        assert!(!Failure::read(&log).unwrap().is_the_guests());
+        assert!(!Failure::read("Error (criu/kerndat.c:1): no vDSO").unwrap().is_the_guests());
+    }
+}

@@ -1,0 +1,137 @@
+//! Loop devices, which turn the storage daemon's files into disks that the kernel can mount.
+//!
+//! A container's ids follow from the number of its root disk's device. No two containers on a host
+//! have the same, so nodes need no agreement about them.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+
+use ortet_agent_proto::container::IDS;
+use parking_lot::Mutex;
+
+pub(crate) const CONTROL: &str = "/dev/loop-control";
+
+const LOOP_CONFIGURE: libc::Ioctl = 0x4C0A;
+const LOOP_CTL_ADD: libc::Ioctl = 0x4C80;
+const READ_ONLY: u32 = 1;
+const AUTOCLEAR: u32 = 4;
+/// Without it, the host would cache each block a second time.
+const DIRECT_IO: u32 = 16;
+
+/// Above the ids that people, `/etc/subuid`, systemd's containers and VMMs get.
+const FIRST_ID: u32 = 1 << 31;
+
+/// As many as there are ids for. The last id of all means "none".
+const NUMBERS: u32 = (u32::MAX - FIRST_ID) / IDS;
+
+/// The numbers that this process holds, so that it need not try each.
+static HELD: Mutex<BTreeSet<u32>> = Mutex::new(BTreeSet::new());
+
+/// `struct loop_config`.
+#[repr(C)]
+struct Config {
+    fd: u32,
+    block_size: u32,
+    before_flags: [u32; 13],
+    flags: u32,
+    after_flags: [u64; 30],
+}
+
+/// The kernel frees the device once this is dropped and its last mount has gone.
+pub(crate) struct LoopDevice {
+    number: Number,
+    _open: File,
+}
+
+struct Number(u32);
+
+impl Drop for Number {
+    fn drop(&mut self) {
+        HELD.lock().remove(&self.0);
+    }
+}
+
+pub(crate) fn path(number: u32) -> PathBuf {
+    format!("/dev/loop{number}").into()
+}
+
+/// The host's id for the root of the container whose root disk has this number.
+pub(crate) fn first_id(number: u32) -> u32 {
+    FIRST_ID + number * IDS
+}
+
+impl LoopDevice {
+    /// Takes the number `preferred` if it is free.
+    pub(crate) fn attach(file: &Path, read_only: bool, preferred: Option<u32>) -> io::Result<Self> {
+        let file = File::options().read(true).write(!read_only).open(file)?;
+        let config = Config {
+            fd: file.as_raw_fd().unsigned_abs(),
+            block_size: 4096,
+            before_flags: [0; 13],
+            flags: AUTOCLEAR | DIRECT_IO | if read_only { READ_ONLY } else { 0 },
+            after_flags: [0; 30],
+        };
+        for number in preferred.filter(|number| *number < NUMBERS).into_iter().chain(0..NUMBERS) {
+            if !HELD.lock().insert(number) {
+                continue;
+            }
+            let number = Number(number);
+            let device = match open_or_add(number.0) {
+                // It is being freed.
+                Err(error) if error.raw_os_error() == Some(libc::ENXIO) => continue,
+                other => other?,
+            };
+            // SAFETY: `config` has the layout of the struct that this request reads.
+            if unsafe { libc::ioctl(device.as_raw_fd(), LOOP_CONFIGURE, &config) } == 0 {
+                return Ok(Self { number, _open: device });
+            }
+            let error = io::Error::last_os_error();
+            if error.kind() != ErrorKind::ResourceBusy {
+                return Err(error);
+            }
+        }
+        Err(io::Error::other(format!("all {NUMBERS} loop devices are in use")))
+    }
+
+    /// Joins the users of a device that a running container has mounted.
+    pub(crate) fn adopt(number: u32) -> io::Result<Self> {
+        let device = File::open(path(number))?;
+        HELD.lock().insert(number);
+        Ok(Self { number: Number(number), _open: device })
+    }
+
+    pub(crate) fn number(&self) -> u32 {
+        self.number.0
+    }
+}
+
+fn open_or_add(number: u32) -> io::Result<File> {
+    let open = || File::options().read(true).write(true).open(path(number));
+    open().or_else(|error| {
+        if error.kind() != ErrorKind::NotFound {
+            return Err(error);
+        }
+        let control = File::open(CONTROL)?;
+        // SAFETY: this request takes a number. If it fails, so does the opening.
+        unsafe { libc::ioctl(control.as_raw_fd(), LOOP_CTL_ADD, libc::c_ulong::from(number)) };
+        open()
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_config_is_as_large_as_the_kernels() {
+        assert_eq!(size_of::<Config>(), 304);
+    }
+
+    #[test]
+    fn the_last_container_has_all_its_ids() {
+        assert!(first_id(NUMBERS - 1).checked_add(IDS).is_some());
+    }
+}

@@ -1,0 +1,77 @@
+//! Restores a container from a dump. All of this blocks.
+//!
+//! ```text
+//! namespaces made ─► memory and files back ─► network free ─► threads ready ─► done
+//!  connect it,                                 let packets     freeze it
+//!  hold its packets                            pass
+//! ```
+
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::cgroup::Limits;
+use crate::containers::Host;
+use crate::criu::{Progress, Session};
+use crate::dump::Index;
+use crate::error::{Doing, Error, Result};
+use crate::{Container, Record, Spec, network};
+
+const RESTORE: &str = "restore the sandbox's processes";
+
+/// CRIU works inside the container's limits, so they are this much wider meanwhile.
+const CRIU_MEMORY_MIB: u64 = 64;
+
+pub(crate) fn restore(host: Arc<Host>, spec: Spec, memory: &Path) -> Result<Container> {
+    const READ: &str = "read the sandbox's dump";
+    let criu = host.criu()?;
+    let image = File::open(memory).doing(READ)?;
+    let index = Index::read(&image).doing(READ)?;
+    let limits = spec.limits();
+    let wider = Limits { memory_mib: limits.memory_mib + CRIU_MEMORY_MIB, ..limits };
+    let (holdings, mut record) = host.prepare(&spec, &index.0.loop_numbers, wider)?;
+    let images = host.scratch.unpack(&image, &index, record.first_id()).doing(READ)?;
+    let site = record.site(host.choose_cpus(spec.vcpus));
+    let mut session = criu.restore(&host.launcher, site, images.folder.path()).doing(RESTORE)?;
+    record.pid = follow(&mut session, &spec, &record)?;
+    index.0.calls.put_back(&record.cgroup.v2)?;
+    record.cgroup.narrow(limits).doing("limit the sandbox")?;
+    Container::new(host.clone(), holdings, record)
+}
+
+/// Does our part at each of CRIU's stages, and gives the pid of the restored PID 1.
+fn follow(session: &mut Session, spec: &Spec, record: &Record) -> Result<u32> {
+    let (criu, cgroup) = (session.process.pid, &record.cgroup);
+    std::thread::scope(|scope| {
+        let (mut init, mut packets, mut eviction) = (0, None, None);
+        loop {
+            let (stage, pid) = match session.advance().doing(RESTORE)? {
+                Progress::At(stage, pid) => (stage, pid),
+                Progress::Done if eviction.is_none() => return Ok(init),
+                Progress::Done => return Err(Error::host(RESTORE, "CRIU left a stage out")),
+                Progress::Failed(failure) => return Err(Error::host(RESTORE, failure.reason)),
+            };
+            match stage.as_str() {
+                "setup-namespaces" => {
+                    init = pid;
+                    // CRIU must not be frozen with the container. Moving it is slow, so begin now.
+                    eviction = Some(scope.spawn(move || cgroup.evict(criu)));
+                    let namespace = network::namespace_of(init)?;
+                    network::connect(&spec.net, &namespace, record.first_id())?;
+                    let hold = ortet_net::hold_packets(namespace.as_fd());
+                    packets = Some(hold.map_err(|error| Error::host(RESTORE, error))?);
+                }
+                "post-restore" => drop(packets.take()),
+                "pre-resume" => {
+                    let evicted = eviction.take().and_then(|thread| thread.join().ok());
+                    evicted
+                        .unwrap_or(Ok(()))
+                        .and_then(|()| cgroup.begin_freeze())
+                        .doing(RESTORE)?;
+                }
+                _ => {}
+            }
+        }
+    })
+}
