@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use crate::admission::{host_cpus, runnable_threads};
 use crate::db::Kind;
-use crate::machine::origin_of;
+use crate::records::SandboxRecord;
+use crate::snapshot::boot_class;
 use crate::{Child, HostMemory, Node, Quota, Result, SandboxInfo, Size};
 
 /// Keeps a starting sandbox counted, until it is one of the node's or has failed.
@@ -98,22 +99,29 @@ impl Node {
         self.0.cluster.get()
     }
 
-    /// The class of the VMM that it boots guests on.
+    /// The class of the VMM that it boots guests on, or `process` if it has no VMs.
     pub fn class(&self) -> String {
-        self.0.host.vmm.fingerprint().class()
+        self.0.host.runtimes.class()
     }
 
-    /// The classes beside [`Self::class`] whose RAM it can restore.
+    /// The classes beside [`Self::class`] whose RAM it can restore, and the names of its runtimes.
     pub fn other_classes(&self) -> Vec<String> {
         let default = self.class();
-        self.0.host.vmms.classes().filter(|class| *class != default).map(Into::into).collect()
+        self.0.host.runtimes.classes().filter(|class| *class != default).collect()
     }
 
-    /// The class of a sandbox's RAM. One that is still starting has no record yet.
-    fn class_of(&self, id: &str) -> String {
-        let known = self.0.sandboxes.read().contains_key(id);
-        let record = known.then(|| self.0.db.get(Kind::Sandbox, id).ok()?).flatten();
-        record.as_ref().and_then(origin_of).map_or_else(|| self.class(), |it| it.vmm.class())
+    /// The class of node that can run a sandbox. One that is still starting has no record yet.
+    fn class_of(&self, info: &SandboxInfo) -> Option<String> {
+        if info.paused.is_some_and(|paused| paused.disk_only) {
+            return boot_class(info.runtime);
+        }
+        let known = self.0.sandboxes.read().contains_key(&info.id);
+        let record = known.then(|| self.0.db.get(Kind::Sandbox, &info.id).ok()?).flatten();
+        let maker = match record.as_ref().and_then(SandboxRecord::origin) {
+            Some(origin) => origin.maker,
+            None => self.0.host.runtimes.get(info.runtime).ok()?.maker(),
+        };
+        Some(maker.class())
     }
 
     /// The identity of its repository.
@@ -153,10 +161,7 @@ impl Node {
             team: info.team.clone(),
             running: info.paused.is_none(),
             size: info.size,
-            class: info
-                .paused
-                .is_none_or(|paused| !paused.disk_only)
-                .then(|| self.class_of(&info.id)),
+            class: self.class_of(info),
             moves: info.moves,
         }
     }

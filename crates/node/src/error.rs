@@ -25,6 +25,14 @@ pub enum Error {
     /// The guest did not answer or did not freeze, so its memory could not be captured safely.
     #[error("{0}")]
     GuestUnresponsive(String),
+    /// The guest's memory cannot be captured as it is now. It runs on, and its disks can be.
+    #[error("{message}")]
+    NotCapturable {
+        /// The guest's if one of its processes holds what cannot be saved.
+        blame: Blame,
+        /// The cause.
+        message: String,
+    },
     /// A pause found no guest to store, or none that answered. It is no conflict, since E2B's
     /// clients take that for a pause that has happened already.
     #[error("{0}")]
@@ -58,7 +66,7 @@ pub enum Error {
     /// The platform's storage or records failed. Neither the caller nor the guest is at fault.
     #[error("{0}")]
     Platform(String),
-    /// A VMM or a sandbox's network failed, and the guest is not known to be at fault.
+    /// A runtime or a sandbox's network failed, and the guest is not known to be at fault.
     #[error("{message}")]
     Machine {
         /// What failed.
@@ -80,42 +88,21 @@ impl Error {
     pub(crate) fn cause(&self) -> Option<(EventKind, Blame)> {
         match self {
             Self::GuestUnresponsive(_) => Some((EventKind::GuestError, Blame::Guest)),
+            Self::NotCapturable { blame: Blame::Guest, .. } => {
+                Some((EventKind::CaptureRefused, Blame::Guest))
+            }
+            Self::NotCapturable { blame, .. } => Some((EventKind::VmmError, *blame)),
             Self::Platform(_) => Some((EventKind::StorageError, Blame::Platform)),
             Self::Machine { kind, blame, .. } => Some((*kind, *blame)),
             _ => None,
         }
     }
 
-    /// The error of work that the end of a VM has cut short.
+    /// The error of work that the end of a machine has cut short.
     pub(crate) fn of_end(end: &Event, message: &str) -> Self {
         match end.blame {
             Blame::Guest => Self::GuestUnresponsive(message.into()),
             blame => Self::Machine { kind: end.kind, blame, message: message.into() },
-        }
-    }
-
-    /// For `map_err`. `what` completes the sentence "cannot ...".
-    pub(crate) fn of_vmm(what: &str) -> impl FnOnce(ortet_vmm::Error) -> Self {
-        move |error| {
-            let blame = match &error {
-                ortet_vmm::Error::Exited(exit) if Event::of_exit(exit).blame != Blame::Platform => {
-                    Blame::Unknown
-                }
-                _ => Blame::Platform,
-            };
-            let message = format!("cannot {what}: {error}");
-            Self::Machine { kind: EventKind::VmmError, blame, message }
-        }
-    }
-
-    /// A guest can leave its devices in a state that a VMM refuses to load.
-    pub(crate) fn of_restore(error: ortet_vmm::Error) -> Self {
-        let is_refusal = matches!(error, ortet_vmm::Error::Refused { .. });
-        match Self::of_vmm("restore the VM")(error) {
-            Self::Machine { kind, message, .. } if is_refusal => {
-                Self::Machine { kind, blame: Blame::Unknown, message }
-            }
-            error => error,
         }
     }
 

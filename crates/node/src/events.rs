@@ -1,7 +1,6 @@
 //! What happened to a sandbox, and whose doing it was.
 
 use jiff::Timestamp;
-use ortet_vmm::Exit;
 
 /// One thing that happened to a sandbox.
 #[derive(Clone, Debug)]
@@ -52,9 +51,11 @@ pub enum EventKind {
     GuestPanic,
     /// A request failed because it did not answer, or did not boot, or its files could not be read.
     GuestError,
-    /// Its VMM crashed or was killed.
+    /// A request failed because one of its processes holds something that cannot be captured.
+    CaptureRefused,
+    /// Its VMM, or its container's first process, crashed or was killed.
     VmmExit,
-    /// A request failed because a VMM refused it, or could not be started.
+    /// A request failed because a VMM or CRIU refused it, or could not be started.
     VmmError,
     /// A request failed because its network could not be set up or reached.
     NetworkError,
@@ -87,17 +88,5 @@ impl Event {
 
     pub(crate) fn asked(kind: EventKind, detail: impl Into<String>) -> Self {
         Self::now(kind, Blame::Client, detail)
-    }
-
-    /// The platform is blamed only for a signal that no guest can raise: a kill from outside, or a
-    /// RAM image that could not be read. Any other crash may be a hostile guest's work, or a fault
-    /// in the VMM. The console decides nothing, since the guest writes it.
-    pub(crate) fn of_exit(exit: &Exit) -> Self {
-        let (kind, blame) = match (exit.code, exit.signal) {
-            (Some(0), _) => (EventKind::GuestPanic, Blame::Guest),
-            (_, Some(libc::SIGKILL | libc::SIGBUS)) => (EventKind::VmmExit, Blame::Platform),
-            _ => (EventKind::VmmExit, Blame::Unknown),
-        };
-        Self::now(kind, blame, exit.to_string())
     }
 }

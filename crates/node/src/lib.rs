@@ -23,6 +23,7 @@ mod quota;
 mod random;
 pub mod records;
 mod registry_copies;
+mod runtime;
 mod runtime_choice;
 mod sandbox;
 mod sharing;
@@ -101,8 +102,8 @@ struct Inner {
 pub struct NodeStatus {
     /// Made with the data directory, and the same after a restart.
     pub id: String,
-    /// What its snapshots depend on.
-    pub vmm: ortet_vmm::Fingerprint,
+    /// The VMM that its guests boot on, unless it has no VMs.
+    pub vmm: Option<ortet_vmm::Fingerprint>,
     /// How its disks reach the VMM.
     pub frontend: ortet_blockd::Frontend,
     /// The host's CPUs.
@@ -128,7 +129,7 @@ impl Node {
         let sandboxes = self.0.sandboxes.read();
         Ok(NodeStatus {
             id: self.0.id.clone(),
-            vmm: self.0.host.vmm.fingerprint().clone(),
+            vmm: self.0.host.runtimes.vmm().cloned(),
             frontend: self.0.frontend,
             cpus: admission::host_cpus(),
             memory: HostMemory::read()?,

@@ -74,7 +74,7 @@ impl Node {
         stacks.extend(own.flat_map(|sandbox| sandbox.stacks()));
 
         let mut free = self.0.templates.stacks(|owner, public| public && owner == ADMIN_TEAM);
-        free.push(self.0.host.modules.clone());
+        free.extend(self.0.host.runtimes.own_stacks());
         let free = layer_sizes(&free);
         let counted = layer_sizes(&stacks).into_iter().filter(|(id, _)| !free.contains_key(id));
         let used = (counted.map(|(_, bytes)| bytes).sum::<u64>() + unsealed) / MIB;

@@ -90,7 +90,7 @@ impl Node {
             members.retain(|member| root(member) == wanted);
         }
         let mut given = self.plain_stacks();
-        given.push(self.0.host.modules.clone());
+        given.extend(self.0.host.runtimes.own_stacks());
         Ok(relatives(members, &given))
     }
 }

@@ -106,11 +106,11 @@ impl Node {
                 status.memory.available_mib * MIB,
             ),
             ("promised_memory_bytes", "RAM of running guests", status.running.memory_mib * MIB),
-            ("private_memory_bytes", "Memory that VMMs share with none", host.private_bytes()),
+            ("private_memory_bytes", "Memory that guests share with none", host.private_bytes()),
             ("disk_bytes", "The data directory's filesystem", host.disk.total_bytes),
             ("disk_free_bytes", "What is free on it", host.disk.free_bytes()?),
             ("disk_reserve_bytes", "What is kept for pauses and records", host.disk.reserve_bytes),
-            ("pooled_sandboxes", "VMs restored ahead", self.0.pool.len() as u64),
+            ("pooled_sandboxes", "Machines started ahead", self.0.pool.len() as u64),
             ("pooled_networks", "Network namespaces made ahead", host.network.pooled() as u64),
         ];
         if let Ok(Ok(stats)) = tokio::time::timeout(DAEMON_PATIENCE, host.blockd.stats()).await {

@@ -1,5 +1,7 @@
 //! A stopped machine: layer stacks for its disks and RAM, and a little device state.
 
+use std::iter::once;
+
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use ortet_image::{Built, ImageConfig};
@@ -35,6 +37,11 @@ impl Layout {
         Self { trusted: self.trusted && self.runtime == RuntimeName::Process, ..self.clone() }
     }
 
+    /// Whether each disk is read-only, the root first.
+    pub(crate) fn read_only_flags(&self) -> impl Iterator<Item = bool> {
+        once(false).chain(self.mounts.iter().map(|mount| mount.read_only))
+    }
+
     /// Refuses a start in which the host's kernel would mount an untrusted disk.
     pub(crate) fn check_mountable(&self) -> Result<()> {
         if self.runtime == RuntimeName::Process && !self.trusted {
@@ -64,8 +71,8 @@ pub(crate) struct Snapshot {
 #[derive(Clone)]
 pub(crate) struct Memory {
     pub ram: Stack,
-    /// The module disk that this guest's kernel has mounted. It outlives an upgrade of the node's.
-    pub modules: Stack,
+    /// The module disk that a VM's kernel has mounted. It outlives an upgrade of the node's.
+    pub modules: Option<Stack>,
     pub devices: DeviceState,
     pub origin: Origin,
     /// Whether user processes were frozen. Only then can clones be made distinct before they run.
@@ -75,11 +82,35 @@ pub(crate) struct Memory {
 /// What a running guest depends on.
 #[derive(Clone, Debug)]
 pub(crate) struct Origin {
-    pub vmm: Fingerprint,
+    pub maker: Maker,
     pub agent_protocol: u32,
 }
 
-/// The VMM's own state, kept compressed because every paused sandbox holds one in memory.
+/// What captures a guest's memory. Only its like can restore that.
+#[derive(Clone, Debug)]
+pub(crate) enum Maker {
+    Vmm(Fingerprint),
+    Process(ortet_process::Origin),
+}
+
+impl Maker {
+    pub(crate) fn runtime(&self) -> RuntimeName {
+        match self {
+            Self::Vmm(_) => RuntimeName::Vm,
+            Self::Process(_) => RuntimeName::Process,
+        }
+    }
+
+    /// The same for nodes that can restore each other's memory.
+    pub(crate) fn class(&self) -> String {
+        match self {
+            Self::Vmm(vmm) => vmm.class(),
+            Self::Process(origin) => origin.class(),
+        }
+    }
+}
+
+/// The runtime's own state, kept compressed because every paused sandbox holds one in memory.
 #[derive(Clone)]
 pub(crate) struct DeviceState(pub String);
 
@@ -97,12 +128,29 @@ impl DeviceState {
 
 impl Snapshot {
     pub(crate) fn stacks(&self) -> impl Iterator<Item = &Stack> {
-        self.disks.iter().chain(self.memory.iter().flat_map(|m| [&m.ram, &m.modules]))
+        let memory = self.memory.iter().flat_map(|it| once(&it.ram).chain(&it.modules));
+        self.disks.iter().chain(memory)
     }
 
-    /// The class of node that can restore it, unless any can.
+    /// The class of node that can start it, unless any can.
     pub(crate) fn class(&self) -> Option<String> {
-        self.memory.as_ref().map(|memory| memory.origin.vmm.class())
+        let of_memory = self.memory.as_ref().map(|memory| memory.origin.maker.class());
+        of_memory.or_else(|| boot_class(self.layout.runtime))
+    }
+
+    /// Whether a boot is as quick as a restore, so that memory is worth having only for the
+    /// processes in it.
+    pub(crate) fn boots_quickly(&self) -> bool {
+        self.layout.runtime == RuntimeName::Process
+    }
+
+    /// The least of it that has all of its files. A VM's RAM holds those that it had not synced,
+    /// but the host flushes a container's disks for every capture.
+    pub(crate) fn files_only(self) -> Self {
+        match self.layout.runtime {
+            RuntimeName::Vm => self,
+            RuntimeName::Process => Self { memory: None, ..self },
+        }
     }
 
     /// A machine that has only a root disk and has never run.
@@ -125,6 +173,12 @@ impl Snapshot {
     pub(crate) async fn sync(&self, layers: &Layers) -> Result<()> {
         sync_stacks(layers, self.stacks().cloned().collect()).await
     }
+}
+
+/// The class of node that can boot a disk under `runtime`. VMs have none, because nodes of the
+/// first release do not say that they have that runtime.
+pub(crate) fn boot_class(runtime: RuntimeName) -> Option<String> {
+    (runtime != RuntimeName::Vm).then(|| runtime.to_string())
 }
 
 pub(crate) async fn sync_stacks(layers: &Layers, stacks: Vec<Stack>) -> Result<()> {

@@ -6,9 +6,10 @@ use std::process::Command;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use jiff::Timestamp;
 use ortet_net::Network;
-use ortet_store::{Layers, Repository, Stack};
+use ortet_store::{Layers, Repository};
 use parking_lot::{Mutex, RwLock};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -17,12 +18,12 @@ use crate::admission::Admission;
 use crate::db::{Change, Db, Kind};
 use crate::disk_reader::DiskReaders;
 use crate::disk_space::DiskSpace;
-use crate::error::{Doing, Error, Result, blocking};
-use crate::machine::{Host, open_vmms};
+use crate::error::{Doing, Error, Result};
+use crate::machine::Host;
 use crate::meters::Meters;
 use crate::peers::Peers;
 use crate::quota::Ledger;
-use crate::records::ModuleDiskRecord;
+use crate::runtime::{Runtimes, Supplies};
 use crate::sandbox::Pool;
 use crate::sharing::Sharing;
 use crate::templates::Templates;
@@ -55,31 +56,37 @@ impl Node {
     /// Opens `data_dir`, which may be empty, adopts the sandboxes that run from it, and begins to build
     /// `base` if that is missing.
     pub async fn start(config: Config, data_dir: &Path, programs: Programs) -> Result<Self> {
+        Self::start_on(config, data_dir, programs, |supplies| Box::pin(Runtimes::open(supplies))).await
+    }
+
+    pub(crate) async fn start_on(
+        config: Config,
+        data_dir: &Path,
+        programs: Programs,
+        open_runtimes: impl FnOnce(Supplies<'_>) -> BoxFuture<'_, Result<Runtimes>>,
+    ) -> Result<Self> {
         config.validate()?;
         let lock = lock_data_dir(data_dir)?;
         let data_dir = data_dir.canonicalize().doing("find the data directory")?;
         let db = Db::open(&data_dir.join("node.db"))?;
         let layers_dir = data_dir.join("layers");
         let layers = Layers::open(&layers_dir).doing("open the layers")?;
-        let (guest_config, guest_dir) = (config.guest.clone(), data_dir.join("guest"));
-        let guest = blocking(move || {
-            ortet_boot::prepare(&guest_config, &guest_dir, programs.agent)
-                .doing("prepare the guest")
-        });
-        let guest = guest.await?;
-        let modules = module_disk(&db, &layers, &guest).await?;
-        modules.mark_resident();
         let id = node_id(&db).await?;
         let store = config.store().with_environment();
         let repository = Repository::open(&store, &layers, &id).doing("use the repository")?;
-        let vmms = open_vmms(&config, &data_dir, &db, repository.is_some()).await?;
+        let network = Network::start(&config.network).await.doing("set up networking")?;
+        let supplies = Supplies {
+            config: &config,
+            data_dir: &data_dir,
+            db: &db,
+            layers: &layers,
+            network: &network,
+            agent: programs.agent,
+            has_repository: repository.is_some(),
+        };
+        let runtimes = open_runtimes(supplies).await?;
         let (frontend, frontend_why) = ortet_blockd::probe_frontend(config.storage.frontend);
-        tracing::info!(
-            faster = vmms.faster(),
-            "running guests on {} ({}), with disks over {frontend} ({frontend_why})",
-            vmms.default_vmm().fingerprint(),
-            vmms.why(),
-        );
+        tracing::info!("serving disks over {frontend} ({frontend_why})");
         let sharing = repository
             .map(|found| Sharing::new(found, store.snapshot.clone(), &db))
             .transpose()?
@@ -98,15 +105,12 @@ impl Node {
         let daemon = (programs.storage_daemon)(&options);
         let blockd = ortet_blockd::Client::connect_or_spawn(&options, daemon).await;
         let host = Host {
-            vmm: vmms.default_vmm().clone(),
-            vmms,
+            runtimes,
             blockd: blockd.doing("start the storage daemon")?,
             roster: Mutex::default(),
             meters: Meters::new(),
             layers,
-            network: Network::start(&config.network).await.doing("set up networking")?,
-            guest,
-            modules,
+            network,
             admission: Admission::new(),
             disk,
             config: config.sandbox,
@@ -209,20 +213,4 @@ async fn node_id(db: &Db) -> Result<String> {
     let id = random::id();
     db.write(vec![Change::put(Kind::Setting, KEY, &id)]).await?;
     Ok(id)
-}
-
-/// The guest's module disk as a layer, which snapshots can hold on to like any other.
-async fn module_disk(db: &Db, layers: &Layers, guest: &ortet_boot::Guest) -> Result<Stack> {
-    const KEY: &str = "module_disk";
-    let known =
-        db.get::<ModuleDiskRecord>(Kind::Setting, KEY)?.filter(|known| known.guest == guest.id);
-    if let Some(disk) = known.and_then(|known| layers.load(&known.disk).ok()) {
-        return Ok(disk);
-    }
-    let (layers, image) = (layers.clone(), guest.modules_image.clone());
-    let import = move || layers.import(&image).and_then(|disk| layers.sync(&disk).map(|()| disk));
-    let disk = blocking(move || import().doing("store the guest's modules")).await?;
-    let imported = ModuleDiskRecord { guest: guest.id.clone(), disk: disk.record() };
-    db.write(vec![Change::put(Kind::Setting, KEY, &imported)]).await?;
-    Ok(disk)
 }

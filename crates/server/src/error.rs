@@ -100,7 +100,7 @@ impl IntoResponse for ApiError {
 
 impl From<ortet_node::Error> for ApiError {
     fn from(error: ortet_node::Error) -> Self {
-        use ortet_node::Error;
+        use ortet_node::{Blame, Error};
         let with = |status| Self::new(status, error.to_string());
         match &error {
             Error::Invalid(_) => with(StatusCode::BAD_REQUEST),
@@ -108,6 +108,7 @@ impl From<ortet_node::Error> for ApiError {
             Error::Forbidden(_) => with(StatusCode::FORBIDDEN),
             Error::Conflict(_) => with(StatusCode::CONFLICT),
             Error::GuestUnresponsive(_) => with(StatusCode::CONFLICT).with_code(UNRESPONSIVE),
+            Error::NotCapturable { blame: Blame::Guest, .. } => with(StatusCode::CONFLICT),
             Error::NotPaused(_) => with(StatusCode::SERVICE_UNAVAILABLE).with_code(UNRESPONSIVE),
             Error::Exhausted(_) => with(StatusCode::TOO_MANY_REQUESTS),
             Error::NoRoom(_) => with(StatusCode::TOO_MANY_REQUESTS).with_hint(Hint::Full),
@@ -119,7 +120,7 @@ impl From<ortet_node::Error> for ApiError {
             Error::ShuttingDown | Error::Draining => {
                 with(StatusCode::SERVICE_UNAVAILABLE).with_hint(Hint::Full)
             }
-            Error::Platform(_) | Error::Machine { .. } => Self::internal(&error),
+            Error::Platform(_) | Error::Machine { .. } | Error::NotCapturable { .. } => Self::internal(&error),
         }
     }
 }

@@ -1,7 +1,6 @@
-//! Restoring a machine before anyone has asked for it.
+//! Starting a machine before anyone has asked for it.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use ortet_agent_client::Command;
 
@@ -14,33 +13,39 @@ use crate::snapshot::Snapshot;
 const REHEARSAL: [&str; 5] = ["/bin/bash", "--noprofile", "-l", "-c", "x=$(id -u)"];
 
 impl Machine {
-    /// Restores a guest and warms it up. Its processes stay frozen, it has no way out, and its CPUs
-    /// are left stopped, so that none of its time passes until it is claimed.
+    /// Starts a guest and warms it up. It has no way out. One that has processes from a snapshot is
+    /// left suspended, so that none of their time passes until it is claimed.
     pub(crate) async fn ahead(host: &Arc<Host>, from: &Snapshot, id: &str) -> Result<Self> {
         let mut launch = Launch { id: id.into(), operation: Operation::Pool, ..Launch::default() };
         launch.egress.allow_internet = false;
         let mut stopwatch = host.meters.stopwatch(launch.operation);
-        from.memory.as_ref().map_or(Ok(()), |memory| host.check_can_restore(memory))?;
         let mut machine = Self::spawn(host, from, &launch, &mut stopwatch).await?;
         stopwatch.lap("vmm");
-        let rehearse = async {
-            if !machine.agent().rehearse().await? {
-                return Ok(());
+        if from.memory.is_none() {
+            machine.await_boot().await?;
+            machine.introduce(&launch).await?;
+            machine.rehearse().await?;
+        } else if !machine.suspended {
+            // Its agent runs, and keeps the other processes frozen.
+            if machine.ask("warm up", machine.agent().rehearse()).await? {
+                machine.rehearse().await?;
             }
-            let command = Command {
-                argv: REHEARSAL.map(Into::into).into(),
-                env: [("BASH_ENV".into(), String::new())].into(),
-                user: Some("0".into()),
-                cwd: Some("/".into()),
-            };
-            // An image may have no bash, so the exit code does not matter.
-            machine.agent().spawn(command).await?.wait(|_, _| {}).await.map(drop)
-        };
-        machine.ask("warm up", rehearse).await?;
-        machine.link.entry.held.store(true, Relaxed);
-        machine.vm.pause().await.doing("stop the VM's CPUs")?;
+            machine.suspend().await?;
+        }
         stopwatch.lap("agent");
         Ok(machine)
+    }
+
+    async fn rehearse(&self) -> Result<()> {
+        let command = Command {
+            argv: REHEARSAL.map(Into::into).into(),
+            env: [("BASH_ENV".into(), String::new())].into(),
+            user: Some("0".into()),
+            cwd: Some("/".into()),
+        };
+        // An image may have no bash, so the exit code does not matter.
+        let run = async { self.agent().spawn(command).await?.wait(|_, _| {}).await.map(drop) };
+        self.ask("warm up", run).await
     }
 
     /// Makes such a machine what [`Self::start`] would have.
@@ -48,8 +53,7 @@ impl Machine {
         let mut stopwatch = self.host.meters.stopwatch(launch.operation);
         self.layout = from.layout.clone();
         self.link.net.set_policy(&launch.egress).doing("set the sandbox's network policy")?;
-        self.vm.resume().await.doing("resume the VM")?;
-        self.link.entry.held.store(false, Relaxed);
+        self.resume().await?;
         self.introduce(launch).await?;
         stopwatch.lap("claim");
         Ok(())

@@ -1,8 +1,8 @@
 //! Capturing a running machine as a snapshot.
 //!
 //! ```text
-//! copy RAM ─ freeze ─ stop vCPUs ─┬─ cut the disks ─────┬─ run, thaw ─┬─ seal the disks ───┬─►
-//!                                 └─ copy what is newer ┘             └─ write a RAM layer ┘
+//! copy ahead ─ freeze ─ stop ─┬─ cut the disks ─┬─ run, thaw ─┬─ seal the disks ───┬─►
+//!                             └─ copy memory ───┘             └─ write a RAM layer ┘
 //! ```
 //!
 //! Only copying happens before the thaw. Files are written after it, and flushed by the caller.
@@ -13,18 +13,19 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
-use futures_util::future::{OptionFuture, maybe_done};
-use ortet_agent_client::Freeze;
+use futures_util::future::maybe_done;
 use ortet_blockd::Urgency;
 use ortet_store::{Layers, MAX_LAYERS, Stack};
-use ortet_vmm::{HeadStart, Pages};
 
 use super::{Machine, disk_slots};
 use crate::CaptureCost;
 use crate::admission::unless_slow;
 use crate::error::{Doing, Error, Result, blocking};
 use crate::meters::Operation;
+use crate::runtime::{Copied, HeadStart, Pages, Scope};
 use crate::snapshot::{DeviceState, Memory, Snapshot};
+
+const STORE_RAM: &str = "store the guest's RAM";
 
 #[derive(Clone, Copy)]
 pub(crate) struct Capture {
@@ -41,12 +42,12 @@ impl Capture {
         Self { disk_only, freezing: Freezing::Required, afterwards, operation: Operation::Build }
     }
 
-    fn freeze(self) -> Freeze {
-        if self.disk_only { Freeze::Disks } else { Freeze::Processes }
+    fn scope(self) -> Scope {
+        if self.disk_only { Scope::Disks } else { Scope::DisksAndMemory }
     }
 }
 
-/// Whether the guest's processes are stopped first.
+/// Whether the guest is asked to keep still first, under a runtime that needs its help.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Freezing {
     Required,
@@ -94,7 +95,7 @@ impl Machine {
         let stopped = ahead.as_ref().map_or(Duration::ZERO, |(_, head_start)| head_start.stopped);
         stopwatch.lap("ahead");
         let began = Instant::now();
-        let freeze = how.freeze();
+        let scope = how.scope();
         // A guest that must flush its disks may have all of its RAM to write.
         let config = &self.host.config;
         let limit = Duration::from_secs(match how.disk_only {
@@ -105,12 +106,13 @@ impl Machine {
             if how.freezing == Freezing::Skipped {
                 return Ok(false);
             }
-            self.within(limit, "freeze", self.agent().freeze(freeze)).await.map(|()| true)
+            let freeze = self.instance.freeze(self.agent(), scope);
+            self.within(limit, "freeze", freeze).await.map(|()| true)
         };
         let frozen = match unless_slow(&mut ahead, freezing).await {
             Ok(frozen) => frozen,
             Err(error) if how.freezing == Freezing::Required => {
-                self.await_thaw(self.agent().thaw(freeze)).await;
+                self.await_thaw(self.instance.thaw(self.agent(), scope)).await;
                 return Err(error);
             }
             Err(error) => {
@@ -141,14 +143,13 @@ impl Machine {
         Ok(Captured { snapshot: stored?, frozen, cost })
     }
 
-    /// Lets a captured guest run again. A VMM that cannot is killed, so that its owner learns of
+    /// Lets a captured guest run again. One that cannot is killed, so that its owner learns of
     /// it like any other death rather than keeping a sandbox that only seems to run.
     pub(crate) async fn carry_on(&mut self, after: Capture) -> Result<()> {
         // Sent at once, so that it is waiting for the guest when its CPUs start.
-        let link = self.link.clone();
-        let mut thawing = pin!(maybe_done(link.agent.thaw(after.freeze())));
+        let mut thawing = pin!(maybe_done(self.instance.thaw(self.agent(), after.scope())));
         thawing.as_mut().now_or_never();
-        let resumed = self.vm.resume().await.map_err(Error::of_vmm("resume the VM"));
+        let resumed = self.instance.resume().await;
         self.link.entry.held.store(false, Relaxed);
         let thawed = async {
             thawing.as_mut().await;
@@ -158,13 +159,15 @@ impl Machine {
             Ok(()) => self.await_thaw(thawed).await,
             Err(_) => self.kill().await,
         }
-        resumed
+        resumed?;
+        if self.suspended { self.suspend().await } else { Ok(()) }
     }
 
     /// The disks of a machine that has ended, with every write that reached them.
     pub(crate) async fn last_disks(&mut self) -> Result<Snapshot> {
-        self.kill().await;
-        self.host.blockd.cut(&self.images.holder).await.doing("cut the disks")?;
+        let holder = &self.images.holder;
+        self.host.hurrying(holder, Urgency::End, self.instance.kill_and_flush()).await;
+        self.host.blockd.cut(holder).await.doing("cut the disks")?;
         self.store(None, false, &mut CaptureCost::default()).await
     }
 
@@ -176,8 +179,8 @@ impl Machine {
             return Ok(());
         }
         self.seal_disks().await?;
-        let (layers, ram) = (self.host.layers.clone(), self.ram.clone());
-        self.ram = blocking(move || Ok(layers.compacted(&ram))).await?;
+        let (layers, ram) = (self.host.layers.clone(), self.own.ram.clone());
+        self.own.ram = blocking(move || Ok(ram.map(|ram| layers.compacted(&ram)))).await?;
         if full(self) {
             let why = "cannot merge the sandbox's layers; the node's volume may be full";
             return Err(Error::Platform(why.into()));
@@ -192,7 +195,7 @@ impl Machine {
     }
 
     async fn copy_ahead(&mut self, how: Capture) -> Result<HeadStart> {
-        let copied = self.vm.copy_ahead().await.map_err(Error::of_vmm("capture the VM's memory"));
+        let copied = self.instance.copy_ahead().await;
         if copied.is_err() {
             self.carry_on(how).await?;
         }
@@ -200,37 +203,39 @@ impl Machine {
     }
 
     /// Without a head start, RAM is left out.
-    async fn copy(&mut self, head_start: Option<HeadStart>) -> Result<Option<ortet_vmm::Capture>> {
+    async fn copy(&mut self, head_start: Option<HeadStart>) -> Result<Option<Copied>> {
         self.link.entry.held.store(true, Relaxed);
-        self.vm.pause().await.map_err(Error::of_vmm("stop the VM's CPUs"))?;
-        let memory = OptionFuture::from(head_start.map(|it| self.vm.capture(it)));
-        let cut = self.host.blockd.cut(&self.images.holder);
-        let (cut, memory) = tokio::join!(cut, memory);
-        cut.doing("cut the disks")?;
-        memory.transpose().map_err(Error::of_vmm("capture the VM's memory"))
+        let (blockd, holder) = (&self.host.blockd, &self.images.holder);
+        let cut = async { blockd.cut(holder).await.doing("cut the disks") };
+        self.instance.copy(head_start, Box::pin(cut)).await
     }
 
     async fn store(
         &mut self,
-        copied: Option<ortet_vmm::Capture>,
+        copied: Option<Copied>,
         frozen: bool,
         cost: &mut CaptureCost,
     ) -> Result<Snapshot> {
-        let (layers, below) = (self.host.layers.clone(), self.ram.clone());
+        let whole_size = copied.as_ref().and_then(|copied| copied.pages.whole_size());
+        let empty = whole_size.map(|size| Stack { layers: Vec::new(), size });
+        let (layers, below) = (self.host.layers.clone(), empty.or_else(|| self.own.ram.clone()));
         let write_ram = blocking(move || {
-            let Some(ortet_vmm::Capture { state, pages }) = copied else { return Ok(None) };
-            let ram = stack_pages(&layers, &below, &pages)?;
+            let Some(Copied { state, pages }) = copied else { return Ok(None) };
+            let below = below.ok_or("it has no RAM image").doing(STORE_RAM)?;
+            let ram = stack_pages(&layers, &below, &*pages)?;
             let cost = (pages.bytes_read(), added_bytes(&below, &ram));
             Ok(Some((layers.compacted(&ram), DeviceState::pack(&state)?, cost)))
         });
         let (disk_bytes, written) = tokio::join!(self.seal_disks(), write_ram);
         cost.stored_bytes = disk_bytes?;
         let memory = written?.map(|(ram, devices, (read_bytes, stored_bytes))| {
-            self.vm.commit();
-            self.ram = ram.clone();
+            self.instance.commit();
+            if whole_size.is_none() {
+                self.own.ram = Some(ram.clone());
+            }
             cost.read_bytes = read_bytes;
             cost.stored_bytes += stored_bytes;
-            let (modules, origin) = (self.modules.clone(), self.origin.clone());
+            let (modules, origin) = (self.own.modules.clone(), self.origin.clone());
             Memory { ram, modules, devices, origin, frozen }
         });
         Ok(Snapshot { layout: self.layout.captured(), disks: self.disks.clone(), memory })
@@ -259,13 +264,12 @@ impl Machine {
     }
 }
 
-fn stack_pages(layers: &Layers, below: &Stack, pages: &Pages) -> Result<Stack> {
-    const WHAT: &str = "store the guest's RAM";
-    let mut layer = layers.create(below.size).doing(WHAT)?;
+fn stack_pages(layers: &Layers, below: &Stack, pages: &dyn Pages) -> Result<Stack> {
+    let mut layer = layers.create(below.size).doing(STORE_RAM)?;
     pages
-        .for_each(|offset, data| layer.write(offset, data).map_err(std::io::Error::other))
-        .doing(WHAT)?;
-    Ok(below.with(layer.finish().doing(WHAT)?))
+        .for_each(&mut |offset, data| layer.write(offset, data).map_err(std::io::Error::other))
+        .doing(STORE_RAM)?;
+    Ok(below.with(layer.finish().doing(STORE_RAM)?))
 }
 
 fn added_bytes(before: &Stack, after: &Stack) -> u64 {

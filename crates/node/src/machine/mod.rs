@@ -1,33 +1,29 @@
-//! One running VM with its images and network: started from a snapshot, captured into the next.
+//! One running guest with its images and network: started from a snapshot, captured into the next.
 //!
 //! Sandboxes, template builds and the making of RAM snapshots all use this one start path and this
-//! one capture path. Nothing here knows which VMM runs.
+//! one capture path. Nothing here knows which [runtime](crate::runtime) runs the guest.
 
 mod ahead;
 mod capture;
-mod ended;
+mod launch;
 mod roster;
 mod start;
-mod vmms;
 
-use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use ortet_agent_client::{Agent, Dial};
+use ortet_agent_client::Agent;
 use ortet_blockd::Urgency;
 use ortet_net::{Network, SandboxNet};
 use ortet_store::{Layers, Stack};
-use ortet_vmm::{Vm, Vmm, Vmms};
-use tokio::net::TcpStream;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 pub(crate) use self::capture::{Afterwards, Capture, Captured, Freezing};
+pub(crate) use self::launch::Launch;
 use self::roster::{Entry, Roster};
-pub(crate) use self::start::Launch;
-pub(crate) use self::vmms::{open_vmms, origin_of};
 use crate::SandboxConfig;
 use crate::admission::Admission;
 use crate::disk_space::DiskSpace;
@@ -35,9 +31,10 @@ use crate::error::{Error, Result};
 use crate::events::Event;
 use crate::meters::Meters;
 use crate::records::{MachineRecord, Record};
+use crate::runtime::{Instance, OwnImages, Runtimes};
 use crate::snapshot::{Layout, Origin};
 
-/// The module disk sits between the root disk and the attached ones.
+/// A module disk sits between the root disk and the attached ones.
 const MODULES_SLOT: u32 = 1;
 
 /// The slot of each of a snapshot's disks, in order.
@@ -47,17 +44,12 @@ fn disk_slots() -> impl Iterator<Item = u32> {
 
 /// What all machines on this node share.
 pub(crate) struct Host {
-    /// The default of `vmms`, which guests boot on.
-    pub vmm: Arc<dyn Vmm>,
-    pub vmms: Vmms,
+    pub runtimes: Runtimes,
     pub blockd: ortet_blockd::Client,
     pub roster: Roster,
     pub meters: Meters,
     pub layers: Layers,
     pub network: Network,
-    pub guest: ortet_boot::Guest,
-    /// The module disk of `guest`.
-    pub modules: Stack,
     pub admission: Admission,
     pub disk: DiskSpace,
     pub config: SandboxConfig,
@@ -69,38 +61,22 @@ pub(crate) struct Host {
 pub(crate) struct Link {
     pub net: Arc<SandboxNet>,
     pub agent: Agent,
-    /// Cancelled when the VM stops.
+    /// Cancelled when the machine stops.
     pub closed: CancellationToken,
     pub entry: Arc<Entry>,
 }
 
-struct AgentLink(Arc<SandboxNet>);
-
-#[async_trait::async_trait]
-impl Dial for AgentLink {
-    async fn dial(&self, port: u16) -> io::Result<TcpStream> {
-        self.0.connect_agent(port).await
-    }
-}
-
 impl Link {
-    fn new(net: SandboxNet, entry: Arc<Entry>, vm: &dyn Vm, agent_protocol: u32) -> Arc<Self> {
-        entry.vm.get_or_init(|| vm.record());
-        let net = Arc::new(net);
-        let agent = Agent::new(Arc::new(AgentLink(net.clone())), agent_protocol);
-        Arc::new(Self { net, agent, closed: CancellationToken::new(), entry })
-    }
-
     fn close(&self) {
         self.closed.cancel();
         self.agent.disconnect();
     }
 }
 
-/// The images that the storage daemon has open for one VM, released when dropped.
+/// The images that the storage daemon has open for one machine, released when dropped.
 struct Images {
     host: Arc<Host>,
-    /// New for each VM, so that a late release can never close a successor's images.
+    /// New for each machine, so that a late release can never close a successor's images.
     holder: String,
     held: bool,
 }
@@ -111,8 +87,9 @@ impl Images {
     }
 
     /// Puts the machine on the roster, once all its images are open.
-    fn enrol(&self) -> Arc<Entry> {
-        let entry = Arc::new(Entry::new(&self.holder));
+    fn enrol(&self, disks: &[Stack], own: &OwnImages<Stack>) -> Arc<Entry> {
+        let count = disks.iter().chain(&own.ram).chain(&own.modules).count();
+        let entry = Arc::new(Entry::new(&self.holder, count));
         self.host.roster.lock().insert(self.holder.clone(), entry.clone());
         entry
     }
@@ -123,7 +100,7 @@ impl Images {
         let (blockd, holder) = (self.host.blockd.clone(), self.holder.clone());
         async move {
             if let Err(error) = blockd.release(&holder).await {
-                tracing::warn!(holder, %error, "cannot release a VM's images");
+                tracing::warn!(holder, %error, "cannot release a machine's images");
             }
         }
     }
@@ -141,19 +118,20 @@ impl Drop for Images {
 /// Dropping a machine kills it.
 pub(crate) struct Machine {
     host: Arc<Host>,
-    // Declared before `images`, so that the VMM is gone before its files are.
-    vm: Box<dyn Vm>,
+    // Declared before `images`, so that the instance is gone before its files are.
+    instance: Box<dyn Instance>,
+    /// Whether nothing in it is to run until [`Self::resume`]. A capture leaves it so.
+    suspended: bool,
     images: Images,
     link: Arc<Link>,
     layout: Layout,
     origin: Origin,
     /// The disks as of the last capture.
     disks: Vec<Stack>,
-    /// RAM as of the last capture.
-    ram: Stack,
-    modules: Stack,
-    /// The RAM image that the VMM has mapped, which compaction may have taken out of `ram`.
-    _mapped: Stack,
+    /// Its RAM image has the pages of every capture that is laid over the one before.
+    own: OwnImages<Stack>,
+    /// The RAM image that it started on, which compaction may have taken out of `own`.
+    _mapped: Option<Stack>,
 }
 
 impl Machine {
@@ -166,17 +144,17 @@ impl Machine {
     }
 
     pub(crate) fn stacks(&self) -> impl Iterator<Item = &Stack> {
-        self.disks.iter().chain([&self.ram])
+        self.disks.iter().chain(&self.own.ram)
     }
 
     /// Resolves when the machine can no longer run, with the reason.
     pub(crate) fn exited(&self) -> BoxFuture<'static, Event> {
-        let (exited, entry) = (self.vm.exited(), self.link.entry.clone());
+        let (exited, entry) = (self.instance.exited(), self.link.entry.clone());
         Box::pin(async move {
             tokio::select! {
                 biased;
                 cause = entry.doomed() => cause,
-                exit = exited => Event::of_exit(&exit),
+                end = exited => end,
             }
         })
     }
@@ -184,13 +162,37 @@ impl Machine {
     pub(crate) fn record(&self) -> MachineRecord {
         MachineRecord {
             holder: self.images.holder.clone(),
-            vm: self.vm.record(),
+            instance: self.instance.record(),
             layout: Record::of(&self.layout),
             origin: Record::of(&self.origin),
         }
     }
 
-    /// Returns once the VMM is gone and its images are closed.
+    /// Stops everything in it where it is.
+    pub(crate) async fn suspend(&mut self) -> Result<()> {
+        self.link.entry.held.store(true, Relaxed);
+        self.suspended = true;
+        let suspended = self.instance.suspend().await;
+        if suspended.is_err() {
+            self.resume().await?;
+        }
+        suspended
+    }
+
+    /// Lets it run, if it is suspended. One that cannot is killed, so that its owner learns of it.
+    pub(crate) async fn resume(&mut self) -> Result<()> {
+        if !std::mem::take(&mut self.suspended) {
+            return Ok(());
+        }
+        let resumed = self.instance.resume().await;
+        self.link.entry.held.store(false, Relaxed);
+        if resumed.is_err() {
+            self.kill().await;
+        }
+        resumed
+    }
+
+    /// Returns once the instance is gone and its images are closed.
     pub(crate) async fn stop(mut self) {
         self.link.close();
         self.kill().await;
@@ -198,19 +200,19 @@ impl Machine {
     }
 
     async fn kill(&mut self) {
-        self.host.hurrying(&self.images.holder, Urgency::End, self.vm.kill()).await;
+        self.host.hurrying(&self.images.holder, Urgency::End, self.instance.kill()).await;
     }
 
-    /// Leaves the VM running, for the next server to adopt.
+    /// Leaves it running, for the next server to adopt.
     pub(crate) fn detach(mut self) {
         // First, since it notes the connections that closing ends.
         self.link.net.detach();
         self.link.close();
         self.images.held = false;
-        self.vm.detach();
+        self.instance.detach();
     }
 
-    /// Waits for a call to the guest, but not beyond `limit` of its own time, or its VM's end.
+    /// Waits for a call to the guest, but not beyond `limit` of its own time, or its machine's end.
     /// `what` completes the sentence "the guest did not ...".
     pub(crate) async fn within<T>(
         &self,

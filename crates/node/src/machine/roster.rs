@@ -1,22 +1,23 @@
 //! The machines that run, as those who do not own them see them: the watchers of storage, of
 //! memory and of guests that have gone silent.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use ortet_vmm::VmRecord;
+use ortet_blockd::Holding;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::Host;
 use crate::error::{Doing, Result};
 use crate::events::{Blame, Event, EventKind};
+use crate::runtime::Probe;
 
 const TICK: Duration = Duration::from_secs(1);
 
-/// A VMM that stays stopped for this many ticks is given up.
+/// An instance that stays stopped for this many ticks is given up.
 const STOPPED_TICKS: u32 = 5;
 
 /// By the name under which the storage daemon knows each.
@@ -25,9 +26,11 @@ pub(crate) type Roster = Mutex<HashMap<String, Arc<Entry>>>;
 #[derive(Default)]
 pub(crate) struct Entry {
     pub holder: String,
-    /// Set once the VMM runs.
-    pub vm: OnceLock<VmRecord>,
-    /// Whether the node itself has stopped the guest's CPUs.
+    /// How many images the storage daemon has open for it.
+    images: usize,
+    /// Set once its instance runs.
+    pub(super) probe: OnceLock<Box<dyn Probe>>,
+    /// Whether the node itself has stopped the guest.
     pub held: AtomicBool,
     /// What it has written since its last capture. This is followed only if a quota needs it.
     pub unsealed_bytes: AtomicU64,
@@ -36,15 +39,15 @@ pub(crate) struct Entry {
 }
 
 impl Entry {
-    pub(super) fn new(holder: &str) -> Self {
-        Self { holder: holder.into(), ..Self::default() }
+    pub(super) fn new(holder: &str, images: usize) -> Self {
+        Self { holder: holder.into(), images, ..Self::default() }
     }
 
     /// Ends the machine, with `cause` as the reason that its owner is given.
     pub(crate) fn doom(&self, cause: Event) {
         self.cause.get_or_init(|| cause);
         self.doomed.cancel();
-        self.vm.get().inspect(|vm| vm.kill());
+        self.probe.get().inspect(|probe| probe.kill());
     }
 
     pub(super) async fn doomed(&self) -> Event {
@@ -53,7 +56,7 @@ impl Entry {
     }
 
     pub(crate) fn private_bytes(&self) -> u64 {
-        self.vm.get().and_then(VmRecord::vitals).map_or(0, |vitals| vitals.private_bytes)
+        self.probe.get().map_or(0, |probe| probe.private_bytes())
     }
 }
 
@@ -66,7 +69,7 @@ impl Host {
         self.roster.lock().get(holder).cloned()
     }
 
-    /// The memory that all VMMs take, apart from what they share.
+    /// The memory that all machines take, apart from what they share.
     pub(crate) fn private_bytes(&self) -> u64 {
         self.entries().iter().map(|entry| entry.private_bytes()).sum()
     }
@@ -77,9 +80,10 @@ impl Host {
         let entries = self.entries();
         let holdings =
             self.blockd.holders().await.doing("ask the storage daemon for its images")?;
-        let whole = holdings.iter().filter(|holding| holding.ram.is_some());
-        let served: HashSet<_> = whole.map(|holding| &holding.holder).collect();
-        entries.iter().filter(|entry| !served.contains(&entry.holder)).for_each(|e| lose(e));
+        let count = |holding: &Holding| holding.disks.len() + usize::from(holding.ram.is_some());
+        let served: HashMap<_, _> = holdings.iter().map(|it| (&it.holder, count(it))).collect();
+        let is_whole = |entry: &Entry| served.get(&entry.holder) == Some(&entry.images);
+        entries.iter().filter(|entry| !is_whole(entry)).for_each(|entry| lose(entry));
         Ok(())
     }
 
@@ -89,27 +93,27 @@ impl Host {
     }
 
     /// Returns once a guest has had `limit` of time in which it could have run. Time does not
-    /// count while it waits for a host CPU or for storage, or while the node holds it. A VMM that
-    /// has been stopped from outside is ended.
+    /// count while it waits for a host CPU or for storage, or while the node holds it. An instance
+    /// that has been stopped from outside is ended.
     pub(crate) async fn guest_time(&self, entry: &Entry, limit: Duration) {
-        let Some(vm) = entry.vm.get() else { return std::future::pending().await };
+        let Some(probe) = entry.probe.get() else { return std::future::pending().await };
         // Nearly every caller has its answer, and has gone, before this ends.
         tokio::time::sleep(TICK).await;
         let (mut had, mut stopped_ticks) = (Duration::ZERO, 0);
         while had < limit {
-            let (began, starved) = (Instant::now(), vm.time_starved());
+            let (began, starved) = (Instant::now(), probe.time_starved());
             tokio::time::sleep(TICK).await;
             let waiting = tokio::time::timeout(TICK, self.blockd.is_waiting(&entry.holder)).await;
-            let stopped = vm.vitals().is_some_and(|vitals| vitals.stopped);
+            let stopped = probe.is_stopped_from_outside(entry.held.load(Relaxed));
             stopped_ticks = if stopped { stopped_ticks + 1 } else { 0 };
             if stopped_ticks == STOPPED_TICKS {
-                let detail = "the VMM was stopped from outside, and did not go on";
+                let detail = "its machine was stopped from outside, and did not go on";
                 entry.doom(Event::now(EventKind::VmmExit, Blame::Platform, detail));
             }
             if !stopped && matches!(waiting, Ok(Ok(false))) && !entry.held.load(Relaxed) {
                 let since = |(thread, now): (_, Duration)| now.checked_sub(*starved.get(&thread)?);
                 let starved =
-                    vm.time_starved().into_iter().filter_map(since).max().unwrap_or_default();
+                    probe.time_starved().into_iter().filter_map(since).max().unwrap_or_default();
                 had += began.elapsed().saturating_sub(starved).min(TICK);
             }
         }

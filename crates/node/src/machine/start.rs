@@ -1,26 +1,25 @@
-//! Starting a machine: by restoring its RAM, by booting its disk, or by adopting a running one.
+//! Starting a machine: by restoring its memory, by booting its disk, or by adopting a running one.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use futures_util::future::join_all;
-use ortet_agent_client::{Identity, Mount};
-use ortet_agent_proto::link;
+use futures_util::future::{OptionFuture, join_all};
+use ortet_agent_client::{Agent, Identity, Mount};
 use ortet_blockd::Holding;
-use ortet_net::Policy;
+use ortet_net::{Policy, SandboxNet};
 use ortet_store::Stack;
-use ortet_vmm::{Disk, Exit, Nic, RateLimit, Vm, VmSpec, Vmm};
+use tokio_util::sync::CancellationToken;
 
-use super::ended::Ended;
-use super::{Host, Images, Link, MODULES_SLOT, Machine, disk_slots};
+use super::{Entry, Host, Images, Launch, Link, MODULES_SLOT, Machine, disk_slots};
 use crate::admission::unless_slow;
 use crate::error::{Doing, Error, Result};
 use crate::events::Blame;
-use crate::meters::{Operation, Stopwatch};
+use crate::meters::Stopwatch;
+use crate::random;
 use crate::records::{MachineRecord, Record};
+use crate::runtime::{OwnImages, Runtime, Spec, Started};
 use crate::snapshot::{MIB, Memory, Origin, Snapshot};
-use crate::{SandboxInfo, random};
 
 /// The same in every guest, so that a fork changes nothing under a running program.
 const HOSTNAME: &str = "sandbox";
@@ -28,74 +27,63 @@ const HOSTNAME: &str = "sandbox";
 /// How long the storage daemon's word of a failed read may take to come.
 const STORAGE_NEWS_TIME: Duration = Duration::from_millis(250);
 
-/// Who a machine is, and what it may do.
-#[derive(Clone, Default)]
-pub(crate) struct Launch {
-    pub id: String,
-    pub template_id: String,
-    pub env: BTreeMap<String, String>,
-    pub egress: Policy,
-    pub disk_limit: Option<RateLimit>,
-    pub operation: Operation,
-    /// Whether the processes in a restored RAM are killed before they can run.
-    pub without_processes: bool,
-}
-
-impl Launch {
-    pub(crate) fn sandbox(info: &SandboxInfo, operation: Operation) -> Self {
-        let settings = &info.settings;
-        let limit = RateLimit {
-            bytes_per_second: settings.disk_bytes_per_second,
-            ops_per_second: settings.disk_ops_per_second,
-        };
-        let limited = limit.bytes_per_second.or(limit.ops_per_second).is_some();
-        Self {
-            id: info.id.clone(),
-            template_id: info.template_id.clone(),
-            env: settings.env.clone(),
-            egress: settings.egress.clone(),
-            disk_limit: limited.then_some(limit),
-            operation,
-            without_processes: false,
-        }
-    }
-
-    /// The same without a network, and without the processes that are in `snapshot`.
-    pub(crate) fn inert(self, snapshot: &Snapshot) -> Self {
-        let egress = Policy { allow_internet: false, ..Policy::default() };
-        Self { egress, without_processes: snapshot.memory.is_some(), ..self }
-    }
-
-    /// A machine that works on a template and belongs to no user.
-    pub(crate) fn builder(template_id: &str) -> Self {
-        let id = format!("b{}", random::id());
-        Self { id, template_id: template_id.to_owned(), ..Self::default() }
-    }
-}
-
 impl Host {
-    fn origin(&self) -> Origin {
-        Origin { vmm: self.vmm.fingerprint().clone(), agent_protocol: ortet_agent_proto::VERSION }
-    }
-
     pub(crate) fn check_can_restore(&self, memory: &Memory) -> Result<()> {
-        self.vmm_for(memory).map(drop)
+        self.runtimes.restored_origin(&memory.origin).map(drop)
     }
 
-    /// The VMM that can restore `memory`.
-    fn vmm_for(&self, memory: &Memory) -> Result<&Arc<dyn Vmm>> {
-        let Origin { vmm, agent_protocol } = &memory.origin;
-        let refuse = |why| Error::Unfit {
-            message: format!("this node cannot restore the snapshot: {why}"),
-            class: vmm.class(),
+    /// The runtime that can start `from` here, and what the guest's memory will then depend on.
+    fn runtime_for(&self, from: &Snapshot) -> Result<(&dyn Runtime, Origin)> {
+        from.layout.check_mountable()?;
+        let restored = from.memory.as_ref().map(|it| self.runtimes.restored_origin(&it.origin));
+        let (restored, runtime) = (restored.transpose()?, self.runtimes.get(from.layout.runtime)?);
+        let agent_protocol = ortet_agent_proto::VERSION;
+        let origin = restored.unwrap_or_else(|| Origin { maker: runtime.maker(), agent_protocol });
+        Ok((&**runtime, origin))
+    }
+
+    /// Makes an instance's network, and opens its images.
+    async fn prepare<'a>(
+        &self,
+        runtime: &dyn Runtime,
+        holder: &'a str,
+        (from, own): (&'a Snapshot, &OwnImages<Stack>),
+        launch: &Launch,
+    ) -> Result<Spec<'a>> {
+        let open_disk = |slot, stack: &Stack, read_only| {
+            let stack = stack.record();
+            async move { self.blockd.open_disk(holder, slot, &stack, read_only).await }
         };
-        if *agent_protocol > ortet_agent_proto::VERSION {
-            return Err(refuse(format!(
-                "its agent speaks protocol {agent_protocol}, and this ortet only up to {}",
-                ortet_agent_proto::VERSION
-            )));
-        }
-        self.vmms.restoring(vmm).map_err(|mismatch| refuse(mismatch.to_string()))
+        let disks = disk_slots().zip(&from.disks).zip(from.layout.read_only_flags());
+        let disks = disks.map(|((slot, stack), read_only)| open_disk(slot, stack, read_only));
+        let ram = own.ram.as_ref().map(Stack::record);
+        // All run to their end even if one fails, or an image could open after the release.
+        let (net, ram, disks, modules) = tokio::join!(
+            runtime.network(holder, &launch.egress),
+            OptionFuture::from(ram.as_ref().map(|ram| self.blockd.open_ram(holder, ram))),
+            join_all(disks.collect::<Vec<_>>()),
+            OptionFuture::from(own.modules.as_ref().map(|it| open_disk(MODULES_SLOT, it, true))),
+        );
+        let net = Arc::new(net.map_err(Error::of_network("set up the sandbox's network"))?);
+        let ram = ram.transpose().doing("open the RAM image")?;
+        let disks = disks.into_iter().collect::<Result<_, _>>().doing("open a disk")?;
+        let own = OwnImages { ram, modules: modules.transpose().doing("open a disk")? };
+        Ok(Spec { holder, from, disks, own, net, disk_limit: launch.disk_limit })
+    }
+}
+
+impl Link {
+    fn new(
+        runtime: &dyn Runtime,
+        started: &Started,
+        net: Arc<SandboxNet>,
+        entry: Arc<Entry>,
+        agent_protocol: u32,
+    ) -> Arc<Self> {
+        entry.held.store(started.suspended, Relaxed);
+        entry.probe.get_or_init(|| started.instance.probe());
+        let agent = Agent::new(runtime.dial(&net), agent_protocol);
+        Arc::new(Self { net, agent, closed: CancellationToken::new(), entry })
     }
 }
 
@@ -103,15 +91,16 @@ impl Machine {
     /// Returns once the guest has its identity, clock and entropy, and its processes run.
     pub(crate) async fn start(host: &Arc<Host>, from: &Snapshot, launch: &Launch) -> Result<Self> {
         let mut stopwatch = host.meters.stopwatch(launch.operation);
-        from.memory.as_ref().map_or(Ok(()), |memory| host.check_can_restore(memory))?;
+        // What can never start here does not wait for its turn.
+        host.runtime_for(from)?;
         from.check_present(&host.layers)?;
         let (_ticket, mut turn) = host.admit(from.memory.is_some()).await?;
         stopwatch.lap("admission");
-        let machine = Self::spawn(host, from, launch, &mut stopwatch).await?;
+        let mut machine = Self::spawn(host, from, launch, &mut stopwatch).await?;
+        machine.resume().await?;
         stopwatch.lap("vmm");
         if from.memory.is_none() {
-            let limit = Duration::from_secs(host.config.boot_timeout_seconds);
-            machine.within(limit, "boot", machine.agent().wait_ready()).await?;
+            machine.await_boot().await?;
             stopwatch.lap("boot");
         }
         let wake = async {
@@ -125,64 +114,26 @@ impl Machine {
         Ok(machine)
     }
 
+    pub(super) async fn await_boot(&self) -> Result<()> {
+        let limit = Duration::from_secs(self.host.config.boot_timeout_seconds);
+        self.within(limit, "boot", self.agent().wait_ready()).await
+    }
+
     pub(super) async fn spawn(
         host: &Arc<Host>,
         from: &Snapshot,
         launch: &Launch,
         stopwatch: &mut Stopwatch,
     ) -> Result<Self> {
-        let Snapshot { layout, disks, memory } = from;
-        layout.check_mountable()?;
-        let vmm = memory.as_ref().map_or(Ok(&host.vmm), |memory| host.vmm_for(memory))?;
-        let (ram, modules, origin) = match memory {
-            Some(memory) => {
-                // Its patch level may differ from the snapshot's.
-                let origin = Origin { vmm: vmm.fingerprint().clone(), ..memory.origin.clone() };
-                (memory.ram.clone(), memory.modules.clone(), origin)
-            }
-            None => {
-                let size = u64::from(layout.size.memory_mib) * MIB;
-                (Stack { layers: Vec::new(), size }, host.modules.clone(), host.origin())
-            }
-        };
+        let (runtime, origin) = host.runtime_for(from)?;
+        let own = runtime.own_images(from);
         let holder = format!("{}-{}", launch.id, &random::id()[..6]);
         let images = Images::new(host, holder.clone());
-
-        let mut slots = vec![(&disks[0], false), (&modules, true)];
-        slots.extend(disks[1..].iter().zip(layout.mounts.iter().map(|mount| mount.read_only)));
-        let holder = holder.as_str();
-        let open_disks = (0..).zip(slots).map(|(slot, (stack, read_only))| async move {
-            let path = host.blockd.open_disk(holder, slot, &stack.record(), read_only).await;
-            path.map(|path| Disk { path, read_only, limit: launch.disk_limit })
-        });
-        let ram_record = ram.record();
-        // All run to their end even if one fails, or an image could open after the release.
-        let (net, ram_path, opened) = tokio::join!(
-            host.network.create(holder, &launch.egress),
-            host.blockd.open_ram(holder, &ram_record),
-            join_all(open_disks.collect::<Vec<_>>()),
-        );
-        let net = net.map_err(Error::of_network("set up the sandbox's network"))?;
-        let nic = |link: &link::Link| Nic { tap: link.tap.to_owned(), mac: link.guest_mac };
-        let spec = VmSpec {
-            id: holder.to_owned(),
-            vcpus: layout.size.vcpus,
-            memory_mib: layout.size.memory_mib,
-            ram: ram_path.doing("open the RAM image")?,
-            disks: opened.into_iter().collect::<Result<_, _>>().doing("open a disk")?,
-            nics: vec![nic(&link::USER), nic(&link::AGENT)],
-            netns: net.netns().map_err(Error::of_network("open the network namespace"))?,
-        };
-        let entry = images.enrol();
+        let spec = host.prepare(runtime, &holder, (from, &own), launch).await?;
+        let (net, entry) = (spec.net.clone(), images.enrol(&from.disks, &own));
         stopwatch.lap("images");
-        let start_vmm = async {
-            let started = match memory {
-                Some(memory) => {
-                    vmm.restore(spec, &memory.devices.unpack()?).await.map_err(Error::of_restore)
-                }
-                None => (vmm.boot(spec, &host.guest.kernel, &host.guest.initramfs).await)
-                    .map_err(Error::of_vmm("boot the VM")),
-            };
+        let start = async {
+            let started = runtime.start(spec).await;
             // A VMM that cannot read its images exits as it does for a state that it refuses.
             if let Err(Error::Machine { blame: Blame::Unknown, .. }) = started {
                 host.end_machines_without_images().await?;
@@ -190,72 +141,59 @@ impl Machine {
             }
             started
         };
-        // A VMM that loses its images while it starts may never answer. Giving up kills it.
-        let vm = tokio::select! {
-            vm = start_vmm => vm?,
-            cause = entry.doomed() => return Err(cause.detail).doing("start the VM"),
+        // An instance that loses its images while it starts may never answer. Giving up kills it.
+        let started = tokio::select! {
+            started = start => started?,
+            cause = entry.doomed() => return Err(cause.detail).doing("start the machine"),
         };
         Ok(Self {
             host: host.clone(),
-            link: Link::new(net, entry, &*vm, origin.agent_protocol),
-            vm,
+            link: Link::new(runtime, &started, net, entry, origin.agent_protocol),
+            instance: started.instance,
+            suspended: started.suspended,
             images,
-            layout: layout.clone(),
+            layout: from.layout.clone(),
             origin,
-            disks: disks.clone(),
-            _mapped: ram.clone(),
-            ram,
-            modules,
+            disks: from.disks.clone(),
+            _mapped: own.ram.clone(),
+            own,
         })
     }
 
-    /// Takes over a VM that an earlier server left, even if it has ended since. The guest is not
-    /// spoken to, so one that hangs cannot hold up the node's start: [`Self::introduce`] is to
-    /// follow.
+    /// Takes over a machine that an earlier server left, even if it has ended since. The guest is
+    /// not spoken to, so one that hangs cannot hold up the node's start: [`Self::resume`] and
+    /// [`Self::introduce`] are to follow.
     pub(crate) async fn adopt(
         host: &Arc<Host>,
         record: MachineRecord,
         holding: &Holding,
         egress: &Policy,
     ) -> Result<Self> {
-        let load = |stack: Option<&_>| {
-            let held = stack.map(|stack| host.layers.hold(stack));
-            held.ok_or("the storage daemon has lost it").doing("find an image")
+        let disk = |slot| {
+            let (_, stack) = holding.disks.iter().find(|(held, _)| *held == slot)?;
+            Some(host.layers.hold(stack))
         };
-        let disk = |slot| load(holding.disks.iter().find(|(s, _)| *s == slot).map(|(_, d)| d));
-        let disks = disk_slots().take(1 + record.layout.mounts.len()).map(disk);
-        let disks = disks.collect::<Result<_>>()?;
-        let (ram, modules) = (load(holding.ram.as_ref())?, disk(MODULES_SLOT)?);
+        let disks: Option<Vec<_>> =
+            disk_slots().take(1 + record.layout.mounts.len()).map(disk).collect();
+        let disks = disks.ok_or("the storage daemon has lost it").doing("find an image")?;
+        let ram = holding.ram.as_ref().map(|ram| host.layers.hold(ram));
+        let own = OwnImages { ram, modules: disk(MODULES_SLOT) };
 
-        let adopted = match host.vmms.adopt(&record.vm).await {
-            Err(ortet_vmm::Error::Exited(exit)) => Err(exit),
-            Err(ortet_vmm::Error::Gone(_)) => Err(Exit::default()),
-            other => Ok(other.doing("adopt the VMM")?),
-        };
-        let (vm, net) = match adopted {
-            Ok(vm) => {
-                let netns = vm.netns().doing("open the network namespace")?;
-                (vm, host.network.adopt(&record.holder, netns, egress).await)
-            }
-            // Its network went with it, and every machine has one.
-            Err(exit) => {
-                let ended: Box<dyn Vm> = Box::new(Ended { record: record.vm, exit });
-                (ended, host.network.create(&record.holder, egress).await)
-            }
-        };
-        let (net, images) =
-            (net.doing("adopt the sandbox's network")?, Images::new(host, record.holder));
+        let runtime = &**host.runtimes.get(record.layout.runtime())?;
+        let (started, net) = runtime.adopt(&record.instance, holding, egress).await?;
+        let (images, origin) = (Images::new(host, record.holder), record.origin.value());
+        let entry = images.enrol(&disks, &own);
         Ok(Self {
             host: host.clone(),
-            link: Link::new(net, images.enrol(), &*vm, record.origin.agent_protocol),
-            vm,
+            link: Link::new(runtime, &started, net, entry, origin.agent_protocol),
+            instance: started.instance,
+            suspended: started.suspended,
             images,
             layout: record.layout.value(),
-            origin: record.origin.value(),
+            origin,
             disks,
-            _mapped: ram.clone(),
-            ram,
-            modules,
+            _mapped: own.ram.clone(),
+            own,
         })
     }
 

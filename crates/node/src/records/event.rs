@@ -32,6 +32,7 @@ record! {
         GuestFrozen,
         GuestPanic,
         GuestError,
+        CaptureRefused,
         VmmExit,
         VmmError,
         NetworkError,

@@ -34,7 +34,7 @@ pub(crate) use self::offer::{Offer, Offered, Standing};
 pub use self::sandbox::SandboxInfoRecord;
 pub(crate) use self::sandbox::{ReceiptRecord, SandboxRecord, Seed, StartRecord, StateRecord};
 pub(crate) use self::setting::ModuleDiskRecord;
-pub(crate) use self::snapshot::{MachineRecord, SnapshotRecord};
+pub(crate) use self::snapshot::{InstanceRecord, MachineRecord, SnapshotRecord};
 #[cfg(test)]
 pub(crate) use self::template::WarmRecord;
 pub(crate) use self::template::{

@@ -11,6 +11,7 @@ use super::convert::record;
 use super::snapshot::{SizeRecord, is_zero};
 use super::{MachineRecord, Record, SnapshotRecord};
 use crate::sandbox::Descent;
+use crate::snapshot::Origin;
 use crate::{Ingress, Paused, Retention, RuntimeName, SandboxInfo, Settings};
 
 #[derive(Serialize, Deserialize)]
@@ -24,6 +25,16 @@ pub(crate) struct SandboxRecord {
 pub(crate) enum StateRecord {
     Running(MachineRecord),
     Paused(SnapshotRecord),
+}
+
+impl SandboxRecord {
+    /// What its memory depends on, if it has any.
+    pub(crate) fn origin(&self) -> Option<Origin> {
+        match &self.state {
+            StateRecord::Running(machine) => Some(machine.origin.value()),
+            StateRecord::Paused(snapshot) => snapshot.origin(),
+        }
+    }
 }
 
 record! {
@@ -46,6 +57,8 @@ record! {
         settings: SettingsRecord,
         pauses_at_deadline: bool,
         paused: Option<PausedRecord>,
+        #[serde(default, skip_serializing_if = "is_zero")]
+        frozen: bool,
         moves: u32,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         start: Option<StartRecord>,

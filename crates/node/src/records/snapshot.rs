@@ -1,6 +1,7 @@
 //! A machine, stopped or running.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::iter::once;
 
 use ortet_image::ImageConfig;
 use ortet_store::{Layers, Stack, StackRecord};
@@ -10,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::Record;
 use super::convert::record;
 use crate::error::Result;
-use crate::snapshot::{DeviceState, Layout, Memory, Mount, Origin, Snapshot};
+use crate::snapshot::{DeviceState, Layout, Maker, Memory, Mount, Origin, Snapshot};
 use crate::{RuntimeName, Size};
 
 /// A [`Snapshot`] that only names its layers, and so does not keep them alive.
@@ -24,8 +25,9 @@ pub(crate) struct SnapshotRecord {
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct MemoryRecord {
     pub ram: StackRecord,
-    pub modules: StackRecord,
-    /// The VMM's state, compressed with zstd and then in Base64.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub modules: Option<StackRecord>,
+    /// The runtime's state, compressed with zstd and then in Base64.
     pub devices: String,
     pub origin: OriginRecord,
     pub frozen: bool,
@@ -36,9 +38,28 @@ pub(crate) struct MemoryRecord {
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct MachineRecord {
     pub holder: String,
-    pub vm: VmRecord,
+    #[serde(flatten)]
+    pub instance: InstanceRecord,
     pub layout: LayoutRecord,
     pub origin: OriginRecord,
+}
+
+/// Names a running instance across restarts of the server.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum InstanceRecord {
+    Vm(VmRecord),
+    Container(ortet_process::Record),
+}
+
+impl InstanceRecord {
+    pub(crate) fn vm(&self) -> Option<&VmRecord> {
+        if let Self::Vm(vm) = self { Some(vm) } else { None }
+    }
+
+    pub(crate) fn container(&self) -> Option<&ortet_process::Record> {
+        if let Self::Container(container) = self { Some(container) } else { None }
+    }
 }
 
 impl Snapshot {
@@ -49,7 +70,7 @@ impl Snapshot {
             disks: disks.iter().map(Stack::record).collect(),
             memory: memory.as_ref().map(|memory| MemoryRecord {
                 ram: memory.ram.record(),
-                modules: memory.modules.record(),
+                modules: memory.modules.as_ref().map(Stack::record),
                 devices: memory.devices.0.clone(),
                 origin: Record::of(&memory.origin),
                 frozen: memory.frozen,
@@ -61,8 +82,13 @@ impl Snapshot {
 impl SnapshotRecord {
     /// In the order of [`Snapshot::stacks`].
     pub(crate) fn stacks_mut(&mut self) -> impl Iterator<Item = &mut StackRecord> {
-        let memory = self.memory.iter_mut().flat_map(|it| [&mut it.ram, &mut it.modules]);
+        let memory = self.memory.iter_mut().flat_map(|it| once(&mut it.ram).chain(&mut it.modules));
         self.disks.iter_mut().chain(memory)
+    }
+
+    /// What its memory depends on, if it has any.
+    pub(crate) fn origin(&self) -> Option<Origin> {
+        self.memory.as_ref().map(|memory| memory.origin.value())
     }
 
     pub(crate) fn load(&self, layers: &Layers) -> Result<Snapshot> {
@@ -74,7 +100,7 @@ impl SnapshotRecord {
     pub(crate) fn hold(&self, layers: &Layers) -> Snapshot {
         let memory = self.memory.as_ref().map(|memory| Memory {
             ram: layers.hold(&memory.ram),
-            modules: layers.hold(&memory.modules),
+            modules: memory.modules.as_ref().map(|modules| layers.hold(modules)),
             devices: DeviceState(memory.devices.clone()),
             origin: memory.origin.value(),
             frozen: memory.frozen,
@@ -170,8 +196,41 @@ record! {
 
 record! {
     pub(crate) struct OriginRecord for Origin {
-        vmm: FingerprintRecord,
+        #[serde(flatten)]
+        maker: MakerRecord,
         agent_protocol: u32,
+    }
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum MakerRecord {
+    Vmm(FingerprintRecord),
+    Process(ProcessOriginRecord),
+}
+
+impl Record for MakerRecord {
+    type Value = Maker;
+
+    fn of(value: &Maker) -> Self {
+        match value {
+            Maker::Vmm(vmm) => Self::Vmm(Record::of(vmm)),
+            Maker::Process(origin) => Self::Process(Record::of(origin)),
+        }
+    }
+
+    fn value(&self) -> Maker {
+        match self {
+            Self::Vmm(vmm) => Maker::Vmm(vmm.value()),
+            Self::Process(origin) => Maker::Process(origin.value()),
+        }
+    }
+}
+
+record! {
+    pub(crate) struct ProcessOriginRecord for ortet_process::Origin {
+        criu: Option<String>,
+        cpu_model: String,
     }
 }
 

@@ -11,6 +11,8 @@
 //!              └──────── kill, the deadline ───► Gone ◄────┘ its retention
 //! ```
 //!
+//! A running sandbox that cannot be paused at its deadline is [frozen](super::frozen) instead.
+//!
 //! A transition is written to the records before it is shown, and before the state that it leaves
 //! is destroyed. So a crash finds the sandbox in one state or the other, and a failure leaves it
 //! where it was.
@@ -26,8 +28,7 @@ use super::handle::{Access, Handle, View};
 use crate::db::{Change, Kind};
 use crate::error::{Error, Result};
 use crate::events::{Event, EventKind};
-use crate::machine::{Launch, Machine};
-use crate::meters::Operation;
+use crate::machine::Machine;
 use crate::quota::Lease;
 use crate::records::{Record, SandboxRecord, StateRecord};
 use crate::snapshot::Snapshot;
@@ -69,7 +70,8 @@ impl State {
     fn view(&self, info: &Arc<SandboxInfo>) -> View {
         let (access, stacks) = match self {
             Self::Running(machine, _) => {
-                (Access::Open(machine.link().clone()), machine.stacks().cloned().collect())
+                let access = if info.frozen { Access::Frozen } else { Access::Open };
+                (access(machine.link().clone()), machine.stacks().cloned().collect())
             }
             Self::Paused(snapshot) => (Access::Closed, snapshot.stacks().cloned().collect()),
             Self::Gone => (Access::Closed, Vec::new()),
@@ -144,15 +146,8 @@ impl Actor {
     }
 
     async fn run(mut self, mut queue: mpsc::Receiver<Request>, adopted: bool) {
-        if adopted && let State::Running(machine, _) = &self.state {
-            let cut = machine.link().net.connections_cut_by_restart();
-            self.note_cut(cut, "the node restarted").await;
-            if let Err(error) =
-                machine.introduce(&Launch::sandbox(&self.info, Operation::Resume)).await
-            {
-                tracing::warn!(sandbox = self.info.id, %error, "an adopted guest does not answer");
-            }
-            self.show();
+        if adopted {
+            Box::pin(self.take_up()).await;
         }
         self.watch_guest();
         let stopping = self.node.0.stopping.clone();
@@ -169,6 +164,17 @@ impl Actor {
         }
     }
 
+    /// Has an adopted guest run on, or stay frozen.
+    async fn take_up(&mut self) {
+        let State::Running(machine, _) = &self.state else { return };
+        let cut = machine.link().net.connections_cut_by_restart();
+        self.note_cut(cut, "the node restarted").await;
+        if let Err(error) = self.freeze_or_run().await {
+            tracing::warn!(sandbox = self.info.id, %error, "an adopted guest does not answer");
+        }
+        self.show();
+    }
+
     pub(super) fn exited(&self) -> BoxFuture<'static, Event> {
         match &self.state {
             State::Running(machine, _) => machine.exited(),
@@ -179,6 +185,7 @@ impl Actor {
     fn deadline(&self) -> Option<Timestamp> {
         match &self.info.paused {
             Some(paused) => paused.expires_at,
+            None if self.info.frozen => self.unasked_retention().expiry(self.info.end_at),
             None => Some(self.info.end_at),
         }
     }
@@ -239,7 +246,7 @@ impl Actor {
     }
 
     async fn expire(&mut self) {
-        if self.info.paused.is_some() {
+        if self.info.is_at_rest() {
             return self.end(Event::asked(EventKind::Expired, "its retention ran out")).await;
         }
         if !self.info.pauses_at_deadline {
@@ -248,7 +255,11 @@ impl Actor {
         }
         let how = Pause { disk_only: self.info.settings.auto_pause_disk_only, ..Pause::default() };
         let event = Event::asked(EventKind::Paused, "it reached its deadline");
-        if self.pause(how, self.unasked_retention(), event).await.is_err() {
+        let at_rest = match self.pause(how, self.unasked_retention(), event).await {
+            Err(Error::NotCapturable { blame, .. }) => self.freeze_in_place(blame).await,
+            paused => paused,
+        };
+        if at_rest.is_err() {
             Arc::make_mut(&mut self.info).end_at = from_now(PAUSE_RETRY);
             self.show();
         }
@@ -266,7 +277,7 @@ impl Actor {
     async fn shut_down(mut self) {
         if self.node.0.shutdown.get() == Some(&Shutdown::PauseSandboxes)
             && self.info.paused.is_none()
-            && let Err(error) = self.pause_for_node("the node stopped").await
+            && let Err(error) = self.pause_for_shutdown().await
         {
             tracing::warn!(sandbox = self.info.id, %error, "left running: it cannot be paused");
         }

@@ -1,7 +1,7 @@
 //! Reads files from a paused sandbox, which stays as it is.
 //!
 //! They are read in a throwaway copy that has no network and none of its processes. So paths, users,
-//! unsynced files and `/dev/shm` mean just what they would after a resume.
+//! unsynced files and a VM's `/dev/shm` mean just what they would after a resume.
 
 use std::io;
 
@@ -31,19 +31,22 @@ impl Node {
     ) -> Result<Download> {
         let paused = self.ask(team, id, |actor| {
             Box::pin(async move {
-                let id = &actor.info.id;
-                match &actor.state {
-                    State::Paused(snapshot)
-                        if snapshot.memory.as_ref().is_none_or(|it| it.frozen) =>
-                    {
-                        Ok((actor.info.clone(), Snapshot::clone(snapshot)))
+                let snapshot = match &actor.state {
+                    State::Paused(snapshot) => Snapshot::clone(snapshot).files_only(),
+                    _ if actor.info.frozen => actor.clone_source(true, Operation::Download).await?.0,
+                    _ => {
+                        let why = format!("sandbox {:?} is running; ask its agent", actor.info.id);
+                        return Err(Error::Conflict(why));
                     }
-                    State::Paused(_) => Err(Error::Conflict(format!(
-                        "sandbox {id:?} did not answer when it was paused; fork it with memory set \
-                         to false to get at its synced files"
-                    ))),
-                    _ => Err(Error::Conflict(format!("sandbox {id:?} is running; ask its agent"))),
+                };
+                if snapshot.memory.as_ref().is_some_and(|memory| !memory.frozen) {
+                    return Err(Error::Conflict(format!(
+                        "sandbox {:?} did not answer when it was paused; fork it with memory set \
+                         to false to get at its synced files",
+                        actor.info.id
+                    )));
                 }
+                Ok((actor.info.clone(), snapshot))
             })
         });
         let (info, snapshot) = paused.await?;

@@ -30,6 +30,8 @@ pub(super) struct View {
 
 pub(super) enum Access {
     Open(Arc<Link>),
+    /// Its machine is there, and nothing in it runs.
+    Frozen(Arc<Link>),
     /// It is pausing or resuming.
     Changing,
     Closed,
@@ -75,9 +77,12 @@ impl Handle {
         view.wait_for(|view| !matches!(view.access, Access::Changing)).await.ok()?.link()
     }
 
-    /// The way into the guest if it runs, and is not pausing.
+    /// The way into the guest if it runs or is frozen, and is not pausing.
     pub(super) fn link_now(&self) -> Option<Arc<Link>> {
-        self.view.borrow().link()
+        match &self.view.borrow().access {
+            Access::Open(link) | Access::Frozen(link) => Some(link.clone()),
+            _ => None,
+        }
     }
 
     /// Has the sandbox's task do `work` in its turn. `None` if the task ended first.

@@ -111,6 +111,7 @@ impl Node {
             pauses_at_deadline: settings.auto_pause.unwrap_or(self.0.host.config.auto_pause),
             settings: settings.clone(),
             paused: None,
+            frozen: false,
             moves: 0,
             start: descent.start,
         };

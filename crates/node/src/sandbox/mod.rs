@@ -5,7 +5,9 @@ mod create;
 mod crowd;
 mod download;
 mod failures;
+mod flush;
 mod fresh;
+mod frozen;
 mod handle;
 mod launch;
 mod moving;
@@ -40,7 +42,7 @@ pub use self::starting::StartingState;
 pub use self::types::*;
 pub use self::upkeep::Drained;
 use crate::error::{Error, Result};
-use crate::events::{Event, EventKind};
+use crate::events::{Blame, Event, EventKind};
 use crate::meters::Operation;
 use crate::templates::NewSnapshot;
 use crate::{Node, SnapshotInfo};
@@ -132,7 +134,7 @@ impl Node {
         let info = sandbox.info();
         if link.is_none()
             && info.settings.auto_resume
-            && info.paused.is_some_and(|p| !p.disk_only && !p.unresponsive)
+            && (info.frozen || info.paused.is_some_and(|p| !p.disk_only && !p.unresponsive))
         {
             let wake = Wake { timeout: AUTO_RESUME_TIME, ..Wake::default() };
             self.wake(&info.team, id, wake).await?;
@@ -180,7 +182,7 @@ impl Node {
                 actor.info.check_not_crashed().map_err(not_paused)?;
                 let event = Event::asked(EventKind::Paused, "on request");
                 match actor.pause(how, actor.info.settings.retention, event).await {
-                    Err(error @ Error::GuestUnresponsive(_)) => Err(not_paused(error)),
+                    Err(error @ (Error::GuestUnresponsive(_) | Error::NotCapturable { blame: Blame::Guest, .. })) => Err(not_paused(error)),
                     paused => paused,
                 }
             })

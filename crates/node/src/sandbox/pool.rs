@@ -1,4 +1,4 @@
-//! VMs that are restored ahead for the templates in demand, so that a create only has to claim one.
+//! Machines that are started ahead for the templates in demand, so that a create only has to claim one.
 //!
 //! They belong to nobody and are in no record, so the next server takes them for orphans.
 
@@ -14,19 +14,19 @@ use tokio::sync::Notify;
 use crate::machine::{Launch, Machine};
 use crate::meters::Operation;
 use crate::snapshot::Snapshot;
-use crate::{Node, SandboxInfo, random};
+use crate::{Node, RuntimeName, SandboxInfo, Size, random};
 
 /// A template is in demand from this many creates on, with no long gap between them.
 const DEMAND: u32 = 3;
-/// How many templates have VMs at once.
+/// How many templates have machines at once.
 const MOST_SHELVES: usize = 8;
 /// How long a refill waits for the host to be idle. It would slow the first command of the sandbox
 /// that it replaces.
 const IDLE_WAIT: Duration = Duration::from_secs(1);
 const TICK: Duration = Duration::from_millis(100);
 
-/// A template's id, and the images of the snapshot that its sandboxes start from.
-type Key = (String, Vec<StackRecord>);
+/// A template's id, and the snapshot that its sandboxes start from: its images, runtime and size.
+type Key = (String, (Vec<StackRecord>, RuntimeName, Size));
 
 #[derive(Default)]
 pub(crate) struct Pool {
@@ -48,7 +48,7 @@ impl Pool {
         self.shelves.lock().values().map(|shelf| shelf.ready.len()).sum()
     }
 
-    /// Stops every VM and forgets all demand. Gives whether there was a VM.
+    /// Stops every machine and forgets all demand. Gives whether there was one.
     pub(crate) async fn empty(&self) -> bool {
         self.remove(|_, _| true).await
     }
@@ -60,7 +60,7 @@ impl Pool {
         !join_all(machines.map(|(_, machine)| machine.stop())).await.is_empty()
     }
 
-    /// Counts a create, and takes a VM for it if there is one.
+    /// Counts a create, and takes a machine for it if there is one.
     fn take(&self, template_id: &str, from: &Arc<Snapshot>) -> Option<(String, Machine)> {
         let mut shelves = self.shelves.lock();
         let room = shelves.values().filter(|shelf| shelf.snapshot.is_some()).count() < MOST_SHELVES;
@@ -77,7 +77,8 @@ impl Pool {
 }
 
 fn key(template_id: &str, from: &Snapshot) -> Key {
-    (template_id.to_owned(), from.stacks().map(Stack::record).collect())
+    let images = from.stacks().map(Stack::record).collect();
+    (template_id.to_owned(), (images, from.layout.runtime, from.layout.size))
 }
 
 impl Node {
@@ -89,8 +90,8 @@ impl Node {
     ) -> Option<Machine> {
         let launch = Launch::sandbox(info, Operation::Create);
         let is_usual = info.parent.is_none() && launch.disk_limit.is_none();
-        let is_frozen = from.memory.as_ref().is_some_and(|memory| memory.frozen);
-        if self.0.host.config.pool_size == 0 || !is_usual || !is_frozen {
+        let can_wait = from.memory.as_ref().map_or(from.boots_quickly(), |memory| memory.frozen);
+        if self.0.host.config.pool_size == 0 || !is_usual || !can_wait {
             return None;
         }
         let machine;
@@ -120,13 +121,13 @@ impl Node {
     ) -> crate::Result<Machine> {
         if let Some(mut machine) = pooled {
             let Err(error) = machine.claim(from, launch).await else { return Ok(machine) };
-            tracing::warn!(sandbox = launch.id, %error, "a VM from the pool is of no use");
+            tracing::warn!(sandbox = launch.id, %error, "a machine from the pool is of no use");
             machine.stop().await;
         }
         Machine::start(&self.0.host, from, launch).await
     }
 
-    /// Stops the VMs of templates that are gone, or no longer in demand.
+    /// Stops the machines of templates that are gone, or no longer in demand.
     pub(crate) async fn prune_pool(&self) {
         let idle = Duration::from_secs(self.0.host.config.pool_idle_seconds);
         let unwanted = |(template_id, _): &Key, shelf: &Shelf| {
@@ -181,7 +182,7 @@ impl Node {
                 }
             }
             Err(error) => {
-                tracing::warn!(template = key.0, %error, "cannot restore a VM ahead");
+                tracing::warn!(template = key.0, %error, "cannot start a machine ahead");
                 self.0.pool.remove(|other, _| *other == key).await;
             }
         }

@@ -50,8 +50,8 @@ impl Node {
             State::Running(machine, _) => Some(machine.record()),
             _ => None,
         });
-        let (holders, vms): (Vec<_>, Vec<_>) = machines.map(|m| (m.holder, m.vm)).unzip();
-        host.vmms.reap(&vms).unwrap_or_else(|error| warn("VMMs", &error));
+        let (holders, instances): (Vec<_>, Vec<_>) = machines.map(|m| (m.holder, m.instance)).unzip();
+        host.runtimes.reap(&instances).unwrap_or_else(|error| warn("machines", &error));
         for orphan in holdings.iter().filter(|holding| !holders.contains(&holding.holder)) {
             host.blockd.release(&orphan.holder).await.unwrap_or_else(|e| warn("images", &e));
         }
@@ -86,7 +86,7 @@ impl Node {
             StateRecord::Running(machine) => {
                 let holding = holdings.iter().find(|holding| holding.holder == machine.holder);
                 // The host or the storage daemon went down, which no guest can cause. If only the
-                // VMM has ended, the machine is adopted and then reports how.
+                // instance has ended, the machine is adopted and then reports how.
                 let holding = holding.ok_or("it ended while no server ran").doing("find its VM")?;
                 let egress = &info.settings.egress.value();
                 let machine = Machine::adopt(host, machine.clone(), holding, egress).await?;

@@ -14,7 +14,7 @@ use crate::meters::Operation;
 use crate::templates::Startable;
 
 impl Actor {
-    /// The old VM is stopped only once the new one answers and is recorded.
+    /// The old machine is stopped only once the new one answers and is recorded.
     pub(super) async fn roll_back(
         &mut self,
         Startable { snapshot: to, source, .. }: Startable,
@@ -30,12 +30,14 @@ impl Actor {
             )));
         }
         let mut info =
-            SandboxInfo { paused: None, disk_mib: to.disk_mib(), ..(*self.info).clone() };
+            SandboxInfo { paused: None, frozen: false, disk_mib: to.disk_mib(), ..(*self.info).clone() };
         source.hand_down_env(&mut info.settings);
+        if self.info.is_at_rest() {
+            (info.started_at, info.end_at) = (Timestamp::now(), from_now(timeout));
+        }
         let (lease, _claim) = match &self.state {
             State::Running(_, lease) => (lease.clone(), None),
             _ => {
-                (info.started_at, info.end_at) = (Timestamp::now(), from_now(timeout));
                 (
                     self.node.lease(&info)?,
                     Some((self.node.admit(&info).await?, self.claim().await?)),

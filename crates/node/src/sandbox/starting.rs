@@ -139,7 +139,7 @@ impl Node {
 
     /// If the state's RAM was made by another kind of node, its build is booted again on this one.
     async fn restorable(&self, team: &str, start: StartingState) -> Result<StartingState> {
-        let Snapshot { layout, memory, .. } = start.load(&self.0.host.layers)?;
+        let Snapshot { layout, memory, .. } = start.load(&self.0.host.layers)?.files_only();
         let fits = memory.map_or(Ok(()), |memory| self.0.host.check_can_restore(&memory));
         let (Err(unfit), Some(build)) = (fits, &start.record.build) else { return Ok(start) };
         let (vcpus, memory_mib) = (Some(layout.size.vcpus), Some(layout.size.memory_mib));

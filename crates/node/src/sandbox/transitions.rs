@@ -8,12 +8,12 @@ use ortet_net::Policy;
 
 use super::actor::{Actor, State, from_now};
 use crate::error::{Error, Result};
-use crate::events::{Blame, Event, EventKind};
+use crate::events::{Event, EventKind};
 use crate::machine::{Afterwards, Capture, Captured, Freezing, Launch, Machine};
 use crate::meters::Operation;
 use crate::quota::Lease;
 use crate::snapshot::Snapshot;
-use crate::{CaptureCost, Node, Pause, Paused, Retention, SandboxInfo, Wake};
+use crate::{CaptureCost, Pause, Paused, Retention, SandboxInfo, Wake};
 
 /// How a pause counts the connections that it ends.
 #[derive(PartialEq)]
@@ -33,58 +33,8 @@ impl Retention {
     }
 }
 
-impl Node {
-    /// A snapshot's disks. Files that the guest had not synced are still in its RAM, so it is run
-    /// once more, without its processes or a network, to flush them. A guest that cannot do that
-    /// gives its disks as a power cut would leave them, unless a reward depends on them.
-    pub(crate) async fn without_memory(&self, snapshot: Snapshot, who: Launch) -> Result<Snapshot> {
-        Ok(self.flush_disks(snapshot, who).await?.0)
-    }
-
-    /// The same, and whether the disks have all of the guest's files.
-    pub(crate) async fn flush_disks(
-        &self,
-        snapshot: Snapshot,
-        who: Launch,
-    ) -> Result<(Snapshot, bool)> {
-        if snapshot.memory.as_ref().is_some_and(|memory| memory.frozen) {
-            let launch = who.inert(&snapshot);
-            let is_graded = matches!(launch.operation, Operation::Fresh);
-            let flush = async {
-                let mut machine = Machine::start(&self.0.host, &snapshot, &launch).await?;
-                let how = Capture {
-                    disk_only: true,
-                    freezing: if is_graded { Freezing::Required } else { Freezing::Tried },
-                    operation: launch.operation,
-                    afterwards: Afterwards::Hold,
-                };
-                let captured = machine.capture(how).await;
-                machine.stop().await;
-                captured
-            };
-            match flush.await {
-                Ok(captured) => return Ok((captured.snapshot, captured.frozen)),
-                Err(Error::Unfit { message, .. }) if is_graded => {
-                    let (kind, blame) = (EventKind::VmmError, Blame::Platform);
-                    return Err(Error::Machine { kind, blame, message });
-                }
-                Err(error) if is_graded => return Err(error),
-                Err(
-                    error
-                    @ (Error::GuestUnresponsive(_) | Error::Conflict(_) | Error::Unfit { .. }),
-                ) => {
-                    tracing::warn!(sandbox = launch.id, %error, "taking a disk unflushed");
-                }
-                Err(error) => return Err(error),
-            }
-        }
-        let is_whole = snapshot.memory.is_none();
-        Ok((Snapshot { memory: None, ..snapshot }, is_whole))
-    }
-}
-
 impl Actor {
-    /// Returns once the pause is durable and the VMM is gone. After a failure the guest runs on.
+    /// Returns once the pause is durable and the machine is gone. After a failure the guest runs on.
     pub(super) async fn pause(&mut self, how: Pause, keep: Retention, event: Event) -> Result<()> {
         self.hear_last_words().await;
         let freezing = if how.require_healthy_guest { Freezing::Required } else { Freezing::Tried };
@@ -105,6 +55,16 @@ impl Actor {
         self.hear_last_words().await;
         let (keep, event) = (self.info.settings.retention, Event::asked(EventKind::Paused, why));
         self.pause_with(false, Freezing::Tried, keep, event, Cuts::Blamed).await
+    }
+
+    /// Pauses it because the node is stopping, and the host may be next. If its memory cannot be
+    /// captured, its disks still are.
+    pub(super) async fn pause_for_shutdown(&mut self) -> Result<()> {
+        let paused = self.pause_for_node("the node stopped").await;
+        let Err(Error::NotCapturable { blame, .. }) = paused else { return paused };
+        let why = "the node stopped and its memory could not be captured, so only its disk is kept";
+        let (keep, event) = (self.info.settings.retention, Event::now(EventKind::Paused, blame, why));
+        self.pause_with(true, Freezing::Required, keep, event, Cuts::Blamed).await
     }
 
     /// Pauses a guest without asking anything of it.
@@ -145,7 +105,7 @@ impl Actor {
         let (expires_at, time_left) = (keep.expiry(now), self.info.time_left());
         let paused =
             Paused { disk_only, unresponsive: !frozen, crashed: false, expires_at, time_left };
-        let info = SandboxInfo { end_at: now, paused: Some(paused), ..(*self.info).clone() };
+        let info = SandboxInfo { end_at: now, paused: Some(paused), frozen: false, ..(*self.info).clone() };
         let state = State::Paused(Box::new(snapshot.clone()));
         let stored = async {
             snapshot.sync(&node.0.host.layers).await?;
@@ -170,9 +130,16 @@ impl Actor {
 
     /// Gives the running sandbox, and whether it had to be resumed.
     pub(super) async fn wake(&mut self, how: Wake) -> Result<(Arc<SandboxInfo>, bool)> {
-        let id = &self.info.id;
         let size = self.node.size(how.size, self.info.size)?;
         let resized = size != self.info.size;
+        if self.info.frozen && how.disk_only {
+            let event = Event::asked(EventKind::Paused, "to be resumed from its disk");
+            let disks = Pause { disk_only: true, ..Pause::default() };
+            self.pause(disks, self.unasked_retention(), event).await?;
+        } else if self.info.frozen && !resized {
+            return self.thaw(how).await.map(|()| (self.info.clone(), true));
+        }
+        let id = &self.info.id;
         let State::Paused(snapshot) = &self.state else {
             if how.must_be_paused || resized {
                 let advice = if resized { "; pause it to change its size" } else { "" };
@@ -228,11 +195,7 @@ impl Actor {
         from.layout.size = info.size;
         let machine = Machine::start(&self.node.0.host, &from, &launch).await?;
         let mut stopwatch = self.node.0.host.meters.stopwatch(launch.operation);
-        if let Some(auto_pause) = how.auto_pause {
-            info.settings.auto_pause = Some(auto_pause);
-            info.pauses_at_deadline = auto_pause;
-        }
-        (info.started_at, info.end_at) = (Timestamp::now(), from_now(how.timeout));
+        info.restart_clock(&how);
         let state = State::Running(Box::new(machine), lease);
         let detail = if from.memory.is_some() { "with its memory" } else { "from its disk" };
         let event = Event::asked(EventKind::Resumed, detail);
@@ -274,7 +237,7 @@ impl Actor {
     }
 
     pub(super) async fn set_deadline(&mut self, end_at: Timestamp) -> Result<()> {
-        if self.info.paused.is_some() {
+        if self.info.is_at_rest() {
             let id = &self.info.id;
             return Err(Error::Conflict(format!("sandbox {id:?} is paused; resume it first")));
         }

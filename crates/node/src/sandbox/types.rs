@@ -218,6 +218,9 @@ pub struct SandboxInfo {
     pub pauses_at_deadline: bool,
     /// Present while it is paused.
     pub paused: Option<Paused>,
+    /// Whether it is frozen where it is, because it could not be paused at its deadline. It keeps
+    /// its memory and its place in quotas, and a resume thaws it.
+    pub frozen: bool,
     /// How often another node has taken it over.
     pub moves: u32,
     /// What it, or the first of its fork ancestors, was created from. Sandboxes of the first
@@ -226,6 +229,11 @@ pub struct SandboxInfo {
 }
 
 impl SandboxInfo {
+    /// Whether it is paused or frozen, so that it answers only after a resume.
+    pub fn is_at_rest(&self) -> bool {
+        self.paused.is_some() || self.frozen
+    }
+
     /// The time until its deadline; once paused, what that was when it paused.
     pub(crate) fn time_left(&self) -> Duration {
         let running =

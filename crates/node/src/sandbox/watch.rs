@@ -146,7 +146,7 @@ impl Actor {
 
     /// Records what the guest has not told yet, before its VM is stopped.
     pub(super) async fn hear_last_words(&self) {
-        if let Some((sandbox, link)) = self.watched() {
+        if let Some((sandbox, link)) = self.watched().filter(|_| !self.info.frozen) {
             let _ = timeout(LAST_WORDS_PATIENCE, self.node.sample(&sandbox, &link)).await;
         }
     }

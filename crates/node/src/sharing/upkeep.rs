@@ -51,7 +51,7 @@ impl Node {
         ];
         let kinds = kinds.map(|(what, stacks)| (what, layer_sizes(&stacks)));
         let mut in_use = layer_sizes(&self.sandbox_stacks(false));
-        in_use.extend(layer_sizes(std::slice::from_ref(&self.0.host.modules)));
+        in_use.extend(layer_sizes(&self.0.host.runtimes.own_stacks()));
         let is_alone = |id: &LayerId| {
             !in_use.contains_key(id) && kinds.iter().filter(|it| it.1.contains_key(id)).count() == 1
         };

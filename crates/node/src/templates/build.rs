@@ -210,7 +210,7 @@ impl Node {
                 None
             } else {
                 let _turn = self.0.templates.build_turns.acquire().await;
-                Some(self.warm_up(&template_id, &image, &startup, &*log).await.map_err(finalize)?)
+                self.warm_up(&template_id, &image, &startup, &*log).await.map_err(finalize)?
             };
             image.sync(&self.0.host.layers).await.map_err(finalize)?;
             let booted = warm.as_ref().map_or(&image, |warm| &warm.snapshot);

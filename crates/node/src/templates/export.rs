@@ -137,13 +137,13 @@ impl Node {
 
     /// A build without its RAM, but with the files that were only there.
     async fn disks_of(&self, ready: &Ready) -> Result<Snapshot> {
-        let image = ready.image();
+        let image = ready.image().clone().files_only();
         image.check_present(&self.0.host.layers)?;
         image.memory.iter().try_for_each(|memory| self.0.host.check_can_restore(memory))?;
         let launch =
             Launch { operation: Operation::Export, ..Launch::builder(&ready.template.head.id) };
         let _turn = self.0.templates.build_turns.acquire().await;
-        let (mut disks, is_whole) = self.flush_disks(image.clone(), launch).await?;
+        let (mut disks, is_whole) = self.flush_disks(image, launch).await?;
         if !is_whole {
             let why = "the snapshot's guest did not flush its disk, so files would be missing";
             return Err(Error::Conflict(why.into()));

@@ -53,7 +53,7 @@ impl Node {
         let image = ready.image();
         let size = self.size(size, image.layout.size)?;
         let snapshot = match &image.memory {
-            None => self.warm_snapshot(team, &ready, size).await?,
+            None => self.warm_snapshot(team, &ready, size, image.layout.runtime).await?,
             Some(_) if size == image.layout.size => Arc::new(image.clone()),
             Some(_) => {
                 let had = image.layout.size;

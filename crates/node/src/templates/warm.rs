@@ -1,5 +1,7 @@
 //! Makes the RAM snapshot that a template's sandboxes start from: boot its disk, run its start
-//! command until it is ready, and capture. One is made for each size, VMM, kernel and agent.
+//! command until it is ready, and capture. One is made for each size, runtime, VMM, kernel and agent.
+//!
+//! Where a boot is as quick as a restore, a template without a start command needs none.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,9 +18,9 @@ use super::resolve::Ready;
 use super::template::{Startup, Template, Warm};
 use crate::error::{Error, Result, to_completion};
 use crate::flights::Flights;
-use crate::machine::{Afterwards, Capture, Launch, Machine};
+use crate::machine::{Afterwards, Capture, Captured, Launch, Machine};
 use crate::snapshot::Snapshot;
-use crate::{Blame, Node, Size};
+use crate::{Blame, Node, RuntimeName, Size};
 
 /// As on E2B: how long a ready command is retried, and how long a start command without one gets.
 const READY_LIMIT: Duration = Duration::from_secs(600);
@@ -34,33 +36,42 @@ const SHARED_PURGE_INTERVAL: Duration = Duration::from_secs(24 * 3600);
 
 const STEP: Option<&str> = Some("finalize");
 
-pub(super) type Warming = Flights<(Uuid, Size), Result<Arc<Snapshot>>>;
+pub(super) type Warming = Flights<(Uuid, Size, RuntimeName), Result<Arc<Snapshot>>>;
 
 impl Node {
-    /// The build's RAM snapshot for this node at `size`, made now if there is none.
+    /// What the build's sandboxes start from on this node. If that is a RAM snapshot and there is
+    /// none, it is made now.
     pub(super) async fn warm_snapshot(
         &self,
         team: &str,
         ready: &Ready,
         size: Size,
+        runtime: RuntimeName,
     ) -> Result<Arc<Snapshot>> {
         let (host, build) = (&self.0.host, ready.build());
-        let fits = |warm: &&Warm| warm.snapshot.layout.size == size && self.is_current(warm);
+        let fits = |warm: &&Warm| {
+            let layout = &warm.snapshot.layout;
+            (layout.size, layout.runtime) == (size, runtime) && self.is_current(warm)
+        };
         if let Some(warm) = build.warm.iter().find(fits) {
             return Ok(Arc::new(warm.snapshot.clone()));
         }
-        // This boots a VM of a size that the team chose, so it counts as one of the team's.
+        let mut image = ready.image().clone();
+        (image.layout.size, image.layout.runtime) = (size, runtime);
+        if !needs_memory(&image, &build.startup) {
+            return Ok(Arc::new(image));
+        }
+        // This boots a machine of a size that the team chose, so it counts as one of the team's.
         let lease = self.0.ledger.lease(team, size, self.0.quotas.of(team))?;
         let (node, template_id) = (self.clone(), ready.template.head.id.clone());
-        let (id, startup, mut image) =
-            (build.info.id, build.startup.clone(), ready.image().clone());
-        image.layout.size = size;
+        let (id, startup) = (build.info.id, build.startup.clone());
         let for_others = team != ready.template.head.team;
         let make = async move {
             let log = BuildLog::default();
             let warm_up = node.warm_up(&template_id, &image, &startup, &log);
             let warm = node.0.stopping.run_until_cancelled(warm_up).await;
-            let warm = Warm { for_others, ..warm.ok_or(Error::ShuttingDown)?? };
+            let Some(warm) = warm.ok_or(Error::ShuttingDown)?? else { return Ok(Arc::new(image)) };
+            let warm = Warm { for_others, ..warm };
             let snapshot = Arc::new(warm.snapshot.clone());
             let keep = |template: &mut Template| template.build_mut(id).map(|b| b.add_warm(warm));
             match node.catalog().change(Target::Id(&template_id), keep).await {
@@ -69,7 +80,7 @@ impl Node {
             }
         };
         // A client that gives up on a slow start finds the work done when it tries again.
-        let (run, ()) = self.0.templates.warming.join((id, size), |()| make);
+        let (run, ()) = self.0.templates.warming.join((id, size, runtime), |()| make);
         let run = async move {
             let _lease = lease;
             run.await
@@ -79,10 +90,10 @@ impl Node {
 
     /// Whether new sandboxes on this node would have this RAM snapshot's kernel, agent and VMM.
     fn is_current(&self, warm: &Warm) -> bool {
-        let host = &self.0.host;
-        let vmm = warm.snapshot.memory.as_ref().map(|memory| &memory.origin.vmm);
-        warm.guest == host.guest.id
-            && vmm.is_some_and(|vmm| host.vmm.fingerprint().can_restore(vmm).is_ok())
+        let Snapshot { layout, memory, .. } = &warm.snapshot;
+        let Ok(runtime) = self.0.host.runtimes.get(layout.runtime) else { return false };
+        warm.guest == runtime.guest_id()
+            && memory.as_ref().is_some_and(|it| it.origin.maker.class() == runtime.maker().class())
     }
 
     /// Drops the RAM snapshots that an upgrade has left behind.
@@ -95,9 +106,12 @@ impl Node {
             }
             *last_purge = std::time::Instant::now();
         }
-        // Nodes of one repository may well differ in their processors and VMMs.
-        let is_useful =
-            |warm: &Warm| self.is_current(warm) || is_shared && warm.guest == self.0.host.guest.id;
+        // Nodes of one repository may well differ in their processors, VMMs and runtimes.
+        let suits_others = |warm: &Warm| {
+            let runtime = self.0.host.runtimes.get(warm.snapshot.layout.runtime);
+            runtime.ok().is_none_or(|runtime| warm.guest == runtime.guest_id())
+        };
+        let is_useful = |warm: &Warm| self.is_current(warm) || is_shared && suits_others(warm);
         for template in self.catalog().all() {
             if template.builds.iter().flat_map(|build| &build.warm).all(is_useful) {
                 continue;
@@ -114,16 +128,18 @@ impl Node {
         Ok(())
     }
 
-    /// Boots `image` and gives a durable capture of it, ready for its first command.
+    /// Boots `image` and gives a durable capture of it, ready for its first command. One that
+    /// needs no memory is only seen to boot and to be ready.
     pub(super) async fn warm_up(
         &self,
         template_id: &str,
         image: &Snapshot,
         startup: &Startup,
         log: &dyn Log,
-    ) -> Result<Warm> {
-        let host = &self.0.host;
-        log.line(Level::Info, STEP, "booting the template to capture its memory");
+    ) -> Result<Option<Warm>> {
+        let (host, needs_memory) = (&self.0.host, needs_memory(image, startup));
+        let why = if needs_memory { "to capture its memory" } else { "to see that it starts" };
+        log.line(Level::Info, STEP, &format!("booting the template {why}"));
         // The shell below runs the disk's own profiles, perhaps on behalf of a blocked sandbox.
         let egress = Policy { allow_internet: !startup.is_empty(), ..Policy::default() };
         let launch = Launch { egress, ..Launch::builder(template_id) };
@@ -136,17 +152,25 @@ impl Node {
                     _ => Error::Platform(end.detail),
                 }),
             }
+            if !needs_memory {
+                return Ok(None);
+            }
             // Brings the login shell into the guest's page cache, which all clones then share.
             // An image may have none, so the result does not matter.
             let _ = machine.ask("run a shell", machine.agent().run(shell("true"), |_, _| {})).await;
-            machine.capture(Capture::of_builder(false, Afterwards::Hold)).await
+            machine.capture(Capture::of_builder(false, Afterwards::Hold)).await.map(Some)
         };
         let captured = captured.await;
         machine.stop().await;
-        let snapshot = captured?.snapshot;
+        let Some(Captured { snapshot, .. }) = captured? else { return Ok(None) };
         snapshot.sync(&host.layers).await?;
-        Ok(Warm { guest: host.guest.id.clone(), snapshot, for_others: false })
+        let guest = host.runtimes.get(image.layout.runtime)?.guest_id().into();
+        Ok(Some(Warm { guest, snapshot, for_others: false }))
     }
+}
+
+fn needs_memory(image: &Snapshot, startup: &Startup) -> bool {
+    !image.boots_quickly() || startup.start_cmd.is_some()
 }
 
 /// A command as the E2B SDKs send it.

@@ -199,7 +199,7 @@ impl Proxy {
 
     /// Adds to the error of a sandbox that does not run, if it still exists.
     fn explain(&self, mut gone: ApiError, id: &str) -> ApiError {
-        if let Some(sandbox) = self.app.node.peek(id).filter(|it| it.paused.is_some()) {
+        if let Some(sandbox) = self.app.node.peek(id).filter(|it| it.is_at_rest()) {
             let paused = || format!("it is paused; connect to it, or run `ortet resume {id}`");
             gone.message =
                 format!("{}: {}", gone.message, sandbox.failure().unwrap_or_else(paused));
@@ -224,7 +224,7 @@ fn admit_to_envd(sandbox: &SandboxInfo, request: &mut Request<Body>) -> Result<(
     }
     if request.uri().path() == "/health" {
         // Anyone may ask, but a stranger's asking wakes nothing.
-        return sandbox.paused.map_or(Ok(()), |_| Err(gone()));
+        return if sandbox.is_at_rest() { Err(gone()) } else { Ok(()) };
     }
     Signed::parse(request.method(), request.uri())?.check(token, Timestamp::now().as_second())?;
     // This header could name another user than the one signed for.

@@ -28,7 +28,7 @@ pub(super) fn sandbox(app: &App, origin: &Origin, info: &SandboxInfo) -> Sandbox
 }
 
 pub(super) fn state(info: &SandboxInfo) -> SandboxState {
-    info.paused.map_or(SandboxState::Running, |_| SandboxState::Paused)
+    if info.is_at_rest() { SandboxState::Paused } else { SandboxState::Running }
 }
 
 pub(super) fn listed(app: &App, info: &SandboxInfo) -> ListedSandbox {
@@ -124,11 +124,13 @@ pub(super) fn log(happened: Event) -> (SandboxLog, SandboxLogEntry) {
 
 pub(super) fn node(status: NodeStatus) -> NodeInfo {
     let Usage { sandboxes, vcpus, memory_mib } = status.running;
+    let (vmm, accelerator) =
+        status.vmm.map_or_else(|| ("none".into(), "none".into()), |it| (it.vmm, it.accelerator));
     NodeInfo {
         node_id: status.id,
         version: env!("CARGO_PKG_VERSION").to_owned(),
-        vmm: status.vmm.vmm,
-        accelerator: status.vmm.accelerator,
+        vmm,
+        accelerator,
         capacity: NodeCapacity {
             cpu_count: status.cpus as u64,
             memory_mb: status.memory.total_mib,

@@ -63,7 +63,8 @@ impl Node {
         let paths = paths::checked(&request.paths)?;
         let start = self.starting_state(&parent, request.start.as_deref()).await;
         let start = self.blame(&parent, start).await?;
-        let from = start.load(&self.0.host.layers)?;
+        // Where a boot will do, grading never depends on a restore or on a capture of memory.
+        let from = start.load(&self.0.host.layers)?.files_only();
         let groups = paths::by_disk(paths.clone(), &from.layout.mounts)?;
         // The machine is as large as a sandbox, so it counts as one of the team's.
         let size = from.layout.size;
@@ -116,7 +117,7 @@ impl Node {
             left_out.extend(self.take(machine, group, disks).await?);
         }
         stopwatch.lap("take");
-        Ok((machine.capture(capture(false, Afterwards::Hold)).await?.snapshot, left_out))
+        Ok((machine.capture(capture(start.boots_quickly(), Afterwards::Hold)).await?.snapshot, left_out))
     }
 
     /// Replaces the paths of one disk.

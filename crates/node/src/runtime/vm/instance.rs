@@ -1,0 +1,136 @@
+//! One running VM. The agent keeps the guest's processes still for a capture, and the VMM gives the
+//! pages that have been written since the last one.
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::io;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures_util::future::{BoxFuture, OptionFuture};
+use ortet_agent_client::{Agent, Freeze};
+use ortet_vmm::{Vm, VmRecord};
+
+use super::blame::{of_exit, of_vmm};
+use crate::error::Result;
+use crate::events::Event;
+use crate::records::InstanceRecord;
+use crate::runtime::{AgentCall, Copied, HeadStart, Instance, Pages, Probe, Scope, Started, Visit};
+
+const CAPTURE: &str = "capture the VM's memory";
+
+pub(super) struct VmInstance(Box<dyn Vm>);
+
+impl VmInstance {
+    pub(super) fn started(vm: Box<dyn Vm>) -> Started {
+        Started { instance: Box::new(Self(vm)), suspended: false }
+    }
+}
+
+/// Without its RAM, a guest has to flush its disks.
+fn to_freeze(scope: Scope) -> Freeze {
+    match scope {
+        Scope::Disks => Freeze::Disks,
+        Scope::DisksAndMemory => Freeze::Processes,
+    }
+}
+
+#[async_trait]
+impl Instance for VmInstance {
+    async fn copy_ahead(&mut self) -> Result<HeadStart> {
+        let copy = self.0.copy_ahead().await.map_err(of_vmm(CAPTURE))?;
+        Ok(HeadStart { stopped: copy.stopped, copy: Some(Box::new(copy)) })
+    }
+
+    fn freeze(&self, agent: &Agent, scope: Scope) -> AgentCall {
+        let agent = agent.clone();
+        Box::pin(async move { agent.freeze(to_freeze(scope)).await })
+    }
+
+    fn thaw(&self, agent: &Agent, scope: Scope) -> AgentCall {
+        let agent = agent.clone();
+        Box::pin(async move { agent.thaw(to_freeze(scope)).await })
+    }
+
+    async fn copy(
+        &mut self,
+        head_start: Option<HeadStart>,
+        cut: BoxFuture<'_, Result<()>>,
+    ) -> Result<Option<Copied>> {
+        self.suspend().await?;
+        let capture = |head_start: HeadStart| {
+            let copy = head_start.copy.and_then(|copy| copy.downcast().ok());
+            self.0.capture(*copy.unwrap_or_default())
+        };
+        let (cut, memory) = tokio::join!(cut, OptionFuture::from(head_start.map(capture)));
+        cut?;
+        let memory = memory.transpose().map_err(of_vmm(CAPTURE))?;
+        Ok(memory.map(|it| Copied { state: it.state, pages: Box::new(it.pages) }))
+    }
+
+    fn commit(&mut self) {
+        self.0.commit();
+    }
+
+    async fn suspend(&mut self) -> Result<()> {
+        self.0.pause().await.map_err(of_vmm("stop the VM's CPUs"))
+    }
+
+    async fn resume(&mut self) -> Result<()> {
+        self.0.resume().await.map_err(of_vmm("resume the VM"))
+    }
+
+    async fn kill(&mut self) {
+        self.0.kill().await;
+    }
+
+    fn exited(&self) -> BoxFuture<'static, Event> {
+        let exited = self.0.exited();
+        Box::pin(async move { of_exit(&exited.await) })
+    }
+
+    fn record(&self) -> InstanceRecord {
+        InstanceRecord::Vm(self.0.record())
+    }
+
+    fn probe(&self) -> Box<dyn Probe> {
+        Box::new(self.0.record())
+    }
+
+    fn detach(self: Box<Self>) {
+        self.0.detach();
+    }
+}
+
+impl Pages for ortet_vmm::Pages {
+    fn whole_size(&self) -> Option<u64> {
+        None
+    }
+
+    fn for_each(&self, visit: Visit<'_>) -> io::Result<()> {
+        self.for_each(visit)
+    }
+
+    fn bytes_read(&self) -> u64 {
+        self.bytes_read()
+    }
+}
+
+impl Probe for VmRecord {
+    fn kill(&self) {
+        self.kill();
+    }
+
+    fn private_bytes(&self) -> u64 {
+        self.vitals().map_or(0, |vitals| vitals.private_bytes)
+    }
+
+    /// The node stops a guest's CPUs, and never the VMM.
+    fn is_stopped_from_outside(&self, _: bool) -> bool {
+        self.vitals().is_some_and(|vitals| vitals.stopped)
+    }
+
+    fn time_starved(&self) -> HashMap<OsString, Duration> {
+        self.time_starved()
+    }
+}
