@@ -19,6 +19,8 @@ mod shared;
 mod spread;
 mod starting;
 mod takeover;
+#[cfg(test)]
+mod tests;
 mod transitions;
 mod types;
 mod upkeep;
