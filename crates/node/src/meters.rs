@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
@@ -95,6 +95,12 @@ impl Node {
             "Requests refused for lack of memory, disk, CPU or a turn",
             refusals,
         );
+        let by_runtime = Family::<[(&str, &str); 1], Gauge>::default();
+        for info in self.0.sandboxes.read().values().map(|sandbox| sandbox.info()) {
+            let gauge = by_runtime.get_or_create(&[("runtime", info.runtime.into())]);
+            gauge.inc_by(info.paused.is_none().into());
+        }
+        all.register("runtime_sandboxes", "Sandboxes that run, by runtime", by_runtime);
         let mut gauges = vec![
             ("running_sandboxes", "Sandboxes that run", status.running.sandboxes),
             ("paused_sandboxes", "Sandboxes that are paused", status.paused as u64),

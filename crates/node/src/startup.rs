@@ -56,7 +56,8 @@ impl Node {
     /// Opens `data_dir`, which may be empty, adopts the sandboxes that run from it, and begins to build
     /// `base` if that is missing.
     pub async fn start(config: Config, data_dir: &Path, programs: Programs) -> Result<Self> {
-        Self::start_on(config, data_dir, programs, |supplies| Box::pin(Runtimes::open(supplies))).await
+        Self::start_on(config, data_dir, programs, |supplies| Box::pin(Runtimes::open(supplies)))
+            .await
     }
 
     pub(crate) async fn start_on(

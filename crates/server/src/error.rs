@@ -120,7 +120,9 @@ impl From<ortet_node::Error> for ApiError {
             Error::ShuttingDown | Error::Draining => {
                 with(StatusCode::SERVICE_UNAVAILABLE).with_hint(Hint::Full)
             }
-            Error::Platform(_) | Error::Machine { .. } | Error::NotCapturable { .. } => Self::internal(&error),
+            Error::Platform(_) | Error::Machine { .. } | Error::NotCapturable { .. } => {
+                Self::internal(&error)
+            }
         }
     }
 }

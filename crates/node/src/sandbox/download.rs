@@ -33,7 +33,9 @@ impl Node {
             Box::pin(async move {
                 let snapshot = match &actor.state {
                     State::Paused(snapshot) => Snapshot::clone(snapshot).files_only(),
-                    _ if actor.info.frozen => actor.clone_source(true, Operation::Download).await?.0,
+                    _ if actor.info.frozen => {
+                        actor.clone_source(true, Operation::Download).await?.0
+                    }
                     _ => {
                         let why = format!("sandbox {:?} is running; ask its agent", actor.info.id);
                         return Err(Error::Conflict(why));

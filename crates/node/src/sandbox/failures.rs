@@ -88,7 +88,12 @@ impl Actor {
             expires_at,
             time_left: self.info.time_left(),
         };
-        let info = SandboxInfo { end_at: now, paused: Some(paused), frozen: false, ..(*self.info).clone() };
+        let info = SandboxInfo {
+            end_at: now,
+            paused: Some(paused),
+            frozen: false,
+            ..(*self.info).clone()
+        };
         let kept = Event::now(EventKind::Paused, end.blame, "its VM ended, and its disk is kept");
         self.note(end).await;
         let keep = async {

@@ -184,7 +184,10 @@ impl Node {
                 actor.info.check_not_crashed().map_err(not_paused)?;
                 let event = Event::asked(EventKind::Paused, "on request");
                 match actor.pause(how, actor.info.settings.retention, event).await {
-                    Err(error @ (Error::GuestUnresponsive(_) | Error::NotCapturable { blame: Blame::Guest, .. })) => Err(not_paused(error)),
+                    Err(
+                        error @ (Error::GuestUnresponsive(_)
+                        | Error::NotCapturable { blame: Blame::Guest, .. }),
+                    ) => Err(not_paused(error)),
                     paused => paused,
                 }
             })

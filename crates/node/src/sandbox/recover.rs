@@ -50,7 +50,8 @@ impl Node {
             State::Running(machine, _) => Some(machine.record()),
             _ => None,
         });
-        let (holders, instances): (Vec<_>, Vec<_>) = machines.map(|m| (m.holder, m.instance)).unzip();
+        let (holders, instances): (Vec<_>, Vec<_>) =
+            machines.map(|m| (m.holder, m.instance)).unzip();
         host.runtimes.reap(&instances).unwrap_or_else(|error| warn("machines", &error));
         for orphan in holdings.iter().filter(|holding| !holders.contains(&holding.holder)) {
             host.blockd.release(&orphan.holder).await.unwrap_or_else(|e| warn("images", &e));

@@ -29,20 +29,22 @@ impl Actor {
                 had.vcpus, had.memory_mib, size.vcpus, size.memory_mib
             )));
         }
-        let mut info =
-            SandboxInfo { paused: None, frozen: false, disk_mib: to.disk_mib(), ..(*self.info).clone() };
+        let mut info = SandboxInfo {
+            paused: None,
+            frozen: false,
+            disk_mib: to.disk_mib(),
+            ..(*self.info).clone()
+        };
         source.hand_down_env(&mut info.settings);
         if self.info.is_at_rest() {
             (info.started_at, info.end_at) = (Timestamp::now(), from_now(timeout));
         }
         let (lease, _claim) = match &self.state {
             State::Running(_, lease) => (lease.clone(), None),
-            _ => {
-                (
-                    self.node.lease(&info)?,
-                    Some((self.node.admit(&info).await?, self.claim().await?)),
-                )
-            }
+            _ => (
+                self.node.lease(&info)?,
+                Some((self.node.admit(&info).await?, self.claim().await?)),
+            ),
         };
         self.hear_last_words().await;
         self.hold_traffic();

@@ -63,7 +63,8 @@ impl Actor {
         let paused = self.pause_for_node("the node stopped").await;
         let Err(Error::NotCapturable { blame, .. }) = paused else { return paused };
         let why = "the node stopped and its memory could not be captured, so only its disk is kept";
-        let (keep, event) = (self.info.settings.retention, Event::now(EventKind::Paused, blame, why));
+        let (keep, event) =
+            (self.info.settings.retention, Event::now(EventKind::Paused, blame, why));
         self.pause_with(true, Freezing::Required, keep, event, Cuts::Blamed).await
     }
 
@@ -105,7 +106,12 @@ impl Actor {
         let (expires_at, time_left) = (keep.expiry(now), self.info.time_left());
         let paused =
             Paused { disk_only, unresponsive: !frozen, crashed: false, expires_at, time_left };
-        let info = SandboxInfo { end_at: now, paused: Some(paused), frozen: false, ..(*self.info).clone() };
+        let info = SandboxInfo {
+            end_at: now,
+            paused: Some(paused),
+            frozen: false,
+            ..(*self.info).clone()
+        };
         let state = State::Paused(Box::new(snapshot.clone()));
         let stored = async {
             snapshot.sync(&node.0.host.layers).await?;

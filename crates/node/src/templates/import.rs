@@ -215,7 +215,9 @@ impl Node {
             return Err(refused("it does not have one disk for the root and one for each drive"));
         }
         let most = self.0.templates.builder.most_disk_bytes();
-        for size in disks.iter().chain(memory.iter().flat_map(|it| &it.modules)).map(|disk| disk.size) {
+        for size in
+            disks.iter().chain(memory.iter().flat_map(|it| &it.modules)).map(|disk| disk.size)
+        {
             if !(1..=most).contains(&size) || !size.is_multiple_of(ortet_overlaybd::SECTOR) {
                 return Err(refused(format_args!(
                     "a disk has {size} bytes; it must have whole sectors, and at most {most}"

@@ -90,7 +90,8 @@ impl Guest {
     }
 
     pub(crate) fn end(&self, kind: EventKind, blame: Blame) {
-        self.0.send_modify(|state| _ = state.end.get_or_insert(Event::now(kind, blame, "it ended")));
+        self.0
+            .send_modify(|state| _ = state.end.get_or_insert(Event::now(kind, blame, "it ended")));
     }
 
     fn set_stopped(&self, stopped: bool) {
@@ -144,8 +145,10 @@ impl Runtime for FakeRuntime {
     }
 
     async fn start(&self, spec: Spec<'_>) -> Result<Started> {
-        let (memory, stopped) = (spec.own.ram.as_ref().map_or(0, first_byte), spec.own.ram.is_some());
-        let state = GuestState { memory, disk: spec.disks[0].clone(), stopped, ..Default::default() };
+        let (memory, stopped) =
+            (spec.own.ram.as_ref().map_or(0, first_byte), spec.own.ram.is_some());
+        let state =
+            GuestState { memory, disk: spec.disks[0].clone(), stopped, ..Default::default() };
         let guest = Guest(watch::Sender::new(state));
         self.guests.0.lock().insert(spec.holder.into(), guest.clone());
         Ok(guest.started(stopped))

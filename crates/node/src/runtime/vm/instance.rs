@@ -58,11 +58,9 @@ impl Instance for VmInstance {
         cut: BoxFuture<'_, Result<()>>,
     ) -> Result<Option<Copied>> {
         self.suspend().await?;
-        let capture = |head_start: HeadStart| {
-            let copy = head_start.copy.and_then(|copy| copy.downcast().ok());
-            self.0.capture(*copy.unwrap_or_default())
-        };
-        let (cut, memory) = tokio::join!(cut, OptionFuture::from(head_start.map(capture)));
+        let copy = head_start.map(|it| it.copy.and_then(|copy| copy.downcast().ok()));
+        let memory = copy.map(|copy| self.0.capture(*copy.unwrap_or_default()));
+        let (cut, memory) = tokio::join!(cut, OptionFuture::from(memory));
         cut?;
         let memory = memory.transpose().map_err(of_vmm(CAPTURE))?;
         Ok(memory.map(|it| Copied { state: it.state, pages: Box::new(it.pages) }))

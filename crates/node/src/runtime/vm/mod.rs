@@ -148,7 +148,8 @@ fn vm_spec(Spec { holder, from, disks, own, net, disk_limit: limit }: Spec<'_>) 
     let images = own.ram.zip(own.modules);
     let (ram, modules) = images.ok_or("its snapshot has no module disk").doing("start the VM")?;
     let disks = disks.into_iter().zip(from.layout.read_only_flags());
-    let mut disks: Vec<_> = disks.map(|(path, read_only)| Disk { path, read_only, limit }).collect();
+    let mut disks: Vec<_> =
+        disks.map(|(path, read_only)| Disk { path, read_only, limit }).collect();
     disks.insert(1, Disk { path: modules, read_only: true, limit });
     let nic = |link: &link::Link| Nic { tap: link.tap.to_owned(), mac: link.guest_mac };
     Ok(VmSpec {

@@ -117,7 +117,10 @@ impl Node {
             left_out.extend(self.take(machine, group, disks).await?);
         }
         stopwatch.lap("take");
-        Ok((machine.capture(capture(start.boots_quickly(), Afterwards::Hold)).await?.snapshot, left_out))
+        Ok((
+            machine.capture(capture(start.boots_quickly(), Afterwards::Hold)).await?.snapshot,
+            left_out,
+        ))
     }
 
     /// Replaces the paths of one disk.
