@@ -40,7 +40,7 @@ pub use config::{Accelerator, Backend, Config, DirtyTracking, Folders};
 pub use error::{Error, Result};
 pub use fingerprint::{Fingerprint, Mismatch};
 pub use pages::{HeadStart, Pages};
-pub use process::Vitals;
+pub use process::{Vitals, time_starved};
 pub use setup::setup;
 pub use vm::{
     Capture, Disk, Exit, MAX_DISKS, MAX_VCPUS, Nic, RateLimit, Vm, VmRecord, VmSpec, Vmm,

@@ -14,7 +14,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use ortet_agent_client::Agent;
+use ortet_agent_client::{Agent, Metrics};
 use ortet_blockd::Urgency;
 use ortet_net::{Network, SandboxNet};
 use ortet_store::{Layers, Stack};
@@ -67,6 +67,12 @@ pub(crate) struct Link {
 }
 
 impl Link {
+    /// See [`Probe::reclaim`](crate::runtime::Probe::reclaim).
+    pub(crate) async fn reclaim(&self, guest: &Metrics) -> ortet_agent_client::Result<()> {
+        let Some(probe) = self.entry.probe.get() else { return Ok(()) };
+        probe.reclaim(&self.agent, guest).await
+    }
+
     fn close(&self) {
         self.closed.cancel();
         self.agent.disconnect();

@@ -116,7 +116,7 @@ impl Machine {
 
     pub(super) async fn await_boot(&self) -> Result<()> {
         let limit = Duration::from_secs(self.host.config.boot_timeout_seconds);
-        self.within(limit, "boot", self.agent().wait_ready()).await
+        self.within(limit, "boot", self.instance.booted(self.agent())).await
     }
 
     pub(super) async fn spawn(

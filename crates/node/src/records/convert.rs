@@ -87,7 +87,7 @@ macro_rules! plain {
     )*};
 }
 
-plain!(bool, u16, u32, u64, String, Duration, Timestamp, Uuid, crate::RuntimeName);
+plain!(bool, u8, u16, u32, u64, String, Duration, Timestamp, Uuid, crate::RuntimeName);
 plain!(BTreeMap<String, String>, BTreeSet<String>);
 
 impl<R: Record> Record for Option<R> {

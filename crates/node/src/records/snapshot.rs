@@ -231,6 +231,7 @@ record! {
     pub(crate) struct ProcessOriginRecord for ortet_process::Origin {
         criu: Option<String>,
         cpu_model: String,
+        cgroup_version: u8,
     }
 }
 

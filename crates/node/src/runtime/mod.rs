@@ -29,7 +29,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
-use ortet_agent_client::{Agent, Dial};
+use ortet_agent_client::{Agent, Dial, Metrics};
 use ortet_blockd::Holding;
 use ortet_net::{Policy, SandboxNet};
 use ortet_store::Stack;
@@ -41,6 +41,9 @@ use crate::error::Result;
 use crate::events::Event;
 use crate::records::InstanceRecord;
 use crate::snapshot::{Maker, Snapshot};
+
+/// A smaller file cache is not worth dropping.
+const LARGE_CACHE_BYTES: u64 = 64 << 20;
 
 /// One way to run sandboxes.
 #[async_trait]
@@ -78,8 +81,8 @@ pub(crate) trait Runtime: Send + Sync {
         Arc::new(AgentLink(net.clone()))
     }
 
-    /// Restores the snapshot's memory, or boots its disks if it has none. It does not wait for the
-    /// agent. Giving up kills what has been started.
+    /// Restores the snapshot's memory, or boots its disks if it has none. Giving up kills what has
+    /// been started.
     async fn start(&self, spec: Spec<'_>) -> Result<Started>;
 
     /// Takes over an instance that an earlier server left, even if it has ended since. It may be
@@ -132,6 +135,11 @@ pub(crate) type AgentCall = BoxFuture<'static, ortet_agent_client::Result<()>>;
 /// One running sandbox. Dropping it kills it; [`detach`](Self::detach) does not.
 #[async_trait]
 pub(crate) trait Instance: Send + Sync {
+    /// Waits for the agent after a boot, unless [`Runtime::start`] has.
+    fn booted(&self, _: &Agent) -> AgentCall {
+        Box::pin(std::future::ready(Ok(())))
+    }
+
     /// Copies what memory it can while the guest runs. After an error, resume it.
     async fn copy_ahead(&mut self) -> Result<HeadStart> {
         Ok(HeadStart::default())
@@ -192,6 +200,11 @@ pub(crate) trait Probe: Send + Sync {
 
     /// Memory that it shares with no other instance.
     fn private_bytes(&self) -> u64;
+
+    /// Has an idle guest give back its file cache, if that would help the host.
+    fn reclaim(&self, _: &Agent, _: &Metrics) -> AgentCall {
+        Box::pin(std::future::ready(Ok(())))
+    }
 
     /// Whether something other than the node has stopped it. `held` says whether the node has.
     fn is_stopped_from_outside(&self, held: bool) -> bool;

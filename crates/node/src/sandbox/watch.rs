@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use ortet_agent_client::{Incidents, Metrics};
+use ortet_agent_client::Incidents;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::actor::{Actor, State};
@@ -31,16 +31,6 @@ const RETRY: Duration = Duration::from_secs(1);
 
 /// A guest that uses less of its CPUs is idle.
 const IDLE_PERCENT: f64 = 5.0;
-
-/// A smaller cache is not worth dropping.
-const LARGE_CACHE_BYTES: u64 = 64 << 20;
-
-/// Dropping a cache that came with the snapshot would give the host nothing, since siblings share
-/// it, and reading the files again would cost a copy.
-fn has_cache_of_its_own(guest: &Metrics, private_bytes: u64) -> bool {
-    guest.mem_cache > LARGE_CACHE_BYTES
-        && private_bytes.saturating_sub(guest.mem_used) > guest.mem_cache / 2
-}
 
 fn events(Incidents { oom_kills, forks_refused, disk_filled }: Incidents) -> Vec<Event> {
     let all = [
@@ -111,9 +101,7 @@ impl Node {
             }
             if (1..=idle_since.elapsed().as_secs()).contains(&host.config.reclaim_after_seconds) {
                 idle_since = Instant::now();
-                if has_cache_of_its_own(&metrics, link.entry.private_bytes()) {
-                    let _ = timeout(patience, link.agent.reclaim()).await;
-                }
+                let _ = timeout(patience, link.reclaim(&metrics)).await;
             }
         }
     }

@@ -25,7 +25,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::net::UnixStream;
 use tokio::sync::watch;
 use tokio::task::AbortHandle;
-pub use vitals::Vitals;
+pub use vitals::{Vitals, time_starved};
 
 use crate::error::Context;
 use crate::jail::{Cgroup, Cgroups, MAX_STATE_BYTES};

@@ -31,20 +31,20 @@ impl VmRecord {
         Some(Vitals { stopped: matches!(state, 'T' | 't'), private_bytes })
     }
 
-    /// How long each of the VMM's threads has waited for a host CPU, by its id.
-    pub fn time_starved(&self) -> HashMap<OsString, Duration> {
-        let threads = std::fs::read_dir(format!("/proc/{}/task", self.pid)).into_iter().flatten();
-        let waited = |thread: std::fs::DirEntry| {
-            let text = std::fs::read_to_string(thread.path().join("schedstat")).ok()?;
-            Some((thread.file_name(), Duration::from_nanos(text.split(' ').nth(1)?.parse().ok()?)))
-        };
-        threads.flatten().filter_map(waited).collect()
-    }
-
     /// Kills the VMM, whatever its owner is waiting for.
     pub fn kill(&self) {
         Handle::find(self).inspect(Handle::kill);
     }
+}
+
+/// How long each of a process's threads has waited for a host CPU, by its id.
+pub fn time_starved(pid: u32) -> HashMap<OsString, Duration> {
+    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten();
+    let waited = |thread: std::fs::DirEntry| {
+        let text = std::fs::read_to_string(thread.path().join("schedstat")).ok()?;
+        Some((thread.file_name(), Duration::from_nanos(text.split(' ').nth(1)?.parse().ok()?)))
+    };
+    threads.flatten().filter_map(waited).collect()
 }
 
 impl Handle {

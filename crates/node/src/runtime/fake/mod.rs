@@ -121,7 +121,8 @@ impl Runtime for FakeRuntime {
     }
 
     fn maker(&self) -> Maker {
-        Maker::Process(ortet_process::Origin { criu: Some("0.0".into()), cpu_model: "fake".into() })
+        let (criu, cpu_model) = (Some("0.0".into()), "fake".into());
+        Maker::Process(ortet_process::Origin { criu, cpu_model, cgroup_version: 2 })
     }
 
     fn classes(&self) -> Vec<String> {

@@ -8,14 +8,16 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::future::{BoxFuture, OptionFuture};
-use ortet_agent_client::{Agent, Freeze};
+use ortet_agent_client::{Agent, Freeze, Metrics};
 use ortet_vmm::{Vm, VmRecord};
 
 use super::blame::{of_exit, of_vmm};
 use crate::error::Result;
 use crate::events::Event;
 use crate::records::InstanceRecord;
-use crate::runtime::{AgentCall, Copied, HeadStart, Instance, Pages, Probe, Scope, Started, Visit};
+use crate::runtime::{
+    AgentCall, Copied, HeadStart, Instance, LARGE_CACHE_BYTES, Pages, Probe, Scope, Started, Visit,
+};
 
 const CAPTURE: &str = "capture the VM's memory";
 
@@ -37,6 +39,11 @@ fn to_freeze(scope: Scope) -> Freeze {
 
 #[async_trait]
 impl Instance for VmInstance {
+    fn booted(&self, agent: &Agent) -> AgentCall {
+        let agent = agent.clone();
+        Box::pin(async move { agent.wait_ready().await })
+    }
+
     async fn copy_ahead(&mut self) -> Result<HeadStart> {
         let copy = self.0.copy_ahead().await.map_err(of_vmm(CAPTURE))?;
         Ok(HeadStart { stopped: copy.stopped, copy: Some(Box::new(copy)) })
@@ -123,12 +130,21 @@ impl Probe for VmRecord {
         self.vitals().map_or(0, |vitals| vitals.private_bytes)
     }
 
+    /// Dropping a cache that came with the snapshot would give the host nothing, since siblings
+    /// share it, and reading the files again would cost a copy.
+    fn reclaim(&self, agent: &Agent, guest: &Metrics) -> AgentCall {
+        let has_cache_of_its_own = guest.mem_cache > LARGE_CACHE_BYTES
+            && self.private_bytes().saturating_sub(guest.mem_used) > guest.mem_cache / 2;
+        let agent = agent.clone();
+        Box::pin(async move { if has_cache_of_its_own { agent.reclaim().await } else { Ok(()) } })
+    }
+
     /// The node stops a guest's CPUs, and never the VMM.
     fn is_stopped_from_outside(&self, _: bool) -> bool {
         self.vitals().is_some_and(|vitals| vitals.stopped)
     }
 
     fn time_starved(&self) -> HashMap<OsString, Duration> {
-        self.time_starved()
+        ortet_vmm::time_starved(self.pid())
     }
 }

@@ -3,25 +3,21 @@
 //! The host freezes a container and flushes its disks by itself, so a capture asks nothing of the
 //! agent, and the disks in every capture can be booted. Memory is one whole dump, in one layer.
 
-use std::collections::HashMap;
-use std::ffi::OsString;
-use std::io;
+mod instance;
+
 use std::sync::Arc;
-use std::time::Duration;
 
 use async_trait::async_trait;
-use futures_util::future::BoxFuture;
 use ortet_blockd::Holding;
 use ortet_net::{Network, Policy, SandboxNet};
-use ortet_process::{Container, Containers, Disk, Dump, Exit, Options};
+use ortet_process::{Container, Containers, Disk, Options};
 use ortet_store::{Digest, Stack};
 
+use self::instance::{ProcessInstance, failed, of_exit};
 use super::ended::Ended;
-use super::{
-    Copied, HeadStart, Instance, OwnImages, Pages, Probe, Runtime, Spec, Started, Supplies, Visit,
-};
+use super::{OwnImages, Runtime, Spec, Started, Supplies};
 use crate::error::{Doing, Error, Result, blocking};
-use crate::events::{Blame, Event, EventKind};
+use crate::events::{Blame, Event};
 use crate::records::InstanceRecord;
 use crate::snapshot::{Maker, Snapshot};
 
@@ -73,7 +69,7 @@ impl Runtime for ProcessRuntime {
     }
 
     fn classes(&self) -> Vec<String> {
-        vec![self.maker().class()]
+        Vec::from_iter(self.has_criu().then(|| self.maker().class()))
     }
 
     fn restorer(&self, made_by: &Maker) -> Result<Maker, String> {
@@ -131,7 +127,10 @@ impl Runtime for ProcessRuntime {
         let net = self.network(&holding.holder, egress).await;
         let net = Arc::new(net.doing("make the sandbox's network")?);
         let started = match self.containers.adopt(container, net.clone()).await {
-            Err(ortet_process::Error::Ended(exit)) => Ended::started(record, of_exit(&exit)),
+            // It may have run out of memory, and nobody has seen that.
+            Err(ortet_process::Error::Ended(exit)) => {
+                Ended::started(record, Event { blame: Blame::Unknown, ..of_exit(&exit) })
+            }
             // The last server may have died in the middle of a capture.
             adopted => self.started(adopted.doing(WHAT)?, true),
         };
@@ -142,139 +141,5 @@ impl Runtime for ProcessRuntime {
         let keep: Vec<_> = keep.iter().filter_map(InstanceRecord::container).cloned().collect();
         self.containers.reap(&keep);
         Ok(())
-    }
-}
-
-struct ProcessInstance {
-    container: Container,
-    suspended: bool,
-    has_criu: bool,
-}
-
-impl ProcessInstance {
-    async fn dump(&mut self) -> Result<Dump> {
-        let refuse = |blame, why: &dyn std::fmt::Display| Error::NotCapturable {
-            blame,
-            message: format!(
-                "cannot capture the sandbox's memory: {why}. With memory set to false, its disks \
-                 are captured alone"
-            ),
-        };
-        if !self.has_criu {
-            return Err(refuse(Blame::Platform, &NO_CRIU));
-        }
-        // A suspension does not wait for a moment at which no system call notices.
-        if self.suspended {
-            self.resume().await?;
-        }
-        let dump = async {
-            self.container.freeze().await?;
-            self.container.dump().await
-        };
-        dump.await.map_err(|error| match error {
-            ortet_process::Error::Refused(why) => refuse(Blame::Guest, &why),
-            error => refuse(Blame::Platform, &error),
-        })
-    }
-}
-
-#[async_trait]
-impl Instance for ProcessInstance {
-    async fn copy(
-        &mut self,
-        head_start: Option<HeadStart>,
-        cut: BoxFuture<'_, Result<()>>,
-    ) -> Result<Option<Copied>> {
-        let dump = match head_start {
-            Some(_) => Some(self.dump().await?),
-            None => None,
-        };
-        self.container.hold_disks().await.map_err(failed("flush the disks of"))?;
-        cut.await?;
-        Ok(dump.map(|dump| Copied { state: Vec::new(), pages: Box::new(dump) }))
-    }
-
-    async fn suspend(&mut self) -> Result<()> {
-        self.suspended = true;
-        self.container.freeze_anyway().await.map_err(failed("freeze"))
-    }
-
-    async fn resume(&mut self) -> Result<()> {
-        self.suspended = false;
-        self.container.thaw().await.map_err(failed("thaw"))
-    }
-
-    async fn kill(&mut self) {
-        self.container.kill().await;
-    }
-
-    async fn kill_and_flush(&mut self) {
-        self.container.kill_and_flush().await;
-    }
-
-    fn exited(&self) -> BoxFuture<'static, Event> {
-        let exited = self.container.exited();
-        Box::pin(async move { of_exit(&exited.await) })
-    }
-
-    fn record(&self) -> InstanceRecord {
-        InstanceRecord::Container(self.container.record())
-    }
-
-    fn probe(&self) -> Box<dyn Probe> {
-        Box::new(self.container.record())
-    }
-
-    fn detach(self: Box<Self>) {
-        self.container.detach();
-    }
-}
-
-/// For `map_err`. `verb` completes the sentence "cannot ... the container".
-fn failed(verb: &str) -> impl FnOnce(ortet_process::Error) -> Error {
-    move |error| Error::Machine {
-        kind: EventKind::VmmError,
-        blame: Blame::Platform,
-        message: format!("cannot {verb} the container: {error}"),
-    }
-}
-
-fn of_exit(exit: &Exit) -> Event {
-    let (kind, blame) = match exit.out_of_memory {
-        true => (EventKind::OomKill, Blame::Guest),
-        false => (EventKind::VmmExit, Blame::Unknown),
-    };
-    Event::now(kind, blame, &exit.detail)
-}
-
-impl Pages for Dump {
-    fn whole_size(&self) -> Option<u64> {
-        Some(self.size())
-    }
-
-    fn for_each(&self, visit: Visit<'_>) -> io::Result<()> {
-        self.for_each(visit)
-    }
-
-    fn bytes_read(&self) -> u64 {
-        self.size()
-    }
-}
-
-impl Probe for ortet_process::Record {
-    fn kill(&self) {
-        self.kill();
-    }
-
-    fn private_bytes(&self) -> u64 {
-        self.memory_bytes()
-    }
-
-    fn is_stopped_from_outside(&self, held: bool) -> bool {
-        !held && self.is_frozen()
-    }
-
-    fn time_starved(&self) -> HashMap<OsString, Duration> {
-        HashMap::new()
     }
 }

@@ -1,0 +1,165 @@
+//! One running container, and whose doing it is when that fails or ends.
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::io;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures_util::future::BoxFuture;
+use ortet_agent_client::{Agent, Metrics};
+use ortet_process::{Container, Dump, Exit};
+
+use super::NO_CRIU;
+use crate::error::{Error, Result};
+use crate::events::{Blame, Event, EventKind};
+use crate::records::InstanceRecord;
+use crate::runtime::{
+    AgentCall, Copied, HeadStart, Instance, LARGE_CACHE_BYTES, Pages, Probe, Visit,
+};
+
+pub(super) struct ProcessInstance {
+    pub container: Container,
+    pub suspended: bool,
+    pub has_criu: bool,
+}
+
+impl ProcessInstance {
+    async fn dump(&mut self) -> Result<Dump> {
+        let refuse = |blame, why: &dyn std::fmt::Display| Error::NotCapturable {
+            blame,
+            message: format!(
+                "cannot capture the sandbox's memory: {why}. With memory set to false, its disks \
+                 are captured alone"
+            ),
+        };
+        if !self.has_criu {
+            return Err(refuse(Blame::Platform, &NO_CRIU));
+        }
+        // A suspension does not wait for a moment at which no system call notices.
+        if self.suspended {
+            self.resume().await?;
+        }
+        let dump = async {
+            self.container.freeze().await?;
+            self.container.dump().await
+        };
+        dump.await.map_err(|error| match error {
+            ortet_process::Error::Refused(why) => refuse(Blame::Guest, &why),
+            error @ ortet_process::Error::Ended(_) => failed("capture")(error),
+            error => refuse(Blame::Platform, &error),
+        })
+    }
+}
+
+#[async_trait]
+impl Instance for ProcessInstance {
+    async fn copy(
+        &mut self,
+        head_start: Option<HeadStart>,
+        cut: BoxFuture<'_, Result<()>>,
+    ) -> Result<Option<Copied>> {
+        let dump = match head_start {
+            Some(_) => Some(self.dump().await?),
+            None => None,
+        };
+        self.container.hold_disks().await.map_err(failed("flush the disks of"))?;
+        cut.await?;
+        Ok(dump.map(|dump| Copied { state: Vec::new(), pages: Box::new(dump) }))
+    }
+
+    async fn suspend(&mut self) -> Result<()> {
+        self.suspended = true;
+        self.container.freeze_anyway().await.map_err(failed("freeze"))
+    }
+
+    async fn resume(&mut self) -> Result<()> {
+        self.suspended = false;
+        self.container.thaw().await.map_err(failed("thaw"))
+    }
+
+    async fn kill(&mut self) {
+        self.container.kill().await;
+    }
+
+    async fn kill_and_flush(&mut self) {
+        self.container.kill_and_flush().await;
+    }
+
+    fn exited(&self) -> BoxFuture<'static, Event> {
+        let exited = self.container.exited();
+        Box::pin(async move { of_exit(&exited.await) })
+    }
+
+    fn record(&self) -> InstanceRecord {
+        InstanceRecord::Container(self.container.record())
+    }
+
+    fn probe(&self) -> Box<dyn Probe> {
+        Box::new(self.container.record())
+    }
+
+    fn detach(self: Box<Self>) {
+        self.container.detach();
+    }
+}
+
+/// For `map_err`. `verb` completes the sentence "cannot ... the container".
+pub(super) fn failed(verb: &str) -> impl FnOnce(ortet_process::Error) -> Error {
+    move |error| {
+        let message = format!("cannot {verb} the container: {error}");
+        match error {
+            ortet_process::Error::Ended(exit) => Error::of_end(&of_exit(&exit), &message),
+            _ => Error::Machine { kind: EventKind::VmmError, blame: Blame::Platform, message },
+        }
+    }
+}
+
+/// Nothing in a container can end its first process, but a lack of memory.
+pub(super) fn of_exit(exit: &Exit) -> Event {
+    let (kind, blame) = match exit.out_of_memory {
+        true => (EventKind::OomKill, Blame::Guest),
+        false => (EventKind::VmmExit, Blame::Platform),
+    };
+    Event::now(kind, blame, &exit.detail)
+}
+
+impl Pages for Dump {
+    fn whole_size(&self) -> Option<u64> {
+        Some(self.size())
+    }
+
+    fn for_each(&self, visit: Visit<'_>) -> io::Result<()> {
+        self.for_each(visit)
+    }
+
+    fn bytes_read(&self) -> u64 {
+        self.size()
+    }
+}
+
+impl Probe for ortet_process::Record {
+    fn kill(&self) {
+        self.kill();
+    }
+
+    fn private_bytes(&self) -> u64 {
+        self.memory_bytes()
+    }
+
+    fn reclaim(&self, _: &Agent, _: &Metrics) -> AgentCall {
+        if self.file_cache_bytes() > LARGE_CACHE_BYTES {
+            let record = self.clone();
+            tokio::task::spawn_blocking(move || record.drop_file_cache());
+        }
+        Box::pin(std::future::ready(Ok(())))
+    }
+
+    fn is_stopped_from_outside(&self, held: bool) -> bool {
+        !held && self.is_frozen()
+    }
+
+    fn time_starved(&self) -> HashMap<OsString, Duration> {
+        ortet_vmm::time_starved(self.pid())
+    }
+}
