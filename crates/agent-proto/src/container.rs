@@ -13,6 +13,9 @@ use serde::{Deserialize, Serialize};
 /// The name under which the agent's program launches.
 pub const LAUNCHER: &str = "ortet-launch";
 
+/// Where a container has the agent's program.
+pub const AGENT: &str = "/dev/.ortet/init";
+
 /// How many user ids, and group ids, a container has.
 pub const IDS: u32 = 1 << 19;
 
@@ -65,6 +68,8 @@ pub enum Kind {
         /// Whether writes are refused.
         read_only: bool,
     },
+    /// The agent's program, at [`AGENT`].
+    Agent,
     /// One character device.
     Device,
     /// The container's own cgroup, which it can only read.

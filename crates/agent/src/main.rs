@@ -86,6 +86,6 @@ fn run() -> Result<()> {
         let (reap, look_out) = (guest.processes.reap(), guest.system.lookout.follow_exits());
         let system::Listeners { control, envd, hold } = listeners;
         let (serve, hold) = (server::serve(&guest, control, envd), hold::serve(&guest, hold));
-        tokio::try_join!(hold, reap, look_out, serve, container::follow_memory(&guest)).map(drop)
+        tokio::try_join!(hold, reap, look_out, serve, container::follow_commands(&guest)).map(drop)
     })
 }

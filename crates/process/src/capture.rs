@@ -63,7 +63,7 @@ impl State {
         }
         self.capture.criu = Some(session);
         let loop_numbers = record.disks.iter().map(|disk| disk.loop_number).collect();
-        Dump::new(folder, calls, loop_numbers).doing(DUMP)
+        Dump::new(folder, &record.agent, calls, loop_numbers).doing(DUMP)
     }
 
     pub(crate) fn thaw(&mut self) -> Result<()> {

@@ -12,6 +12,7 @@ use ortet_net::SandboxNet;
 use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::{Deserialize, Serialize};
 
+use crate::agents::Agents;
 use crate::cgroup::{Cgroup, Cgroups, Limits};
 use crate::container::Holdings;
 use crate::criu::Criu;
@@ -24,7 +25,7 @@ use crate::{Container, Exit, Record, network, restore, seccomp};
 
 /// What a node gives the runtime.
 pub struct Options {
-    /// A path of the node's own, by which its containers are told from other nodes'.
+    /// A folder for the runtime's files. Its path also tells the node's containers from others'.
     pub dir: PathBuf,
     /// The agent, a static executable.
     pub agent: &'static [u8],
@@ -84,6 +85,7 @@ pub struct Containers(Arc<Host>);
 
 pub(crate) struct Host {
     pub(crate) launcher: Launcher,
+    pub(crate) agents: Agents,
     pub(crate) scratch: Scratch,
     criu: Option<Criu>,
     cgroups: Cgroups,
@@ -110,6 +112,7 @@ impl Containers {
         };
         Ok(Self(Arc::new(Host {
             launcher,
+            agents: Agents::open(&options.dir, options.agent).doing("store the agent")?,
             scratch: Scratch::new().doing("make a tmpfs for dumps")?,
             criu,
             cgroups,
@@ -148,7 +151,8 @@ impl Containers {
         let host = self.0.clone();
         blocking(move || {
             let disk_bytes = disk::fill(&spec.disks[0].path).doing("size the root disk")?;
-            let (holdings, mut record) = host.prepare(&spec, &[], spec.limits())?;
+            let (holdings, mut record) =
+                host.prepare(&spec, host.agents.current.clone(), &[], spec.limits())?;
             let size = Size {
                 cpus: spec.vcpus,
                 memory_bytes: u64::from(spec.memory_mib) << 20,
@@ -203,6 +207,7 @@ impl Containers {
             let disks = writable_disks(&cgroup);
             Holdings::new(cgroup, disks).end();
         }
+        self.0.agents.remove_others(&keep.iter().map(|kept| &*kept.agent).collect::<Vec<_>>());
     }
 }
 
@@ -222,6 +227,7 @@ impl Host {
     pub(crate) fn prepare(
         &self,
         spec: &Spec,
+        agent: PathBuf,
         preferred: &[u32],
         limits: Limits,
     ) -> Result<(Holdings, Record)> {
@@ -235,7 +241,8 @@ impl Host {
             mount: disk.mount.clone(),
             read_only: disk.read_only,
         });
-        let record = Record { cgroup: self.cgroups.name(&spec.id), pid: 0, disks: disks.collect() };
+        let record =
+            Record { cgroup: self.cgroups.name(&spec.id), pid: 0, agent, disks: disks.collect() };
         let holdings = Holdings::new(record.cgroup.clone(), mounted);
         record
             .cgroup

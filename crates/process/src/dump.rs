@@ -11,8 +11,8 @@ use std::collections::HashMap;
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::fs::{FileExt, PermissionsExt};
-use std::path::Path;
+use std::os::unix::fs::{FileExt, PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
 use ortet_freezer::Calls;
@@ -24,6 +24,7 @@ use rustix::mount::{
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
+use crate::agents::{Agents, is_agent};
 use crate::criu;
 
 const PAGE_BYTES: usize = 4096;
@@ -40,6 +41,9 @@ pub(crate) struct Index {
     pub(crate) calls: Calls,
     /// Programs see these as the devices of their files, so a restore takes them if it can.
     pub(crate) loop_numbers: Vec<u32>,
+    /// The offset of the first file.
+    #[serde(skip)]
+    start: u64,
 }
 
 /// A container's processes and their memory.
@@ -70,16 +74,22 @@ fn padded(bytes: u64) -> u64 {
 }
 
 impl Dump {
-    pub(crate) fn new(folder: TempDir, calls: Calls, loop_numbers: Vec<u32>) -> io::Result<Self> {
+    pub(crate) fn new(
+        folder: TempDir,
+        agent: &Path,
+        calls: Calls,
+        loop_numbers: Vec<u32>,
+    ) -> io::Result<Self> {
+        symlink(agent, folder.path().join(agent.file_name().unwrap_or_default()))?;
         let mut files = Vec::new();
         for entry in fs::read_dir(&folder)? {
             let entry = entry?;
             let name = entry.file_name().to_string_lossy().into_owned();
-            if name.ends_with(".img") {
-                files.push((name, entry.metadata()?.len()));
+            if name.ends_with(".img") || is_agent(&name) {
+                files.push((name, fs::metadata(entry.path())?.len()));
             }
         }
-        let index = Index { id: fastrand::u64(..), files, calls, loop_numbers };
+        let index = Index { id: fastrand::u64(..), files, calls, loop_numbers, start: 0 };
         let text = serde_json::to_vec(&index)?;
         let mut head = [&(text.len() as u64).to_le_bytes(), &text[..]].concat();
         head.resize(head.len().next_multiple_of(PAGE_BYTES), 0);
@@ -113,8 +123,7 @@ impl Dump {
 }
 
 impl Index {
-    /// Gives it with the offset of the first file.
-    pub(crate) fn read(image: &File) -> io::Result<(Self, u64)> {
+    pub(crate) fn read(image: &File) -> io::Result<Self> {
         let mut length = [0; 8];
         image.read_exact_at(&mut length, 0)?;
         let length = u64::from_le_bytes(length).min(MOST_INDEX_BYTES);
@@ -123,8 +132,28 @@ impl Index {
         let index: Self = serde_json::from_slice(&text)?;
         match index.files.iter().find(|(name, _)| name.contains('/')) {
             Some((name, _)) => Err(io::Error::other(format!("{name:?} is no file of a dump"))),
-            None => Ok((index, padded(8 + length))),
+            None => Ok(Self { start: padded(8 + length), ..index }),
         }
+    }
+
+    /// The file that the dump's agent ran from.
+    pub(crate) fn provide_agent(&self, mut image: &File, agents: &Agents) -> io::Result<PathBuf> {
+        let found = self.places().find(|(name, ..)| is_agent(name));
+        let (name, offset, bytes) = found.ok_or(ErrorKind::InvalidData)?;
+        image.seek(SeekFrom::Start(offset))?;
+        agents.provide(name, image.take(bytes))
+    }
+
+    /// Each file's name, offset and length.
+    fn places(&self) -> impl Iterator<Item = (&str, u64, u64)> {
+        self.files.iter().scan(self.start, |next, (name, bytes)| {
+            let offset = std::mem::replace(next, *next + padded(*bytes));
+            Some((name.as_str(), offset, *bytes))
+        })
+    }
+
+    fn criu_files(&self) -> impl Iterator<Item = (&str, u64, u64)> {
+        self.places().filter(|(name, ..)| !is_agent(name))
     }
 }
 
@@ -144,12 +173,7 @@ impl Scratch {
     }
 
     /// The files of `image`, for a container whose ids begin at `first_id`.
-    pub(crate) fn unpack(
-        &self,
-        image: &File,
-        (index, start): &(Index, u64),
-        first_id: u32,
-    ) -> io::Result<Images> {
+    pub(crate) fn unpack(&self, image: &File, index: &Index, first_id: u32) -> io::Result<Images> {
         let shared = {
             let mut all = self.unpacked.lock();
             all.retain(|_, unpacked| unpacked.strong_count() > 0);
@@ -159,10 +183,10 @@ impl Scratch {
         };
         let source = match &mut *shared.lock() {
             Some(folder) => folder.path().to_owned(),
-            empty => empty.insert(self.extract(image, index, *start)?).path().to_owned(),
+            empty => empty.insert(self.extract(image, index)?).path().to_owned(),
         };
         let folder = self.folder()?;
-        for (name, _) in &index.files {
+        for (name, ..) in index.criu_files() {
             let (from, to) = (source.join(name), folder.path().join(name));
             if criu::is_user_namespace(name) {
                 fs::write(&to, criu::with_first_id(&fs::read(from)?, first_id)?)?;
@@ -174,16 +198,15 @@ impl Scratch {
         Ok(Images { folder, _shared: shared })
     }
 
-    fn extract(&self, mut image: &File, index: &Index, mut offset: u64) -> io::Result<TempDir> {
+    fn extract(&self, mut image: &File, index: &Index) -> io::Result<TempDir> {
         let folder = self.folder()?;
-        for (name, bytes) in &index.files {
+        for (name, offset, bytes) in index.criu_files() {
             let path = folder.path().join(name);
             image.seek(SeekFrom::Start(offset))?;
-            if io::copy(&mut image.take(*bytes), &mut File::create(&path)?)? != *bytes {
+            if io::copy(&mut image.take(bytes), &mut File::create(&path)?)? != bytes {
                 return Err(ErrorKind::UnexpectedEof.into());
             }
             share(&path)?;
-            offset += padded(*bytes);
         }
         Ok(folder)
     }

@@ -13,8 +13,7 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 /// The most of a failure's text that is kept.
 const MOST_MESSAGE_BYTES: u64 = 4096;
 
-/// The agent's program, in memory. All containers that boot share its pages, and each dump carries
-/// it, so that a snapshot outlives an upgrade.
+/// The agent's program, in memory, since the data directory may be mounted `noexec`.
 pub(crate) struct Launcher(File);
 
 /// A process that the launcher has started, and that is nobody's child here.

@@ -15,6 +15,7 @@
 //! No mount of a container's is ever attached on the host, and each loop device frees itself with
 //! its last user. So all that a dead container leaves behind is its cgroups.
 
+mod agents;
 mod capture;
 mod cgroup;
 mod checks;

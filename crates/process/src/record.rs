@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use ortet_agent_proto::container::{Kind, Mount, Site};
+use ortet_agent_proto::container::{AGENT, Kind, Mount, Site};
 use serde::{Deserialize, Serialize};
 
 use crate::cgroup::{Cgroup, MOUNT, UNIFIED, V1_CONTROLLERS};
@@ -16,6 +16,8 @@ const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
 pub struct Record {
     pub(crate) cgroup: Cgroup,
     pub(crate) pid: u32,
+    /// The file that its agent runs from.
+    pub(crate) agent: PathBuf,
     /// The root disk first.
     pub(crate) disks: Vec<DiskRecord>,
 }
@@ -92,6 +94,7 @@ impl Record {
             cgroup(v2, if v1.is_empty() { MOUNT.into() } else { format!("{MOUNT}/{UNIFIED}") });
         let v1 =
             v1.iter().zip(V1_CONTROLLERS).map(|(dir, name)| cgroup(dir, format!("{MOUNT}/{name}")));
-        disks.chain(devices).chain([v2]).chain(v1).collect()
+        let agent = Mount { kind: Kind::Agent, source: self.agent.clone(), path: AGENT.into() };
+        disks.chain([agent]).chain(devices).chain([v2]).chain(v1).collect()
     }
 }

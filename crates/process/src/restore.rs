@@ -30,12 +30,13 @@ pub(crate) fn restore(host: Arc<Host>, spec: Spec, memory: &Path) -> Result<Cont
     let index = Index::read(&image).doing(READ)?;
     let limits = spec.limits();
     let wider = Limits { memory_mib: limits.memory_mib + CRIU_MEMORY_MIB, ..limits };
-    let (holdings, mut record) = host.prepare(&spec, &index.0.loop_numbers, wider)?;
+    let agent = index.provide_agent(&image, &host.agents).doing(READ)?;
+    let (holdings, mut record) = host.prepare(&spec, agent, &index.loop_numbers, wider)?;
     let images = host.scratch.unpack(&image, &index, record.first_id()).doing(READ)?;
     let site = record.site(host.choose_cpus(spec.vcpus));
     let mut session = criu.restore(&host.launcher, site, images.folder.path()).doing(RESTORE)?;
     record.pid = follow(&mut session, &spec, &record)?;
-    index.0.calls.put_back(&record.cgroup.v2)?;
+    index.calls.put_back(&record.cgroup.v2)?;
     record.cgroup.narrow(limits).doing("limit the sandbox")?;
     Container::new(host.clone(), holdings, record)
 }

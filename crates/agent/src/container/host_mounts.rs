@@ -13,6 +13,7 @@ use rustix::mount::{
 use crate::error::{Context, Result, check};
 use crate::system::mounts::copy_of;
 
+const UNCHANGING: u64 = libc::MOUNT_ATTR_NODEV | libc::MOUNT_ATTR_RDONLY;
 const NO_PROGRAMS: u64 = libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NOEXEC;
 
 /// `users` is a user namespace with the container's ids.
@@ -25,15 +26,13 @@ pub fn open(mount: &Mount, users: BorrowedFd<'_>) -> Result<OwnedFd> {
                 | libc::MOUNT_ATTR_NODEV
                 | if read_only { libc::MOUNT_ATTR_RDONLY } else { 0 },
         ),
+        Kind::Agent => (copy_of(&mount.source)?, libc::MOUNT_ATTR_NOSUID | UNCHANGING),
         Kind::Device => (copy_of(&mount.source)?, NO_PROGRAMS),
-        Kind::Cgroup => (
-            copy_of(&mount.source)?,
-            NO_PROGRAMS | libc::MOUNT_ATTR_NODEV | libc::MOUNT_ATTR_RDONLY,
-        ),
+        Kind::Cgroup => (copy_of(&mount.source)?, NO_PROGRAMS | UNCHANGING),
     };
     let attributes = libc::mount_attr {
         attr_set: flags | libc::MOUNT_ATTR_NOATIME,
-        attr_clr: libc::MOUNT_ATTR__ATIME,
+        attr_clr: libc::MOUNT_ATTR__ATIME | libc::MOUNT_ATTR_NODIRATIME | libc::MOUNT_ATTR_NOEXEC,
         propagation: libc::MS_PRIVATE,
         userns_fd: users.as_raw_fd().unsigned_abs().into(),
     };

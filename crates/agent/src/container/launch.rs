@@ -12,10 +12,10 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use ortet_agent_proto::container::{
-    CRIU_KERNEL_FACTS, CRIU_MOUNTS, IDS, Kind, Mount, Plan, Site, Size, Task,
+    AGENT, CRIU_KERNEL_FACTS, CRIU_MOUNTS, IDS, Kind, Mount, Plan, Site, Size, Task,
 };
 use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
-use rustix::process::{Gid, Pid, Uid, WaitOptions};
+use rustix::process::{Gid, Pid, Resource, Rlimit, Uid, WaitOptions};
 use rustix::thread::{self, CpuSet, LinkNameSpaceType, UnshareFlags};
 use rustix::time::{ClockId, clock_gettime};
 
@@ -112,7 +112,6 @@ fn unshare(namespaces: UnshareFlags) -> Result<()> {
 }
 
 fn become_init(mounts: &[(&Mount, OwnedFd)], size: Size, filter: &[u8]) -> Result<Infallible> {
-    let program = File::open("/proc/self/exe").context("cannot open the agent's program")?;
     unshare(UnshareFlags::NEWTIME)?;
     start_clocks().context("cannot set the container's clocks")?;
     thread::set_thread_groups(&[])
@@ -130,7 +129,7 @@ fn become_init(mounts: &[(&Mount, OwnedFd)], size: Size, filter: &[u8]) -> Resul
     check(unsafe { libc::close_range(3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC.cast_signed()) })
         .context("cannot close descriptors")?;
     let size = serde_json::to_string(&size).unwrap_or_default();
-    let mut agent = Command::new(format!("/proc/self/fd/{}", program.as_raw_fd()));
+    let mut agent = Command::new(AGENT);
     Err(agent.arg0("init").env_clear().env(SIZE_VARIABLE, size).exec())
         .context("cannot run the agent")
 }
@@ -178,12 +177,16 @@ fn become_criu(
     for (position, (mount, tree)) in mounts.iter().enumerate() {
         let path = format!("{CRIU_MOUNTS}/{position}");
         match mount.kind {
-            Kind::Device => File::create(&path).map(drop),
+            Kind::Agent | Kind::Device => File::create(&path).map(drop),
             Kind::Disk { .. } | Kind::Cgroup => fs::create_dir(&path),
         }
         .cannot("create", &path)?;
         attach(tree, &path)?;
     }
+    // It tries for more than the hard limit, and if that is refused it keeps the soft one.
+    let most = rustix::process::getrlimit(Resource::Nofile).maximum;
+    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })
+        .context("cannot raise the limit on open files")?;
     // CRIU wants its socket apart from the standard descriptors.
     let null = File::open("/dev/null").cannot("open", "/dev/null")?;
     let socket = rustix::io::dup(io::stdin()).context("cannot pass CRIU its socket")?;

@@ -9,6 +9,7 @@
 
 mod host_mounts;
 mod launch;
+mod pids;
 mod root;
 mod steps;
 mod usage;
@@ -25,8 +26,10 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
+use tokio::signal::unix::{SignalKind, signal};
 
 pub use self::launch::launch;
+use self::pids::Pids;
 use self::steps::Steps;
 use self::usage::Usage;
 use crate::error::{Context, Result, check, invalid};
@@ -62,6 +65,7 @@ const COMMAND_CAPABILITIES: CapabilitySet = CapabilitySet::AUDIT_WRITE
 pub struct Container {
     pub usage: Usage,
     pub steps: Steps,
+    pub pids: Pids,
 }
 
 /// The size of the container that this is, if it is one.
@@ -90,7 +94,8 @@ pub fn boot(size: Size) -> Result<(System, Listeners)> {
     let (usage, disk) = (Usage::open(size)?, Arc::new(Disk::fixed(size.disk_bytes)?));
     let (memory_events, pids_events) = usage.events()?;
     let lookout = Lookout::new(memory_events, pids_events, disk.clone());
-    let enclosure = Enclosure::Container(Arc::new(Container { usage, steps: Steps::default() }));
+    let container = Container { usage, steps: Steps::default(), pids: Pids::default() };
+    let enclosure = Enclosure::Container(Arc::new(container));
     let system = System::new(enclosure, disk, lookout, size.memory_bytes)?;
     let listeners = Listeners::open(link::AGENT.guest_ip)?;
     limit_unsent(&listeners.envd).context("cannot set up a socket")?;
@@ -103,21 +108,21 @@ pub fn boot(size: Size) -> Result<(System, Listeners)> {
     Ok((system, listeners))
 }
 
-/// Keeps `/proc/meminfo` fresh while commands run. An idle container does not wake for it.
-pub async fn follow_memory(guest: &Guest) -> Result<()> {
+/// Keeps `/proc/meminfo` and the count of pids fresh. An idle container does not wake for this.
+pub async fn follow_commands(guest: &Guest) -> Result<()> {
     let Enclosure::Container(container) = &guest.system.enclosure else { return Ok(()) };
+    let mut exits = signal(SignalKind::child()).context("cannot watch for exits")?;
     loop {
-        container.usage.show_memory().unwrap_or_else(|error| error.report());
-        let next = async {
-            match guest.processes.is_idle() {
-                true => std::future::pending().await,
-                false => tokio::time::sleep(MEMORY_INTERVAL).await,
-            }
-        };
         tokio::select! {
             () = guest.processes.started.notified() => {}
-            () = next => {}
+            () = tokio::time::sleep(MEMORY_INTERVAL), if !guest.processes.is_idle() => {}
+            _ = exits.recv() => {
+                container.pids.note();
+                continue;
+            }
         }
+        container.pids.note();
+        container.usage.show_memory().unwrap_or_else(|error| error.report());
     }
 }
 

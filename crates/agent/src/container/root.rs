@@ -46,7 +46,7 @@ pub fn enter(given: &[(&Mount, OwnedFd)], size: Size) -> Result<()> {
     mounts::ensure_etc();
     for (mount, tree) in rest {
         match mount.kind {
-            Kind::Device => File::create(&mount.path).map(drop),
+            Kind::Agent | Kind::Device => File::create(&mount.path).map(drop),
             Kind::Disk { .. } | Kind::Cgroup => fs::create_dir_all(&mount.path),
         }
         .cannot("create", &mount.path)?;
@@ -103,7 +103,6 @@ fn disguise_kernel(given: &[(&Mount, OwnedFd)], size: Size) -> Result<()> {
 
     attach(&copy_of(own("meminfo"))?, "/proc/meminfo")?;
     let covers = [
-        ("/proc/sys".to_owned(), "/proc/sys"),
         (own("cpuinfo"), "/proc/cpuinfo"),
         (own("online"), "/sys/devices/system/cpu/online"),
         (own("fs"), "/sys/fs"),

@@ -8,12 +8,17 @@ use ortet_agent_proto::hold::{Answer, Order};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
+use crate::container::Container;
 use crate::error::Code;
 use crate::guest::Guest;
 use crate::system::network::is_the_host;
 use crate::web;
 
-pub async fn serve(guest: &Guest, listener: net::TcpListener) -> io::Result<()> {
+pub async fn serve(
+    guest: &Guest,
+    container: &Container,
+    listener: net::TcpListener,
+) -> io::Result<()> {
     let listener = TcpListener::from_std(listener)?;
     let next = async || loop {
         match listener.accept().await {
@@ -27,12 +32,16 @@ pub async fn serve(guest: &Guest, listener: net::TcpListener) -> io::Result<()> 
         // A new connection replaces the last one.
         connection = tokio::select! {
             newer = next() => newer,
-            _ = converse(guest, connection) => next().await,
+            _ = converse(guest, container, connection) => next().await,
         };
     }
 }
 
-async fn converse(guest: &Guest, mut connection: TcpStream) -> io::Result<()> {
+async fn converse(
+    guest: &Guest,
+    container: &Container,
+    mut connection: TcpStream,
+) -> io::Result<()> {
     let mut inbox = Vec::with_capacity(4096);
     while connection.read_buf(&mut inbox).await? > 0 {
         let outcome = match Order::decode(&inbox).or(Err(ErrorKind::InvalidData))? {
@@ -40,6 +49,7 @@ async fn converse(guest: &Guest, mut connection: TcpStream) -> io::Result<()> {
             Some(Order::Wake(wake)) => {
                 // A restored container has new cgroups, whose counts begin again.
                 guest.system.lookout.look();
+                container.pids.carry_on();
                 async { super::take_identity(guest, web::parse(wake.identity)?).await }.await
             }
             Some(_) => Err(Code::Unimplemented.error("a container is held from outside")),

@@ -42,8 +42,11 @@ use crate::{system, web};
 /// Follows the host's orders for as long as the guest lives.
 pub async fn serve(guest: &Guest, listener: TcpListener) -> Result<()> {
     const LISTEN: &str = "cannot listen on the hold port";
-    let Enclosure::Machine(cgroups) = &guest.system.enclosure else {
-        return container::serve(guest, listener).await.context(LISTEN);
+    let cgroups = match &guest.system.enclosure {
+        Enclosure::Machine(cgroups) => cgroups,
+        Enclosure::Container(it) => {
+            return container::serve(guest, it, listener).await.context(LISTEN);
+        }
     };
     let kill_switch = cgroups.sandbox.open("cgroup.kill", OFlags::WRONLY);
     let port = kill_switch.and_then(|switch| Port::new(listener, switch)).context(LISTEN)?;

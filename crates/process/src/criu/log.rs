@@ -3,6 +3,9 @@
 /// Words that show that the host has run out of something, whatever CRIU was doing.
 const SHORTAGES: [&str; 3] = ["Cannot allocate memory", "No space left", "Too many open files"];
 
+/// CRIU says this whenever root lacks `CAP_SYS_RESOURCE`, and goes on.
+const HARMLESS: &str = "Can't setup RLIMIT_NOFILE for self";
+
 const MOST_ERRORS: usize = 3;
 const MOST_ERROR_CHARS: usize = 300;
 
@@ -10,7 +13,7 @@ const MOST_ERROR_CHARS: usize = 300;
 pub(crate) struct Failure {
     /// The host's pid of the process that was being dumped.
     pub(crate) pid: Option<u32>,
-    /// Whether CRIU got as far as looking at the container.
+    /// Whether CRIU got as far as taking hold of the processes.
     pub(crate) began: bool,
     pub(crate) reason: String,
 }
@@ -18,7 +21,7 @@ pub(crate) struct Failure {
 impl Failure {
     pub(super) fn read(log: &str) -> Option<Self> {
         let (mut pid, mut began, mut errors) = (None, false, Vec::new());
-        for line in log.lines() {
+        for line in log.lines().filter(|line| !line.contains(HARMLESS)) {
             if let Some((_, error)) = line.split_once("Error (") {
                 let text = error.split_once("): ").map_or(error, |(_, text)| text);
                 errors.push(text.trim().chars().take(MOST_ERROR_CHARS).collect::<String>());
@@ -27,7 +30,7 @@ impl Failure {
             {
                 pid = rest.split([' ', ')']).next().and_then(|number| number.parse().ok());
             }
-            began |= line.contains("Dumping processes");
+            began |= errors.is_empty() && line.contains(") Collected ");
         }
         errors.truncate(MOST_ERRORS);
         errors.retain(|error| !error.ends_with("FAILED."));
@@ -44,7 +47,7 @@ impl Failure {
 mod tests {
     use super::*;
 
-    const LOG: &str = "(00.001) Dumping processes (pid: 7 comm: init)
+    const LOG: &str = "(00.001) Collected 7 in 1 state
 (00.002) Dumping task (pid: 7 comm: init)
 (00.003) Dumping task (pid: 9 comm: odd)
 (00.004) Error (criu/files-ext.c:94): Can't dump file 3 of that type [600]

@@ -59,7 +59,9 @@ pub(crate) enum Progress {
 
 impl Criu {
     pub(crate) fn open(mut argv: Vec<OsString>, launcher: &Launcher) -> io::Result<Self> {
-        argv.push("swrk".into());
+        // The host's own settings and plugins are for the host's own CRIU.
+        let no_plugins = format!("--libdir={CRIU_MOUNTS}");
+        argv.extend(["--no-default-config", &no_plugins, "swrk"].map(Into::into));
         let mut criu = Self { argv, kernel_facts: Vec::new(), version: [0; 2] };
         let mut session = criu.start(launcher, Site::default())?;
         let ask = |kind| rpc::Request {
