@@ -89,7 +89,13 @@ fn furnish_dev(size: Size) -> Result<()> {
 fn disguise_kernel(given: &[(&Mount, OwnedFd)], size: Size) -> Result<()> {
     let own = |name: &str| format!("{OWN}/{name}");
     let cgroups = given.iter().filter_map(|(mount, _)| mount.path.strip_prefix("/sys/fs/"));
-    for folder in cgroups.map(|path| format!("fs/{path}")).chain(["nothing".into()]) {
+    let hidden = HIDDEN.into_iter().filter(|path| fs::exists(path).unwrap_or(false));
+    // CRIU could not restore two mounts of one folder that a user has removed.
+    let hidden: Vec<_> =
+        hidden.enumerate().map(|(at, path)| (format!("empty-{at}"), path)).collect();
+    for folder in
+        cgroups.map(|path| format!("fs/{path}")).chain(hidden.iter().map(|it| it.0.clone()))
+    {
         fs::create_dir_all(own(&folder)).cannot("create", folder)?;
     }
     let cpuinfo = fs::read_to_string("/proc/cpuinfo").cannot("read", "/proc/cpuinfo")?;
@@ -107,7 +113,6 @@ fn disguise_kernel(given: &[(&Mount, OwnedFd)], size: Size) -> Result<()> {
         (own("online"), "/sys/devices/system/cpu/online"),
         (own("fs"), "/sys/fs"),
     ];
-    let hidden = HIDDEN.into_iter().filter(|path| fs::exists(path).unwrap_or(false));
-    let mut covers = covers.into_iter().chain(hidden.map(|path| (own("nothing"), path)));
+    let mut covers = covers.into_iter().chain(hidden.iter().map(|(name, path)| (own(name), *path)));
     covers.try_for_each(|(source, path)| attach(&read_only(copy_of(source)?)?, path))
 }
