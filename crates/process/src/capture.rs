@@ -7,7 +7,7 @@ use ortet_freezer::Calls;
 use ortet_net::PacketHold;
 
 use crate::container::State;
-use crate::criu::{Failure, Progress, Session};
+use crate::criu::{Progress, Session};
 use crate::disk::Mounted;
 use crate::error::{Doing, Error, Result};
 use crate::{Dump, Record, network};
@@ -44,6 +44,7 @@ impl State {
         let calls =
             self.capture.calls.clone().ok_or_else(|| Error::host(DUMP, "it is not frozen"))?;
         let (criu, folder) = (host.criu()?, host.scratch.folder().doing(DUMP)?);
+        record.cgroup.members().into_iter().try_for_each(check_program)?;
         let hold = ortet_net::hold_packets(network::namespace_of(record.pid)?.as_fd());
         self.capture.packets = Some(hold.map_err(|error| Error::host(DUMP, error))?);
         self.capture.dumped = true;
@@ -56,7 +57,7 @@ impl State {
                 Progress::At(..) => {}
                 Progress::Done => return Err(Error::host(DUMP, "CRIU left a stage out")),
                 Progress::Failed(failure) if failure.is_the_guests() => {
-                    return Err(refusal(&failure));
+                    return Err(refusal(failure.pid, &failure.reason));
                 }
                 Progress::Failed(failure) => return Err(Error::host(DUMP, failure.reason)),
             }
@@ -86,6 +87,16 @@ impl State {
     }
 }
 
+/// CRIU would dump such a process, and then fail to restore it.
+fn check_program(pid: u32) -> Result<()> {
+    match fs::read_link(format!("/proc/{pid}/exe")) {
+        Ok(program) if program.to_string_lossy().starts_with("/memfd:") => {
+            Err(refusal(Some(pid), "its program is a memfd, not a file"))
+        }
+        _ => Ok(()),
+    }
+}
+
 /// Where the container has each of the host's mounts now. A drive moves with the folders above it.
 fn mount_points(record: &Record) -> Result<Vec<String>> {
     let table =
@@ -103,13 +114,13 @@ fn mount_points(record: &Record) -> Result<Vec<String>> {
 }
 
 /// Names the process as the sandbox's own user knows it.
-fn refusal(failure: &Failure) -> Error {
-    let status = failure.pid.and_then(|pid| fs::read(format!("/proc/{pid}/status")).ok());
+fn refusal(pid: Option<u32>, reason: &str) -> Error {
+    let status = pid.and_then(|pid| fs::read(format!("/proc/{pid}/status")).ok());
     let status = String::from_utf8_lossy(status.as_deref().unwrap_or_default()).into_owned();
     let field = |name| status.lines().find_map(|line| line.strip_prefix(name)?.rsplit('\t').next());
     let who = match (field("Name:"), field("NSpid:")) {
         (Some(name), Some(pid)) => format!("the process {name:?} (pid {pid})"),
         _ => "the sandbox".into(),
     };
-    Error::Refused(format!("{who} cannot be captured: {}", failure.reason))
+    Error::Refused(format!("{who} cannot be captured: {reason}"))
 }

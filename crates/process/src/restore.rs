@@ -51,6 +51,11 @@ fn follow(session: &mut Session, spec: &Spec, record: &Record) -> Result<u32> {
                 Progress::At(stage, pid) => (stage, pid),
                 Progress::Done if eviction.is_none() => return Ok(init),
                 Progress::Done => return Err(Error::host(RESTORE, "CRIU left a stage out")),
+                Progress::Failed(failure) if failure.is_the_guests() => {
+                    let why =
+                        format!("the sandbox's processes cannot be restored: {}", failure.reason);
+                    return Err(Error::Refused(why));
+                }
                 Progress::Failed(failure) => return Err(Error::host(RESTORE, failure.reason)),
             };
             match stage.as_str() {

@@ -107,8 +107,8 @@ fn disguise_kernel(given: &[(&Mount, OwnedFd)], size: Size) -> Result<()> {
     )?;
     write_own("meminfo", "")?;
 
-    attach(&copy_of(own("meminfo"))?, "/proc/meminfo")?;
     let covers = [
+        (own("meminfo"), "/proc/meminfo"),
         (own("cpuinfo"), "/proc/cpuinfo"),
         (own("online"), "/sys/devices/system/cpu/online"),
         (own("fs"), "/sys/fs"),

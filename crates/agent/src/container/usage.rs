@@ -1,7 +1,7 @@
 //! What a container uses, read from its own cgroups, and shown to its programs in `/proc/meminfo`.
 
 use std::fs::{self, File};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
 use ortet_agent_proto::container::Size;
@@ -9,6 +9,7 @@ use rustix::time::{ClockId, clock_gettime};
 
 use crate::error::{Context, Result};
 use crate::system::metrics::CpuTime;
+use crate::system::mounts::OWN;
 
 const CGROUPS: &str = "/sys/fs/cgroup";
 
@@ -47,14 +48,12 @@ const V2: Names = Names {
 pub struct Usage {
     size: Size,
     names: &'static Names,
-    meminfo: File,
 }
 
 impl Usage {
     pub fn open(size: Size) -> Result<Self> {
         let names = if Path::new(CGROUPS).join(V2.used).exists() { &V2 } else { &V1 };
-        let meminfo = File::options().write(true).open("/proc/meminfo");
-        let usage = Self { size, names, meminfo: meminfo.cannot("open", "/proc/meminfo")? };
+        let usage = Self { size, names };
         usage.show_memory().map(|()| usage)
     }
 
@@ -76,7 +75,13 @@ impl Usage {
         let used = read(self.names.used)?.trim().parse().unwrap_or(0);
         let text =
             meminfo(self.size.memory_bytes, used, &read(self.names.memory_stat)?, self.names);
-        self.meminfo.write_all_at(text.as_bytes(), 0).cannot("write", "/proc/meminfo")
+        // A user who has removed the file, or has filled its tmpfs, does without.
+        let file = File::options()
+            .write(true)
+            .custom_flags(libc::O_NONBLOCK)
+            .open(Path::new(OWN).join("meminfo"));
+        let _ = file.and_then(|file| file.write_all_at(text.as_bytes(), 0));
+        Ok(())
     }
 }
 

@@ -6,6 +6,9 @@ const SHORTAGES: [&str; 3] = ["Cannot allocate memory", "No space left", "Too ma
 /// CRIU says this whenever root lacks `CAP_SYS_RESOURCE`, and goes on.
 const HARMLESS: &str = "Can't setup RLIMIT_NOFILE for self";
 
+/// Words that show that CRIU itself works, in a dump and in a restore.
+const BEGINNINGS: [&str; 2] = [") Collected ", "Restoring namespaces "];
+
 const MOST_ERRORS: usize = 3;
 const MOST_ERROR_CHARS: usize = 300;
 
@@ -13,7 +16,7 @@ const MOST_ERROR_CHARS: usize = 300;
 pub(crate) struct Failure {
     /// The host's pid of the process that was being dumped.
     pub(crate) pid: Option<u32>,
-    /// Whether CRIU got as far as taking hold of the processes.
+    /// Whether CRIU got as far as taking hold of the processes, or of making their namespaces.
     pub(crate) began: bool,
     pub(crate) reason: String,
 }
@@ -30,14 +33,14 @@ impl Failure {
             {
                 pid = rest.split([' ', ')']).next().and_then(|number| number.parse().ok());
             }
-            began |= errors.is_empty() && line.contains(") Collected ");
+            began |= errors.is_empty() && BEGINNINGS.iter().any(|words| line.contains(words));
         }
         errors.truncate(MOST_ERRORS);
         errors.retain(|error| !error.ends_with("FAILED."));
         (!errors.is_empty()).then(|| Self { pid, began, reason: errors.join("; ") })
     }
 
-    /// Whether it is what the container does that CRIU cannot capture.
+    /// Whether it is what the container does that CRIU cannot handle.
     pub(crate) fn is_the_guests(&self) -> bool {
         self.began && !SHORTAGES.iter().any(|words| self.reason.contains(words))
     }
