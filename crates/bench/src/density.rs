@@ -17,7 +17,7 @@ use crate::report::Bound::{AtLeast, AtMost};
 const AT_ONCE: usize = 4;
 
 /// A line of `/proc/meminfo`, in MiB.
-fn meminfo(name: &str) -> Result<f64> {
+pub(crate) fn meminfo(name: &str) -> Result<f64> {
     let text = std::fs::read_to_string("/proc/meminfo")?;
     let value = text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next());
     Ok(value.with_context(|| format!("the kernel has no {name}"))?.parse::<f64>()? / 1024.0)

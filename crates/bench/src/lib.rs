@@ -1,5 +1,6 @@
 //! `ortet bench`: times nodes of its own through the public API, and in the same run two baselines
-//! that use the same VMM and guest without ortet. `docs/performance.md` gives the method.
+//! that use the same VMM and guest without ortet. Under the [`process`] runtime, the baselines are
+//! the host and `runc`. `docs/performance.md` gives the method.
 
 mod beside;
 mod blocks;
@@ -7,6 +8,7 @@ mod captures;
 mod density;
 mod node;
 mod plain;
+mod process;
 mod report;
 mod stages;
 mod starts;
@@ -16,7 +18,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use ortet_node::Programs;
 
@@ -32,6 +34,9 @@ pub struct Options {
     /// Take few and small samples: this shows that all works, and its figures mean little
     #[arg(long)]
     quick: bool,
+    /// The runtime to measure: `vm` beside its VMM alone, or `process` beside the host and runc
+    #[arg(long, default_value = "vm")]
+    runtime: Runtime,
     /// Measure only these
     #[arg(long, value_delimiter = ',', value_name = "GROUP")]
     only: Vec<Group>,
@@ -50,9 +55,18 @@ pub struct Options {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+enum Runtime {
+    Vm,
+    Process,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 enum Group {
+    Work,
+    Command,
     Starts,
     Bursts,
+    Forks,
     Snapshots,
     Tree,
     Crowd,
@@ -61,7 +75,30 @@ enum Group {
     Blocks,
 }
 
-/// What every group works with.
+impl Group {
+    fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+}
+
+impl Options {
+    /// The groups to measure, in their order.
+    fn groups(&self) -> Result<Vec<Group>> {
+        use Group::*;
+        let mut groups = match self.runtime {
+            Runtime::Vm => vec![Starts, Bursts, Snapshots, Tree, Crowd, Memory, Reclaim, Blocks],
+            Runtime::Process => vec![Work, Command, Starts, Bursts, Forks, Memory],
+        };
+        if let Some(other) = self.only.iter().find(|group| !groups.contains(group)) {
+            let known = Vec::from_iter(groups.iter().map(|group| group.name())).join(", ");
+            bail!("this runtime has no group `{}`; it has {known}", other.name());
+        }
+        groups.retain(|group| self.only.is_empty() || self.only.contains(group));
+        Ok(groups)
+    }
+}
+
+/// What every group of the `vm` runtime works with.
 struct Bench {
     quick: bool,
     /// A node with no pool of sandboxes.
@@ -85,6 +122,9 @@ pub async fn run(
     text: &str,
     programs: Programs,
 ) -> Result<()> {
+    let groups = options.groups()?;
+    let on_vms = options.runtime == Runtime::Vm;
+    ensure!(on_vms || options.beside.is_none(), "--beside measures only the `vm` runtime");
     // Before ten minutes of work, and not after.
     let json = options
         .json
@@ -94,6 +134,11 @@ pub async fn run(
     if let Some(other) = &options.beside {
         return publish(&beside::measure(other, &options, &config, text, programs).await?, json);
     }
+    if !on_vms {
+        let mut bench = process::Bench::prepare(&options, &config, text, programs).await?;
+        let outcome = bench.measure(&groups).await;
+        return publish(&bench.report, json).and(outcome);
+    }
     eprintln!("Making the template");
     let site = Site::prepare(Path::new(THIS_BINARY), &options, text, programs).await?;
     let node = site.start("main", 0).await?;
@@ -102,10 +147,7 @@ pub async fn run(
     let mut bench = Bench { quick: options.quick, site, node, baselines, report };
     bench.node.stages().await?;
     let mut outcome = Ok(());
-    for group in Group::value_variants() {
-        if !options.only.is_empty() && !options.only.contains(group) {
-            continue;
-        }
+    for group in groups {
         eprintln!("Measuring: {group:?}");
         let measured = match group {
             Group::Starts => bench.starts().await,
@@ -116,13 +158,14 @@ pub async fn run(
             Group::Memory => bench.memory().await,
             Group::Reclaim => bench.reclaim().await,
             Group::Blocks => bench.blocks().await,
+            Group::Work | Group::Command | Group::Forks => unreachable!("not among a VM's groups"),
         };
         outcome = measured.with_context(|| format!("cannot measure {group:?}"));
         // What has been measured is still worth having.
         if outcome.is_err() {
             break;
         }
-        bench.report.stages(&format!("{group:?}").to_lowercase(), bench.node.stages().await?);
+        bench.report.stages(&group.name(), bench.node.stages().await?);
     }
     publish(&bench.report, json)?;
     outcome

@@ -18,8 +18,8 @@ use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 use toml::{Table, Value};
 
-use crate::Options;
 use crate::stages::{Counters, Mean};
+use crate::{Options, Runtime};
 
 pub const TEMPLATE: &str = "base";
 /// As the E2B SDKs send it.
@@ -56,6 +56,11 @@ impl Site {
         let mut config: Table = config.parse()?;
         // The benchmark has no business with the operator's listener, teams or repository.
         config.retain(|key, _| !["server", "quotas", "snapshot", "backend"].contains(&key));
+        config.remove("runtime");
+        if options.runtime == Runtime::Process {
+            set(&mut config, "runtime", "default", "process");
+            set(&mut config, "runtime", "allowed", vec!["process"]);
+        }
         set(&mut config, "network", "egress", false);
         set(&mut config, "templates", "build_base", options.image.is_none());
         let site = Self { dir, binary: binary.into(), config, programs };

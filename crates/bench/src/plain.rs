@@ -131,7 +131,7 @@ impl Baselines {
 }
 
 /// Writes out the root disk of the node's one sandbox.
-async fn copy_disk(
+pub(crate) async fn copy_disk(
     site: &Site,
     node: &Node,
     frontend: ortet_blockd::Frontend,

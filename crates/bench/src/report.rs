@@ -75,6 +75,12 @@ impl Report {
         self.setting.insert("other", format!("ortet {version} on {vmm} ({accelerator})"));
     }
 
+    /// Names what containers are measured with, in place of the VMM.
+    pub fn containers(&mut self, criu: String, runc: String) {
+        self.setting.remove("vmm");
+        self.setting.extend([("criu", criu), ("runc", runc)]);
+    }
+
     pub fn add(&mut self, name: &str, unit: &'static str, sample: f64) {
         let known = self.measures.iter().position(|measure| measure.name == name);
         let index = known.unwrap_or_else(|| {
