@@ -1,4 +1,5 @@
 # make run       builds ortet, starts a node in the background and shows a fork
+#                RUNTIME=process runs its sandboxes on the host's kernel, in place of VMs
 # make stop      pauses that node's sandboxes and stops it
 # make test      runs the tests, with real VMs
 # make test-all  runs the slow suites too
@@ -10,10 +11,13 @@
 DATA_DIR ?= /var/lib/ortet
 LISTEN ?= 127.0.0.1:8000
 PROFILE ?= release
+# Only from the command line: a stray variable must not change what contains a sandbox.
+RUNTIME :=
 
-NODE_PACKAGES := ca-certificates e2fsprogs kmod mmdebstrap qemu-system-x86
-HOST_PACKAGES := $(NODE_PACKAGES) gcc libc6-dev
-TEST_PACKAGES := busybox-static iproute2 musl nftables openssl python3-venv qemu-utils skopeo umoci
+NODE_PACKAGES := ca-certificates e2fsprogs kmod mmdebstrap
+VM_PACKAGES := qemu-system-x86
+HOST_PACKAGES := $(NODE_PACKAGES) $(if $(filter process,$(RUNTIME)),,$(VM_PACKAGES)) gcc libc6-dev
+TEST_PACKAGES := busybox-static iproute2 musl nftables openssl python3-venv qemu-utils runc skopeo umoci
 CONDA_PACKAGES := actionlint etcd kubernetes-helm kubernetes-server seaweedfs
 CONDA_PROGRAMS := actionlint etcd helm kube-apiserver weed
 
@@ -21,6 +25,7 @@ TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 ORTET := $(TARGET)/$(PROFILE:dev=debug)/ortet
 TOOLS := $(TARGET)/tools
 VENV := $(TOOLS)/venv
+RUNTIME_FLAG := $(RUNTIME:%=--runtime=%)
 AS_ROOT := $(CURDIR)/scripts/as-root
 WITH_TOOLS := PATH="$(VENV)/bin:$(TOOLS)/usr/bin:$(TOOLS)/conda/bin:$(CURDIR)/scripts:$$PATH"
 TYPED_PYTHON = $(shell find . -name '*.py' -not -path './tests/*' -not -path './target/*' -not -path '*/.*')
@@ -42,12 +47,16 @@ RELEASED := $(TARGET)/released-$(RELEASE)
 .PHONY: host-packages test-packages test-tools sdk-tools
 .NOTPARALLEL:
 
+ifneq ($(filter-out vm process,$(RUNTIME)),)
+$(error RUNTIME is "$(RUNTIME)"; use vm or process)
+endif
+
 run: host-packages
 	cargo build --locked --profile $(PROFILE)
-	-@"$(AS_ROOT)" "$(ORTET)" setup --data-dir "$(DATA_DIR)"
-	@"$(AS_ROOT)" "$(ORTET)" doctor --data-dir "$(DATA_DIR)"
+	-@"$(AS_ROOT)" "$(ORTET)" setup --data-dir "$(DATA_DIR)" $(RUNTIME_FLAG)
+	@"$(AS_ROOT)" "$(ORTET)" doctor --data-dir "$(DATA_DIR)" $(RUNTIME_FLAG)
 	@set -e; \
-	ORTET_URL=$$("$(AS_ROOT)" scripts/background-node start "$(ORTET)" "$(DATA_DIR)" $(LISTEN)); \
+	ORTET_URL=$$("$(AS_ROOT)" scripts/background-node start "$(ORTET)" "$(DATA_DIR)" $(LISTEN) $(RUNTIME_FLAG)); \
 	ORTET_API_KEY=$${ORTET_API_KEY:-$$("$(AS_ROOT)" cat "$(DATA_DIR)/api-key")}; \
 	export ORTET_URL ORTET_API_KEY; \
 	echo; ORTET="$(ORTET)" examples/live-fork.sh; echo; \

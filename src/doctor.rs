@@ -5,14 +5,32 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use ortet_blockd::Frontend;
+use ortet_node::RuntimeName;
 use ortet_vmm::{Check, Status};
 
 use crate::NodeArgs;
 use crate::config::Config;
 
+const TRADE: &str = "the `process` runtime runs sandboxes at the host's own speed, but on the host's \
+                     kernel, so a bug in that kernel can let one escape";
+
 pub fn run(node: &NodeArgs) -> Result<ExitCode> {
     let config = node.config()?;
-    let mut checks = ortet_vmm::checks(&config.vmm, &node.folders(&config));
+    let [vm, process] =
+        [RuntimeName::Vm, RuntimeName::Process].map(|it| config.runtime.allows_anywhere(it));
+    let mut checks = ortet_vmm::host_checks();
+    if vm {
+        checks.extend(ortet_vmm::checks(&config.vmm, &node.folders(&config)));
+    }
+    if process {
+        checks.push(Check { name: "process", status: Status::Ok, detail: format!("{TRADE}.") });
+    } else if ortet_vmm::emulates(&config.vmm) {
+        let detail = format!(
+            "without KVM, {TRADE}; to allow it, add \"process\" to runtime.allowed in the config, \
+             or use `make run RUNTIME=process`."
+        );
+        checks.push(Check { name: "process", status: Status::Warn, detail });
+    }
     checks.extend([disks(&config), network()]);
     // Without these, templates still run, and `base` is pulled.
     for (program, package) in ortet_image::PROGRAMS {

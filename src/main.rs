@@ -6,13 +6,18 @@ mod doctor;
 mod logging;
 mod process;
 mod serve;
+mod setup;
 
+use std::fs::DirBuilder;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, CommandFactory, Parser, Subcommand};
+use ortet_node::RuntimeName;
 
 use crate::config::Config;
 
@@ -37,9 +42,9 @@ enum Command {
     Scheduler(cluster::Component),
     /// Check this host and the config, and say what a node would use and what would be faster
     Doctor(NodeArgs),
-    /// Download the best VMM for this host: Firecracker if KVM works, else QEMU 10
+    /// Download what the allowed runtimes need: Firecracker or QEMU 10 for `vm`, CRIU for `process`
     Setup(NodeArgs),
-    /// Measure this host beside its VMM's own save and restore (as root; about 15 minutes)
+    /// Measure a runtime on this host, beside baselines without ortet (as root; about 15 minutes)
     Bench {
         /// The TOML config of the nodes that it starts [default: /etc/ortet/config.toml, if it exists]
         #[arg(long, value_name = "FILE", env = "ORTET_CONFIG")]
@@ -71,11 +76,37 @@ struct NodeArgs {
     /// Where the node keeps all that it stores
     #[arg(long, value_name = "DIR", env = "ORTET_DATA_DIR", default_value = "/var/lib/ortet")]
     data_dir: PathBuf,
+    /// The default runtime, and the only one unless the config lists those that are allowed
+    #[arg(long, value_parser = runtime_name())]
+    runtime: Option<RuntimeName>,
+}
+
+fn runtime_name() -> impl TypedValueParser<Value = RuntimeName> {
+    PossibleValuesParser::new(["vm", "process"])
+        .map(|name| if name == "vm" { RuntimeName::Vm } else { RuntimeName::Process })
 }
 
 impl NodeArgs {
     fn config(&self) -> Result<Config> {
-        Config::load(self.config.as_deref())
+        let mut config = Config::load(self.config.as_deref())?;
+        if let Some(runtime) = self.runtime {
+            if !config.sets("runtime", "allowed") {
+                config.runtime.allowed = vec![runtime];
+            }
+            ensure!(
+                config.runtime.allowed.contains(&runtime),
+                "--runtime is {runtime}, which is not in the config's runtime.allowed; add it there"
+            );
+            config.runtime.default = runtime;
+        }
+        Ok(config)
+    }
+
+    fn make_data_dir(&self) -> Result<()> {
+        let made = DirBuilder::new().recursive(true).mode(0o700).create(&self.data_dir);
+        made.with_context(|| {
+            format!("cannot create the data directory {}", self.data_dir.display())
+        })
     }
 
     fn folders(&self, config: &Config) -> ortet_vmm::Folders {
@@ -96,10 +127,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Gateway(gateway) => block_on(gateway.run_gateway())??,
         Command::Scheduler(scheduler) => block_on(scheduler.run_scheduler())??,
         Command::Doctor(node) => return doctor::run(&node),
-        Command::Setup(node) => {
-            let config = node.config()?;
-            println!("{}", block_on(ortet_vmm::setup(&config.vmm, &node.folders(&config)))??);
-        }
+        Command::Setup(node) => block_on(setup::run(&node))??,
         Command::Bench { config, options } => {
             let config = Config::load(config.as_deref())?;
             serve::prepare_process()?;

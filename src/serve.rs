@@ -1,12 +1,10 @@
 //! `ortet serve`: a node with its HTTP server, until a signal stops it.
 
-use std::fs::DirBuilder;
 use std::net::SocketAddr;
-use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::Args;
 use ortet_node::{Node, Programs, Shutdown};
 use ortet_server::Server;
@@ -39,11 +37,7 @@ impl Serve {
         prepare_process()?;
 
         let data_dir = &self.node.data_dir;
-        DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(data_dir)
-            .with_context(|| format!("cannot create the data directory {}", data_dir.display()))?;
+        self.node.make_data_dir()?;
         let node_config = config.node();
         let scheme = config.server.scheme();
         // Before the node, so that a busy port is found before any sandbox is touched.

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use crate::choose::{Decision, Download, decide, write_protects};
+use crate::choose::{Decision, Download, decide, usable_kvm, write_protects};
 use crate::jail::Cgroups;
 use crate::{Config, Folders, Result, host, kept};
 
@@ -47,9 +47,9 @@ impl Check {
 
 type Finding = (Status, String);
 
-/// Checks the host, and changes nothing on it. This blocks.
-pub fn checks(config: &Config, folders: &Folders) -> Vec<Check> {
-    let mut findings = vec![("root", root()), ("kernel", kernel()), ("cgroups", cgroups())];
+/// Checks what a node needs whether or not it runs VMs.
+pub fn host_checks() -> Vec<Check> {
+    let mut findings = vec![("root", root()), ("kernel", kernel())];
     for (path, module) in [("/dev/net/tun", "tun"), ("/dev/fuse", "fuse")] {
         let finding = match Path::new(path).exists() {
             true => (Status::Ok, format!("{path} exists")),
@@ -57,6 +57,17 @@ pub fn checks(config: &Config, folders: &Folders) -> Vec<Check> {
         };
         findings.push((module, finding));
     }
+    findings.into_iter().map(|(name, (status, detail))| Check { name, status, detail }).collect()
+}
+
+/// Whether guests would be emulated, for want of KVM.
+pub fn emulates(config: &Config) -> bool {
+    usable_kvm(config).is_err()
+}
+
+/// Checks what VMs need besides, and changes nothing on the host. This blocks.
+pub fn checks(config: &Config, folders: &Folders) -> Vec<Check> {
+    let mut findings = vec![("cgroups", cgroups())];
     let decision = decide(config, folders, Download::Never);
     let on_qemu = decision.as_ref().is_ok_and(|decision| !decision.variant.firecracker);
     match decision {
