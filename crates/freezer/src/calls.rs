@@ -1,0 +1,93 @@
+//! Undoes what CRIU does to the registers of a thread in a call.
+//!
+//! CRIU sends such a thread back to its `syscall` instruction. If a signal arrives before the
+//! thread runs, the handler runs and then the call starts afresh: `alarm(1); pause()` never ends.
+//! With the registers as they were, the kernel decides between that and `EINTR` as it always does.
+
+use std::collections::HashMap;
+use std::io;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use crate::SHORT_KERNEL_PATIENCE;
+use crate::call::{self, Call, ERESTARTNOHAND, ERESTARTSYS, Registers};
+use crate::error::{Error, Result};
+use crate::group::Group;
+use crate::procfs::Status;
+use crate::tracee::{Tracee, failure, on_tracer_thread};
+
+/// The system calls that threads were in when their cgroup was frozen.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Calls {
+    threads: Vec<Thread>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Thread {
+    /// In the sandbox's pid namespace, where a restored thread has the same.
+    id: i32,
+    number: i64,
+    result: i64,
+    returns_to: u64,
+    stack: u64,
+}
+
+impl Calls {
+    pub(crate) fn note(&mut self, id: i32, registers: &Registers) {
+        if let Some((call, result @ (ERESTARTSYS | ERESTARTNOHAND))) = Call::ending_in(registers) {
+            let (number, returns_to, stack) = (call.number, registers.rip, registers.rsp);
+            self.threads.push(Thread { id, number, result, returns_to, stack });
+        }
+    }
+
+    /// Call this on the frozen cgroup once CRIU has detached, after a dump and after a restore.
+    /// Threads that CRIU did not touch stay as they are.
+    pub fn put_back(&self, cgroup: &Path) -> Result<()> {
+        let group = Group(cgroup);
+        if self.threads.is_empty() {
+            return Ok(());
+        }
+        if !group.is_frozen()? {
+            let action = format!("put calls back in {}", cgroup.display());
+            return Err(Error::Io { action, source: io::Error::other("it is not frozen") });
+        }
+        group.wait_until_frozen(SHORT_KERNEL_PATIENCE)?;
+        let saved: HashMap<_, _> = self.threads.iter().map(|thread| (thread.id, thread)).collect();
+        on_tracer_thread(|| {
+            let mut seized = Vec::new();
+            for thread in group.threads()? {
+                let status = Status::of(thread)?.filter(|it| !it.traced && it.state != 'D');
+                if let Some(saved) = status.and_then(|status| saved.get(&status.inner_thread)) {
+                    seized.push((thread, saved, Tracee::seize(thread)));
+                }
+            }
+            // Each one must have stopped before we can detach, so an error ends nothing early.
+            let mut outcome = Ok(());
+            for (thread, saved, tracee) in seized {
+                if let Err(error) = tracee.and_then(|tracee| saved.put_back(&tracee))
+                    && let Some(error) = failure(thread, error)
+                {
+                    outcome = Err(error);
+                }
+            }
+            outcome
+        })
+    }
+}
+
+impl Thread {
+    fn put_back(&self, tracee: &Tracee) -> io::Result<()> {
+        tracee.wait()?;
+        let mut registers = tracee.registers()?;
+        if call::is_about_to_repeat(&registers, self.number)
+            && (registers.rcx, registers.rsp) == (self.returns_to, self.stack)
+        {
+            registers.rip = self.returns_to;
+            registers.orig_rax = self.number.cast_unsigned();
+            registers.rax = self.result.cast_unsigned();
+            tracee.set_registers(&registers)?;
+        }
+        Ok(())
+    }
+}

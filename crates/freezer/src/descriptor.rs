@@ -1,0 +1,69 @@
+//! What a file descriptor of another process stands for.
+
+use std::fs;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
+
+use rustix::fs::{FileType, major, minor};
+use rustix::net::{SocketType, sockopt};
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+
+use crate::procfs;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    File,
+    Pipe,
+    Socket,
+    /// `/dev/zero`, `/dev/urandom` and the like, which give as many bytes as they are asked for.
+    Endless,
+    /// Any other character device, which in a sandbox is a terminal.
+    Device,
+}
+
+pub struct Descriptor {
+    pub process: i32,
+    pub thread: i32,
+    pub number: i32,
+}
+
+impl Descriptor {
+    pub fn kind(&self) -> Option<Kind> {
+        let file = fs::metadata(format!("/proc/{}/fd/{}", self.thread, self.number)).ok()?;
+        match FileType::from_raw_mode(file.mode()) {
+            FileType::RegularFile => Some(Kind::File),
+            FileType::Fifo => Some(Kind::Pipe),
+            FileType::Socket => Some(Kind::Socket),
+            FileType::CharacterDevice => match (major(file.rdev()), minor(file.rdev())) {
+                (1, 5 | 7 | 8 | 9) => Some(Kind::Endless),
+                _ => Some(Kind::Device),
+            },
+            _ => None,
+        }
+    }
+
+    pub fn blocks(&self) -> bool {
+        let flags = || {
+            let text = procfs::read(self.thread, &format!("fdinfo/{}", self.number)).ok()?;
+            let flags = text.lines().find_map(|line| line.strip_prefix("flags:"))?;
+            i32::from_str_radix(flags.trim(), 8).ok()
+        };
+        flags().is_some_and(|flags| flags & libc::O_NONBLOCK == 0)
+    }
+
+    pub fn is_stream_socket(&self) -> bool {
+        self.socket().is_some_and(|socket| sockopt::socket_type(socket) == Ok(SocketType::STREAM))
+    }
+
+    pub fn socket_timeout(&self, which: sockopt::Timeout) -> Option<Duration> {
+        sockopt::socket_timeout(self.socket()?, which).ok()?
+    }
+
+    fn socket(&self) -> Option<OwnedFd> {
+        // Closing a copy of another kind of file can wait for its disk.
+        self.kind().filter(|&kind| kind == Kind::Socket)?;
+        let process = pidfd_open(Pid::from_raw(self.process)?, PidfdFlags::empty()).ok()?;
+        pidfd_getfd(process, self.number, PidfdGetfdFlags::empty()).ok()
+    }
+}
