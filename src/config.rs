@@ -55,6 +55,9 @@ impl Config {
         let config: Self = toml::from_str(text).map_err(|error| explain(text, &error))?;
         config.server.validate()?;
         config.node().validate()?;
+        if config.cluster.schedulers.is_empty() {
+            config.runtime.check_default_is_allowed()?;
+        }
         config.cluster.validate()?;
         config.scheduler.validate()?;
         Ok(Self { text: text.into(), ..config })
@@ -155,6 +158,17 @@ mod tests {
     #[test]
     fn a_value_that_cannot_work_is_refused_by_its_key() {
         assert!(refusal("[sandbox]\nmemory_mb = 1\n").starts_with("sandbox.memory_mb is 1"));
+    }
+
+    #[test]
+    fn runtimes_that_cannot_work_are_refused_by_their_key() {
+        assert!(refusal("[runtime]\ndefault = 'process'").contains("not in runtime.allowed"));
+        assert!(refusal("[runtime]\nallowed = ['docker']").contains("expected `vm` or `process`"));
+        assert!(
+            refusal("[runtime.teams.rl]\nallowed = []").starts_with("runtime.teams.rl.allowed")
+        );
+        let member = "runtime.allowed = ['process']\ncluster.schedulers = ['http://127.0.0.1:1']";
+        Config::parse(member.as_bytes()).unwrap();
     }
 
     #[test]

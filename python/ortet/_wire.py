@@ -47,6 +47,8 @@ class ForkOptions(TypedDict, total=False):
     """Seconds until each child's deadline. By default, the time that the parent has left."""
     memory: bool
     """With False, each child boots from the parent's files, and has none of its processes."""
+    runtime: Literal["vm", "process"]
+    """What the children run on. Any but the parent's needs `memory=False`, or a fresh fork."""
     envs: dict[str, str]
     """Variables for new commands, over the parent's."""
     metadata: dict[str, str]
@@ -115,6 +117,7 @@ def fork_body(count: int, options: ForkOptions) -> dict[str, Any]:
         "count": count,
         "timeout": options.get("timeout"),
         "memory": options.get("memory"),
+        "runtime": options.get("runtime"),
         "envVars": options.get("envs"),
         "metadata": options.get("metadata"),
         "allow_internet_access": options.get("allow_internet_access"),

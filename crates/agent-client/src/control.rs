@@ -132,6 +132,9 @@ pub(crate) async fn read_failure(response: Response<Incoming>) -> Error {
         Ok(failure) if status == control::STATUS_UNKNOWN_USER => {
             Error::UnknownUser(failure.message)
         }
+        Ok(failure) if status == http::StatusCode::INSUFFICIENT_STORAGE => {
+            Error::DiskFull(failure.message)
+        }
         Ok(failure) => Error::Refused(failure.message),
         Err(error) => error,
     }

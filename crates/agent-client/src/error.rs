@@ -19,6 +19,9 @@ pub enum Error {
     /// The agent could not do what was asked, and says why.
     #[error("{0}")]
     Refused(String),
+    /// The guest's disk has no room.
+    #[error("{0}")]
+    DiskFull(String),
     /// A path does not exist in the guest.
     #[error("{0}")]
     NotFound(String),

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::LogLevel;
+use crate::{LogLevel, Runtime};
 
 /// A password or token, which `Debug` does not show.
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -43,6 +43,10 @@ pub struct NewBuild {
     /// The least free space on the finished disk, in MiB.
     #[serde(rename = "minFreeDiskMb", skip_serializing_if = "Option::is_none")]
     pub min_free_disk_mb: Option<u64>,
+    /// What it is built on, and what its sandboxes run on unless they ask for another. By default
+    /// both are the node's choice.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub runtime: Option<Runtime>,
     /// Not supported; refused.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_cpu_count: Option<u32>,

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
-use crate::{NetworkConfig, RegistryImage, Secret};
+use crate::{NetworkConfig, RegistryImage, Runtime, Secret};
 
 /// The body of `POST /sandboxes` and `POST /v2/sandboxes`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -59,7 +59,10 @@ pub struct SandboxOptions {
     /// RAM in MiB; by default the template's.
     #[serde(rename = "memoryMB", skip_serializing_if = "Option::is_none")]
     pub memory_mb: Option<u32>,
-    /// Labels that lists can be filtered by.
+    /// What it runs on; by default the template's choice, or else the node's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub runtime: Option<Runtime>,
+    /// Labels that lists can be filtered by. The key `ortet.runtime` stands for the field `runtime`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub metadata: Option<BTreeMap<String, String>>,
     /// Variables for every command.
@@ -238,6 +241,10 @@ pub struct ForkRequest {
     /// With `false`, each child boots from the parent's flushed disk, and has none of its processes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory: Option<bool>,
+    /// What the children run on; by default the parent's runtime. Another one needs `fresh`, or
+    /// `memory: false`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub runtime: Option<Runtime>,
     /// Variables for the children's new commands, over the parent's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub env_vars: Option<BTreeMap<String, String>>,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{ErrorBody, NetworkConfig, NetworkDenials};
+use crate::{ErrorBody, NetworkConfig, NetworkDenials, Runtime};
 
 /// A running sandbox and how to reach it: the reply to create, connect, resume and fork.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -41,6 +41,9 @@ pub struct Sandbox {
     /// RAM in MiB.
     #[serde(rename = "memoryMB", skip_serializing_if = "Option::is_none")]
     pub memory_mb: Option<u32>,
+    /// What it runs on.
+    #[serde(default)]
+    pub runtime: Runtime,
 }
 
 /// A sandbox in a list.
@@ -69,6 +72,9 @@ pub struct ListedSandbox {
     /// The root disk's size in MiB.
     #[serde(rename = "diskSizeMB")]
     pub disk_size_mb: u64,
+    /// What it runs on.
+    #[serde(default)]
+    pub runtime: Runtime,
     /// Whether it runs.
     pub state: SandboxState,
     /// The version of E2B's envd whose protocol the guest agent speaks.
@@ -133,7 +139,7 @@ pub struct SandboxDetail {
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum SandboxState {
-    /// It has a VM.
+    /// It has a VM or a container.
     Running,
     /// It is a snapshot, until it is resumed.
     Paused,
@@ -264,6 +270,7 @@ mod tests {
             "startedAt": "2026-01-01T00:00:00Z", "endAt": "2026-01-01T00:05:00Z",
             "cpuCount": 2, "memoryMB": 512, "diskSizeMB": 10240, "envdVersion": "0.6.13",
             "pausedRetentionSeconds": null, "expiresAt": null, "pauseMode": "filesystem",
+            "runtime": "vm",
         });
         let detail: SandboxDetail = serde_json::from_value(wire.clone()).unwrap();
         assert_eq!(serde_json::to_value(detail).unwrap(), wire);

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::BuildStatus;
+use crate::{BuildStatus, Runtime};
 
 /// A template in a list, with the sizes of its default build.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -47,6 +47,9 @@ pub struct Template {
     pub build_count: u64,
     /// The version of E2B's envd whose protocol the guest agent speaks.
     pub envd_version: String,
+    /// The runtime of sandboxes that ask for none, unless that is left to the node.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub runtime: Option<Runtime>,
     /// The state of the build named here.
     pub build_status: BuildStatus,
 }
@@ -123,6 +126,9 @@ pub struct TemplateBuild {
     /// The tags that name it.
     #[serde(default)]
     pub tags: Vec<String>,
+    /// The runtime of sandboxes that ask for none, unless that is left to the node.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub runtime: Option<Runtime>,
     /// When it ended.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub finished_at: Option<Timestamp>,

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail};
 use ortet_api::client::{Client, Envd, metadata_filter};
 use ortet_api::{
     ConnectRequest, ForkRequest, FreshFork, ListedSandbox, NetworkConfig, NewSandbox, PauseRequest,
-    Sandbox, SandboxOptions, SandboxQuery, SandboxState,
+    Runtime, Sandbox, SandboxOptions, SandboxQuery, SandboxState,
 };
 
 use crate::output::{Format, Row, for_each, mebibytes, note, relative, waiting};
@@ -39,6 +39,9 @@ struct Settings {
     /// Deny all outbound traffic that this command does not allow
     #[arg(long)]
     no_internet: bool,
+    /// Run in a VM, or in namespaces on the host's kernel [default: the template's or the parent's]
+    #[arg(long, value_parser = values::runtime())]
+    runtime: Option<Runtime>,
 }
 
 #[derive(Debug, clap::Args)]
@@ -111,6 +114,7 @@ impl Start {
             timeout: Some(self.lifetime.timeout),
             cpu_count: self.size.cpu,
             memory_mb: self.size.memory,
+            runtime: self.settings.runtime,
             env_vars: Some(self.settings.env.iter().cloned().collect()),
             metadata: Some(self.settings.metadata.iter().cloned().collect()),
             allow_internet_access: self.settings.no_internet.then_some(false),
@@ -260,13 +264,14 @@ pub struct Fork {
 
 impl Fork {
     pub(crate) async fn run(self, client: &Client) -> Result<()> {
-        let Settings { env, metadata, no_internet } = self.settings;
+        let Settings { env, metadata, no_internet, runtime } = self.settings;
         let nothing_allowed =
             NetworkConfig { allow_out: Some(Vec::new()), ..NetworkConfig::default() };
         let request = ForkRequest {
             timeout: self.timeout,
             count: Some(self.count),
             memory: Some(!self.disk_only),
+            runtime,
             env_vars: Some(env.into_iter().collect()),
             metadata: Some(metadata.into_iter().collect()),
             allow_internet_access: no_internet.then_some(false),
@@ -307,8 +312,9 @@ impl Row for Sandbox {
 }
 
 impl Row for ListedSandbox {
-    const COLUMNS: &[&str] =
-        &["ID", "TEMPLATE", "STATE", "CPUS", "MEMORY", "STARTED", "DEADLINE", "METADATA"];
+    const COLUMNS: &[&str] = &[
+        "ID", "TEMPLATE", "STATE", "RUNTIME", "CPUS", "MEMORY", "STARTED", "DEADLINE", "METADATA",
+    ];
 
     fn cells(&self) -> Vec<String> {
         let (state, deadline) = match self.state {
@@ -323,6 +329,7 @@ impl Row for ListedSandbox {
             self.sandbox_id.clone(),
             self.alias.as_ref().unwrap_or(&self.template_id).clone(),
             self.unavailable.as_ref().map_or(state, |_| "unavailable").to_owned(),
+            self.runtime.to_string(),
             self.cpu_count.to_string(),
             mebibytes(self.memory_mb),
             relative(self.started_at),

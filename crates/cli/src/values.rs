@@ -1,6 +1,13 @@
 //! Parsers for the values of flags.
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use jiff::{Span, SpanRelativeTo};
+use ortet_api::Runtime;
+
+/// A runtime, by a name that help and completions list.
+pub fn runtime() -> impl TypedValueParser<Value = Runtime> {
+    PossibleValuesParser::new(["vm", "process"]).try_map(|name| name.parse::<Runtime>())
+}
 
 /// Whole seconds, from `300`, `90s`, `10m`, `1h30m` or `7d`.
 pub fn seconds(text: &str) -> Result<u32, String> {

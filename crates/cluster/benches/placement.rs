@@ -84,6 +84,7 @@ async fn keep_placing(fleet: Arc<Fleet>, client: Client) -> Vec<Duration> {
             vcpus: 2,
             memory_mib: 1024,
             class: Some("class".into()),
+            runtime: None,
             moves: 0,
         };
         let changes =

@@ -1,6 +1,7 @@
 //! The scheduler's calls. Each is a unary gRPC method of `ortet.Scheduler` whose messages are JSON,
 //! and each can safely be sent twice.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use jiff::Timestamp;
@@ -13,6 +14,9 @@ use crate::short_hash;
 pub const MAX_CHANGES: usize = 60;
 /// The most entries in each list of [`Holdings`].
 pub const MAX_HOLDINGS: usize = 16_384;
+
+/// The runtime of nodes and bindings that name none, as those of the first releases do.
+pub const VM: &str = "vm";
 
 /// A request, and what answers it.
 pub trait Call: Clone + Serialize + DeserializeOwned + Send + Sync + 'static {
@@ -36,6 +40,7 @@ calls! {
     Bind => Vec<(String, Refusal)>,
     Audit => Option<Vec<(String, Binding)>>,
     Place => Option<Seat>,
+    IsAllowed => bool,
     Locate => Option<Located>,
     FindHome => Home,
     MakeHome => Option<Seat>,
@@ -58,12 +63,39 @@ pub struct Heartbeat {
     /// The classes of the other VMMs that it has.
     #[serde(default)]
     pub other_classes: Vec<String>,
+    /// Which runtimes it has for whom.
+    #[serde(default)]
+    pub runtimes: Runtimes,
     /// Its repository's identity, once it knows that.
     pub repository: Option<String>,
     /// How busy it is.
     pub load: Load,
     /// Sent only when the last [`Beat`] knew others.
     pub holdings: Option<Holdings>,
+}
+
+/// The runtimes that a node allows.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Runtimes {
+    /// What it takes if neither a request nor its template names one.
+    pub default: String,
+    /// Those of a team that is not in `teams`.
+    pub allowed: Vec<String>,
+    /// By team name.
+    pub teams: BTreeMap<String, Vec<String>>,
+}
+
+impl Default for Runtimes {
+    fn default() -> Self {
+        Self { default: VM.into(), allowed: vec![VM.into()], teams: BTreeMap::new() }
+    }
+}
+
+impl Runtimes {
+    /// Whether `team` may use `runtime` there.
+    pub fn allows(&self, team: &str, runtime: &str) -> bool {
+        self.teams.get(team).unwrap_or(&self.allowed).iter().any(|allowed| allowed == runtime)
+    }
 }
 
 /// The answer to a [`Heartbeat`].
@@ -137,6 +169,9 @@ pub struct Binding {
     pub memory_mib: u64,
     /// The class of node that can resume it, unless any can.
     pub class: Option<String>,
+    /// Its runtime, unless that is [`VM`]. A VM's binding so keeps its [digest](Self::digest).
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub runtime: Option<String>,
     /// How often another node has taken it over. Of two claims, the higher wins.
     pub moves: u32,
 }
@@ -154,6 +189,11 @@ pub enum Standing {
 }
 
 impl Binding {
+    /// The runtime that a node must allow its team.
+    pub fn runtime(&self) -> &str {
+        self.runtime.as_deref().unwrap_or(VM)
+    }
+
     /// The digest of a set of bindings is the exclusive or of each one's.
     pub fn digest(&self, id: &str) -> u64 {
         short_hash(serde_json::to_vec(&(id, self)).expect("it is plain data"))
@@ -219,8 +259,22 @@ pub struct Place {
     pub template: Option<u64>,
     /// The class that the node must have.
     pub class: Option<String>,
+    /// Whose sandbox it is, if it takes a runtime.
+    pub team: Option<String>,
+    /// The runtime that the node must allow that team. Without one, a node that allows the team its
+    /// default runtime is preferred.
+    pub runtime: Option<String>,
     /// Nodes that have refused.
     pub except: Vec<String>,
+}
+
+/// Asks whether any node allows a team a runtime, even one that is drained or away.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct IsAllowed {
+    /// The team.
+    pub team: String,
+    /// The runtime.
+    pub runtime: String,
 }
 
 /// Asks where a sandbox is.

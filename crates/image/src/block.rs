@@ -15,7 +15,6 @@ use crate::site::{Site, cache_key};
 impl Site<'_> {
     /// Makes the layers of an overlaybd image the present disk. Those in a registry stay there.
     pub(crate) async fn link(&mut self, layers: Vec<Layer>) -> Result<()> {
-        self.built.disk = Stack::default();
         let (count, mut key) = (layers.len(), String::new());
         for (number, Layer { diff_id, stored }) in (1..).zip(layers) {
             let origin = match &stored {
@@ -25,7 +24,7 @@ impl Site<'_> {
             key = cache_key("block", format!("{key} {origin}").as_bytes());
             let _pass = self.claim(&key).await?;
             if let Some(found) = self.cached(&key).await? {
-                self.built.disk = found.disk;
+                self.take_disk(&found);
                 continue;
             }
             let title = format!("layer {number}/{count}");

@@ -13,7 +13,7 @@ use ortet_store::{Layers, Stack};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 
-use crate::archive::{Allowance, ArchiveError, feed};
+use crate::archive::{Allowance, ArchiveError, Blob, feed};
 use crate::error::{Error, Place, Result};
 use crate::gates::Gates;
 use crate::oci::{Reference, Registries};
@@ -108,7 +108,7 @@ impl Builder {
     pub async fn disk_of_files(
         &self,
         team: &str,
-        mut tar: File,
+        tar: File,
         bytes: u64,
         workshop: Arc<dyn Workshop>,
     ) -> Result<Stack, BuildError> {
@@ -117,12 +117,23 @@ impl Builder {
         let place = site.enter_base();
         let fill = async {
             site.start_empty().await?;
-            let agent = site.agent().await?;
-            let copy = move |to: &mut dyn io::Write| {
-                io::copy(&mut tar, to).map(drop).map_err(ArchiveError::Output)
+            let grows_by_itself = !job.workshop.has_containers();
+            if !grows_by_itself {
+                site.built.disk.size = site.built.disk.size.max(bytes);
+            }
+            let agent = loop {
+                let (agent, mut tar) = (site.agent().await?, Blob::whole(tar.try_clone()?)?);
+                let copy = move |to: &mut dyn io::Write| {
+                    io::copy(&mut tar, to).map(drop).map_err(ArchiveError::Output)
+                };
+                match feed(copy, |tar| agent.apply_layer(tar)).await {
+                    Err(error) if site.make_room_after(&error) => {}
+                    outcome => break outcome.map(|()| agent)?,
+                }
             };
-            feed(copy, |tar| agent.apply_layer(tar)).await?;
-            agent.grow_disk(Grow::To(bytes)).await?;
+            if grows_by_itself {
+                agent.grow_disk(Grow::To(bytes)).await?;
+            }
             site.seal(&agent).await
         };
         let outcome = job.step(place, fill.boxed()).await;

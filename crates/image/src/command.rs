@@ -39,9 +39,9 @@ impl Site<'_> {
     pub(crate) async fn run(&mut self, run: Run) -> Result<()> {
         let Run { text, argv, user, mut env, script } = run;
         let inputs = json!(["run", argv, user, env, script, self.room()]);
-        let Some(work) = self.begin(inputs).await? else { return Ok(()) };
+        let Some(mut work) = self.begin(inputs).await? else { return Ok(()) };
+        self.grow(&mut work, self.room()).await?;
         let agent = &work.agent;
-        agent.grow_disk(self.room()).await?;
         let cwd = self.built.config.workdir.clone();
         if let Some(cwd) = &cwd {
             agent.make_workdir(cwd, "0").await?;

@@ -14,10 +14,16 @@ use crate::builder::{Job, blocking};
 use crate::error::{Error, Result};
 use crate::oci::{Digest, Hashing, Image, Layer, Reference, Stored, read_archive};
 use crate::site::{Site, cache_key};
-use crate::{Claim, Credentials, ImageConfig, Source, base, host};
+use crate::{Built, Claim, Credentials, Source, base, host};
 
 /// As many as Docker runs.
 const PARALLEL_DOWNLOADS: usize = 3;
+
+/// A first guess at how many times its own size a layer takes on a disk.
+const LIKELY_RATIO: u64 = 2;
+
+const FOREIGN_BLOCKS: &str = "it is an overlaybd image, whose filesystem was made elsewhere, and the \
+    process runtime mounts only filesystems that ortet made; use a plain OCI image, or the vm runtime";
 
 /// What a build turned out to start from.
 #[derive(Clone, Copy, PartialEq)]
@@ -104,7 +110,11 @@ impl Site<'_> {
     /// Makes `image` the present disk, converting the layers that no earlier build has.
     pub(crate) async fn convert(&mut self, image: Image) -> Result<Start> {
         let Image { name, config, has_triggers, is_block, layers, .. } = image;
-        self.built.config = ImageConfig::default();
+        // Whoever made an overlaybd image chose each of its blocks.
+        self.built = Built { trusted: !is_block, ..Built::default() };
+        if is_block && self.job.workshop.has_containers() {
+            return Err(Error::Invalid(FOREIGN_BLOCKS.into()).about(name));
+        }
         let stacked = if is_block { self.link(layers).await } else { self.stack(layers).await };
         stacked.map_err(|error| error.about(name))?;
         self.built.config = config;
@@ -117,7 +127,7 @@ impl Site<'_> {
             && let Some(whole) = self.cached(top).await?
         {
             self.say("All layers are converted already");
-            self.built.disk = whole.disk;
+            self.take_disk(&whole);
             return Ok(());
         }
         self.start_empty().await?;
@@ -127,7 +137,7 @@ impl Site<'_> {
         for key in &keys {
             passes.push(self.claim(key).await?);
             if let Some(found) = self.cached(key).await? {
-                self.built.disk = found.disk;
+                self.take_disk(&found);
                 passes.clear();
             }
         }
@@ -172,7 +182,9 @@ impl Site<'_> {
     pub(crate) async fn start_empty(&mut self) -> Result<()> {
         let key = cache_key("empty", &[]);
         let _pass = self.claim(&key).await?;
-        if let Some(empty) = self.cached(&key).await? {
+        // Only the host's own `mke2fs` has ever written this entry, in any release.
+        self.built.trusted = true;
+        if let Some(empty) = self.job.workshop.cached(&key).await.map_err(Error::Workshop)? {
             self.built.disk = empty.disk;
             return Ok(());
         }
@@ -184,7 +196,7 @@ impl Site<'_> {
     }
 
     async fn apply_all(&mut self, pending: VecDeque<Pending>) -> Result<()> {
-        let allowance = self.job.allowance();
+        let mut allowance = self.job.allowance();
         let total = pending.iter().map(|layer| layer.blob.len()).sum();
         let mut before = 0;
         for mut layer in pending {
@@ -192,13 +204,20 @@ impl Site<'_> {
             self.say(&format!("Converting {} ({} KiB)", layer.title, size.div_ceil(1024)));
             let log = self.job.log.clone();
             let progress = move |read| log.progress("layers", before + read, Some(total));
-            let agent = self.agent().await?;
-            let produce = layer.producer(allowance.clone(), progress);
-            if let Err(error) = feed(produce, |tar| agent.apply_layer(tar)).await {
-                // Bytes that are not the layer's explain any other failure.
-                layer.blob.settled().await;
-                return Err(error.about(layer.title));
-            }
+            let agent = loop {
+                let agent = self.agent_with_room(size.saturating_mul(LIKELY_RATIO)).await?;
+                let unspent = allowance.copy();
+                let produce = layer.producer(allowance.clone(), progress.clone());
+                match feed(produce, |tar| agent.apply_layer(tar)).await {
+                    Ok(()) => break agent,
+                    Err(error) if self.make_room_after(&error) => allowance = unspent,
+                    Err(error) => {
+                        // Bytes that are not the layer's explain any other failure.
+                        layer.blob.settled().await;
+                        return Err(error.about(layer.title));
+                    }
+                }
+            };
             self.seal(&agent).await?;
             self.remember(&layer.key).await?;
             before += size;

@@ -17,7 +17,7 @@ use crate::builder::{Job, blocking};
 use crate::error::{Error, Result};
 use crate::guest;
 use crate::oci::{Hashing, absolute};
-use crate::site::Site;
+use crate::site::{Site, Work};
 
 /// The most paths that the wildcards of one `COPY --from` source may match.
 const MOST_MATCHES: usize = 100_000;
@@ -146,8 +146,7 @@ impl Site<'_> {
             outcome.map(|()| hasher.digest().hex()).map_err(ArchiveError::Damaged)
         });
         if let Some(work) = self.begin(json!(["copy", content.await?, target])).await? {
-            self.put(&work.agent, parts, target).await?;
-            self.finish(work).await?;
+            self.finish_copy(work, parts, target).await?;
         }
         Ok(())
     }
@@ -162,10 +161,19 @@ impl Site<'_> {
         let inputs = json!(["copy from", stage.layer_ids(), sources, target]);
         if let Some(work) = self.begin(inputs).await? {
             let parts = export(self.job, &stage.agent().await?, sources).await?;
-            self.put(&work.agent, parts, target).await?;
-            self.finish(work).await?;
+            self.finish_copy(work, parts, target).await?;
         }
         Ok(())
+    }
+
+    async fn finish_copy(&mut self, mut work: Work, parts: Vec<Part>, to: &Target) -> Result<()> {
+        while let Err(error) = self.put(&work.agent, parts.clone(), to).await {
+            if !self.make_room_after(&error) {
+                return Err(error);
+            }
+            work.agent = self.agent().await?;
+        }
+        self.finish(work).await
     }
 
     async fn put(&self, agent: &Agent, parts: Vec<Part>, target: &Target) -> Result<()> {

@@ -1,10 +1,16 @@
 //! Turns images, E2B build steps and Dockerfiles into root disks.
 //!
-//! Images are untrusted, so the host never mounts or unpacks one. It decompresses and verifies each
-//! OCI layer as a stream, the guest agent applies it inside a VM, and the result is sealed as one
-//! block layer. Every chain starts from the same empty filesystem, so images that share OCI layers
+//! Images are untrusted, so the host never unpacks one. It decompresses and verifies each OCI layer
+//! as a stream, the guest agent applies it inside a VM or a container, and the result is sealed as
+//! one block layer.
+//!
+//! Every chain starts from the same empty filesystem, so images that share OCI layers
 //! share block layers. Build steps work the same way: each is sealed and cached by its inputs, and
 //! a VM boots only when something is not in the cache.
+//!
+//! A disk is [trusted](Built::trusted) while only a kernel and the agent have chosen its blocks.
+//! Unpacking a layer keeps it so. A build step in a VM does not: a command can write to the device,
+//! and so can the agent's own edits, through a link or a device node that the image has planted.
 
 mod archive;
 mod base;
@@ -23,6 +29,7 @@ mod guest;
 mod host;
 mod oci;
 mod recipe;
+mod room;
 mod site;
 mod steps;
 #[cfg(test)]

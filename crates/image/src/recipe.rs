@@ -31,12 +31,14 @@ pub struct ImageConfig {
 }
 
 /// A root disk with its defaults.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Built {
     /// An ext4 filesystem that fills the stack's size exactly.
     pub disk: Stack,
     /// The defaults of its commands.
     pub config: ImageConfig,
+    /// Whether no untrusted code could ever write it block by block, so that a host may mount it.
+    pub trusted: bool,
 }
 
 /// A registry login.

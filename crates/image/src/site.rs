@@ -12,6 +12,7 @@ use crate::builder::{Job, blocking, gib};
 use crate::error::{Error, Place, Result};
 use crate::gates::Pass;
 use crate::oci::Digest;
+use crate::room::SPARE;
 use crate::{BuildError, Built, Claim, DiskSize, ImageConfig, Level, Workbench};
 
 /// Changes whenever the same inputs would give another disk, which retires what is cached.
@@ -32,6 +33,8 @@ pub(crate) struct Site<'a> {
     pub(crate) built: Built,
     /// Whether cached steps run again.
     pub(crate) force: bool,
+    /// Whether the steps and the image are the operator's own, so that they keep a disk trusted.
+    pub(crate) is_operators: bool,
     /// The step that log lines belong to.
     pub(crate) step: String,
     vm: &'a Slot,
@@ -44,6 +47,10 @@ pub(crate) struct Vm {
     bench: Box<dyn Workbench>,
     /// The disk as it was at boot or at the last seal.
     at: Vec<LayerId>,
+    /// The size of its device.
+    size: u64,
+    /// Whether nothing untrusted has run in it.
+    trusted: bool,
 }
 
 /// A step that has to run, and that no other build will run meanwhile.
@@ -71,9 +78,14 @@ impl Job {
 
 impl<'a> Site<'a> {
     pub(crate) fn new(job: &'a Job, vm: &'a Slot) -> Self {
-        let disk = Stack { layers: Vec::new(), size: 0 };
-        let built = Built { disk, config: ImageConfig::default() };
-        Self { job, built, force: false, step: "base".into(), vm }
+        Self {
+            job,
+            built: Built::default(),
+            force: false,
+            is_operators: false,
+            step: "base".into(),
+            vm,
+        }
     }
 
     pub(crate) fn enter_base(&mut self) -> Place {
@@ -116,18 +128,30 @@ impl<'a> Site<'a> {
     /// Starts a step that depends on the disk, the commands' defaults and `inputs`. If it is in the
     /// cache the site takes its result, and there is no work.
     pub(crate) async fn begin(&mut self, inputs: Value) -> Result<Option<Work>> {
+        self.built.trusted &= self.is_operators || self.job.workshop.has_containers();
+        self.begin_own(inputs).await
+    }
+
+    /// The same for a step that only grows the disk and makes folders, and so keeps its trust.
+    async fn begin_own(&mut self, inputs: Value) -> Result<Option<Work>> {
         let key = self.key(&inputs);
         let pass = self.pass(&key).await;
         if !self.force
-            && let Some(Built { disk, config }) = self.cached(&key).await?
+            && let Some(found) = self.cached(&key).await?
         {
             self.say("CACHED");
-            self.built.disk = disk;
-            self.built.config.env = config.env;
-            self.built.config.workdir = config.workdir;
+            self.take_disk(&found);
+            self.built.config.env = found.config.env;
+            self.built.config.workdir = found.config.workdir;
             return Ok(None);
         }
-        Ok(Some(Work { agent: self.agent().await?, key, _pass: pass }))
+        Ok(Some(Work { agent: self.agent_with_room(SPARE).await?, key, _pass: pass }))
+    }
+
+    /// Goes on from a disk that the cache had.
+    pub(crate) fn take_disk(&mut self, found: &Built) {
+        self.built.disk = found.disk.clone();
+        self.built.trusted &= found.trusted;
     }
 
     /// Seals a step that succeeded, and caches it.
@@ -165,8 +189,11 @@ impl<'a> Site<'a> {
         Ok(Box::new(pass))
     }
 
+    /// What the cache has under `key`, unless that would needlessly cost the disk its trust.
     pub(crate) async fn cached(&self, key: &str) -> Result<Option<Built>> {
-        self.job.workshop.cached(key).await.map_err(Error::Workshop)
+        let found = self.job.workshop.cached(key).await.map_err(Error::Workshop)?;
+        let must_be_trusted = self.built.trusted && self.job.workshop.wants_trusted_disks();
+        Ok(found.filter(|found| found.trusted || !must_be_trusted))
     }
 
     pub(crate) async fn remember(&self, key: &str) -> Result<()> {
@@ -175,24 +202,32 @@ impl<'a> Site<'a> {
 
     /// The agent of a VM on the present disk.
     pub(crate) async fn agent(&self) -> Result<Agent> {
-        let at = self.layer_ids();
+        let (at, trusted, workshop) = (self.layer_ids(), self.built.trusted, &self.job.workshop);
+        let size = match workshop.has_containers() {
+            true => self.built.disk.size,
+            false => gib(self.job.node.config.max_disk_gb).max(self.built.disk.size),
+        };
         let mut slot = self.vm.lock().await;
-        if let Some(vm) = slot.as_ref().filter(|vm| vm.at == at) {
+        let fits = |vm: &&mut Vm| vm.at == at && vm.size == size && (vm.trusted || !trusted);
+        if let Some(vm) = slot.as_mut().filter(fits) {
+            vm.trusted = trusted;
             return Ok(vm.bench.agent().clone());
         }
         if let Some(stale) = slot.take() {
             stale.bench.stop().await;
         }
-        let size = gib(self.job.node.config.max_disk_gb).max(self.built.disk.size);
         let device = Stack { layers: self.built.disk.layers.clone(), size };
         let bench =
-            self.job.queue(self.job.workshop.start(&device)).await.map_err(Error::Workshop)?;
-        Ok(slot.insert(Vm { bench, at }).bench.agent().clone())
+            self.job.queue(workshop.start(&device, trusted)).await.map_err(Error::Workshop)?;
+        Ok(slot.insert(Vm { bench, at, size, trusted }).bench.agent().clone())
     }
 
     /// Makes what `agent`'s VM has written the present disk.
     pub(crate) async fn seal(&mut self, agent: &Agent) -> Result<()> {
-        let size = agent.grow_disk(Grow::To(0)).await?;
+        let size = match self.job.workshop.has_containers() {
+            true => self.built.disk.size,
+            false => agent.grow_disk(Grow::To(0)).await?,
+        };
         let mut slot = self.vm.lock().await;
         let Some(vm) = &mut *slot else { unreachable!("an agent comes with a VM") };
         let sealed = vm.bench.seal().await.map_err(Error::Workshop)?;
@@ -247,12 +282,12 @@ impl<'a> Site<'a> {
         let inputs = json!(["finalize", grow, volumes]);
         self.force = false;
         self.say("Sizing the disk");
-        let Some(work) = self.begin(inputs.clone()).await? else { return Ok(()) };
+        let Some(mut work) = self.begin_own(inputs.clone()).await? else { return Ok(()) };
         for folder in workdir.iter().chain(&volumes) {
             let made = work.agent.make_workdir(folder, "0").await;
             made.map_err(|error| Error::from(error).about(format_args!("cannot make {folder}")))?;
         }
-        work.agent.grow_disk(grow).await?;
+        self.grow(&mut work, grow).await?;
         self.finish(work).await?;
         // Doing it again would change nothing, so a build that adds nothing needs no VM.
         self.remember(&self.key(&inputs)).await

@@ -12,6 +12,14 @@ pub type Claim = Box<dyn Send + Sync>;
 /// A build's cache, templates and VMs, all within one team.
 #[async_trait]
 pub trait Workshop: Send + Sync {
+    /// Whether its builders are containers on the host's kernel, and not VMs. A container takes
+    /// only a trusted disk, which stays trusted. Its filesystem grows to the disk's size when it
+    /// starts, and cannot grow later.
+    fn has_containers(&self) -> bool;
+
+    /// Whether work that gives a trusted disk is done again if the cache has only an untrusted one.
+    fn wants_trusted_disks(&self) -> bool;
+
     /// What was remembered under `key`, with the very same layers: later keys are made from them.
     async fn cached(&self, key: &str) -> Result<Option<Built>, BoxError>;
 
@@ -24,11 +32,12 @@ pub trait Workshop: Send + Sync {
     /// The disk of the template `name`. Waits if it is still building.
     async fn template(&self, name: &str) -> Result<Option<Built>, BoxError>;
 
-    /// Boots a VM with `disk` as its root device, whose commands run as root by default.
-    async fn start(&self, disk: &Stack) -> Result<Box<dyn Workbench>, BoxError>;
+    /// Boots a builder with `disk` as its root device, whose commands run as root by default.
+    /// `trusted` is as in [`Built`].
+    async fn start(&self, disk: &Stack, trusted: bool) -> Result<Box<dyn Workbench>, BoxError>;
 }
 
-/// A build's VM. Dropping it stops the VM too, without waiting.
+/// A build's VM or container. Dropping it stops that too, without waiting.
 #[async_trait]
 pub trait Workbench: Send + Sync {
     /// Its guest agent.

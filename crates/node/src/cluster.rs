@@ -9,8 +9,8 @@ use std::time::Duration;
 use crate::admission::{host_cpus, runnable_threads};
 use crate::db::Kind;
 use crate::records::SandboxRecord;
-use crate::snapshot::boot_class;
-use crate::{Child, HostMemory, Node, Quota, Result, SandboxInfo, Size};
+use crate::snapshot::{Snapshot, boot_class};
+use crate::{Child, HostMemory, Node, Quota, Result, RuntimeName, SandboxInfo, Size};
 
 /// Keeps a starting sandbox counted, until it is one of the node's or has failed.
 pub type Admitted = Box<dyn Send + Sync>;
@@ -34,15 +34,32 @@ pub trait Cluster: Send + Sync {
     /// Has the node that builds a template [`Node::await_published`]. False if no other node does.
     async fn await_build(&self, team: &str, reference: &str) -> Result<bool>;
 
-    /// Has another node, of `class` if that is given, [`Node::adopt`] a sandbox.
-    async fn hand_over(&self, sandbox: Adoption, class: Option<String>) -> Result<()>;
+    /// Has another node [`Node::adopt`] a sandbox.
+    async fn hand_over(&self, sandbox: Adoption, needs: Needs) -> Result<()>;
 
     /// Has `node` [`Node::adopt`] a sandbox that the repository says is its own. Gives the node
     /// that then has it, or nothing if `node` is away or does not want it.
     async fn leave_with(&self, node: &str, sandbox: Adoption) -> Option<String>;
 
-    /// Has another node, of `class` if that is given, [`Node::grow`] one child of a fork.
-    async fn spread(&self, seed: &str, class: Option<String>) -> Result<Child>;
+    /// Has another node [`Node::grow`] one child of a fork.
+    async fn spread(&self, seed: &str, needs: Needs) -> Result<Child>;
+}
+
+/// What a node must have in order to start a sandbox from a snapshot.
+#[derive(Clone, Debug)]
+pub struct Needs {
+    /// The sandbox's owner.
+    pub team: String,
+    /// The runtime that the node must allow that team.
+    pub runtime: RuntimeName,
+    /// The class that the node must have, unless any will do.
+    pub class: Option<String>,
+}
+
+impl Needs {
+    pub(crate) fn of(team: &str, snapshot: &Snapshot) -> Self {
+        Self { team: team.into(), runtime: snapshot.layout.runtime, class: snapshot.class() }
+    }
 }
 
 /// As much of a sandbox as the cluster keeps.
@@ -58,6 +75,8 @@ pub struct Tenant {
     pub size: Size,
     /// The class of node that can restore its RAM, if it has any.
     pub class: Option<String>,
+    /// What it runs on.
+    pub runtime: RuntimeName,
     /// See [`SandboxInfo::moves`].
     pub moves: u32,
 }
@@ -162,6 +181,7 @@ impl Node {
             running: info.paused.is_none(),
             size: info.size,
             class: self.class_of(info),
+            runtime: info.runtime,
             moves: info.moves,
         }
     }

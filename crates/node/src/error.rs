@@ -19,6 +19,14 @@ pub enum Error {
     /// The caller may see the thing but not change it.
     #[error("{0}")]
     Forbidden(String),
+    /// The operator does not allow the team this runtime here. Another node might.
+    #[error("{message}")]
+    NotAllowed {
+        /// What the operator would have to set.
+        message: String,
+        /// The runtime that the request needs.
+        runtime: crate::RuntimeName,
+    },
     /// The thing is in a state that does not allow the request.
     #[error("{0}")]
     Conflict(String),
@@ -79,9 +87,20 @@ pub enum Error {
 }
 
 impl Error {
+    pub(crate) fn not_capturable(blame: Blame, why: &dyn Display) -> Self {
+        let message = format!(
+            "cannot capture the sandbox's memory: {why}. With memory set to false, its disks are \
+             captured alone"
+        );
+        Self::NotCapturable { blame, message }
+    }
+
     /// Whether another node might start what this one has refused to.
     pub(crate) fn is_about_this_node(&self) -> bool {
-        matches!(self, Self::NoRoom(_) | Self::Draining | Self::Unfit { .. })
+        matches!(
+            self,
+            Self::NoRoom(_) | Self::Draining | Self::Unfit { .. } | Self::NotAllowed { .. }
+        )
     }
 
     /// What failed and whose doing that was, unless the request was only refused.

@@ -39,7 +39,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use ortet_peers::{Holder, PeerDirectory};
 
-pub use self::cluster::{Admitted, Adoption, Cluster, Headroom, Tenant};
+pub use self::cluster::{Admitted, Adoption, Cluster, Headroom, Needs, Tenant};
 pub use self::config::{
     Config, Quota, QuotasConfig, SandboxConfig, StorageConfig, TemplatesConfig,
 };
@@ -88,6 +88,7 @@ struct Inner {
     failed_copies: registry_copies::FailedCopies,
     templates: templates::Templates,
     quotas: QuotasConfig,
+    runtime_rules: RuntimeConfig,
     ledger: quota::Ledger,
     frontend: ortet_blockd::Frontend,
     /// Set before `stopping` is cancelled.

@@ -34,6 +34,8 @@ pub(crate) enum Operation {
     Import,
     /// A read from a paused sandbox.
     Download,
+    /// A restore that only proves a capture.
+    Trial,
     /// A restore ahead of its create.
     Pool,
     /// The node's own: builds, and the snapshots that templates start from.

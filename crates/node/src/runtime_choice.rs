@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Node;
 use crate::error::{Error, Result};
 
 /// What keeps a sandbox apart from its host.
@@ -68,7 +69,31 @@ impl RuntimeConfig {
         self.teams.get(team).map_or(&self.allowed, |own| &own.allowed).contains(&runtime)
     }
 
-    pub(crate) fn validate(&self) -> Result<()> {
+    /// What `base` is made on. It belongs to no user, and serves both runtimes.
+    pub(crate) fn for_base(&self) -> RuntimeName {
+        let held = [self.default, RuntimeName::Vm].into_iter().find(|it| self.allows_anywhere(*it));
+        held.unwrap_or(RuntimeName::Process)
+    }
+
+    /// Refuses a runtime that `team` may not use, and names the setting that would allow it.
+    pub(crate) fn check(&self, team: &str, runtime: RuntimeName) -> Result<()> {
+        if self.allows(team, runtime) {
+            return Ok(());
+        }
+        let keys = match self.teams.contains_key(team) {
+            true => format!("runtime.teams.{team}.allowed"),
+            false => format!("runtime.allowed, or to runtime.teams.{team}.allowed,"),
+        };
+        let message = format!(
+            "team {team:?} may not use the {runtime} runtime; the operator must add \"{runtime}\" \
+             to {keys} in the node's config"
+        );
+        Err(Error::NotAllowed { message, runtime })
+    }
+
+    /// Refuses a default that the node does not allow. Only a member of a cluster can have one,
+    /// since it leaves such requests to other nodes.
+    pub fn check_default_is_allowed(&self) -> Result<()> {
         let default = self.default;
         if !self.allowed.contains(&default) {
             return Err(Error::Invalid(format!(
@@ -76,11 +101,54 @@ impl RuntimeConfig {
                  or choose another default"
             )));
         }
+        Ok(())
+    }
+
+    pub(crate) fn validate(&self) -> Result<()> {
+        if self.allowed.is_empty() && self.teams.is_empty() {
+            return Err(Error::Invalid("runtime.allowed is empty, so nothing could run".into()));
+        }
         match self.teams.iter().find(|(_, team)| team.allowed.is_empty()) {
             Some((team, _)) => Err(Error::Invalid(format!(
                 "runtime.teams.{team}.allowed is empty; list \"vm\", \"process\" or both"
             ))),
             None => Ok(()),
         }
+    }
+}
+
+impl Node {
+    /// Which runtimes it allows to whom.
+    pub fn runtime_rules(&self) -> &RuntimeConfig {
+        &self.0.runtime_rules
+    }
+
+    /// The runtime that was `chosen`, or else the default, if `team` may use it.
+    pub(crate) fn runtime_for(
+        &self,
+        team: &str,
+        chosen: Option<RuntimeName>,
+    ) -> Result<RuntimeName> {
+        let runtime = chosen.unwrap_or(self.runtime_rules().default);
+        self.runtime_rules().check(team, runtime).map(|()| runtime)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::RuntimeName::{Process, Vm};
+    use super::*;
+
+    #[test]
+    fn a_teams_own_list_replaces_the_nodes_and_a_refusal_names_the_list_to_change() {
+        let own = TeamRuntimes { allowed: vec![Process] };
+        let config = RuntimeConfig { teams: [("rl".into(), own)].into(), ..Default::default() };
+        assert!(
+            config.allows_anywhere(Process) && !RuntimeConfig::default().allows_anywhere(Process)
+        );
+        assert!(config.check("rl", Process).is_ok() && config.check("web", Vm).is_ok());
+        let refusal = |team, runtime| config.check(team, runtime).unwrap_err().to_string();
+        assert!(refusal("rl", Vm).contains(r#"add "vm" to runtime.teams.rl.allowed in"#));
+        assert!(refusal("web", Process).contains(r#"add "process" to runtime.allowed, or"#));
     }
 }

@@ -154,10 +154,16 @@ impl Snapshot {
     }
 
     /// A machine that has only a root disk and has never run.
-    pub(crate) fn of_disk(built: Built, size: Size) -> Self {
-        let (config, mounts) = (built.config, Vec::new());
-        let layout = Layout { size, config, mounts, runtime: RuntimeName::Vm, trusted: false };
-        Self { layout, disks: vec![built.disk], memory: None }
+    pub(crate) fn of_disk(built: Built, size: Size, runtime: RuntimeName) -> Self {
+        let Built { disk, config, trusted } = built;
+        let layout = Layout { size, config, mounts: Vec::new(), runtime, trusted };
+        Self { layout, disks: vec![disk], memory: None }
+    }
+
+    /// Its root disk, to build on.
+    pub(crate) fn into_root(mut self) -> Built {
+        let Layout { config, trusted, .. } = self.layout;
+        Built { disk: self.disks.swap_remove(0), config, trusted }
     }
 
     pub(crate) fn disk_mib(&self) -> u64 {

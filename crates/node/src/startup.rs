@@ -131,6 +131,7 @@ impl Node {
             failed_copies: Mutex::default(),
             templates,
             quotas: config.quotas,
+            runtime_rules: config.runtime,
             ledger: Ledger::default(),
             frontend,
             shutdown: OnceLock::new(),

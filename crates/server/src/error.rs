@@ -106,6 +106,9 @@ impl From<ortet_node::Error> for ApiError {
             Error::Invalid(_) => with(StatusCode::BAD_REQUEST),
             Error::NotFound(_) => with(StatusCode::NOT_FOUND),
             Error::Forbidden(_) => with(StatusCode::FORBIDDEN),
+            Error::NotAllowed { runtime, .. } => {
+                with(StatusCode::FORBIDDEN).with_hint(Hint::Runtime(runtime.to_string()))
+            }
             Error::Conflict(_) => with(StatusCode::CONFLICT),
             Error::GuestUnresponsive(_) => with(StatusCode::CONFLICT).with_code(UNRESPONSIVE),
             Error::NotCapturable { blame: Blame::Guest, .. } => with(StatusCode::CONFLICT),

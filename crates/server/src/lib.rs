@@ -19,6 +19,7 @@ mod idempotency;
 mod keys;
 mod limits;
 mod listener;
+mod metadata;
 mod proxy;
 mod routes;
 mod secret;

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use ortet_api::client::Client;
 use ortet_api::{
     ArchiveSource, CreatedBuild, DockerfileSource, NewBuild, NewColdSandbox, RegistryImage,
-    Sandbox, SandboxOptions, StartBuild,
+    Runtime, Sandbox, SandboxOptions, StartBuild,
 };
 
 use self::ignore::Ignore;
@@ -43,6 +43,9 @@ struct Settings {
     /// The least free space on the template's disk, in MiB
     #[arg(long, value_name = "MIB")]
     min_free_disk_mb: Option<u64>,
+    /// Build on this runtime, and make it the default of the template's sandboxes
+    #[arg(long, value_parser = values::runtime())]
+    runtime: Option<Runtime>,
 }
 
 impl Settings {
@@ -52,6 +55,7 @@ impl Settings {
             cpu_count: self.size.cpu,
             memory_mb: self.size.memory,
             min_free_disk_mb: self.min_free_disk_mb,
+            runtime: self.runtime,
             ..NewBuild::default()
         }
     }
@@ -117,6 +121,7 @@ pub async fn start_cold(
     disk_size_mb: Option<u64>,
     options: SandboxOptions,
 ) -> Result<Sandbox> {
+    let runtime = options.runtime;
     let start = async |RegistryImage { image, username, password }| {
         let request = NewColdSandbox {
             image,
@@ -136,7 +141,7 @@ pub async fn start_cold(
     let name = format!("cold-{}", uuid::Uuid::new_v4().simple());
     let started = interruptible(async {
         let settings =
-            Settings { min_free_disk_mb: disk_size_mb.map(|_| 0), ..Settings::default() };
+            Settings { min_free_disk_mb: disk_size_mb.map(|_| 0), runtime, ..Settings::default() };
         pull(client, local, &name, &settings).await?;
         Ok(start(RegistryImage { image: name.clone(), ..RegistryImage::default() }).await?)
     })

@@ -47,7 +47,9 @@ impl Shared {
         let mut orphans = self.orphans.lock();
         let restores = |class: &String| *class == beat.class || beat.other_classes.contains(class);
         let fits = |(_, binding): &mut (String, Binding)| {
-            !beat.load.draining && binding.class.as_ref().is_none_or(restores)
+            !beat.load.draining
+                && binding.class.as_ref().is_none_or(restores)
+                && beat.runtimes.allows(&binding.team, binding.runtime())
         };
         let orphans = orphans.extract_if(.., fits).filter(|it| is_orphan(&mirror, it));
         Ok(Beat {
@@ -60,6 +62,18 @@ impl Shared {
     pub(super) async fn list_nodes(&self, _: ListNodes) -> Result<Vec<Seat>, Status> {
         let mirror = self.store.mirror()?;
         Ok(mirror.nodes.keys().filter_map(|node| mirror.seat(node, self.grace())).collect())
+    }
+
+    pub(super) async fn is_allowed(
+        &self,
+        IsAllowed { team, runtime }: IsAllowed,
+    ) -> Result<bool, Status> {
+        let mirror = self.store.mirror()?;
+        let members: Vec<_> = mirror.nodes.keys().filter_map(|node| mirror.member(node)).collect();
+        if members.is_empty() {
+            return Err(Status::failed_precondition("no node has joined the cluster yet"));
+        }
+        Ok(members.iter().any(|member| member.runtimes.allows(&team, &runtime)))
     }
 
     pub(super) async fn find_holders(
@@ -159,7 +173,13 @@ fn give_up(draft: &mut Draft, node: &str, ids: &[String], lease: i64) {
 /// The record that a heartbeat calls for, unless that is the one there is.
 fn member_after(mirror: &Mirror, beat: &Heartbeat) -> Result<Option<Member>, Status> {
     let Heartbeat {
-        seat: Seat { node, address }, class, other_classes, repository, holdings, ..
+        seat: Seat { node, address },
+        class,
+        other_classes,
+        runtimes,
+        repository,
+        holdings,
+        ..
     } = beat;
     let before = mirror.member(node);
     if let Some(other) = before.filter(|it| it.address != *address && mirror.is_alive(node)) {
@@ -181,6 +201,7 @@ fn member_after(mirror: &Mirror, beat: &Heartbeat) -> Result<Option<Member>, Sta
         before.address == *address
             && before.class == *class
             && before.other_classes == *other_classes
+            && before.runtimes == *runtimes
     });
     if same && repository_is_known && holdings.is_none() {
         return Ok(None);
@@ -192,5 +213,14 @@ fn member_after(mirror: &Mirror, beat: &Heartbeat) -> Result<Option<Member>, Sta
     }
     let (address, class, repository) = (*address, class.clone(), repository.clone());
     let (other_classes, holdings_digest) = (other_classes.clone(), holdings.digest());
-    Ok(Some(Member { address, class, other_classes, repository, holdings, holdings_digest }))
+    let runtimes = runtimes.clone();
+    Ok(Some(Member {
+        address,
+        class,
+        other_classes,
+        runtimes,
+        repository,
+        holdings,
+        holdings_digest,
+    }))
 }

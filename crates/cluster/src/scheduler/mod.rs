@@ -159,6 +159,7 @@ impl Shared {
             Bind => bind,
             Audit => audit,
             Place => place,
+            IsAllowed => is_allowed,
             Locate => locate,
             FindHome => find_home,
             MakeHome => make_home,

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use super::records::Member;
 use crate::Strategy;
-use crate::protocol::{Load, MAX_HOLDINGS, Place, Seat};
+use crate::protocol::{Load, MAX_HOLDINGS, Place, Runtimes, Seat};
 
 /// A node's load is the share of its memory that is in use, plus this much for each thread per CPU.
 const CPU_WEIGHT: f64 = 0.25;
@@ -31,6 +31,7 @@ struct Slot {
     seat: Option<Seat>,
     class: String,
     other_classes: Vec<String>,
+    runtimes: Runtimes,
     listed: bool,
     /// Whether it is alive and not draining.
     open: bool,
@@ -41,13 +42,23 @@ struct Slot {
 }
 
 impl Slot {
-    fn takes(&self, class: Option<&str>, except: &[String]) -> bool {
+    fn takes(&self, class: Option<&str>, place: &Place) -> bool {
         self.open
             && self.listed
             && class.is_none_or(|class| {
                 class == self.class || self.other_classes.iter().any(|other| other == class)
             })
-            && self.seat.as_ref().is_some_and(|seat| !except.contains(&seat.node))
+            && place.runtime.as_ref().is_none_or(|runtime| self.allows(place, runtime))
+            && self.seat.as_ref().is_some_and(|seat| !place.except.contains(&seat.node))
+    }
+
+    fn allows(&self, place: &Place, runtime: &str) -> bool {
+        place.team.as_ref().is_none_or(|team| self.runtimes.allows(team, runtime))
+    }
+
+    /// Whether it allows the runtime that it would most likely choose.
+    fn is_likely_to_allow(&self, place: &Place) -> bool {
+        place.runtime.is_some() || self.allows(place, &self.runtimes.default)
     }
 }
 
@@ -86,6 +97,7 @@ impl Placer {
         self.slots[index].seat = Some(Seat { node: node.into(), address: member.address });
         self.slots[index].class.clone_from(&member.class);
         self.slots[index].other_classes.clone_from(&member.other_classes);
+        self.slots[index].runtimes.clone_from(&member.runtimes);
         self.relist(index);
         self.empty_cache(index);
         for template in &member.holdings.templates {
@@ -130,14 +142,15 @@ impl Placer {
     /// Whether `node` could be chosen for `place`.
     pub fn takes(&self, node: &str, place: &Place) -> bool {
         let slot = self.by_node.get(node).map(|index| &self.slots[*index]);
-        slot.is_some_and(|slot| slot.takes(place.class.as_deref(), &place.except))
+        slot.is_some_and(|slot| slot.takes(place.class.as_deref(), place))
     }
 
     pub fn place(&mut self, strategy: Strategy, place: &Place) -> Option<Seat> {
         // What other nodes remember of a name may be out of date, and the node that is chosen knows.
         let likely = place.class.as_deref().or_else(|| self.class_of(place.template?));
-        let choose = |class| self.choose(strategy, place, class);
-        let index = choose(likely).or_else(|| choose(place.class.as_deref()))?;
+        let choose = |able: &dyn Fn(&Slot) -> bool| self.choose(strategy, place, able);
+        let index = choose(&|slot| slot.takes(likely, place) && slot.is_likely_to_allow(place))
+            .or_else(|| choose(&|slot| slot.takes(place.class.as_deref(), place)))?;
         self.turn = index + 1;
         let slot = &mut self.slots[index];
         slot.load += slot.step;
@@ -155,10 +168,15 @@ impl Placer {
         Some(&self.slots[*index].class)
     }
 
-    fn choose(&self, strategy: Strategy, place: &Place, class: Option<&str>) -> Option<usize> {
+    fn choose(
+        &self,
+        strategy: Strategy,
+        place: &Place,
+        able: &dyn Fn(&Slot) -> bool,
+    ) -> Option<usize> {
         let holders = place.template.and_then(|template| self.holders.get(&template));
         let holders = || holders.into_iter().flatten();
-        let able = |index: &usize| self.slots[*index].takes(class, &place.except);
+        let able = |index: &usize| able(&self.slots[*index]);
         let count = self.slots.len();
         let mut in_turn = (self.turn..count).chain(0..self.turn.min(count)).filter(able);
         match strategy {
@@ -194,6 +212,7 @@ mod tests {
             address,
             class,
             other_classes,
+            runtimes: Runtimes::default(),
             repository: None,
             holdings,
             holdings_digest: 0,
@@ -243,11 +262,37 @@ mod tests {
             placer.report("c", None);
             placer.forget("d");
             placer.list(Some(["a", "b", "c", "d", "f", "g"].map(address).into()));
-            let mut place = Place { template: Some(7), class: None, except: vec!["f".into()] };
+            let mut place =
+                Place { template: Some(7), except: vec!["f".into()], ..Place::default() };
             assert_eq!(picks(&mut placer, strategy, &place, 20), "g".repeat(20));
             place.class = Some("a third".into());
             assert_eq!(picks(&mut placer, strategy, &place, 1), "-");
         }
+    }
+
+    #[test]
+    fn a_sandbox_goes_to_a_node_that_allows_its_team_its_runtime() {
+        let mut placer = Placer::default();
+        for node in ["a", "b", "c"] {
+            add(&mut placer, node, "x", Holdings::default(), IDLE);
+        }
+        placer.slots[1].runtimes.allowed = vec!["process".into()];
+        placer.slots[2].runtimes.teams.insert("rl".into(), vec!["vm".into(), "process".into()]);
+        let mut picked = |team: &str, runtime: Option<&str>| {
+            let (team, runtime) = (Some(team.into()), runtime.map(Into::into));
+            placer.turn = 0;
+            picks(
+                &mut placer,
+                Strategy::RoundRobin,
+                &Place { team, runtime, ..Place::default() },
+                4,
+            )
+        };
+        assert_eq!(picked("rl", Some("process")), "bcbc");
+        assert_eq!(picked("web", Some("process")), "bbbb");
+        assert_eq!(picked("web", Some("vm")), "acac");
+        assert_eq!(picked("web", None), "acac");
+        assert_eq!(picked("web", Some("other")), "----");
     }
 
     #[test]

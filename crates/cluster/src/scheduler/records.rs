@@ -1,7 +1,7 @@
 //! What is stored in etcd. Each value is JSON, and each key begins with the prefix and [`FORMAT`].
 //!
 //! ```text
-//! members/<node>    its address, class and holdings      ends a day after its last heartbeat
+//! members/<node>    its address, abilities and holdings  ends a day after its last heartbeat
 //! sandboxes/<id>    a binding                            likewise
 //! alive/<node>      its load                             ends when it has been silent too long
 //! homes/<hash>      the node of a build or of a request  ends after some hours
@@ -14,7 +14,7 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::protocol::{Binding, Holdings, Key, Load};
+use crate::protocol::{Binding, Holdings, Key, Load, Runtimes};
 use crate::short_hash;
 
 pub(super) const FORMAT: &str = "v1/";
@@ -39,6 +39,8 @@ pub(super) struct Member {
     pub class: String,
     #[serde(default)]
     pub other_classes: Vec<String>,
+    #[serde(default)]
+    pub runtimes: Runtimes,
     pub repository: Option<String>,
     pub holdings: Holdings,
     pub holdings_digest: u64,

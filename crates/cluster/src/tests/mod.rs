@@ -12,7 +12,7 @@ use crate::{CallError, Client, Scheduler, SchedulerConfig, Secret};
 
 fn binding(node: &str, state: Standing, moves: u32) -> Binding {
     let (node, team) = (node.into(), "team".into());
-    Binding { node, team, state, vcpus: 2, memory_mib: 512, class: None, moves }
+    Binding { node, team, state, vcpus: 2, memory_mib: 512, class: None, runtime: None, moves }
 }
 
 async fn bind(client: &Client, id: &str, it: Binding, quota: Option<Quota>) -> Option<Refusal> {

@@ -105,6 +105,7 @@ pub fn heartbeat(node: u16) -> Heartbeat {
         seat: Seat { node: format!("n{node}"), address: ([127, 0, 0, 1], 1000 + node).into() },
         class: "class".into(),
         other_classes: Vec::new(),
+        runtimes: Default::default(),
         repository: Some("repository".into()),
         load: Load {
             cpus: 64,

@@ -32,6 +32,11 @@ impl Allowance {
         Self { most, used: Arc::default() }
     }
 
+    /// As much as is left now, to be drawn on apart from this.
+    pub(crate) fn copy(&self) -> Self {
+        Self { most: self.most, used: Arc::new(self.used.load(Ordering::Relaxed).into()) }
+    }
+
     pub(crate) fn spend(&self, bytes: u64) -> Result<(), ArchiveError> {
         let add = |used: u64| used.checked_add(bytes).filter(|&used| used <= self.most);
         let spent = self.used.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add);

@@ -28,6 +28,7 @@ const OPEN_UP: &str = "rm -f /usr/lib/python3*/EXTERNALLY-MANAGED && mkdir -p /c
 
 pub(crate) async fn make(site: &mut Site<'_>) -> Result<()> {
     let config = &site.job.node.config.base;
+    site.is_operators = true;
     match (&config.tar, &config.image) {
         (Some(_), Some(_)) => {
             return Err(Error::Invalid("set image.base.tar or image.base.image, not both".into()));
@@ -40,7 +41,7 @@ pub(crate) async fn make(site: &mut Site<'_>) -> Result<()> {
         (None, Some(image)) => drop(site.pull(image, None).await?),
         (None, None) => match bootstrap::disk(site).await {
             Ok(disk) => {
-                site.built.disk = disk;
+                (site.built.disk, site.built.trusted) = (disk, true);
                 site.built.config.env.insert("PATH".into(), DEFAULT_PATH.into());
                 site.built.config.user = Some(USER.into());
                 return Ok(());

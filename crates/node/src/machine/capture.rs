@@ -134,12 +134,16 @@ impl Machine {
             stopwatch.lap("thaw");
         }
         let mut cost = CaptureCost { frozen: stopped + began.elapsed(), ..CaptureCost::default() };
-        let stored = self.store(copied?, frozen, &mut cost).await;
+        let mut stored = self.store(copied?, frozen, &mut cost).await;
+        stopwatch.lap("store");
+        // A fork's children are its trial, and their parent runs on.
+        if let (Ok(snapshot), false) = (&stored, matches!(how.operation, Operation::Fork)) {
+            stored = self.prove_restorable(snapshot).await.and(stored);
+        }
         drop(turn);
         if stored.is_err() && held {
             self.carry_on(how).await?;
         }
-        stopwatch.lap("store");
         Ok(Captured { snapshot: stored?, frozen, cost })
     }
 

@@ -8,6 +8,7 @@ mod capture;
 mod launch;
 mod roster;
 mod start;
+mod trial;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;

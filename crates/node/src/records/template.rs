@@ -14,7 +14,7 @@ use super::snapshot::{ImageConfigRecord, SizeRecord};
 use super::{Record, SnapshotRecord};
 use crate::snapshot::Snapshot;
 use crate::templates::{Build, Head, Setback, SourceSettings, Startup, Template, Warm};
-use crate::{BuildInfo, BuildState, Failure, LogEntry};
+use crate::{BuildInfo, BuildState, Failure, LogEntry, RuntimeName};
 
 /// A [`Template`] that only names its layers.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -60,6 +60,8 @@ pub(crate) struct CachedDiskRecord {
     pub id: String,
     pub disk: StackRecord,
     pub config: ImageConfigRecord,
+    #[serde(default)]
+    pub trusted: bool,
     pub used_at: Timestamp,
 }
 
@@ -145,6 +147,8 @@ record! {
         tags: Vec<String>,
         size: SizeRecord,
         disk_mib: u64,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        runtime: Option<RuntimeName>,
         sandbox_id: Option<String>,
         created_at: Timestamp,
         updated_at: Timestamp,

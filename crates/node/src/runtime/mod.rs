@@ -164,6 +164,11 @@ pub(crate) trait Instance: Send + Sync {
         cut: BoxFuture<'_, Result<()>>,
     ) -> Result<Option<Copied>>;
 
+    /// Whether every copy that it makes can be restored. If not, each is tried before it is kept.
+    fn restores_all_it_captures(&self) -> bool {
+        true
+    }
+
     /// Notes that the last copy is stored. Until then, the next one holds its pages too.
     fn commit(&mut self) {}
 

@@ -12,9 +12,10 @@ use crate::events::{Event, EventKind};
 use crate::meters::Operation;
 use crate::records::{Record, Seed};
 use crate::snapshot::{Mount, Snapshot};
+use crate::templates::WHY_TRUST_MATTERS;
 use crate::{
-    AttachedDrive, Child, ColdStart, Create, Fork, MAX_DRIVES, MAX_FORKS, Node, SandboxInfo,
-    Settings, StartingState, lineage,
+    AttachedDrive, Child, ColdStart, Create, Fork, MAX_DRIVES, MAX_FORKS, Node, RuntimeName,
+    SandboxInfo, Settings, StartingState, lineage,
 };
 
 /// The least time that a child inherits: E2B's default for a fork.
@@ -43,7 +44,7 @@ impl Node {
         mut request: Create,
     ) -> Result<Arc<SandboxInfo>> {
         self.check_new(team, &request.settings)?;
-        let start = self.startable(team, template, request.size).await?;
+        let start = self.startable(team, template, request.size, request.runtime).await?;
         start.source.hand_down(&mut request);
         let descent = Descent {
             start: Some(StartingState::of_build(template, &start)),
@@ -68,12 +69,19 @@ impl Node {
         let size = self.size(request.size, self.default_size())?;
         let mounts = mounts(&images.drives)?;
         let root_size = self.disk_size(images.disk_mib, None)?;
-        let root = self.pull(team, &images.image, images.credentials, root_size).await?;
-        let mut snapshot = Snapshot::of_disk(root, size);
+        let runtime = match request.runtime {
+            None => self.template_runtime(team, &images.image).await,
+            chosen => chosen,
+        };
+        let runtime = self.runtime_for(team, runtime)?;
+        let root = self.pull(team, &images.image, images.credentials, root_size, runtime).await?;
+        let mut snapshot = Snapshot::of_disk(root, size, runtime);
         snapshot.layout.mounts = mounts;
         for drive in images.drives {
             let disk_size = self.disk_size(None, drive.read_only.then_some(0))?;
-            let built = self.pull(team, &drive.image, drive.credentials, disk_size).await?;
+            let built =
+                self.pull(team, &drive.image, drive.credentials, disk_size, runtime).await?;
+            snapshot.layout.trusted &= built.trusted;
             snapshot.disks.push(built.disk);
         }
         let (team, template_id) = (team.to_owned(), images.image);
@@ -93,7 +101,7 @@ impl Node {
         request: Fork,
         adjust: impl Fn(&mut Settings),
     ) -> Result<Vec<Result<Child>>> {
-        let Fork { count, timeout, disk_only, fresh, repeat } = request;
+        let Fork { count, timeout, disk_only, fresh, runtime, repeat } = request;
         if !(1..=MAX_FORKS).contains(&count) {
             return Err(Error::Invalid(format!("count is {count}; it must be 1 to {MAX_FORKS}")));
         }
@@ -102,6 +110,7 @@ impl Node {
         let (captured, parent) = self
             .ask(team, id, move |actor| {
                 Box::pin(async move {
+                    actor.node.check_fork_runtime(&actor.info, runtime, disk_only, is_fresh)?;
                     let captured = match is_fresh {
                         true => None,
                         false => Some(actor.clone_source(disk_only, Operation::Fork).await?.0),
@@ -116,10 +125,14 @@ impl Node {
         let least =
             if is_fresh || parent.paused.is_some() { LEAST_TIME_AFTERWARDS } else { LEAST_TIME };
         let timeout = timeout.unwrap_or_else(|| parent.time_left().max(least));
+        let runtime = runtime.unwrap_or(parent.runtime);
         let (snapshot, start, how) = match captured {
-            Some(snapshot) => (snapshot, parent.start.clone(), String::new()),
+            Some(mut snapshot) => {
+                snapshot.layout.runtime = runtime;
+                (snapshot, parent.start.clone(), String::new())
+            }
             None => {
-                let source = self.fresh_source(parent.clone(), fresh.unwrap_or_default());
+                let source = self.fresh_source(parent.clone(), fresh.unwrap_or_default(), runtime);
                 let FreshSource { snapshot, start, detail } = Box::pin(source).await?;
                 let inherited = start.build().and_then(|build| self.source_settings(team, build));
                 inherited.inspect(|inherited| inherited.hand_down_env(&mut settings));
@@ -158,6 +171,37 @@ impl Node {
         .await
     }
 
+    /// Refuses, ahead of any capture, children that could not start on the runtime `chosen`.
+    fn check_fork_runtime(
+        &self,
+        parent: &SandboxInfo,
+        chosen: Option<RuntimeName>,
+        disk_only: bool,
+        is_fresh: bool,
+    ) -> Result<()> {
+        let (id, own, runtime) = (&parent.id, parent.runtime, chosen.unwrap_or(parent.runtime));
+        // In a cluster, children go to a node that allows their runtime.
+        if self.cluster().is_none() {
+            self.runtime_rules().check(&parent.team, runtime)?;
+        }
+        if is_fresh || runtime == own {
+            return Ok(());
+        }
+        if runtime == RuntimeName::Process {
+            return Err(Error::Invalid(format!(
+                "{WHY_TRUST_MATTERS}, and sandbox {id:?} has run in a VM. Fork it on the vm \
+                 runtime, or take its files into a fresh fork"
+            )));
+        }
+        if !disk_only && parent.paused.is_none_or(|paused| !paused.disk_only) {
+            return Err(Error::Invalid(format!(
+                "only the {own} runtime can restore the memory of sandbox {id:?}; a fork with \
+                 memory set to false (--disk-only) can start on the {runtime} runtime"
+            )));
+        }
+        Ok(())
+    }
+
     async fn launch_children(&self, order: Order, count: u32) -> Vec<Result<Child>> {
         let order = Arc::new(order);
         let launched = self.launch_many(order.clone(), count).await;
@@ -169,7 +213,7 @@ impl Node {
             timeout: *timeout,
             snapshot: from.record(),
         };
-        self.spread(seed, from, descent.start.as_ref(), &mut children).await;
+        self.spread(seed, from, descent, &mut children).await;
         if let Some(repeat) = repeat
             && children.iter().flatten().any(|child| child.node != self.0.id)
         {

@@ -93,6 +93,7 @@ impl Node {
 
     async fn start_new(self, order: Arc<Order>) -> Result<Started> {
         let (descent, settings, from) = (order.descent.clone(), &order.settings, &order.from);
+        self.runtime_rules().check(&descent.team, from.layout.runtime)?;
         let private = settings.ingress.allow_public_traffic == Some(false);
         let mut info = SandboxInfo {
             id: format!("i{}", random::id()),

@@ -253,12 +253,12 @@ impl Node {
         timeout: Duration,
     ) -> Result<Arc<SandboxInfo>> {
         self.take_over(team, id).await?;
-        self.owned(team, id)?;
+        let runtime = self.owned(team, id)?.info().runtime;
         self.look_for(team, reference).await;
         if self.snapshots(team, None, Some(reference)).is_empty() {
             return Err(Error::NotFound(format!("snapshot {reference:?} was not found")));
         }
-        let to = self.startable(team, reference, SizeRequest::default()).await?;
+        let to = self.startable(team, reference, SizeRequest::default(), Some(runtime)).await?;
         let event = Event::asked(EventKind::RolledBack, format!("to {reference}"));
         self.ask(team, id, move |actor| Box::pin(actor.roll_back(to, event, timeout))).await
     }

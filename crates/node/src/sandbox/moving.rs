@@ -11,7 +11,7 @@ use super::actor::{Actor, State};
 use super::upkeep::{DRAINED, Drained};
 use crate::error::{Error, Result};
 use crate::events::{Blame, Event, EventKind};
-use crate::{Adoption, Node, SandboxInfo, Wake};
+use crate::{Adoption, Needs, Node, SandboxInfo, Wake};
 
 /// A sandbox stands still from its pause until it is published, so few move at once.
 const MOVES_AT_ONCE: usize = 8;
@@ -147,11 +147,11 @@ impl Actor {
         let (State::Paused(snapshot), Some(cluster)) = (&self.state, node.cluster()) else {
             return Ok(Outcome::Stayed);
         };
-        let class = snapshot.class();
+        let needs = Needs::of(&team, snapshot);
         let mut handed = Ok(());
         if !node.offer_now(&id).await? {
             let adoption = Adoption { id: id.clone(), team, from: Some(node.id().into()), run_for };
-            handed = cluster.hand_over(adoption, class).await;
+            handed = cluster.hand_over(adoption, needs).await;
         }
         if let Err(error) = &handed {
             tracing::warn!(sandbox = id, %error, "no other node runs it");

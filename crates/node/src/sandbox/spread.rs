@@ -7,11 +7,12 @@ use std::time::{Duration, SystemTime};
 use futures_util::future::join_all;
 use ortet_store::Kind::Claim as CLAIM;
 
+use super::Descent;
 use super::launch::Order;
 use crate::error::{Error, Result};
 use crate::records::{Record, Seed, Versioned};
 use crate::snapshot::Snapshot;
-use crate::{Child, Node, SandboxInfo, StartingState, random};
+use crate::{Child, Needs, Node, SandboxInfo, StartingState, random};
 
 /// After this a collection removes a seed whose node has died.
 const SEED_LIFE: Duration = Duration::from_secs(3600);
@@ -22,7 +23,7 @@ impl Node {
         &self,
         seed: impl FnOnce() -> Seed,
         snapshot: &Snapshot,
-        start: Option<&StartingState>,
+        Descent { team, start, .. }: &Descent,
         children: &mut [Result<Child>],
     ) {
         let homeless =
@@ -34,7 +35,7 @@ impl Node {
             return;
         };
         let (name, seed) = (format!("fork{}", random::id()), Versioned(seed()));
-        let stacks = snapshot.stacks().chain(start.into_iter().flat_map(StartingState::stacks));
+        let stacks = snapshot.stacks().chain(start.iter().flat_map(StartingState::stacks));
         let (sown, stacks) = (name.clone(), stacks.cloned().collect::<Vec<_>>());
         let expiry = Some(SystemTime::now() + SEED_LIFE);
         let version = sharing.call(move |to| to.put(CLAIM, &sown, None, &seed, &stacks, expiry));
@@ -42,7 +43,7 @@ impl Node {
             Ok(version) => version,
             Err(error) => return tracing::warn!(%error, "cannot spread a fork"),
         };
-        let spread = homeless.iter().map(|_| cluster.spread(&name, snapshot.class()));
+        let spread = homeless.iter().map(|_| cluster.spread(&name, Needs::of(team, snapshot)));
         let spread = join_all(spread.collect::<Vec<_>>()).await;
         homeless.into_iter().zip(spread).for_each(|(child, elsewhere)| *child = elsewhere);
         if let Some(version) = version

@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::records::{Record, StartRecord};
 use crate::snapshot::Snapshot;
 use crate::templates::Startable;
-use crate::{Node, SandboxInfo, SizeRequest};
+use crate::{Node, RuntimeName, SandboxInfo, SizeRequest};
 
 /// What a sandbox was created from. It keeps that state's layers alive.
 #[derive(Clone)]
@@ -110,12 +110,15 @@ impl Node {
         &self,
         parent: &SandboxInfo,
         named: Option<&str>,
+        runtime: RuntimeName,
     ) -> Result<StartingState> {
         let id = &parent.id;
         let own = match (&parent.start, named) {
             (Some(own), Some(name)) if own.name() == name => own.clone().trusted(),
             (_, Some(name)) => {
-                let build = self.startable(&parent.team, name, SizeRequest::default()).await?;
+                let build = self
+                    .startable(&parent.team, name, SizeRequest::default(), Some(runtime))
+                    .await?;
                 StartingState::of_build(name, &build).trusted()
             }
             (Some(own), None) if own.record.trusted => own.clone(),
@@ -134,16 +137,35 @@ impl Node {
                 )));
             }
         };
-        self.restorable(&parent.team, own).await
+        self.restorable(&parent.team, own, runtime).await
     }
 
-    /// If the state's RAM was made by another kind of node, its build is booted again on this one.
-    async fn restorable(&self, team: &str, start: StartingState) -> Result<StartingState> {
-        let Snapshot { layout, memory, .. } = start.load(&self.0.host.layers)?.files_only();
-        let fits = memory.map_or(Ok(()), |memory| self.0.host.check_can_restore(&memory));
-        let (Err(unfit), Some(build)) = (fits, &start.record.build) else { return Ok(start) };
+    /// If the state's RAM was made by another runtime or kind of node, its build is booted again.
+    async fn restorable(
+        &self,
+        team: &str,
+        start: StartingState,
+        runtime: RuntimeName,
+    ) -> Result<StartingState> {
+        let mut snapshot = start.load(&self.0.host.layers)?.files_only();
+        let is_own_runtime = snapshot.layout.runtime == runtime;
+        snapshot.layout.runtime = runtime;
+        let fits = match &snapshot.memory {
+            None => snapshot.layout.check_mountable(),
+            Some(memory) if is_own_runtime => self.0.host.check_can_restore(memory),
+            Some(_) => Err(Error::Invalid(format!(
+                "the starting state {:?} has memory that the {runtime} runtime cannot restore, and \
+                 its template is gone; give a template as the start",
+                start.name()
+            ))),
+        };
+        let (Err(unfit), Some(build)) = (fits, &start.record.build) else {
+            let StartRecord { name, build, trusted, .. } = &*start.record;
+            return Ok(StartingState::new(name, build.clone(), *trusted, &snapshot));
+        };
+        let layout = snapshot.layout;
         let (vcpus, memory_mib) = (Some(layout.size.vcpus), Some(layout.size.memory_mib));
-        match self.startable(team, build, SizeRequest { vcpus, memory_mib }).await {
+        match self.startable(team, build, SizeRequest { vcpus, memory_mib }, Some(runtime)).await {
             Ok(build) => Ok(StartingState::of_build(start.name(), &build).trusted()),
             Err(Error::NotFound(_)) => Err(unfit),
             Err(error) => Err(error),

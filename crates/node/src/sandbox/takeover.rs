@@ -61,6 +61,7 @@ impl Node {
                     (from, lock) = (Some(body.node), sharing.lock(&body.sandbox.info.id).await);
                     continue;
                 }
+                node.runtime_rules().check(&team, body.sandbox.info.runtime)?;
                 body.sandbox.info.moves += 1;
                 node.lift_default_expiry(&mut body.sandbox.info);
                 let StateRecord::Paused(snapshot) = &body.sandbox.state else { break };

@@ -154,6 +154,7 @@ impl Actor {
             self.set_deadline(from_now(how.timeout).max(self.info.end_at)).await?;
             return Ok((self.info.clone(), false));
         };
+        self.node.runtime_rules().check(&self.info.team, self.info.runtime)?;
         if !how.disk_only {
             self.info.check_not_crashed()?;
         }

@@ -97,6 +97,8 @@ pub struct Create {
     pub timeout: Duration,
     /// Its CPUs and RAM.
     pub size: SizeRequest,
+    /// What it runs on. Without this, the template's default holds, or else the node's.
+    pub runtime: Option<RuntimeName>,
     /// How it behaves.
     pub settings: Settings,
     /// Whether the request itself allows the Internet, which a snapshot's source may not have had.
@@ -170,6 +172,8 @@ pub struct Fork {
     pub disk_only: bool,
     /// Start the children from the parent's starting state instead.
     pub fresh: Option<Fresh>,
+    /// What the children run on, if that is not the parent's runtime.
+    pub runtime: Option<RuntimeName>,
     /// Present if the client may send it again.
     pub repeat: Option<Repeat>,
 }

@@ -20,7 +20,8 @@ use crate::flights::Flights;
 use crate::records::{LogEntryRecord, Record};
 use crate::snapshot::{MIB, Snapshot};
 use crate::{
-    BuildInfo, BuildPlan, BuildState, BuildStatus, Failure, NewBuild, Node, Size, TemplateInfo,
+    BuildInfo, BuildPlan, BuildState, BuildStatus, Failure, NewBuild, Node, RuntimeName, Size,
+    TemplateInfo,
 };
 
 /// How long a failed build's log can be read.
@@ -37,6 +38,7 @@ pub(super) struct Job {
     plan: BuildPlan,
     size: Size,
     min_free_disk_mib: Option<u64>,
+    runtime: RuntimeName,
 }
 
 pub(super) struct Outcome {
@@ -60,6 +62,7 @@ impl Node {
             tags.push(DEFAULT_TAG.into());
         }
         let size = self.size(new.size, self.default_size())?;
+        self.runtime_for(team, new.runtime)?;
         self.disk_size(None, new.min_free_disk_mib)?;
         self.check_storage(team)?;
         let (node, team) = (self.clone(), team.to_owned());
@@ -67,6 +70,7 @@ impl Node {
             let add = |template: &mut Template| {
                 let build = template.add_build(tags, size)?;
                 build.min_free_disk_mib = new.min_free_disk_mib;
+                build.info.runtime = new.runtime;
                 let info = build.info.clone();
                 Ok((node.catalog().describe(template), info))
             };
@@ -101,7 +105,8 @@ impl Node {
             };
             let build = node.catalog().change(Target::Id(&template.head.id), start).await?;
             node.0.templates.waiting.forget(build_id);
-            node.run_build(&template.head.team, &build, plan);
+            let runtime = build.info.runtime.unwrap_or(node.runtime_rules().default);
+            node.run_build(&template.head.team, &build, plan, runtime);
             Ok(())
         })
         .await
@@ -150,10 +155,16 @@ impl Node {
     }
 
     /// Gives a task that ends once the build's outcome is recorded.
-    pub(super) fn run_build(&self, team: &str, build: &Build, plan: BuildPlan) -> JoinHandle<()> {
+    pub(super) fn run_build(
+        &self,
+        team: &str,
+        build: &Build,
+        plan: BuildPlan,
+        runtime: RuntimeName,
+    ) -> JoinHandle<()> {
         let BuildInfo { id, template_id, size, .. } = build.info.clone();
         let min_free_disk_mib = build.min_free_disk_mib;
-        let job = Job { team: team.to_owned(), plan, size, min_free_disk_mib };
+        let job = Job { team: team.to_owned(), plan, size, min_free_disk_mib, runtime };
         let (run, log) = self
             .0
             .templates
@@ -183,14 +194,14 @@ impl Node {
         template_id: String,
         log: Arc<BuildLog>,
     ) -> Result<Arc<Outcome>, Failure> {
-        let Job { team, plan, size, min_free_disk_mib } = job;
+        let Job { team, plan, size, min_free_disk_mib, runtime } = job;
         let BuildPlan { recipe, start_cmd, ready_cmd } = plan;
         let own = Startup { start_cmd, ready_cmd, ..Startup::default() };
         tracing::info!(template = template_id, "a build began");
         let work = async {
             let finalize = |error: Error| Failure::of(&error, Some("finalize"));
             let disk_size = self.disk_size(None, min_free_disk_mib).map_err(finalize)?;
-            let workshop = TeamWorkshop::new(&self, &team, &template_id, size);
+            let workshop = TeamWorkshop::new(&self, &team, &template_id, size, runtime);
             // A RAM snapshot outweighs the few layers in which images often differ, and users pull
             // whole benchmarks ahead of time. So a plain image gets it from its first sandbox.
             let is_plain = own.is_empty()
@@ -204,7 +215,7 @@ impl Node {
                 let step = error.step();
                 Failure::of(&workshop.explain(error), step.as_deref())
             })?;
-            let image = Snapshot::of_disk(built, size);
+            let image = Snapshot::of_disk(built, size, runtime);
             let startup = if inherits { workshop.parents_startup.lock().clone() } else { own };
             let warm = if is_plain {
                 None
@@ -276,12 +287,13 @@ impl Node {
         image: &str,
         credentials: Option<Credentials>,
         size: DiskSize,
+        runtime: RuntimeName,
     ) -> Result<Built> {
         let recipe = Recipe::Pull(match self.named_template(team, image).await {
             Ok(_) if !ortet_image::is_image_name(image) => Source::Template(image.to_owned()),
             _ => Source::Image { reference: image.to_owned(), credentials },
         });
-        let workshop = TeamWorkshop::new(self, team, "", self.default_size());
+        let workshop = TeamWorkshop::new(self, team, "", self.default_size(), runtime);
         let log = Arc::new(BuildLog::default());
         let build = self.0.templates.builder.build(team, recipe, size, workshop.clone(), log);
         let built = self.0.stopping.run_until_cancelled(build).await.ok_or(Error::ShuttingDown)?;

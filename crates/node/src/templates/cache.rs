@@ -46,8 +46,8 @@ impl DiskCache {
         // An entry that has lost a layer is a miss.
         let records = if sharing.is_some() { Vec::new() } else { db.all(Kind::CachedDisk)? };
         let entries = records.into_iter().filter_map(|record: CachedDiskRecord| {
-            let built =
-                Built { disk: layers.load(&record.disk).ok()?, config: record.config.value() };
+            let disk = layers.load(&record.disk).ok()?;
+            let built = Built { disk, config: record.config.value(), trusted: record.trusted };
             Some((record.id, (built, record.used_at)))
         });
         let retention = Duration::from_secs(config.cache_retention_days.saturating_mul(24 * 3600));
@@ -68,7 +68,7 @@ impl DiskCache {
                 return Ok(None);
             };
             let disk = self.layers.load(&body.disk).doing("open a cached disk")?;
-            let built = Built { disk, config: body.config.value() };
+            let built = Built { disk, config: body.config.value(), trusted: body.trusted };
             if body.used_at + RENEWAL < Timestamp::now() {
                 self.store(id, &built).await?;
             }
@@ -107,7 +107,13 @@ impl DiskCache {
 
     async fn store(&self, id: String, built: &Built) -> Result<()> {
         let (disk, config) = (built.disk.record(), Record::of(&built.config));
-        let record = CachedDiskRecord { id, disk, config, used_at: Timestamp::now() };
+        let record = CachedDiskRecord {
+            id,
+            disk,
+            config,
+            trusted: built.trusted,
+            used_at: Timestamp::now(),
+        };
         if let Some(sharing) = &self.sharing {
             let (stacks, expires_at) =
                 ([built.disk.clone()], SystemTime::now().checked_add(self.retention));

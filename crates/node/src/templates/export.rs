@@ -9,7 +9,7 @@
 use std::io::Seek;
 
 use futures_util::StreamExt;
-use ortet_image::{Built, Credentials, Pushed};
+use ortet_image::{Credentials, Pushed};
 use ortet_store::{Digest, Stack};
 
 use super::SourceSettings;
@@ -21,7 +21,7 @@ use crate::machine::Launch;
 use crate::meters::Operation;
 use crate::records::{ExportRecord, Record, Versioned};
 use crate::snapshot::Snapshot;
-use crate::{Download, Node};
+use crate::{Download, Node, RuntimeName};
 
 /// The SHA-256 of each other file, as `sha256sum` writes it.
 pub(super) const SUMS: &str = "SHA256SUMS";
@@ -56,9 +56,9 @@ impl Node {
     ) -> Result<Pushed> {
         ortet_image::check_new_image_name(image)?;
         self.found(team, reference).await?;
-        let ready = self.ready_build(team, reference, None).await?;
-        let Snapshot { disks, layout, .. } = self.disks_of(&ready).await?;
-        let built = Built { disk: self.repack(team, &disks[0]).await?, config: layout.config };
+        let ready = self.ready_build(team, reference).await?;
+        let mut built = self.disks_of(&ready).await?.into_root();
+        built.disk = self.repack(team, &ready, &built.disk).await?;
         Ok(self.0.templates.builder.push(team, &built, image, login.as_ref()).await?)
     }
 
@@ -66,7 +66,7 @@ impl Node {
     pub async fn export(&self, team: &str, reference: &str, what: Export) -> Result<Download> {
         self.changeable(team, reference).await?;
         let turn = self.0.templates.transfer_turns.transfer(team).await?;
-        let ready = self.ready_build(team, reference, None).await?;
+        let ready = self.ready_build(team, reference).await?;
         let Download { bytes, body } = match what {
             Export::Image(name) => self.export_image(&ready, &name).await?,
             Export::Snapshot { memory } => {
@@ -86,7 +86,14 @@ impl Node {
         memory: Option<bool>,
     ) -> Result<Download> {
         let mut source = ready.build().source.clone();
-        let snapshot = match (memory, ready.image().memory.is_some()) {
+        let mut snapshot = match (memory, ready.image().memory.is_some()) {
+            // CRIU restores as the host's root, so no node takes such memory from a file.
+            (None | Some(true), true) if ready.image().layout.runtime == RuntimeName::Process => {
+                return Err(Error::Invalid(format!(
+                    "{reference:?} has the memory of a sandbox on the process runtime, which cannot \
+                     be exported. Set memory to false (--disk-only) to export its files"
+                )));
+            }
             (None, true) => {
                 return Err(Error::Invalid(format!(
                     "{reference:?} has its sandbox's memory, which holds the processes, and also \
@@ -103,11 +110,13 @@ impl Node {
                 source = Some(SourceSettings { egress, ..SourceSettings::default() });
                 let mut snapshot = self.disks_of(ready).await?;
                 for disk in &mut snapshot.disks {
-                    *disk = self.repack(team, disk).await?;
+                    *disk = self.repack(team, ready, disk).await?;
                 }
                 snapshot
             }
         };
+        // No importer believes a file about trust, so it is a VM's wherever it goes.
+        (snapshot.layout.runtime, snapshot.layout.trusted) = (RuntimeName::Vm, false);
         let mut files = Vec::new();
         for (index, stack) in snapshot.stacks().enumerate() {
             files.push((layer_name(index), self.flatten(stack).await?));
@@ -154,13 +163,14 @@ impl Node {
         Ok(disks)
     }
 
-    /// A new disk with the same files, and nothing else.
-    async fn repack(&self, team: &str, disk: &Stack) -> Result<Stack> {
+    /// A new disk with the same files as this one of the build's, and nothing else.
+    async fn repack(&self, team: &str, ready: &Ready, disk: &Stack) -> Result<Stack> {
+        let runtime = self.runtime_for(team, ready.build().info.default_runtime())?;
         let mut stopwatch = self.0.host.meters.stopwatch(Operation::Export);
         let files = self.files_of(disk).await?;
         stopwatch.lap("read");
         self.0.host.disk.check_room(files.bytes)?;
-        let workshop = TeamWorkshop::new(self, team, "", self.default_size());
+        let workshop = TeamWorkshop::new(self, team, "", self.default_size(), runtime);
         let builder = &self.0.templates.builder;
         let made = builder.disk_of_files(team, files.file, disk.size, workshop.clone());
         let made = self.0.stopping.run_until_cancelled(made).await.ok_or(Error::ShuttingDown)?;

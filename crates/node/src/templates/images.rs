@@ -15,7 +15,7 @@ use super::names::shortened;
 use super::template::Template;
 use crate::error::{Doing, Error, Result, to_completion};
 use crate::flights::Flights;
-use crate::{BuildPlan, BuildState, Node};
+use crate::{BuildPlan, BuildState, Node, RuntimeName};
 
 /// How long a create waits for a registry when the node has an earlier image to fall back on.
 const LOOKUP_PATIENCE: Duration = Duration::from_secs(10);
@@ -24,8 +24,8 @@ const LOOKUP_PATIENCE: Duration = Duration::from_secs(10);
 pub(super) struct ImageTags {
     /// For each build, when its tag was last looked up.
     looked_up: Mutex<HashMap<Uuid, Instant>>,
-    /// By team and image name.
-    updates: Flights<(String, String), Result<()>>,
+    /// By team, image name and the runtime that pulls.
+    updates: Flights<(String, String, RuntimeName), Result<()>>,
 }
 
 /// The ready build that an image's name stands for now.
@@ -36,15 +36,25 @@ struct Present {
 }
 
 impl Node {
-    /// Returns once the team's template `name` is ready and holds the image of that name.
-    pub(super) async fn provide_image(&self, team: &str, name: &str) -> Result<()> {
+    /// Returns once the team's template `name` is ready and holds the image of that name, on a disk
+    /// that `runtime` can use.
+    pub(super) async fn provide_image(
+        &self,
+        team: &str,
+        name: &str,
+        runtime: RuntimeName,
+    ) -> Result<()> {
         let is_pinned = name.contains('@');
-        if self.present(team, name).is_some_and(|present| is_pinned || self.is_fresh(&present)) {
+        if self
+            .present(team, name, runtime)
+            .is_some_and(|present| is_pinned || self.is_fresh(&present))
+        {
             return Ok(());
         }
+        self.runtime_rules().check(team, runtime)?;
         let (node, team, name) = (self.clone(), team.to_owned(), name.to_owned());
-        let key = (team.clone(), name.clone());
-        let update = async move { node.update_image(&team, &name).await };
+        let key = (team.clone(), name.clone(), runtime);
+        let update = async move { node.update_image(&team, &name, runtime).await };
         // A client that gives up on a slow pull finds the work done when it tries again.
         let updated = to_completion(self.0.templates.tags.updates.join(key, |()| update).0);
         let updated = self.0.stopping.run_until_cancelled(updated).await;
@@ -52,11 +62,12 @@ impl Node {
         updated.ok_or(Error::ShuttingDown)?
     }
 
-    fn present(&self, team: &str, name: &str) -> Option<Present> {
+    fn present(&self, team: &str, name: &str, runtime: RuntimeName) -> Option<Present> {
         let (template, _) = self.existing(team, name).ok()?;
         let build = template.find(DEFAULT_TAG).filter(|it| it.info.state == BuildState::Ready)?;
+        let serves = runtime == RuntimeName::Vm || build.image.as_ref()?.layout.trusted;
         let digest = build.image_digest.clone();
-        Some(Present { build: build.info.id, digest, built_at: build.info.updated_at })
+        serves.then_some(Present { build: build.info.id, digest, built_at: build.info.updated_at })
     }
 
     fn tag_ttl(&self) -> Duration {
@@ -69,11 +80,11 @@ impl Node {
         looked_up.map_or(since_built, |time| time.elapsed()) < self.tag_ttl()
     }
 
-    async fn update_image(&self, team: &str, name: &str) -> Result<()> {
+    async fn update_image(&self, team: &str, name: &str, runtime: RuntimeName) -> Result<()> {
         let lookup = self.0.templates.builder.digest(team, name);
-        let Some(present) = self.present(team, name) else {
+        let Some(present) = self.present(team, name, runtime) else {
             self.check_storage(team)?;
-            return self.build_image(team, name, lookup.await?).await;
+            return self.build_image(team, name, lookup.await?, runtime).await;
         };
         let keep = |why: &dyn std::fmt::Display| {
             tracing::warn!(image = name, %why, "using the image that this tag named last");
@@ -82,7 +93,7 @@ impl Node {
             Ok(Ok(digest)) if digest == present.digest => {}
             Ok(Ok(digest)) => {
                 self.check_storage(team)?;
-                return self.build_image(team, name, digest).await;
+                return self.build_image(team, name, digest, runtime).await;
             }
             Ok(Err(error)) if matches!(error.fault(), Fault::Registry) => keep(&error),
             Ok(Err(error)) => return Err(error.into()),
@@ -95,7 +106,13 @@ impl Node {
     }
 
     /// Pulls by `digest`, so that the build holds what is recorded even if the tag moves meanwhile.
-    async fn build_image(&self, team: &str, name: &str, digest: Option<String>) -> Result<()> {
+    async fn build_image(
+        &self,
+        team: &str,
+        name: &str,
+        digest: Option<String>,
+        runtime: RuntimeName,
+    ) -> Result<()> {
         let reference = digest.as_ref().map_or(name.to_owned(), |it| format!("{name}@{it}"));
         tracing::info!(image = reference, "building a template of an image");
         let add = |template: &mut Template| {
@@ -108,10 +125,12 @@ impl Node {
         let build = self.catalog().change(Target::Named(team, Some(name)), add).await?;
         let recipe = Recipe::Pull(Source::Image { reference, credentials: None });
         let plan = BuildPlan { recipe, start_cmd: None, ready_cmd: None };
-        self.run_build(team, &build, plan).await.doing("finish a build")?;
+        self.run_build(team, &build, plan, runtime).await.doing("finish a build")?;
 
         let conclude = |template: &mut Template| {
-            if let Some(failure) = &template.build(build.info.id)?.info.failure {
+            // A pull on the other runtime may have replaced it already.
+            let own = template.build(build.info.id).ok();
+            if let Some(failure) = own.and_then(|own| own.info.failure.as_ref()) {
                 return Err(failure.error(shortened(name)));
             }
             // Sandboxes and snapshots of an earlier image keep the layers that they use.

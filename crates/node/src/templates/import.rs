@@ -18,7 +18,7 @@ use crate::meters::Operation;
 use crate::records::{ExportRecord, Record, SnapshotRecord, Versioned};
 use crate::sandbox::mounts;
 use crate::snapshot::{MIB, Snapshot};
-use crate::{AttachedDrive, Node, Repeat, SizeRequest, SnapshotInfo};
+use crate::{AttachedDrive, Node, Repeat, RuntimeName, SizeRequest, SnapshotInfo};
 
 /// What an imported snapshot has in place of its sandbox's id.
 pub(super) const SOURCE: &str = "imported";
@@ -88,6 +88,11 @@ impl<'a, R: Read> Files<'a, R> {
         // A layer that is named could be another team's.
         if record.snapshot.stacks_mut().any(|stack| !stack.layers.is_empty()) {
             return Err(refused(format_args!("{DESCRIPTION} names layers that are not in it")));
+        }
+        // CRIU restores as the host's root, and the host's kernel mounts a trusted disk.
+        let layout = &record.snapshot.layout;
+        if layout.runtime() != RuntimeName::Vm || layout.trusted {
+            return Err(refused("it claims to be trusted, or to be for the process runtime"));
         }
         Ok(record)
     }
@@ -267,11 +272,13 @@ mod tests {
     }
 
     #[test]
-    fn a_later_format_and_layers_from_elsewhere_are_refused() {
+    fn a_later_format_layers_from_elsewhere_and_claims_of_trust_are_refused() {
         let layers = format!(r#""layers":["{}"]"#, uuid::Uuid::nil());
         for (description, cause) in [
             (format!(r#"{{"format":99,"record":{SOUND}}}"#), "format version 99"),
             (SOUND.replace(r#""layers":[]"#, &layers), "names layers"),
+            (SOUND.replace(r#""mounts""#, r#""trusted":true,"mounts""#), "claims to be trusted"),
+            (SOUND.replacen("size", "process_size", 1), "for the process runtime"),
         ] {
             let error = read(&export_of(&description)).unwrap_err().to_string();
             assert!(error.contains(cause), "{error}");

@@ -74,13 +74,12 @@ pub(super) fn merge(
 
 #[cfg(test)]
 mod tests {
-    use ortet_image::{Built, ImageConfig};
-    use ortet_store::Stack;
+    use ortet_image::Built;
 
     use super::*;
     use crate::records::{Record, WarmRecord};
     use crate::snapshot::Snapshot;
-    use crate::{BuildState, Size};
+    use crate::{BuildState, RuntimeName, Size};
 
     /// `from`, with one more build that takes these tags.
     fn built(from: &Option<Published>, tags: &[&str]) -> Option<Published> {
@@ -123,8 +122,8 @@ mod tests {
         let with = |guests: &[&str]| {
             let mut template = base.clone().unwrap();
             let build = &mut template.builds[0];
-            let disk = Built { disk: Stack::default(), config: ImageConfig::default() };
-            let snapshot = Snapshot::of_disk(disk, build.info.size.value()).record();
+            let size = build.info.size.value();
+            let snapshot = Snapshot::of_disk(Built::default(), size, RuntimeName::Vm).record();
             let warm = |&guest: &&str| WarmRecord {
                 guest: guest.into(),
                 snapshot: snapshot.clone(),

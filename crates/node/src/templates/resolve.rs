@@ -11,7 +11,7 @@ use super::names::{BASE, DEFAULT_TAG, Reference, shortened};
 use super::template::{Build, Template};
 use crate::error::{Error, Result, to_completion};
 use crate::snapshot::Snapshot;
-use crate::{ADMIN_TEAM, BuildPlan, BuildState, Node, SizeRequest};
+use crate::{ADMIN_TEAM, BuildPlan, BuildState, Node, RuntimeName, SizeRequest};
 
 /// What a sandbox starts from.
 pub(crate) struct Startable {
@@ -46,14 +46,18 @@ impl Node {
         team: &str,
         reference: &str,
         size: SizeRequest,
+        runtime: Option<RuntimeName>,
     ) -> Result<Startable> {
-        // A bad size is refused before the long wait for a build, not after.
+        // A bad size or runtime is refused before the long wait for a build, not after.
         self.size(size, self.default_size())?;
-        let ready = self.ready_build(team, reference, None).await?;
+        runtime.map_or(Ok(()), |runtime| self.runtime_rules().check(team, runtime))?;
+        let ready = self.await_ready(team, reference, None, runtime).await?;
+        let runtime = self.runtime_for(team, runtime.or(ready.build().info.default_runtime()))?;
+        ready.check_starts_on(reference, runtime)?;
         let image = ready.image();
         let size = self.size(size, image.layout.size)?;
         let snapshot = match &image.memory {
-            None => self.warm_snapshot(team, &ready, size, image.layout.runtime).await?,
+            None => self.warm_snapshot(team, &ready, size, runtime).await?,
             Some(_) if size == image.layout.size => Arc::new(image.clone()),
             Some(_) => {
                 let had = image.layout.size;
@@ -82,6 +86,16 @@ impl Node {
         })
     }
 
+    /// The default runtime of the template `reference`, if there is such a template and it has one.
+    pub(crate) async fn template_runtime(
+        &self,
+        team: &str,
+        reference: &str,
+    ) -> Option<RuntimeName> {
+        let (template, tag) = self.found(team, reference).await.ok()?;
+        template.find(tag.as_deref().unwrap_or(DEFAULT_TAG))?.info.default_runtime()
+    }
+
     /// Whether the template still has this snapshot.
     pub(crate) fn still_offers(&self, template_id: &str, snapshot: &Snapshot) -> bool {
         let Ok(template) = self.catalog().get(template_id) else { return false };
@@ -90,18 +104,25 @@ impl Node {
     }
 
     /// The build that `reference` names, once it is ready. `base` and images are built if they are
-    /// missing. A build of the template `asking` is not waited for, as it would wait for itself.
-    /// Nor is one that is named by its id.
-    pub(super) async fn ready_build(
+    /// missing.
+    pub(super) async fn ready_build(&self, team: &str, reference: &str) -> Result<Ready> {
+        self.await_ready(team, reference, None, None).await
+    }
+
+    /// The same, and an image is pulled on `runtime` if that is given. A build of the template
+    /// `asking` is not waited for, as it would wait for itself. Nor is one that is named by its id.
+    async fn await_ready(
         &self,
         team: &str,
         reference: &str,
         asking: Option<&str>,
+        runtime: Option<RuntimeName>,
     ) -> Result<Ready> {
         self.look_for(team, reference).await;
         let is_base = Reference::parse(reference).name == BASE;
         if ortet_image::is_image_name(reference) {
-            self.provide_image(team, reference).await?;
+            self.provide_image(team, reference, runtime.unwrap_or(self.runtime_rules().default))
+                .await?;
         } else if is_base && self.existing(team, reference).is_err() {
             self.provide_base().await?;
         }
@@ -148,13 +169,15 @@ impl Node {
         team: &str,
         reference: &str,
         asking: &str,
+        runtime: RuntimeName,
     ) -> Result<Ready> {
-        let found = self.ready_build(team, reference, Some(asking)).await;
+        let ready = || self.await_ready(team, reference, Some(asking), Some(runtime));
+        let found = ready().await;
         match (&found, self.cluster()) {
             (Err(Error::NotFound(_)), Some(cluster))
                 if cluster.await_build(team, reference).await? =>
             {
-                self.ready_build(team, reference, Some(asking)).await
+                ready().await
             }
             _ => found,
         }
@@ -162,8 +185,7 @@ impl Node {
 
     /// Returns once other nodes can use the build that `reference` names.
     pub async fn await_published(&self, team: &str, reference: &str) -> Result<()> {
-        self.publish_template(&self.ready_build(team, reference, None).await?.template.head.id)
-            .await
+        self.publish_template(&self.ready_build(team, reference).await?.template.head.id).await
     }
 
     /// Begins to build `base`, unless it is there or the operator has said not to.
@@ -187,11 +209,8 @@ impl Node {
             if let Some(build) = added {
                 tracing::info!(template = BASE, "building a template on first use");
                 let recipe = Recipe::Pull(Source::Base);
-                node.run_build(
-                    ADMIN_TEAM,
-                    &build,
-                    BuildPlan { recipe, start_cmd: None, ready_cmd: None },
-                );
+                let plan = BuildPlan { recipe, start_cmd: None, ready_cmd: None };
+                node.run_build(ADMIN_TEAM, &build, plan, node.runtime_rules().for_base());
             }
             Ok(())
         })

@@ -164,6 +164,7 @@ impl Node {
             let tags = vec![tag.unwrap_or_else(|| DEFAULT_TAG.into())];
             let build = template.add_build(tags, snapshot.layout.size)?;
             build.info.id = id.unwrap_or(build.info.id);
+            build.info.runtime = Some(snapshot.layout.runtime);
             describe(build);
             let id = build.info.id;
             template.finish(id, snapshot)?;

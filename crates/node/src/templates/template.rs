@@ -156,6 +156,7 @@ impl Template {
             tags,
             size,
             disk_mib: 0,
+            runtime: None,
             sandbox_id: None,
             created_at: now,
             updated_at: now,
@@ -275,8 +276,7 @@ mod tests {
     }
 
     fn finish(template: &mut Template, id: Uuid) {
-        let disk = Stack { layers: Vec::new(), size: 0 };
-        let image = Snapshot::of_disk(Built { disk, config: ImageConfig::default() }, SIZE);
+        let image = Snapshot::of_disk(Built::default(), SIZE, crate::RuntimeName::Vm);
         template.finish(id, image).unwrap();
     }
 

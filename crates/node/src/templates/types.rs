@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use ortet_image::{Level, Recipe};
 use uuid::Uuid;
 
-use crate::{CaptureCost, Size, SizeRequest};
+use crate::{CaptureCost, RuntimeName, Size, SizeRequest};
 
 /// A request for a new build of a template, which is created if its name is new.
 #[derive(Clone, Debug, Default)]
@@ -17,6 +17,8 @@ pub struct NewBuild {
     pub size: SizeRequest,
     /// Free space on its disk, in MiB.
     pub min_free_disk_mib: Option<u64>,
+    /// What it is built on, and what its sandboxes run on unless they ask for another.
+    pub runtime: Option<RuntimeName>,
 }
 
 /// How to make a build that was asked for earlier.
@@ -71,12 +73,22 @@ pub struct BuildInfo {
     pub size: Size,
     /// Its disk's size in MiB; 0 until it is ready.
     pub disk_mib: u64,
+    /// The runtime that its request named. See [`Self::default_runtime`].
+    pub runtime: Option<RuntimeName>,
     /// The sandbox it was captured from, if it is a snapshot.
     pub sandbox_id: Option<String>,
     /// When it was asked for.
     pub created_at: Timestamp,
     /// When its state last changed.
     pub updated_at: Timestamp,
+}
+
+impl BuildInfo {
+    /// What its sandboxes run on unless they ask for another, if that is not left to the node. A
+    /// snapshot has the runtime of its sandbox.
+    pub fn default_runtime(&self) -> Option<RuntimeName> {
+        self.runtime.or(self.sandbox_id.as_ref().map(|_| RuntimeName::Vm))
+    }
 }
 
 /// A template with all its builds.

@@ -13,7 +13,7 @@ use super::template::Startup;
 use crate::error::Error;
 use crate::machine::{Afterwards, Capture, Launch, Machine};
 use crate::snapshot::Snapshot;
-use crate::{Blame, Node, Size};
+use crate::{Blame, Node, RuntimeName, Size};
 
 /// Unpacking a layer in less is slow, whatever the template's own sandboxes get.
 const LEAST_MEMORY_MIB: u32 = 256;
@@ -24,6 +24,7 @@ pub(super) struct TeamWorkshop {
     team: String,
     template_id: String,
     size: Size,
+    runtime: RuntimeName,
     /// The build's turn, held while it has a VM. Its second VM must not queue behind its first.
     turn: Mutex<Weak<OwnedSemaphorePermit>>,
     /// The start and ready commands of the template that the build last read.
@@ -33,12 +34,19 @@ pub(super) struct TeamWorkshop {
 }
 
 impl TeamWorkshop {
-    pub(super) fn new(node: &Node, team: &str, template_id: &str, size: Size) -> Arc<Self> {
+    pub(super) fn new(
+        node: &Node,
+        team: &str,
+        template_id: &str,
+        size: Size,
+        runtime: RuntimeName,
+    ) -> Arc<Self> {
         Arc::new(Self {
             node: node.clone(),
             team: team.to_owned(),
             template_id: template_id.to_owned(),
             size: Size { memory_mib: size.memory_mib.max(LEAST_MEMORY_MIB), ..size },
+            runtime,
             turn: Mutex::default(),
             parents_startup: parking_lot::Mutex::default(),
             lost_vm: Arc::default(),
@@ -50,6 +58,15 @@ impl TeamWorkshop {
         match self.lost_vm.get() {
             Some(why) => Error::Platform(format!("the build's VM was lost: {why}")),
             None => error.into(),
+        }
+    }
+
+    /// A container cannot make device nodes, and its commands meet another kernel. So each runtime
+    /// has its own cache, and a build gives the same disk whatever was built before it.
+    fn cache_key(&self, key: &str) -> String {
+        match self.runtime {
+            RuntimeName::Vm => key.to_owned(),
+            RuntimeName::Process => format!("process/{key}"),
         }
     }
 
@@ -66,34 +83,44 @@ impl TeamWorkshop {
 
 #[async_trait]
 impl Workshop for TeamWorkshop {
+    fn has_containers(&self) -> bool {
+        self.runtime == RuntimeName::Process
+    }
+
+    fn wants_trusted_disks(&self) -> bool {
+        self.node.runtime_rules().allows_anywhere(RuntimeName::Process)
+    }
+
     async fn cached(&self, key: &str) -> Result<Option<Built>, BoxError> {
-        Ok(self.node.0.templates.cache.get(&self.team, key).await?)
+        Ok(self.node.0.templates.cache.get(&self.team, &self.cache_key(key)).await?)
     }
 
     async fn remember(&self, key: &str, built: &Built) -> Result<(), BoxError> {
-        Ok(self.node.0.templates.cache.put(&self.team, key, built).await?)
+        Ok(self.node.0.templates.cache.put(&self.team, &self.cache_key(key), built).await?)
     }
 
     async fn claim(&self, key: &str) -> Result<Option<Claim>, BoxError> {
-        Ok(self.node.0.templates.cache.claim(&self.team, key).await?)
+        Ok(self.node.0.templates.cache.claim(&self.team, &self.cache_key(key)).await?)
     }
 
     async fn template(&self, name: &str) -> Result<Option<Built>, BoxError> {
-        let ready = match self.node.ready_parent(&self.team, name, &self.template_id).await {
-            Err(Error::NotFound(_)) => return Ok(None),
-            other => other?,
-        };
+        let ready =
+            match self.node.ready_parent(&self.team, name, &self.template_id, self.runtime).await {
+                Err(Error::NotFound(_)) => return Ok(None),
+                other => other?,
+            };
+        ready.check_disk_serves(name, self.runtime)?;
         let image = ready.image().clone();
         *self.parents_startup.lock() = ready.build().startup.handed_down(&image.layout.config);
         let image = self.node.without_memory(image, Launch::builder(&self.template_id)).await?;
-        Ok(Some(Built { disk: image.disks[0].clone(), config: image.layout.config }))
+        Ok(Some(image.into_root()))
     }
 
-    async fn start(&self, disk: &Stack) -> Result<Box<dyn Workbench>, BoxError> {
+    async fn start(&self, disk: &Stack, trusted: bool) -> Result<Box<dyn Workbench>, BoxError> {
         let turn = self.turn().await?;
-        let built = Built { disk: disk.clone(), config: ImageConfig::default() };
+        let built = Built { disk: disk.clone(), config: ImageConfig::default(), trusted };
         let (image, launch) =
-            (Snapshot::of_disk(built, self.size), Launch::builder(&self.template_id));
+            (Snapshot::of_disk(built, self.size, self.runtime), Launch::builder(&self.template_id));
         let machine = Machine::start(&self.node.0.host, &image, &launch).await?;
         // A dead guest closes no connection, so calls to it would wait for ever.
         let (exited, agent) = (machine.exited(), machine.agent().clone());

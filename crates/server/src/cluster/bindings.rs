@@ -7,7 +7,7 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use ortet_cluster::protocol::{Audit, Bind, Binding, Change, MAX_CHANGES, Refusal, Standing};
+use ortet_cluster::protocol::{Audit, Bind, Binding, Change, MAX_CHANGES, Refusal, Standing, VM};
 use ortet_cluster::{CallError, Client, protocol};
 use ortet_node::{Admitted, Error, Node, Quota, Result, Tenant};
 use parking_lot::Mutex;
@@ -116,6 +116,7 @@ impl Clerk {
             vcpus: tenant.size.vcpus.into(),
             memory_mib: tenant.size.memory_mib.into(),
             class: tenant.class,
+            runtime: Some(tenant.runtime.to_string()).filter(|runtime| runtime != VM),
             moves: tenant.moves,
         }
     }

@@ -88,6 +88,7 @@ impl Answer {
     pub fn sends_elsewhere(&self, seat: &Seat, place: &mut Place) -> bool {
         match Hint::of(&self.headers) {
             Some(Hint::Class(class)) => place.class = Some(class),
+            Some(Hint::Runtime(runtime)) => place.runtime = Some(runtime),
             Some(Hint::Full) => {}
             _ => return false,
         }

@@ -14,7 +14,8 @@ use ortet_cluster::protocol::{
 use ortet_cluster::{CallError, Client, Secret};
 use ortet_node::records::{AdoptionRecord, Record, SandboxInfoRecord, Versioned};
 use ortet_node::{
-    Admitted, Adoption, Child, Cluster, Error, Holder, Node, PeerDirectory, Quota, Result, Tenant,
+    Admitted, Adoption, Child, Cluster, Error, Holder, Needs, Node, PeerDirectory, Quota, Result,
+    Tenant,
 };
 use parking_lot::Mutex;
 use serde::Serialize;
@@ -22,7 +23,9 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use super::bindings::{Bindings, Clerk};
-use super::{Answer, Calls, Failure, NODES_TRIED, homes, path, template_key, unavailable};
+use super::{
+    Answer, Calls, Failure, NODES_TRIED, homes, path, runtimes, template_key, unavailable,
+};
 
 const RETRY: Duration = Duration::from_millis(500);
 /// How long work that can do without the scheduler waits for it.
@@ -144,7 +147,9 @@ impl Member {
         let (seat, class) = (self.seat.clone(), self.node.class());
         let repository = self.repository.get().cloned();
         let other_classes = self.node.other_classes();
-        self.client.call(Heartbeat { seat, class, other_classes, repository, load, holdings }).await
+        let runtimes = runtimes::advertised(self.node.runtime_rules());
+        let beat = Heartbeat { seat, class, other_classes, runtimes, repository, load, holdings };
+        self.client.call(beat).await
     }
 
     async fn holdings(&self) -> Holdings {
@@ -186,6 +191,7 @@ impl Member {
                 Err(broken) => return Err(Error::Platform(broken.to_string())),
             }
         }
+        runtimes::check_some_node_allows(&self.client, &place).await?;
         Err(Error::NoRoom(why))
     }
 }
@@ -239,9 +245,9 @@ impl Cluster for Member {
         }
     }
 
-    async fn hand_over(&self, sandbox: Adoption, class: Option<String>) -> Result<()> {
+    async fn hand_over(&self, sandbox: Adoption, needs: Needs) -> Result<()> {
         let sandbox = Versioned(AdoptionRecord::of(&sandbox));
-        self.ask_others(Place { class, ..Place::default() }, path::ADOPT, &sandbox).await.map(drop)
+        self.ask_others(runtimes::place(needs), path::ADOPT, &sandbox).await.map(drop)
     }
 
     async fn leave_with(&self, node: &str, sandbox: Adoption) -> Option<String> {
@@ -256,9 +262,9 @@ impl Cluster for Member {
         timeout(KEEPER_PATIENCE, kept).await.ok()?
     }
 
-    async fn spread(&self, seed: &str, class: Option<String>) -> Result<Child> {
+    async fn spread(&self, seed: &str, needs: Needs) -> Result<Child> {
         // So that siblings gather where the capture has been fetched already.
-        let place = Place { template: Some(template_key("", seed)), class, except: Vec::new() };
+        let place = Place { template: Some(template_key("", seed)), ..runtimes::place(needs) };
         let body = serde_json::json!({ "seed": seed });
         let (Seat { node, .. }, answer) = self.ask_others(place, path::GROW, &body).await?;
         let Versioned::<SandboxInfoRecord>(info) =

@@ -7,6 +7,7 @@ mod bindings;
 mod calls;
 pub(crate) mod homes;
 mod member;
+pub(crate) mod runtimes;
 
 use http::{HeaderMap, HeaderValue};
 use ortet_cluster::{CallError, Secret, short_hash};
@@ -43,6 +44,8 @@ pub(crate) enum Hint {
     Absent,
     /// It takes a node of this class.
     Class(String),
+    /// It takes a node that allows the team this runtime.
+    Runtime(String),
 }
 
 impl Hint {
@@ -51,6 +54,7 @@ impl Hint {
             Self::Full => "full".parse().ok(),
             Self::Absent => "absent".parse().ok(),
             Self::Class(class) => format!("class {class}").parse().ok(),
+            Self::Runtime(runtime) => format!("runtime {runtime}").parse().ok(),
         }
     }
 
@@ -58,7 +62,11 @@ impl Hint {
         match headers.get(HINT)?.to_str().ok()? {
             "full" => Some(Self::Full),
             "absent" => Some(Self::Absent),
-            other => Some(Self::Class(other.strip_prefix("class ")?.into())),
+            other => match other.split_once(' ')? {
+                ("class", class) => Some(Self::Class(class.into())),
+                ("runtime", runtime) => Some(Self::Runtime(runtime.into())),
+                _ => None,
+            },
         }
     }
 }

@@ -1,11 +1,15 @@
 //! An API request that has been read and vouched for, and the ways of passing it to nodes.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
 use http::request::Parts;
 use http::{Request, Uri};
+use ortet_api::Runtime;
+use ortet_cluster::protocol::Place;
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::directory::Remote;
@@ -13,6 +17,7 @@ use super::{Result, Shared};
 use crate::cluster::{Answer, Failure, whole};
 use crate::error::ApiError;
 use crate::keys::Caller;
+use crate::metadata;
 
 /// How long a list waits for one node.
 const GATHER_PATIENCE: Duration = Duration::from_secs(10);
@@ -30,6 +35,21 @@ impl Call {
     pub fn text(&self, names: &[&str]) -> Option<String> {
         let body: serde_json::Map<_, _> = crate::extract::parse_json(&self.body).ok()?;
         names.iter().find_map(|name| Some(body.get(*name)?.as_str()?.to_owned()))
+    }
+
+    /// Where it can go, by its team and by the runtime that its body names. If that names none,
+    /// the first node to be asked finds the template's default, or says what is wrong.
+    pub fn place(&self) -> Place {
+        #[derive(Deserialize)]
+        struct Choice {
+            runtime: Option<Runtime>,
+            metadata: Option<BTreeMap<String, String>>,
+        }
+        let chosen = crate::extract::parse_json(&self.body).and_then(|choice: Choice| {
+            metadata::option(choice.metadata.as_ref(), metadata::RUNTIME, choice.runtime)
+        });
+        let runtime = chosen.ok().flatten().map(|runtime| runtime.to_string());
+        Place { team: Some(self.caller.team.to_string()), runtime, ..Place::default() }
     }
 
     pub fn query<T: DeserializeOwned>(&self) -> Result<T> {

@@ -8,6 +8,7 @@ use ortet_node::records::{AdoptionRecord, Record, Versioned};
 use super::call::{Call, no_node};
 use super::directory::{Remote, Whereabouts};
 use super::{Result, Shared};
+use crate::cluster::runtimes::check_some_node_allows;
 use crate::cluster::{Answer, Failure, NODES_TRIED, path, template_key};
 use crate::error::ApiError;
 use crate::idempotency;
@@ -30,7 +31,7 @@ impl Shared {
         let template = reference.as_ref().map(|reference| template_key(team, reference));
         let repeatable = idempotency::key(&call.head.headers)?;
         let name = repeatable.map(|key| format!("create {team} {}", hex::encode(key.0)));
-        let mut place = Place { template, ..Place::default() };
+        let mut place = Place { template, ..call.place() };
         // A node that takes no more work may still have the first answer.
         let mut chosen = match &name {
             Some(name) => self.home(vec![name.clone()]).await?,
@@ -47,9 +48,15 @@ impl Shared {
                 (_, Some(remote)) => Some(remote.seat),
                 (_, None) => self.scheduler.call(place.clone()).await?,
             };
-            let Some(remote) = seat.map(|seat| self.directory.remote(seat)) else { break };
+            let Some(remote) = seat.map(|seat| self.directory.remote(seat)) else {
+                check_some_node_allows(&self.scheduler, &place).await?;
+                break;
+            };
             match self.on_node(&remote, call).await {
-                Ok(answer) if answer.sends_elsewhere(&remote.seat, &mut place) => last = Ok(answer),
+                // Only this node forbids the runtime, which is no answer for the cluster.
+                Ok(answer) if answer.sends_elsewhere(&remote.seat, &mut place) => {
+                    last = if answer.status == StatusCode::FORBIDDEN { last } else { Ok(answer) };
+                }
                 Ok(answer) if answer.status == StatusCode::NOT_FOUND && !at_home => {
                     // Only one node knows a build that is under way, or has failed.
                     let home = self.template_home(team, reference.as_deref().unwrap_or(""), None);
@@ -124,12 +131,17 @@ impl Shared {
     async fn adopt(&self, call: &Call, id: &str, last: Option<&Binding>) -> Result<Option<Remote>> {
         let from = last.map(|binding| binding.node.clone());
         let class = last.and_then(|binding| binding.class.clone());
-        let mut place = Place { template: None, class, except: from.iter().cloned().collect() };
+        let runtime = last.map(|binding| binding.runtime().to_owned());
+        let (team, except) = (Some(call.caller.team.to_string()), from.iter().cloned().collect());
+        let mut place = Place { template: None, class, team, runtime, except };
         let adoption =
             Adoption { id: id.into(), team: call.caller.team.to_string(), from, run_for: None };
         let request = Versioned(AdoptionRecord::of(&adoption));
         for _ in 0..NODES_TRIED {
-            let Some(seat) = self.scheduler.call(place.clone()).await? else { return Ok(None) };
+            let Some(seat) = self.scheduler.call(place.clone()).await? else {
+                check_some_node_allows(&self.scheduler, &place).await?;
+                return Ok(None);
+            };
             let remote = self.directory.remote(seat);
             match remote.attend(self.calls.ask(&remote.seat, path::ADOPT, &request)).await {
                 Ok(answer) if answer.status.is_success() => {

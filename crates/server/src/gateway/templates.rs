@@ -6,13 +6,14 @@ use http::{Request, StatusCode};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use ortet_api::CreatedBuild;
-use ortet_cluster::protocol::{FindHome, MakeHome, Place};
+use ortet_cluster::protocol::{FindHome, MakeHome};
 use serde::Deserialize;
 
 use super::call::{Call, no_node};
 use super::directory::Remote;
 use super::{Result, Shared};
 use crate::cluster::homes::{self, parts};
+use crate::cluster::runtimes::check_some_node_allows;
 use crate::cluster::{Answer, Failure, NODES_TRIED};
 use crate::error::ApiError;
 use crate::extract::parse_query;
@@ -64,11 +65,17 @@ impl Shared {
     pub(super) async fn create_build(&self, call: &Call) -> Result<Answer> {
         let (name, ..) =
             parts(&call.caller.team, &call.text(&["name", "alias"]).unwrap_or_default());
-        let mut home = MakeHome { name, place: Place::default(), node: None, hours: HOME_HOURS };
+        let mut home = MakeHome { name, place: call.place(), node: None, hours: HOME_HOURS };
         for _ in 0..NODES_TRIED {
-            let seat = self.scheduler.call(home.clone()).await?.ok_or_else(no_node)?;
+            let Some(seat) = self.scheduler.call(home.clone()).await? else { break };
             let node = seat.node.clone();
-            let answer = match self.on_node(&self.directory.remote(seat), call).await {
+            let answer = match self.on_node(&self.directory.remote(seat.clone()), call).await {
+                Ok(answer)
+                    if answer.status == StatusCode::FORBIDDEN
+                        && answer.sends_elsewhere(&seat, &mut home.place) =>
+                {
+                    continue;
+                }
                 Err(Failure::Unsent(..)) => {
                     home.place.except.push(node);
                     continue;
@@ -82,6 +89,7 @@ impl Shared {
             }
             return Ok(answer);
         }
+        check_some_node_allows(&self.scheduler, &home.place).await?;
         Err(no_node())
     }
 

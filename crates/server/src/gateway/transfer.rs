@@ -32,7 +32,7 @@ impl Shared {
     /// A snapshot with RAM takes a node that can restore it, as a create does.
     pub(super) async fn export(&self, call: &Call, reference: &str) -> Result<Response> {
         let template = Some(template_key(&call.caller.team, reference));
-        let (mut place, mut last) = (Place { template, ..Place::default() }, Err(no_node()));
+        let (mut place, mut last) = (Place { template, ..call.place() }, Err(no_node()));
         for _ in 0..NODES_TRIED {
             let Some(seat) = self.scheduler.call(place.clone()).await? else { break };
             let remote = self.directory.remote(seat);

@@ -21,7 +21,7 @@ use crate::error::ApiError;
 use crate::extract::{JsonBody, Origin, Own};
 use crate::keys::Caller;
 use crate::secret::Digest;
-use crate::{App, idempotency, limits};
+use crate::{App, idempotency, limits, metadata};
 
 pub(super) fn routes() -> OpenApiRouter<App> {
     OpenApiRouter::new()
@@ -35,6 +35,10 @@ pub(super) fn routes() -> OpenApiRouter<App> {
 /// never more open than its parent unless that was asked for.
 fn adjust(settings: &mut Settings, body: &ForkRequest) {
     settings.env.extend(body.env_vars.clone().unwrap_or_default());
+    if body.runtime.is_some() {
+        // The parent's label would no longer be true.
+        settings.metadata.remove(metadata::RUNTIME);
+    }
     settings.metadata.extend(body.metadata.clone().unwrap_or_default());
     let (egress, ingress) = (&mut settings.egress, &mut settings.ingress);
     if body.fresh.is_some() {
@@ -126,6 +130,7 @@ async fn fork(
                 timeout: body.timeout.map(|seconds| Duration::from_secs(seconds.into())),
                 disk_only: body.memory == Some(false),
                 fresh: fresh.map(|fresh| Fresh { paths: fresh.paths, start: fresh.start }),
+                runtime: options::chosen_runtime(body.runtime, body.metadata.as_ref())?,
                 repeat,
             };
             app.node.fork(&team, &id, fork, |settings| adjust(settings, &body)).await?

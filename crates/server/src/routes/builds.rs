@@ -15,7 +15,7 @@ use utoipa_axum::routes;
 use uuid::Uuid;
 
 use super::paging::{Page, Paging, commas, variants};
-use super::{AppState, Result, options, recipe, templates};
+use super::{AppState, Result, options, recipe, templates, views};
 use crate::error::ApiError;
 use crate::extract::{JsonBody, Own, Query};
 use crate::keys::Caller;
@@ -48,6 +48,7 @@ pub(super) fn view(build: &ortet_node::BuildInfo) -> TemplateBuild {
         cpu_count: build.size.vcpus,
         memory_mb: build.size.memory_mib,
         tags: build.tags.clone(),
+        runtime: build.default_runtime().map(views::runtime),
         finished_at: (ready || build.state == BuildState::Failed).then_some(build.updated_at),
         disk_size_mb: ready.then_some(build.disk_mib),
         envd_version: ready.then(|| ENVD_VERSION.to_owned()),
@@ -78,6 +79,7 @@ async fn create_build(
         tags: body.tags.unwrap_or_default(),
         size: SizeRequest { vcpus: body.cpu_count, memory_mib: body.memory_mb },
         min_free_disk_mib: body.min_free_disk_mb,
+        runtime: body.runtime.map(options::runtime),
     };
     limits::reference("name", &request.name)?;
     limits::at_most("tags", "entries", request.tags.len(), limits::TAGS)?;

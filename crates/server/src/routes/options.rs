@@ -1,16 +1,17 @@
 //! Turns a request's options into the node's, refusing what is too large or not implemented.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use ortet_api::{NetworkConfig, NetworkUpdate, SandboxOptions};
+use ortet_api::{NetworkConfig, NetworkUpdate, Runtime, SandboxOptions};
 use ortet_net::Policy;
-use ortet_node::{Create, Ingress, Retention, Settings, SizeRequest};
+use ortet_node::{Create, Ingress, Retention, RuntimeName, Settings, SizeRequest};
 use serde_json::Value;
 
 use super::Result;
 use crate::error::ApiError;
-use crate::limits;
 use crate::proxy::masked_host;
+use crate::{limits, metadata};
 
 /// E2B's two generations of routes differ in their defaults.
 #[derive(Clone, Copy, PartialEq)]
@@ -62,6 +63,7 @@ pub(super) fn create(options: SandboxOptions, generation: Generation) -> Result<
         return Err(ApiError::unsupported("iam tokens", "pass credentials in envVars"));
     }
     no_growth(options.max_cpu_count, options.max_memory_mb)?;
+    let runtime = chosen_runtime(options.runtime, options.metadata.as_ref())?;
     let (metadata, env) =
         (options.metadata.unwrap_or_default(), options.env_vars.unwrap_or_default());
     limits::metadata(&metadata)?;
@@ -103,7 +105,23 @@ pub(super) fn create(options: SandboxOptions, generation: Generation) -> Result<
     // The SDKs that use the first generation send `true` when their user has said nothing.
     let asks_for_internet =
         generation == Generation::V2 && options.allow_internet_access == Some(true);
-    Ok(Create { timeout, size, settings, asks_for_internet, repeat: None })
+    Ok(Create { timeout, size, runtime, settings, asks_for_internet, repeat: None })
+}
+
+/// The runtime that a create or a fork names, in its field or in its metadata.
+pub(super) fn chosen_runtime(
+    field: Option<Runtime>,
+    labels: Option<&BTreeMap<String, String>>,
+) -> Result<Option<RuntimeName>> {
+    labels.map_or(Ok(()), metadata::check_keys)?;
+    Ok(metadata::option(labels, metadata::RUNTIME, field)?.map(runtime))
+}
+
+pub(super) fn runtime(runtime: Runtime) -> RuntimeName {
+    match runtime {
+        Runtime::Vm => RuntimeName::Vm,
+        Runtime::Process => RuntimeName::Process,
+    }
 }
 
 pub(super) fn retention(seconds: Option<u64>) -> Result<Retention> {
@@ -174,6 +192,9 @@ mod tests {
             (json!({"envVars": {"A=B": ""}}), "envVars"),
             (json!({"envVars": {"BIG": "x".repeat(128 * 1024)}}), "envVars.BIG"),
             (json!({"metadata": {"a": "x".repeat(256 * 1024)}}), "metadata"),
+            (json!({"metadata": {"ortet.runtme": "vm"}}), "these exist: ortet.runtime"),
+            (json!({"metadata": {"ortet.runtime": "docker"}}), "expected `vm` or `process`"),
+            (json!({"runtime": "vm", "metadata": {"ortet.runtime": "process"}}), "give one"),
             (json!({"pausedRetentionSeconds": 1}), "pausedRetentionSeconds"),
             (json!({"diskRateLimit": {"opsPerSecond": 0}}), "diskRateLimit"),
             (json!({"diskRateLimit": {"bytesPerSecond": u64::MAX}}), "bytesPerSecond"),
@@ -181,6 +202,16 @@ mod tests {
             let error = convert(body, Generation::V2).unwrap_err();
             assert!(error.status == 400 && error.message.contains(named), "{error:?}");
         }
+    }
+
+    #[test]
+    fn the_runtime_comes_from_its_field_or_from_its_metadata_key() {
+        let chosen = |body| convert(body, Generation::V2).unwrap().runtime;
+        let (key, process) = (json!({"ortet.runtime": "process"}), Some(RuntimeName::Process));
+        assert_eq!(chosen(json!({"metadata": {"runtime": "process", "ortet": "x"}})), None);
+        assert_eq!(chosen(json!({"runtime": "process"})), process);
+        assert_eq!(chosen(json!({"metadata": key})), process);
+        assert_eq!(chosen(json!({"runtime": "process", "metadata": key})), process);
     }
 
     #[test]

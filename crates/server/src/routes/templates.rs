@@ -57,6 +57,7 @@ fn view(template: TemplateInfo) -> Template {
         spawn_count: template.spawn_count,
         build_count: template.builds.len() as u64,
         envd_version: ENVD_VERSION.to_owned(),
+        runtime: build.default_runtime().map(super::views::runtime),
         build_status: builds::status(build.state),
     }
 }

@@ -3,10 +3,10 @@
 use ortet_agent_proto::ENVD_VERSION;
 use ortet_api::{
     Lifecycle, ListedSandbox, LogLevel, NetworkConfig, NodeCapacity, NodeInfo, OnTimeout,
-    PauseMode, Resources, Sandbox, SandboxDetail, SandboxEvent, SandboxLog, SandboxLogEntry,
-    SandboxMetric, SandboxState,
+    PauseMode, Resources, Runtime, Sandbox, SandboxDetail, SandboxEvent, SandboxLog,
+    SandboxLogEntry, SandboxMetric, SandboxState,
 };
-use ortet_node::{Blame, Event, NodeStatus, Retention, Sample, SandboxInfo, Usage};
+use ortet_node::{Blame, Event, NodeStatus, Retention, RuntimeName, Sample, SandboxInfo, Usage};
 use serde_json::json;
 
 use crate::App;
@@ -24,6 +24,14 @@ pub(super) fn sandbox(app: &App, origin: &Origin, info: &SandboxInfo) -> Sandbox
         domain: origin.domain(&app.config),
         cpu_count: Some(info.size.vcpus),
         memory_mb: Some(info.size.memory_mib),
+        runtime: runtime(info.runtime),
+    }
+}
+
+pub(super) fn runtime(name: RuntimeName) -> Runtime {
+    match name {
+        RuntimeName::Vm => Runtime::Vm,
+        RuntimeName::Process => Runtime::Process,
     }
 }
 
@@ -42,6 +50,7 @@ pub(super) fn listed(app: &App, info: &SandboxInfo) -> ListedSandbox {
         cpu_count: info.size.vcpus,
         memory_mb: info.size.memory_mib,
         disk_size_mb: info.disk_mib,
+        runtime: runtime(info.runtime),
         state: state(info),
         envd_version: ENVD_VERSION.to_owned(),
         paused_retention_seconds: match info.settings.retention {

@@ -34,6 +34,9 @@ use crate::snapshot::{Maker, Snapshot};
 
 const PAGE: usize = 4096;
 
+/// Memory that is captured without complaint, and that no restore takes.
+pub(crate) const UNRESTORABLE: u8 = 13;
+
 /// Every guest that has been started, by its holder.
 #[derive(Clone, Default)]
 pub(crate) struct Guests(Arc<Mutex<HashMap<String, Guest>>>);
@@ -148,6 +151,10 @@ impl Runtime for FakeRuntime {
     async fn start(&self, spec: Spec<'_>) -> Result<Started> {
         let (memory, stopped) =
             (spec.own.ram.as_ref().map_or(0, first_byte), spec.own.ram.is_some());
+        if memory == UNRESTORABLE {
+            let (kind, message) = (EventKind::VmmError, "its memory is unlucky".into());
+            return Err(Error::Machine { kind, blame: Blame::Unknown, message });
+        }
         let state =
             GuestState { memory, disk: spec.disks[0].clone(), stopped, ..Default::default() };
         let guest = Guest(watch::Sender::new(state));
@@ -199,6 +206,10 @@ impl Instance for FakeInstance {
         }
         cut.await?;
         Ok(head_start.map(|_| Copied { state: Vec::new(), pages: Box::new(OnePage(memory)) }))
+    }
+
+    fn restores_all_it_captures(&self) -> bool {
+        false
     }
 
     async fn suspend(&mut self) -> Result<()> {

@@ -26,15 +26,8 @@ pub(super) struct ProcessInstance {
 
 impl ProcessInstance {
     async fn dump(&mut self) -> Result<Dump> {
-        let refuse = |blame, why: &dyn std::fmt::Display| Error::NotCapturable {
-            blame,
-            message: format!(
-                "cannot capture the sandbox's memory: {why}. With memory set to false, its disks \
-                 are captured alone"
-            ),
-        };
         if !self.has_criu {
-            return Err(refuse(Blame::Platform, &NO_CRIU));
+            return Err(Error::not_capturable(Blame::Platform, &NO_CRIU));
         }
         // A suspension does not wait for a moment at which no system call notices.
         if self.suspended {
@@ -45,9 +38,9 @@ impl ProcessInstance {
             self.container.dump().await
         };
         dump.await.map_err(|error| match error {
-            ortet_process::Error::Refused(why) => refuse(Blame::Guest, &why),
+            ortet_process::Error::Refused(why) => Error::not_capturable(Blame::Guest, &why),
             error @ ortet_process::Error::Ended(_) => failed("capture")(error),
-            error => refuse(Blame::Platform, &error),
+            error => Error::not_capturable(Blame::Platform, &error),
         })
     }
 }
@@ -66,6 +59,10 @@ impl Instance for ProcessInstance {
         self.container.hold_disks().await.map_err(failed("flush the disks of"))?;
         cut.await?;
         Ok(dump.map(|dump| Copied { state: Vec::new(), pages: Box::new(dump) }))
+    }
+
+    fn restores_all_it_captures(&self) -> bool {
+        false
     }
 
     async fn suspend(&mut self) -> Result<()> {
@@ -110,6 +107,10 @@ pub(super) fn failed(verb: &str) -> impl FnOnce(ortet_process::Error) -> Error {
         let message = format!("cannot {verb} the container: {error}");
         match error {
             ortet_process::Error::Ended(exit) => Error::of_end(&of_exit(&exit), &message),
+            // A guest can leave a disk that does not boot, or a dump that CRIU does not take back.
+            ortet_process::Error::Refused(_) => {
+                Error::Machine { kind: EventKind::VmmError, blame: Blame::Unknown, message }
+            }
             _ => Error::Machine { kind: EventKind::VmmError, blame: Blame::Platform, message },
         }
     }

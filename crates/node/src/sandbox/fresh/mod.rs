@@ -36,7 +36,7 @@ use crate::events::{Blame, Event, EventKind};
 use crate::machine::{Afterwards, Capture, Launch, Machine};
 use crate::meters::Operation;
 use crate::snapshot::Snapshot;
-use crate::{Fresh, Node, SandboxInfo};
+use crate::{Fresh, Node, RuntimeName, SandboxInfo};
 
 /// How long the new machine may take to remove or to store the files of one disk.
 const TRANSFER_LIMIT: Duration = Duration::from_secs(1800);
@@ -59,9 +59,11 @@ impl Node {
         &self,
         parent: Arc<SandboxInfo>,
         request: Fresh,
+        runtime: RuntimeName,
     ) -> Result<FreshSource> {
         let paths = paths::checked(&request.paths)?;
-        let start = self.starting_state(&parent, request.start.as_deref()).await;
+        self.runtime_rules().check(&parent.team, runtime)?;
+        let start = self.starting_state(&parent, request.start.as_deref(), runtime).await;
         let start = self.blame(&parent, start).await?;
         // Where a boot will do, grading never depends on a restore or on a capture of memory.
         let from = start.load(&self.0.host.layers)?.files_only();

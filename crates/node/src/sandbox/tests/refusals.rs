@@ -1,6 +1,7 @@
 //! Guests whose memory cannot be captured.
 
 use super::*;
+use crate::runtime::fake::UNRESTORABLE;
 use crate::{Error, Pause};
 
 const WHY: &str = "process 7 has an io_uring";
@@ -27,6 +28,19 @@ fn a_refused_capture_says_why_and_loses_nothing() {
         assert_eq!(server.fork(&id, true).await.unwrap().read(), (0, 2));
         server.guest(&id).refuse_captures(None);
         assert_eq!(server.fork(&id, false).await.unwrap().read(), (1, 2));
+    });
+}
+
+#[test]
+fn a_pause_that_could_never_be_resumed_is_refused() {
+    Rig::new().serve(async |server| {
+        let id = server.create().await;
+        server.guest(&id).write((UNRESTORABLE, 2));
+        let pause = server.node.pause(TEAM, &id, Pause::default()).await;
+        assert!(matches!(pause, Err(Error::NotPaused(message)) if message.contains("unlucky")));
+        assert_eq!(server.mishaps(&id).await, [REFUSED]);
+        assert!(server.guest(&id).runs());
+        assert_eq!(server.guest(&id).read(), (UNRESTORABLE, 2));
     });
 }
 
