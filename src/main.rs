@@ -126,7 +126,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Serve(serve) => block_on(serve.run())??,
         Command::Gateway(gateway) => block_on(gateway.run_gateway())??,
         Command::Scheduler(scheduler) => block_on(scheduler.run_scheduler())??,
-        Command::Doctor(node) => return doctor::run(&node),
+        Command::Doctor(node) => return block_on(doctor::run(&node))?,
         Command::Setup(node) => block_on(setup::run(&node))??,
         Command::Bench { config, options } => {
             let config = Config::load(config.as_deref())?;
