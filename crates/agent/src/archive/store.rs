@@ -68,8 +68,12 @@ pub fn set_attributes(path: &Path, file: Option<&File>, entry: &Entry) -> io::Re
 }
 
 pub fn clear_xattrs(path: &Path) -> io::Result<()> {
-    let all = super::xattrs_of(path);
-    Ok(all.iter().try_for_each(|(name, _)| rustix::fs::lremovexattr(path, name.as_slice()))?)
+    let remove = |(name, _): &super::Xattr| match rustix::fs::lremovexattr(path, name.as_slice()) {
+        // A container may not touch those of the host's security modules.
+        Err(Errno::PERM) => Ok(()),
+        removed => removed,
+    };
+    Ok(super::xattrs_of(path).iter().try_for_each(remove)?)
 }
 
 pub fn set_times(path: &Path, times: &Timestamps) -> io::Result<()> {

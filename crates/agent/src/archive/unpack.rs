@@ -77,6 +77,8 @@ struct Unpacker<'a> {
     /// a copy, the folders that it has made. Hashes, since there may be millions.
     ours: HashSet<u64>,
     hasher: RandomState,
+    /// The device nodes that a container has left out, by their names in the archive.
+    skipped: HashSet<PathBuf>,
 }
 
 impl Unpacker<'_> {
@@ -100,6 +102,7 @@ impl Unpacker<'_> {
             return Ok(());
         }
         container::check_owner(entry.owner, &wanted)?;
+        self.skipped.remove(&wanted);
         let path = self.resolve_parent(&wanted, true).cannot("create the folder of", &wanted)?;
         match &entry.kind {
             Kind::Folder => self.put_folder(&path, &entry).cannot("create", &path)?,
@@ -112,6 +115,9 @@ impl Unpacker<'_> {
                     .and_then(|()| Ok(rustix::fs::futimens(file, &entry.times)?))
                     .cannot("set the attributes of", &path)
             })?,
+            Kind::HardLink(target) if self.skipped.contains(&self.place(target)?) => {
+                self.skip(&path, wanted)?;
+            }
             Kind::HardLink(target) => {
                 let target = self.place(target)?;
                 self.put_hard_link(&path, &target).context(format_args!(
@@ -125,9 +131,7 @@ impl Unpacker<'_> {
             }
             // A container can make no device, and could open none. Docker without root skips them too.
             Kind::Node(kind, _) if *kind != FileType::Fifo && container::size().is_some() => {
-                self.replace(&path, store::create_file)
-                    .and_then(|_| fs::remove_file(&path))
-                    .cannot("replace", &path)?;
+                self.skip(&path, wanted)?;
             }
             Kind::Node(kind, device) => {
                 self.put_special(&path, &entry, |path| {
@@ -143,6 +147,13 @@ impl Unpacker<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Leaves nothing at `path`, where the entry `name` belongs.
+    fn skip(&mut self, path: &Path, name: PathBuf) -> Result<()> {
+        self.skipped.insert(name);
+        let made = self.replace(path, store::create_file);
+        made.and_then(|_| fs::remove_file(path)).cannot("replace", path)
     }
 
     /// The absolute path that a name in the archive stands for.
