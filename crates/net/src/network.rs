@@ -117,8 +117,7 @@ impl Network {
         self.0.with_taps.0.lock().len()
     }
 
-    /// Takes over the network of a sandbox that an earlier server left running. A container
-    /// whose `netns` was kept open all along is still plugged in.
+    /// Takes over the network of a VM that an earlier server left running.
     pub async fn adopt(&self, id: &str, netns: OwnedFd, policy: &Policy) -> Result<SandboxNet> {
         let rules = policy.compile()?;
         let prepared =

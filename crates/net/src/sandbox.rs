@@ -11,8 +11,9 @@ use serde::{Deserialize, Serialize};
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::sync::OnceCell;
 
+use crate::error::During;
 use crate::kernel::links::Carrier;
-use crate::kernel::namespace::{Namespace, sysctl};
+use crate::kernel::namespace::{Namespace, enter, sysctl};
 use crate::kernel::veth;
 use crate::relay::Relay;
 use crate::{OpenConnection, Policy, Result};
@@ -58,7 +59,9 @@ impl SandboxNet {
     /// Gives a container `lo`, `eth0` and `agent0`, in place of any links that it or this network
     /// had before. It blocks. Only for a network from [`crate::Network::create_wired`].
     pub fn plug(&self, container_netns: BorrowedFd) -> Result<()> {
-        veth::plug(&self.namespace, container_netns)
+        veth::plug(&self.namespace, container_netns)?;
+        let noted = enter(container_netns, || self.relay.open.take_note());
+        noted.flatten().during("count the guest's connections")
     }
 
     /// Connects to a port of the guest's agent. The first call waits for the VMM to open its tap, or
@@ -102,7 +105,7 @@ impl SandboxNet {
 
     /// How many were cut when the server before this one ended, if the guest was adopted.
     pub fn connections_cut_by_restart(&self) -> u32 {
-        self.relay.open.left_open
+        self.relay.open.left_open()
     }
 
     /// Says that the guest will outlive this handle, for a later server to adopt. It has no egress

@@ -63,12 +63,16 @@ impl Sockets {
             // Without the rules the kernel refuses everything by itself, and we only miss the count.
             log => log.ok(),
         };
+        let open = Arc::new(OpenConnections::default());
+        if attachment == Attachment::Taps {
+            open.take_note().during("count the guest's connections")?;
+        }
         Ok(Self {
             log,
             listener: open_listener().during("listen for the guest's connections")?,
             datagrams: open_datagrams(attachment).during("listen for the guest's datagrams")?,
             raw: ip_socket(SockType::Raw, SockProtocol::Raw).during("open a raw socket")?,
-            open: OpenConnections::start().during("count the guest's connections")?,
+            open,
         })
     }
 }

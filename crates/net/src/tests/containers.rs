@@ -105,6 +105,7 @@ fn a_new_server_plugs_in_a_container_whether_or_not_its_old_links_are_gone() {
         let mut open = guest.connect(ONE, 7).unwrap();
         echo(&mut open, b"\0before").unwrap();
         let _old_namespace = old_links_linger.then(|| net.netns().unwrap());
+        net.detach();
         drop((net, server));
         assert_eq!(open.read(&mut [0]).unwrap_err().kind(), ErrorKind::ConnectionReset);
         let _waiting = if old_links_linger {
@@ -116,6 +117,7 @@ fn a_new_server_plugs_in_a_container_whether_or_not_its_old_links_are_gone() {
 
         let server = lab.server();
         let net = plug(&server, &guest, &policy(&[], &[TWO]));
+        assert_eq!(net.connections_cut_by_restart(), 1);
         assert_reaches_agent(&server, &net, &guest);
         assert!(guest.tcp(ONE, 7) && !guest.tcp(TWO, 7));
     }
