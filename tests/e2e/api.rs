@@ -121,7 +121,7 @@ async fn creates_with_one_idempotency_key_make_one_sandbox() {
         assert_eq!((repeat.status, repeat.json()), (201, first.json()));
     }
     create(60).await.assert_error(422, "different request");
-    assert_eq!(node.vmms().len(), 1);
+    assert_eq!(node.machines().len(), 1);
 }
 
 fn has_field(document: &Value, schema: &Value, field: &str) -> bool {

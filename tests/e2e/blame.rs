@@ -9,7 +9,7 @@ use futures_util::future::join_all;
 use ortet_api::client::Exec;
 use ortet_api::{ConnectRequest, ForkRequest, PauseRequest, SandboxOptions, SandboxState};
 
-use crate::harness::{Guest, Node, Stop, TEMPLATE, in_time, until};
+use crate::harness::{Guest, Node, Stop, TEMPLATE, in_time, needs_vm, until};
 
 fn disk_only() -> ForkRequest {
     ForkRequest { memory: Some(false), ..ForkRequest::default() }
@@ -17,6 +17,9 @@ fn disk_only() -> ForkRequest {
 
 #[tokio::test]
 async fn a_guest_that_panics_keeps_its_disk_and_is_never_taken_for_a_paused_one() {
+    if needs_vm("a container has no kernel of its own to crash") {
+        return;
+    }
     let node = Node::start().await;
     let client = node.client();
     let to_be_deleted = SandboxOptions { auto_pause: Some(false), ..SandboxOptions::default() };
@@ -42,6 +45,9 @@ async fn a_guest_that_panics_keeps_its_disk_and_is_never_taken_for_a_paused_one(
 
 #[tokio::test]
 async fn a_guest_that_wrecks_its_disk_or_hangs_is_blamed_for_the_requests_that_fail() {
+    if needs_vm("a container has no block device to write to") {
+        return;
+    }
     let node = Node::start().await;
     let wrecked = node.sandbox().await;
     // ext4 would write its own copy of the superblock back, unless it is read-only.
@@ -76,13 +82,16 @@ async fn a_guest_that_wrecks_its_disk_or_hangs_is_blamed_for_the_requests_that_f
 async fn a_vmm_that_refuses_and_a_damaged_layer_are_the_platforms_each_by_its_kind() {
     let node = Node::start().await;
     let (client, guest) = (node.client(), node.sandbox().await);
-    let scratch = node.vmms()[0].proc("root/run");
-    let usual = fs::metadata(&scratch).unwrap().permissions();
-    fs::set_permissions(&scratch, Permissions::from_mode(0o500)).unwrap();
-    let refusal = client.pause(guest.id(), &PauseRequest::default()).await.unwrap_err();
-    assert_eq!(refusal.status(), Some(500), "{refusal}");
-    assert_eq!(guest.last_event().await, "vmm_error platform");
-    fs::set_permissions(&scratch, usual).unwrap();
+    if !needs_vm("it is about VMMs") {
+        let scratch = node.vmms()[0].proc("root/run");
+        let usual = fs::metadata(&scratch).unwrap().permissions();
+        fs::set_permissions(&scratch, Permissions::from_mode(0o500)).unwrap();
+        let refusal = client.pause(guest.id(), &PauseRequest::default()).await.unwrap_err();
+        assert_eq!(refusal.status(), Some(500), "{refusal}");
+        assert_eq!(guest.last_event().await, "vmm_error platform");
+        fs::set_permissions(&scratch, usual).unwrap();
+    }
+    let earlier = guest.events().await.len();
 
     let layers = || -> HashSet<PathBuf> {
         let files = fs::read_dir(node.data_dir().join("layers")).unwrap().flatten();
@@ -98,7 +107,7 @@ async fn a_vmm_that_refuses_and_a_damaged_layer_are_the_platforms_each_by_its_ki
         let children = client.fork(guest.id(), &request).await;
         assert!(children.iter().flatten().all(|child| child.sandbox.is_none()), "{children:?}");
     }
-    assert_eq!(guest.events().await[3..], ["storage_error platform"; 3]);
+    assert_eq!(guest.events().await[earlier + 1..], ["storage_error platform"; 3]);
     let counted = r#"ortet_events_total{kind="storage_error",blame="platform"} 3"#;
     assert!(client.prometheus().await.unwrap().contains(counted));
 }

@@ -77,7 +77,7 @@ async fn every_node_of_a_search_tree_comes_back_as_it_was_and_deleting_the_tree_
         assert_eq!(client.rollback(guest.id(), snapshot).await.unwrap(), guest.info);
         assert_eq!(guest.sh(READ).await, [path.trim(); 2].join("\n"));
     }
-    assert_eq!((node.vmms().len(), guest.last_event().await), (1, "rolled_back client".into()));
+    assert_eq!((node.machines().len(), guest.last_event().await), (1, "rolled_back client".into()));
     for wrong in ["missing", TEMPLATE] {
         post(&node, &guest, "rollback", json!({"snapshotID": wrong}))
             .await

@@ -4,7 +4,7 @@ use std::fs;
 
 use ortet_api::{SandboxOptions, SnapshotRequest};
 
-use crate::harness::{Guest, Node, TEMPLATE, in_time, until};
+use crate::harness::{Guest, Node, TEMPLATE, in_time, needs_vm, until};
 
 /// `/dev/shm` is RAM. The disk is read past the guest's cache, which a snapshot would hold too.
 const CHECKSUMS: &str = "md5sum /dev/shm/*; dd if=/on-disk bs=1M iflag=direct status=none | md5sum";
@@ -70,7 +70,9 @@ async fn a_chain_keeps_every_write(vcpus: u32) {
     fail_a_capture(&node, &guest).await;
     guest = next_generation(guest, 8).await;
 
-    lend_and_reclaim(&node, &guest).await;
+    if !needs_vm("it measures a VMM's memory") {
+        lend_and_reclaim(&node, &guest).await;
+    }
     next_generation(guest, 1).await.kill().await;
 }
 

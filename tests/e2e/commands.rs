@@ -8,7 +8,7 @@ use ortet_api::SandboxOptions;
 use ortet_api::client::{Event, Exec, Process, Signal};
 use serde_json::{Value, json};
 
-use crate::harness::{Guest, Image, Layer, Node, TEMPLATE, in_time, until};
+use crate::harness::{Guest, Image, Layer, Node, TEMPLATE, in_time, needs_vm, until};
 
 const SERVICE: &str = "process.Process";
 
@@ -328,7 +328,8 @@ async fn the_output_of_all_processes_together_is_bounded_and_short_outputs_go_la
     let short = guest.spawn("echo short").await;
     let users_mib =
         async || guest.sh("cat /sys/fs/cgroup/memory.max").await.parse::<u64>().unwrap() >> 20;
-    let (at_first, mut unread) = (users_mib().await, Vec::new());
+    let own_limit = !needs_vm("a container's agent and commands share one limit on memory");
+    let (at_first, mut unread) = (if own_limit { users_mib().await } else { 0 }, Vec::new());
     for round in 0..10 {
         let pid = guest.spawn("sleep 1; dd if=/dev/zero bs=1M count=7 status=none").await;
         until_ended(&guest, pid).await;
@@ -343,7 +344,10 @@ async fn the_output_of_all_processes_together_is_bounded_and_short_outputs_go_la
             }
         }
     }
-    assert!(users_mib().await + 16 < at_first, "the logs are not charged to the users");
+    assert!(
+        !own_limit || users_mib().await + 16 < at_first,
+        "the logs are not charged to the users"
+    );
     let resident_kib: u32 =
         guest.sh("awk '/RssAnon/ { print $2 }' /proc/1/status").await.parse().unwrap();
     assert!(resident_kib < 48 << 10, "the agent holds {resident_kib} KiB");

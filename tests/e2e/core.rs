@@ -9,7 +9,7 @@ use std::time::{Duration, Instant, SystemTime};
 use ortet_api::SandboxState;
 use ortet_api::client::Exec;
 
-use crate::harness::{Guest, Node, PATIENCE, Stop, until};
+use crate::harness::{Guest, Node, PATIENCE, Stop, drop_caches, until};
 
 /// A process whose count is only in its RAM. It adds one for each question, and says who it is.
 struct Counter(u32);
@@ -65,7 +65,7 @@ async fn a_sandbox_from_an_image_runs_commands_and_holds_files() {
 
     let bytes: Vec<u8> = (0..=250).cycle().take(1 << 20).collect();
     envd.write_file("new/bytes", bytes.clone()).await.unwrap();
-    guest.sh("sync; echo 3 >/proc/sys/vm/drop_caches").await;
+    guest.sh(drop_caches()).await;
     assert!(envd.read_file("/home/user/new/bytes").await.unwrap() == bytes);
     let free_kib: u64 = guest.sh("df -Pk / | awk 'END { print $4 }'").await.parse().unwrap();
     assert!(free_kib >= 10 << 20, "only {free_kib} KiB are free");
@@ -83,13 +83,13 @@ async fn fork_children_share_a_past_but_no_future_and_leave_nothing_behind() {
 
     let mut family = parent.fork(2).await;
     family.push(parent);
-    assert_eq!(node.vmms().len(), 3);
+    assert_eq!(node.machines().len(), 3);
     let mut random = HashSet::new();
     for guest in &family {
         assert!(random.insert(guest.sh("od -An -N16 -tx8 /dev/urandom").await));
         assert_clock_is_right(guest).await;
         assert_eq!(counter.next(guest).await, 2);
-        guest.sh("echo $E2B_SANDBOX_ID >>/file; sync; echo 3 >/proc/sys/vm/drop_caches").await;
+        guest.sh(&format!("echo $E2B_SANDBOX_ID >>/file; {}", drop_caches())).await;
     }
     for guest in &family {
         assert_eq!(
@@ -119,7 +119,7 @@ async fn a_pause_and_a_snapshot_outlive_the_vm_and_the_node() {
     assert_eq!(counter.next(&source).await, 1);
     source.pause().await;
     assert_eq!(source.state().await, SandboxState::Paused);
-    until("the VMM is gone", async || node.vmms().is_empty()).await;
+    until("the VMM is gone", async || node.machines().is_empty()).await;
     source.resume().await;
     assert_eq!(counter.next(&source).await, 2);
 

@@ -8,7 +8,7 @@ use ortet_api::{
 };
 use rustix::process::{Signal, kill_process};
 
-use crate::harness::{Guest, Node, in_time, until};
+use crate::harness::{Guest, Node, in_time, needs_vm, until};
 
 /// Waits until the sandbox is gone, and gives its last event.
 async fn ending(node: &Node, guest: &Guest) -> SandboxEvent {
@@ -28,7 +28,7 @@ async fn crash(node: &Node, guest: &Guest) -> SandboxEvent {
 async fn a_panic_is_the_guests_doing_and_a_killed_vmm_the_platforms() {
     let mut node = Node::start().await;
     let shot = node.sandbox().await;
-    let vmm = node.vmms()[0].pid;
+    let vmm = node.machines()[0].pid;
     let wrecked = node.sandbox().await;
     let neighbour = node.sandbox().await;
 
@@ -36,6 +36,9 @@ async fn a_panic_is_the_guests_doing_and_a_killed_vmm_the_platforms() {
     let event = crash(&node, &shot).await;
     assert_eq!((&*event.kind, &*event.blame), ("vmm_exit", "platform"), "{event:?}");
 
+    if needs_vm("a container has no kernel of its own to crash") {
+        return;
+    }
     // A server that has adopted a VMM is not its parent, and must still tell how it ended.
     node.restart().await;
     let panic = Exec::shell("echo c >/proc/sysrq-trigger");
@@ -46,7 +49,7 @@ async fn a_panic_is_the_guests_doing_and_a_killed_vmm_the_platforms() {
 
     // QEMU would end on these as it does when its guest powers off.
     for signal in [Signal::TERM, Signal::INT] {
-        kill_process(node.vmms()[0].pid, signal).unwrap();
+        kill_process(node.machines()[0].pid, signal).unwrap();
     }
     neighbour.assert_untouched().await;
 }
@@ -76,10 +79,13 @@ async fn sandboxes_outlive_the_storage_worker_and_paused_ones_the_whole_daemon()
 
 #[tokio::test]
 async fn a_frozen_guest_is_paused_with_its_files_and_a_stopped_vmm_is_ended() {
+    if needs_vm("a container has no network card to unplug") {
+        return;
+    }
     let config = "sandbox = { frozen_after_seconds = 4, metrics_interval_seconds = 1 }";
     let node = Node::with_config(config).await;
     let stopped = node.sandbox().await;
-    kill_process(node.vmms()[0].pid, Signal::STOP).unwrap();
+    kill_process(node.machines()[0].pid, Signal::STOP).unwrap();
     let (frozen, neighbour) = (node.sandbox().await, node.sandbox().await);
 
     // With its network cards gone, it is as silent as a guest whose kernel hangs.
@@ -135,5 +141,5 @@ async fn racing_requests_on_one_sandbox_get_only_valid_answers() {
     for child in client.sandboxes(&SandboxQuery::default()).await.unwrap() {
         client.kill(&child.sandbox_id).await.unwrap();
     }
-    assert!(node.vmms().is_empty());
+    assert!(node.machines().is_empty());
 }

@@ -7,7 +7,7 @@ use futures_util::{FutureExt, StreamExt, stream};
 use reqwest::{Method, RequestBuilder, StatusCode};
 use serde_json::{Value, json};
 
-use crate::harness::{Guest, Node, Ran, in_time, until};
+use crate::harness::{Guest, Node, Ran, in_time, needs_vm, until};
 
 const SERVICE: &str = "filesystem.Filesystem";
 
@@ -131,8 +131,6 @@ async fn odd_paths_are_copied_in_full_or_refused_with_the_right_status() {
         assert_eq!(reply.json::<Value>().await.unwrap()["code"], status, "{path}");
     }
     guest.envd().write_file("/proc/version", "short").await.unwrap_err();
-    guest.envd().write_file("/proc/sys/vm/swappiness", "7").await.unwrap();
-    assert_eq!(guest.sh("cat /proc/sys/vm/swappiness").await, "7");
 
     // The CLI copies what `cat` gives, and names what it could not copy.
     let read = |name| std::fs::read_to_string(node.path(name)).unwrap();
@@ -142,8 +140,12 @@ async fn odd_paths_are_copied_in_full_or_refused_with_the_right_status() {
         node.cli(&["upload", guest.id(), path, "/copy"]).await.ok();
         assert_eq!(guest.envd().read_file("/copy").await.unwrap(), std::fs::read(path).unwrap());
     }
-    node.cli(&["download", guest.id(), "/proc/sys/vm"]).await.failed_with("vm/drop_caches");
-    assert_eq!(read("vm/swappiness"), "7\n");
+    if !needs_vm("a container cannot change the kernel's settings") {
+        guest.envd().write_file("/proc/sys/vm/swappiness", "7").await.unwrap();
+        assert_eq!(guest.sh("cat /proc/sys/vm/swappiness").await, "7");
+        node.cli(&["download", guest.id(), "/proc/sys/vm"]).await.failed_with("vm/drop_caches");
+        assert_eq!(read("vm/swappiness"), "7\n");
+    }
     node.cli(&["upload", guest.id(), "/dev/zero", "/copy"]).await.failed_with("not a file");
     let (reader, mut writer) = std::io::pipe().unwrap();
     writer.write_all(b"piped").map(|()| drop(writer)).unwrap();

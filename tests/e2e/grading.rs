@@ -9,7 +9,7 @@ use reqwest::Method;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::harness::{Guest, Node, Reply, Stop, TEMPLATE, in_time, until};
+use crate::harness::{Guest, Node, Reply, Stop, TEMPLATE, in_time, needs_vm, until};
 
 async fn fork(node: &Node, guest: &Guest, body: Value) -> Reply {
     node.call(&node.key(), Method::POST, &format!("/sandboxes/{}/fork", guest.id()), body).await
@@ -26,7 +26,8 @@ fn taking(paths: &[&str]) -> Value {
 }
 
 /// A task, which is prepared by hand and not synced.
-const TASK: &str = "mkdir -p /work /grader /srv/out '/in memory'; mount -t tmpfs none '/in memory'
+const TASK: &str = "mkdir -p /work /grader /srv/out '/in memory'
+    mount -t tmpfs none '/in memory'
     echo secret >/grader/expected; echo old | tee /work/deleted /gone /srv/out/expected
     ln /grader/expected /work/shared; ln -s /bin/sh /work/shell
     ln -s /grader /alias; ln -s /grader /replaced";
@@ -85,13 +86,15 @@ async fn a_fresh_fork_has_the_starting_state_and_only_the_named_files_of_a_hosti
     for (path, why) in [
         ("/work/../grader", "without '..'"),
         ("/dev/shm/x", "not on a disk"),
-        ("/in memory/x", "not on a disk"),
         ("/alias/expected", "is a link"),
         ("/alias", "is a link"),
     ] {
         fork(&node, &fresh, taking(&[path])).await.assert_error(400, why);
     }
-    assert_eq!(node.vmms().len(), 2);
+    if !needs_vm("root in a container cannot mount") {
+        fork(&node, &fresh, taking(&["/in memory/x"])).await.assert_error(400, "not on a disk");
+    }
+    assert_eq!(node.machines().len(), 2);
 
     // An agent that makes its files unreadable is blamed for it.
     episode.sh("truncate -s 1000G /work/giant").await;
@@ -99,6 +102,9 @@ async fn a_fresh_fork_has_the_starting_state_and_only_the_named_files_of_a_hosti
     refused.assert_error(409, "/work/giant");
     assert_eq!(episode.last_event().await, "guest_error guest");
 
+    if needs_vm("a container has no kernel of its own to crash") {
+        return;
+    }
     // Nor does a panic help it. Its journal is then replayed by the reader.
     episode.sh("rm /work/giant; echo last | dd of=/work/answer conv=fsync").await;
     let panic = Exec::shell("echo c >/proc/sysrq-trigger");

@@ -4,7 +4,7 @@ use ortet_api::PauseRequest;
 use ortet_api::client::{Exec, Signal};
 use serde_json::json;
 
-use crate::harness::{Image, Layer, Node, in_time, until};
+use crate::harness::{Image, Layer, Node, in_time, needs_vm, until};
 
 #[tokio::test]
 async fn a_guest_has_the_devices_mounts_and_modules_that_programs_expect() {
@@ -16,6 +16,9 @@ async fn a_guest_has_the_devices_mounts_and_modules_that_programs_expect() {
         b"x\n0\nptmx\n"
     );
     assert_eq!(guest.sh("stat -c %d /tmp").await, guest.sh("stat -c %d /").await);
+    if needs_vm("a container has no cgroups or modules of its own") {
+        return;
+    }
     assert_eq!(guest.sh("cat /sys/fs/cgroup/cgroup.controllers").await, "cpu memory pids");
     let guards =
         "mkdir /s && mount -t securityfs s /s && grep -oE 'landlock|yama|apparmor|bpf' /s/lsm";
@@ -39,12 +42,18 @@ async fn the_name_files_are_the_guests_own_and_the_images_stay_beneath_them() {
     parent.sh("echo 127.0.0.9 added >>/etc/hosts").await;
     let guest = &parent.fork(1).await[0];
     guest.sh("for name in localhost added $(hostname); do ping -4 -c1 $name || exit; done; grep nameserver /etc/resolv.conf").await;
+    if needs_vm("root in a container cannot mount") {
+        return;
+    }
     let beneath = "mkdir /mnt && mount --bind / /mnt && cat /mnt/etc/hosts /mnt/dev/kept";
     assert_eq!(guest.sh(beneath).await, "from the image, and in its /dev");
 }
 
 #[tokio::test]
 async fn users_can_neither_reach_the_agent_nor_cut_it_off() {
+    if needs_vm("root in a container cannot change its network") {
+        return;
+    }
     let node = Node::start().await;
     let guest = node.sandbox().await;
     assert_eq!(guest.sh("netstat -tan | tail -n +3; ls /sys/class/net").await, "eth0\nlo");
@@ -95,6 +104,9 @@ async fn orphans_are_reaped() {
 
 #[tokio::test]
 async fn the_agent_outlives_a_guest_that_runs_out_of_memory() {
+    if needs_vm("`containment` tests a container's limits, which the host sets") {
+        return;
+    }
     let node = Node::start().await;
     let (guest, neighbour) = tokio::join!(node.sandbox(), node.sandbox());
     let hog = Exec::new("dd", &["if=/dev/zero", "of=/dev/null", "bs=200M", "count=1"]);
@@ -123,6 +135,9 @@ async fn the_agent_outlives_a_guest_that_runs_out_of_memory() {
 
 #[tokio::test]
 async fn the_agent_outlives_a_fork_bomb_and_can_end_it() {
+    if needs_vm("`containment` tests a container's limits, which the host sets") {
+        return;
+    }
     let node = Node::start().await;
     let (guest, neighbour) = tokio::join!(node.sandbox(), node.sandbox());
     let envd = guest.envd();

@@ -9,7 +9,7 @@ use std::process::Command;
 use ortet_api::{AttachedDrive, NewColdSandbox, RegistryImage};
 use serde_json::json;
 
-use crate::harness::{Image, Layer, Node, Plan, Registry, TEMPLATE, gzip, sha256};
+use crate::harness::{Image, Layer, Node, Plan, Registry, TEMPLATE, drop_caches, gzip, sha256};
 
 /// What GNU tar makes of a file dated 2020 that is a gibibyte of nothing and then a word.
 fn sparse_layer(folder: &Path, format: &str) -> Vec<u8> {
@@ -138,7 +138,7 @@ async fn a_sandbox_starts_straight_from_an_image_and_its_drives_follow_a_pause_a
     parent.pause().await;
     parent.resume().await;
     let child = parent.fork(1).await.remove(0);
-    child.sh("echo child >> /open/set; sync; echo 3 > /proc/sys/vm/drop_caches").await;
+    child.sh(&format!("echo child >> /open/set; {}", drop_caches())).await;
     child.expect(&[("cat /fixed/set /open/set", "given given parent child")]).await;
     parent.expect(&[("cat /open/set", "given parent")]).await;
 }
@@ -206,7 +206,7 @@ async fn a_bad_image_or_registry_gives_its_cause_and_leaves_nothing() {
         [TEMPLATE]
     );
     node.cli(&["start", "--detach", "bad"]).await.failed_with("bad");
-    assert!(node.vmms().is_empty());
+    assert!(node.machines().is_empty());
     let found =
         Command::new("find").arg(node.path("")).args(["-name", "escaped"]).output().unwrap();
     assert_eq!(String::from_utf8_lossy(&found.stdout), "");

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use rustix::process::{Gid, Uid};
 use rustix::thread::{self, LinkNameSpaceType, UnshareFlags};
 
-use crate::harness::{Node, Process};
+use crate::harness::{Node, Process, needs_vm};
 
 /// All that a jail may hold, besides the VMM's own files in `/vmm` and `/run`.
 const ALLOWED: &[&str] = &[
@@ -27,6 +27,9 @@ const ALLOWED: &[&str] = &[
 
 #[tokio::test]
 async fn a_vmm_has_no_privileges_and_reaches_only_its_own_images() {
+    if needs_vm("it is about VMMs") {
+        return;
+    }
     let node = Node::start().await;
     let parent = node.sandbox().await;
     // The child runs on another RAM image than the parent.
@@ -78,7 +81,7 @@ fn assert_unprivileged(vmm: &Process) {
     }
 
     let filters = |process: &Process| process.status("Seccomp_filters").parse::<u32>().unwrap();
-    let test = Process { pid: rustix::process::getpid(), program: String::new() };
+    let test = Process { pid: rustix::process::getpid(), program: String::new(), contained: false };
     let added = filters(vmm) - filters(&test);
     assert!(added >= 2, "{added} seccomp filter: the jail adds one, and a release build its own");
 }

@@ -9,7 +9,7 @@ use futures_util::stream;
 use ortet_api::{ConnectRequest, ForkRequest, PauseMode, PauseRequest, SandboxQuery, SandboxState};
 use serde_json::json;
 
-use crate::harness::{Guest, Node, Stop, until};
+use crate::harness::{Guest, Node, Stop, needs_vm, until};
 
 fn layers(node: &Node) -> HashSet<PathBuf> {
     let files = fs::read_dir(node.data_dir().join("layers")).unwrap().flatten();
@@ -59,7 +59,7 @@ async fn a_pause_is_read_as_it_is_and_counted_by_df_and_rm_selects_by_state_age_
         assert_eq!(fs::read_to_string(node.path("note")).unwrap(), content);
     }
     node.cli(&["download", id, "/missing"]).await.failed_with("/missing");
-    assert_eq!((node.client().sandbox(id).await.unwrap(), node.vmms().len()), (before, 1));
+    assert_eq!((node.client().sandbox(id).await.unwrap(), node.machines().len()), (before, 1));
     let refusal = paused.envd().read_file("note").await.unwrap_err().to_string();
     assert!(refusal.contains("was not found: it is paused; connect"), "{refusal}");
 
@@ -91,8 +91,11 @@ async fn an_overwrite_that_fails_leaves_the_old_file() {
     let node = Node::start().await;
     let guest = node.sandbox().await;
     let envd = guest.envd();
+    // This leaves /dev/shm room for 1 MiB.
+    let free_kib = "$(df -Pk /dev/shm | awk 'END { print $4 }')";
+    guest.sh(&format!("fallocate -l $(({free_kib} - 1024))K /dev/shm/ballast")).await;
     guest
-        .sh("mkdir /small; mount -t tmpfs -o size=1m x /small; echo old | tee /file >/small/file")
+        .sh("mkdir /dev/shm/small; ln -s /dev/shm/small /; echo old | tee /file >/small/file")
         .await;
     guest.sh("chown 1000:42 /file; chmod 640 /file; ln /file /link").await;
     let broken = stream::iter([Ok(vec![b'n'; 2 << 20]), Err(std::io::Error::other("it broke"))]);
@@ -100,7 +103,7 @@ async fn an_overwrite_that_fails_leaves_the_old_file() {
     envd.write_file("/small/file", vec![b'n'; 2 << 20]).await.unwrap_err();
     fs::write(node.path("large"), vec![b'n'; 2 << 20]).unwrap();
     node.cli(&["upload", guest.id(), "large", "/small/file"]).await.failed_with("No space left");
-    guest.expect(&[("cat /file /small/file", "old old"), ("ls -A /small", "file")]).await;
+    guest.expect(&[("cat /file /small/file", "old old"), ("ls -A /small/", "file")]).await;
     assert_eq!(guest.sh("stat -c '%u %g %a %h' /file").await, "1000 42 640 2");
     envd.write_file("/file", b"new".to_vec()).await.unwrap();
     guest.expect(&[("cat /link", "new"), ("stat -c '%a %h' /file", "640 2")]).await;
@@ -108,6 +111,9 @@ async fn an_overwrite_that_fails_leaves_the_old_file() {
 
 #[tokio::test]
 async fn a_disk_only_capture_keeps_unsynced_files_in_a_mounted_image_or_else_the_ram() {
+    if needs_vm("root in a container cannot mount") {
+        return;
+    }
     let config = "sandbox = { agent_timeout_seconds = 3, boot_timeout_seconds = 3 }";
     let mut node = Node::start().await;
     let guest = node.sandbox().await;

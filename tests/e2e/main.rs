@@ -1,4 +1,4 @@
-//! End-to-end tests: the real `ortet` binary, with real VMs. They need root.
+//! End-to-end tests: the real `ortet` binary, with real VMs or containers. They need root.
 //! `docs/testing.md` lists the variables that they read.
 
 mod api;
@@ -11,6 +11,7 @@ mod chain;
 mod chaos;
 mod cli;
 mod commands;
+mod containment;
 mod core;
 mod disk_space;
 mod dockerfile;
@@ -33,6 +34,7 @@ mod power;
 mod proxy;
 mod registry;
 mod repository;
+mod runtimes;
 mod safeguards;
 mod speed;
 mod terminal;

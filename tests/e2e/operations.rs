@@ -21,7 +21,7 @@ async fn a_drain_pauses_everything_and_metrics_count_it() {
     let children = parent.fork(2).await;
     parent.snapshot(None).await;
     assert_eq!(node.cli(&["drain"]).await.json()["paused"].as_array().unwrap().len(), 3);
-    assert!(node.vmms().is_empty());
+    assert!(node.machines().is_empty());
     create(&node).await.assert_error(503, "drained");
     node.cli(&["drain", "--undo"]).await.ok();
     children[1].resume().await;
@@ -69,7 +69,7 @@ async fn memory_in_use_refuses_starts_and_the_sandbox_that_outgrows_the_node_is_
 
     let (small, large) = (node.sandbox().await, node.sandbox().await);
     large
-        .spawn("mount -o remount,size=200m /dev/shm; dd if=/dev/zero of=/dev/shm/x bs=1M count=140")
+        .spawn("dd if=/dev/zero of=/dev/shm/x bs=1M count=100; dd if=/dev/zero bs=80M | sleep 3600")
         .await;
     until("the large one is paused", async || large.state().await == SandboxState::Paused).await;
     assert_eq!(large.last_event().await, "paused platform");
@@ -94,7 +94,7 @@ async fn creating_running_and_deleting_for_ever_uses_up_nothing() {
     };
     let cycles = async |count: u32| stream::iter(0..count).for_each_concurrent(4, cycle).await;
     let total = |measure: fn(&Process) -> u64| -> u64 {
-        node.processes().iter().filter(|process| !process.is_vmm()).map(measure).sum()
+        node.processes().iter().filter(|process| !process.is_machine()).map(measure).sum()
     };
     let descriptors = || total(|process| fs::read_dir(process.proc("fd")).unwrap().count() as u64);
     let memory_kib = || total(Process::private_kib);

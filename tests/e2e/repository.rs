@@ -9,7 +9,9 @@ use reqwest::Method;
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::harness::{Fault, Guest, Image, Layer, Node, ObjectStore, Stop, TEMPLATE, noise, until};
+use crate::harness::{
+    Fault, Guest, Image, Layer, Node, ObjectStore, Stop, TEMPLATE, drop_caches, noise, until,
+};
 
 const MIB: u64 = 1 << 20;
 
@@ -126,7 +128,7 @@ async fn a_new_node_reads_from_s3_only_what_its_guest_touches_and_outlasts_an_ou
 
     // The start of the file has left the cache. So while this fork copies RAM ahead, a read of the
     // disk is nearly always under way, whose data lands in pages that count as written already.
-    guest.sh("echo 1 >/proc/sys/vm/drop_caches; md5sum /bin/busybox").await;
+    guest.sh(&format!("{}; md5sum /bin/busybox", drop_caches())).await;
     traffic.delay_ms.store(200, Relaxed);
     let (read, before) = ("head -c 6291456 /data | md5sum", traffic.sent.load(Relaxed));
     let (expected, child) = tokio::join!(guest.sh(read), async {

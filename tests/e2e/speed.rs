@@ -5,7 +5,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Guest, Image, Node, Ran, until};
+use crate::harness::{Guest, Image, Node, Ran, in_containers, needs_vm, until};
 
 #[tokio::test]
 async fn a_sandbox_from_the_pool_is_like_any_other_and_the_pool_goes_with_its_template() {
@@ -31,23 +31,27 @@ async fn a_sandbox_from_the_pool_is_like_any_other_and_the_pool_goes_with_its_te
         randomness.insert(
             guest.sh(&format!("kill -0 {sleeper} && head -c 16 /dev/urandom | md5sum")).await,
         );
-        assert_eq!(guest.sh("cat /proc/self/cgroup").await, "0::/commands");
+        let cgroup = if in_containers() { "0::/" } else { "0::/commands" };
+        assert_eq!(guest.sh("grep ^0: /proc/self/cgroup").await, cgroup);
         assert_eq!(guest.fork(1).await[0].sh("echo $ROUND").await, round.to_string());
     }
     assert_eq!(randomness.len(), 5);
     assert!(metric(r#"ortet_stage_seconds_count{operation="create",stage="claim"} 2"#).await);
 
-    until("the pool is full", async || node.vmms().len() == 11).await;
+    until("the pool is full", async || node.machines().len() == 11).await;
     client.delete_template(&snapshot).await.unwrap();
-    until("the pool is empty", async || node.vmms().len() == 10).await;
+    until("the pool is empty", async || node.machines().len() == 10).await;
 }
 
 #[tokio::test]
 async fn an_idle_guest_gives_back_the_cache_of_the_files_that_it_read() {
+    if needs_vm("it measures a VMM's memory") {
+        return;
+    }
     let config = "sandbox = { reclaim_after_seconds = 2, metrics_interval_seconds = 2 }";
     let node = Node::with_config(config).await;
     let guest = node.sandbox().await;
-    let private_mib = || node.vmms()[0].private_kib() >> 10;
+    let private_mib = || node.machines()[0].private_kib() >> 10;
     guest.sh("true").await;
     let before = private_mib();
     guest.sh("dd if=/dev/zero of=/file bs=1M count=150 conv=fsync status=none").await;
@@ -59,6 +63,9 @@ async fn an_idle_guest_gives_back_the_cache_of_the_files_that_it_read() {
 /// This also runs in the nested host.
 #[tokio::test]
 async fn the_quick_benchmark_measures_every_target() {
+    if needs_vm("it measures VMs") {
+        return;
+    }
     let node = Node::empty("").await;
     let image = Image::busybox().write(&node.path("image"));
     let mut bench = tokio::process::Command::new(crate::harness::binary());

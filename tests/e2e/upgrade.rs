@@ -10,7 +10,7 @@ use ortet_api::{ConnectRequest, NewColdSandbox, SandboxQuery, SandboxState};
 use reqwest::Method;
 use serde_json::{Value, json};
 
-use crate::harness::{Guest, Image, Node, Stop, TEMPLATE, sha256, until};
+use crate::harness::{Guest, Image, Node, Stop, TEMPLATE, needs_vm, sha256, until};
 
 const EVALS_KEY: &str = "e2b_aca500196216b8741642ac286f3e25ffb8b05a70";
 
@@ -69,6 +69,9 @@ fn every_path_method_and_field_of_the_released_api_is_still_there() {
 
 #[tokio::test]
 async fn the_released_data_directory_and_repository_open_whole() {
+    if needs_vm("the last release had only VMs") {
+        return;
+    }
     let Some(fixtures) = path_in("ORTET_FIXTURES", "opening the released data") else { return };
     let mut node = Node::unstarted("");
     let mut tar = Command::new("tar");
@@ -144,6 +147,9 @@ fn layers(node: &Node) -> BTreeSet<PathBuf> {
 
 #[tokio::test]
 async fn sandboxes_of_the_released_binary_go_on_with_their_processes() {
+    if needs_vm("the last release had only VMs") {
+        return;
+    }
     let variable = "ORTET_TEST_RELEASED_BINARY";
     let Some(released) = path_in(variable, "the upgrade of a running node") else { return };
     let mut node = Node::unstarted("");

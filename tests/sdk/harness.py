@@ -1,7 +1,9 @@
 """Runs a real `ortet serve` for the SDK tests. It reads the variables in docs/testing.md."""
 
+import hashlib
 import json
 import os
+import re
 import resource
 import secrets
 import signal
@@ -9,11 +11,13 @@ import subprocess
 import tempfile
 import time
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 BINARY = Path(os.environ.get("ORTET_TEST_BINARY", ROOT / "target/debug/ortet")).resolve()
 CACHE = Path(os.environ.get("ORTET_TEST_CACHE", "/var/cache/ortet-test"))
+RUNTIME = os.environ.get("ORTET_TEST_RUNTIME", "vm")
 
 # Seconds that anything may take. It only ends a test that hangs, so it suits the slowest host.
 PATIENCE = 300
@@ -22,6 +26,8 @@ PATIENCE = 300
 RLIMIT_LOCKS = 10
 
 SETTINGS = {
+    "runtime.default": RUNTIME,
+    "runtime.allowed": [RUNTIME],
     "network.egress": False,
     "sandbox.pool_size": 0,
     "sandbox.cpu_count": 1,
@@ -99,6 +105,8 @@ class Node(Endpoint):
         self._server = None
         (self.folder / "config.toml").write_text(toml(SETTINGS | (settings or {})))
         self.log_path.write_text("")
+        if "process" in (SETTINGS | (settings or {}))["runtime.allowed"]:
+            fetch_criu()
 
     def __enter__(self):
         try:
@@ -133,7 +141,7 @@ class Node(Endpoint):
                 stdout=subprocess.PIPE,
                 stderr=log,
                 text=True,
-                preexec_fn=lambda: resource.setrlimit(RLIMIT_LOCKS, (self._tag, self._tag)),
+                preexec_fn=lambda: resource.setrlimit(RLIMIT_LOCKS, (self._tag, -1)),
             )
         with self._server.stdout as output:
             line = output.readline()
@@ -162,17 +170,22 @@ class Node(Endpoint):
 
     def processes(self):
         """The program of the server and of each of its live descendants, by pid."""
+        # A restored container has the limits that it was captured with, so it goes by its cgroup.
+        own = hashlib.sha256(bytes(self.data_dir / "containers")).hexdigest()[:12]
         found = {}
         for folder in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):
                 tagged = str(self._tag) in (folder / "limits").read_text().split()
+                if "/ortet-p" in (cgroups := (folder / "cgroup").read_text()):
+                    tagged = f"/ortet-p{own}-" in cgroups
                 if tagged and (arguments := (folder / "cmdline").read_text()):
                     found[int(folder.name)] = Path(arguments.split("\0")[0]).name
         return found
 
-    def vmms(self):
+    def machines(self):
+        """The pid of the VMM, or of the container's first process, of each sandbox that runs."""
         programs = self.processes().items()
-        return {pid for pid, name in programs if "qemu" in name or "firecracker" in name}
+        return {pid for pid, name in programs if re.search("qemu|firecracker|^init$", name)}
 
     def _remove_leftovers(self):
         processes = self.processes()
@@ -184,6 +197,15 @@ class Node(Endpoint):
         for point in reversed(mounts):
             subprocess.run(["umount", "--lazy", point], check=False)
         return [*processes.values(), *mounts]
+
+
+@cache
+def fetch_criu():
+    with tempfile.TemporaryDirectory(prefix="ortet-cache-") as folder:
+        config = Path(folder, "config.toml")
+        only = {"runtime.default": "process", "runtime.allowed": ["process"]}
+        config.write_text(toml(SETTINGS | only))
+        subprocess.run([BINARY, "setup", "--config", config, "--data-dir", folder], check=True)
 
 
 def fill_cache(base):

@@ -18,7 +18,7 @@ import httpx
 import pytest
 from cluster import MISSING, Cluster
 from e2b import Sandbox, SandboxException
-from harness import BINARY, PATIENCE, until
+from harness import BINARY, PATIENCE, RUNTIME, fetch_criu, until
 
 import ortet
 import ortet.aio
@@ -135,6 +135,13 @@ def start_counting(api, node):
 def assert_counts(sandbox):
     first = int(sh(sandbox, "until cat /tmp/count; do sleep 0.1; done"))
     until("it counts on", lambda: int(sh(sandbox, "cat /tmp/count")) > first)
+
+
+def restart(cluster, node, config):
+    node.stop(signal.SIGTERM)
+    (node.folder / "config.toml").write_text(config)
+    node.serve()
+    cluster.await_heartbeats()
 
 
 def bytes_read(node):
@@ -359,7 +366,7 @@ def test_a_drained_nodes_counter_counts_on_elsewhere(cluster):
     report = json.loads(cluster.cli("drain", "--node", node.id))
     assert (set(report["moved"]), report["paused"]) == ({counter.sandbox_id, paused}, [])
     assert on(node)("GET", "/v2/sandboxes") == []
-    until("it runs no VM", lambda: not node.vmms())
+    until("it runs no VM", lambda: not node.machines())
     # Both gateways last saw it on the drained node.
     assert int(
         httpx.get(watcher.download_url("/tmp/count"), trust_env=False, timeout=PATIENCE).text
@@ -387,18 +394,11 @@ def test_what_does_not_fit_on_a_node_starts_on_others(cluster):
     node = cluster.nodes[1]
     parent, paused = start_counting(api, node), on(node).create()
     api("POST", f"/sandboxes/{paused}/pause")
-    config = node.folder / "config.toml"
-    usual = config.read_text()
-
-    def restart(text):
-        node.stop(signal.SIGTERM)
-        config.write_text(text)
-        node.serve()
-        cluster.await_heartbeats()
+    usual = (node.folder / "config.toml").read_text()
 
     # Too much for any start, and too little for the node to pause what runs.
     available = int(re.search(r"MemAvailable: +(\d+)", Path("/proc/meminfo").read_text())[1])
-    restart(f"{usual}sandbox.host_reserve_mb = {available * 3 // 2 // 1024}\n")
+    restart(cluster, node, f"{usual}sandbox.host_reserve_mb = {available * 3 // 2 // 1024}\n")
     forks = api("POST", f"/sandboxes/{parent.sandbox_id}/fork", {"count": 2, "timeout": 3600})
     for fork in forks:
         assert fork["sandbox"]["clientID"] != node.id
@@ -413,7 +413,35 @@ def test_what_does_not_fit_on_a_node_starts_on_others(cluster):
     cluster.cli("drain", "--undo", "--node", drained.id)
     assert (len(report["moved"]) > 1, report["paused"]) == (True, [])
     assert {api.get(sandbox)["state"] for sandbox in report["moved"]} == {"running"}
-    restart(usual)
+    restart(cluster, node, usual)
+
+
+@pytest.mark.skipif(RUNTIME != "vm", reason="it uses both runtimes in the run with VMs")
+def test_a_runtime_is_built_and_run_only_on_the_nodes_that_allow_it(cluster):
+    api, _ = gateways(cluster)
+    ask = {"templateID": "native", "timeout": 3600, "metadata": {"ortet.runtime": "process"}}
+    assert api.send("POST", "/sandboxes", ask).status_code == 403
+    fetch_criu()
+    first, second = cluster.nodes[1:]
+    usual = {node: (node.folder / "config.toml").read_text() for node in (first, second)}
+    for node, text in usual.items():
+        restart(cluster, node, text.replace('allowed = ["vm"]', 'allowed = ["vm", "process"]'))
+    cluster.cli("build", "--runtime", "process", "--name", "native", cluster.folder / "context")
+
+    created = [api("POST", "/sandboxes", ask) for _ in range(3)]
+    created += [api.get(api.create("native")) for _ in range(3)]
+    assert {it["runtime"] for it in created} == {"process"}
+    assert {it["clientID"] for it in created} == {first.id, second.id}
+    counter = api.connect(on(first).create("native"))
+    counter.commands.run(COUNTER, background=True, timeout=0).disconnect()
+    moved = json.loads(cluster.cli("drain", "--node", first.id))["moved"]
+    assert {api.get(sandbox)["clientID"] for sandbox in moved} == {second.id}
+    assert_counts(counter)
+
+    cluster.cli("drain", "--undo", "--node", first.id)
+    cluster.cli("rm", *cluster.cli("ls", "--quiet").split())
+    for node, text in usual.items():
+        restart(cluster, node, text)
 
 
 def test_a_dead_nodes_published_pauses_resume_elsewhere_and_the_rest_are_reported_lost(cluster):

@@ -83,7 +83,7 @@ def test_async_rollback_lineage_and_blame(node):
         with pytest.raises(NotFoundException):
             await ortet.aio.rollback(sandbox, snapshot)
 
-        os.kill(node.vmms().pop(), 9)
+        os.kill(node.machines().pop(), 9)
         async with asyncio.timeout(300):
             while not await ortet.aio.platform_failed(sandbox):
                 await asyncio.sleep(0.05)

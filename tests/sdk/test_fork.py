@@ -76,16 +76,16 @@ def test_sixteen_children_have_the_parents_process_and_file_and_then_go_their_ow
         assert member.files.read("file") == f"unsynced\n{member.sandbox_id}\n"
 
 
-def test_a_paused_child_has_no_vmm_and_counts_on_when_resumed(node, sandbox):
+def test_a_paused_child_has_no_machine_and_counts_on_when_resumed(node, sandbox):
     pid = start_counter(sandbox)
-    parents_vmm = node.vmms()
+    parents_machine = node.machines()
     [child] = fork(sandbox, 1)
     assert ask(child)["count"] == 2
-    assert len(node.vmms()) == 2
+    assert len(node.machines()) == 2
 
     assert child.pause()
     assert child.get_info().state == SandboxState.PAUSED
-    assert node.vmms() == parents_vmm
+    assert node.machines() == parents_machine
 
     answer = ask(Sandbox.connect(child.sandbox_id, request_timeout=PATIENCE))
     assert (answer["pid"], answer["count"]) == (pid, 3)

@@ -1,25 +1,12 @@
 //! No program notices a capture, and none runs in a clone before that is distinct.
 
 use std::collections::BTreeSet;
-use std::fs;
-use std::path::PathBuf;
 use std::process::Command;
 
 use ortet_api::client::{Event, Exec};
 use ortet_api::{ForkRequest, SandboxOptions};
 
-use crate::harness::{Guest, Node, TEMPLATE, in_time, until};
-
-/// Compiles a program of this folder, and puts it in the guest as `/NAME`.
-async fn install(node: &Node, guest: &Guest, name: &str, source: &str) -> PathBuf {
-    let (program, file) = (node.path(name), node.path(&format!("{name}.c")));
-    fs::write(&file, source).unwrap();
-    let compiled = Command::new("gcc").args(["-static", "-o"]).args([&program, &file]).status();
-    assert!(compiled.unwrap().success());
-    guest.envd().write_file(&format!("/{name}"), fs::read(&program).unwrap()).await.unwrap();
-    guest.sh(&format!("chmod +x /{name}")).await;
-    program
-}
+use crate::harness::{Guest, Node, TEMPLATE, in_time, needs_vm, until};
 
 /// Gives the pid once the program has printed something.
 async fn start(guest: &Guest, program: &str, arguments: &[&str]) -> u32 {
@@ -41,14 +28,18 @@ async fn lines(guest: &Guest, pid: u32) -> BTreeSet<String> {
 async fn calls_that_wait_through_captures_return_what_they_do_on_the_host() {
     let node = Node::start().await;
     let parent = node.sandbox().await;
-    let program = install(&node, &parent, "waits", include_str!("waits.c")).await;
+    let program = parent.install(&node, "waits", include_str!("waits.c")).await;
     let on_host = Command::new(program).arg("/").output().unwrap();
     assert!(on_host.status.success(), "{on_host:?}");
     let mut expected: BTreeSet<_> =
         String::from_utf8(on_host.stdout).unwrap().lines().map(str::to_owned).collect();
-    expected.insert("open(data, O_RDONLY): -1 No medium found".into());
+    let mut arguments = vec!["/go"];
+    if !needs_vm("root in a container cannot mount") {
+        arguments.push("/fuse");
+        expected.insert("open(data, O_RDONLY): -1 No medium found".into());
+    }
 
-    let pid = start(&parent, "/waits", &["/go", "/fuse"]).await;
+    let pid = start(&parent, "/waits", &arguments).await;
     let child = parent.fork(1).await.remove(0);
     let from_snapshot = node.sandbox_from(&parent.snapshot(None).await.snapshot_id).await;
     let disk_only = ForkRequest { memory: Some(false), ..ForkRequest::default() };
@@ -65,13 +56,16 @@ async fn calls_that_wait_through_captures_return_what_they_do_on_the_host() {
 /// would have counted on. How far would differ from one clone to the next.
 #[tokio::test]
 async fn no_process_runs_between_a_restore_and_its_reseed_though_every_cpu_is_busy() {
+    if needs_vm("a container's clock and randomness are the host's") {
+        return;
+    }
     let node = Node::with_config("sandbox = { pool_size = 1, pool_idle_seconds = 3600 }").await;
     let client = node.client();
     let metric = async |line: &str| client.prometheus().await.unwrap().lines().any(|it| it == line);
     for (round, priority) in (1..).zip(["0", "99"]) {
         let two_cpus = SandboxOptions { cpu_count: Some(2), ..SandboxOptions::default() };
         let source = Guest::create(node.client(), TEMPLATE, two_cpus).await;
-        install(&node, &source, "busy", include_str!("busy.c")).await;
+        source.install(&node, "busy", include_str!("busy.c")).await;
         let pid = start(&source, "/busy", &[priority]).await;
         source.pause().await;
         let snapshot = source.snapshot(None).await.snapshot_id;
@@ -105,6 +99,9 @@ async fn no_process_runs_between_a_restore_and_its_reseed_though_every_cpu_is_bu
 
 #[tokio::test]
 async fn a_disk_that_a_user_has_frozen_is_forked_and_stays_frozen() {
+    if needs_vm("root in a container cannot freeze its disk") {
+        return;
+    }
     let node = Node::start().await;
     let parent = node.sandbox().await;
     parent.sh("echo answer >/file; fsfreeze --freeze /").await;
@@ -126,9 +123,12 @@ async fn a_disk_that_a_user_has_frozen_is_forked_and_stays_frozen() {
 
 #[tokio::test]
 async fn a_paused_guest_that_is_woken_to_flush_its_disk_runs_no_process() {
+    if needs_vm("a container is never woken to flush its disk") {
+        return;
+    }
     let node = Node::start().await;
     let parent = node.sandbox().await;
-    install(&node, &parent, "busy", include_str!("busy.c")).await;
+    parent.install(&node, "busy", include_str!("busy.c")).await;
     // The program prints again as soon as it runs after a restore.
     parent.spawn("exec /busy 0 >/printed").await;
     parent.sh("until [ -s /printed ]; do sleep 0.1; done").await;

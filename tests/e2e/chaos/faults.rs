@@ -159,7 +159,7 @@ impl Weather {
             Fault::KillStorageWorker => node.kill_storage_worker().await,
             Fault::KillStorageDaemon => node.kill_storage_daemon().await,
             Fault::KillVmm => {
-                if let Some(vmm) = rng.choice(node.vmms()) {
+                if let Some(vmm) = rng.choice(node.machines()) {
                     let cgroups = fs::read_to_string(vmm.proc("cgroup")).unwrap_or_default();
                     self.shot.borrow_mut().push_str(&cgroups);
                     let _ = kill_process(vmm.pid, Signal::KILL);

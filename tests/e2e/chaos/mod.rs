@@ -76,7 +76,7 @@ async fn run(
             client.delete_template(&snapshot.snapshot_id).await.unwrap();
         }
         let open = count(&node, "blockd/uppers") + count(&node, "blockd/mnt");
-        node.vmms().is_empty()
+        node.machines().is_empty()
             && open == 0
             && layer_files(&node).iter().all(|it| layers.contains(it))
     })

@@ -1,5 +1,9 @@
 //! A sandbox whose methods must succeed. For requests that may fail, use the client itself.
 
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
 use ortet_api::client::{Client, Envd, Exec};
 use ortet_api::{
     ConnectRequest, ForkRequest, NewColdSandbox, NewSandbox, PauseRequest, Sandbox, SandboxOptions,
@@ -79,6 +83,17 @@ impl Guest {
     /// Leaves a script running, and gives its pid.
     pub async fn spawn(&self, script: &str) -> u32 {
         in_time(script, self.envd().start(&Exec::shell(script))).await.unwrap().pid()
+    }
+
+    /// Compiles a C program, puts it in the guest as `/NAME`, and gives its path on the host.
+    pub async fn install(&self, node: &Node, name: &str, source: &str) -> PathBuf {
+        let (program, file) = (node.path(name), node.path(&format!("{name}.c")));
+        fs::write(&file, source).unwrap();
+        let compiled = Command::new("gcc").args(["-static", "-o"]).args([&program, &file]).status();
+        assert!(compiled.unwrap().success());
+        self.envd().write_file(&format!("/{name}"), fs::read(&program).unwrap()).await.unwrap();
+        self.sh(&format!("chmod +x /{name}")).await;
+        program
     }
 
     pub async fn state(&self) -> SandboxState {

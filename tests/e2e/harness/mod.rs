@@ -11,6 +11,7 @@ mod object_store;
 mod prepared;
 mod processes;
 mod registry;
+mod runtime;
 #[path = "../../../crates/store/src/tests/seaweed.rs"]
 mod seaweed;
 mod small_disk;
@@ -29,6 +30,9 @@ pub use self::node::{Node, Stop};
 pub use self::object_store::{Fault, ObjectStore};
 pub use self::processes::Process;
 pub use self::registry::{Registry, skopeo};
+pub use self::runtime::{
+    drop_caches, fetch_criu, in_containers, needs_container, needs_vm, skip_if,
+};
 pub use self::small_disk::Ballast;
 
 /// The template that a node starts with: [`Image::busybox`], with 1 vCPU and 256 MiB.

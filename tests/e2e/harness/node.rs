@@ -13,7 +13,7 @@ use tempfile::TempDir;
 use toml::{Table, Value};
 
 use super::processes::{Process, Tag};
-use super::{PATIENCE, POLL_INTERVAL, binary, cache, in_time, prepared, setting, until};
+use super::{PATIENCE, POLL_INTERVAL, binary, cache, in_time, prepared, runtime, setting, until};
 
 /// How to stop a server.
 #[derive(Clone, Copy, PartialEq)]
@@ -76,6 +76,9 @@ impl Node {
         let url = "http://127.0.0.1:0".into();
         let node = Self { dir, tag: Tag::new(), server: None, url, log_filter: None };
         node.configure(config);
+        if runtime::in_containers() {
+            runtime::fetch_criu();
+        }
         node
     }
 
@@ -182,11 +185,16 @@ impl Node {
 
     /// The server, and all that it ever started and that still runs.
     pub fn processes(&self) -> Vec<Process> {
-        self.tag.processes()
+        self.tag.processes(&runtime::cgroup_prefix(&self.data_dir()))
     }
 
     pub fn vmms(&self) -> Vec<Process> {
         self.processes().into_iter().filter(Process::is_vmm).collect()
+    }
+
+    /// The VMM, or the container's first process, of each sandbox that runs.
+    pub fn machines(&self) -> Vec<Process> {
+        self.processes().into_iter().filter(Process::is_machine).collect()
     }
 
     /// The mount points in the node's folder.
@@ -228,7 +236,11 @@ impl Drop for Node {
         }
         let log =
             String::from_utf8_lossy(&fs::read(self.log_path()).unwrap_or_default()).into_owned();
-        let clean = processes.is_empty() && mounts.is_empty() && !log.contains("panicked at");
+        let cgroups = runtime::cgroups(&self.data_dir());
+        let clean = processes.is_empty()
+            && mounts.is_empty()
+            && cgroups.is_empty()
+            && !log.contains("panicked at");
         if std::thread::panicking() || !clean {
             let lines: Vec<_> = log.lines().collect();
             eprintln!(
@@ -238,7 +250,7 @@ impl Drop for Node {
         }
         assert!(
             clean || std::thread::panicking(),
-            "the node panicked, or left {processes:?} and {mounts:?}"
+            "the node panicked, or left {processes:?}, {mounts:?} and {cgroups:?}"
         );
     }
 }
@@ -263,7 +275,7 @@ pub fn settings(extra: &str) -> String {
         Value::from(setting("ORTET_TEST_FRONTEND", "auto")),
     );
     let mut all = Table::new();
-    for text in [&usual, &setting("ORTET_TEST_CONFIG", ""), extra] {
+    for text in [&usual, runtime::settings(), &setting("ORTET_TEST_CONFIG", ""), extra] {
         merge(&mut all, text.parse().unwrap());
     }
     all.to_string()

@@ -1,7 +1,8 @@
 //! Finds every process that descends from a node, without asking the node.
 //!
 //! Its processes detach, change user and clear their environment, but all inherit resource limits.
-//! Linux has long ignored `RLIMIT_LOCKS`, so its value serves as a tag.
+//! Linux has long ignored `RLIMIT_LOCKS`, so its value serves as a tag. A restored container
+//! has the limits that it was captured with, so containers are known by their cgroups instead.
 
 use std::fs;
 use std::os::unix::process::CommandExt;
@@ -19,6 +20,8 @@ pub struct Process {
     pub pid: Pid,
     /// The file name that it was started by.
     pub program: String,
+    /// Whether it is in a container's cgroup, as CRIU is while it restores one.
+    pub contained: bool,
 }
 
 impl Tag {
@@ -28,7 +31,7 @@ impl Tag {
 
     /// Tags `command`, and has it interrupted if this thread dies first.
     pub fn apply(self, command: &mut Command) {
-        let limit = Rlimit { current: Some(self.0), maximum: Some(self.0) };
+        let limit = Rlimit { current: Some(self.0), maximum: None };
         let mark = move || {
             setrlimit(Resource::Locks, limit)?;
             Ok(set_parent_process_death_signal(Some(Signal::INT))?)
@@ -37,16 +40,21 @@ impl Tag {
         unsafe { command.pre_exec(mark) };
     }
 
-    pub fn processes(self) -> Vec<Process> {
+    pub fn processes(self, own_cgroups: &str) -> Vec<Process> {
         let tag = self.0.to_string();
         let inspect = |entry: fs::DirEntry| {
             let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
             let limits = fs::read_to_string(entry.path().join("limits")).ok()?;
-            limits.split_whitespace().find(|word| *word == tag)?;
+            let cgroups = fs::read_to_string(entry.path().join("cgroup")).ok()?;
+            let contained = cgroups.contains(own_cgroups);
+            let tagged = limits.split_whitespace().any(|word| word == tag);
+            if !contained && (!tagged || cgroups.contains("/ortet-p")) {
+                return None;
+            }
             // A zombie has no command line, and holds nothing.
             let arguments = fs::read_to_string(entry.path().join("cmdline")).ok()?;
             let program = arguments.split_once('\0')?.0.rsplit('/').next()?.to_owned();
-            Some(Process { pid, program })
+            Some(Process { pid, program, contained })
         };
         fs::read_dir("/proc").unwrap().flatten().filter_map(inspect).collect()
     }
@@ -55,6 +63,13 @@ impl Tag {
 impl Process {
     pub fn is_vmm(&self) -> bool {
         self.program.contains("qemu") || self.program.contains("firecracker")
+    }
+
+    /// Whether it is a VMM or a container's agent, one of which each running sandbox has.
+    pub fn is_machine(&self) -> bool {
+        let status = || fs::read_to_string(self.proc("status")).unwrap_or_default();
+        let is_first = |line: &str| line.starts_with("NSpid:") && line.ends_with("\t1");
+        self.is_vmm() || self.contained && self.program == "init" && status().lines().any(is_first)
     }
 
     /// A field of its status in `/proc`.

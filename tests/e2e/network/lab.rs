@@ -45,6 +45,10 @@ pub struct Lab {
 
 impl Lab {
     pub async fn enter() -> Self {
+        // Nothing can be fetched from inside.
+        if crate::harness::in_containers() {
+            crate::harness::fetch_criu();
+        }
         let mut lab = Self {
             dir: TempDir::with_prefix("ortet-lab-").unwrap(),
             home: current_namespace(),

@@ -7,7 +7,7 @@ use reqwest::Method;
 use serde_json::{Value, json};
 
 use self::lab::{Host, LINK_LOCAL, Lab, NODE, ONE, PRIVATE, TWO, with_libraries};
-use crate::harness::{Guest, Node, TEMPLATE, until};
+use crate::harness::{Guest, Node, TEMPLATE, needs_vm, until};
 
 const ALL: &str = "0.0.0.0/0";
 const EVERY_WAY: &str = "dns tcp udp http tls";
@@ -146,6 +146,9 @@ async fn a_block_holds_through_restart_resume_fork_and_snapshot() {
 
 #[tokio::test]
 async fn root_in_a_guest_cannot_reach_a_neighbour_the_node_or_a_denied_host() {
+    if needs_vm("root in a container cannot change its network") {
+        return;
+    }
     let lab = Lab::enter().await;
     let node = lab.node(&format!("open = ['{}']", PRIVATE.address)).await;
     let neighbour = node.sandbox().await;

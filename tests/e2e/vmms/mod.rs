@@ -10,7 +10,7 @@ use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_bind, mount_chang
 use rustix::process::{Pid, Signal, kill_process};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 
-use crate::harness::{Guest, Node, Process, Stop, binary, in_time, until};
+use crate::harness::{Guest, Node, Process, Stop, binary, in_time, needs_vm, until};
 
 const SYSTEM_QEMU: &str = "/usr/bin/qemu-system-x86_64";
 const EMULATED: &str = "vmm = { backend = 'qemu', accelerator = 'emulated' }";
@@ -46,6 +46,9 @@ fn kept_versions(node: &Node) -> Vec<u32> {
 
 /// Whether this host is one where a node fetches a newer QEMU than the system's.
 fn has_two_qemus(test: &str) -> bool {
+    if needs_vm("it is about VMMs") {
+        return false;
+    }
     let debian_12 = fs::read_to_string("/etc/debian_version").is_ok_and(|it| it.starts_with("12."));
     let has = debian_12 && major_version(SYSTEM_QEMU) < 10;
     if !has {
@@ -175,6 +178,9 @@ async fn sandbox_and_vmm(node: &Node) -> (Guest, Process) {
 
 #[tokio::test]
 async fn the_true_cause_of_an_end_that_no_server_watched_is_kept() {
+    if needs_vm("a container has no kernel of its own to crash") {
+        return;
+    }
     let mut node = Node::start().await;
     let (shot, shot_vmm) = sandbox_and_vmm(&node).await;
     let (wrecked, wrecked_vmm) = sandbox_and_vmm(&node).await;

@@ -34,7 +34,7 @@ async fn a_fork_that_a_crash_cuts_short_has_all_children_or_none_and_a_repeat_gi
         let request = tokio::spawn(with_key(&node, &path, "fork", &fork).send());
         until("there is a child", async || match waits_for_listing {
             true => listed(&node).await.len() > 1,
-            false => node.vmms().len() > 1,
+            false => node.machines().len() > 1,
         })
         .await;
         node.stop(Stop::Crash).await;
@@ -55,7 +55,7 @@ async fn a_fork_that_a_crash_cuts_short_has_all_children_or_none_and_a_repeat_gi
     );
     let changed = with_key(&node, &path, "fork", &json!({"count": 1}));
     Reply::to(changed).await.assert_error(422, "different request");
-    assert_eq!((listed(&node).await, node.vmms().len()), (before, 5));
+    assert_eq!((listed(&node).await, node.machines().len()), (before, 5));
 }
 
 #[tokio::test]

@@ -117,10 +117,10 @@ impl Scene {
         let _ = in_time("a refresh", client.refresh(subject.id(), 1)).await;
         let mut all = Vec::new();
         until("each VM is a sandbox's", async || {
-            let vmms = self.node.vmms().len();
+            let vmms = self.node.machines().len();
             all = client.sandboxes(&SandboxQuery::default()).await.unwrap();
             let running = all.iter().filter(|it| it.state == SandboxState::Running).count();
-            running == vmms && running == self.node.vmms().len()
+            running == vmms && running == self.node.machines().len()
         })
         .await;
         let state = all.iter().find(|it| it.sandbox_id == subject.id()).map(|it| it.state);

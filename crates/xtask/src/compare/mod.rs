@@ -16,6 +16,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
+use ortet_api::Runtime;
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::node::Node;
@@ -40,6 +41,9 @@ pub struct Options {
     /// Run a few small workloads, with few captures
     #[arg(long)]
     short: bool,
+    /// What the sandboxes run on: vm or process
+    #[arg(long, env = "ORTET_TEST_RUNTIME", default_value = "vm", conflicts_with = "nested")]
+    runtime: Runtime,
     /// Run the sandboxes on Firecracker, in the nested host
     #[arg(long, requires = "short")]
     nested: bool,
@@ -108,7 +112,7 @@ async fn in_sandboxes(
     let (mut interrupt, mut terminate) =
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let results = crate::root().join("target/compare").join(std::process::id().to_string());
-    let node = Node::start(binary, &suite.archive(), &results)?;
+    let node = Node::start(binary, options.runtime, &suite.archive(), &results)?;
     let quota = Quota::new(suite);
     let mut rows: Vec<_> =
         suite.workloads.iter().zip(expected).map(|(it, host)| Row::new(it, host)).collect();
@@ -164,10 +168,11 @@ impl Run<'_> {
         }
 
         let seed = name.bytes().fold(self.seed, |seed, byte| seed.rotate_left(7) ^ u64::from(byte));
-        let mut schedule = Schedule::new(seed, took, self.quota.each);
+        let mut schedule = Schedule::new(seed, took, self.quota.each, self.node.runtime);
         for round in 1..=MAX_ROUNDS {
             let ran = sandbox::run(self.node, self.suite, workload, Some(&mut schedule)).await;
             row.captures.clone_from(&schedule.inside);
+            row.refused = schedule.refused;
             let (captured, took) = ran?;
             captured.save(&results.join(format!("captured-{round}")))?;
             let count = row.captures.len();

@@ -6,26 +6,37 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
-use anyhow::{Context, Result};
-use ortet_api::SandboxQuery;
+use anyhow::{Context, Result, ensure};
 use ortet_api::client::Client;
+use ortet_api::{Runtime, SandboxQuery};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
 /// Dropping it stops the node, and deletes its data.
 pub struct Node {
     pub client: Client,
+    pub runtime: Runtime,
     process: Child,
     data: TempDir,
 }
 
 impl Node {
     /// The node's config and log go to `results`.
-    pub fn start(binary: &Path, root_filesystem: &Path, results: &Path) -> Result<Self> {
+    pub fn start(
+        binary: &Path,
+        runtime: Runtime,
+        root_filesystem: &Path,
+        results: &Path,
+    ) -> Result<Self> {
         fs::create_dir_all(results)?;
         let (config, log) = (results.join("node.toml"), results.join("node.log"));
-        fs::write(&config, settings(root_filesystem))?;
+        fs::write(&config, settings(runtime, root_filesystem))?;
         let data = TempDir::with_prefix("ortet-compare-")?;
+        if runtime == Runtime::Process {
+            let mut setup = Command::new(binary);
+            setup.args(["setup", "--config"]).arg(&config).arg("--data-dir").arg(data.path());
+            ensure!(setup.status().context("cannot run ortet")?.success(), "there is no CRIU");
+        }
         let mut serve = Command::new(binary);
         serve.args(["serve", "--listen", "127.0.0.1:0", "--config"]).arg(config);
         serve.arg("--data-dir").arg(data.path()).env_remove("ORTET_API_KEY");
@@ -39,12 +50,15 @@ impl Node {
             format!("the node did not start: {}", fs::read_to_string(&log).unwrap_or_default())
         })?;
         let client = Client::new(url, fs::read_to_string(data.path().join("api-key"))?.trim())?;
-        Ok(Self { client, process, data })
+        Ok(Self { client, runtime, process, data })
     }
 
     pub async fn describe(&self) -> Result<String> {
         let node = self.client.nodes().await?.pop().context("the node does not list itself")?;
-        Ok(format!("ortet {} on {} ({})", node.version, node.vmm, node.accelerator))
+        Ok(match self.runtime {
+            Runtime::Vm => format!("ortet {} on {} ({})", node.version, node.vmm, node.accelerator),
+            Runtime::Process => format!("ortet {} on the process runtime", node.version),
+        })
     }
 
     /// Spares the node pausing them when it stops.
@@ -66,7 +80,7 @@ impl Drop for Node {
 }
 
 /// The defaults, but offline and patient with a busy host.
-fn settings(root_filesystem: &Path) -> String {
+fn settings(runtime: Runtime, root_filesystem: &Path) -> String {
     let variable = |name, default: &str| std::env::var(name).unwrap_or(default.into());
     let quoted = |path: &Path| toml::Value::from(path.display().to_string());
     // The nested host has one CPU.
@@ -74,6 +88,7 @@ fn settings(root_filesystem: &Path) -> String {
         .map(|_| "sandbox.cpu_count = 1\nsandbox.pool_size = 0");
     format!(
         "network.egress = false\n\
+         runtime = {{ default = '{runtime}', allowed = ['{runtime}'] }}\n\
          sandbox.agent_timeout_seconds = 300\n\
          sandbox.frozen_after_seconds = 300\n\
          sandbox.admission_wait_seconds = 300\n\

@@ -5,7 +5,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use ortet_api::client::{Client, Event, Exec, Process, Stream};
 use ortet_api::{
-    ConnectRequest, ForkRequest, NewSandbox, PauseRequest, Sandbox, SandboxOptions, SnapshotRequest,
+    ConnectRequest, ForkRequest, NewSandbox, PauseRequest, Runtime, Sandbox, SandboxOptions,
+    SnapshotRequest,
 };
 use serde_json::json;
 use tokio::time::{Instant, sleep_until, timeout};
@@ -42,16 +43,29 @@ pub struct Schedule {
     interval: Duration,
     wanted: usize,
     deck: Vec<Capture>,
+    deck_size: usize,
+    /// How many captures the node has refused, for what the workload was doing.
+    pub refused: usize,
     /// The captures that fell inside the running workload.
     pub inside: Vec<Capture>,
 }
 
 impl Schedule {
     /// Spreads a few more than `wanted` captures over the time that the workload takes alone.
-    pub fn new(seed: u64, takes: Duration, wanted: usize) -> Self {
+    pub fn new(seed: u64, takes: Duration, wanted: usize, runtime: Runtime) -> Self {
         let (random, interval) =
             (fastrand::Rng::with_seed(seed), takes.div_f64(wanted as f64 * 1.1));
-        Self { random, interval, wanted, deck: Vec::new(), inside: Vec::new() }
+        // Most are plain snapshots where an emulator must translate all code again in a new VM.
+        let deck_size = if runtime == Runtime::Vm { 16 } else { 5 };
+        Self {
+            random,
+            interval,
+            wanted,
+            deck: Vec::new(),
+            deck_size,
+            refused: 0,
+            inside: Vec::new(),
+        }
     }
 
     /// The next moment, after a capture that began at `last`.
@@ -63,13 +77,12 @@ impl Schedule {
         (last + gap).max(Instant::now() + gap / 4)
     }
 
-    /// Each deck of 16 captures holds every kind. Most are plain snapshots, because
-    /// an emulator must translate all code again in a new VM.
+    /// Each deck holds every kind.
     fn kind(&mut self) -> Capture {
         if self.deck.is_empty() {
             use Capture::{Fork, ForkThenChild, Pause, Snapshot, SnapshotThenChild};
             self.deck = vec![SnapshotThenChild, Fork, ForkThenChild, Pause];
-            self.deck.resize(16, Snapshot);
+            self.deck.resize(self.deck_size, Snapshot);
             self.random.shuffle(&mut self.deck);
         }
         self.deck.pop().unwrap_or(Capture::Snapshot)
@@ -142,9 +155,16 @@ impl Running<'_> {
                 (None, Some(schedule)) => {
                     let (kind, began) = (schedule.kind(), Instant::now());
                     let number = schedule.inside.len() + 1;
-                    self.capture(kind)
-                        .await
-                        .with_context(|| format!("capture {number}, {kind:?}"))?;
+                    if let Err(error) = self.capture(kind).await {
+                        if !self.was_refused().await {
+                            return Err(error.context(format!("capture {number}, {kind:?}")));
+                        }
+                        println!("a capture was refused: {error:#}");
+                        schedule.refused += 1;
+                        schedule.deck.push(kind);
+                        moment = Some(schedule.moment(began));
+                        continue;
+                    }
                     // It ran before the capture. If it runs afterwards, the capture was inside it.
                     moment = if self.is_running().await? {
                         schedule.inside.push(kind);
@@ -189,6 +209,12 @@ impl Running<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Whether a capture has just been refused for what the guest does. A VM's never is.
+    async fn was_refused(&self) -> bool {
+        let events = self.client.events(&self.sandbox.sandbox_id).await.unwrap_or_default();
+        events.last().is_some_and(|it| it.kind == "capture_refused" && it.blame == "guest")
     }
 
     async fn go_on_in(&mut self, sandbox: Sandbox) -> Result<()> {

@@ -9,6 +9,7 @@ use super::suite::{Suite, Workload};
 /// Past this many for one workload, faults are only counted.
 const MAX_PRINTED: usize = 25;
 const MAX_LEFT_OUT_PERCENT: usize = 2;
+const MAX_REFUSED_PERCENT: usize = 2;
 
 /// What a run must reach.
 #[derive(Clone, Copy)]
@@ -38,6 +39,7 @@ pub struct Row {
     /// Tests that are compared between the two sandboxes only.
     kernel: usize,
     pub captures: Vec<Capture>,
+    pub refused: usize,
     faults: usize,
 }
 
@@ -72,17 +74,29 @@ impl Row {
 }
 
 pub fn print(rows: &[Row]) {
-    let line = |name: &str, cells: [String; 8]| {
+    let line = |name: &str, cells: [String; 9]| {
         println!("{name:18}{}", cells.map(|cell| format!("{cell:>10}")).concat());
     };
     let numbers = |row: &Row| {
         let moved = row.captures.iter().filter(|capture| capture.restores()).count();
         let paused = row.captures.iter().filter(|&&capture| capture == Capture::Pause).count();
-        let Row { ran, skipped, left_out, kernel, faults, .. } = *row;
-        [ran, skipped, left_out, kernel, row.captures.len(), paused, moved - paused, faults]
+        let Row { ran, skipped, left_out, kernel, refused, faults, .. } = *row;
+        [
+            ran,
+            skipped,
+            left_out,
+            kernel,
+            row.captures.len(),
+            paused,
+            moved - paused,
+            refused,
+            faults,
+        ]
     };
-    let titles =
-        ["COMPARED", "SKIPPED", "LEFT OUT", "KERNEL", "CAPTURES", "PAUSES", "CHILDREN", "FAULTS"];
+    let titles = [
+        "COMPARED", "SKIPPED", "LEFT OUT", "KERNEL", "CAPTURES", "PAUSES", "CHILDREN", "REFUSED",
+        "FAULTS",
+    ];
     line("\nWORKLOAD          ", titles.map(String::from));
     rows.iter().for_each(|row| line(&row.name, numbers(row).map(|it| it.to_string())));
     let sum =
@@ -105,6 +119,13 @@ pub fn failures(rows: &[Row], quota: Quota) -> Vec<String> {
         failures
             .push(format!("{left_out} of {all} tests are left out: over {MAX_LEFT_OUT_PERCENT}%"));
     }
+    let refused: usize = rows.iter().map(|row| row.refused).sum();
+    let tried = refused + rows.iter().map(|row| row.captures.len()).sum::<usize>();
+    if refused * 100 > tried * MAX_REFUSED_PERCENT {
+        failures.push(format!(
+            "{refused} of {tried} captures were refused: over {MAX_REFUSED_PERCENT}%"
+        ));
+    }
     failures
 }
 
@@ -123,5 +144,14 @@ mod tests {
         assert!(!passes(3, 50, 0));
         assert!(!passes(2, 49, 0));
         assert!(!passes(2, 50, 1));
+    }
+
+    #[test]
+    fn a_run_fails_if_too_many_captures_are_refused() {
+        let passes = |refused| {
+            let row = Row { captures: vec![Capture::Snapshot; 98], refused, ..Row::default() };
+            failures(&[row], Quota { each: 50, whole: true }).is_empty()
+        };
+        assert!(passes(2) && !passes(3));
     }
 }

@@ -1,0 +1,51 @@
+//! A container that CRIU cannot capture loses nothing by it, and cannot dodge grading with it.
+
+use ortet_api::SandboxState;
+use ortet_api::client::Signal;
+use reqwest::Method;
+use serde_json::json;
+
+use crate::harness::{Guest, Node, needs_container, until};
+
+#[tokio::test]
+async fn a_refused_capture_names_the_process_and_the_sandbox_runs_on() {
+    if needs_container() {
+        return;
+    }
+    let node = Node::start().await;
+    let guest = node.sandbox().await;
+    guest.install(&node, "traced", include_str!("traced.c")).await;
+    guest.sh("echo work | tee /root/unsynced >/dev/shm/in-ram").await;
+    let tracer = guest.spawn("exec /traced >/printed").await;
+    guest.sh("until [ -s /printed ]; do sleep 0.1; done").await;
+    let whole = format!("kill -0 {tracer} && cat /root/unsynced /dev/shm/in-ram");
+    let post = async |action: &str, body| {
+        let path = format!("/sandboxes/{}/{action}", guest.id());
+        node.call(&node.key(), Method::POST, &path, body).await
+    };
+
+    for (action, status) in [("fork", 409), ("snapshots", 409), ("pause", 503)] {
+        post(action, json!({})).await.assert_error(status, "traced");
+        assert_eq!(guest.last_event().await, "capture_refused guest");
+        assert_eq!(guest.state().await, SandboxState::Running);
+        guest.expect(&[(&whole, "work work")]).await;
+    }
+    for body in [json!({"memory": false}), json!({"fresh": {"paths": ["/root"]}})] {
+        let child = post("fork", body).await.json()[0]["sandbox"].take();
+        let child = Guest::of(node.client(), serde_json::from_value(child).unwrap());
+        child.expect(&[("! pidof traced && cat /root/unsynced", "work")]).await;
+        child.kill().await;
+    }
+
+    // At its deadline it is frozen where it is.
+    node.client().set_timeout(guest.id(), 0).await.unwrap();
+    until("it stops", async || guest.state().await == SandboxState::Paused).await;
+    assert!(guest.last_event().await.ends_with(" guest"), "{:?}", guest.events().await);
+    guest.resume().await;
+    guest.expect(&[(&whole, "work work")]).await;
+
+    guest.envd().signal(tracer, Signal::Kill).await.unwrap();
+    guest.sh("while pidof traced; do sleep 0.1; done").await;
+    guest.fork(1).await[0].expect(&[("cat /dev/shm/in-ram", "work")]).await;
+    assert!(guest.events().await.iter().all(|event| !event.ends_with("platform")));
+}
