@@ -227,7 +227,7 @@ async fn a_client_that_returns_gets_what_was_printed_while_it_was_away_and_the_e
     let envd = guest.envd();
     let script = "seq 50000; read _; seq 50001 100000; exit 7";
     let sockets = async || -> BTreeSet<String> {
-        guest.sh("ls -l /proc/1/fd | grep -o 'socket:.*'").await.lines().map(Into::into).collect()
+        guest.agents_files(&node).await.into_iter().filter(|it| it.starts_with("socket:")).collect()
     };
     for pause in [false, true] {
         let mut process = envd.start(&Exec { stdin: true, ..Exec::shell(script) }).await.unwrap();

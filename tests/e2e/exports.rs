@@ -10,7 +10,7 @@ use reqwest::Method;
 use serde_json::{Value, json};
 use tokio::process::Command;
 
-use crate::harness::{Guest, Node, Ran, Registry, Reply, TEMPLATE, sha256, skopeo};
+use crate::harness::{Guest, Node, Ran, Registry, Reply, TEMPLATE, needs_vm, sha256, skopeo};
 
 const SECRET: &str = "hunter2-f00dfeed";
 const KEPT: &str = "a-file-that-stays";
@@ -85,6 +85,9 @@ async fn a_pushed_or_exported_disk_has_its_files_and_nothing_else() {
     let [saved, copy] = ["image.tar:app:v1", "copy"].map(|it| node.path(it).display().to_string());
     skopeo(&[&format!("docker-archive:{saved}"), &format!("dir:{copy}")]).await;
 
+    if needs_vm("an imported disk is never trusted") {
+        return;
+    }
     // A team needs nobody's leave to import a disk.
     let key =
         node.call(&node.key(), Method::POST, "/keys", json!({"team": "red"})).await.field("key");
@@ -120,6 +123,9 @@ fn forged(export: &[u8], change: impl FnOnce(&mut Value, &mut Vec<Vec<u8>>)) -> 
 
 #[tokio::test]
 async fn an_exported_snapshot_goes_on_elsewhere_and_a_damaged_or_hostile_one_is_refused() {
+    if needs_vm("a container's memory is never exported") {
+        return;
+    }
     let (first, second) = tokio::join!(Node::start(), Node::empty(""));
     let options = json!({"envVars": {"TOKEN": SECRET}, "allow_internet_access": false});
     let guest = first.sandbox_with(options).await;

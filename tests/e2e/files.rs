@@ -7,7 +7,7 @@ use futures_util::{FutureExt, StreamExt, stream};
 use reqwest::{Method, RequestBuilder, StatusCode};
 use serde_json::{Value, json};
 
-use crate::harness::{Guest, Node, Ran, in_time, needs_vm, until};
+use crate::harness::{Guest, Node, Ran, in_containers, in_time, needs_vm, until};
 
 const SERVICE: &str = "filesystem.Filesystem";
 
@@ -103,6 +103,7 @@ async fn odd_paths_are_copied_in_full_or_refused_with_the_right_status() {
     assert!(guest.envd().read_file("/proc/kallsyms").await.unwrap().len() > 1 << 20);
 
     guest.sh("mkfifo /tmp/pipe").await;
+    let read_only = if in_containers() { "/sys/fs/new" } else { "/dev/.ortet/modules/new" };
     let cases = [
         (Method::GET, "/missing", "root", 404),
         (Method::GET, "/bin/busybox/below", "root", 404),
@@ -117,7 +118,7 @@ async fn odd_paths_are_copied_in_full_or_refused_with_the_right_status() {
         (Method::POST, "/tmp/nul\0", "root", 400),
         (Method::POST, "/proc/version", "root", 400),
         (Method::POST, "/sys/kernel/new", "root", 400),
-        (Method::POST, "/dev/.ortet/modules/new", "root", 400),
+        (Method::POST, read_only, "root", 400),
     ];
     for (method, path, user, status) in cases {
         let body = vec![0; if method == Method::POST { 4 << 20 } else { 0 }];
@@ -231,7 +232,11 @@ async fn writes_to_one_file_at_once_leave_one_of_the_contents() {
     let second = async {
         until("the first has begun", async || guest.sh("stat -c %s /file").await != "0").await;
         let opened = async {
-            guest.sh("while [ $(stat -c %s /file) != 5 ] && ! ls -l /proc/1/fd | grep -q /link; do :; done").await;
+            until("the second has opened the file, or has ended", async || {
+                guest.agents_files(&node).await.contains(&"/link".into())
+                    || guest.sh("stat -c %s /file").await == "5"
+            })
+            .await;
             drop(go_on);
         };
         tokio::join!(envd.write_file("/link", "short"), opened).0

@@ -21,8 +21,10 @@ async fn what_has_lost_a_layer_is_unavailable_until_that_is_back() {
     let mut node = Node::start().await;
     let (guest, before) = (node.sandbox().await, layers(&node));
     guest.sh("echo work | tee /on-disk >/dev/shm/in-ram; sync").await;
-    let snapshot = guest.snapshot(None).await.snapshot_id;
+    // A container's captures share only their disks' layers.
+    node.cli(&["snapshot", "create", guest.id(), "--disk-only"]).await.ok();
     let shared = layers(&node).difference(&before).next().unwrap().clone();
+    let snapshot = guest.snapshot(None).await.snapshot_id;
     guest.pause().await;
     node.stop(Stop::PauseSandboxes).await;
     fs::rename(&shared, node.path("away")).unwrap();
@@ -55,6 +57,9 @@ async fn a_pause_is_read_as_it_is_and_counted_by_df_and_rm_selects_by_state_age_
     paused.pause().await;
     let (id, before) = (paused.id(), node.client().sandbox(paused.id()).await.unwrap());
     for (path, content) in [("note", "unsynced\n"), ("/dev/shm/note", "in-ram\n")] {
+        if path != "note" && needs_vm("a paused container is read from its disks alone") {
+            continue;
+        }
         node.cli(&["download", id, path]).await.ok();
         assert_eq!(fs::read_to_string(node.path("note")).unwrap(), content);
     }
@@ -68,7 +73,10 @@ async fn a_pause_is_read_as_it_is_and_counted_by_df_and_rm_selects_by_state_age_
         lines.find(|it| it.place == "reclaimable" && it.what.starts_with(kind)).unwrap().bytes
     };
     // The two share the snapshot's layers, so deleting either alone frees none of those.
-    assert!(reclaimable("paused").await > 0 && reclaimable("snapshots").await == 0);
+    assert!(reclaimable("paused").await > 0);
+    if !needs_vm("every dump holds all of a container's memory") {
+        assert_eq!(reclaimable("snapshots").await, 0);
+    }
     let rm = async |args: &[&str]| node.cli(&[&["rm"], args].concat()).await.ok();
     assert_eq!(rm(&["--state=paused", "--dry-run"]).await, paused.id());
     assert_eq!(rm(&["--state=running", "--older-than=0", "--dry-run"]).await, running.id());

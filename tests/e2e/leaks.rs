@@ -5,7 +5,7 @@ use ortet_api::client::Client;
 use reqwest::Method;
 use serde_json::json;
 
-use crate::harness::{Guest, Node, TEMPLATE};
+use crate::harness::{Guest, Node, TEMPLATE, needs_vm};
 
 const SECRET: &str = "hunter2-f00dfeed";
 
@@ -65,7 +65,9 @@ async fn a_snapshots_variables_stay_with_its_team_and_its_policy_holds_unless_on
     let export = node.call(&red, Method::POST, "/templates/disk/export", json!({})).await;
     export.assert_error(403, "another team");
     let red = Client::new(node.url(), &red).unwrap();
-    let theirs = Guest::create(red, "disk", SandboxOptions::default()).await;
+    node.cli(&["snapshot", "share", "with-ram", "--team=red", "--with-memory"]).await.ok();
+    let name = if needs_vm("an imported disk is never trusted") { "with-ram" } else { "disk" };
+    let theirs = Guest::create(red, name, SandboxOptions::default()).await;
     assert_eq!(theirs.sh("echo [$TOKEN]").await, "[]");
 
     for name in [TEMPLATE, "base", "disk"] {

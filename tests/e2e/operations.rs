@@ -7,7 +7,7 @@ use ortet_api::{SandboxOptions, SandboxState};
 use reqwest::Method;
 use serde_json::json;
 
-use crate::harness::{Guest, Node, Process, Reply, TEMPLATE, full_size, until};
+use crate::harness::{Guest, Node, Process, Reply, TEMPLATE, full_size, in_containers, until};
 
 async fn create(node: &Node) -> Reply {
     node.call(&node.key(), Method::POST, "/sandboxes", json!({"templateID": TEMPLATE})).await
@@ -55,6 +55,11 @@ async fn memory_in_use_refuses_starts_and_the_sandbox_that_outgrows_the_node_is_
         let reply = create(&node).await;
         if reply.status != 201 {
             break reply;
+        }
+        let guest = Guest::of(node.client(), serde_json::from_value(reply.json()).unwrap());
+        if in_containers() {
+            // An idle one takes next to nothing.
+            guest.sh("dd if=/dev/zero of=/dev/shm/x bs=1M count=20").await;
         }
         guests.push(reply.field("sandboxID"));
         assert!(guests.len() < 100, "no start was refused");

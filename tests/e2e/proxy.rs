@@ -8,7 +8,7 @@ use reqwest::{Body, Method, RequestBuilder};
 use serde_json::json;
 use tokio::sync::oneshot;
 
-use crate::harness::{Guest, Node, Reply, in_time};
+use crate::harness::{Guest, Node, Reply, in_time, needs_vm};
 
 /// Serves on 8080, and on 8081 to the guest's loopback alone. `env` shows a request as the guest
 /// saw it, and `hang` begins an answer that never ends.
@@ -59,8 +59,12 @@ async fn a_guest_sees_a_request_by_any_route_but_no_key_of_the_nodes() {
     assert!(Reply::to(own_key).await.text.contains("HTTP_X_API_KEY=the-apps"));
 
     // Any address will do, such as a bridge's or another of loopback's.
-    guest.sh("ip address add 172.17.0.1/32 dev lo").await;
-    for (address, port) in [("172.17.0.1", 8083), ("127.0.1.1", 8084)] {
+    let mut addresses = vec![("127.0.1.1", 8084)];
+    if !needs_vm("root in a container cannot change its network") {
+        guest.sh("ip address add 172.17.0.1/32 dev lo").await;
+        addresses.push(("172.17.0.1", 8083));
+    }
+    for (address, port) in addresses {
         guest.sh(&format!("cd /tmp/www; httpd -p {address}:{port} >/dev/null 2>&1")).await;
         assert_eq!(Reply::to(get(&node, &guest, port, "/")).await.text, "hello\n");
     }

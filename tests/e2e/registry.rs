@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use reqwest::Method;
 use serde_json::json;
 
-use crate::harness::{Image, Layer, Node, Registry, TEMPLATE, skopeo, until};
+use crate::harness::{Image, Layer, Node, Registry, TEMPLATE, needs_vm, skopeo, until};
 
 fn write_docker_config(node: &Node, config: &serde_json::Value) {
     fs::create_dir_all(node.path(".docker")).unwrap();
@@ -84,15 +84,19 @@ async fn both_kinds_of_archive_are_uploaded_and_run() {
         .ok();
     let listed = node.client().sandbox(&id).await.unwrap().listed;
     assert_eq!((listed.cpu_count, listed.memory_mb, listed.disk_size_mb), (2, 320, 2048));
-    let report = node
-        .cli(&["exec", &id, "sh", "-c", "echo $(cat /marker /sys/block/vda/size) $(nproc)"])
-        .await;
-    assert_eq!(report.ok(), format!("archived{} 2", 2048 * 2048));
+    // The filesystem keeps some of the disk for itself.
+    let size = "$(df -Pm / | awk 'END { print ($2 > 1900 && $2 <= 2048) }')";
+    let report =
+        node.cli(&["exec", &id, "sh", "-c", &format!("echo $(cat /marker) {size} $(nproc)")]).await;
+    assert_eq!(report.ok(), "archived 1 2");
     assert_eq!(node.cli(&["template", "ls", "-q"]).await.ok(), templates);
 }
 
 #[tokio::test]
 async fn a_pushed_snapshot_is_an_overlaybd_image_that_runs_from_the_registry() {
+    if needs_vm("an overlaybd image's disk is never trusted") {
+        return;
+    }
     let node = Node::start().await;
     let registry = Registry::start(&node).await;
     let guest = node.sandbox().await;
@@ -129,6 +133,9 @@ async fn a_pushed_snapshot_is_an_overlaybd_image_that_runs_from_the_registry() {
 
 #[tokio::test]
 async fn an_overlaybd_image_made_by_other_tools_is_read_on_demand_and_runs() {
+    if needs_vm("an overlaybd image's disk is never trusted") {
+        return;
+    }
     let Some(fixtures) = std::env::var_os("ORTET_FIXTURES") else {
         // Straight to stderr, which the test harness does not swallow.
         let note = b"SKIPPED: hello.blob is not run without ORTET_FIXTURES\n";

@@ -10,7 +10,8 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use crate::harness::{
-    Fault, Guest, Image, Layer, Node, ObjectStore, Stop, TEMPLATE, drop_caches, noise, until,
+    Fault, Guest, Image, Layer, Node, ObjectStore, Stop, TEMPLATE, drop_caches, in_containers,
+    needs_vm, noise, until,
 };
 
 const MIB: u64 = 1 << 20;
@@ -128,6 +129,11 @@ async fn a_new_node_reads_from_s3_only_what_its_guest_touches_and_outlasts_an_ou
 
     // The start of the file has left the cache. So while this fork copies RAM ahead, a read of the
     // disk is nearly always under way, whose data lands in pages that count as written already.
+    if in_containers() {
+        // A new container has a new page cache.
+        guest.pause().await;
+        guest.resume().await;
+    }
     guest.sh(&format!("{}; md5sum /bin/busybox", drop_caches())).await;
     traffic.delay_ms.store(200, Relaxed);
     let (read, before) = ("head -c 6291456 /data | md5sum", traffic.sent.load(Relaxed));
@@ -195,7 +201,8 @@ async fn without_a_repository_damage_is_found_and_the_build_cache_is_garbage() {
 
     node.cli(&["template", "rm", TEMPLATE]).await.ok();
     assert_ne!(node.cli(&["gc"]).await.json()["layers"], 0);
-    until("only the guest's modules are left", async || files(&layers).files == 1).await;
+    let modules = if in_containers() { 0 } else { 1 };
+    until("only a VM's modules are left", async || files(&layers).files == modules).await;
 }
 
 #[tokio::test]
@@ -222,7 +229,7 @@ async fn nodes_that_have_not_heard_of_each_others_work_neither_repeat_nor_undo_i
         node.call(&node.key(), method, path, body).await.status
     };
     // The RAM snapshot was made for this sandbox, and published only after it had started.
-    until("the RAM of a plain image has a trace", async || {
+    let has_trace = async || {
         let records = fs::read_dir(shared.path().join("records/templates")).unwrap();
         records.flatten().flat_map(|record| fs::read(record.path())).any(|record| {
             let record: serde_json::Value = serde_json::from_slice(&record).unwrap();
@@ -230,8 +237,10 @@ async fn nodes_that_have_not_heard_of_each_others_work_neither_repeat_nor_undo_i
                 &record["body"]["builds"][0]["warm"][0]["snapshot"]["memory"]["ram"]["layers"][0];
             top.as_str().is_some_and(|top| shared.path().join("traces").join(top).exists())
         })
-    })
-    .await;
+    };
+    if !needs_vm("a container starts from a plain image without a snapshot of memory") {
+        until("the RAM of a plain image has a trace", has_trace).await;
+    }
 
     guest.snapshot(Some("late")).await;
     assert_eq!(status(&second, Method::GET, "/templates/aliases/late", json!(null)).await, 200);

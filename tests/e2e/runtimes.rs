@@ -148,8 +148,8 @@ async fn a_host_without_a_vmm_or_criu_still_pulls_starts_and_grades() {
     node.pull(&Image::busybox(), TEMPLATE).await;
     let guest = node.sandbox().await;
     guest.sh("echo work >/root/file").await;
-    fork(&node, &guest, json!({})).await.assert_error(409, "ortet setup");
-    assert_eq!(guest.last_event().await, "capture_refused platform");
+    fork(&node, &guest, json!({})).await.assert_error(500, "ortet setup");
+    assert_eq!(guest.last_event().await, "vmm_error platform");
     for body in [json!({"memory": false}), json!({"fresh": {"paths": ["/root"]}})] {
         child(&node, &guest, body).await.expect(&[("cat /root/file", "work")]).await;
     }

@@ -60,8 +60,8 @@ async fn what_one_team_pulled_or_uploaded_is_not_there_for_another() {
 async fn other_users_can_read_no_secret_although_the_data_directory_is_open() {
     let node = Node::start().await;
     node.sandbox().await.sh("echo secret >/tmp/secret; sync").await;
-    // These hold the guest's kernel and copies of the VMM's program.
-    let public = ["guest", "vmm"].map(|name| node.data_dir().join(name));
+    // These hold the guest's kernel, and copies of the VMM's program and of the agent's.
+    let public = ["guest", "vmm", "containers"].map(|name| node.data_dir().join(name));
     let mut readable = readable_by_others(&node.data_dir());
     readable.retain(|file| !public.iter().any(|folder| file.starts_with(folder)));
     readable.retain(|file| file.metadata().unwrap().len() > 0);

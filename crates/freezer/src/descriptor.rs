@@ -44,12 +44,8 @@ impl Descriptor {
     }
 
     pub fn blocks(&self) -> bool {
-        let flags = || {
-            let text = procfs::read(self.thread, &format!("fdinfo/{}", self.number)).ok()?;
-            let flags = text.lines().find_map(|line| line.strip_prefix("flags:"))?;
-            i32::from_str_radix(flags.trim(), 8).ok()
-        };
-        flags().is_some_and(|flags| flags & libc::O_NONBLOCK == 0)
+        let flags = procfs::descriptor_flags(self.thread, self.number);
+        flags.is_some_and(|flags| flags & libc::O_NONBLOCK == 0)
     }
 
     pub fn is_stream_socket(&self) -> bool {
@@ -61,8 +57,11 @@ impl Descriptor {
     }
 
     fn socket(&self) -> Option<OwnedFd> {
-        // Closing a copy of another kind of file can wait for its disk.
-        self.kind().filter(|&kind| kind == Kind::Socket)?;
+        self.kind().filter(|&kind| kind == Kind::Socket).and_then(|_| self.copy())
+    }
+
+    /// Not for a plain file: closing that can wait for its disk.
+    pub fn copy(&self) -> Option<OwnedFd> {
         let process = pidfd_open(Pid::from_raw(self.process)?, PidfdFlags::empty()).ok()?;
         pidfd_getfd(process, self.number, PidfdGetfdFlags::empty()).ok()
     }

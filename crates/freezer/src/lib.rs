@@ -26,6 +26,7 @@ mod procfs;
 mod sleep;
 mod stub;
 mod survey;
+mod terminal;
 mod timeout;
 mod tracee;
 mod transfer;

@@ -14,6 +14,7 @@ use crate::procfs::{Status, has_ended};
 use crate::sleep::Clocks;
 use crate::stub::{self, Slot};
 use crate::survey::{Obstacle, Reason, Survey};
+use crate::terminal;
 use crate::tracee::{Tracee, failure, on_tracer_thread};
 
 /// The number of `close` for a 32-bit thread. It has had its effect even if it gives `EINTR`.
@@ -111,10 +112,28 @@ impl Mender<'_> {
     fn mend_process(&mut self, threads: &mut [Held]) {
         let memory = Memory::of(threads[0].tracee.thread);
         let mut free_slots = None;
-        for held in threads {
+        for held in &mut *threads {
             if let Err(error) = self.mend_thread(held, &memory, &mut free_slots) {
                 self.fail(held.tracee.thread, error);
             }
+        }
+        let is_in_call = |held: &&mut Held| {
+            let registers = held.tracee.registers().ok().filter(call::is_64_bit);
+            registers.is_some_and(|registers| Call::ending_in(&registers).is_some())
+        };
+        let aliases = terminal::aliases(threads[0].status.process, threads[0].tracee.thread);
+        for alias in aliases {
+            let Some(held) = threads.iter_mut().find(is_in_call) else { break };
+            // If this fails, the dump is refused, and says why.
+            let _ = self.thaw().and_then(|()| alias.replace(&mut held.tracee, &memory));
+        }
+    }
+
+    /// Lets a thread make a call for us.
+    fn thaw(&mut self) -> io::Result<()> {
+        match std::mem::replace(&mut self.thawed, true) {
+            true => Ok(()),
+            false => self.group.set_frozen(false).map_err(io::Error::other),
         }
     }
 
@@ -204,9 +223,7 @@ impl Mender<'_> {
             if let Some(slot) = slots.pop() {
                 return Ok(slot);
             }
-            if !std::mem::replace(&mut self.thawed, true) {
-                self.group.set_frozen(false).map_err(io::Error::other)?;
-            }
+            self.thaw()?;
             *slots = stub::new_slots(tracee, memory)?;
         }
     }

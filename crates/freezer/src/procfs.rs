@@ -97,6 +97,27 @@ pub fn stack_start(thread: i32) -> Option<u64> {
     stat_field(thread, 28).filter(|&address| address != 0)
 }
 
+/// Whether its process has a controlling terminal.
+pub fn has_terminal(thread: i32) -> bool {
+    stat_field::<i64>(thread, 7).is_some_and(|device| device != 0)
+}
+
+/// Whether it is a shell with job control, and has its terminal from another process. Such a shell
+/// leads a group but no session, and ignores the signals that stop jobs.
+pub fn is_inner_shell(process: i32) -> bool {
+    const STOPS: u64 = 1 << (libc::SIGTSTP - 1) | 1 << (libc::SIGTTOU - 1);
+    let ignores_stops = stat_field::<u64>(process, 33).is_some_and(|set| set & STOPS == STOPS);
+    let leads = |number| stat_field(process, number) == Some(process);
+    ignores_stops && leads(5) && !leads(6) && has_terminal(process)
+}
+
+/// As `open` takes them.
+pub fn descriptor_flags(thread: i32, number: i32) -> Option<i32> {
+    let text = read(thread, &format!("fdinfo/{number}")).ok()?;
+    let flags = text.lines().find_map(|line| line.strip_prefix("flags:"))?;
+    i32::from_str_radix(flags.trim(), 8).ok()
+}
+
 /// Fields have the numbers that proc_pid_stat(5) gives them.
 fn stat_field<T: FromStr>(thread: i32, number: usize) -> Option<T> {
     let text = read(thread, "stat").ok()?;

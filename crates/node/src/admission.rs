@@ -146,7 +146,10 @@ impl Host {
             return Ok(Some(why));
         }
         let most = self.config.max_load_per_cpu * host_cpus() as f64;
-        let load = runnable_threads().filter(|threads| f64::from(*threads) > most);
+        let is_high = |threads: &u32| f64::from(*threads) > most;
+        // No container can keep others from starting by running many threads.
+        let own = |all: u32| all.saturating_sub(self.surplus_threads());
+        let load = runnable_threads().filter(is_high).map(own).filter(is_high);
         Ok(load.map(|load| format!("{load} threads are waiting for {} CPUs", host_cpus())))
     }
 

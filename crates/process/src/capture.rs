@@ -48,6 +48,7 @@ impl State {
         let hold = ortet_net::hold_packets(network::namespace_of(record.pid)?.as_fd());
         self.capture.packets = Some(hold.map_err(|error| Error::host(DUMP, error))?);
         self.capture.dumped = true;
+        record.cgroup.widen(record.limits).doing(DUMP)?;
         let container = (record.pid, record.cgroup.v2.as_path());
         let session = criu.dump(&host.launcher, container, &mount_points(record)?, folder.path());
         let mut session = session.doing(DUMP)?;
@@ -83,7 +84,10 @@ impl State {
             // By now it has its dump, so the way in which it ends changes nothing.
             while let Progress::At(..) = session.advance().doing("let go of the sandbox")? {}
         }
-        calls.filter(|_| dumped).map_or(Ok(()), |calls| Ok(calls.put_back(&self.record.cgroup.v2)?))
+        let Some(calls) = calls.filter(|_| dumped) else { return Ok(()) };
+        let Record { cgroup, limits, .. } = &self.record;
+        calls.put_back(&cgroup.v2)?;
+        cgroup.narrow(*limits).doing("limit the sandbox")
     }
 }
 

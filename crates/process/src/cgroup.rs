@@ -22,8 +22,8 @@ pub(crate) const UNIFIED: &str = "unified";
 
 const CPU_PERIOD_MICROS: u32 = 100_000;
 
-/// Linux allows a thread for each 128 KiB of RAM.
-const PIDS_PER_MIB: u64 = 8;
+/// Few enough that a fork bomb runs out of pids before it runs out of memory.
+const PIDS_PER_MIB: u64 = 4;
 
 /// No container may take more than this fraction of the host's pids.
 const HOST_PIDS_SHARE: u64 = 8;
@@ -31,7 +31,10 @@ const HOST_PIDS_SHARE: u64 = 8;
 /// A process that waits for a dead disk may outlast its SIGKILL.
 const END_TIME: Duration = Duration::from_secs(30);
 
-#[derive(Clone, Copy)]
+/// CRIU works inside a container's limits, so they are this much wider meanwhile.
+const CRIU_MEMORY_MIB: u64 = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Limits {
     pub(crate) memory_mib: u64,
     pub(crate) cpus: u32,
@@ -117,29 +120,50 @@ impl Cgroup {
     }
 
     pub(crate) fn limit(&self, limits: Limits) -> io::Result<()> {
-        let (memory, quota) =
-            ((limits.memory_mib << 20).to_string(), limits.cpus * CPU_PERIOD_MICROS);
+        self.limit_memory(limits.memory_mib)?;
+        let quota = limits.cpus * CPU_PERIOD_MICROS;
         let pids =
             (limits.memory_mib * PIDS_PER_MIB).min(host_pids() / HOST_PIDS_SHARE).to_string();
         let [memory_dir, cpu_dir, pids_dir] = &self.v1[..] else {
-            write(&self.v2, "memory.max", &memory)?;
             unless(ErrorKind::NotFound, write(&self.v2, "memory.swap.max", "0"))?;
             write(&self.v2, "cpu.max", &format!("{quota} {CPU_PERIOD_MICROS}"))?;
             return write(&self.v2, "pids.max", &pids);
         };
-        write(memory_dir, "memory.limit_in_bytes", &memory)?;
-        unless(ErrorKind::NotFound, write(memory_dir, "memory.memsw.limit_in_bytes", &memory))?;
         write(memory_dir, "memory.swappiness", "0")?;
         // v1 refuses a quota above the parent's, which then is the limit.
         unless(ErrorKind::InvalidInput, write(cpu_dir, "cpu.cfs_quota_us", &quota.to_string()))?;
         write(pids_dir, "pids.max", &pids)
     }
 
-    /// Lowers the limits, as far as the memory that is in use allows.
+    fn limit_memory(&self, mib: u64) -> io::Result<()> {
+        let bytes = (mib << 20).to_string();
+        let Some(dir) = self.v1.first() else { return write(&self.v2, "memory.max", &bytes) };
+        // The limit that includes swap may never be the lower one, so it rises first and falls last.
+        let with_swap = || write(dir, "memory.memsw.limit_in_bytes", &bytes);
+        let has_risen = with_swap().is_ok();
+        write(dir, "memory.limit_in_bytes", &bytes)?;
+        if has_risen { Ok(()) } else { unless(ErrorKind::NotFound, with_swap()) }
+    }
+
+    /// Makes room for CRIU.
+    pub(crate) fn widen(&self, limits: Limits) -> io::Result<()> {
+        self.limit_memory(limits.memory_mib + CRIU_MEMORY_MIB)
+    }
+
+    /// Takes that room back, as far as the memory that is in use allows.
     pub(crate) fn narrow(&self, limits: Limits) -> io::Result<()> {
         let (all, cache) = self.memory();
-        let memory_mib = limits.memory_mib.max((all.saturating_sub(cache) >> 20) + 1);
-        self.limit(Limits { memory_mib, ..limits })
+        self.limit_memory(limits.memory_mib.max((all.saturating_sub(cache) >> 20) + 1))
+    }
+
+    /// How many of its threads want a CPU, if it has more than `few` at all.
+    pub(crate) fn runnable_threads(&self, few: usize) -> usize {
+        let all = fs::read_to_string(self.v2.join("cgroup.threads")).unwrap_or_default();
+        let is_runnable = |thread: &&str| {
+            let stat = fs::read(format!("/proc/{thread}/task/{thread}/stat")).unwrap_or_default();
+            stat.rsplit(|byte| *byte == b')').next().is_some_and(|rest| rest.starts_with(b" R"))
+        };
+        if all.lines().count() > few { all.lines().filter(is_runnable).count() } else { 0 }
     }
 
     /// No process in it runs after this, though some may still be on their way to the freezer.

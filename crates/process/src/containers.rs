@@ -151,8 +151,7 @@ impl Containers {
         let host = self.0.clone();
         blocking(move || {
             let disk_bytes = disk::fill(&spec.disks[0].path).doing("size the root disk")?;
-            let (holdings, mut record) =
-                host.prepare(&spec, host.agents.current.clone(), &[], spec.limits())?;
+            let (holdings, mut record) = host.prepare(&spec, host.agents.current.clone(), &[])?;
             let size = Size {
                 cpus: spec.vcpus,
                 memory_bytes: u64::from(spec.memory_mib) << 20,
@@ -195,6 +194,8 @@ impl Containers {
             }
             let disks = disks.doing("find the sandbox's disks")?;
             network::connect(&net, &namespace?, record.first_id())?;
+            // The last server may have died in the middle of a dump.
+            record.cgroup.narrow(record.limits).doing("limit the sandbox")?;
             Container::new(host, Holdings::new(record.cgroup.clone(), disks), record)
         })
         .await
@@ -211,12 +212,6 @@ impl Containers {
     }
 }
 
-impl Spec {
-    pub(crate) fn limits(&self) -> Limits {
-        Limits { memory_mib: self.memory_mib.into(), cpus: self.vcpus }
-    }
-}
-
 impl Host {
     pub(crate) fn criu(&self) -> Result<&Criu> {
         self.criu.as_ref().ok_or(Error::NoCriu)
@@ -229,7 +224,6 @@ impl Host {
         spec: &Spec,
         agent: PathBuf,
         preferred: &[u32],
-        limits: Limits,
     ) -> Result<(Holdings, Record)> {
         let mount = |(at, disk): (usize, &Disk)| {
             Mounted::new(&disk.path, disk.read_only, preferred.get(at).copied())
@@ -241,8 +235,9 @@ impl Host {
             mount: disk.mount.clone(),
             read_only: disk.read_only,
         });
-        let record =
-            Record { cgroup: self.cgroups.name(&spec.id), pid: 0, agent, disks: disks.collect() };
+        let limits = Limits { memory_mib: spec.memory_mib.into(), cpus: spec.vcpus };
+        let cgroup = self.cgroups.name(&spec.id);
+        let record = Record { cgroup, limits, pid: 0, agent, disks: disks.collect() };
         let holdings = Holdings::new(record.cgroup.clone(), mounted);
         record
             .cgroup

@@ -5,16 +5,20 @@ use std::path::PathBuf;
 use ortet_agent_proto::container::{AGENT, Kind, Mount, Site};
 use serde::{Deserialize, Serialize};
 
-use crate::cgroup::{Cgroup, MOUNT, UNIFIED, V1_CONTROLLERS};
+use crate::cgroup::{Cgroup, Limits, MOUNT, UNIFIED, V1_CONTROLLERS};
 use crate::loop_device;
 
 /// The only devices of the host's that a container has. None leads to any hardware.
 const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
 
+/// So few are not worth a look at each.
+const FEW_THREADS: usize = 8;
+
 /// A running container, as it is stored.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record {
     pub(crate) cgroup: Cgroup,
+    pub(crate) limits: Limits,
     pub(crate) pid: u32,
     /// The file that its agent runs from.
     pub(crate) agent: PathBuf,
@@ -54,6 +58,13 @@ impl Record {
     /// Gives that memory back. This blocks.
     pub fn drop_file_cache(&self) {
         self.cgroup.drop_file_cache();
+    }
+
+    /// About how many more of its threads want a CPU than it has CPUs. Those wait for each other,
+    /// and for nobody else. This blocks.
+    pub fn surplus_threads(&self) -> usize {
+        let cpus = self.limits.cpus as usize;
+        self.cgroup.runnable_threads(cpus + FEW_THREADS).saturating_sub(cpus)
     }
 
     /// Whether its processes are frozen.

@@ -11,7 +11,6 @@ use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::cgroup::Limits;
 use crate::containers::Host;
 use crate::criu::{Progress, Session};
 use crate::dump::Index;
@@ -20,24 +19,20 @@ use crate::{Container, Record, Spec, network};
 
 const RESTORE: &str = "restore the sandbox's processes";
 
-/// CRIU works inside the container's limits, so they are this much wider meanwhile.
-const CRIU_MEMORY_MIB: u64 = 64;
-
 pub(crate) fn restore(host: Arc<Host>, spec: Spec, memory: &Path) -> Result<Container> {
     const READ: &str = "read the sandbox's dump";
     let criu = host.criu()?;
     let image = File::open(memory).doing(READ)?;
     let index = Index::read(&image).doing(READ)?;
-    let limits = spec.limits();
-    let wider = Limits { memory_mib: limits.memory_mib + CRIU_MEMORY_MIB, ..limits };
     let agent = index.provide_agent(&image, &host.agents).doing(READ)?;
-    let (holdings, mut record) = host.prepare(&spec, agent, &index.loop_numbers, wider)?;
+    let (holdings, mut record) = host.prepare(&spec, agent, &index.loop_numbers)?;
+    record.cgroup.widen(record.limits).doing(RESTORE)?;
     let images = host.scratch.unpack(&image, &index, record.first_id()).doing(READ)?;
     let site = record.site(host.choose_cpus(spec.vcpus));
     let mut session = criu.restore(&host.launcher, site, images.folder.path()).doing(RESTORE)?;
     record.pid = follow(&mut session, &spec, &record)?;
     index.calls.put_back(&record.cgroup.v2)?;
-    record.cgroup.narrow(limits).doing("limit the sandbox")?;
+    record.cgroup.narrow(record.limits).doing("limit the sandbox")?;
     Container::new(host.clone(), holdings, record)
 }
 

@@ -79,7 +79,7 @@ fn assert_in_own_namespaces(process: &Process, neighbour: &Process) {
     }
 }
 
-/// Of the host's, it has six devices that lead nowhere, and its own cgroups to read.
+/// Of the host's, it has six devices that lead nowhere, and the agent and its own cgroups to read.
 fn assert_has_only_its_own_mounts(process: &Process) {
     let harmless = ["null", "zero", "full", "random", "urandom", "tty"];
     for line in fs::read_to_string(process.proc("mountinfo")).unwrap().lines() {
@@ -91,6 +91,7 @@ fn assert_has_only_its_own_mounts(process: &Process) {
         let is_device = harmless.iter().any(|name| point == format!("/dev/{name}"));
         let allowed = match filesystem.split(' ').next().unwrap() {
             _ if is_device => Path::new(source).file_name() == Path::new(point).file_name(),
+            _ if point == "/dev/.ortet/init" => source.contains("/agent-") && has("ro"),
             "ext4" => point == "/" && has("nodev"),
             "tmpfs" => filesystem.contains("uid=") && has("nodev"),
             "sysfs" | "cgroup" | "cgroup2" => has("ro"),
@@ -114,11 +115,11 @@ async fn assert_root_is_powerless(guest: &Guest) {
         "mknod /tmp/zero c 1 5",
         "ip link set eth0 down",
         "dmesg",
-        "test -w /proc/sysrq-trigger",
-        "test -w /proc/sys/kernel/core_pattern",
-        "test -w /sys/kernel",
-        "test -r /proc/kcore",
-        "test -n \"$(find /sys/fs/cgroup -type f -exec test -w {} ';' -print)\"",
+        "true >>/proc/sysrq-trigger",
+        "true >>/proc/sys/kernel/core_pattern",
+        "true >>/sys/kernel/mm/transparent_hugepage/enabled",
+        "true </proc/kcore",
+        "find /sys/fs/cgroup -type f | while read f; do (true >>$f) && echo; done | grep ^",
         "cat /proc/1/environ",
         "wget -qO- http://169.254.1.1:49983/health",
     ] {

@@ -10,7 +10,7 @@ use ortet_api::{
     SandboxState, SnapshotInfo, SnapshotRequest,
 };
 
-use super::{Node, TEMPLATE, in_time};
+use super::{Node, TEMPLATE, in_containers, in_time};
 
 /// Far enough that no test meets a deadline that it did not set.
 const LIFETIME: Option<u32> = Some(3600);
@@ -94,6 +94,17 @@ impl Guest {
         self.envd().write_file(&format!("/{name}"), fs::read(&program).unwrap()).await.unwrap();
         self.sh(&format!("chmod +x /{name}")).await;
         program
+    }
+
+    /// What its agent has open. It must be the node's only sandbox.
+    pub async fn agents_files(&self, node: &Node) -> Vec<String> {
+        if !in_containers() {
+            let listed = self.sh("for fd in /proc/1/fd/*; do readlink $fd; done; true").await;
+            return listed.lines().map(Into::into).collect();
+        }
+        // Root in a container may not look.
+        let all = fs::read_dir(node.machines()[0].proc("fd")).unwrap().flatten();
+        all.flat_map(|fd| fs::read_link(fd.path())).map(|it| it.display().to_string()).collect()
     }
 
     pub async fn state(&self) -> SandboxState {

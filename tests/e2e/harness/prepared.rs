@@ -30,7 +30,7 @@ pub async fn copy_to(data_dir: &Path) {
         node.sandbox().await.kill().await;
         node.stop(Stop::PauseSandboxes).await;
         // Each node makes these again from hard links, which costs less than a copy.
-        fs::remove_dir_all(node.data_dir().join("vmm")).unwrap();
+        let _ = fs::remove_dir_all(node.data_dir().join("vmm"));
         copy(&node.data_dir(), &data);
         fs::write(stamp, wanted).unwrap();
     }

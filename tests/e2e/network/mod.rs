@@ -138,7 +138,10 @@ async fn a_block_holds_through_restart_resume_fork_and_snapshot() {
     let request = SnapshotRequest { name: None, memory: Some(false) };
     let disk = node.client().snapshot(guests[0].id(), &request).await.unwrap().snapshot_id;
     let booted = create(&node, &disk, json!({"allow_internet_access": false})).await;
-    booted.sh("test -e /ran && ! pidof sleep").await;
+    booted.sh("! pidof sleep").await;
+    if !needs_vm("a container needs no boot ahead of its first sandbox") {
+        booted.sh("test -e /ran").await;
+    }
     assert!(!heard("profile"));
     guests[0].sh("bash || true").await;
     until("the host hears an open guest's profile", async || heard("profile")).await;

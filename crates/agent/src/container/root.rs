@@ -9,8 +9,8 @@ use std::os::unix::fs::symlink;
 
 use ortet_agent_proto::container::{Kind, Mount, Size};
 use rustix::mount::{
-    FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MountPropagationFlags, UnmountFlags,
-    fsconfig_create, fsconfig_set_string, fsmount, fsopen, mount, mount_change, unmount,
+    FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MountPropagationFlags, fsconfig_create,
+    fsconfig_set_string, fsmount, fsopen, mount, mount_change,
 };
 
 use super::host_mounts::read_only;
@@ -30,13 +30,7 @@ pub fn enter(given: &[(&Mount, OwnedFd)], size: Size) -> Result<()> {
     let proc = open_special("proc", MountAttrFlags::empty()).cannot("mount", "/proc")?;
     let sys = open_special("sysfs", MountAttrFlags::MOUNT_ATTR_RDONLY).cannot("mount", "/sys")?;
     let [(_, root), rest @ ..] = given else { unreachable!("a plan has a root disk") };
-    attach(root, "/")?;
-    // This stacks the old root on the new one, from where it is detached.
-    rustix::process::fchdir(root)
-        .and_then(|()| rustix::process::pivot_root(".", "."))
-        .and_then(|()| unmount(".", UnmountFlags::DETACH))
-        .and_then(|()| rustix::process::chdir("/"))
-        .context("cannot switch to the root disk")?;
+    mounts::replace_root(root).context("cannot switch to the root disk")?;
 
     for (tree, path) in [(proc, "/proc"), (sys, "/sys")] {
         make_mount_point(path).and_then(|()| attach(&tree, path))?;

@@ -22,9 +22,9 @@ use rustix::mount::{
 use rustix::thread::UnshareFlags;
 
 use super::modules;
-use crate::archive;
 use crate::error::{Context, Result, invalid};
 use crate::process::login;
+use crate::{archive, container};
 
 pub const OWN: &str = "/dev/.ortet";
 
@@ -138,6 +138,8 @@ pub fn make_mount_point(path: &str) -> Result<()> {
     unnoticed(path, || fs::remove_file(path).or(Ok(())).and_then(|()| fs::create_dir(path)))
 }
 
+const MOST_LINKS_FOLLOWED: usize = 40;
+
 /// Sees to `/tmp` and the names in `/etc`. An odd image, or a full disk, can do without them.
 pub fn ensure_etc() {
     let names = ["hosts", "hostname", "resolv.conf"];
@@ -178,7 +180,14 @@ fn ensure_folder(path: &str, mode: u32) -> Result<()> {
 }
 
 fn bind_into_etc(name: &str) -> Result<()> {
-    let target = format!("/etc/{name}");
+    let mut target = format!("/etc/{name}");
+    // CRIU cannot restore a mount on a link. So a container follows the link, as Docker does.
+    for _ in 0..if container::size().is_some() { MOST_LINKS_FOLLOWED } else { 0 } {
+        let Ok(next) = fs::read_link(&target) else { break };
+        let next = Path::new(&target).with_file_name(next);
+        next.parent().map_or(Ok(()), fs::create_dir_all).cannot("create the folder of", &next)?;
+        target = next.to_string_lossy().into_owned();
+    }
     if is_mounted(&target) {
         return Ok(());
     }
@@ -209,23 +218,30 @@ pub fn mount_drive(drive: &Mount) -> Result<()> {
         .cannot("mount a drive at", &drive.path)
 }
 
+/// Makes `tree` the root of the caller's mount namespace, and detaches all that was there.
+pub fn replace_root(tree: &OwnedFd) -> rustix::io::Result<()> {
+    move_mount(tree, "", CWD, "/", MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
+    rustix::process::fchdir(tree)?;
+    // This stacks the old root on the new one, from where it is detached.
+    rustix::process::pivot_root(".", ".")?;
+    unmount(".", UnmountFlags::DETACH)?;
+    rustix::process::chdir("/")
+}
+
 /// Runs `work` on a thread that sees the root filesystem with nothing mounted on it.
 pub fn on_bare_root<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     let enter = || {
         // SAFETY: the descriptor table stays shared, which is all that other threads rely on.
         unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }?;
         mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
-        let root =
-            open_tree(CWD, "/", OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)?;
         // Only a mount point in another namespace can be removed or replaced.
-        unmount("/", UnmountFlags::DETACH)?;
-        rustix::process::fchdir(&root)?;
-        rustix::process::chroot(".").map(|()| root)
+        let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+        replace_root(&open_tree(CWD, "/", flags)?)
     };
     std::thread::scope(|scope| {
         let thread =
             std::thread::Builder::new().stack_size(crate::STACK_BYTES).spawn_scoped(scope, || {
-                let _root = enter().context("cannot look beneath the mounts")?;
+                enter().context("cannot look beneath the mounts")?;
                 work()
             });
         thread

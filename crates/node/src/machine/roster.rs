@@ -74,6 +74,13 @@ impl Host {
         self.entries().iter().map(|entry| entry.private_bytes()).sum()
     }
 
+    /// See [`Probe::surplus_threads`].
+    pub(crate) fn surplus_threads(&self) -> u32 {
+        let probes = self.entries().into_iter();
+        let all = probes.filter_map(|entry| Some(entry.probe.get()?.surplus_threads()));
+        all.sum::<usize>().try_into().unwrap_or(u32::MAX)
+    }
+
     /// Ends the machines whose images the storage daemon no longer has. A guest whose pages are all
     /// cached would not notice, and would seem to run on with dead disks.
     pub(crate) async fn end_machines_without_images(&self) -> Result<()> {

@@ -1,33 +1,39 @@
 //! Proves that a capture can be restored, while the original is still there to fall back on.
 
+use std::time::Duration;
+
+use tokio::time::timeout;
+
 use super::{Launch, Machine};
-use crate::error::{Error, Result};
+use crate::error::{Doing, Error, Result};
 use crate::events::Blame;
 use crate::meters::Operation;
 use crate::snapshot::Snapshot;
 
+/// Far less than a restore reads.
+const BYTES_PER_SECOND: u64 = 32 << 20;
+
 impl Machine {
     /// Restores `snapshot`, if its runtime can capture what it cannot restore. No process in the
-    /// copy ever runs.
+    /// copy ever runs. Trouble on the host says nothing about the snapshot, which is then kept.
     pub(super) async fn prove_restorable(&self, snapshot: &Snapshot) -> Result<()> {
-        if snapshot.memory.is_none() || self.instance.restores_all_it_captures() {
-            return Ok(());
-        }
+        let needs_trial = !self.instance.restores_all_it_captures();
+        let Some(memory) = snapshot.memory.as_ref().filter(|_| needs_trial) else { return Ok(()) };
         let mut launch = Launch { operation: Operation::Trial, ..Launch::builder("") };
         launch.egress.allow_internet = false;
         let mut stopwatch = self.host.meters.stopwatch(launch.operation);
-        let copy = Box::pin(Self::spawn(&self.host, snapshot, &launch, &mut stopwatch)).await;
+        let copy = Box::pin(Self::spawn(&self.host, snapshot, &launch, &mut stopwatch));
+        let seconds = self.host.config.agent_timeout_seconds + memory.ram.size / BYTES_PER_SECOND;
+        let copy = timeout(Duration::from_secs(seconds), copy).await.doing("restore in time");
         stopwatch.lap("vmm");
-        match copy {
-            Ok(copy) => {
-                self.host.tasks.spawn(copy.stop());
-                Ok(())
-            }
+        match copy.flatten() {
+            Ok(copy) => drop(self.host.tasks.spawn(copy.stop())),
             // The same host has just captured it, which leaves only the guest as the cause.
             Err(Error::Machine { blame: Blame::Unknown, message, .. }) => {
-                Err(Error::not_capturable(Blame::Guest, &message))
+                return Err(Error::not_capturable(Blame::Guest, &message));
             }
-            Err(error) => Err(Error::not_capturable(Blame::Platform, &error)),
+            Err(error) => tracing::warn!(vm = self.images.holder, %error, "a capture is untried"),
         }
+        Ok(())
     }
 }

@@ -206,6 +206,11 @@ pub(crate) trait Probe: Send + Sync {
     /// Memory that it shares with no other instance.
     fn private_bytes(&self) -> u64;
 
+    /// Its threads that count in the host's load, but wait only for the instance's own CPUs.
+    fn surplus_threads(&self) -> usize {
+        0
+    }
+
     /// Has an idle guest give back its file cache, if that would help the host.
     fn reclaim(&self, _: &Agent, _: &Metrics) -> AgentCall {
         Box::pin(std::future::ready(Ok(())))

@@ -147,7 +147,7 @@ impl Node {
         start: StartingState,
         runtime: RuntimeName,
     ) -> Result<StartingState> {
-        let mut snapshot = start.load(&self.0.host.layers)?.files_only();
+        let mut snapshot = start.load(&self.0.host.layers)?;
         let is_own_runtime = snapshot.layout.runtime == runtime;
         snapshot.layout.runtime = runtime;
         let fits = match &snapshot.memory {

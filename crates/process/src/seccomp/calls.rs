@@ -28,7 +28,7 @@ pub const ALLOWED: &[&str] = &[
      listxattr llistxattr flistxattr listxattrat removexattr lremovexattr fremovexattr removexattrat
      file_getattr file_setattr",
     // The page cache, and asynchronous I/O of the older kind.
-    "sync syncfs fsync fdatasync sync_file_range readahead fadvise64 cachestat io_setup io_destroy
+    "syncfs fsync fdatasync sync_file_range readahead fadvise64 cachestat io_setup io_destroy
      io_submit io_cancel io_getevents io_pgetevents",
     // Waiting for events.
     "poll ppoll select pselect6 epoll_create epoll_create1 epoll_ctl epoll_wait epoll_pwait
@@ -68,7 +68,7 @@ pub const ALLOWED: &[&str] = &[
     // The system. The names are those of the sandbox's UTS namespace.
     "uname sysinfo getrandom sethostname setdomainname",
     // For the agent, which alone has the capability that the kernel asks for.
-    "mount umount2 open_tree move_mount",
+    "mount umount2 open_tree move_mount pivot_root",
     // The 32-bit forms of the above.
     "_llseek _newselect mmap2 fcntl64 sendfile64 stat64 fstat64 lstat64 fstatat64 statfs64 fstatfs64
      truncate64 ftruncate64 fadvise64_64 chown32 fchown32 lchown32 getuid32 geteuid32 getresuid32
@@ -84,7 +84,7 @@ pub const ALLOWED: &[&str] = &[
 /// Refused with `EPERM`, which is what a user without privileges expects of them.
 pub const FORBIDDEN: &[&str] = &[
     // The rest of the mount API, and joining namespaces, which not even the agent needs.
-    "pivot_root open_tree_attr mount_setattr fsopen fsconfig fsmount fspick setns",
+    "open_tree_attr mount_setattr fsopen fsconfig fsmount fspick setns",
     // These run programs in the kernel, watch it, or stall it at a moment of the caller's choosing.
     "bpf perf_event_open userfaultfd fanotify_init fanotify_mark syslog",
     // Keyrings have the host's quotas, and asking for a key starts a program on the host.
@@ -96,6 +96,10 @@ pub const FORBIDDEN: &[&str] = &[
      quotactl quotactl_fd iopl ioperm vhangup migrate_pages move_pages settimeofday
      clock_settime",
 ];
+
+/// Said to succeed, and not made. `sync` would wait for every disk of the host and of all other
+/// sandboxes. It is not needed, since the host flushes a sandbox's disks whenever it keeps them.
+pub const SKIPPED: &[&str] = &["sync"];
 
 /// The names in a list.
 pub fn names(list: &[&'static str]) -> impl Iterator<Item = &'static str> {

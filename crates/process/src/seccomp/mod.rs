@@ -49,6 +49,8 @@ impl Builder {
             ("personality", self.personality()),
         ];
         answers.extend(calls::names(calls::ALLOWED).map(|name| (name, self.allow)));
+        let succeed = self.program.fail(0);
+        answers.extend(calls::names(calls::SKIPPED).map(|name| (name, succeed)));
         let unknown = self.program.fail(libc::ENOSYS);
         // Telling the forbidden 32-bit calls from unknown ones would only lengthen the program.
         let table_32 = self.table(&answers, number_32, unknown);

@@ -52,7 +52,9 @@ fn errno_32(number: c_int, [first, second]: [c_int; 2]) -> c_int {
 #[test]
 fn every_listed_call_exists_and_is_listed_once() {
     let mut seen = HashSet::new();
-    for name in calls::names(calls::ALLOWED).chain(calls::names(calls::FORBIDDEN)) {
+    for name in
+        [calls::ALLOWED, calls::FORBIDDEN, calls::SKIPPED].into_iter().flat_map(calls::names)
+    {
         assert!(number_64(name).or(number_32(name)).is_some(), "{name}");
         assert!(seen.insert(name), "{name}");
     }
@@ -71,7 +73,6 @@ fn dangerous_calls_are_forbidden_and_unlisted_ones_do_not_exist() {
     use libc::*;
     const X32: c_long = 0x4000_0000;
     let forbidden = [
-        SYS_pivot_root,
         SYS_fsopen,
         SYS_mount_setattr,
         SYS_setns,

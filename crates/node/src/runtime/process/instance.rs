@@ -148,6 +148,10 @@ impl Probe for ortet_process::Record {
         self.memory_bytes()
     }
 
+    fn surplus_threads(&self) -> usize {
+        self.surplus_threads()
+    }
+
     fn reclaim(&self, _: &Agent, _: &Metrics) -> AgentCall {
         if self.file_cache_bytes() > LARGE_CACHE_BYTES {
             let record = self.clone();

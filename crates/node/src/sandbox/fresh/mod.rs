@@ -65,8 +65,9 @@ impl Node {
         self.runtime_rules().check(&parent.team, runtime)?;
         let start = self.starting_state(&parent, request.start.as_deref(), runtime).await;
         let start = self.blame(&parent, start).await?;
-        // Where a boot will do, grading never depends on a restore or on a capture of memory.
-        let from = start.load(&self.0.host.layers)?.files_only();
+        let from = start.load(&self.0.host.layers)?;
+        // Where a boot will do, grading never depends on a capture of memory.
+        let disk_only = from.memory.is_none() && from.boots_quickly();
         let groups = paths::by_disk(paths.clone(), &from.layout.mounts)?;
         // The machine is as large as a sandbox, so it counts as one of the team's.
         let size = from.layout.size;
@@ -78,7 +79,7 @@ impl Node {
             let launch = Launch { egress, ..Launch::sandbox(&parent, Operation::Fresh) };
             let machine = Machine::start(&node.0.host, &from, &launch).await;
             let mut machine = node.blame(&parent, machine).await?;
-            let fill = node.fill(&mut machine, &parent, groups);
+            let fill = node.fill(&mut machine, &parent, groups, disk_only);
             let filled = node.0.stopping.run_until_cancelled(fill).await;
             machine.stop().await;
             node.blame(&parent, filled.ok_or(Error::ShuttingDown)?).await
@@ -97,6 +98,7 @@ impl Node {
         machine: &mut Machine,
         parent: &SandboxInfo,
         groups: Vec<Group>,
+        disk_only: bool,
     ) -> Result<(Snapshot, Vec<PathBuf>), Failure> {
         let capture = |disk_only, afterwards| Capture {
             operation: Operation::Fresh,
@@ -119,10 +121,7 @@ impl Node {
             left_out.extend(self.take(machine, group, disks).await?);
         }
         stopwatch.lap("take");
-        Ok((
-            machine.capture(capture(start.boots_quickly(), Afterwards::Hold)).await?.snapshot,
-            left_out,
-        ))
+        Ok((machine.capture(capture(disk_only, Afterwards::Hold)).await?.snapshot, left_out))
     }
 
     /// Replaces the paths of one disk.
