@@ -9,7 +9,7 @@ use rustix::termios::{self, LocalModes, Winsize};
 use tokio::process::Child;
 use tokio::sync::mpsc;
 
-use crate::harness::{Node, PATIENCE, TEMPLATE, in_time, until};
+use crate::harness::{Node, PATIENCE, TEMPLATE, in_time, needs_container, until};
 
 /// `ortet`, with a pseudo-terminal as its controlling terminal.
 struct Terminal {
@@ -108,6 +108,27 @@ async fn the_shell_is_raw_follows_resizes_takes_ctrl_c_and_passes_on_its_exit_co
     terminal.expect("status=130").await;
     assert_eq!(terminal.exit_code().await, Some(7));
     assert_eq!(node.cli(&["ls"]).await.ok(), "[]");
+}
+
+#[tokio::test]
+async fn a_shell_that_would_lose_its_job_control_is_named_and_keeps_it() {
+    if needs_container() {
+        return;
+    }
+    let node = Node::start().await;
+    let guest = node.sandbox().await;
+    let mut terminal = Terminal::run(&node, &["cn", guest.id()]);
+    terminal.expect("# ").await;
+    terminal.press("PS1=in'ner ' sh\r");
+    terminal.expect("inner ").await;
+    node.cli(&["fork", guest.id()]).await.failed_with("(sh) is a shell inside");
+    terminal.press("sh -c 'echo as\"\"leep; exec sleep 9999'\r");
+    terminal.expect("asleep").await;
+    terminal.press("\x03");
+    terminal.expect("inner ").await;
+    terminal.press("exit\r");
+    terminal.expect("# ").await;
+    guest.fork(1).await;
 }
 
 #[tokio::test]

@@ -106,9 +106,9 @@ pub fn has_terminal(thread: i32) -> bool {
 /// leads a group but no session, and ignores the signals that stop jobs.
 pub fn is_inner_shell(process: i32) -> bool {
     const STOPS: u64 = 1 << (libc::SIGTSTP - 1) | 1 << (libc::SIGTTOU - 1);
-    let ignores_stops = stat_field::<u64>(process, 33).is_some_and(|set| set & STOPS == STOPS);
+    let ignores_stops = || stat_field::<u64>(process, 33).is_some_and(|set| set & STOPS == STOPS);
     let leads = |number| stat_field(process, number) == Some(process);
-    ignores_stops && leads(5) && !leads(6) && has_terminal(process)
+    has_terminal(process) && ignores_stops() && leads(5) && !leads(6)
 }
 
 /// As `open` takes them.

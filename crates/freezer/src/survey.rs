@@ -27,6 +27,8 @@ impl Survey {
             let Some(status) = Status::of(thread)? else { continue };
             if status.traced {
                 survey.obstacle = Some(Obstacle::new(&status, Reason::Traced));
+            } else if thread == status.process && procfs::is_inner_shell(thread) {
+                survey.obstacle = Some(Obstacle::new(&status, Reason::InnerShell));
             } else if status.state == 'S'
                 && let Some((call, stack)) = procfs::blocked_in(thread)
             {
@@ -57,6 +59,8 @@ pub enum Reason {
     InVfork,
     #[error("is busy in the kernel and does not stop")]
     DoesNotStop,
+    #[error("is a shell inside another program's terminal, and would lose its job control")]
+    InnerShell,
     #[error("is a 32-bit program")]
     Is32Bit,
     #[error("has resumed a timed wait after a stop, and Linux does not tell which")]

@@ -139,3 +139,17 @@ fn skip(vectors: &[u64], mut done: u64) -> Option<Vec<u64>> {
     }
     (!rest.is_empty()).then_some(rest)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_rest_of_some_vectors_begins_at_the_first_byte_that_was_not_moved() {
+        let vectors = [100, 10, 200, 0, 300, 5];
+        assert_eq!(skip(&vectors, 4).unwrap(), [104, 6, 300, 5]);
+        assert_eq!(skip(&vectors, 12).unwrap(), [302, 3]);
+        assert_eq!(skip(&vectors, 15), None);
+        assert_eq!(skip(&[0, u64::MAX], 1).unwrap(), [1, MAX_BYTES - 1]);
+    }
+}

@@ -2,6 +2,8 @@
 
 use std::fs;
 use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
 
 use ortet_freezer::Calls;
 use ortet_net::PacketHold;
@@ -11,6 +13,8 @@ use crate::criu::{Progress, Session};
 use crate::disk::Mounted;
 use crate::error::{Doing, Error, Result};
 use crate::{Dump, Record, network};
+
+const MOST_FREEZES: u32 = 100;
 
 /// How far a capture has come.
 #[derive(Default)]
@@ -28,7 +32,14 @@ pub(crate) struct Capture {
 
 impl State {
     pub(crate) fn freeze(&mut self) -> Result<()> {
-        self.capture.calls = Some(ortet_freezer::freeze(&self.record.cgroup.v2)?);
+        let cgroup = &self.record.cgroup.v2;
+        let mut calls = ortet_freezer::freeze(cgroup)?;
+        for _ in (0..MOST_FREEZES).take_while(|_| !is_dumpable(&self.record)) {
+            ortet_freezer::thaw(cgroup)?;
+            std::thread::sleep(Duration::from_millis(1));
+            calls = ortet_freezer::freeze(cgroup)?;
+        }
+        self.capture.calls = Some(calls);
         Ok(())
     }
 
@@ -89,6 +100,12 @@ impl State {
         calls.put_back(&cgroup.v2)?;
         cgroup.narrow(*limits).doing("limit the sandbox")
     }
+}
+
+/// The agent is not, for a moment after it has started a command as another user.
+fn is_dumpable(record: &Record) -> bool {
+    let owner = fs::metadata(format!("/proc/{}/fd", record.pid)).map(|folder| folder.uid());
+    owner.ok().is_none_or(|owner| owner == record.first_id())
 }
 
 /// CRIU would dump such a process, and then fail to restore it.

@@ -55,6 +55,27 @@ async fn calls_that_wait_through_captures_return_what_they_do_on_the_host() {
 /// A process that ran between a restore and the setting of the clock, which follows the reseed,
 /// would have counted on. How far would differ from one clone to the next.
 #[tokio::test]
+async fn a_timeout_neither_ends_early_nor_starts_over_however_often_it_is_captured() {
+    let node = Node::start().await;
+    let mut guest = node.sandbox().await;
+    let program = guest.install(&node, "timeouts", include_str!("timeouts.c")).await;
+    let on_host = Command::new(program).current_dir(node.path("")).output().unwrap().stdout;
+    let on_host = String::from_utf8(on_host).unwrap();
+
+    let pid = start(&guest, "/timeouts", &[]).await;
+    until("every call has ended", async || {
+        let child = guest.fork(1).await.remove(0);
+        std::mem::replace(&mut guest, child).kill().await;
+        // As another user, which changes the agent that starts the command.
+        let as_user = guest.envd().as_user(Some("user"));
+        assert_eq!(as_user.run(&Exec::shell("sleep 0.2")).await.unwrap().exit.code, 0);
+        guest.sh("ls").await.contains("done")
+    })
+    .await;
+    assert_eq!(lines(&guest, pid).await, on_host.lines().map(str::to_owned).collect());
+}
+
+#[tokio::test]
 async fn no_process_runs_between_a_restore_and_its_reseed_though_every_cpu_is_busy() {
     if needs_vm("a container's clock and randomness are the host's") {
         return;

@@ -11,6 +11,7 @@ mod host_mounts;
 mod launch;
 mod pids;
 mod root;
+mod sharing;
 mod steps;
 mod usage;
 
@@ -30,6 +31,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 pub use self::launch::launch;
 use self::pids::Pids;
+pub use self::sharing::Sharing;
 use self::steps::Steps;
 use self::usage::Usage;
 use crate::error::{Context, Result, check, invalid};

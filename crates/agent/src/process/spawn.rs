@@ -69,6 +69,8 @@ impl Spawn<'_> {
                 (libc::SYS_clone, CLONE_VM | CLONE_VFORK | arguments.exit_signal, 0)
             }
         };
+        let _sharing =
+            matches!(self.place, Place::Container { .. }).then(container::Sharing::begin);
         let returned: i64;
         // SAFETY: this is vfork. The calling thread is suspended until the child execs or exits, so
         // the child may use its stack, and does so only below the stack pointer: it never returns
