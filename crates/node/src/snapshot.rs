@@ -1,6 +1,7 @@
 //! A stopped machine: layer stacks for its disks and RAM, and a little device state.
 
 use std::iter::once;
+use std::sync::Arc;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -9,6 +10,7 @@ use ortet_store::{Layers, Stack};
 use ortet_vmm::Fingerprint;
 
 use crate::error::{Doing, Error, Result, blocking};
+use crate::runtime::Pages;
 use crate::{RuntimeName, Size};
 
 pub(crate) const MIB: u64 = 1 << 20;
@@ -71,6 +73,9 @@ pub(crate) struct Snapshot {
 #[derive(Clone)]
 pub(crate) struct Memory {
     pub ram: Stack,
+    /// A whole copy that is in no layer yet, so that `ram` is empty. Only a fork makes one, for its
+    /// children on this node. See [`Snapshot::stored`].
+    pub unstored: Option<Arc<dyn Pages>>,
     /// The module disk that a VM's kernel has mounted. It outlives an upgrade of the node's.
     pub modules: Option<Stack>,
     pub devices: DeviceState,
@@ -175,6 +180,20 @@ impl Snapshot {
         present.doing("open a snapshot's layers")
     }
 
+    /// The same with all of its memory in layers, as it must be to be recorded.
+    pub(crate) async fn stored(mut self, layers: &Layers) -> Result<Self> {
+        let layers = layers.clone();
+        blocking(move || {
+            if let Some(memory) = &mut self.memory
+                && let Some(pages) = memory.unstored.take()
+            {
+                memory.ram = stack_pages(&layers, &memory.ram, &*pages)?;
+            }
+            Ok(self)
+        })
+        .await
+    }
+
     /// Makes every layer durable.
     pub(crate) async fn sync(&self, layers: &Layers) -> Result<()> {
         sync_stacks(layers, self.stacks().cloned().collect()).await
@@ -185,6 +204,16 @@ impl Snapshot {
 /// first release do not say that they have that runtime.
 pub(crate) fn boot_class(runtime: RuntimeName) -> Option<String> {
     (runtime != RuntimeName::Vm).then(|| runtime.to_string())
+}
+
+/// Lays `pages` over `below`. This blocks.
+pub(crate) fn stack_pages(layers: &Layers, below: &Stack, pages: &dyn Pages) -> Result<Stack> {
+    const STORE: &str = "store the guest's RAM";
+    let mut layer = layers.create(below.size).doing(STORE)?;
+    pages
+        .for_each(&mut |offset, data| layer.write(offset, data).map_err(std::io::Error::other))
+        .doing(STORE)?;
+    Ok(below.with(layer.finish().doing(STORE)?))
 }
 
 pub(crate) async fn sync_stacks(layers: &Layers, stacks: Vec<Stack>) -> Result<()> {

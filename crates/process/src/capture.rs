@@ -79,6 +79,11 @@ impl State {
         Dump::new(folder, &record.agent, calls, loop_numbers).doing(DUMP)
     }
 
+    pub(crate) fn hold_disks(&mut self) -> Result<()> {
+        let hold = if self.capture.dumped { Mounted::flush } else { Mounted::hold };
+        self.holdings.disks.iter().try_for_each(hold).doing("flush a disk")
+    }
+
     pub(crate) fn thaw(&mut self) -> Result<()> {
         let undone = self.undo_capture();
         ortet_freezer::thaw(&self.record.cgroup.v2)?;

@@ -145,10 +145,7 @@ impl Container {
 
     /// Flushes its disks, and has their writers wait. This needs nothing of the container.
     pub async fn hold_disks(&mut self) -> Result<()> {
-        self.with(|state| {
-            state.holdings.disks.iter().try_for_each(Mounted::hold).doing("flush a disk")
-        })
-        .await
+        self.with(State::hold_disks).await
     }
 
     /// Lets it run on, whatever has been frozen or held.

@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Stdio;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -21,7 +21,7 @@ use crate::dump::Scratch;
 use crate::error::{Doing, Error, Result, blocking};
 use crate::launcher::{Launcher, open_process};
 use crate::record::DiskRecord;
-use crate::{Container, Exit, Record, network, restore, seccomp};
+use crate::{Container, Exit, Record, Source, network, restore, seccomp};
 
 /// What a node gives the runtime.
 pub struct Options {
@@ -170,10 +170,10 @@ impl Containers {
         .await
     }
 
-    /// Starts a container from the dump in the file `memory`. It is frozen until it is thawed.
-    pub async fn restore(&self, spec: Spec, memory: &Path) -> Result<Container> {
-        let (host, memory) = (self.0.clone(), memory.to_owned());
-        blocking(move || restore::restore(host, spec, &memory)).await
+    /// Starts a container from a dump. It is frozen until it is thawed.
+    pub async fn restore(&self, spec: Spec, source: Source) -> Result<Container> {
+        let host = self.0.clone();
+        blocking(move || restore::restore(host, spec, source)).await
     }
 
     /// Takes over a container that an earlier server left, and connects it to `net`.

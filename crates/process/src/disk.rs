@@ -21,6 +21,7 @@ use crate::loop_device::{self, LoopDevice};
 const FIFREEZE: libc::Ioctl = 0xC004_5877;
 const FITHAW: libc::Ioctl = 0xC004_5878;
 const EXT4_IOC_SHUTDOWN: libc::Ioctl = 0x8004_587D;
+const EXT4_IOC_CHECKPOINT: libc::Ioctl = 0x4004_662B;
 const WITHOUT_FLUSHING: u32 = 2;
 
 const EXT4_MAGIC: u32 = 0xEF53;
@@ -51,6 +52,8 @@ impl Mounted {
         fsconfig_set_string(&context, "source", loop_device::path(device.number()))?;
         // Whatever the superblock asks for, no error may panic the host.
         fsconfig_set_string(&context, "errors", "remount-ro")?;
+        // Each container caches what it reads for itself, and the usual 32 are a tenth of an idle one.
+        fsconfig_set_string(&context, "inode_readahead_blks", "4")?;
         // Each clone would do this background work again, and would store the result.
         let idle = ["noinit_itable", "no_prefetch_block_bitmaps"];
         let mut flags = idle.into_iter().chain(read_only.then_some("ro"));
@@ -71,6 +74,13 @@ impl Mounted {
         self.control(FIFREEZE, 0, libc::EBUSY)?;
         // A freeze does not tell of file data that could not be written.
         Ok(rustix::fs::syncfs(&self.root)?)
+    }
+
+    /// The same in a tenth of the time, if all writers are frozen. The filesystem is left marked as
+    /// in use, with an empty journal.
+    pub(crate) fn flush(&self) -> io::Result<()> {
+        rustix::fs::syncfs(&self.root)?;
+        self.control(EXT4_IOC_CHECKPOINT, 0, libc::ENODEV)
     }
 
     pub(crate) fn release(&self) -> io::Result<()> {

@@ -51,22 +51,22 @@ pub struct Dump {
     folder: TempDir,
     /// The start of the image, up to the first file.
     head: Vec<u8>,
-    files: Vec<(String, u64)>,
+    index: Index,
+}
+
+/// What a container is restored from.
+pub enum Source {
+    /// One that this server has made.
+    Dump(Arc<Dump>),
+    /// A file that holds all that [`Dump::for_each`] gave.
+    Image(PathBuf),
 }
 
 /// Where dumps are while CRIU writes or reads them.
 pub(crate) struct Scratch {
     tmpfs: OwnedFd,
-    /// The dumps that are being restored. The children of a fork unpack theirs only once.
-    unpacked: Mutex<HashMap<u64, Weak<Unpacked>>>,
-}
-
-type Unpacked = Mutex<Option<TempDir>>;
-
-/// The images for one restore.
-pub(crate) struct Images {
-    pub(crate) folder: TempDir,
-    _shared: Arc<Unpacked>,
+    /// The images that are being restored. Restores that overlap unpack theirs only once.
+    unpacked: Mutex<HashMap<u64, Arc<Mutex<Weak<Dump>>>>>,
 }
 
 fn padded(bytes: u64) -> u64 {
@@ -85,27 +85,58 @@ impl Dump {
         for entry in fs::read_dir(&folder)? {
             let entry = entry?;
             let name = entry.file_name().to_string_lossy().into_owned();
+            if name.ends_with(".img") {
+                share(&entry.path())?;
+            }
             if name.ends_with(".img") || is_agent(&name) {
                 files.push((name, fs::metadata(entry.path())?.len()));
             }
         }
-        let index = Index { id: fastrand::u64(..), files, calls, loop_numbers, start: 0 };
+        Self::of(folder, Index { id: fastrand::u64(..), files, calls, loop_numbers, start: 0 })
+    }
+
+    fn of(folder: TempDir, index: Index) -> io::Result<Self> {
         let text = serde_json::to_vec(&index)?;
         let mut head = [&(text.len() as u64).to_le_bytes(), &text[..]].concat();
         head.resize(head.len().next_multiple_of(PAGE_BYTES), 0);
-        Ok(Self { folder, head, files: index.files })
+        Ok(Self { folder, head, index })
+    }
+
+    pub(crate) fn index(&self) -> &Index {
+        &self.index
+    }
+
+    /// The file that its agent ran from.
+    pub(crate) fn agent(&self) -> io::Result<PathBuf> {
+        let found = self.index.files.iter().find(|(name, _)| is_agent(name));
+        fs::read_link(self.folder.path().join(&found.ok_or(ErrorKind::InvalidData)?.0))
+    }
+
+    /// Its files for CRIU, in `folder`, for a container whose ids begin at `first_id`.
+    pub(crate) fn lay_out(&self, folder: &Path, first_id: u32) -> io::Result<()> {
+        for (name, _) in self.index.files.iter().filter(|(name, _)| !is_agent(name)) {
+            let (from, to) = (self.folder.path().join(name), folder.join(name));
+            if criu::is_user_namespace(name) {
+                fs::write(&to, criu::with_first_id(&fs::read(from)?, first_id)?)?;
+                share(&to)?;
+            } else {
+                fs::hard_link(from, to)?;
+            }
+        }
+        Ok(())
     }
 
     /// The size of the image in bytes.
     pub fn size(&self) -> u64 {
-        self.head.len() as u64 + self.files.iter().map(|(_, bytes)| padded(*bytes)).sum::<u64>()
+        self.head.len() as u64
+            + self.index.files.iter().map(|(_, bytes)| padded(*bytes)).sum::<u64>()
     }
 
     /// Gives the whole image in order, as offsets and whole pages. This blocks.
     pub fn for_each(&self, mut write: impl FnMut(u64, &[u8]) -> io::Result<()>) -> io::Result<()> {
         write(0, &self.head)?;
         let (mut offset, mut chunk) = (self.head.len() as u64, Vec::with_capacity(CHUNK_BYTES));
-        for (name, bytes) in &self.files {
+        for (name, bytes) in &self.index.files {
             let file = File::open(self.folder.path().join(name))?;
             let end = offset + padded(*bytes);
             while offset < end {
@@ -123,7 +154,7 @@ impl Dump {
 }
 
 impl Index {
-    pub(crate) fn read(image: &File) -> io::Result<Self> {
+    fn read(image: &File) -> io::Result<Self> {
         let mut length = [0; 8];
         image.read_exact_at(&mut length, 0)?;
         let length = u64::from_le_bytes(length).min(MOST_INDEX_BYTES);
@@ -136,14 +167,6 @@ impl Index {
         }
     }
 
-    /// The file that the dump's agent ran from.
-    pub(crate) fn provide_agent(&self, mut image: &File, agents: &Agents) -> io::Result<PathBuf> {
-        let found = self.places().find(|(name, ..)| is_agent(name));
-        let (name, offset, bytes) = found.ok_or(ErrorKind::InvalidData)?;
-        image.seek(SeekFrom::Start(offset))?;
-        agents.provide(name, image.take(bytes))
-    }
-
     /// Each file's name, offset and length.
     fn places(&self) -> impl Iterator<Item = (&str, u64, u64)> {
         self.files.iter().scan(self.start, |next, (name, bytes)| {
@@ -151,16 +174,14 @@ impl Index {
             Some((name.as_str(), offset, *bytes))
         })
     }
-
-    fn criu_files(&self) -> impl Iterator<Item = (&str, u64, u64)> {
-        self.places().filter(|(name, ..)| !is_agent(name))
-    }
 }
 
 impl Scratch {
     pub(crate) fn new() -> io::Result<Self> {
         let context = fsopen("tmpfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
         fsconfig_set_string(&context, "size", "100%")?;
+        // Large pages halve the time that it takes to write a dump. Not every kernel has them.
+        let _ = fsconfig_set_string(&context, "huge", "within_size");
         fsconfig_create(&context)?;
         let tmpfs = fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?;
         Ok(Self { tmpfs, unpacked: Mutex::default() })
@@ -172,43 +193,40 @@ impl Scratch {
         fs::set_permissions(&folder, Permissions::from_mode(0o755)).map(|()| folder)
     }
 
-    /// The files of `image`, for a container whose ids begin at `first_id`.
-    pub(crate) fn unpack(&self, image: &File, index: &Index, first_id: u32) -> io::Result<Images> {
-        let shared = {
+    pub(crate) fn open(&self, source: Source, agents: &Agents) -> io::Result<Arc<Dump>> {
+        let image = match source {
+            Source::Dump(dump) => return Ok(dump),
+            Source::Image(path) => File::open(path)?,
+        };
+        let index = Index::read(&image)?;
+        let slot = {
             let mut all = self.unpacked.lock();
-            all.retain(|_, unpacked| unpacked.strong_count() > 0);
-            let shared = all.get(&index.id).and_then(Weak::upgrade).unwrap_or_default();
-            all.insert(index.id, Arc::downgrade(&shared));
-            shared
+            all.retain(|_, slot| Arc::strong_count(slot) > 1 || slot.lock().strong_count() > 0);
+            all.entry(index.id).or_default().clone()
         };
-        let source = match &mut *shared.lock() {
-            Some(folder) => folder.path().to_owned(),
-            empty => empty.insert(self.extract(image, index)?).path().to_owned(),
-        };
-        let folder = self.folder()?;
-        for (name, ..) in index.criu_files() {
-            let (from, to) = (source.join(name), folder.path().join(name));
-            if criu::is_user_namespace(name) {
-                fs::write(&to, criu::with_first_id(&fs::read(from)?, first_id)?)?;
-                share(&to)?;
-            } else {
-                fs::hard_link(from, to)?;
-            }
+        let mut slot = slot.lock();
+        if let Some(dump) = slot.upgrade() {
+            return Ok(dump);
         }
-        Ok(Images { folder, _shared: shared })
+        let dump = Arc::new(self.unpack(&image, index, agents)?);
+        *slot = Arc::downgrade(&dump);
+        Ok(dump)
     }
 
-    fn extract(&self, mut image: &File, index: &Index) -> io::Result<TempDir> {
+    fn unpack(&self, mut image: &File, index: Index, agents: &Agents) -> io::Result<Dump> {
         let folder = self.folder()?;
-        for (name, offset, bytes) in index.criu_files() {
+        for (name, offset, bytes) in index.places() {
             let path = folder.path().join(name);
             image.seek(SeekFrom::Start(offset))?;
-            if io::copy(&mut image.take(bytes), &mut File::create(&path)?)? != bytes {
+            if is_agent(name) {
+                symlink(agents.provide(name, image.take(bytes))?, path)?;
+            } else if io::copy(&mut image.take(bytes), &mut File::create(&path)?)? == bytes {
+                share(&path)?;
+            } else {
                 return Err(ErrorKind::UnexpectedEof.into());
             }
-            share(&path)?;
         }
-        Ok(folder)
+        Dump::of(folder, index)
     }
 }
 

@@ -36,7 +36,7 @@ mod seccomp;
 pub use checks::{Finding, checks};
 pub use container::{Container, Exit};
 pub use containers::{Containers, Disk, Options, Origin, Spec};
-pub use dump::Dump;
+pub use dump::{Dump, Source};
 pub use error::{Error, Result};
 pub use proof::prove;
 pub use record::Record;

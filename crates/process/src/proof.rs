@@ -14,7 +14,7 @@ use ortet_agent_client::{Agent, BoxError, Dial, Identity, full};
 use ortet_net::{Network, Policy, SandboxNet};
 use tokio::net::TcpStream;
 
-use crate::{Container, Containers, Disk, Finding, Options, Spec};
+use crate::{Container, Containers, Disk, Finding, Options, Source, Spec};
 
 type Result<T> = std::result::Result<T, BoxError>;
 
@@ -105,7 +105,7 @@ impl Rig {
         dump.for_each(|offset, bytes| memory.write_all_at(bytes, offset))?;
 
         let (spec, agent) = self.spec("second").await?;
-        let mut second = self.containers.restore(spec, &self.path("memory")).await?;
+        let mut second = self.containers.restore(spec, Source::Image(self.path("memory"))).await?;
         let answer = async {
             second.thaw().await?;
             let reply = agent.envd(http::Request::get("/envs").body(full(""))?).await?;

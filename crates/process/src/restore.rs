@@ -6,30 +6,27 @@
 //!  hold its packets                            pass
 //! ```
 
-use std::fs::File;
 use std::os::fd::AsFd;
-use std::path::Path;
 use std::sync::Arc;
 
 use crate::containers::Host;
 use crate::criu::{Progress, Session};
-use crate::dump::Index;
 use crate::error::{Doing, Error, Result};
-use crate::{Container, Record, Spec, network};
+use crate::{Container, Record, Source, Spec, network};
 
 const RESTORE: &str = "restore the sandbox's processes";
 
-pub(crate) fn restore(host: Arc<Host>, spec: Spec, memory: &Path) -> Result<Container> {
+pub(crate) fn restore(host: Arc<Host>, spec: Spec, source: Source) -> Result<Container> {
     const READ: &str = "read the sandbox's dump";
     let criu = host.criu()?;
-    let image = File::open(memory).doing(READ)?;
-    let index = Index::read(&image).doing(READ)?;
-    let agent = index.provide_agent(&image, &host.agents).doing(READ)?;
+    let dump = host.scratch.open(source, &host.agents).doing(READ)?;
+    let (index, agent) = (dump.index(), dump.agent().doing(READ)?);
     let (holdings, mut record) = host.prepare(&spec, agent, &index.loop_numbers)?;
     record.cgroup.widen(record.limits).doing(RESTORE)?;
-    let images = host.scratch.unpack(&image, &index, record.first_id()).doing(READ)?;
+    let images = host.scratch.folder().doing(READ)?;
+    dump.lay_out(images.path(), record.first_id()).doing(READ)?;
     let site = record.site(host.choose_cpus(spec.vcpus));
-    let mut session = criu.restore(&host.launcher, site, images.folder.path()).doing(RESTORE)?;
+    let mut session = criu.restore(&host.launcher, site, images.path()).doing(RESTORE)?;
     record.pid = follow(&mut session, &spec, &record)?;
     index.calls.put_back(&record.cgroup.v2)?;
     record.cgroup.narrow(record.limits).doing("limit the sandbox")?;

@@ -9,7 +9,7 @@ use crate::memory::{Copied, Memory, Runs};
 pub(crate) type Visit<'a> = dyn FnMut(u64, &[u8]) -> io::Result<()> + 'a;
 
 /// Where a capture's pages are kept until they are stored.
-pub(crate) trait Source: Send + Sync + 'static {
+pub(crate) trait Source: Send + Sync + Sync + 'static {
     fn for_each(&self, visit: &mut Visit<'_>) -> io::Result<()>;
     fn bytes_read(&self) -> u64;
 }

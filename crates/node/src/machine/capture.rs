@@ -15,17 +15,15 @@ use std::time::{Duration, Instant};
 use futures_util::FutureExt;
 use futures_util::future::maybe_done;
 use ortet_blockd::Urgency;
-use ortet_store::{Layers, MAX_LAYERS, Stack};
+use ortet_store::{MAX_LAYERS, Stack};
 
 use super::{Machine, disk_slots};
 use crate::CaptureCost;
 use crate::admission::unless_slow;
 use crate::error::{Doing, Error, Result, blocking};
 use crate::meters::Operation;
-use crate::runtime::{Copied, HeadStart, Pages, Scope};
-use crate::snapshot::{DeviceState, Memory, Snapshot};
-
-const STORE_RAM: &str = "store the guest's RAM";
+use crate::runtime::{Copied, HeadStart, Scope};
+use crate::snapshot::{DeviceState, Memory, Snapshot, stack_pages};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Capture {
@@ -134,10 +132,11 @@ impl Machine {
             stopwatch.lap("thaw");
         }
         let mut cost = CaptureCost { frozen: stopped + began.elapsed(), ..CaptureCost::default() };
-        let mut stored = self.store(copied?, frozen, &mut cost).await;
+        let is_fork = matches!(how.operation, Operation::Fork);
+        let mut stored = self.store(copied?, frozen, is_fork, &mut cost).await;
         stopwatch.lap("store");
         // A fork's children are its trial, and their parent runs on.
-        if let (Ok(snapshot), false) = (&stored, matches!(how.operation, Operation::Fork)) {
+        if let (Ok(snapshot), false) = (&stored, is_fork) {
             stored = self.prove_restorable(snapshot).await.and(stored);
         }
         drop(turn);
@@ -172,7 +171,7 @@ impl Machine {
         let holder = &self.images.holder;
         self.host.hurrying(holder, Urgency::End, self.instance.kill_and_flush()).await;
         self.host.blockd.cut(holder).await.doing("cut the disks")?;
-        self.store(None, false, &mut CaptureCost::default()).await
+        self.store(None, false, false, &mut CaptureCost::default()).await
     }
 
     /// Stacks reach the format's limit only while merges fail, as on a full volume. A capture on
@@ -218,6 +217,7 @@ impl Machine {
         &mut self,
         copied: Option<Copied>,
         frozen: bool,
+        is_fork: bool,
         cost: &mut CaptureCost,
     ) -> Result<Snapshot> {
         let whole_size = copied.as_ref().and_then(|copied| copied.pages.whole_size());
@@ -225,14 +225,19 @@ impl Machine {
         let (layers, below) = (self.host.layers.clone(), empty.or_else(|| self.own.ram.clone()));
         let write_ram = blocking(move || {
             let Some(Copied { state, pages }) = copied else { return Ok(None) };
-            let below = below.ok_or("it has no RAM image").doing(STORE_RAM)?;
-            let ram = stack_pages(&layers, &below, &*pages)?;
+            let below = below.ok_or("it has no RAM image").doing("store the guest's RAM")?;
+            // No later capture builds on a whole copy, so a fork's need never reach a layer.
+            let unstored = (is_fork && whole_size.is_some()).then(|| pages.clone());
+            let ram = match unstored {
+                Some(_) => below.clone(),
+                None => stack_pages(&layers, &below, &*pages)?,
+            };
             let cost = (pages.bytes_read(), added_bytes(&below, &ram));
-            Ok(Some((layers.compacted(&ram), DeviceState::pack(&state)?, cost)))
+            Ok(Some((layers.compacted(&ram), unstored, DeviceState::pack(&state)?, cost)))
         });
         let (disk_bytes, written) = tokio::join!(self.seal_disks(), write_ram);
         cost.stored_bytes = disk_bytes?;
-        let memory = written?.map(|(ram, devices, (read_bytes, stored_bytes))| {
+        let memory = written?.map(|(ram, unstored, devices, (read_bytes, stored_bytes))| {
             self.instance.commit();
             if whole_size.is_none() {
                 self.own.ram = Some(ram.clone());
@@ -240,7 +245,7 @@ impl Machine {
             cost.read_bytes = read_bytes;
             cost.stored_bytes += stored_bytes;
             let (modules, origin) = (self.own.modules.clone(), self.origin.clone());
-            Memory { ram, modules, devices, origin, frozen }
+            Memory { ram, unstored, modules, devices, origin, frozen }
         });
         Ok(Snapshot { layout: self.layout.captured(), disks: self.disks.clone(), memory })
     }
@@ -266,14 +271,6 @@ impl Machine {
         }
         Ok(added)
     }
-}
-
-fn stack_pages(layers: &Layers, below: &Stack, pages: &dyn Pages) -> Result<Stack> {
-    let mut layer = layers.create(below.size).doing(STORE_RAM)?;
-    pages
-        .for_each(&mut |offset, data| layer.write(offset, data).map_err(std::io::Error::other))
-        .doing(STORE_RAM)?;
-    Ok(below.with(layer.finish().doing(STORE_RAM)?))
 }
 
 fn added_bytes(before: &Stack, after: &Stack) -> u64 {

@@ -99,6 +99,7 @@ impl SnapshotRecord {
     /// The same even if layers are missing, so that the others are kept until those are back.
     pub(crate) fn hold(&self, layers: &Layers) -> Snapshot {
         let memory = self.memory.as_ref().map(|memory| Memory {
+            unstored: None,
             ram: layers.hold(&memory.ram),
             modules: memory.modules.as_ref().map(|modules| layers.hold(modules)),
             devices: DeviceState(memory.devices.clone()),

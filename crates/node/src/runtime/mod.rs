@@ -236,12 +236,12 @@ pub(crate) struct HeadStart {
 pub(crate) struct Copied {
     /// A few bytes that only the runtime can read, and that a restore gets back.
     pub state: Vec<u8>,
-    pub pages: Box<dyn Pages>,
+    pub pages: Arc<dyn Pages>,
 }
 
 pub(crate) type Visit<'a> = &'a mut dyn FnMut(u64, &[u8]) -> io::Result<()>;
 
-pub(crate) trait Pages: Send {
+pub(crate) trait Pages: Any + Send + Sync {
     /// The size of the image, if these are all of it. Otherwise they are laid over the last one.
     fn whole_size(&self) -> Option<u64>;
 

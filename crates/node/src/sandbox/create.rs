@@ -10,7 +10,6 @@ use super::launch::Order;
 use crate::error::{Error, Result, to_completion};
 use crate::events::{Event, EventKind};
 use crate::meters::Operation;
-use crate::records::{Record, Seed};
 use crate::snapshot::{Mount, Snapshot};
 use crate::templates::WHY_TRUST_MATTERS;
 use crate::{
@@ -206,18 +205,11 @@ impl Node {
         let order = Arc::new(order);
         let launched = self.launch_many(order.clone(), count).await;
         let mut children = launched.unwrap_or_else(|error| vec![Err(error); count as usize]);
-        let Order { descent, from, settings, timeout, repeat } = &*order;
-        let seed = || Seed {
-            descent: Record::of(descent),
-            settings: Record::of(settings),
-            timeout: *timeout,
-            snapshot: from.record(),
-        };
-        self.spread(seed, from, descent, &mut children).await;
-        if let Some(repeat) = repeat
+        self.spread(&order, &mut children).await;
+        if let Some(repeat) = &order.repeat
             && children.iter().flatten().any(|child| child.node != self.0.id)
         {
-            let receipt = repeat.receipt(&descent.team, children.iter().flatten());
+            let receipt = repeat.receipt(&order.descent.team, children.iter().flatten());
             if let Err(error) = self.0.db.write(vec![receipt]).await {
                 tracing::warn!(%error, "a fork's receipt lacks the children on other nodes");
             }

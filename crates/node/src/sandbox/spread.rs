@@ -21,9 +21,7 @@ impl Node {
     /// Tries elsewhere for each child that this node had no room for.
     pub(super) async fn spread(
         &self,
-        seed: impl FnOnce() -> Seed,
-        snapshot: &Snapshot,
-        Descent { team, start, .. }: &Descent,
+        Order { descent, from, settings, timeout, .. }: &Order,
         children: &mut [Result<Child>],
     ) {
         let homeless =
@@ -34,7 +32,17 @@ impl Node {
         else {
             return;
         };
-        let (name, seed) = (format!("fork{}", random::id()), Versioned(seed()));
+        let snapshot = match Snapshot::clone(from).stored(&self.0.host.layers).await {
+            Ok(snapshot) => snapshot,
+            Err(error) => return tracing::warn!(%error, "cannot spread a fork"),
+        };
+        let seed = Versioned(Seed {
+            descent: Record::of(descent),
+            settings: Record::of(settings),
+            timeout: *timeout,
+            snapshot: snapshot.record(),
+        });
+        let (name, Descent { team, start, .. }) = (format!("fork{}", random::id()), descent);
         let stacks = snapshot.stacks().chain(start.iter().flat_map(StartingState::stacks));
         let (sown, stacks) = (name.clone(), stacks.cloned().collect::<Vec<_>>());
         let expiry = Some(SystemTime::now() + SEED_LIFE);
@@ -43,7 +51,7 @@ impl Node {
             Ok(version) => version,
             Err(error) => return tracing::warn!(%error, "cannot spread a fork"),
         };
-        let spread = homeless.iter().map(|_| cluster.spread(&name, Needs::of(team, snapshot)));
+        let spread = homeless.iter().map(|_| cluster.spread(&name, Needs::of(team, &snapshot)));
         let spread = join_all(spread.collect::<Vec<_>>()).await;
         homeless.into_iter().zip(spread).for_each(|(child, elsewhere)| *child = elsewhere);
         if let Some(version) = version

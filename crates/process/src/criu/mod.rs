@@ -7,7 +7,7 @@ use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use ortet_agent_proto::container::{CRIU_KERNEL_FACTS, CRIU_MOUNTS, IDS, Plan, Site, Task};
@@ -186,10 +186,10 @@ impl Session {
             return Ok(Progress::At(notify.stage, notify.pid));
         }
         if response.success {
+            tracing::trace!(log = %self.log(), "CRIU succeeded");
             return Ok(Progress::Done);
         }
-        let log = self.log().and_then(|path| fs::read(path).ok()).unwrap_or_default();
-        let log = String::from_utf8_lossy(&log);
+        let log = self.log();
         tracing::debug!(%log, "CRIU failed");
         Ok(Progress::Failed(Failure::read(&log).unwrap_or_else(|| {
             let reason = response.message.unwrap_or_else(|| "CRIU gave no reason".into());
@@ -197,8 +197,10 @@ impl Session {
         })))
     }
 
-    fn log(&self) -> Option<PathBuf> {
-        Some(format!("/proc/self/fd/{}/{LOG}", self.images.as_ref()?.as_raw_fd()).into())
+    fn log(&self) -> String {
+        let read =
+            |folder: &File| fs::read(format!("/proc/self/fd/{}/{LOG}", folder.as_raw_fd())).ok();
+        String::from_utf8_lossy(&self.images.as_ref().and_then(read).unwrap_or_default()).into()
     }
 
     fn send(&self, request: &rpc::Request) -> io::Result<()> {

@@ -4,6 +4,7 @@
 
 mod agent;
 
+use std::any::Any;
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::fs::File;
@@ -137,7 +138,8 @@ impl Runtime for FakeRuntime {
     }
 
     fn own_images(&self, from: &Snapshot) -> OwnImages<Stack> {
-        OwnImages { ram: from.memory.as_ref().map(|memory| memory.ram.clone()), modules: None }
+        let stored = from.memory.as_ref().filter(|memory| memory.unstored.is_none());
+        OwnImages { ram: stored.map(|memory| memory.ram.clone()), modules: None }
     }
 
     async fn network(&self, holder: &str, egress: &Policy) -> ortet_net::Result<SandboxNet> {
@@ -149,8 +151,10 @@ impl Runtime for FakeRuntime {
     }
 
     async fn start(&self, spec: Spec<'_>) -> Result<Started> {
-        let (memory, stopped) =
-            (spec.own.ram.as_ref().map_or(0, first_byte), spec.own.ram.is_some());
+        let unstored = spec.from.memory.as_ref().and_then(|memory| memory.unstored.as_deref());
+        let unstored = unstored.and_then(|pages| (pages as &dyn Any).downcast_ref::<OnePage>());
+        let memory = unstored.map(|page| page.0).or(spec.own.ram.as_ref().map(first_byte));
+        let (memory, stopped) = (memory.unwrap_or(0), memory.is_some());
         if memory == UNRESTORABLE {
             let (kind, message) = (EventKind::VmmError, "its memory is unlucky".into());
             return Err(Error::Machine { kind, blame: Blame::Unknown, message });
@@ -205,7 +209,7 @@ impl Instance for FakeInstance {
             return Err(Error::NotCapturable { blame: Blame::Guest, message: why.into() });
         }
         cut.await?;
-        Ok(head_start.map(|_| Copied { state: Vec::new(), pages: Box::new(OnePage(memory)) }))
+        Ok(head_start.map(|_| Copied { state: Vec::new(), pages: Arc::new(OnePage(memory)) }))
     }
 
     fn restores_all_it_captures(&self) -> bool {

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -58,7 +59,7 @@ impl Instance for ProcessInstance {
         };
         self.container.hold_disks().await.map_err(failed("flush the disks of"))?;
         cut.await?;
-        Ok(dump.map(|dump| Copied { state: Vec::new(), pages: Box::new(dump) }))
+        Ok(dump.map(|dump| Copied { state: Vec::new(), pages: Arc::new(dump) }))
     }
 
     fn restores_all_it_captures(&self) -> bool {

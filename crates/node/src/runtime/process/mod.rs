@@ -5,12 +5,13 @@
 
 mod instance;
 
+use std::any::Any;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use ortet_blockd::Holding;
 use ortet_net::{Network, Policy, SandboxNet};
-use ortet_process::{Container, Containers, Disk, Options};
+use ortet_process::{Container, Containers, Disk, Options, Source};
 use ortet_store::{Digest, Stack};
 
 use self::instance::{ProcessInstance, failed, of_exit};
@@ -82,7 +83,8 @@ impl Runtime for ProcessRuntime {
     }
 
     fn own_images(&self, from: &Snapshot) -> OwnImages<Stack> {
-        OwnImages { ram: from.memory.as_ref().map(|memory| memory.ram.clone()), modules: None }
+        let stored = from.memory.as_ref().filter(|memory| memory.unstored.is_none());
+        OwnImages { ram: stored.map(|memory| memory.ram.clone()), modules: None }
     }
 
     async fn network(&self, holder: &str, egress: &Policy) -> ortet_net::Result<SandboxNet> {
@@ -90,7 +92,8 @@ impl Runtime for ProcessRuntime {
     }
 
     async fn start(&self, spec: Spec<'_>) -> Result<Started> {
-        let Spec { holder, from: Snapshot { layout, .. }, disks, own, net, disk_limit } = spec;
+        let Spec { holder, from: Snapshot { layout, memory, .. }, disks, own, net, disk_limit } =
+            spec;
         if disk_limit.is_some() {
             let why = "the process runtime cannot limit a disk's rate; use the vm runtime for that";
             return Err(Error::Invalid(why.into()));
@@ -109,11 +112,14 @@ impl Runtime for ProcessRuntime {
             disks: disks.map(disk).collect(),
             net,
         };
-        let container = match &own.ram {
+        let unstored = memory.as_ref().and_then(|memory| memory.unstored.clone());
+        let unstored =
+            unstored.and_then(|pages| (pages as Arc<dyn Any + Send + Sync>).downcast().ok());
+        let container = match unstored.map(Source::Dump).or(own.ram.map(Source::Image)) {
             Some(dump) => self.containers.restore(spec, dump).await.map_err(failed("restore")),
             None => self.containers.boot(spec).await.map_err(failed("start")),
         };
-        Ok(self.started(container?, own.ram.is_some()))
+        Ok(self.started(container?, memory.is_some()))
     }
 
     async fn adopt(

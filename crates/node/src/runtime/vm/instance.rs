@@ -4,6 +4,7 @@
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -70,7 +71,7 @@ impl Instance for VmInstance {
         let (cut, memory) = tokio::join!(cut, OptionFuture::from(memory));
         cut?;
         let memory = memory.transpose().map_err(of_vmm(CAPTURE))?;
-        Ok(memory.map(|it| Copied { state: it.state, pages: Box::new(it.pages) }))
+        Ok(memory.map(|it| Copied { state: it.state, pages: Arc::new(it.pages) }))
     }
 
     fn commit(&mut self) {
