@@ -1,7 +1,7 @@
 # make run       builds ortet, starts a node in the background and shows a fork
 #                RUNTIME=process runs its sandboxes on the host's kernel, in place of VMs
 # make stop      pauses that node's sandboxes and stops it
-# make test      runs the tests, with real VMs
+# make test      runs the tests, with real VMs and containers
 # make test-all  runs the slow suites too
 # make lint      checks formatting, lints and types
 # make dist      builds a .deb, a tarball and the Python wheel, in target/dist
@@ -32,7 +32,9 @@ TYPED_PYTHON = $(shell find . -name '*.py' -not -path './tests/*' -not -path './
 
 SLOW_RUST_TESTS := builds::sixteen_clients layers::random_stacks lifecycle::a_hundred \
 	speed::the_quick_benchmark s3::an_s3_store whole::points files::a_slow_upload
-SLOW_SDK_TESTS := $(addprefix tests/sdk/,test_cluster.py test_harbor.py test_kubernetes.py)
+SLOW_SDK_TESTS := $(addprefix tests/sdk/,test_cluster.py test_harbor.py test_kubernetes.py test_real_work.py)
+# The end-to-end tests that `make test` also runs in containers.
+PROCESS_TESTS := core:: captures:: containment:: faults:: grading:: guest:: network:: runtimes:: terminal::
 PYTEST = $(WITH_TOOLS) ORTET_TEST_BINARY="$${ORTET_TEST_BINARY:-$(TARGET)/debug/ortet}" \
 	as-root python -B -m pytest -p no:cacheprovider
 CARGO_TEST := $(WITH_TOOLS) CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER=as-root \
@@ -44,6 +46,7 @@ RELEASED := $(TARGET)/released-$(RELEASE)
 
 .PHONY: run stop dist test test-all test-build test-rust test-sdk test-compare lint
 .PHONY: test-rust-slow test-sdk-slow test-compare-all test-nested test-upgrade
+.PHONY: test-process test-process-all
 .PHONY: host-packages test-packages test-tools sdk-tools
 .NOTPARALLEL:
 
@@ -79,10 +82,10 @@ dist:
 # The SDK tests run one at a time and leave a core idle, which CI fills with the target MEANWHILE.
 test: MADE := -o test-packages -o test-tools -o sdk-tools -o test-build
 test: test-build sdk-tools
-	$(MAKE) $(MADE) test-rust test-compare
+	$(MAKE) $(MADE) test-rust test-compare test-process
 	scripts/side-by-side "$(MADE) test-sdk" "$(MADE) $(or $(MEANWHILE),test-build)"
 
-test-all: test test-rust-slow test-sdk-slow test-upgrade test-nested test-compare-all
+test-all: test test-rust-slow test-sdk-slow test-upgrade test-nested test-compare-all test-process-all
 
 # With xtask, since `cargo xtask` would give its dependencies other features and compile them again.
 test-build: test-packages
@@ -106,6 +109,18 @@ test-compare: test-build test-tools
 	$(COMPARE) --short
 
 test-compare-all: test-build test-tools
+	$(COMPARE)
+
+test-process test-process-all: export ORTET_TEST_RUNTIME := process
+
+test-process: test-build test-tools
+	$(CARGO_TEST) --test e2e -- $(PROCESS_TESTS)
+	$(COMPARE) --short
+
+test-process-all: test-build sdk-tools
+	scripts/install-harbor "$(TOOLS)"
+	$(CARGO_TEST) --test e2e
+	$(PYTEST) --ignore=tests/sdk/test_kubernetes.py
 	$(COMPARE)
 
 test-upgrade: test-tools $(RELEASED)/target/debug/ortet
