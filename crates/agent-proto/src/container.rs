@@ -1,9 +1,11 @@
 //! How the host starts a container, or CRIU for one.
 //!
-//! A server with many threads cannot fork cheaply or enter most namespaces. So it runs the agent's
-//! program under the name [`LAUNCHER`], with a [`Plan`] in JSON as its only argument. The launcher
-//! prints the pid of what it has started, and exits. Standard error stays open until that process
-//! is ready, and holds nothing unless it failed.
+//! A server with many threads and descriptors cannot fork cheaply or enter most namespaces. So it
+//! keeps the agent's program running under the name [`LAUNCHER`], with a packet socket as its input.
+//! Each packet is a [`Plan`] in JSON, with three descriptors for standard input, output and error.
+//!
+//! The launcher prints there the pid of what it has started. Standard error stays open until that
+//! process is ready, and holds nothing unless it failed.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -12,6 +14,9 @@ use serde::{Deserialize, Serialize};
 
 /// The name under which the agent's program launches.
 pub const LAUNCHER: &str = "ortet-launch";
+
+/// The most that a plan may take as JSON.
+pub const MOST_PLAN_BYTES: usize = 192 << 10;
 
 /// Where a container has the agent's program.
 pub const AGENT: &str = "/dev/.ortet/init";

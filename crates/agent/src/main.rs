@@ -44,7 +44,7 @@ fn main() -> ExitCode {
     let arguments: Vec<_> = std::env::args_os().collect();
     let result =
         match arguments.as_slice() {
-            [name, plan] if name == LAUNCHER => container::launch(plan.as_encoded_bytes()),
+            [name] if name == LAUNCHER => container::serve_launches(),
             _ if std::process::id() == 1 => run(),
             [helper, .., module] if helper == system::modules::HELPER => {
                 system::modules::load_on_demand(&module.to_string_lossy())

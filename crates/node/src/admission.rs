@@ -90,10 +90,11 @@ impl Admission {
 }
 
 impl Host {
-    /// Waits until the host has room for one more VM, and for a turn if that is to be restored.
+    /// Waits until the host has room for one more VM, and for a turn if its start is a short
+    /// one: a restore, or a container's boot.
     pub(crate) async fn admit(
         &self,
-        restore: bool,
+        is_short: bool,
     ) -> Result<(Ticket, Option<SemaphorePermit<'_>>)> {
         let (admission, came) = (&self.admission, Instant::now());
         let refuse = |why: String| {
@@ -102,7 +103,7 @@ impl Host {
             Error::NoRoom(format!("{what}: {why}"))
         };
         let mut turn = None;
-        if restore {
+        if is_short {
             let late = |_| refuse(format!("this one waited {QUEUE_TIME:?} for its turn to start"));
             let got = timeout(QUEUE_TIME, admission.restores.acquire()).await.map_err(late)?;
             turn = Some(got.doing("queue for a start")?);

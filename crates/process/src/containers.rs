@@ -3,7 +3,6 @@
 use std::ffi::OsString;
 use std::fs;
 use std::path::PathBuf;
-use std::process::Stdio;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -159,7 +158,9 @@ impl Containers {
             };
             let task = Task::Boot { size, filter: host.filter.clone() };
             let plan = Plan { site: record.site(host.choose_cpus(spec.vcpus)), task };
-            let mut init = host.launcher.launch(&plan, Stdio::null()).doing("start the sandbox")?;
+            let mut init = fs::File::open("/dev/null")
+                .and_then(|null| host.launcher.launch(&plan, null.into()))
+                .doing("start the sandbox")?;
             record.pid = init.pid;
             let connected = network::namespace_of(init.pid)
                 .and_then(|namespace| network::connect(&spec.net, &namespace, record.first_id()));

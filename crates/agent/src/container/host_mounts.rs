@@ -16,19 +16,23 @@ use crate::system::mounts::copy_of;
 const UNCHANGING: u64 = libc::MOUNT_ATTR_NODEV | libc::MOUNT_ATTR_RDONLY;
 const NO_PROGRAMS: u64 = libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NOEXEC;
 
+/// Gives a mount that must be [set up](set_up) before it is attached.
+pub fn open(mount: &Mount) -> Result<OwnedFd> {
+    match mount.kind {
+        Kind::Disk { read_only } => open_disk(mount, read_only).cannot("mount", &mount.source),
+        _ => copy_of(&mount.source),
+    }
+}
+
 /// `users` is a user namespace with the container's ids.
-pub fn open(mount: &Mount, users: BorrowedFd<'_>) -> Result<OwnedFd> {
-    let (tree, flags) = match mount.kind {
+pub fn set_up(mount: &Mount, tree: &OwnedFd, users: BorrowedFd<'_>) -> Result<()> {
+    let flags = match mount.kind {
         // An image can hold a node for any device of the host's.
-        Kind::Disk { read_only } => (
-            open_disk(mount, read_only).cannot("mount", &mount.source)?,
-            libc::MOUNT_ATTR_IDMAP
-                | libc::MOUNT_ATTR_NODEV
-                | if read_only { libc::MOUNT_ATTR_RDONLY } else { 0 },
-        ),
-        Kind::Agent => (copy_of(&mount.source)?, libc::MOUNT_ATTR_NOSUID | UNCHANGING),
-        Kind::Device => (copy_of(&mount.source)?, NO_PROGRAMS),
-        Kind::Cgroup => (copy_of(&mount.source)?, NO_PROGRAMS | UNCHANGING),
+        Kind::Disk { read_only: false } => libc::MOUNT_ATTR_IDMAP | libc::MOUNT_ATTR_NODEV,
+        Kind::Disk { read_only: true } => libc::MOUNT_ATTR_IDMAP | UNCHANGING,
+        Kind::Agent => libc::MOUNT_ATTR_NOSUID | UNCHANGING,
+        Kind::Device => NO_PROGRAMS,
+        Kind::Cgroup => NO_PROGRAMS | UNCHANGING,
     };
     let attributes = libc::mount_attr {
         attr_set: flags | libc::MOUNT_ATTR_NOATIME,
@@ -36,7 +40,7 @@ pub fn open(mount: &Mount, users: BorrowedFd<'_>) -> Result<OwnedFd> {
         propagation: libc::MS_PRIVATE,
         userns_fd: users.as_raw_fd().unsigned_abs().into(),
     };
-    set_attributes(&tree, &attributes).cannot("set up the mount of", &mount.source).map(|()| tree)
+    set_attributes(tree, &attributes).cannot("set up the mount of", &mount.source)
 }
 
 /// Makes a mount that is not attached yet read-only.

@@ -1,4 +1,4 @@
-//! The launcher, which runs on the host as root, with one thread.
+//! One launch, which runs on the host as root, with one thread.
 //!
 //! Moving a process between cgroups waits for an RCU grace period. So a child is born in its v2
 //! cgroup, and the launcher moves its one thread into the v1 cgroups beforehand. Neither waits.
@@ -12,7 +12,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use ortet_agent_proto::container::{
-    AGENT, CRIU_KERNEL_FACTS, CRIU_MOUNTS, IDS, Kind, Mount, Plan, Site, Size, Task,
+    AGENT, CRIU_KERNEL_FACTS, CRIU_MOUNTS, IDS, Kind, Mount, Plan, Size, Task,
 };
 use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
 use rustix::process::{Gid, Pid, Resource, Rlimit, Uid, WaitOptions};
@@ -37,7 +37,8 @@ pub fn launch(plan: &[u8]) -> Result<()> {
         site.cpus.iter().for_each(|cpu| cpus.set(*cpu));
         thread::sched_setaffinity(None, &cpus).context("cannot choose CPUs")?;
     }
-    let mounts = open_mounts(&site)?;
+    let mounts = site.mounts.iter().map(|mount| Ok((mount, host_mounts::open(mount)?)));
+    let mounts = mounts.collect::<Result<Vec<_>>>()?;
     let namespaces = match task {
         Task::Boot { .. } => libc::CLONE_NEWUSER | libc::CLONE_NEWPID | libc::CLONE_NEWNET,
         Task::Criu { .. } => 0,
@@ -54,45 +55,42 @@ pub fn launch(plan: &[u8]) -> Result<()> {
         };
         return Err(error);
     };
-    if namespaces != 0 {
-        map_ids(child, site.first_id)?;
+    if !mounts.is_empty() {
+        let users = match namespaces {
+            0 => spare_user_namespace(site.first_id)?,
+            _ => map_ids(child, site.first_id)?,
+        };
+        mounts.iter().try_for_each(|(it, tree)| host_mounts::set_up(it, tree, users.as_fd()))?;
     }
     writeln!(io::stdout(), "{}", child.as_raw_pid())
         .and_then(|()| opener.write_all(&[0]))
         .context("cannot hand over")
 }
 
-fn open_mounts(site: &Site) -> Result<Vec<(&Mount, OwnedFd)>> {
-    if site.mounts.is_empty() {
-        return Ok(Vec::new());
-    }
-    let users = user_namespace(site.first_id)?;
-    site.mounts.iter().map(|it| Ok((it, host_mounts::open(it, users.as_fd())?))).collect()
-}
-
 /// A mount takes its shift of ids from a user namespace, and a restored container's comes too late.
-fn user_namespace(first_id: u32) -> Result<File> {
+fn spare_user_namespace(first_id: u32) -> Result<File> {
     const MAKE: &str = "cannot make a user namespace";
     let (mut gate, opener) = io::pipe().context(MAKE)?;
     let Some(child) = fork(libc::CLONE_NEWUSER, None).context(MAKE)? else {
         drop(opener);
         std::process::exit(gate.read(&mut [0]).is_err().into());
     };
-    map_ids(child, first_id)?;
-    let users = File::open(format!("/proc/{}/ns/user", child.as_raw_pid())).context(MAKE)?;
+    let users = map_ids(child, first_id)?;
     drop(opener);
     rustix::process::waitpid(Some(child), WaitOptions::empty()).context(MAKE).map(|_| users)
 }
 
-fn map_ids(child: Pid, first_id: u32) -> Result<()> {
-    ["uid_map", "gid_map"].into_iter().try_for_each(|name| {
-        fs::write(format!("/proc/{}/{name}", child.as_raw_pid()), format!("0 {first_id} {IDS}"))
-            .cannot("write", name)
-    })
+/// Gives the child's user namespace.
+fn map_ids(child: Pid, first_id: u32) -> Result<File> {
+    let path = |name| format!("/proc/{}/{name}", child.as_raw_pid());
+    for name in ["uid_map", "gid_map"] {
+        fs::write(path(name), format!("0 {first_id} {IDS}")).cannot("write", name)?;
+    }
+    File::open(path("ns/user")).context("cannot open a user namespace")
 }
 
 /// Gives `None` in the child.
-fn fork(namespaces: libc::c_int, cgroup: Option<&File>) -> io::Result<Option<Pid>> {
+pub fn fork(namespaces: libc::c_int, cgroup: Option<&File>) -> io::Result<Option<Pid>> {
     // SAFETY: clone_args is plain integers, for which zero is valid.
     let mut arguments: libc::clone_args = unsafe { std::mem::zeroed() };
     arguments.flags = namespaces.unsigned_abs().into();

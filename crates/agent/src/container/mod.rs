@@ -9,6 +9,7 @@
 
 mod host_mounts;
 mod launch;
+mod launcher;
 mod pids;
 mod root;
 mod sharing;
@@ -29,7 +30,7 @@ use rustix::process::{Resource, Rlimit};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 use tokio::signal::unix::{SignalKind, signal};
 
-pub use self::launch::launch;
+pub use self::launcher::serve_launches;
 use self::pids::Pids;
 pub use self::sharing::Sharing;
 use self::steps::Steps;

@@ -3,7 +3,7 @@
 //! Wherever there is a choice, runc gets the faster one. It has no user namespace, seccomp filter or
 //! network. Its state, CRIU's images and CRIU's findings about the kernel are on a tmpfs.
 
-use std::ffi::{CString, OsString};
+use std::ffi::{CStr, CString, OsString};
 use std::fs::{self, File};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -84,7 +84,10 @@ impl Runc {
             |word: &OsString| format!("'{}'", word.to_string_lossy().replace('\'', r"'\''"));
         let words = Vec::from_iter(criu.iter().map(quoted)).join(" ");
         let mounts = Mounts::new(|| {
-            mount("tmpfs", "/run", "tmpfs", MountFlags::empty(), c"mode=700")?;
+            // With large pages where the kernel has them, as for the node's own dumps.
+            let tmpfs =
+                |options: &CStr| mount("tmpfs", "/run", "tmpfs", MountFlags::empty(), options);
+            tmpfs(c"mode=700,huge=within_size").or_else(|_| tmpfs(c"mode=700"))?;
             fs::create_dir(TOOLS)?;
             fs::write(CRIU_CONFIG, CRIU_OPTIONS)?;
             // runc takes a program, and no arguments for it.

@@ -94,9 +94,14 @@ impl Machine {
         // What can never start here does not wait for its turn.
         host.runtime_for(from)?;
         from.check_present(&host.layers)?;
-        let (_ticket, mut turn) = host.admit(from.memory.is_some()).await?;
+        let (_ticket, mut turn) = host.admit(from.memory.is_some() || from.boots_quickly()).await?;
         stopwatch.lap("admission");
-        let mut machine = Self::spawn(host, from, launch, &mut stopwatch).await?;
+        let spawn = Box::pin(Self::spawn(host, from, launch, &mut stopwatch));
+        // The host reads a container's disk as it starts, which may have to wait for the repository.
+        let mut machine = match from.boots_quickly() {
+            true => unless_slow(&mut turn, spawn).await?,
+            false => spawn.await?,
+        };
         machine.resume().await?;
         stopwatch.lap("vmm");
         if from.memory.is_none() {

@@ -14,10 +14,10 @@ use ortet_agent_proto::container::{CRIU_KERNEL_FACTS, CRIU_MOUNTS, IDS, Plan, Si
 use prost::Message;
 use rustix::io::retry_on_intr;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
-use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, socketpair};
+use rustix::net::{RecvFlags, SendFlags};
 
 pub(crate) use self::log::Failure;
-use crate::launcher::{Launched, Launcher};
+use crate::launcher::{Launched, Launcher, packet_sockets};
 
 /// The file in a folder of images that CRIU logs to.
 pub(crate) const LOG: &str = "criu.log";
@@ -84,11 +84,10 @@ impl Criu {
     }
 
     fn start(&self, launcher: &Launcher, site: Site) -> io::Result<Session> {
-        let (socket, theirs) =
-            socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+        let (socket, theirs) = packet_sockets()?;
         set_socket_timeout(&socket, Timeout::Recv, Some(PATIENCE))?;
         let task = Task::Criu { argv: self.argv.clone(), kernel_facts: self.kernel_facts.clone() };
-        let process = launcher.launch(&Plan { site, task }, theirs.into())?;
+        let process = launcher.launch(&Plan { site, task }, theirs)?;
         Ok(Session { socket, process, images: None, waiting: false })
     }
 

@@ -1,0 +1,51 @@
+//! The launcher's loop, which forks once for each plan that the server sends.
+
+use std::io::{self, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::AsRawFd;
+
+use ortet_agent_proto::container::MOST_PLAN_BYTES;
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
+
+use super::launch::{fork, launch};
+use crate::error::{Context, Result, check};
+
+/// Returns when the server has gone, and in each child once that has done its launch.
+pub fn serve_launches() -> Result<()> {
+    // A Ctrl-C that is meant for the server must leave it able to pause its sandboxes.
+    rustix::process::setsid().context("cannot start a session")?;
+    on_child_exit(libc::SIG_IGN);
+    let mut plan = vec![0; MOST_PLAN_BYTES];
+    loop {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let buffers = &mut [IoSliceMut::new(&mut plan)];
+        let received = recvmsg(io::stdin(), buffers, &mut control, RecvFlags::CMSG_CLOEXEC);
+        let length = received.context("cannot read a plan")?.bytes;
+        let Some(RecvAncillaryMessage::ScmRights(stdio)) = control.drain().next() else {
+            return Ok(());
+        };
+        let stdio = Vec::from_iter(stdio);
+        match fork(0, None) {
+            Ok(Some(_)) => {}
+            Ok(None) => {
+                on_child_exit(libc::SIG_DFL);
+                for (number, file) in (0..).zip(stdio) {
+                    // SAFETY: nothing owns the standard descriptors, which stay open.
+                    check(unsafe { libc::dup2(file.as_raw_fd(), number) })
+                        .context("cannot take a descriptor")?;
+                }
+                return launch(&plan[..length]);
+            }
+            Err(error) => {
+                let message = format!("cannot make a process: {error}");
+                let _ = stdio.last().map(|errors| rustix::io::write(errors, message.as_bytes()));
+            }
+        }
+    }
+}
+
+fn on_child_exit(action: libc::sighandler_t) {
+    // SAFETY: neither action runs any code of ours.
+    unsafe { libc::signal(libc::SIGCHLD, action) };
+}
