@@ -70,9 +70,7 @@ async fn containers(node: &NodeArgs, config: &Config) -> Vec<Check> {
     };
     let mut checks = Vec::from_iter(ortet_process::checks().into_iter().map(check));
     checks.push(Check::program("resize2fs", "e2fsprogs", Status::Fail));
-    for (program, package) in ortet_boot::criu::PROGRAMS {
-        checks.push(Check::program(program, package, Status::Warn));
-    }
+    checks.push(Check::program("tar", "tar", Status::Warn));
     if geteuid().is_root() && checks.iter().all(|check| check.status != Status::Fail) {
         let criu = ortet_boot::criu::find(&config.guest, &node.data_dir);
         // Where the node will work, if that is there yet.

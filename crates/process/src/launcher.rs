@@ -82,8 +82,6 @@ impl Running {
         let (socket, theirs) = packet_sockets()?;
         let mut command = Command::new(format!("/proc/self/fd/{}", program.as_raw_fd()));
         command.arg0(LAUNCHER).env_clear().stdin(theirs).stdout(Stdio::null());
-        // CRIU runs `tar`, and never speaks TLS.
-        command.env("PATH", "/usr/local/bin:/usr/bin:/bin").env("GNUTLS_NO_IMPLICIT_INIT", "1");
         Ok(Self { socket, process: command.spawn()? })
     }
 

@@ -8,6 +8,7 @@ use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
@@ -25,6 +26,12 @@ use crate::system::mounts::attach;
 use crate::web;
 
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
+
+/// CRIU stores each tmpfs with `tar --gzip`, and compressing would keep the sandbox frozen for long.
+const PLAIN_TAR: &str = r#"#!/bin/sh
+for word; do shift; [ "$word" = --gzip ] || set -- "$@" "$word"; done
+PATH=/usr/local/bin:/usr/bin:/bin exec tar "$@"
+"#;
 
 /// Starts what `plan` says, and prints its pid.
 pub fn launch(plan: &[u8]) -> Result<()> {
@@ -172,6 +179,10 @@ fn become_criu(
     if !kernel_facts.is_empty() {
         fs::write(CRIU_KERNEL_FACTS, kernel_facts).cannot("write", CRIU_KERNEL_FACTS)?;
     }
+    let tar = format!("{CRIU_MOUNTS}/tar");
+    fs::write(&tar, PLAIN_TAR)
+        .and_then(|()| fs::set_permissions(&tar, fs::Permissions::from_mode(0o755)))
+        .cannot("write", tar)?;
     for (position, (mount, tree)) in mounts.iter().enumerate() {
         let path = format!("{CRIU_MOUNTS}/{position}");
         match mount.kind {
@@ -191,5 +202,7 @@ fn become_criu(
     let [program, arguments @ ..] = argv else { unreachable!("a command line has a program") };
     let mut criu = Command::new(program);
     criu.args(arguments).arg(socket.as_raw_fd().to_string()).stdin(null).stdout(io::stderr());
+    // It never speaks TLS.
+    criu.env("PATH", CRIU_MOUNTS).env("GNUTLS_NO_IMPLICIT_INIT", "1");
     Err(criu.current_dir("/").exec()).cannot("run", program)
 }

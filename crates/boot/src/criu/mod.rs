@@ -12,9 +12,6 @@ use std::path::{Path, PathBuf};
 use crate::apt::suites::{self, Suite};
 use crate::{Config, Error, Result, cache, flat, program};
 
-/// The host programs that CRIU runs for the contents of a tmpfs, each with its Debian package.
-pub const PROGRAMS: [(&str, &str); 2] = [("tar", "tar"), ("gzip", "gzip")];
-
 const NAME: &str = "criu";
 const MIN_MAJOR: u32 = 4;
 /// The oldest first, since it has been in use the longest.
