@@ -63,6 +63,8 @@ def test_sixteen_children_keep_python_node_a_jvm_and_all_that_they_have_open(nod
         # Another process sees what was committed, and not the transaction that is open.
         query = "pragma integrity_check; select word from words"
         assert run(member, f"sqlite3 /var/tmp/state.db '{query}'") == "ok\nbefore\n"
+        write = "sqlite3 /var/tmp/state.db 'delete from words' 2>&1 || true"
+        assert "database is locked" in run(member, write)
         return random
 
     with ThreadPoolExecutor(4) as pool:

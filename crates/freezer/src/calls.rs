@@ -14,13 +14,15 @@ use crate::SHORT_KERNEL_PATIENCE;
 use crate::call::{self, Call, ERESTARTNOHAND, ERESTARTSYS, Registers};
 use crate::error::{Error, Result};
 use crate::group::Group;
+use crate::locks::Lock;
 use crate::procfs::Status;
 use crate::tracee::{Tracee, failure, on_tracer_thread};
 
-/// The system calls that threads were in when their cgroup was frozen.
+/// The system calls that threads were in when their cgroup was frozen, and the locks that they held.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Calls {
     threads: Vec<Thread>,
+    pub(crate) locks: Vec<Lock>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -72,6 +74,34 @@ impl Calls {
                 }
             }
             outcome
+        })
+    }
+
+    /// Call this after a restore, and after [`Self::put_back`].
+    pub fn lock_again(&self, cgroup: &Path) -> Result<()> {
+        let group = Group(cgroup);
+        if self.locks.is_empty() {
+            return Ok(());
+        }
+        group.wait_until_frozen(SHORT_KERNEL_PATIENCE)?;
+        on_tracer_thread(|| {
+            // While the cgroup is thawed, only our tracing holds its threads.
+            let (mut holders, mut others) = (HashMap::new(), Vec::new());
+            for thread in group.threads()? {
+                let Some(status) = Status::of(thread)? else { continue };
+                let tracee = Tracee::seize(thread).and_then(|it| it.wait().map(|_| it));
+                let tracee = tracee.map_err(Error::io(format_args!("trace thread {thread}")))?;
+                others.extend(holders.insert(status.inner_process, tracee));
+            }
+            group.set_frozen(false)?;
+            let taken = self.locks.iter().try_for_each(|lock| {
+                let holder = holders.get_mut(&lock.process).ok_or(io::ErrorKind::NotFound.into());
+                holder.and_then(|holder| lock.take(holder)).map_err(|error| {
+                    let process = lock.process;
+                    Error::Refused(format!("process {process} cannot lock its file again: {error}"))
+                })
+            });
+            group.set_frozen(true).and(taken)
         })
     }
 }

@@ -19,6 +19,7 @@ mod calls;
 mod descriptor;
 mod error;
 mod group;
+mod locks;
 mod memory;
 mod mend;
 mod plan;
@@ -83,10 +84,11 @@ fn try_to_freeze(group: Group) -> Result<Result<Calls, Obstacle>> {
 }
 
 /// Like [`freeze`], but the cgroup stays frozen even if some thread's call cannot be mended.
-pub fn freeze_anyway(cgroup: &Path) -> Result<Calls> {
+pub fn freeze_anyway(cgroup: &Path) -> Result<()> {
     let group = Group(cgroup);
     let survey = Survey::take(group).unwrap_or_default();
-    Ok(mend(group, &survey, SHORT_KERNEL_PATIENCE)?.0)
+    let _ = mend(group, &survey, SHORT_KERNEL_PATIENCE);
+    group.set_frozen(true)
 }
 
 /// Lets the cgroup run on.

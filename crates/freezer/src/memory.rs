@@ -41,6 +41,14 @@ impl Memory {
         self.file()?.write_all_at(bytes, address)
     }
 
+    /// Has `bytes` at `address` while `work` runs. No thread of the process may run meanwhile.
+    pub fn lend<T>(&self, address: u64, bytes: &[u8], work: impl FnOnce() -> T) -> io::Result<T> {
+        let own = self.bytes(address, bytes.len())?;
+        self.write(address, bytes)?;
+        let outcome = work();
+        self.write(address, &own).map(|()| outcome)
+    }
+
     pub fn write_words(&self, address: u64, words: &[u64]) -> io::Result<()> {
         self.write(address, &words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>())
     }

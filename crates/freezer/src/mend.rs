@@ -8,6 +8,7 @@ use crate::call::{self, Call, EINTR, ERESTART_RESTARTBLOCK, ERESTARTNOHAND, Endi
 use crate::calls::Calls;
 use crate::error::{Error, Result};
 use crate::group::Group;
+use crate::locks::Lock;
 use crate::memory::Memory;
 use crate::plan::{Interrupted, Plan};
 use crate::procfs::{Status, has_ended};
@@ -40,6 +41,10 @@ pub fn mend(
             if let Ok(registers) = tracee.registers() {
                 calls.note(status.inner_thread, &registers);
             }
+        }
+        for Held { tracee, status, .. } in processes.values().filter_map(|threads| threads.first())
+        {
+            calls.locks.extend(Lock::all(tracee.thread, status));
         }
         if mender.thawed {
             group.set_frozen(true)?;
@@ -113,8 +118,11 @@ impl Mender<'_> {
         let memory = Memory::of(threads[0].tracee.thread);
         let mut free_slots = None;
         for held in &mut *threads {
-            if let Err(error) = self.mend_thread(held, &memory, &mut free_slots) {
-                self.fail(held.tracee.thread, error);
+            // The thread has stopped for us, so what fails now is in its own memory.
+            if let Err(error) = self.mend_thread(held, &memory, &mut free_slots)
+                && let Some(error) = failure(held.tracee.thread, error)
+            {
+                self.refuse(&held.status, Reason::Unmendable(error));
             }
         }
         let is_in_call = |held: &&mut Held| {

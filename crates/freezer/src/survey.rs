@@ -67,6 +67,8 @@ pub enum Reason {
     UnknownCall,
     #[error("had a transfer cut short, and cannot map the memory to finish it: {0}")]
     NoStub(std::io::Error),
+    #[error("is in a call that cannot be made again: {0}")]
+    Unmendable(crate::Error),
 }
 
 impl Reason {

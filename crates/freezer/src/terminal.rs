@@ -63,15 +63,12 @@ fn terminal_of(file: &OwnedFd) -> Option<u32> {
 impl Alias {
     /// The thread must be coming out of a call, and its cgroup must be thawed.
     pub fn replace(&self, tracee: &mut Tracee, memory: &Memory) -> io::Result<()> {
-        // No thread of the process runs, so it can lend the top of this one's stack.
         let Registers { rsp: place, .. } = tracee.registers()?;
         let path = format!("/dev/pts/{}\0", self.terminal);
-        let lent = memory.bytes(place, path.len())?;
-        memory.write(place, path.as_bytes())?;
         let mut call =
             |number, [a, b, c]: [u64; 3]| tracee.call(Call { number, args: [a, b, c, 0, 0, 0] });
-        let opened = call(libc::SYS_open, [place, (self.flags | OFlags::NOCTTY).bits().into(), 0]);
-        memory.write(place, &lent)?;
+        let open = || call(libc::SYS_open, [place, (self.flags | OFlags::NOCTTY).bits().into(), 0]);
+        let opened = memory.lend(place, path.as_bytes(), open)?;
         let (opened, closes) = (opened?, (self.flags & OFlags::CLOEXEC).bits().into());
         let replaced = call(libc::SYS_dup3, [opened, self.number.unsigned_abs().into(), closes]);
         call(libc::SYS_close, [opened, 0, 0]).and(replaced).map(drop)

@@ -8,10 +8,12 @@ use std::time::{Duration, Instant};
 
 use crate::call::{Call, INSTRUCTION, Registers};
 use crate::error::{Error, Result};
-use crate::procfs::{Status, has_ended};
+use crate::memory::Memory;
+use crate::procfs::{self, Status, has_ended};
 
 /// A frozen thread stops as soon as it gets a CPU. This only keeps us from waiting for ever.
 const PATIENCE: Duration = Duration::from_secs(10);
+const MOST_VDSO_BYTES: usize = 64 << 10;
 /// How a stop at either end of a system call is reported.
 const CALL_STOP: i32 = libc::SIGTRAP | 0x80;
 
@@ -109,8 +111,7 @@ impl Tracee {
         Ok(old)
     }
 
-    /// Makes the thread do `call`, through the `syscall` instruction that it has just passed, and
-    /// leaves it as it was. Its cgroup must be thawed.
+    /// Makes the thread do `call`, and leaves it as it was. Its cgroup must be thawed.
     pub fn call(&mut self, call: Call) -> io::Result<u64> {
         // The program's own seccomp filter might kill it for this call.
         let options = libc::PTRACE_O_TRACESYSGOOD | libc::PTRACE_O_SUSPEND_SECCOMP;
@@ -132,9 +133,12 @@ impl Tracee {
     }
 
     fn run(&self, call: Call, mut registers: Registers) -> io::Result<u64> {
+        registers.rip = match Call::ending_in(&registers) {
+            Some(_) => registers.rip.wrapping_sub(INSTRUCTION),
+            None => self.instruction_in_vdso()?,
+        };
         call.load_arguments(&mut registers);
         (registers.rax, registers.orig_rax) = (call.number.cast_unsigned(), u64::MAX);
-        registers.rip = registers.rip.wrapping_sub(INSTRUCTION);
         self.set_registers(&registers)?;
         let (mut call_stops, mut signal) = (0, 0);
         while call_stops < 2 {
@@ -148,6 +152,19 @@ impl Tracee {
             }
         }
         Ok(self.registers()?.rax)
+    }
+
+    /// The address of some `syscall` instruction.
+    fn instruction_in_vdso(&self) -> io::Result<u64> {
+        let maps = procfs::read(self.thread, "maps")?;
+        let find = |line: &str| {
+            let (start, end) = line.strip_suffix(" [vdso]")?.split(' ').next()?.split_once('-')?;
+            let [start, end] = [start, end].map(|text| u64::from_str_radix(text, 16).unwrap_or(0));
+            let length = usize::try_from(end - start).ok()?.min(MOST_VDSO_BYTES);
+            let code = Memory::of(self.thread).bytes(start, length).ok()?;
+            Some(start + code.windows(2).position(|bytes| bytes == [0x0f, 0x05])? as u64)
+        };
+        maps.lines().find_map(find).ok_or_else(|| io::Error::other("it has no vDSO"))
     }
 }
 

@@ -76,6 +76,20 @@ async fn a_timeout_neither_ends_early_nor_starts_over_however_often_it_is_captur
 }
 
 #[tokio::test]
+async fn a_lock_on_a_mapped_file_is_held_in_every_descendant() {
+    let node = Node::start().await;
+    let parent = node.sandbox().await;
+    parent.install(&node, "locks", include_str!("locks.c")).await;
+    let pid = start(&parent, "/locks", &[]).await;
+    let child = parent.fork(1).await.remove(0);
+    child.pause().await;
+    child.resume().await;
+    for guest in [parent, child] {
+        guest.expect(&[(&format!("/locks ask; kill {pid}"), "1 120 8")]).await;
+    }
+}
+
+#[tokio::test]
 async fn no_process_runs_between_a_restore_and_its_reseed_though_every_cpu_is_busy() {
     if needs_vm("a container's clock and randomness are the host's") {
         return;
