@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::os::fd::AsFd;
-use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use ortet_freezer::Calls;
@@ -12,9 +11,16 @@ use crate::container::State;
 use crate::criu::{Progress, Session};
 use crate::disk::Mounted;
 use crate::error::{Doing, Error, Result};
+use crate::obstacles::{self, refusal};
+use crate::tmpfs::Tmpfs;
 use crate::{Dump, Record, network};
 
-const MOST_FREEZES: u32 = 100;
+/// How long the container runs on after each freeze at a bad moment.
+const WAITS_MS: [u64; 7] = [1, 2, 4, 8, 16, 32, 64];
+
+/// A dump is in the host's memory, and may take twice the container's own and this much more. It
+/// holds shared pages once for each process, and the content of unlinked files.
+const SPARE_DUMP_MIB: u64 = 1024;
 
 /// How far a capture has come.
 #[derive(Default)]
@@ -34,9 +40,9 @@ impl State {
     pub(crate) fn freeze(&mut self) -> Result<()> {
         let cgroup = &self.record.cgroup.v2;
         let mut calls = ortet_freezer::freeze(cgroup)?;
-        for _ in (0..MOST_FREEZES).take_while(|_| !is_dumpable(&self.record)) {
+        for wait in WAITS_MS.into_iter().take_while(|_| obstacles::is_bad_moment(&self.record)) {
             ortet_freezer::thaw(cgroup)?;
-            std::thread::sleep(Duration::from_millis(1));
+            std::thread::sleep(Duration::from_millis(wait));
             calls = ortet_freezer::freeze(cgroup)?;
         }
         self.capture.calls = Some(calls);
@@ -54,21 +60,27 @@ impl State {
         let (host, record) = (&self.host, &self.record);
         let calls =
             self.capture.calls.clone().ok_or_else(|| Error::host(DUMP, "it is not frozen"))?;
-        let (criu, folder) = (host.criu()?, host.scratch.folder().doing(DUMP)?);
-        record.cgroup.members().into_iter().try_for_each(check_program)?;
+        let most_mib = 2 * record.limits.memory_mib + SPARE_DUMP_MIB;
+        let (criu, folder) = (host.criu()?, Tmpfs::new(most_mib << 20).doing(DUMP)?);
+        obstacles::check(record, host.launcher.pid())?;
         let hold = ortet_net::hold_packets(network::namespace_of(record.pid)?.as_fd());
         self.capture.packets = Some(hold.map_err(|error| Error::host(DUMP, error))?);
         self.capture.dumped = true;
         record.cgroup.widen(record.limits).doing(DUMP)?;
         let container = (record.pid, record.cgroup.v2.as_path());
-        let session = criu.dump(&host.launcher, container, &mount_points(record)?, folder.path());
+        let session = criu.dump(&host.launcher, container, &mount_points(record)?, &folder.path());
         let mut session = session.doing(DUMP)?;
         loop {
-            match session.advance().doing(DUMP)? {
+            match session.advance().map_err(Error::unclear(DUMP))? {
                 Progress::At(stage, _) if stage == "post-dump" => break,
                 Progress::At(..) => {}
                 Progress::Done => return Err(Error::host(DUMP, "CRIU left a stage out")),
-                Progress::Failed(failure) if failure.is_the_guests() => {
+                Progress::Failed(_) if folder.is_full() => {
+                    let why =
+                        format!("its processes and unlinked files would take over {most_mib} MiB");
+                    return Err(refusal(None, &why));
+                }
+                Progress::Failed(failure) if failure.began => {
                     return Err(refusal(failure.pid, &failure.reason));
                 }
                 Progress::Failed(failure) => return Err(Error::host(DUMP, failure.reason)),
@@ -107,22 +119,6 @@ impl State {
     }
 }
 
-/// The agent is not, for a moment after it has started a command as another user.
-fn is_dumpable(record: &Record) -> bool {
-    let owner = fs::metadata(format!("/proc/{}/fd", record.pid)).map(|folder| folder.uid());
-    owner.ok().is_none_or(|owner| owner == record.first_id())
-}
-
-/// CRIU would dump such a process, and then fail to restore it.
-fn check_program(pid: u32) -> Result<()> {
-    match fs::read_link(format!("/proc/{pid}/exe")) {
-        Ok(program) if program.to_string_lossy().starts_with("/memfd:") => {
-            Err(refusal(Some(pid), "its program is a memfd, not a file"))
-        }
-        _ => Ok(()),
-    }
-}
-
 /// Where the container has each of the host's mounts now. A drive moves with the folders above it.
 fn mount_points(record: &Record) -> Result<Vec<String>> {
     let table =
@@ -137,16 +133,4 @@ fn mount_points(record: &Record) -> Result<Vec<String>> {
         })
     });
     Ok(points.collect())
-}
-
-/// Names the process as the sandbox's own user knows it.
-fn refusal(pid: Option<u32>, reason: &str) -> Error {
-    let status = pid.and_then(|pid| fs::read(format!("/proc/{pid}/status")).ok());
-    let status = String::from_utf8_lossy(status.as_deref().unwrap_or_default()).into_owned();
-    let field = |name| status.lines().find_map(|line| line.strip_prefix(name)?.rsplit('\t').next());
-    let who = match (field("Name:"), field("NSpid:")) {
-        (Some(name), Some(pid)) => format!("the process {name:?} (pid {pid})"),
-        _ => "the sandbox".into(),
-    };
-    Error::Refused(format!("{who} cannot be captured: {reason}"))
 }

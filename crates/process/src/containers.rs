@@ -5,6 +5,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use ortet_agent_proto::container::{Plan, Size, Task};
 use ortet_net::SandboxNet;
@@ -112,7 +113,7 @@ impl Containers {
         Ok(Self(Arc::new(Host {
             launcher,
             agents: Agents::open(&options.dir, options.agent).doing("store the agent")?,
-            scratch: Scratch::new().doing("make a tmpfs for dumps")?,
+            scratch: Scratch::default(),
             criu,
             cgroups,
             origin,
@@ -164,8 +165,8 @@ impl Containers {
             record.pid = init.pid;
             let connected = network::namespace_of(init.pid)
                 .and_then(|namespace| network::connect(&spec.net, &namespace, record.first_id()));
-            // If it has failed, its own word says more.
-            init.finish().doing("start the sandbox").and(connected)?;
+            // If it has failed, its own word says more. What is on its disk can be the cause.
+            init.finish().map_err(Error::unclear("start the sandbox")).and(connected)?;
             Container::new(host, holdings, record)
         })
         .await
@@ -186,6 +187,7 @@ impl Containers {
             if open_process(record.pid).is_err() || !runs() {
                 return Err(ended());
             }
+            await_untraced(record.pid);
             let adopt = |disk: &DiskRecord| Mounted::adopt(disk.loop_number, disk.read_only);
             let disks: Result<Vec<_>, _> = record.disks.iter().map(adopt).collect();
             let namespace = network::namespace_of(record.pid);
@@ -253,6 +255,18 @@ impl Host {
         let count = self.cpus.len().min(count as usize);
         let first = self.next_cpu.fetch_add(count, Relaxed) % self.cpus.len();
         self.cpus.iter().cycle().skip(first).take(count).copied().collect()
+    }
+}
+
+/// A CRIU outlives its server, and leaves the container frozen when it ends. It is nobody's child
+/// here, so no event tells of that.
+fn await_untraced(pid: u32) {
+    const PATIENCE: Duration = Duration::from_secs(120);
+    let status = || fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
+    let is_tracer = |line: &[u8]| line.starts_with(b"TracerPid:") && !line.ends_with(b"\t0");
+    let began = Instant::now();
+    while status().split(|byte| *byte == b'\n').any(is_tracer) && began.elapsed() < PATIENCE {
+        std::thread::sleep(Duration::from_millis(10));
     }
 }
 

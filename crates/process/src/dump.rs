@@ -4,28 +4,23 @@
 //!  length of the index (u64, little-endian) │ index (JSON) │ file │ file │ ...
 //! ```
 //!
-//! Each file starts on a page. CRIU wants a folder, so a restore unpacks the image again, into a
-//! tmpfs that is attached nowhere and so goes with the server.
+//! Each file starts on a page. CRIU wants a folder, so a restore unpacks the image again.
 
 use std::collections::HashMap;
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
-use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{FileExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
 use ortet_freezer::Calls;
 use parking_lot::Mutex;
-use rustix::mount::{
-    FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsconfig_set_string, fsmount,
-    fsopen,
-};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
 use crate::agents::{Agents, is_agent};
 use crate::criu;
+use crate::tmpfs::Tmpfs;
 
 const PAGE_BYTES: usize = 4096;
 const CHUNK_BYTES: usize = 1 << 20;
@@ -48,7 +43,7 @@ pub(crate) struct Index {
 
 /// A container's processes and their memory.
 pub struct Dump {
-    folder: TempDir,
+    folder: Tmpfs,
     /// The start of the image, up to the first file.
     head: Vec<u8>,
     index: Index,
@@ -62,10 +57,9 @@ pub enum Source {
     Image(PathBuf),
 }
 
-/// Where dumps are while CRIU writes or reads them.
+/// The images that are being restored. Restores that overlap unpack theirs only once.
+#[derive(Default)]
 pub(crate) struct Scratch {
-    tmpfs: OwnedFd,
-    /// The images that are being restored. Restores that overlap unpack theirs only once.
     unpacked: Mutex<HashMap<u64, Arc<Mutex<Weak<Dump>>>>>,
 }
 
@@ -75,14 +69,14 @@ fn padded(bytes: u64) -> u64 {
 
 impl Dump {
     pub(crate) fn new(
-        folder: TempDir,
+        folder: Tmpfs,
         agent: &Path,
         calls: Calls,
         loop_numbers: Vec<u32>,
     ) -> io::Result<Self> {
         symlink(agent, folder.path().join(agent.file_name().unwrap_or_default()))?;
         let mut files = Vec::new();
-        for entry in fs::read_dir(&folder)? {
+        for entry in fs::read_dir(folder.path())? {
             let entry = entry?;
             let name = entry.file_name().to_string_lossy().into_owned();
             if name.ends_with(".img") {
@@ -95,7 +89,7 @@ impl Dump {
         Self::of(folder, Index { id: fastrand::u64(..), files, calls, loop_numbers, start: 0 })
     }
 
-    fn of(folder: TempDir, index: Index) -> io::Result<Self> {
+    fn of(folder: Tmpfs, index: Index) -> io::Result<Self> {
         let text = serde_json::to_vec(&index)?;
         let mut head = [&(text.len() as u64).to_le_bytes(), &text[..]].concat();
         head.resize(head.len().next_multiple_of(PAGE_BYTES), 0);
@@ -112,10 +106,13 @@ impl Dump {
         fs::read_link(self.folder.path().join(&found.ok_or(ErrorKind::InvalidData)?.0))
     }
 
-    /// Its files for CRIU, in `folder`, for a container whose ids begin at `first_id`.
-    pub(crate) fn lay_out(&self, folder: &Path, first_id: u32) -> io::Result<()> {
+    /// A folder with its files for CRIU, for a container whose ids begin at `first_id`.
+    pub(crate) fn lay_out(&self, first_id: u32) -> io::Result<TempDir> {
+        let folder = tempfile::tempdir_in(self.folder.path())?;
+        // A restore reads its images as the container's root, through a descriptor.
+        fs::set_permissions(&folder, Permissions::from_mode(0o755))?;
         for (name, _) in self.index.files.iter().filter(|(name, _)| !is_agent(name)) {
-            let (from, to) = (self.folder.path().join(name), folder.join(name));
+            let (from, to) = (self.folder.path().join(name), folder.path().join(name));
             if criu::is_user_namespace(name) {
                 fs::write(&to, criu::with_first_id(&fs::read(from)?, first_id)?)?;
                 share(&to)?;
@@ -123,7 +120,7 @@ impl Dump {
                 fs::hard_link(from, to)?;
             }
         }
-        Ok(())
+        Ok(folder)
     }
 
     /// The size of the image in bytes.
@@ -177,22 +174,6 @@ impl Index {
 }
 
 impl Scratch {
-    pub(crate) fn new() -> io::Result<Self> {
-        let context = fsopen("tmpfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
-        fsconfig_set_string(&context, "size", "100%")?;
-        // Large pages halve the time that it takes to write a dump. Not every kernel has them.
-        let _ = fsconfig_set_string(&context, "huge", "within_size");
-        fsconfig_create(&context)?;
-        let tmpfs = fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?;
-        Ok(Self { tmpfs, unpacked: Mutex::default() })
-    }
-
-    /// A restore reads its images as the container's root, through a descriptor.
-    pub(crate) fn folder(&self) -> io::Result<TempDir> {
-        let folder = tempfile::tempdir_in(format!("/proc/self/fd/{}", self.tmpfs.as_raw_fd()))?;
-        fs::set_permissions(&folder, Permissions::from_mode(0o755)).map(|()| folder)
-    }
-
     pub(crate) fn open(&self, source: Source, agents: &Agents) -> io::Result<Arc<Dump>> {
         let image = match source {
             Source::Dump(dump) => return Ok(dump),
@@ -208,13 +189,14 @@ impl Scratch {
         if let Some(dump) = slot.upgrade() {
             return Ok(dump);
         }
-        let dump = Arc::new(self.unpack(&image, index, agents)?);
+        let dump = Arc::new(Self::unpack(&image, index, agents)?);
         *slot = Arc::downgrade(&dump);
         Ok(dump)
     }
 
-    fn unpack(&self, mut image: &File, index: Index, agents: &Agents) -> io::Result<Dump> {
-        let folder = self.folder()?;
+    fn unpack(mut image: &File, index: Index, agents: &Agents) -> io::Result<Dump> {
+        // Each restore adds a log.
+        let folder = Tmpfs::new(image.metadata()?.len() + (1 << 30))?;
         for (name, offset, bytes) in index.places() {
             let path = folder.path().join(name);
             image.seek(SeekFrom::Start(offset))?;

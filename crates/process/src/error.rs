@@ -14,6 +14,9 @@ pub enum Error {
     /// The container does something that cannot be captured. It has lost nothing.
     #[error("{0}")]
     Refused(String),
+    /// Either the host or what is in the container may be the cause.
+    #[error("{0}")]
+    Unclear(String),
     /// The container has ended.
     #[error("{}", .0.detail)]
     Ended(Exit),
@@ -43,6 +46,11 @@ impl From<ortet_freezer::Error> for Error {
 }
 
 impl Error {
+    /// For `map_err`.
+    pub(crate) fn unclear(doing: &str) -> impl FnOnce(io::Error) -> Self {
+        move |cause| Self::Unclear(format!("cannot {doing}: {cause}"))
+    }
+
     pub(crate) fn host(doing: impl Display, cause: impl Display) -> Self {
         Self::Host { doing: doing.to_string(), cause: io::Error::other(cause.to_string()) }
     }

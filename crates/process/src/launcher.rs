@@ -51,6 +51,10 @@ impl Launcher {
         Ok(Self { running: Mutex::new(Running::start(&program)?), program })
     }
 
+    pub(crate) fn pid(&self) -> u32 {
+        self.running.lock().process.id()
+    }
+
     pub(crate) fn launch(&self, plan: &Plan, input: OwnedFd) -> io::Result<Launched> {
         let plan = serde_json::to_vec(plan)?;
         if plan.len() > MOST_PLAN_BYTES {

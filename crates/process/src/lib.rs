@@ -28,10 +28,12 @@ mod error;
 mod launcher;
 mod loop_device;
 mod network;
+mod obstacles;
 mod proof;
 mod record;
 mod restore;
 mod seccomp;
+mod tmpfs;
 
 pub use checks::{Finding, checks};
 pub use container::{Container, Exit};

@@ -23,12 +23,12 @@ pub(crate) fn restore(host: Arc<Host>, spec: Spec, source: Source) -> Result<Con
     let (index, agent) = (dump.index(), dump.agent().doing(READ)?);
     let (holdings, mut record) = host.prepare(&spec, agent, &index.loop_numbers)?;
     record.cgroup.widen(record.limits).doing(RESTORE)?;
-    let images = host.scratch.folder().doing(READ)?;
-    dump.lay_out(images.path(), record.first_id()).doing(READ)?;
+    let images = dump.lay_out(record.first_id()).doing(READ)?;
     let site = record.site(host.choose_cpus(spec.vcpus));
     let mut session = criu.restore(&host.launcher, site, images.path()).doing(RESTORE)?;
     record.pid = follow(&mut session, &spec, &record)?;
     index.calls.put_back(&record.cgroup.v2)?;
+    index.calls.lock_again(&record.cgroup.v2)?;
     record.cgroup.narrow(record.limits).doing("limit the sandbox")?;
     Container::new(host.clone(), holdings, record)
 }
@@ -39,11 +39,11 @@ fn follow(session: &mut Session, spec: &Spec, record: &Record) -> Result<u32> {
     std::thread::scope(|scope| {
         let (mut init, mut packets, mut eviction) = (0, None, None);
         loop {
-            let (stage, pid) = match session.advance().doing(RESTORE)? {
+            let (stage, pid) = match session.advance().map_err(Error::unclear(RESTORE))? {
                 Progress::At(stage, pid) => (stage, pid),
                 Progress::Done if eviction.is_none() => return Ok(init),
                 Progress::Done => return Err(Error::host(RESTORE, "CRIU left a stage out")),
-                Progress::Failed(failure) if failure.is_the_guests() => {
+                Progress::Failed(failure) if failure.began => {
                     let why =
                         format!("the sandbox's processes cannot be restored: {}", failure.reason);
                     return Err(Error::Refused(why));

@@ -23,6 +23,9 @@ async fn a_booted_and_a_restored_container_are_both_held_in() {
     }
     let node = Node::start().await;
     let parent = node.sandbox().await;
+    let limit = "#include <sys/syscall.h>\n#include <unistd.h>\nlong most[2] = {99, 99};\n\
+                 int main(void) { return syscall(SYS_prlimit64, 1, 0, most, 0) != 0; }";
+    parent.install(&node, "limit-agent", limit).await;
     parent.spawn("exec sleep 3600").await;
     let sleepers = || Vec::from_iter(node.processes().into_iter().filter(|p| p.program == "sleep"));
     until("the command runs", async || sleepers().len() == 1).await;
@@ -121,6 +124,8 @@ async fn assert_root_is_powerless(guest: &Guest) {
         "true </proc/kcore",
         "find /sys/fs/cgroup -type f | while read f; do (true >>$f) && echo; done | grep ^",
         "cat /proc/1/environ",
+        "renice 19 -p 1",
+        "/limit-agent",
         "wget -qO- http://169.254.1.1:49983/health",
     ] {
         let script = format!("{{ {attempt}; }} >/dev/null 2>&1; echo $?");

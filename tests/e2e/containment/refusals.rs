@@ -41,6 +41,7 @@ async fn a_refused_capture_names_the_process_and_the_sandbox_runs_on() {
     node.client().set_timeout(guest.id(), 0).await.unwrap();
     until("it stops", async || guest.state().await == SandboxState::Paused).await;
     assert!(guest.last_event().await.ends_with(" guest"), "{:?}", guest.events().await);
+    post("fork", json!({})).await.assert_error(409, "resume it first");
     guest.resume().await;
     guest.expect(&[(&whole, "work work")]).await;
 
@@ -48,4 +49,38 @@ async fn a_refused_capture_names_the_process_and_the_sandbox_runs_on() {
     guest.sh("while pidof traced; do sleep 0.1; done").await;
     guest.fork(1).await[0].expect(&[("cat /dev/shm/in-ram", "work")]).await;
     assert!(guest.events().await.iter().all(|event| !event.ends_with("platform")));
+}
+
+#[tokio::test]
+async fn what_a_restore_would_silently_change_is_refused() {
+    if needs_container() {
+        return;
+    }
+    let node = Node::start().await;
+    let guest = node.sandbox().await;
+    guest.install(&node, "undo", include_str!("undo.c")).await;
+    let holder = guest.spawn("exec /undo >/printed").await;
+    guest.sh("until [ -s /printed ]; do sleep 0.1; done").await;
+    let why = format!("\"undo\" (pid {holder}) cannot be captured: it may hold a semaphore");
+    node.cli(&["fork", guest.id()]).await.failed_with(&why);
+    guest.sh(&format!("kill {holder}")).await;
+    guest.fork(1).await;
+}
+
+#[tokio::test]
+async fn a_dump_cannot_take_the_hosts_memory() {
+    if needs_container() {
+        return;
+    }
+    let node = Node::start().await;
+    let guest = node.sandbox().await;
+    // Forty subshells share one variable of 40 MB.
+    let script = "x=$(yes | head -c 40000000); mkfifo /never
+        for _ in $(seq 40); do read _ </never & done; touch /ready; wait";
+    guest.spawn(script).await;
+    guest.sh("until [ -e /ready ]; do sleep 0.1; done").await;
+    node.cli(&["fork", guest.id()]).await.failed_with("would take over 1536 MiB");
+    assert_eq!(guest.last_event().await, "capture_refused guest");
+    guest.expect(&[("pidof sh | wc -w", "42")]).await;
+    guest.kill().await;
 }

@@ -26,7 +26,7 @@ use ortet_agent_proto::container::{IDS, Size};
 use ortet_agent_proto::link;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
-use rustix::process::{Resource, Rlimit};
+use rustix::process::{Gid, Resource, Rlimit};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -93,6 +93,10 @@ pub fn check_owner(owner: Owner, path: &Path) -> Result<()> {
 pub fn boot(size: Size) -> Result<(System, Listeners)> {
     thread::set_name(c"init").context("cannot name the agent")?;
     set_limits().context("cannot set resource limits")?;
+    // Linux lets no other process change the limits of one whose group ids differ. With a limit on
+    // CPU time, root in the container could kill the agent.
+    thread::set_thread_res_gid(Gid::ROOT, Gid::ROOT, Gid::from_raw(IDS - 1))
+        .context("cannot guard the agent's limits")?;
     drop_capabilities().context("cannot drop capabilities")?;
     let (usage, disk) = (Usage::open(size)?, Arc::new(Disk::fixed(size.disk_bytes)?));
     let (memory_events, pids_events) = usage.events()?;

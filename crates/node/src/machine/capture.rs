@@ -21,6 +21,7 @@ use super::{Machine, disk_slots};
 use crate::CaptureCost;
 use crate::admission::unless_slow;
 use crate::error::{Doing, Error, Result, blocking};
+use crate::events::Blame;
 use crate::meters::Operation;
 use crate::runtime::{Copied, HeadStart, Scope};
 use crate::snapshot::{DeviceState, Memory, Snapshot, stack_pages};
@@ -149,6 +150,9 @@ impl Machine {
     /// Lets a captured guest run again. One that cannot is killed, so that its owner learns of
     /// it like any other death rather than keeping a sandbox that only seems to run.
     pub(crate) async fn carry_on(&mut self, after: Capture) -> Result<()> {
+        if self.suspended {
+            return self.suspend().await;
+        }
         // Sent at once, so that it is waiting for the guest when its CPUs start.
         let mut thawing = pin!(maybe_done(self.instance.thaw(self.agent(), after.scope())));
         thawing.as_mut().now_or_never();
@@ -162,8 +166,7 @@ impl Machine {
             Ok(()) => self.await_thaw(thawed).await,
             Err(_) => self.kill().await,
         }
-        resumed?;
-        if self.suspended { self.suspend().await } else { Ok(()) }
+        resumed
     }
 
     /// The disks of a machine that has ended, with every write that reached them.
@@ -210,7 +213,14 @@ impl Machine {
         self.link.entry.held.store(true, Relaxed);
         let (blockd, holder) = (&self.host.blockd, &self.images.holder);
         let cut = async { blockd.cut(holder).await.doing("cut the disks") };
-        self.instance.copy(head_start, Box::pin(cut)).await
+        let mut copied = self.instance.copy(head_start, Box::pin(cut)).await;
+        // A process that waits for its disk does not stop, and that need not be its own doing.
+        if let Err(Error::NotCapturable { blame: blame @ Blame::Guest, .. }) = &mut copied
+            && blockd.is_waiting(holder).await.unwrap_or(true)
+        {
+            *blame = Blame::Unknown;
+        }
+        copied
     }
 
     async fn store(

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::timeout;
 
 use super::{Launch, Machine};
-use crate::error::{Doing, Error, Result};
+use crate::error::{Error, Result};
 use crate::events::Blame;
 use crate::meters::Operation;
 use crate::snapshot::Snapshot;
@@ -15,7 +15,7 @@ const BYTES_PER_SECOND: u64 = 32 << 20;
 
 impl Machine {
     /// Restores `snapshot`, if its runtime can capture what it cannot restore. No process in the
-    /// copy ever runs. Trouble on the host says nothing about the snapshot, which is then kept.
+    /// copy ever runs. A trial that takes too long, as when the repository is away, counts as passed.
     pub(super) async fn prove_restorable(&self, snapshot: &Snapshot) -> Result<()> {
         let needs_trial = !self.instance.restores_all_it_captures();
         let Some(memory) = snapshot.memory.as_ref().filter(|_| needs_trial) else { return Ok(()) };
@@ -24,16 +24,21 @@ impl Machine {
         let mut stopwatch = self.host.meters.stopwatch(launch.operation);
         let copy = Box::pin(Self::spawn(&self.host, snapshot, &launch, &mut stopwatch));
         let seconds = self.host.config.agent_timeout_seconds + memory.ram.size / BYTES_PER_SECOND;
-        let copy = timeout(Duration::from_secs(seconds), copy).await.doing("restore in time");
+        let Ok(copy) = timeout(Duration::from_secs(seconds), copy).await else {
+            tracing::warn!(vm = self.images.holder, "a capture is kept untried");
+            return Ok(());
+        };
         stopwatch.lap("vmm");
-        match copy.flatten() {
-            Ok(copy) => drop(self.host.tasks.spawn(copy.stop())),
+        match copy {
+            Ok(copy) => {
+                copy.stop().await;
+                Ok(())
+            }
             // The same host has just captured it, which leaves only the guest as the cause.
             Err(Error::Machine { blame: Blame::Unknown, message, .. }) => {
-                return Err(Error::not_capturable(Blame::Guest, &message));
+                Err(Error::not_capturable(Blame::Guest, &message))
             }
-            Err(error) => tracing::warn!(vm = self.images.holder, %error, "a capture is untried"),
+            Err(error) => Err(Error::not_capturable(Blame::Platform, &error)),
         }
-        Ok(())
     }
 }

@@ -172,7 +172,7 @@ pub(crate) trait Instance: Send + Sync {
     /// Notes that the last copy is stored. Until then, the next one holds its pages too.
     fn commit(&mut self) {}
 
-    /// Stops everything in it, whatever it is doing.
+    /// Stops everything in it, whatever it is doing. This also ends a [`Self::copy`].
     async fn suspend(&mut self) -> Result<()>;
 
     /// Undoes [`Self::suspend`] and [`Self::copy`]. It does no harm to one that runs.

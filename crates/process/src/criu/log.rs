@@ -1,13 +1,10 @@
 //! Reads from CRIU's log why it failed.
 
-/// Words that show that the host has run out of something, whatever CRIU was doing.
-const SHORTAGES: [&str; 3] = ["Cannot allocate memory", "No space left", "Too many open files"];
-
 /// CRIU says this whenever root lacks `CAP_SYS_RESOURCE`, and goes on.
 const HARMLESS: &str = "Can't setup RLIMIT_NOFILE for self";
 
 /// Words that show that CRIU itself works, in a dump and in a restore.
-const BEGINNINGS: [&str; 2] = [") Collected ", "Restoring namespaces "];
+const BEGINNINGS: [&str; 2] = [") Dumping processes ", "Restoring namespaces "];
 
 const MOST_ERRORS: usize = 3;
 const MOST_ERROR_CHARS: usize = 300;
@@ -16,7 +13,8 @@ const MOST_ERROR_CHARS: usize = 300;
 pub(crate) struct Failure {
     /// The host's pid of the process that was being dumped.
     pub(crate) pid: Option<u32>,
-    /// Whether CRIU got as far as taking hold of the processes, or of making their namespaces.
+    /// Whether CRIU got as far as the container. The cause is then what that holds. The reason
+    /// decides nothing, since it can have any file name in it.
     pub(crate) began: bool,
     pub(crate) reason: String,
 }
@@ -39,18 +37,13 @@ impl Failure {
         errors.retain(|error| !error.ends_with("FAILED."));
         (!errors.is_empty()).then(|| Self { pid, began, reason: errors.join("; ") })
     }
-
-    /// Whether it is what the container does that CRIU cannot handle.
-    pub(crate) fn is_the_guests(&self) -> bool {
-        self.began && !SHORTAGES.iter().any(|words| self.reason.contains(words))
-    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    const LOG: &str = "(00.001) Collected 7 in 1 state
+    const LOG: &str = "(00.001) Dumping processes (pid: 7 comm: init)
 (00.002) Dumping task (pid: 7 comm: init)
 (00.003) Dumping task (pid: 9 comm: odd)
 (00.004) Error (criu/files-ext.c:94): Can't dump file 3 of that type [600]
@@ -64,13 +57,11 @@ mod tests {
             (failure.pid, &*failure.reason),
             (Some(9), "Can't dump file 3 of that type [600]")
         );
-        assert!(failure.is_the_guests());
+        assert!(failure.began);
     }
 
     #[test]
-    fn a_shortage_on_the_host_is_not_the_guests() {
-        let log = LOG.replace("of that type [600]", ": No space left on device");
-        assert!(!Failure::read(&log).unwrap().is_the_guests());
-        assert!(!Failure::read("Error (criu/kerndat.c:1): no vDSO").unwrap().is_the_guests());
+    fn a_failure_before_the_container_is_reached_is_not_the_guests() {
+        assert!(!Failure::read("Error (criu/kerndat.c:1): no vDSO").unwrap().began);
     }
 }

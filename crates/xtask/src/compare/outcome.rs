@@ -71,8 +71,15 @@ impl Outcome {
     }
 
     /// A test that depends on the kernel need not do what it does on the host, but must not fail.
-    pub fn differences_from_host(&self, host: &Self, exceptions: &Exceptions) -> Vec<String> {
-        let failed = self.failed_tests();
+    /// On the host's own kernel it may, if it fails on the host too.
+    pub fn differences_from_host(
+        &self,
+        host: &Self,
+        exceptions: &Exceptions,
+        same_kernel: bool,
+    ) -> Vec<String> {
+        let (mut failed, on_host) = (self.failed_tests(), host.failed_tests());
+        failed.retain(|test| !(same_kernel && on_host.contains(test)));
         let comparable = |outcome: &Self| {
             let keep = |line: &&[u8]| !exceptions.depends_on_kernel(&named(line).0);
             let stdout = lines(&outcome.stdout).filter(keep).flatten().copied().collect();
@@ -155,7 +162,7 @@ mod tests {
         let kernel = [("sctp".into(), "a reason".into())].into();
         let exceptions = Exceptions { kernel, ..Exceptions::default() };
         let host = printing("sctp.send\tskipped\ntcp.send\tok\n");
-        let from_host = |text| printing(text).differences_from_host(&host, &exceptions);
+        let from_host = |text| printing(text).differences_from_host(&host, &exceptions, false);
         let passing = "sctp.send\tok\ntcp.send\tok\n";
         assert_eq!(from_host(passing), [""; 0]);
         assert_eq!(

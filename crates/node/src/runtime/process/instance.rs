@@ -19,6 +19,9 @@ use crate::runtime::{
     AgentCall, Copied, HeadStart, Instance, LARGE_CACHE_BYTES, Pages, Probe, Visit,
 };
 
+/// How long the sandbox runs on after each refused dump. What was in the way often ends soon.
+const WAITS_MS: [u64; 4] = [50, 200, 500, 1000];
+
 pub(super) struct ProcessInstance {
     pub container: Container,
     pub suspended: bool,
@@ -30,16 +33,27 @@ impl ProcessInstance {
         if !self.has_criu {
             return Err(Error::not_capturable(Blame::Platform, &NO_CRIU));
         }
-        // A suspension does not wait for a moment at which no system call notices.
+        // To wait for a better moment would let it run past its deadline.
         if self.suspended {
-            self.resume().await?;
+            let why = "it is frozen because that failed at its deadline; resume it first";
+            return Err(Error::not_capturable(Blame::Guest, &why));
         }
         let dump = async {
-            self.container.freeze().await?;
-            self.container.dump().await
+            let mut waits = WAITS_MS.into_iter().map(Duration::from_millis);
+            loop {
+                self.container.freeze().await?;
+                match (self.container.dump().await, waits.next()) {
+                    (Err(ortet_process::Error::Refused(_)), Some(wait)) => {
+                        self.container.thaw().await?;
+                        tokio::time::sleep(wait).await;
+                    }
+                    (dump, _) => return dump,
+                }
+            }
         };
         dump.await.map_err(|error| match error {
             ortet_process::Error::Refused(why) => Error::not_capturable(Blame::Guest, &why),
+            ortet_process::Error::Unclear(why) => Error::not_capturable(Blame::Unknown, &why),
             error @ ortet_process::Error::Ended(_) => failed("capture")(error),
             error => Error::not_capturable(Blame::Platform, &error),
         })
@@ -109,7 +123,7 @@ pub(super) fn failed(verb: &str) -> impl FnOnce(ortet_process::Error) -> Error {
         match error {
             ortet_process::Error::Ended(exit) => Error::of_end(&of_exit(&exit), &message),
             // A guest can leave a disk that does not boot, or a dump that CRIU does not take back.
-            ortet_process::Error::Refused(_) => {
+            ortet_process::Error::Refused(_) | ortet_process::Error::Unclear(_) => {
                 Error::Machine { kind: EventKind::VmmError, blame: Blame::Unknown, message }
             }
             _ => Error::Machine { kind: EventKind::VmmError, blame: Blame::Platform, message },

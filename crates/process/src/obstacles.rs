@@ -1,0 +1,125 @@
+//! What CRIU would dump without complaint, and then not bring back as it was.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
+
+use rustix::process::{PidfdGetfdFlags, pidfd_getfd};
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+
+use crate::Record;
+use crate::error::{Doing, Error, Result};
+use crate::launcher::open_process;
+
+const KCMP_SYSVSEM: libc::c_int = 6;
+
+/// A guest can make far more, and each takes a system call.
+const MOST_SEMAPHORES: usize = 4096;
+
+/// Whether a frozen container had better run on for a moment, though that is no reason to refuse.
+pub(crate) fn is_bad_moment(record: &Record) -> bool {
+    // The agent cannot be dumped just after it has started a command as another user.
+    let owner = fs::metadata(format!("/proc/{}/fd", record.pid)).map(|folder| folder.uid());
+    // CRIU drops the datagrams that wait in a socket, as a network may.
+    let has_datagrams = |table: &&str| {
+        let sockets = fs::read_to_string(format!("/proc/{}/net/{table}", record.pid));
+        let sockets = sockets.unwrap_or_default();
+        let mut queues = sockets.lines().skip(1).filter_map(|line| line.split_whitespace().nth(4));
+        queues.any(|queues| !queues.ends_with(":00000000"))
+    };
+    owner.is_ok_and(|owner| owner != record.first_id()) || ["udp", "udp6"].iter().any(has_datagrams)
+}
+
+/// Refuses a frozen container that has any of it. `plain` is a process that has never used a
+/// semaphore or a second thread.
+pub(crate) fn check(record: &Record, plain: u32) -> Result<()> {
+    for pid in record.cgroup.members() {
+        check_program(pid).and_then(|()| check_watches(pid))?;
+    }
+    let in_namespace = || {
+        let enter = |namespace: File| {
+            let kind = LinkNameSpaceType::InterProcessCommunication;
+            Ok(move_into_link_name_space(namespace.as_fd(), Some(kind))?)
+        };
+        File::open(format!("/proc/{}/ns/ipc", record.pid)).and_then(enter).doing(LOOK)?;
+        check_system_v(record.first_id().into(), plain)
+    };
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().spawn_scoped(scope, in_namespace).doing(LOOK)?;
+        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
+
+const LOOK: &str = "look at the sandbox's IPC objects";
+
+fn check_program(pid: u32) -> Result<()> {
+    match fs::read_link(format!("/proc/{pid}/exe")) {
+        Ok(program) if program.to_string_lossy().starts_with("/memfd:") => {
+            Err(refusal(Some(pid), "its program is a memfd, not a file"))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn check_watches(pid: u32) -> Result<()> {
+    let unread = |entry: fs::DirEntry| {
+        fs::read_link(entry.path()).ok().filter(|it| it.as_os_str() == "anon_inode:inotify")?;
+        let number = entry.file_name().to_str()?.parse().ok()?;
+        let copy = pidfd_getfd(open_process(pid).ok()?, number, PidfdGetfdFlags::empty()).ok()?;
+        rustix::io::ioctl_fionread(copy).ok()
+    };
+    let all = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+    match all.filter_map(unread).any(|bytes| bytes > 0) {
+        true => Err(refusal(Some(pid), "it has inotify events that it has not read")),
+        false => Ok(()),
+    }
+}
+
+/// This looks at the calling thread's IPC namespace.
+fn check_system_v(root: i64, plain: u32) -> Result<()> {
+    for kind in ["sem", "shm", "msg"] {
+        // A restore makes root the creator of each.
+        for [id, owner, creator] in table(kind, ["id", "uid", "cuid"]).doing(LOOK)? {
+            if creator != owner && creator != root {
+                let why = format!("the System V object {id} (`ipcs`) would forget its creator");
+                return Err(refusal(None, &why));
+            }
+        }
+    }
+    let sets = table("sem", ["id", "nsems"]).doing(LOOK)?;
+    let all = sets.into_iter().flat_map(|[id, count]| (0..count).map(move |index| (id, index)));
+    // SAFETY: neither call takes a pointer.
+    let last_user = |(id, index): (i64, i64)| unsafe {
+        libc::syscall(libc::SYS_semctl, id, index, libc::GETPID, 0)
+    };
+    // SAFETY: as above.
+    let may_undo =
+        |pid: &i64| unsafe { libc::syscall(libc::SYS_kcmp, *pid, plain, KCMP_SYSVSEM, 0, 0) } > 0;
+    match all.take(MOST_SEMAPHORES).map(last_user).find(may_undo) {
+        Some(pid) => Err(refusal(pid.try_into().ok(), "it may hold a semaphore with SEM_UNDO")),
+        None => Ok(()),
+    }
+}
+
+/// For each object of a kind, the first columns whose titles end in these words.
+fn table<const N: usize>(kind: &str, titles: [&str; N]) -> io::Result<Vec<[i64; N]>> {
+    let text = fs::read_to_string(format!("/proc/sysvipc/{kind}"))?;
+    let mut lines = text.lines().map(|line| Vec::from_iter(line.split_whitespace()));
+    let head = lines.next().unwrap_or_default();
+    let columns = titles.map(|title| head.iter().position(|it| it.ends_with(title)));
+    let number = |cells: &[&str], column: Option<usize>| cells.get(column?)?.parse().ok();
+    Ok(lines.map(|cells| columns.map(|it| number(&cells, it).unwrap_or(-1))).collect())
+}
+
+/// Names the process as the sandbox's own user knows it.
+pub(crate) fn refusal(pid: Option<u32>, reason: &str) -> Error {
+    let status = pid.and_then(|pid| fs::read(format!("/proc/{pid}/status")).ok());
+    let status = String::from_utf8_lossy(status.as_deref().unwrap_or_default()).into_owned();
+    let field = |name| status.lines().find_map(|line| line.strip_prefix(name)?.rsplit('\t').next());
+    let who = match (field("Name:"), field("NSpid:")) {
+        (Some(name), Some(pid)) => format!("the process {name:?} (pid {pid})"),
+        _ => "the sandbox".into(),
+    };
+    Error::Refused(format!("{who} cannot be captured: {reason}"))
+}
