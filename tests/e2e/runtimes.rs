@@ -12,6 +12,9 @@ use crate::harness::{
 
 const ONE_RUN_IS_ENOUGH: &str = "it uses both runtimes in the run with VMs";
 
+/// Prints the runtime. Only in a VM is root the kernel's own.
+const WHERE: &str = r#"awk '{ print $2 ? "process" : "vm" }' /proc/self/uid_map"#;
+
 async fn with_both() -> Node {
     fetch_criu();
     Node::with_config("runtime.allowed = ['vm', 'process']").await
@@ -35,9 +38,7 @@ async fn child(node: &Node, parent: &Guest, body: Value) -> Guest {
 async fn assert_runs_on(node: &Node, guest: &Guest, runtime: Runtime) {
     let listed = node.client().sandbox(guest.id()).await.unwrap().listed;
     assert_eq!((guest.info.runtime, listed.runtime), (runtime, runtime));
-    let hosts = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap();
-    let shares_kernel = guest.sh("cat /proc/sys/kernel/random/boot_id").await == hosts.trim();
-    assert_eq!(shares_kernel, runtime == Runtime::Process);
+    assert_eq!(guest.sh(WHERE).await, runtime.to_string());
 }
 
 #[tokio::test]
@@ -118,7 +119,7 @@ async fn a_step_that_ran_in_a_vm_is_never_mounted_by_the_host_even_from_the_cach
     }
     let node = with_both().await;
     fs::create_dir(node.path("context")).unwrap();
-    let text = format!("FROM {TEMPLATE}\nRUN cat /proc/sys/kernel/random/boot_id >/built-on\n");
+    let text = format!("FROM {TEMPLATE}\nRUN {WHERE} >/built-on\n");
     fs::write(node.path("context/Dockerfile"), text).unwrap();
     node.cli(&["build", "--name", "app", "context"]).await.ok();
     let start = ["start", "--detach", "--runtime", "process", "app"];
@@ -127,7 +128,7 @@ async fn a_step_that_ran_in_a_vm_is_never_mounted_by_the_host_even_from_the_cach
     node.cli(&["build", "--runtime", "process", "--name", "app", "context"]).await.ok();
     let guest = node.sandbox_from("app").await;
     assert_runs_on(&node, &guest, Runtime::Process).await;
-    guest.sh("cmp /built-on /proc/sys/kernel/random/boot_id").await;
+    guest.expect(&[("cat /built-on", "process")]).await;
     let vm = json!({"runtime": "vm"});
     let vm = Guest::create(node.client(), "app", serde_json::from_value(vm).unwrap()).await;
     assert_runs_on(&node, &vm, Runtime::Vm).await;

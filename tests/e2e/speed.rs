@@ -5,7 +5,9 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Guest, Image, Node, Ran, in_containers, needs_vm, until};
+use crate::harness::{
+    Guest, Image, Node, Ran, cache, in_containers, needs_container, needs_vm, until,
+};
 
 #[tokio::test]
 async fn a_sandbox_from_the_pool_is_like_any_other_and_the_pool_goes_with_its_template() {
@@ -61,6 +63,22 @@ async fn an_idle_guest_gives_back_the_cache_of_the_files_that_it_read() {
 }
 
 /// This also runs in the nested host.
+#[tokio::test]
+async fn the_quick_benchmark_of_containers_measures_its_seven_targets() {
+    if needs_container() {
+        return;
+    }
+    let node = Node::unstarted(&format!("image.base.cache_dir = {:?}", cache().join("base")));
+    let mut bench = tokio::process::Command::new(crate::harness::binary());
+    bench.args(["bench", "--quick", "--runtime=process", "--json"]).arg(node.path("bench.json"));
+    bench.arg("--config").arg(node.path("config.toml")).arg("--scratch").arg(node.path(""));
+    let text = Ran::of(&bench.kill_on_drop(true).output().await.unwrap()).ok();
+    let report: Value =
+        serde_json::from_slice(&fs::read(node.path("bench.json")).unwrap()).unwrap();
+    let targets = report["targets"].as_array().unwrap();
+    assert!(targets.len() == 7 && targets.iter().all(|it| it["value"].is_number()), "{text}");
+}
+
 #[tokio::test]
 async fn the_quick_benchmark_measures_every_target() {
     if needs_vm("it measures VMs") {

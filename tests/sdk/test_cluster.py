@@ -163,6 +163,7 @@ def test_the_second_and_third_node_read_a_cold_template_from_their_peers(cluster
         assert peers >= 0.8 * (peers + repository)
 
 
+@pytest.mark.skipif(RUNTIME != "vm", reason="a container's memory is never exported")
 def test_snapshots_are_exported_imported_and_shared_through_a_gateway(
     cluster, monkeypatch, tmp_path
 ):

@@ -31,6 +31,8 @@ pub struct Options {
     pub agent: &'static [u8],
     /// The command line that runs CRIU. Without it, nothing is dumped or restored.
     pub criu: Option<Vec<OsString>>,
+    /// The host's kind of processor.
+    pub cpu_model: String,
 }
 
 /// A container to start.
@@ -107,7 +109,7 @@ impl Containers {
         let allowed = sched_getaffinity(None).doing("list the CPUs")?;
         let origin = Origin {
             criu: criu.as_ref().map(|criu| format!("{}.{}", criu.version[0], criu.version[1])),
-            cpu_model: cpu_model(),
+            cpu_model: options.cpu_model,
             cgroup_version: cgroups.version(),
         };
         Ok(Self(Arc::new(Host {
@@ -285,13 +287,4 @@ fn writable_disks(cgroup: &Cgroup) -> Vec<Mounted> {
     };
     let mounts = mounts.unwrap_or_default();
     mounts.lines().filter_map(number).flat_map(|number| Mounted::adopt(number, false)).collect()
-}
-
-fn cpu_model() -> String {
-    let info = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    let [name, family, model] = ["model name", "cpu family", "model"].map(|key| {
-        let mut fields = info.lines().filter_map(|line| line.split_once(':'));
-        fields.find(|(name, _)| name.trim() == key).map_or("", |(_, value)| value.trim())
-    });
-    format!("{name}, family {family} model {model}")
 }

@@ -43,7 +43,7 @@ pub(crate) fn check(record: &Record, plain: u32) -> Result<()> {
             Ok(move_into_link_name_space(namespace.as_fd(), Some(kind))?)
         };
         File::open(format!("/proc/{}/ns/ipc", record.pid)).and_then(enter).doing(LOOK)?;
-        check_system_v(record.first_id().into(), plain)
+        check_system_v(record, plain)
     };
     std::thread::scope(|scope| {
         let thread = std::thread::Builder::new().spawn_scoped(scope, in_namespace).doing(LOOK)?;
@@ -77,7 +77,8 @@ fn check_watches(pid: u32) -> Result<()> {
 }
 
 /// This looks at the calling thread's IPC namespace.
-fn check_system_v(root: i64, plain: u32) -> Result<()> {
+fn check_system_v(record: &Record, plain: u32) -> Result<()> {
+    let (root, agent) = (i64::from(record.first_id()), i64::from(record.pid));
     for kind in ["sem", "shm", "msg"] {
         // A restore makes root the creator of each.
         for [id, owner, creator] in table(kind, ["id", "uid", "cuid"]).doing(LOOK)? {
@@ -96,7 +97,8 @@ fn check_system_v(root: i64, plain: u32) -> Result<()> {
     // SAFETY: as above.
     let may_undo =
         |pid: &i64| unsafe { libc::syscall(libc::SYS_kcmp, *pid, plain, KCMP_SYSVSEM, 0, 0) } > 0;
-    match all.take(MOST_SEMAPHORES).map(last_user).find(may_undo) {
+    // A restore makes the agent the last user of each.
+    match all.take(MOST_SEMAPHORES).map(last_user).filter(|pid| *pid != agent).find(may_undo) {
         Some(pid) => Err(refusal(pid.try_into().ok(), "it may hold a semaphore with SEM_UNDO")),
         None => Ok(()),
     }

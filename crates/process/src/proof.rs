@@ -80,7 +80,12 @@ impl Rig {
         let dir = tempfile::TempDir::with_prefix_in("ortet-doctor-", scratch)?;
         let closed = ortet_net::Config { egress: false, pool: 0, ..Default::default() };
         let rig = Self {
-            containers: Containers::open(Options { dir: dir.path().into(), agent, criu })?,
+            containers: Containers::open(Options {
+                dir: dir.path().into(),
+                agent,
+                criu,
+                cpu_model: String::new(),
+            })?,
             network: Network::start(&closed).await?,
             secret: format!("{:032x}", fastrand::u128(..)),
             dir,

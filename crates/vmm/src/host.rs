@@ -47,7 +47,7 @@ pub(crate) fn kvm() -> Kvm {
 }
 
 /// Clouds give several generations of processor one name, so the numbers are part of it.
-pub(crate) fn cpu_model() -> String {
+pub fn cpu_model() -> String {
     let [name, family, model] = ["model name", "cpu family", "model"].map(cpu_info);
     format!("{name}, family {family} model {model}")
 }

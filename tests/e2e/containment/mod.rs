@@ -23,9 +23,6 @@ async fn a_booted_and_a_restored_container_are_both_held_in() {
     }
     let node = Node::start().await;
     let parent = node.sandbox().await;
-    let limit = "#include <sys/syscall.h>\n#include <unistd.h>\nlong most[2] = {99, 99};\n\
-                 int main(void) { return syscall(SYS_prlimit64, 1, 0, most, 0) != 0; }";
-    parent.install(&node, "limit-agent", limit).await;
     parent.spawn("exec sleep 3600").await;
     let sleepers = || Vec::from_iter(node.processes().into_iter().filter(|p| p.program == "sleep"));
     until("the command runs", async || sleepers().len() == 1).await;
@@ -51,6 +48,24 @@ async fn a_booted_and_a_restored_container_are_both_held_in() {
     }
     let mounts = node.mounts();
     assert_eq!(mounts.len(), 1, "the host should have only the storage daemon's: {mounts:?}");
+}
+
+#[tokio::test]
+async fn root_cannot_end_the_agent_and_have_the_platform_blamed() {
+    if needs_container() {
+        return;
+    }
+    let node = Node::start().await;
+    let parent = node.sandbox().await;
+    let limit = "#include <sys/syscall.h>\n#include <unistd.h>\nlong seconds[2] = {0, 0};\n\
+                 int main(void) { return syscall(SYS_prlimit64, 1, 0, seconds, 0) != 0; }";
+    parent.install(&node, "limit-cpu", limit).await;
+    for guest in [&parent.fork(1).await[0], &parent] {
+        guest
+            .sh("! /limit-cpu && for signal in $(seq 31) $(seq 31); do kill -$signal 1; done")
+            .await;
+        assert_eq!(guest.sh("echo alive").await, "alive");
+    }
 }
 
 fn assert_is_nobody_on_the_host(process: &Process, neighbour: &Process) {
@@ -125,7 +140,6 @@ async fn assert_root_is_powerless(guest: &Guest) {
         "find /sys/fs/cgroup -type f | while read f; do (true >>$f) && echo; done | grep ^",
         "cat /proc/1/environ",
         "renice 19 -p 1",
-        "/limit-agent",
         "wget -qO- http://169.254.1.1:49983/health",
     ] {
         let script = format!("{{ {attempt}; }} >/dev/null 2>&1; echo $?");

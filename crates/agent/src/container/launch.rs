@@ -30,7 +30,8 @@ const CLONE_INTO_CGROUP: u64 = 1 << 33;
 /// CRIU stores each tmpfs with `tar --gzip`, and compressing would keep the sandbox frozen for long.
 const PLAIN_TAR: &str = r#"#!/bin/sh
 for word; do shift; [ "$word" = --gzip ] || set -- "$@" "$word"; done
-PATH=/usr/local/bin:/usr/bin:/bin exec tar "$@"
+[ -x /usr/bin/tar ] && exec /usr/bin/tar "$@"
+exec /bin/tar "$@"
 "#;
 
 /// Starts what `plan` says, and prints its pid.

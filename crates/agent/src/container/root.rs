@@ -100,10 +100,13 @@ fn disguise_kernel(given: &[(&Mount, OwnedFd)], size: Size) -> Result<()> {
         &if cpus.len() > 1 { format!("0-{}\n", cpus.len() - 1) } else { "0\n".into() },
     )?;
     write_own("meminfo", "")?;
+    let random = "/proc/sys/kernel/random/uuid";
+    write_own("boot_id", &fs::read_to_string(random).cannot("read", random)?)?;
 
     let covers = [
         (own("meminfo"), "/proc/meminfo"),
         (own("cpuinfo"), "/proc/cpuinfo"),
+        (own("boot_id"), "/proc/sys/kernel/random/boot_id"),
         (own("online"), "/sys/devices/system/cpu/online"),
         (own("fs"), "/sys/fs"),
     ];

@@ -13,8 +13,8 @@ pub const BUSYBOX: &str = "/bin/busybox";
 pub const QEMU: &str = "qemu-system-x86_64";
 
 /// What the node and the tests run, and BusyBox lacks or does too simply.
-const PROGRAMS: [&str; 8] =
-    ["cp", "debugfs", "depmod", "ip", "mke2fs", "mkfs.ext4", "modprobe", QEMU];
+const PROGRAMS: [&str; 10] =
+    ["cp", "debugfs", "depmod", "ip", "mke2fs", "mkfs.ext4", "modprobe", "resize2fs", "tar", QEMU];
 /// Each is copied if this host has it.
 const FILES: [&str; 4] = [
     "/etc/mke2fs.conf",
@@ -62,10 +62,10 @@ impl Disk {
         libraries.try_for_each(|library| self.add(Path::new(library)))
     }
 
-    /// Fills the tests' kernel cache, since the machine cannot download.
-    pub fn add_kernel(&self, guest: &ortet_boot::Guest) -> Result<()> {
-        let entry = guest.kernel.parent().context("the kernel has no folder")?;
-        let name = entry.file_name().context("the kernel's folder has no name")?;
+    /// Puts the folder that holds `file` in the tests' cache, since the machine cannot download.
+    pub fn add_to_cache(&self, file: &Path) -> Result<()> {
+        let entry = file.parent().context("a cached file has no folder")?;
+        let name = entry.file_name().context("a cached folder has no name")?;
         self.copy(entry, &Path::new(CACHE).join("kernel").join(name))
     }
 

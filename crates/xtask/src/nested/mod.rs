@@ -24,6 +24,11 @@ use crate::artifacts::Artifacts;
 /// The modules of `tests/e2e` that run in every setup.
 const END_TO_END: [&str; 3] = ["core::", "jail::", "chain::"];
 
+/// The title of the step that uses the process runtime, and its tests, which need no compiler.
+const CONTAINERS: &str = "containers";
+const IN_CONTAINERS: [&str; 4] =
+    ["core::", "containment::a_booted", "containment::limits::", "a_shell_keeps_its_sandbox"];
+
 /// The one that has the machine's power cut.
 const POWER_CUT: &str = "power::";
 
@@ -105,9 +110,10 @@ impl Step {
         let program = self.program.display().to_string();
         let quote = |word: &String| format!(" '{}'", word.replace('\'', r"'\''"));
         let command = String::from_iter([&program].into_iter().chain(&self.args).map(quote));
+        let runtime = if self.title == CONTAINERS { "process" } else { "vm" };
         format!(
             "{vmm_program} --version | sed -n 1p\n\
-             ORTET_TEST_VMM={vmm} ORTET_TEST_FRONTEND={frontend}{command}\n"
+             ORTET_TEST_RUNTIME={runtime} ORTET_TEST_VMM={vmm} ORTET_TEST_FRONTEND={frontend}{command}\n"
         )
     }
 }
@@ -125,6 +131,7 @@ pub fn run(options: &Options) -> Result<()> {
     let target = std::env::current_exe()?.parent().context("xtask has no folder")?.to_owned();
     let scratch = tempfile::tempdir_in(&target)?;
     let disk = Disk::new(scratch.path().join("root"))?;
+    let criu = cached_criu();
     let steps = match options.command.split_first() {
         Some((program, args)) => {
             let program = find_program(program)?;
@@ -139,7 +146,7 @@ pub fn run(options: &Options) -> Result<()> {
         None => {
             let artifacts = Artifacts::build()?;
             disk.add_program(artifacts.program("ortet")?)?;
-            project_tests(&artifacts, &setups)?
+            project_tests(&artifacts, &setups, criu.is_some())?
         }
     };
     for program in steps.iter().map(|step| &step.program).chain(&options.with) {
@@ -152,7 +159,8 @@ pub fn run(options: &Options) -> Result<()> {
     for (number, step) in steps.iter().enumerate() {
         disk.write(&format!("step{number}"), &step.script())?;
     }
-    disk.add_kernel(&kernel(None, scratch.path(), &target)?)?;
+    disk.add_to_cache(&kernel(None, scratch.path(), &target)?.kernel)?;
+    criu.iter().try_for_each(|program| disk.add_to_cache(program))?;
     let boot = kernel(options.host_kernel.as_ref(), scratch.path(), &target)?;
     let timeout = Duration::from_secs(u64::from(options.minutes) * 60);
     let jobs = options.jobs.map_or_else(std::thread::available_parallelism, Ok)?;
@@ -193,7 +201,7 @@ fn run_steps(machine: &Machine, steps: &[Step], jobs: NonZeroUsize) -> Result<()
     Ok(())
 }
 
-fn project_tests(artifacts: &Artifacts, setups: &[Setup]) -> Result<Vec<Step>> {
+fn project_tests(artifacts: &Artifacts, setups: &[Setup], has_criu: bool) -> Result<Vec<Step>> {
     let mut steps = Vec::new();
     let mut add = |title, setup: Option<&Setup>, binary, filters: &[&str]| {
         let program = artifacts.test(binary)?.to_owned();
@@ -212,7 +220,19 @@ fn project_tests(artifacts: &Artifacts, setups: &[Setup]) -> Result<Vec<Step>> {
     add("benchmark", firecracker, "e2e", &["--nocapture", "the_quick_benchmark"])?;
     let ublk = setups.iter().find(|setup| setup.frontend() == "ublk");
     add("storage daemon", ublk, "ortet_blockd", &["ublk::"])?;
+    match has_criu {
+        true => add(CONTAINERS, setups.first(), "e2e", &IN_CONTAINERS)?,
+        false => println!("SKIPPED: containers, until `make test-process` has fetched CRIU"),
+    }
     Ok(steps)
+}
+
+/// The private copy that the tests use.
+fn cached_criu() -> Option<PathBuf> {
+    let cache = crate::test_cache().join("kernel");
+    let config = ortet_boot::Config { cache_dir: Some(cache.clone()), ..Default::default() };
+    let program = PathBuf::from(ortet_boot::criu::find(&config, &cache)?.pop()?);
+    program.starts_with(cache).then_some(program)
 }
 
 /// Boot files for the machine, with the kernel in `package` or else the guests' default.

@@ -6,13 +6,14 @@ export ORTET_TEST_CONFIG='vmm.kernel_args = "mitigations=off"'
 modules=/lib/modules/$(uname -r)
 mkdir -p /dev /proc /sys /tmp "$modules"
 mount -t devtmpfs devtmpfs /dev
-mkdir /dev/shm
+mkdir /dev/shm /dev/pts /run
+mount -t devpts -o ptmxmode=666 devpts /dev/pts
 mount -t tmpfs tmpfs /dev/shm
 mount -t proc proc /proc
 mount -t sysfs sysfs /sys
 mount -t cgroup2 cgroup2 /sys/fs/cgroup
 mount -t ext4 -o ro /dev/vdb "$modules"
-/opt/bin/modprobe -a kvm-amd fuse tun veth
+/opt/bin/modprobe -a kvm-amd fuse loop tun veth
 /opt/bin/modprobe ublk_drv || echo "This kernel has no ublk."
 if [ -e /dev/vdc ]; then
     mkdir /kept

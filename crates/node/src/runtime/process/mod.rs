@@ -37,7 +37,12 @@ impl ProcessRuntime {
         let (guest_config, data_dir) = (config.guest.clone(), data_dir.to_owned());
         let open = blocking(move || {
             let criu = ortet_boot::criu::find(&guest_config, &data_dir);
-            let options = Options { dir: data_dir.join("containers"), agent, criu };
+            let options = Options {
+                dir: data_dir.join("containers"),
+                agent,
+                criu,
+                cpu_model: ortet_vmm::cpu_model(),
+            };
             let containers = Containers::open(options).doing("set up the process runtime")?;
             Ok((containers, Digest::of(agent).to_string()))
         });
