@@ -43,7 +43,11 @@ def test_sixteen_children_keep_python_node_a_jvm_and_all_that_they_have_open(nod
     (tmp_path / "Dockerfile").write_text(dockerfile)
     node.cli("build", "--name", "languages", tmp_path)
     parent = Sandbox.create("languages", timeout=3600, request_timeout=PATIENCE)
-    for command in ("python3 state.py", "node server.js", "/usr/lib/jvm/*17-o*/bin/java Server.java"):
+    for command in (
+        "python3 state.py",
+        "node server.js",
+        "/usr/lib/jvm/*17-o*/bin/java Server.java",
+    ):
         parent.commands.run(f"exec {command}", background=True, timeout=0).disconnect()
 
     def ask(sandbox, word):
@@ -80,7 +84,9 @@ def write_mirror(folder):
     (package / "DEBIAN").mkdir(parents=True)
     control = "Package: greeter\nVersion: 1\nArchitecture: all\nMaintainer: none\nDescription: x\n"
     (package / "DEBIAN/control").write_text(control)
-    script = "#!/bin/sh -e\nuseradd --system greeter\ninstall -o greeter -m 4755 /bin/id /bin/greet\n"
+    script = (
+        "#!/bin/sh -e\nuseradd --system greeter\ninstall -o greeter -m 4755 /bin/id /bin/greet\n"
+    )
     (package / "DEBIAN/postinst").write_text(script)
     (package / "DEBIAN/postinst").chmod(0o755)
     subprocess.run(["dpkg-deb", "--build", package, folder / "greeter.deb"], check=True)
@@ -115,10 +121,10 @@ def test_apt_sudo_and_pip_install_from_a_mirror(tmp_path):
         try:
             with Node(tmp_path / "node", settings, url, host.launcher) as node:
                 sandbox = node.cli("start", "--detach", "--quiet", "base").strip()
-                script = f"""set -e; exec 3>&1 >&2
-                    echo 'deb [trusted=yes] http://{hub.address} ./' | sudo tee /etc/apt/sources.list
+                script = f"""set -e; exec 3>&1 >&2; mirror={hub.address}
+                    echo "deb [trusted=yes] http://$mirror ./" | sudo tee /etc/apt/sources.list
                     sudo apt-get update; sudo apt-get install --yes greeter
-                    sudo pip install --trusted-host {hub.address} -i http://{hub.address}/simple hello
+                    sudo pip install --trusted-host $mirror -i http://$mirror/simple hello
                     echo $(whoami) $(greet -un) $(hello) >&3"""
                 assert node.cli("exec", sandbox, "--", "sh", "-c", script) == "user greeter hello\n"
                 node.cli("rm", sandbox)

@@ -13,6 +13,7 @@ mount -t proc proc /proc
 mount -t sysfs sysfs /sys
 mount -t cgroup2 cgroup2 /sys/fs/cgroup
 mount -t ext4 -o ro /dev/vdb "$modules"
+echo /opt/bin/modprobe >/proc/sys/kernel/modprobe
 /opt/bin/modprobe -a kvm-amd fuse loop tun veth
 /opt/bin/modprobe ublk_drv || echo "This kernel has no ublk."
 if [ -e /dev/vdc ]; then
@@ -20,6 +21,9 @@ if [ -e /dev/vdc ]; then
     mount -t ext4 /dev/vdc /kept
     export ORTET_TEST_KEPT_DISK=/kept
 fi
+mkdir -p /etc
+echo root:x:0:0::/tmp:/bin/sh >/etc/passwd
+echo root:x:0: >/etc/group
 ip link set lo up
 echo "Linux $(uname -r)"
 
