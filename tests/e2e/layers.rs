@@ -13,7 +13,7 @@ use proptest::prelude::RngExt;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 use tar::{EntryType, Header};
 
-use crate::harness::{Image, Layer, Node, sha256};
+use crate::harness::{Image, Layer, Node, in_containers, sha256};
 
 const STACKS: usize = 24;
 const LAYERS: usize = 5;
@@ -89,7 +89,8 @@ impl Generator {
             7 => self.add(path, EntryType::Symlink),
             8 => {
                 let kind = self.choose(&[EntryType::Fifo, EntryType::Char, EntryType::Block]);
-                self.add(path, kind);
+                // A container has no devices, no ids this high and no `trusted.` attributes.
+                self.add(path, if in_containers() { EntryType::Fifo } else { kind });
             }
             9..=11 => self.add(path, EntryType::Regular),
             _ => self.add(path, EntryType::Directory),
@@ -110,7 +111,7 @@ impl Generator {
         header.set_entry_type(kind);
         header.set_size(content.len() as u64);
         header.set_mode(self.choose(&[0o755, 0o640, 0, 0o4755, 0o2775, 0o1777]));
-        header.set_uid(self.choose(&[0, 1000, 3_000_000]));
+        header.set_uid(self.choose(&[0, 1000, if in_containers() { 524_287 } else { 3_000_000 }]));
         header.set_gid(self.choose(&[0, 42, 65534]));
         header.set_mtime(self.random.random_range(1..4_000_000_000));
         header.set_device_major(self.choose(&[1, 240])).unwrap();
@@ -127,6 +128,7 @@ impl Generator {
             records.push(("SCHILY.xattr.security.capability", &capability));
         }
         records.retain(|_| self.random.random_ratio(1, 3));
+        records.retain(|(name, _)| !(in_containers() && name.contains("trusted")));
         self.tar.append_pax_extensions(records).unwrap();
 
         self.record(path.clone(), &header);

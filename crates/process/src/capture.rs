@@ -22,6 +22,8 @@ const WAITS_MS: [u64; 7] = [1, 2, 4, 8, 16, 32, 64];
 /// holds shared pages once for each process, and the content of unlinked files.
 const SPARE_DUMP_MIB: u64 = 1024;
 
+const MOST_DUMPS: u32 = 8;
+
 /// How far a capture has come.
 #[derive(Default)]
 pub(crate) struct Capture {
@@ -55,7 +57,23 @@ impl State {
         Ok(())
     }
 
+    /// CRIU reads a process's signals, and later its timers. It would lose an alarm that goes off in
+    /// between. That alarm is still pending afterwards, so the next dump has it.
     pub(crate) fn dump(&mut self) -> Result<Dump> {
+        for _ in 0..MOST_DUMPS {
+            let (calls, before) =
+                (self.capture.calls.clone(), self.record.cgroup.pending_signals());
+            let dump = self.dump_once()?;
+            if self.record.cgroup.pending_signals() == before {
+                return Ok(dump);
+            }
+            self.undo_capture()?;
+            self.capture.calls = calls;
+        }
+        Err(refusal(None, "its timers keep going off while it is copied"))
+    }
+
+    fn dump_once(&mut self) -> Result<Dump> {
         const DUMP: &str = "dump the sandbox's processes";
         let (host, record) = (&self.host, &self.record);
         let calls =

@@ -184,6 +184,19 @@ impl Cgroup {
         list.lines().filter_map(|line| line.parse().ok()).collect()
     }
 
+    /// The lines of each thread's status that list the signals waiting for it, or for its process.
+    pub(crate) fn pending_signals(&self) -> Vec<Vec<u8>> {
+        let is_pending =
+            |line: &&[u8]| line.starts_with(b"SigPnd:") || line.starts_with(b"ShdPnd:");
+        let of = |thread: &str| {
+            let status =
+                fs::read(format!("/proc/{thread}/task/{thread}/status")).unwrap_or_default();
+            status.split(|byte| *byte == b'\n').filter(is_pending).flatten().copied().collect()
+        };
+        let threads = fs::read_to_string(self.v2.join("cgroup.threads")).unwrap_or_default();
+        threads.lines().map(of).collect()
+    }
+
     /// All that it is charged for, and the part of that which is file cache.
     pub(crate) fn memory(&self) -> (u64, u64) {
         let (dir, used) = match self.v1.first() {

@@ -23,6 +23,16 @@ static double now(void) {
 
 static void handle(int signal) {}
 
+// It never ends if one alarm is lost.
+static int many_alarms(void) {
+    sigset_t alarm;
+    sigemptyset(&alarm);
+    sigaddset(&alarm, SIGALRM);
+    sigprocmask(SIG_BLOCK, &alarm, 0);
+    for (double end = now() + 2; now() < end; sigwaitinfo(&alarm, 0)) ualarm(10000 + getpid() % 16 * 2000, 0);
+    return 0;
+}
+
 #define WAIT_IN(call) if (fork() == 0) { \
     double began = now(); \
     long result = (call); \
@@ -51,6 +61,7 @@ int main(void) {
     WAIT_IN(syscall(SYS_futex, &word, FUTEX_WAIT, 0, &limit));
     WAIT_IN(recv(pair[0], &word, 1, 0));
     WAIT_IN((alarm(2), pause()));
+    for (int each = 0; each < 16; each++) WAIT_IN(many_alarms());
     while (wait(0) > 0) {}
     return fclose(fopen("done", "w"));
 }

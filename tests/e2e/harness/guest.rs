@@ -96,14 +96,15 @@ impl Guest {
         program
     }
 
-    /// What its agent has open. It must be the node's only sandbox.
+    /// What its agent has open. Under `process`, that of the node's other agents too.
     pub async fn agents_files(&self, node: &Node) -> Vec<String> {
         if !in_containers() {
             let listed = self.sh("for fd in /proc/1/fd/*; do readlink $fd; done; true").await;
             return listed.lines().map(Into::into).collect();
         }
         // Root in a container may not look.
-        let all = fs::read_dir(node.machines()[0].proc("fd")).unwrap().flatten();
+        let all = node.machines().into_iter().flat_map(|it| fs::read_dir(it.proc("fd")));
+        let all = all.flatten().flatten();
         all.flat_map(|fd| fs::read_link(fd.path())).map(|it| it.display().to_string()).collect()
     }
 

@@ -251,14 +251,17 @@ impl Scene {
                         envd.write_file(path, body).await
                     }
                 });
-                let open = "ls -l /proc/1/fd | grep -cE '/old|/new|/\\.ortet-' || true";
-                until("the upload has begun", async || guest.sh(open).await != "0").await;
+                let is_open = async |node: &Node| {
+                    let files = guest.agents_files(node).await.concat();
+                    ["/old", "/new", "/.ortet-"].iter().any(|name| files.contains(name))
+                };
+                until("the upload has begun", async || is_open(&self.node).await).await;
                 if cut == Cut::KillServer {
                     self.node.stop(Stop::Crash).await;
                     self.node.serve().await;
                 }
                 upload.abort();
-                until("the upload has ended", async || guest.sh(open).await == "0").await;
+                until("the upload has ended", async || !is_open(&self.node).await).await;
                 guest
                     .expect(&[("cat /old; ls -A / | grep -E '^(new|.ortet-)' || true", "old")])
                     .await;
