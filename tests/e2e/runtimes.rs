@@ -119,7 +119,13 @@ async fn a_step_that_ran_in_a_vm_is_never_mounted_by_the_host_even_from_the_cach
     }
     let node = with_both().await;
     fs::create_dir(node.path("context")).unwrap();
-    let text = format!("FROM {TEMPLATE}\nRUN {WHERE} >/built-on\n");
+    fs::copy("/bin/busybox", node.path("context/busybox")).unwrap();
+    let text = format!(
+        r#"FROM scratch
+        COPY busybox /bin/
+        RUN ["/bin/busybox", "--install", "-s", "/bin"]
+        RUN {WHERE} >/built-on"#
+    );
     fs::write(node.path("context/Dockerfile"), text).unwrap();
     node.cli(&["build", "--name", "app", "context"]).await.ok();
     let start = ["start", "--detach", "--runtime", "process", "app"];
