@@ -23,8 +23,9 @@ impl Drop for Return {
 
 impl Namespace {
     pub fn new() -> io::Result<Self> {
-        let _back = Return(Self::current()?);
+        let own = Self::current()?;
         unshare(CloneFlags::CLONE_NEWNET)?;
+        let _back = Return(own);
         Self::current()
     }
 
@@ -51,8 +52,9 @@ impl From<OwnedFd> for Namespace {
 
 /// [`Namespace::enter`], for a namespace that someone else holds.
 pub(crate) fn enter<T>(namespace: BorrowedFd, work: impl FnOnce() -> T) -> io::Result<T> {
-    let _back = Return(Namespace::current()?);
+    let own = Namespace::current()?;
     setns(namespace, CloneFlags::CLONE_NEWNET)?;
+    let _back = Return(own);
     Ok(work())
 }
 
@@ -67,4 +69,20 @@ pub(crate) fn disable_ipv6(devices: &str) -> io::Result<()> {
 /// Sets `net.<name>` in the calling thread's namespace.
 pub(crate) fn sysctl(name: &str, value: &str) -> io::Result<()> {
     std::fs::write(format!("/proc/sys/net/{name}"), value)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_user_who_may_not_make_one_gets_an_error() {
+        let as_nobody = || {
+            // SAFETY: the raw call changes only this thread's user.
+            unsafe { libc::syscall(libc::SYS_setresuid, 65534, 65534, 65534) };
+            Namespace::new().err().map(|error| error.kind())
+        };
+        let refusal = std::thread::spawn(as_nobody).join().unwrap();
+        assert_eq!(refusal, Some(io::ErrorKind::PermissionDenied));
+    }
 }
