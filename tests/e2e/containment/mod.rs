@@ -9,8 +9,11 @@ use std::net::TcpListener;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
 use std::path::Path;
+use std::process::Command;
 
-use crate::harness::{Guest, Node, Process, needs_container, until};
+use ortet_api::client::Exec;
+
+use crate::harness::{Guest, Node, Process, Stop, binary, needs_container, until};
 
 /// What `docker run` shows in `CapEff`.
 const DOCKERS_CAPABILITIES: &str = "00000000a80425fb";
@@ -48,6 +51,24 @@ async fn a_booted_and_a_restored_container_are_both_held_in() {
     }
     let mounts = node.mounts();
     assert_eq!(mounts.len(), 1, "the host should have only the storage daemon's: {mounts:?}");
+}
+
+#[tokio::test]
+async fn a_command_ignores_no_signal_that_its_server_was_started_to_ignore() {
+    if needs_container() {
+        return;
+    }
+    let mut node = Node::start().await;
+    let wrapper = node.path("in-the-background");
+    let script = format!("#!/bin/sh\ntrap '' HUP INT QUIT\nexec {:?} \"$@\"\n", binary());
+    // By another process, since a file that this one has open for writing cannot be run.
+    let write = ["-c", r#"printf %s "$1" >"$0" && chmod +x "$0""#];
+    assert!(Command::new("sh").args(write).arg(&wrapper).arg(script).status().unwrap().success());
+    node.stop(Stop::LeaveSandboxes).await;
+    node.serve_with(&wrapper).await;
+    let ignored = Exec::new("grep", &["SigIgn", "/proc/self/status"]);
+    let printed = node.sandbox().await.envd().run(&ignored).await.unwrap().stdout;
+    assert_eq!(String::from_utf8(printed).unwrap(), "SigIgn:\t0000000000000000\n");
 }
 
 #[tokio::test]

@@ -14,7 +14,9 @@ use crate::error::{Context, Result, check};
 pub fn serve_launches() -> Result<()> {
     // A Ctrl-C that is meant for the server must leave it able to pause its sandboxes.
     rustix::process::setsid().context("cannot start a session")?;
-    on_child_exit(libc::SIG_IGN);
+    // A server that a script has started ignores Ctrl-C, and no command may inherit that.
+    (1..=libc::SIGRTMAX()).filter(|it| *it != libc::SIGPIPE).for_each(|it| on(it, libc::SIG_DFL));
+    on(libc::SIGCHLD, libc::SIG_IGN);
     let mut plan = vec![0; MOST_PLAN_BYTES];
     loop {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
@@ -29,7 +31,7 @@ pub fn serve_launches() -> Result<()> {
         match fork(0, None) {
             Ok(Some(_)) => {}
             Ok(None) => {
-                on_child_exit(libc::SIG_DFL);
+                on(libc::SIGCHLD, libc::SIG_DFL);
                 for (number, file) in (0..).zip(stdio) {
                     // SAFETY: nothing owns the standard descriptors, which stay open.
                     check(unsafe { libc::dup2(file.as_raw_fd(), number) })
@@ -45,7 +47,8 @@ pub fn serve_launches() -> Result<()> {
     }
 }
 
-fn on_child_exit(action: libc::sighandler_t) {
-    // SAFETY: neither action runs any code of ours.
-    unsafe { libc::signal(libc::SIGCHLD, action) };
+fn on(signal: libc::c_int, action: libc::sighandler_t) {
+    // SAFETY: the kernel reads a `sigaction` of four words, and neither action runs any code of
+    // ours. libc's wrapper would refuse the signals that its own `posix_spawn` leaves ignored.
+    unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, &[action, 0, 0, 0], 0usize, 8usize) };
 }
