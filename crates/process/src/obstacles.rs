@@ -37,6 +37,7 @@ pub(crate) fn check(record: &Record, plain: u32) -> Result<()> {
     for pid in record.cgroup.members() {
         check_program(pid).and_then(|()| check_watches(pid))?;
     }
+    check_closed_connections(record)?;
     let in_namespace = || {
         let enter = |namespace: File| {
             let kind = LinkNameSpaceType::InterProcessCommunication;
@@ -74,6 +75,28 @@ fn check_watches(pid: u32) -> Result<()> {
         true => Err(refusal(Some(pid), "it has inotify events that it has not read")),
         false => Ok(()),
     }
+}
+
+/// The kernel goes on sending what was written to a socket that has been closed. No process holds
+/// such a socket, so CRIU leaves it out, and its reader would get a reset in place of the rest.
+fn check_closed_connections(record: &Record) -> Result<()> {
+    let is_unfinished = |line: &str| {
+        let cells = Vec::from_iter(line.split_whitespace());
+        let [_, own, peer, _, queues, _, _, _, _, "0", ..] = cells[..] else { return false };
+        let [own, peer] = [own, peer].map(|end| end.split(':').next().unwrap_or_default());
+        // An address in 127.0.0.0/8 ends so. Connections to the outside are not kept anyway.
+        (own == peer || peer.ends_with("7F")) && !queues.starts_with("00000000:")
+    };
+    for table in ["tcp", "tcp6"] {
+        let sockets = fs::read_to_string(format!("/proc/{}/net/{table}", record.pid));
+        if sockets.unwrap_or_default().lines().any(is_unfinished) {
+            return Err(refusal(
+                None,
+                "a local connection has been closed with data still to send",
+            ));
+        }
+    }
+    Ok(())
 }
 
 /// This looks at the calling thread's IPC namespace.

@@ -84,3 +84,18 @@ async fn a_dump_cannot_take_the_hosts_memory() {
     guest.expect(&[("pidof sh | wc -w", "42")]).await;
     guest.kill().await;
 }
+
+#[tokio::test]
+async fn no_capture_drops_what_a_closed_socket_has_yet_to_send() {
+    if needs_container() {
+        return;
+    }
+    let node = Node::start().await;
+    let guest = node.sandbox().await;
+    guest.install(&node, "sender", include_str!("closed.c")).await;
+    guest.spawn("exec /sender").await;
+    guest.sh("until [ -e /closed ]; do sleep 0.1; done").await;
+    node.cli(&["fork", guest.id()]).await.failed_with("closed with data still to send");
+    guest.expect(&[("touch /go; until [ -s /read ]; do sleep 0.1; done; cat /read", "0 0")]).await;
+    guest.fork(1).await;
+}
