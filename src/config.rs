@@ -6,30 +6,23 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
 use serde::Deserialize;
+use toml::de::{DeTable, Deserializer, ValueDeserializer};
 
 const DEFAULT_PATH: &str = "/etc/ortet/config.toml";
 const MAX_BYTES: u64 = 4 << 20;
 
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+/// The whole file. The node's tables are listed once, in [`ortet_node::Config`].
+#[derive(Debug, Default)]
 pub struct Config {
+    /// The HTTP listener of a node or a gateway. See `docs/api.md#host-names-and-tls`.
     pub server: ortet_server::Config,
-    pub sandbox: ortet_node::SandboxConfig,
-    pub runtime: ortet_node::RuntimeConfig,
-    pub templates: ortet_node::TemplatesConfig,
-    pub quotas: ortet_node::QuotasConfig,
-    pub storage: ortet_node::StorageConfig,
-    pub vmm: ortet_vmm::Config,
-    pub guest: ortet_boot::Config,
-    pub network: ortet_net::Config,
-    pub image: ortet_image::Config,
-    pub snapshot: ortet_store::SnapshotConfig,
-    pub backend: ortet_store::BackendConfig,
-    pub peers: ortet_node::PeersConfig,
+    /// All the tables that only a node reads.
+    pub node: ortet_node::Config,
+    /// How a node, a gateway or a scheduler joins a cluster. See `docs/cluster.md`.
     pub cluster: ortet_cluster::Config,
+    /// The settings of `ortet scheduler`. See `docs/cluster.md`.
     pub scheduler: ortet_cluster::SchedulerConfig,
-    /// What it was read from.
-    #[serde(skip)]
+    /// The text that it was read from.
     pub text: String,
 }
 
@@ -52,15 +45,27 @@ impl Config {
     fn parse(bytes: &[u8]) -> Result<Self> {
         let text = str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
         let text = text.context("it is not UTF-8 text; save it as UTF-8")?;
-        let config: Self = toml::from_str(text).map_err(|error| explain(text, &error))?;
+        let config = Self::from_toml(text).map_err(|error| explain(text, &error))?;
         config.server.validate()?;
-        config.node().validate()?;
+        config.node.validate()?;
         if config.cluster.schedulers.is_empty() {
-            config.runtime.check_default_is_allowed()?;
+            config.node.runtime.check_default_is_allowed()?;
         }
         config.cluster.validate()?;
         config.scheduler.validate()?;
-        Ok(Self { text: text.into(), ..config })
+        Ok(config)
+    }
+
+    /// Takes out the tables that are not the node's, and gives the node the rest. Serde's `flatten`
+    /// would do the same, but it loses line numbers and lets unknown tables pass.
+    fn from_toml(text: &str) -> Result<Self, toml::de::Error> {
+        let mut file = DeTable::parse(text)?;
+        let server = take(file.get_mut(), "server")?;
+        let cluster = take(file.get_mut(), "cluster")?;
+        let scheduler = take(file.get_mut(), "scheduler")?;
+        let mut node = ortet_node::Config::deserialize(Deserializer::from(file))?;
+        node.image.network = node.network.clone();
+        Ok(Self { server, node, cluster, scheduler, text: text.into() })
     }
 
     /// Whether the file gives a value for this key.
@@ -72,33 +77,31 @@ impl Config {
     /// Whether a node with this config joins a cluster, if it can.
     pub fn joins_cluster(&self) -> Result<bool> {
         let joins = !self.cluster.schedulers.is_empty();
-        let shares = self.snapshot.repository_backend == ortet_store::Backend::Oss
-            || self.backend.posix_fs.snapshot_store.is_some();
+        let shares = self.node.snapshot.repository_backend == ortet_store::Backend::Oss
+            || self.node.backend.posix_fs.snapshot_store.is_some();
         if joins && !shares {
             bail!("a cluster's nodes need one repository: set [backend.oss] or [backend.posix_fs]");
         }
-        if self.peers.enabled && !joins {
+        if self.node.peers.enabled && !joins {
             bail!("peers.enabled needs a cluster: set cluster.schedulers");
         }
         Ok(joins)
     }
+}
 
-    pub fn node(&self) -> ortet_node::Config {
-        ortet_node::Config {
-            sandbox: self.sandbox.clone(),
-            runtime: self.runtime.clone(),
-            templates: self.templates.clone(),
-            quotas: self.quotas.clone(),
-            storage: self.storage.clone(),
-            vmm: self.vmm.clone(),
-            guest: self.guest.clone(),
-            network: self.network.clone(),
-            image: ortet_image::Config { network: self.network.clone(), ..self.image.clone() },
-            snapshot: self.snapshot.clone(),
-            backend: self.backend.clone(),
-            peers: self.peers.clone(),
-        }
-    }
+/// Removes the table `name` from the file and reads it. An absent table has its defaults.
+fn take<'de, T: Deserialize<'de> + Default>(
+    file: &mut DeTable<'de>,
+    name: &str,
+) -> Result<T, toml::de::Error> {
+    let table = file.remove(name).map(ValueDeserializer::from);
+    table.map_or_else(|| Ok(T::default()), T::deserialize)
+}
+
+/// Whether the error points at the name of one of the file's outermost tables.
+fn is_at_top_level(text: &str, error: &toml::de::Error) -> bool {
+    DeTable::parse(text)
+        .is_ok_and(|file| file.get_ref().keys().any(|key| Some(key.span()) == error.span()))
 }
 
 /// Names the line, but does not quote it: it may hold a secret.
@@ -109,7 +112,10 @@ fn explain(text: &str, error: &toml::de::Error) -> anyhow::Error {
     // Serde's wording: unknown field `name`, expected one of `a`, `b`
     let mut quoted = message.split('`').skip(1).step_by(2);
     if let Some(unknown) = quoted.next().filter(|_| message.starts_with("unknown field")) {
-        let known: Vec<_> = quoted.collect();
+        let mut known: Vec<_> = quoted.collect();
+        if is_at_top_level(text, error) {
+            known = [&["server"], &known[..], &["cluster", "scheduler"]].concat();
+        }
         let likeness = |key: &str| strsim::jaro_winkler(key, &unknown.to_lowercase());
         if let Some(nearest) = known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
             let known = known.join(", ");
@@ -140,6 +146,28 @@ mod tests {
     }
 
     #[test]
+    fn tables_that_are_not_the_nodes_get_the_same_help() {
+        assert_eq!(
+            refusal("\n[sevrer]\n"),
+            "line 2: unknown key `sevrer`; did you mean `server`? (keys here: server, sandbox, \
+             runtime, templates, quotas, storage, vmm, guest, network, image, snapshot, backend, \
+             peers, cluster, scheduler)"
+        );
+        assert_eq!(
+            refusal("[cluster]\n\nscheduler = []\n"),
+            "line 3: unknown key `scheduler`; did you mean `schedulers`? (keys here: schedulers, \
+             secret_file, advertise_ip)"
+        );
+        assert!(refusal("[server]\nlisten = 1\n").starts_with("line 2: invalid type: integer"));
+    }
+
+    #[test]
+    fn pulls_follow_the_network_table() {
+        let config = Config::parse(b"network.closed = ['192.0.2.0/24']").unwrap();
+        assert_eq!(config.node.image.network.closed, ["192.0.2.0/24"]);
+    }
+
+    #[test]
     fn the_shipped_config_sets_nothing_and_shows_only_keys_that_exist() {
         let shipped = include_str!("../dist/config.toml");
         let unchanged = Config { text: shipped.into(), ..Config::default() };
@@ -152,7 +180,7 @@ mod tests {
             .lines()
             .filter(|line| !line.starts_with("# "))
             .map(|it| it.trim_start_matches('#'));
-        toml::from_str::<Config>(&set.collect::<Vec<_>>().join("\n")).unwrap();
+        Config::from_toml(&set.collect::<Vec<_>>().join("\n")).unwrap();
     }
 
     #[test]
@@ -174,7 +202,7 @@ mod tests {
     #[test]
     fn a_file_saved_on_windows_reads_the_same() {
         let config = Config::parse("\u{feff}[sandbox]\r\ncpu_count = 3\r\n".as_bytes()).unwrap();
-        assert_eq!(config.sandbox.cpu_count, 3);
+        assert_eq!(config.node.sandbox.cpu_count, 3);
         let utf16: Vec<u8> = "[sandbox]".encode_utf16().flat_map(u16::to_le_bytes).collect();
         assert!(Config::parse(&utf16).unwrap_err().to_string().contains("save it as UTF-8"));
     }

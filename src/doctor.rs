@@ -21,16 +21,16 @@ const TRADE: &str = "the `process` runtime runs sandboxes at the host's own spee
 pub async fn run(node: &NodeArgs) -> Result<ExitCode> {
     let config = node.config()?;
     let [vm, process] =
-        [RuntimeName::Vm, RuntimeName::Process].map(|it| config.runtime.allows_anywhere(it));
+        [RuntimeName::Vm, RuntimeName::Process].map(|it| config.node.runtime.allows_anywhere(it));
     let mut checks = ortet_vmm::host_checks();
     if vm {
-        checks.extend(ortet_vmm::checks(&config.vmm, &node.folders(&config)));
+        checks.extend(ortet_vmm::checks(&config.node.vmm, &node.folders(&config)));
     }
     if process {
         // Both runtimes need cgroups, and containers need more of them.
         checks.retain(|check| check.name != "cgroups" || check.status != Status::Ok);
         checks.extend(containers(node, &config).await);
-    } else if ortet_vmm::emulates(&config.vmm) {
+    } else if ortet_vmm::emulates(&config.node.vmm) {
         let detail = format!(
             "without KVM, {TRADE}; to allow it, add \"process\" to runtime.allowed in the config, \
              or use `make run RUNTIME=process`."
@@ -72,7 +72,7 @@ async fn containers(node: &NodeArgs, config: &Config) -> Vec<Check> {
     checks.push(Check::program("resize2fs", "e2fsprogs", Status::Fail));
     checks.push(Check::program("tar", "tar", Status::Warn));
     if geteuid().is_root() && checks.iter().all(|check| check.status != Status::Fail) {
-        let criu = ortet_boot::criu::find(&config.guest, &node.data_dir);
+        let criu = ortet_boot::criu::find(&config.node.guest, &node.data_dir);
         // Where the node will work, if that is there yet.
         let scratch = if node.data_dir.is_dir() { &node.data_dir } else { Path::new("/var/tmp") };
         let proof = ortet_process::prove(scratch, PROGRAMS.agent, criu).await;
@@ -83,7 +83,7 @@ async fn containers(node: &NodeArgs, config: &Config) -> Vec<Check> {
 }
 
 fn disks(config: &Config) -> Check {
-    let wanted = config.storage.frontend;
+    let wanted = config.node.storage.frontend;
     let (frontend, why) = ortet_blockd::probe_frontend(wanted);
     let (status, faster) = match frontend == Frontend::Fuse && wanted != Frontend::Fuse {
         true => (Status::Warn, ". Faster: ublk, on a kernel with the ublk_drv module loaded"),

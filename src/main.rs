@@ -91,13 +91,13 @@ impl NodeArgs {
         let mut config = Config::load(self.config.as_deref())?;
         if let Some(runtime) = self.runtime {
             if !config.sets("runtime", "allowed") {
-                config.runtime.allowed = vec![runtime];
+                config.node.runtime.allowed = vec![runtime];
             }
             ensure!(
-                config.runtime.allowed.contains(&runtime),
+                config.node.runtime.allowed.contains(&runtime),
                 "--runtime is {runtime}, which is not in the config's runtime.allowed; add it there"
             );
-            config.runtime.default = runtime;
+            config.node.runtime.default = runtime;
         }
         Ok(config)
     }
@@ -110,7 +110,7 @@ impl NodeArgs {
     }
 
     fn folders(&self, config: &Config) -> ortet_vmm::Folders {
-        ortet_vmm::Folders::new(&self.data_dir, &config.guest)
+        ortet_vmm::Folders::new(&self.data_dir, &config.node.guest)
     }
 }
 
@@ -131,7 +131,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Bench { config, options } => {
             let config = Config::load(config.as_deref())?;
             serve::prepare_process()?;
-            block_on(ortet_bench::run(options, config.node(), &config.text, serve::PROGRAMS))??;
+            block_on(ortet_bench::run(options, config.node, &config.text, serve::PROGRAMS))??;
         }
         Command::Client(command) => return block_on(ortet_cli::run(command)),
         Command::Completions { shell } => return Ok(ortet_cli::completions(shell, Cli::command())),

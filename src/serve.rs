@@ -38,14 +38,13 @@ impl Serve {
 
         let data_dir = &self.node.data_dir;
         self.node.make_data_dir()?;
-        let node_config = config.node();
         let scheme = config.server.scheme();
         // Before the node, so that a busy port is found before any sandbox is touched.
         let mut server = Server::bind(config.server, data_dir).await?;
         if joins_cluster {
             server.join(&config.cluster)?;
         }
-        let node = Node::start(node_config, data_dir, PROGRAMS).await?;
+        let node = Node::start(config.node, data_dir, PROGRAMS).await?;
         let (stop, mut drain) = (stop_signal()?, signal(SignalKind::user_defined1())?);
         announce(scheme, server.local_addr());
 

@@ -34,14 +34,18 @@ pub const PROGRAMS: [(&str, &str); 2] = [("depmod", "kmod"), ("mkfs.ext4", "e2fs
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
-    /// The apt package to fetch. Default: the distribution's cloud kernel, 6.12 if it has one.
+    /// The apt package to take the kernel from.
+    ///
+    /// Default: the distribution's cloud kernel.
     pub package: Option<String>,
-    /// A kernel to use instead of a package: a bzImage or an ELF file, built with `CONFIG_PVH`.
+    /// A kernel to use in place of a package: a bzImage or an ELF file, built with `CONFIG_PVH`.
     pub kernel: Option<PathBuf>,
-    /// That kernel's modules, such as `/lib/modules/6.12.0`. The folder's name is the release.
+    /// That kernel's modules, such as `/lib/modules/6.12.0`. The folder must be named after the
+    /// kernel's release.
     pub modules: Option<PathBuf>,
-    /// Where the unpacked kernel, QEMU and CRIU are kept. Nodes may share it. Default: inside the
-    /// data directory.
+    /// Where the downloaded kernel, QEMU and CRIU are kept. Nodes may share it.
+    ///
+    /// Default: `<data-dir>/guest`.
     pub cache_dir: Option<PathBuf>,
 }
 

@@ -17,11 +17,14 @@ pub struct ConfigError(pub String);
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
-    /// The schedulers' URLs. A node without any stands alone.
+    /// The schedulers' `http://` URLs, up to 64. A node that has any joins the cluster, and needs a
+    /// repository.
     pub schedulers: Vec<String>,
-    /// Holds what all components share, unless `ORTET_CLUSTER_SECRET` does.
+    /// A file with the cluster's secret, of 32 to 4,096 bytes. `ORTET_CLUSTER_SECRET` overrides it.
     pub secret_file: Option<PathBuf>,
-    /// The address at which others reach this node. `ORTET_ADVERTISE_IP` overrides it.
+    /// The address at which the cluster reaches this node. `ORTET_ADVERTISE_IP` overrides it.
+    ///
+    /// Default: the address in `server.listen`.
     pub advertise_ip: Option<IpAddr>,
 }
 
@@ -42,27 +45,34 @@ pub enum Strategy {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct SchedulerConfig {
-    /// Where it serves gRPC.
+    /// The address at which the scheduler serves gRPC.
     pub listen: SocketAddr,
-    /// The URLs of etcd's members.
+    /// The URLs of etcd's members. etcd must be version 3.4 or later.
     pub etcd: Vec<String>,
-    /// What all of the cluster's keys begin with.
+    /// The prefix of all this cluster's keys, which lets several clusters share one etcd.
     pub etcd_prefix: String,
-    /// The PEM certificate that signed etcd's.
+    /// The PEM certificate of the authority that signed etcd's certificate. `https://` URLs need
+    /// it.
     pub etcd_ca: Option<PathBuf>,
-    /// The PEM certificate that the scheduler shows to etcd.
+    /// The PEM client certificate that the scheduler presents to etcd.
     pub etcd_certificate: Option<PathBuf>,
-    /// That certificate's key.
+    /// The private key of that client certificate, in PEM.
     pub etcd_key: Option<PathBuf>,
-    /// How nodes are chosen.
+    /// How a node is chosen for a new sandbox. See `docs/cluster.md#placement`.
     pub strategy: Strategy,
-    /// The nodes that get work, as `host:port`.
+    /// The nodes that get new work, as `host:port`.
+    ///
+    /// If this is empty, every node that has the cluster's secret gets work. A node that is removed
+    /// from the list keeps the sandboxes that it has.
     pub nodes: Vec<String>,
-    /// The Service whose endpoints are the nodes that get work.
+    /// Finds the nodes through a Kubernetes Service. Set either this table or `scheduler.nodes`.
+    /// See `docs/kubernetes.md#discovery`.
     pub kubernetes: Option<KubernetesConfig>,
-    /// How long a node may be silent before it counts as away.
+    /// How long a node may be silent before it counts as *away*: 3 to 3600.
     pub node_timeout_seconds: u32,
-    /// How long it may then be away before its running sandboxes count as lost.
+    /// How long a node may be away before its running sandboxes count as *lost*: 1 to 43200.
+    ///
+    /// Keep it above the time that a node takes to restart.
     pub lost_after_seconds: u32,
 }
 

@@ -25,15 +25,23 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct KubernetesConfig {
-    /// Its name. If it has several ports, the nodes' is the one named `api`.
+    /// The name of the nodes' Service. If it has several ports, the one named `api` is used.
     pub service: String,
-    /// Its namespace. The default is the pod's.
+    /// The Service's namespace.
+    ///
+    /// Default: the pod's.
     pub namespace: Option<String>,
-    /// The API server. The default is the pod's.
+    /// The URL of the Kubernetes API server: HTTPS, or HTTP to a loopback address.
+    ///
+    /// Default: the pod's.
     pub api_url: Option<String>,
-    /// Holds a bearer token. It is read for each request, since tokens are rotated.
+    /// A file with a bearer token. It is read for each request, since tokens are rotated.
+    ///
+    /// Default: the pod's.
     pub token_file: Option<PathBuf>,
-    /// Holds, in PEM, the only authorities that are trusted to sign the API server's certificate.
+    /// A PEM file with the only authorities that are trusted to sign the API server's certificate.
+    ///
+    /// Default: the pod's.
     pub ca_file: Option<PathBuf>,
 }
 

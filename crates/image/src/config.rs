@@ -9,33 +9,43 @@ use serde::Deserialize;
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
-    /// The only registries, as `host[:port]`, that images may be named in. Unset allows all.
+    /// The only registries that images may come from, as `host[:port]`.
+    ///
+    /// Default: all registries.
     pub allowed_registries: Option<Vec<String>>,
-    /// Registries that speak plain HTTP. Those on loopback need no entry.
+    /// Registries that use plain HTTP. A registry on loopback needs no entry.
     pub insecure_registries: Vec<String>,
-    /// Registries that teams may pull from although they are in a closed range. Those in the two
-    /// lists above need no entry.
+    /// Registries at loopback or private addresses that teams may pull from.
+    ///
+    /// The admin team needs no entry, and neither does a registry that is in `allowed_registries`
+    /// or `insecure_registries`.
     pub private_registries: Vec<String>,
-    /// For a registry, the mirrors to try before it, each as `[scheme://]host[:port][/prefix]`.
+    /// For each registry, the mirrors to try before it, as `[scheme://]host[:port][/prefix]`.
     pub mirrors: BTreeMap<String, Vec<String>>,
-    /// Whether a registry that has mirrors is itself asked when they all fail.
+    /// Whether to ask the registry itself if none of its mirrors has the manifest.
+    ///
+    /// Layers always come from the host that gave the manifest.
     pub mirror_fallback: bool,
-    /// Docker's `config.json`, whose logins serve the admin team. Unset looks where Docker does.
+    /// A Docker `config.json` with the node's own registry logins, which only the admin team uses.
+    ///
+    /// Default: `$DOCKER_CONFIG/config.json`, else `~/.docker/config.json`.
     pub docker_config: Option<PathBuf>,
-    /// How long a registry may stay silent before an attempt is given up.
+    /// How long a registry may stay silent before the attempt fails.
     pub stall_timeout_seconds: u64,
-    /// How long one `RUN` step, or any other call to a build's guest, may take.
+    /// How long one build step, or one image's conversion, may take. Waiting for other builds does
+    /// not count.
     pub step_timeout_seconds: u64,
-    /// The most that an image, or one upload, may unpack to, in GiB.
+    /// The most that one image or upload may unpack to, in GiB.
     pub max_unpacked_gb: u64,
-    /// The largest disk, in GiB.
+    /// The largest disk that a template may have, in GiB.
     pub max_disk_gb: u64,
     /// The node's `[network]`, whose closed ranges hold for teams' pulls too.
     #[serde(skip)]
     pub network: ortet_net::Config,
-    /// `[image.base]`
+    /// Where the `base` template comes from. By default the node bootstraps it. See
+    /// `docs/templates.md#base`.
     pub base: BaseConfig,
-    /// `[image.cache]`
+    /// The node's caches.
     pub cache: ortet_store::CacheConfig,
 }
 
@@ -63,13 +73,14 @@ impl Default for Config {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct BaseConfig {
-    /// A root filesystem to use, as a tar that may be compressed.
+    /// A root filesystem to make `base` from, as a tar file that may be compressed.
     pub tar: Option<PathBuf>,
-    /// An image to use.
+    /// An image to make `base` from.
     pub image: Option<String>,
-    /// The Debian-like image that is pulled and completed on a host that cannot bootstrap.
+    /// The Debian-based image that `base` starts from on a host that cannot bootstrap it.
     pub fallback_image: String,
-    /// Where the bootstrapped system is kept. Several nodes may share it. Unset keeps none.
+    /// A folder that keeps the bootstrapped filesystem, so that several nodes can share it. Empty
+    /// it to get newer packages.
     pub cache_dir: Option<PathBuf>,
 }
 

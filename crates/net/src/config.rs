@@ -6,19 +6,21 @@ use serde::Deserialize;
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
-    /// Whether guests may reach anything at all. When off, every policy blocks everything.
+    /// Whether guests may connect out at all. `false` overrides every policy.
     pub egress: bool,
-    /// Exceptions to what is closed by default: `address` or `CIDR`, each with an optional `:port`.
+    /// Closed destinations to open to guests, each an address or CIDR with an optional `:port`.
+    ///
     /// A sandbox's own policy still applies to them.
     pub open: Vec<String>,
-    /// More destinations to close to every guest, in the same form.
+    /// More destinations to close to every guest, in the same form. `open` wins over `closed`.
     pub closed: Vec<String>,
-    /// DNS servers that answer for guests, as `address` or `address:port`. Empty means those in the
-    /// host's `/etc/resolv.conf`.
+    /// The DNS servers that answer for guests, in order, as `address` or `address:port`.
+    ///
+    /// If this is empty, the node reads the host's `/etc/resolv.conf` when it starts.
     pub resolvers: Vec<String>,
-    /// The most connections, datagram flows and look-ups that one sandbox may have open at once.
+    /// The most connections, UDP and ping flows, and DNS lookups that one sandbox may have open.
     pub max_connections: u32,
-    /// How many namespaces are kept ready for new sandboxes.
+    /// How many network namespaces are kept ready for new sandboxes.
     pub pool: u16,
 }
 

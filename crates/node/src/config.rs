@@ -8,31 +8,32 @@ use crate::MIN_MEMORY_MIB;
 use crate::error::{Error, Result};
 
 /// Everything a node can be told, one field per TOML table.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct Config {
-    /// `[sandbox]`
+    /// The defaults and limits for sandboxes.
     pub sandbox: SandboxConfig,
-    /// `[runtime]`
+    /// Whether sandboxes are VMs or containers. See `docs/process.md#choosing-a-runtime`.
     pub runtime: crate::RuntimeConfig,
-    /// `[templates]`
+    /// How templates are built. See `docs/templates.md`.
     pub templates: TemplatesConfig,
-    /// `[quotas]`
+    /// How much each team may use. See `docs/operations.md#quotas`.
     pub quotas: QuotasConfig,
-    /// `[storage]`
+    /// How the node serves disks, and how much disk space it keeps free.
     pub storage: StorageConfig,
-    /// `[vmm]`
+    /// Which virtual machine monitor (VMM) runs the VMs, and how. See `docs/vmm.md`.
     pub vmm: ortet_vmm::Config,
-    /// `[guest]`
+    /// The kernel that VMs boot. See `docs/vmm.md#the-guest-kernel`.
     pub guest: ortet_boot::Config,
-    /// `[network]`
+    /// What guests may connect to. See `docs/network.md`.
     pub network: ortet_net::Config,
-    /// `[image]`
+    /// How images are pulled and converted. See `docs/templates.md#registries`.
     pub image: ortet_image::Config,
-    /// `[snapshot]`
+    /// How the node uses a shared repository. See `docs/storage.md#the-repository`.
     pub snapshot: ortet_store::SnapshotConfig,
-    /// `[backend]`
+    /// Where the repository is. `snapshot.repository_backend` chooses one of the two tables below.
     pub backend: ortet_store::BackendConfig,
-    /// `[peers]`
+    /// Reading layers from the other nodes of a cluster. See `docs/peers.md`.
     pub peers: crate::PeersConfig,
 }
 
@@ -93,42 +94,54 @@ impl Config {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct SandboxConfig {
-    /// vCPUs of a template that names no number.
+    /// The number of vCPUs for a template that does not ask for a number.
     pub cpu_count: u32,
-    /// RAM of a template that names no size, in MiB.
+    /// The RAM for a template that does not ask for a size, in MiB.
     pub memory_mb: u32,
-    /// The most vCPUs that one sandbox may have.
+    /// The most vCPUs that one sandbox may ask for. The minimum is 1.
     pub max_cpu_count: u32,
-    /// The most RAM that one sandbox may have, in MiB.
+    /// The most RAM that one sandbox may ask for, in MiB. The minimum is 128.
     pub max_memory_mb: u32,
-    /// Whether a sandbox pauses at its deadline when its create request does not say.
+    /// The default for `autoPause`: at its deadline a sandbox is paused (`true`) or deleted
+    /// (`false`).
     pub auto_pause: bool,
-    /// How long a sandbox that paused at its deadline without asking for that is kept. Without
-    /// this, it is kept until it is deleted.
+    /// How long to keep a sandbox that was paused only because of the `auto_pause` default.
+    ///
+    /// Default: until it is deleted.
     pub auto_pause_retention_seconds: Option<u64>,
     /// How much unread output the guest keeps for each process, in MiB.
     pub output_limit_mb: u32,
-    /// How often a running guest's metrics are sampled.
+    /// The time between samples of a running sandbox's metrics.
+    ///
+    /// A sample can be up to 30 s late while starts are queued. The node keeps the last 720
+    /// samples, in memory.
     pub metrics_interval_seconds: u64,
     /// How long a guest may take to boot, or to flush its disks.
     pub boot_timeout_seconds: u64,
     /// How long a guest may take to answer the node.
     pub agent_timeout_seconds: u64,
-    /// How long a guest that could run may stay silent before it counts as frozen.
+    /// How long a runnable guest may stay silent before the node pauses it as hung. See
+    /// `docs/sandboxes.md#events`.
     pub frozen_after_seconds: u64,
-    /// Host memory that new sandboxes must leave available, in MiB.
+    /// How much of the host's memory new sandboxes must leave available, in MiB. See
+    /// `docs/operations.md#admission`.
+    ///
+    /// Default: 5% of it, and at least 256.
     pub host_reserve_mb: Option<u64>,
-    /// The most private memory that all of the node's VMs may use, in MiB.
+    /// The most private (unshared) memory that the node's sandboxes may use together, in MiB.
+    ///
+    /// Default: no limit.
     pub memory_budget_mb: Option<u64>,
-    /// No sandbox starts while more threads than this want each CPU.
+    /// Starts wait while the host has more than this many runnable threads for each core.
     pub max_load_per_cpu: f64,
-    /// How long a start waits for memory, disk or CPU before it is refused.
+    /// How long a start waits for memory, disk space or CPU before it gets a 429.
     pub admission_wait_seconds: u64,
-    /// How many VMs are restored ahead for each template in demand.
+    /// How many sandboxes are started in advance for each template in frequent use. 0 turns the
+    /// pool off.
     pub pool_size: usize,
-    /// How long after its last create a template stays in demand.
+    /// How long a template keeps its pool after the last create from it.
     pub pool_idle_seconds: u64,
-    /// How long a guest idles before it gives back its file cache. Zero is never.
+    /// How long a VM may idle before it gives its file cache back to the host. 0 means never.
     pub reclaim_after_seconds: u64,
 }
 
@@ -161,19 +174,19 @@ impl Default for SandboxConfig {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct TemplatesConfig {
-    /// Whether the node makes the `base` template when it has none.
+    /// Whether the node builds the `base` template if it is missing.
     pub build_base: bool,
-    /// Free space on a template's disk when its build names none, in MiB.
+    /// The free space on a template's disk, in MiB, unless its build asks for another amount.
     pub min_free_disk_mb: u64,
-    /// How many builds run at once. Others wait their turn.
+    /// How many builds run at once. Further builds wait for their turn.
     pub max_concurrent_builds: usize,
-    /// How long one build may run.
+    /// How long one build may take, including the wait for its turn.
     pub build_timeout_seconds: u64,
-    /// The largest upload (a COPY source, a build context or an image archive), in MiB.
+    /// The largest upload (a `COPY` source, a build context or an image archive), in MiB.
     pub max_upload_mb: u64,
-    /// How long an unused upload or cached build step is kept.
+    /// How long an unused upload, converted image layer or cached build step is kept.
     pub cache_retention_days: u64,
-    /// How long a create from an image's tag goes by the last lookup of that tag.
+    /// How long creates reuse the last lookup of an image's tag. 0 looks it up every time.
     pub image_tag_ttl_seconds: u64,
 }
 
@@ -195,9 +208,9 @@ impl Default for TemplatesConfig {
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct QuotasConfig {
-    /// Applies to every team, for each limit that its own entry leaves out.
+    /// The limits for every team. A limit that is unset is unlimited.
     pub default: Quota,
-    /// By team name.
+    /// The limits for the team `NAME`. A limit that is unset comes from `[quotas.default]`.
     pub teams: BTreeMap<String, Quota>,
 }
 
@@ -205,13 +218,13 @@ pub struct QuotasConfig {
 #[derive(Clone, Copy, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Quota {
-    /// Running sandboxes.
+    /// How many sandboxes the team may run at once.
     pub sandboxes: Option<u64>,
-    /// vCPUs of running sandboxes.
+    /// How many vCPUs the team's running sandboxes may have in total.
     pub vcpus: Option<u64>,
-    /// RAM of running sandboxes, in MiB.
+    /// How much RAM the team's running sandboxes may have in total, in MiB.
     pub memory_mb: Option<u64>,
-    /// What its templates, snapshots and sandboxes store, in MiB. Uploads may take as much again.
+    /// How much the team's templates, snapshots and sandboxes may store, in MiB.
     pub storage_mb: Option<u64>,
 }
 
@@ -238,8 +251,12 @@ impl QuotasConfig {
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct StorageConfig {
-    /// `auto`, `fuse` or `ublk`.
+    /// How writable disks are served. Where ublk is missing or fails, FUSE is used. See
+    /// `docs/storage.md#the-daemon`.
     pub frontend: ortet_blockd::Frontend,
-    /// Free space that is kept for pauses and records, in MiB.
+    /// The free disk space that is kept for pauses and the node's records, in MiB. See
+    /// `docs/operations.md#disk-space`.
+    ///
+    /// Default: 5% of the filesystem, from 64 to 2048.
     pub reserve_mb: Option<u64>,
 }

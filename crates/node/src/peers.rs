@@ -20,11 +20,16 @@ const PATIENCE: Duration = Duration::from_millis(500);
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct PeersConfig {
-    /// Whether it reads from peers and serves them.
+    /// Whether the node reads layers from other nodes, and serves them its own. It needs a cluster.
     pub enabled: bool,
-    /// The UDP address that it serves on. Port 0 takes any.
+    /// The UDP address to serve on, which every other node must be able to reach.
+    ///
+    /// Port 0 takes any free port. With an unspecified address such as `0.0.0.0`, the node listens
+    /// only on its address in the cluster, if that is one of the host's own addresses.
     pub listen: SocketAddr,
-    /// How long a peer may take to connect, and to send each chunk.
+    /// How long a peer may take to connect, and to send each chunk: 100 to 8000.
+    ///
+    /// A whole request, of up to 4 MiB, may take three times as long.
     pub timeout_ms: u64,
 }
 

@@ -35,11 +35,11 @@ pub enum RuntimeName {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct RuntimeConfig {
-    /// The runtime of a sandbox or a build if neither its request nor its template names one.
+    /// The runtime for a sandbox or build if neither its request nor its template chooses one.
     pub default: RuntimeName,
-    /// What a team without an entry in `teams` may use.
+    /// The runtimes that teams may use. A request for another runtime gets a 403.
     pub allowed: Vec<RuntimeName>,
-    /// By team name.
+    /// The runtimes for the team `NAME`.
     pub teams: BTreeMap<String, TeamRuntimes>,
 }
 
@@ -47,7 +47,7 @@ pub struct RuntimeConfig {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct TeamRuntimes {
-    /// Replaces [`RuntimeConfig::allowed`] for this team.
+    /// The runtimes that this team may use, in place of `runtime.allowed`.
     pub allowed: Vec<RuntimeName>,
 }
 

@@ -13,24 +13,33 @@ use serde::Deserialize;
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
-    /// The one address that serves both the API and the proxy.
+    /// The address of both the API and the proxy. A gateway defaults to port 8080.
     pub listen: SocketAddr,
-    /// What follows `PORT-ID.` in a sandbox's host names, with a port unless it is the default.
+    /// The domain in sandboxes' host names, `PORT-ID.DOMAIN`. Include the port unless it is the
+    /// scheme's default.
+    ///
+    /// If it is unset, a client that connects through a loopback name gets `localhost:<port>`, and
+    /// other clients use their own `E2B_DOMAIN`.
     pub domain: Option<String>,
-    /// The URL that clients reach this server at, if their `Host` header does not say.
+    /// The start of the upload URLs that clients are given. Set it behind a proxy that terminates
+    /// TLS.
+    ///
+    /// Default: from the request's `Host` header.
     pub public_url: Option<String>,
-    /// A PEM certificate chain. With `tls_key`, it turns TLS on.
+    /// A PEM certificate chain. Set it together with `tls_key` to turn TLS on.
     pub tls_certificate: Option<PathBuf>,
-    /// The certificate's PEM private key.
+    /// The certificate's private key, in PEM.
     pub tls_key: Option<PathBuf>,
-    /// Whether it may listen beyond loopback without TLS.
+    /// Whether the server may listen beyond loopback without TLS.
     pub allow_plain_http: bool,
-    /// Open client connections; further ones are closed at once.
+    /// The most client connections that may be open. Further ones are closed at once.
     pub max_connections: NonZeroU32,
-    /// The size of an API request's JSON body.
+    /// The largest JSON body of an API request, in KiB.
     pub max_body_kib: NonZeroUsize,
-    /// How long a client may take over a handshake, a request's head or a JSON body, and how long
-    /// an upload may fall silent.
+    /// How long the server waits for a slow client.
+    ///
+    /// It limits a TLS handshake, a request's headers, a JSON body, a silence during an upload, and
+    /// the time for which a client may stop reading an API response.
     pub stall_timeout_seconds: NonZeroU64,
 }
 

@@ -26,17 +26,19 @@ pub struct Config {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct SnapshotConfig {
-    /// The kind of repository.
+    /// The kind of repository: a directory (`posix_fs`) or an S3-compatible store (`oss`).
     pub repository_backend: Backend,
-    /// How long a restored guest's reads are recorded for prefetching. 0 turns prefetching off.
+    /// How long a restored guest's reads are recorded, so that later starts can prefetch them. 0
+    /// turns prefetching off.
     pub prefetch_seconds: u64,
-    /// How much of what it has published a node keeps as whole files, in GiB.
+    /// How much of the layers that it has published a node also keeps on its own disk, in GiB.
     pub keep_local_gb: f64,
-    /// How often a node looks for what other nodes have changed.
+    /// How often a node looks for changes that other nodes have made.
     pub refresh_seconds: u64,
-    /// How often a node collects garbage by itself. 0 means never.
+    /// How often a node collects garbage by itself, which spares the build cache. 0 means never.
     pub gc_interval_seconds: u64,
-    /// How long the layers that a silent node was using are kept for it.
+    /// How long the repository keeps the layers that a silent node was using. Give all nodes the
+    /// same value.
     pub node_timeout_hours: u64,
 }
 
@@ -67,9 +69,9 @@ pub enum Backend {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct BackendConfig {
-    /// `[backend.posix_fs]`
+    /// A repository in a directory, which several hosts may mount.
     pub posix_fs: PosixFsConfig,
-    /// `[backend.oss]`
+    /// A repository in an S3-compatible store. Instance roles are not supported.
     pub oss: OssConfig,
 }
 
@@ -77,7 +79,9 @@ pub struct BackendConfig {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct PosixFsConfig {
-    /// Unset, the node's data directory is its only store, and nothing is published.
+    /// The directory, as an absolute path.
+    ///
+    /// Default: no repository.
     pub snapshot_store: Option<PathBuf>,
 }
 
@@ -85,21 +89,31 @@ pub struct PosixFsConfig {
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct OssConfig {
-    /// The store's URL, without the bucket. Unset means Amazon's.
+    /// The store's URL, without the bucket.
+    ///
+    /// Default: Amazon S3.
     pub endpoint: Option<String>,
-    /// The bucket, which must exist.
+    /// The bucket, which must exist already.
     pub bucket: String,
-    /// The region that requests are signed for. Unset means `us-east-1`.
+    /// The region that requests are signed for.
+    ///
+    /// Default: `us-east-1`.
     pub region: Option<String>,
-    /// A folder in the bucket.
+    /// The folder in the bucket that holds the repository.
     pub prefix: String,
-    /// Where the bucket's name goes in a URL.
+    /// Whether the bucket's name goes in a URL's path (`path`) or in its host name (`virtual`).
     pub addressing_style: AddressingStyle,
-    /// Unset takes `AWS_ACCESS_KEY_ID`.
+    /// The access key's id.
+    ///
+    /// Default: `AWS_ACCESS_KEY_ID`.
     pub access_key_id: Option<String>,
-    /// Unset takes `AWS_SECRET_ACCESS_KEY`.
+    /// The access key's secret.
+    ///
+    /// Default: `AWS_SECRET_ACCESS_KEY`.
     pub access_key_secret: Option<String>,
-    /// Unset takes `AWS_SESSION_TOKEN`, if the key also comes from the environment.
+    /// A session token. The variable is read only if `access_key_id` is unset too.
+    ///
+    /// Default: `AWS_SESSION_TOKEN`.
     pub security_token: Option<String>,
 }
 
@@ -125,7 +139,7 @@ pub enum AddressingStyle {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct CacheConfig {
-    /// `[image.cache.remote_blocks]`
+    /// The cache of blocks that were read from the repository or from registries.
     pub remote_blocks: RemoteBlocksConfig,
 }
 
@@ -133,7 +147,7 @@ pub struct CacheConfig {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct RemoteBlocksConfig {
-    /// Its largest size, in GiB.
+    /// The cache's largest size, in GiB. It shrinks when disk space is short.
     pub max_size_gb: f64,
 }
 

@@ -8,28 +8,33 @@ use serde::Deserialize;
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
-    /// Which VMM boots guests.
+    /// The VMM that new guests boot on. The node does not start if the one named here is
+    /// unavailable.
     pub backend: Backend,
-    /// Whether guests run on KVM.
+    /// Whether guests run on KVM or are emulated. `auto` uses KVM if it works.
     pub accelerator: Accelerator,
-    /// The Firecracker program. Default: `ORTET_FIRECRACKER`, then `PATH`, then what
-    /// [`setup`](crate::setup) fetched.
+    /// The Firecracker program.
+    ///
+    /// Default: `ORTET_FIRECRACKER`, then `PATH`, then `<data-dir>/bin/firecracker`.
     pub firecracker: Option<PathBuf>,
-    /// The QEMU program. Default: `qemu-system-x86_64` on `PATH` if that is version 10 or later,
-    /// else a private copy of QEMU 10 if one can be had.
+    /// The QEMU program, version 7.2 or later. See `docs/vmm.md#getting-qemu`.
+    ///
+    /// Default: found or downloaded.
     pub qemu: Option<PathBuf>,
-    /// How the pages that a QEMU guest wrote are found.
+    /// How the node finds the pages that a QEMU guest has written. See `docs/vmm.md#captures`.
     pub dirty_tracking: DirtyTracking,
-    /// States that the guest kernel was built with `CONFIG_PVM_GUEST`, which makes the `/dev/kvm`
-    /// of a PVM host usable.
+    /// Set this if the guest kernel was built with `CONFIG_PVM_GUEST`, to use `/dev/kvm` on a PVM
+    /// host.
     pub pvm_guest_kernel: bool,
-    /// Added to the guest kernel's command line.
+    /// Extra arguments for the guest kernel's command line.
     pub kernel_args: String,
-    /// A VMM's uid and gid are this plus its pid, so 4,194,304 ids from here on must be unused.
+    /// The first uid and gid for VMM processes. The 4,194,304 ids from here on must be unused.
     pub uid_base: u32,
-    /// Where Firecracker's releases are downloaded from.
+    /// Where `ortet setup` downloads Firecracker from.
     pub firecracker_releases: String,
-    /// The SHA-256 that the release archive must have. Default: the one published beside it.
+    /// The SHA-256 that Firecracker's release archive must have.
+    ///
+    /// Default: the one published beside the archive.
     pub firecracker_sha256: Option<String>,
 }
 
