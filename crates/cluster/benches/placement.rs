@@ -1,14 +1,14 @@
 //! Drives a real scheduler and etcd with simulated nodes. `docs/cluster.md` has the method.
 
-#[path = "../src/tests/rig.rs"]
-mod rig;
+#[path = "../src/tests/harness.rs"]
+mod harness;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use ortet_cluster::protocol::{self, Bind, Binding, Change, Holdings, Place, Standing};
+use ortet_cluster::protocol::{self, Bind, Binding, BindingState, Change, Holdings, Place};
 use ortet_cluster::{Client, Scheduler, SchedulerConfig, Secret, Strategy};
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
@@ -38,22 +38,22 @@ struct Fleet {
     beats: AtomicUsize,
 }
 
-async fn keep_beating(fleet: Arc<Fleet>, client: Client, index: u16) {
+async fn send_heartbeats(fleet: Arc<Fleet>, client: Client, index: u16) {
     tokio::time::sleep(Duration::from_millis(2 * u64::from(index))).await;
     let mut known = 0;
     loop {
-        let mut beat = rig::heartbeat(index);
+        let mut heartbeat = harness::heartbeat(index);
         {
             let node = &mut *fleet.nodes[usize::from(index)].lock();
-            beat.load.available_mib =
-                beat.load.memory_mib.saturating_sub(node.sandboxes * SANDBOX_MIB);
-            beat.load.runnable = std::mem::take(&mut node.starting);
+            heartbeat.load.available_mib =
+                heartbeat.load.memory_mib.saturating_sub(node.sandboxes * SANDBOX_MIB);
+            heartbeat.load.runnable = std::mem::take(&mut node.starting);
             let mut holdings =
                 Holdings { templates: node.cached.clone().into(), ..Holdings::default() };
             holdings.templates.sort_unstable();
-            beat.holdings = Some(holdings).filter(|holdings| holdings.digest() != known);
+            heartbeat.holdings = Some(holdings).filter(|holdings| holdings.digest() != known);
         }
-        let reply = client.call(beat).await.unwrap();
+        let reply = client.call(heartbeat).await.unwrap();
         known = reply.holdings;
         fleet.beats.fetch_add(1, Relaxed);
         tokio::time::sleep(Duration::from_millis(reply.interval_ms)).await;
@@ -68,9 +68,9 @@ async fn keep_placing(fleet: Arc<Fleet>, client: Client) -> Vec<Duration> {
         let rank = f64::from(TEMPLATES).powf(fastrand::Rng::with_seed(number as u64).f64());
         let (template, began) = (rank.floor().to_bits(), Instant::now());
         let place = Place { template: Some(template), ..Place::default() };
-        let seat = client.call(place).await.unwrap().expect("every node takes work");
+        let endpoint = client.call(place).await.unwrap().expect("every node takes work");
         {
-            let node = &mut *fleet.nodes[seat.node[1..].parse::<usize>().unwrap()].lock();
+            let node = &mut *fleet.nodes[endpoint.node[1..].parse::<usize>().unwrap()].lock();
             fleet.hits.fetch_add(node.cached.contains(&template).into(), Relaxed);
             node.cached.retain(|cached| *cached != template);
             node.cached.push_back(template);
@@ -78,9 +78,9 @@ async fn keep_placing(fleet: Arc<Fleet>, client: Client) -> Vec<Duration> {
             (node.sandboxes, node.starting) = (node.sandboxes + 1, node.starting + 1);
         }
         let binding = Binding {
-            node: seat.node.clone(),
+            node: endpoint.node.clone(),
             team: "team".into(),
-            state: Standing::Running,
+            state: BindingState::Running,
             vcpus: 2,
             memory_mib: 1024,
             class: Some("class".into()),
@@ -89,24 +89,26 @@ async fn keep_placing(fleet: Arc<Fleet>, client: Client) -> Vec<Duration> {
         };
         let changes =
             vec![Change { id: format!("i{number:020}"), binding: Some(binding), quota: None }];
-        assert_eq!(client.call(Bind { node: seat.node, changes }).await.unwrap(), []);
+        assert_eq!(client.call(Bind { node: endpoint.node, changes }).await.unwrap(), []);
         times.push(began.elapsed());
     }
     times
 }
 
 async fn measure(strategy: Strategy) {
-    let mut etcd = rig::Etcd::new().expect("the benchmark needs etcd");
+    let mut etcd = harness::Etcd::new().expect("the benchmark needs etcd");
     etcd.start();
-    let scheduler = rig::scheduler(SchedulerConfig { strategy, ..etcd.config() }).await;
+    let scheduler = harness::scheduler(SchedulerConfig { strategy, ..etcd.config() }).await;
     let nodes = (0..NODES).map(|_| Mutex::default()).collect();
     let (fleet, mut beats) = (Arc::new(Fleet { nodes, ..Fleet::default() }), JoinSet::new());
-    let of_nodes = Client::new(std::slice::from_ref(&scheduler.url), &rig::secret()).unwrap();
+    let of_nodes = Client::new(std::slice::from_ref(&scheduler.url), &harness::secret()).unwrap();
     for index in 0..NODES {
-        beats.spawn(keep_beating(fleet.clone(), of_nodes.clone(), index));
+        beats.spawn(send_heartbeats(fleet.clone(), of_nodes.clone(), index));
     }
-    rig::until("all nodes beat", async || fleet.beats.load(Relaxed) >= 2 * usize::from(NODES))
-        .await;
+    harness::until("all nodes send heartbeats", async || {
+        fleet.beats.load(Relaxed) >= 2 * usize::from(NODES)
+    })
+    .await;
 
     let began = Instant::now();
     let callers = (0..CALLERS).map(|_| keep_placing(fleet.clone(), scheduler.client.clone()));
@@ -116,7 +118,7 @@ async fn measure(strategy: Strategy) {
     beats.shutdown().await;
 
     // A scheduler that starts now finds them all in etcd.
-    let (fresh, mut bound) = (rig::scheduler(etcd.config()).await, 0);
+    let (fresh, mut bound) = (harness::scheduler(etcd.config()).await, 0);
     for index in 0..NODES {
         let audit = protocol::Audit { node: format!("n{index}"), digest: 0 };
         bound += fresh.client.call(audit).await.unwrap().map_or(0, |all| all.len());

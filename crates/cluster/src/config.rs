@@ -1,5 +1,6 @@
 //! The `[cluster]` and `[scheduler]` tables. `docs/cluster.md` describes each key.
 
+use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 
@@ -10,8 +11,30 @@ const MAX_URLS: usize = 64;
 
 /// A setting that cannot work.
 #[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct ConfigError(pub String);
+pub enum ConfigError {
+    /// A value is missing or wrong. The text names the key, and says what to do.
+    #[error("{0}")]
+    Invalid(String),
+    /// A file that the config names cannot be read.
+    #[error("cannot read {}: {cause}", path.display())]
+    Unreadable {
+        /// The file.
+        path: PathBuf,
+        /// What the system said.
+        cause: io::Error,
+    },
+    /// The scheduler's address cannot be bound.
+    #[error("cannot listen on {address}: {cause}; choose another with --listen")]
+    Listen {
+        /// The address.
+        address: SocketAddr,
+        /// What the system said.
+        cause: io::Error,
+    },
+    /// The list of nodes cannot be followed.
+    #[error(transparent)]
+    Discovery(#[from] ortet_discovery::Error),
+}
 
 /// How a node or gateway joins a cluster.
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -96,7 +119,10 @@ impl Default for SchedulerConfig {
 
 fn check_urls(key: &str, urls: &[String], schemes: &[&str]) -> Result<(), ConfigError> {
     if urls.len() > MAX_URLS {
-        return Err(ConfigError(format!("{key} has {} URLs; the limit is {MAX_URLS}", urls.len())));
+        return Err(ConfigError::Invalid(format!(
+            "{key} has {} URLs; the limit is {MAX_URLS}",
+            urls.len()
+        )));
     }
     let works = |url: &&String| {
         url.parse::<http::Uri>().is_ok_and(|uri| {
@@ -107,7 +133,9 @@ fn check_urls(key: &str, urls: &[String], schemes: &[&str]) -> Result<(), Config
     };
     urls.iter().find(|url| !works(url)).map_or(Ok(()), |url| {
         let host = url.rsplit('@').next().unwrap_or_default();
-        Err(ConfigError(format!("{key} has {host:?}; give URLs such as \"http://host:port\"")))
+        Err(ConfigError::Invalid(format!(
+            "{key} has {host:?}; give URLs such as \"http://host:port\""
+        )))
     })
 }
 
@@ -122,11 +150,11 @@ impl Config {
         let variable = std::env::var("ORTET_ADVERTISE_IP").ok().filter(|text| !text.is_empty());
         let variable = variable.map(|text| {
             let wrong = format!("ORTET_ADVERTISE_IP is {text:?}, which is not an IP address");
-            text.parse().map_err(|_| ConfigError(wrong))
+            text.parse().map_err(|_| ConfigError::Invalid(wrong))
         });
         let ip = variable.transpose()?.or(self.advertise_ip).unwrap_or(listen.ip());
         if ip.is_unspecified() {
-            return Err(ConfigError(format!(
+            return Err(ConfigError::Invalid(format!(
                 "others cannot reach this node at {ip}; set cluster.advertise_ip"
             )));
         }
@@ -156,6 +184,6 @@ impl SchedulerConfig {
         } else {
             return Ok(());
         };
-        Err(ConfigError(problem.into()))
+        Err(ConfigError::Invalid(problem.into()))
     }
 }

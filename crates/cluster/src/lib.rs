@@ -1,4 +1,4 @@
-//! What makes many nodes one: the scheduler, and the way to it.
+//! The scheduler, which makes many nodes one cluster, and its client.
 //!
 //! ```text
 //! gateway ── where is this sandbox? where should a new one go? ──┐
@@ -11,7 +11,6 @@
 //! This crate knows nothing of VMs or of HTTP routes.
 
 mod client;
-mod codec;
 mod config;
 mod etcd;
 pub mod protocol;

@@ -23,11 +23,12 @@ impl Secret {
             return Self::new(text.as_bytes());
         }
         let missing = "a cluster needs a secret: set cluster.secret_file or ORTET_CLUSTER_SECRET";
-        let path = config.secret_file.as_ref().ok_or_else(|| ConfigError(missing.into()))?;
+        let path =
+            config.secret_file.as_ref().ok_or_else(|| ConfigError::Invalid(missing.into()))?;
         let mut bytes = Vec::new();
         File::open(path)
             .and_then(|file| file.take(2 * *BYTES.end() as u64).read_to_end(&mut bytes))
-            .map_err(|error| ConfigError(format!("cannot read {}: {error}", path.display())))?;
+            .map_err(|cause| ConfigError::Unreadable { path: path.clone(), cause })?;
         Self::new(&bytes)
     }
 
@@ -35,7 +36,7 @@ impl Secret {
     pub fn new(text: &[u8]) -> Result<Self, ConfigError> {
         let text = text.trim_ascii();
         if !BYTES.contains(&text.len()) {
-            return Err(ConfigError(format!(
+            return Err(ConfigError::Invalid(format!(
                 "the cluster's secret must have {} to {} bytes; `openssl rand -hex 32` makes one",
                 BYTES.start(),
                 BYTES.end()

@@ -51,7 +51,8 @@ impl FromRequestParts<App> for Caller {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self, ApiError> {
-        let vouched = |member: &Arc<Member>| cluster::vouched(&member.calls.secret, &parts.headers);
+        let vouched =
+            |member: &Arc<Member>| cluster::vouched(&member.node_client.secret, &parts.headers);
         match app.member.as_ref().and_then(vouched) {
             Some(caller) => Ok(caller),
             None => app.keys.identify(api_key(&parts.headers)?).ok_or_else(unknown_key),

@@ -115,7 +115,7 @@ impl Server {
     pub fn join(&mut self, cluster: &ortet_cluster::Config) -> Result<(), Error> {
         if self.config.tls_key.is_some() {
             let why = "gateways speak plain HTTP to nodes; set server.tls_key only for gateways";
-            return Err(ortet_cluster::ConfigError(why.into()).into());
+            return Err(ortet_cluster::ConfigError::Invalid(why.into()).into());
         }
         let secret = ortet_cluster::Secret::load(cluster)?;
         let client = ortet_cluster::Client::new(&cluster.schedulers, &secret)?;

@@ -16,10 +16,10 @@ use tonic::{Code, Request, Status, Streaming};
 use tonic_prost::ProstCodec;
 
 use self::messages::*;
-use crate::client::endpoint;
+use crate::client::connection_to;
 use crate::{ConfigError, SchedulerConfig};
 
-pub(crate) const PATIENCE: Duration = Duration::from_secs(5);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(5);
 const PAGE: i64 = 2000;
 
 pub(crate) struct Etcd {
@@ -29,8 +29,7 @@ pub(crate) struct Etcd {
 
 fn tls(config: &SchedulerConfig) -> Result<Option<ClientTlsConfig>, ConfigError> {
     let read = |path: &PathBuf| {
-        std::fs::read(path)
-            .map_err(|error| ConfigError(format!("cannot read {}: {error}", path.display())))
+        std::fs::read(path).map_err(|cause| ConfigError::Unreadable { path: path.clone(), cause })
     };
     let Some(ca) = &config.etcd_ca else { return Ok(None) };
     let tls = ClientTlsConfig::new().ca_certificate(Certificate::from_pem(read(ca)?));
@@ -55,23 +54,23 @@ fn with_leader<T>(message: T) -> Request<T> {
     request
 }
 
-async fn in_time<T>(work: impl Future<Output = Result<T, Status>>) -> Result<T, Status> {
-    let late = || Status::deadline_exceeded(format!("no answer in {PATIENCE:?}"));
-    tokio::time::timeout(PATIENCE, work).await.unwrap_or_else(|_| Err(late()))
+async fn with_timeout<T>(work: impl Future<Output = Result<T, Status>>) -> Result<T, Status> {
+    let late = || Status::deadline_exceeded(format!("no answer in {TIMEOUT:?}"));
+    tokio::time::timeout(TIMEOUT, work).await.unwrap_or_else(|_| Err(late()))
 }
 
 impl Etcd {
     pub fn new(config: &SchedulerConfig) -> Result<Self, ConfigError> {
         if config.etcd.is_empty() {
-            return Err(ConfigError("scheduler.etcd is not set".into()));
+            return Err(ConfigError::Invalid("scheduler.etcd is not set".into()));
         }
         let tls = tls(config)?;
-        let connect = |url: &String| {
+        let connect = |url: &String| -> Result<Channel, ConfigError> {
             let endpoint = match tls.clone() {
-                Some(tls) => endpoint(url)?.tls_config(tls).map_err(|error| {
-                    ConfigError(format!("cannot use the certificates for etcd: {error:?}"))
+                Some(tls) => connection_to(url)?.tls_config(tls).map_err(|error| {
+                    ConfigError::Invalid(format!("cannot use the certificates for etcd: {error:?}"))
                 })?,
-                None => endpoint(url)?,
+                None => connection_to(url)?,
             };
             Ok(endpoint.connect_lazy())
         };
@@ -95,7 +94,7 @@ impl Etcd {
         path: &'static str,
         message: Out,
     ) -> Result<In, Status> {
-        in_time(async {
+        with_timeout(async {
             let (path, codec) = (PathAndQuery::from_static(path), ProstCodec::default());
             Ok(self.grpc().await?.unary(with_leader(message), path, codec).await?.into_inner())
         })
@@ -126,7 +125,7 @@ impl Etcd {
         let watch = Watch { create: WatchRange { key, range_end, start_revision: revision + 1 } };
         let requests = with_leader(stream::iter([watch]).chain(stream::pending()));
         let path = PathAndQuery::from_static("/etcdserverpb.Watch/Watch");
-        in_time(async {
+        with_timeout(async {
             let mut grpc = self.grpc().await?;
             Ok(grpc.streaming(requests, path, ProstCodec::default()).await?.into_inner())
         })

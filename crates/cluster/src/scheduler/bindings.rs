@@ -5,13 +5,13 @@ use tonic::Status;
 use super::mirror::Usage;
 use super::records::{self, Record};
 use super::store::Draft;
-use super::{Shared, check_name};
+use super::{Service, check_name};
 use crate::protocol::*;
 
 const MAX_HOME_NAMES: usize = 8;
 
-impl Shared {
-    pub(super) async fn place(&self, place: Place) -> Result<Option<Seat>, Status> {
+impl Service {
+    pub(super) async fn place(&self, place: Place) -> Result<Option<NodeEndpoint>, Status> {
         // The node could not bind the sandbox.
         self.store.revision()?;
         Ok(self.store.mirror()?.placer.place(self.config.strategy, &place))
@@ -31,7 +31,7 @@ impl Shared {
             }
         }
         let keys = changes.len() + changes.iter().filter(|change| change.quota.is_some()).count();
-        let lease = self.estate(&node);
+        let lease = self.bindings_lease(&node);
         let apply_all = move |draft: &mut Draft| {
             let refusal = |change: &Change| {
                 Some((change.id.clone(), apply(draft, &node, change, lease).err()?))
@@ -59,28 +59,28 @@ impl Shared {
         let Some(Record::Sandbox(binding)) = self.read(records::sandbox(&id), fresh).await? else {
             return Ok(None);
         };
-        let seat = self.store.mirror()?.seat(&binding.node, self.grace());
-        Ok(Some(Located { binding, seat }))
+        let endpoint = self.store.mirror()?.endpoint(&binding.node, self.grace());
+        Ok(Some(Located { binding, endpoint }))
     }
 
     pub(super) async fn find_home(&self, FindHome(names): FindHome) -> Result<Home, Status> {
         if names.len() > MAX_HOME_NAMES {
             return Err(Status::invalid_argument(format!("over {MAX_HOME_NAMES} names")));
         }
-        let (count, grace, patience) = (names.len(), self.grace(), self.lost_after());
+        let (count, grace, lost_after) = (names.len(), self.grace(), self.lost_after());
         let find = move |draft: &mut Draft| {
             names.iter().find_map(|name| {
                 let Record::Home(node) = draft.get(&records::home(name))? else { return None };
                 let silent_since = draft.mirror.nodes.get(&node)?.silent_since;
-                let may_return = silent_since.is_some_and(|since| since.elapsed() < patience);
-                let seat = draft.mirror.seat(&node, grace);
-                seat.map(Home::At).or(may_return.then_some(Home::Away(node)))
+                let may_return = silent_since.is_some_and(|since| since.elapsed() < lost_after);
+                let endpoint = draft.mirror.endpoint(&node, grace);
+                endpoint.map(Home::At).or(may_return.then_some(Home::Away(node)))
             })
         };
         Ok(self.store.transact(count, find).await?.unwrap_or(Home::Unknown))
     }
 
-    pub(super) async fn make_home(&self, home: MakeHome) -> Result<Option<Seat>, Status> {
+    pub(super) async fn make_home(&self, home: MakeHome) -> Result<Option<NodeEndpoint>, Status> {
         let MakeHome { name, place, node, hours } = home;
         let lease = self.lease_for(hours.clamp(1, 48)).await?;
         let (key, strategy, grace) = (records::home(&name), self.config.strategy, self.grace());
@@ -91,7 +91,7 @@ impl Shared {
                 _ => draft.mirror.placer.place(strategy, &place)?.node,
             };
             draft.put(key.clone(), Record::Home(node.clone()), lease);
-            draft.mirror.seat(&node, grace)
+            draft.mirror.endpoint(&node, grace)
         };
         self.store.transact(1, make).await
     }
@@ -114,7 +114,9 @@ fn apply(draft: &mut Draft, node: &str, change: &Change, lease: i64) -> Result<(
         Some(before) if before.node != node && before.moves >= binding.moves => {
             return Err(Refusal::Moved);
         }
-        Some(Binding { state: Standing::Lost(_), .. }) if binding.state == Standing::Running => {
+        Some(Binding { state: BindingState::Lost(_), .. })
+            if binding.state == BindingState::Running =>
+        {
             return Err(Refusal::Lost);
         }
         _ => {}
@@ -124,13 +126,13 @@ fn apply(draft: &mut Draft, node: &str, change: &Change, lease: i64) -> Result<(
         usage.subtract(before.as_ref().map(Usage::of).unwrap_or_default());
         usage.add(Usage::of(binding));
         let limits = [
-            (quota.sandboxes, "sandboxes"),
-            (quota.vcpus, "vCPUs"),
-            (quota.memory_mib, "MiB of RAM"),
+            (quota.sandboxes, Resource::Sandboxes),
+            (quota.vcpus, Resource::Vcpus),
+            (quota.memory_mib, Resource::MemoryMib),
         ];
-        for (used, (limit, what)) in usage.0.into_iter().zip(limits) {
+        for (used, (limit, resource)) in usage.0.into_iter().zip(limits) {
             if let Some(limit) = limit.filter(|limit| used > *limit) {
-                return Err(Refusal::Quota(limit, what.into()));
+                return Err(Refusal::Quota { limit, resource });
             }
         }
     }

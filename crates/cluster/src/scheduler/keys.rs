@@ -3,10 +3,10 @@
 use tonic::Status;
 
 use super::records::{self, Record};
-use super::{Shared, check_name};
+use super::{Service, check_name};
 use crate::protocol::*;
 
-impl Shared {
+impl Service {
     pub(super) async fn find_key(&self, FindKey(sha256): FindKey) -> Result<Option<Key>, Status> {
         check_name(&sha256)?;
         Ok(match self.read(records::key(&sha256), false).await? {

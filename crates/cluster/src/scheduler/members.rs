@@ -9,59 +9,64 @@ use tonic::Status;
 use super::mirror::Mirror;
 use super::records::{self, Member, Record};
 use super::store::Draft;
-use super::{Shared, check_name};
+use super::{Service, check_name};
 use crate::protocol::*;
 
 const SWEEP_INTERVAL: Duration = Duration::from_millis(500);
 /// A pause that was never published cannot be taken over, and is offered again only now and then.
 const REOFFER: Duration = Duration::from_secs(60);
-const ORPHANS_PER_BEAT: usize = 256;
+const ORPHANS_PER_HEARTBEAT: usize = 256;
 const HOLDERS_PER_LAYER: usize = 4;
 /// About as many bytes as one key's share of a transaction may have.
 const HOLDINGS_PER_KEY: usize = 400;
 
-impl Shared {
-    pub(super) async fn heartbeat(&self, beat: Heartbeat) -> Result<Beat, Status> {
-        let node = beat.seat.node.clone();
+impl Service {
+    pub(super) async fn heartbeat(&self, heartbeat: Heartbeat) -> Result<HeartbeatReply, Status> {
+        let node = heartbeat.endpoint.node.clone();
         check_name(&node)?;
         let (member, known, digest) = {
             let mirror = self.store.mirror()?;
-            let (member, before) = (member_after(&mirror, &beat)?, mirror.member(&node));
+            let (member, before) = (member_after(&mirror, &heartbeat)?, mirror.member(&node));
             let digest = member.as_ref().or(before).map_or(0, |member| member.holdings_digest);
             (member, before.is_some(), digest)
         };
-        let estate = self.renew_estate(&node, !known).await?;
-        let life = self.renew_life(&node).await?;
+        let bindings_lease = self.renew_bindings_lease(&node, !known).await?;
+        let liveness_lease = self.renew_liveness_lease(&node).await?;
         let size = member.as_ref().map_or(0, |Member { holdings, .. }| {
             holdings.templates.len() + holdings.class_bound.len() + holdings.layers.len()
         });
         let write = move |draft: &mut Draft| {
             if let Some(member) = &member {
-                draft.put(records::member(&node), Record::Member(member.clone().into()), estate);
+                draft.put(
+                    records::member(&node),
+                    Record::Member(member.clone().into()),
+                    bindings_lease,
+                );
             }
-            draft.put(records::alive(&node), Record::Alive(beat.load), life);
+            draft.put(records::alive(&node), Record::Alive(heartbeat.load), liveness_lease);
         };
         self.store.transact(2 + size / HOLDINGS_PER_KEY, write).await?;
 
         let mirror = self.store.mirror()?;
         let mut orphans = self.orphans.lock();
-        let restores = |class: &String| *class == beat.class || beat.other_classes.contains(class);
+        let restores =
+            |class: &String| *class == heartbeat.class || heartbeat.other_classes.contains(class);
         let fits = |(_, binding): &mut (String, Binding)| {
-            !beat.load.draining
+            !heartbeat.load.draining
                 && binding.class.as_ref().is_none_or(restores)
-                && beat.runtimes.allows(&binding.team, binding.runtime())
+                && heartbeat.runtimes.allows(&binding.team, binding.runtime())
         };
         let orphans = orphans.extract_if(.., fits).filter(|it| is_orphan(&mirror, it));
-        Ok(Beat {
+        Ok(HeartbeatReply {
             interval_ms: u64::from(self.config.node_timeout_seconds.min(10)) * 1000 / 5,
             holdings: digest,
-            orphans: orphans.take(ORPHANS_PER_BEAT).collect(),
+            orphans: orphans.take(ORPHANS_PER_HEARTBEAT).collect(),
         })
     }
 
-    pub(super) async fn list_nodes(&self, _: ListNodes) -> Result<Vec<Seat>, Status> {
+    pub(super) async fn list_nodes(&self, _: ListNodes) -> Result<Vec<NodeEndpoint>, Status> {
         let mirror = self.store.mirror()?;
-        Ok(mirror.nodes.keys().filter_map(|node| mirror.seat(node, self.grace())).collect())
+        Ok(mirror.nodes.keys().filter_map(|node| mirror.endpoint(node, self.grace())).collect())
     }
 
     pub(super) async fn is_allowed(
@@ -106,10 +111,11 @@ impl Shared {
             tokio::time::sleep(SWEEP_INTERVAL).await;
             self.renewals.lock().retain(|_, due| *due > Instant::now());
             offered.retain(|_, at: &mut Instant| at.elapsed() < REOFFER);
-            for (node, ids) in self.look_after_absent(&mut offered).unwrap_or_default() {
+            for (node, ids) in self.check_absent_nodes(&mut offered).unwrap_or_default() {
                 tracing::warn!(node, "giving up {} running sandboxes of a lost node", ids.len());
                 for ids in ids.chunks(MAX_CHANGES) {
-                    let (node, ids, lease) = (node.clone(), ids.to_vec(), self.estate(&node));
+                    let (node, ids, lease) =
+                        (node.clone(), ids.to_vec(), self.bindings_lease(&node));
                     let give_up = move |draft: &mut Draft| give_up(draft, &node, &ids, lease);
                     // If it fails, the next sweep finds them again.
                     let _ = self.store.transact(MAX_CHANGES + 1, give_up).await;
@@ -119,13 +125,13 @@ impl Shared {
     }
 
     /// Queues the orphans, and gives the sandboxes that are lost, by node.
-    fn look_after_absent(
+    fn check_absent_nodes(
         &self,
         offered: &mut HashMap<String, Instant>,
     ) -> Result<Vec<(String, Vec<String>)>, Status> {
         self.store.revision()?;
         let mut mirror = self.store.mirror()?;
-        mirror.tidy();
+        mirror.drop_ended_nodes();
         let mut orphans = self.orphans.lock();
         orphans.retain(|it| is_orphan(&mirror, it));
         let mut lost = Vec::new();
@@ -138,10 +144,12 @@ impl Shared {
             if !offered.contains_key(node) {
                 offered.insert(node.clone(), Instant::now());
                 orphans.retain(|(_, binding)| binding.node != *node);
-                orphans.extend(those(Standing::Paused).map(|(id, it)| (id.clone(), it.clone())));
+                orphans
+                    .extend(those(BindingState::Paused).map(|(id, it)| (id.clone(), it.clone())));
             }
             if since.elapsed() >= self.lost_after() {
-                let running: Vec<_> = those(Standing::Running).map(|(id, _)| id.clone()).collect();
+                let running: Vec<_> =
+                    those(BindingState::Running).map(|(id, _)| id.clone()).collect();
                 lost.extend((!running.is_empty()).then(|| (node.clone(), running)));
             }
         }
@@ -162,25 +170,25 @@ fn give_up(draft: &mut Draft, node: &str, ids: &[String], lease: i64) {
     for key in ids.iter().map(|id| records::sandbox(id)) {
         if let Some(Record::Sandbox(binding)) = draft.get(&key)
             && binding.node == node
-            && binding.state == Standing::Running
+            && binding.state == BindingState::Running
         {
-            let state = Standing::Lost(Timestamp::now());
+            let state = BindingState::Lost(Timestamp::now());
             draft.put(key, Record::Sandbox(Binding { state, ..binding }), lease);
         }
     }
 }
 
 /// The record that a heartbeat calls for, unless that is the one there is.
-fn member_after(mirror: &Mirror, beat: &Heartbeat) -> Result<Option<Member>, Status> {
+fn member_after(mirror: &Mirror, heartbeat: &Heartbeat) -> Result<Option<Member>, Status> {
     let Heartbeat {
-        seat: Seat { node, address },
+        endpoint: NodeEndpoint { node, address },
         class,
         other_classes,
         runtimes,
         repository,
         holdings,
         ..
-    } = beat;
+    } = heartbeat;
     let before = mirror.member(node);
     if let Some(other) = before.filter(|it| it.address != *address && mirror.is_alive(node)) {
         return Err(Status::failed_precondition(format!(

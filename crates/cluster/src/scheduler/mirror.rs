@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::placement::Placer;
 use super::records::{self, Member, Record};
-use crate::protocol::{Binding, Key, Seat, Standing};
+use crate::protocol::{Binding, BindingState, Key, NodeEndpoint};
 
 pub(super) struct Mirror {
     /// Each with the revision at which it was written.
@@ -31,7 +31,7 @@ pub(super) struct Usage(pub [u64; 3]);
 impl Usage {
     pub fn of(binding: &Binding) -> Self {
         match binding.state {
-            Standing::Running => Self([1, binding.vcpus, binding.memory_mib]),
+            BindingState::Running => Self([1, binding.vcpus, binding.memory_mib]),
             _ => Self::default(),
         }
     }
@@ -78,10 +78,10 @@ impl Mirror {
 
     /// Where a node serves, unless it is away. Leases run out while no scheduler renews them, so
     /// for `grace` after the records were read, every node has the benefit of the doubt.
-    pub fn seat(&self, node: &str, grace: Duration) -> Option<Seat> {
+    pub fn endpoint(&self, node: &str, grace: Duration) -> Option<NodeEndpoint> {
         let address = self.member(node)?.address;
         (self.is_alive(node) || self.since.elapsed() < grace)
-            .then(|| Seat { node: node.into(), address })
+            .then(|| NodeEndpoint { node: node.into(), address })
     }
 
     pub fn bindings<'a>(&'a self, node: &str) -> impl Iterator<Item = (&'a String, &'a Binding)> {
@@ -131,7 +131,7 @@ impl Mirror {
     }
 
     /// Drops the nodes whose records have all ended.
-    pub fn tidy(&mut self) {
+    pub fn drop_ended_nodes(&mut self) {
         let records = &self.records;
         self.nodes.retain(|id, node| {
             node.silent_since.is_none()

@@ -24,32 +24,36 @@ use tonic::body::Body;
 use tonic::server::Grpc;
 use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
+use tonic_prost::ProstCodec;
 use tower::service_fn;
 
 use self::records::Record;
 use self::store::Store;
 use crate::client::PROOF;
-use crate::codec::Json;
 use crate::etcd::Etcd;
+use crate::protocol::wire::Wire;
 use crate::protocol::*;
 use crate::{ConfigError, SchedulerConfig, Secret};
 
 const MAX_NAME_BYTES: usize = 64;
+const OTHER_RELEASE: &str =
+    "the scheduler and its caller are of different releases; upgrade all parts of the cluster";
 const KEEPALIVE: Duration = Duration::from_secs(30);
 
 /// A scheduler that is listening, and answers once it is [run](Scheduler::run).
 pub struct Scheduler {
     incoming: TcpIncoming,
-    shared: Arc<Shared>,
+    service: Arc<Service>,
     /// Ends with the scheduler.
     _tasks: JoinSet<()>,
 }
 
-struct Shared {
+/// The state behind all of the scheduler's calls.
+struct Service {
     config: SchedulerConfig,
     secret: Secret,
     store: Arc<Store>,
-    renewals: Mutex<leases::Due>,
+    renewals: Mutex<leases::Renewals>,
     /// Paused sandboxes whose node is away, until another node's heartbeat takes them.
     orphans: Mutex<Vec<(String, Binding)>>,
 }
@@ -58,50 +62,44 @@ impl Scheduler {
     /// Binds, and begins to follow etcd and the list of nodes.
     pub fn bind(config: SchedulerConfig, secret: Secret) -> Result<Self, ConfigError> {
         config.validate()?;
-        let (store, upkeep) = Store::new(Etcd::new(&config)?, &config.etcd_prefix);
+        let (store, background_work) = Store::new(Etcd::new(&config)?, &config.etcd_prefix);
         let source = match &config.kubernetes {
             Some(kubernetes) => Some(Source::Kubernetes(kubernetes.clone())),
             None => (!config.nodes.is_empty()).then(|| Source::Static(config.nodes.clone())),
         };
-        let listed = source.map(ortet_discovery::follow).transpose();
-        let listed = listed.map_err(|error| ConfigError(error.to_string()))?;
-        let incoming = TcpIncoming::bind(config.listen).map_err(|error| {
-            let address = config.listen;
-            ConfigError(format!(
-                "cannot listen on {address}: {error}; choose another with --listen"
-            ))
-        })?;
+        let listed = source.map(ortet_discovery::follow).transpose()?;
+        let incoming = TcpIncoming::bind(config.listen)
+            .map_err(|cause| ConfigError::Listen { address: config.listen, cause })?;
 
         let mut tasks = JoinSet::new();
-        tasks.spawn(upkeep);
+        tasks.spawn(background_work);
         if let Some(listed) = listed {
             store.list_nodes(BTreeSet::new());
             tasks.spawn(follow_list(store.clone(), listed));
         }
         let (renewals, orphans) = (Mutex::default(), Mutex::default());
-        let shared = Arc::new(Shared { config, secret, store, renewals, orphans });
-        let sweeper = shared.clone();
+        let service = Arc::new(Service { config, secret, store, renewals, orphans });
+        let sweeper = service.clone();
         tasks.spawn(async move { sweeper.sweep().await });
-        Ok(Self { incoming: incoming.with_nodelay(Some(true)), shared, _tasks: tasks })
+        Ok(Self { incoming: incoming.with_nodelay(Some(true)), service, _tasks: tasks })
     }
 
     /// The address that it listens on.
     pub fn local_addr(&self) -> SocketAddr {
-        self.incoming.local_addr().unwrap_or(self.shared.config.listen)
+        self.incoming.local_addr().unwrap_or(self.service.config.listen)
     }
 
     /// Serves until it is dropped. No call needs to be finished, since its caller sends it again.
-    pub async fn run(self) -> Result<(), ConfigError> {
-        let Self { incoming, shared, _tasks } = self;
-        let service = service_fn(move |request| {
-            let shared = shared.clone();
-            async move { Ok::<_, Infallible>(shared.answer(request).await) }
+    pub async fn run(self) -> Result<(), tonic::transport::Error> {
+        let Self { incoming, service, _tasks } = self;
+        let grpc = service_fn(move |request| {
+            let service = service.clone();
+            async move { Ok::<_, Infallible>(service.answer(request).await) }
         });
         let server = Server::builder()
             .max_concurrent_streams(4096)
             .http2_keepalive_interval(Some(KEEPALIVE));
-        let served = server.serve_with_incoming(service, incoming).await;
-        served.map_err(|error| ConfigError(format!("cannot serve: {error}")))
+        server.serve_with_incoming(grpc, incoming).await
     }
 }
 
@@ -131,14 +129,17 @@ async fn serve<C: Call, F: Future<Output = Result<C::Reply, Status>>>(
     request: http::Request<Body>,
     answer: impl Fn(C) -> F,
 ) -> http::Response<Body> {
-    let service = service_fn(|request: tonic::Request<C>| {
-        let reply = answer(request.into_inner());
-        async { reply.await.map(tonic::Response::new) }
+    let method = service_fn(|request: tonic::Request<C::Request>| {
+        let reply = C::from_wire(request.into_inner()).map(&answer);
+        async {
+            let reply = reply.map_err(|error| Status::invalid_argument(error.to_string()))?.await?;
+            Ok::<_, Status>(tonic::Response::new(reply.into_wire()))
+        }
     });
-    Grpc::new(Json::new()).unary(service, request).await
+    Grpc::new(ProstCodec::<C::Response, C::Request>::default()).unary(method, request).await
 }
 
-impl Shared {
+impl Service {
     async fn answer(&self, request: http::Request<Body>) -> http::Response<Body> {
         let proof = request.headers().get(PROOF);
         if !proof.is_some_and(|proof| self.secret.confirms(PROOF, proof.as_bytes())) {
@@ -150,7 +151,7 @@ impl Shared {
                     $($call::PATH => {
                         Box::pin(serve(request, |call: $call| self.$method(call))).await
                     })*
-                    _ => Status::unimplemented("this scheduler is older than its caller").into_http(),
+                    _ => Status::unimplemented(OTHER_RELEASE).into_http(),
                 }
             };
         }
@@ -164,7 +165,7 @@ impl Shared {
             FindHome => find_home,
             MakeHome => make_home,
             ListNodes => list_nodes,
-            Catalog => catalog,
+            CatalogVersion => catalog_version,
             FindHolders => find_holders,
             FindKey => find_key,
             ListKeys => list_keys,
@@ -193,7 +194,10 @@ impl Shared {
         read.or_else(|status| known.map(Some).ok_or(status))
     }
 
-    async fn catalog(&self, Catalog { changed }: Catalog) -> Result<u64, Status> {
+    async fn catalog_version(
+        &self,
+        CatalogVersion { changed }: CatalogVersion,
+    ) -> Result<u64, Status> {
         let mark = self.store.transact(1, move |draft| {
             if changed {
                 draft.put(records::CATALOG.into(), Record::Mark(fastrand::u64(1..)), 0);

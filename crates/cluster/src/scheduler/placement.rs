@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use super::records::Member;
 use crate::Strategy;
-use crate::protocol::{Load, MAX_HOLDINGS, Place, Runtimes, Seat};
+use crate::protocol::{Load, MAX_HOLDINGS, NodeEndpoint, Place, Runtimes};
 
 /// A node's load is the share of its memory that is in use, plus this much for each thread per CPU.
 const CPU_WEIGHT: f64 = 0.25;
@@ -28,7 +28,7 @@ pub(super) struct Placer {
 
 #[derive(Default)]
 struct Slot {
-    seat: Option<Seat>,
+    endpoint: Option<NodeEndpoint>,
     class: String,
     other_classes: Vec<String>,
     runtimes: Runtimes,
@@ -49,7 +49,7 @@ impl Slot {
                 class == self.class || self.other_classes.iter().any(|other| other == class)
             })
             && place.runtime.as_ref().is_none_or(|runtime| self.allows(place, runtime))
-            && self.seat.as_ref().is_some_and(|seat| !place.except.contains(&seat.node))
+            && self.endpoint.as_ref().is_some_and(|endpoint| !place.except.contains(&endpoint.node))
     }
 
     fn allows(&self, place: &Place, runtime: &str) -> bool {
@@ -74,8 +74,8 @@ impl Placer {
 
     fn relist(&mut self, index: usize) {
         let slot = &mut self.slots[index];
-        slot.listed = slot.seat.as_ref().is_some_and(|seat| {
-            self.listed.as_ref().is_none_or(|listed| listed.contains(&seat.address))
+        slot.listed = slot.endpoint.as_ref().is_some_and(|endpoint| {
+            self.listed.as_ref().is_none_or(|listed| listed.contains(&endpoint.address))
         });
     }
 
@@ -94,7 +94,8 @@ impl Placer {
 
     pub fn describe(&mut self, node: &str, member: &Member) {
         let index = self.slot(node);
-        self.slots[index].seat = Some(Seat { node: node.into(), address: member.address });
+        self.slots[index].endpoint =
+            Some(NodeEndpoint { node: node.into(), address: member.address });
         self.slots[index].class.clone_from(&member.class);
         self.slots[index].other_classes.clone_from(&member.other_classes);
         self.slots[index].runtimes.clone_from(&member.runtimes);
@@ -145,7 +146,7 @@ impl Placer {
         slot.is_some_and(|slot| slot.takes(place.class.as_deref(), place))
     }
 
-    pub fn place(&mut self, strategy: Strategy, place: &Place) -> Option<Seat> {
+    pub fn place(&mut self, strategy: Strategy, place: &Place) -> Option<NodeEndpoint> {
         // What other nodes remember of a name may be out of date, and the node that is chosen knows.
         let likely = place.class.as_deref().or_else(|| self.class_of(place.template?));
         let choose = |able: &dyn Fn(&Slot) -> bool| self.choose(strategy, place, able);
@@ -160,7 +161,7 @@ impl Placer {
         {
             self.holders.entry(template).or_default().insert(index, false);
         }
-        slot.seat.clone()
+        slot.endpoint.clone()
     }
 
     fn class_of(&self, template: u64) -> Option<&str> {
@@ -222,7 +223,7 @@ mod tests {
     }
 
     fn picks(placer: &mut Placer, strategy: Strategy, place: &Place, count: usize) -> String {
-        let pick = |_| placer.place(strategy, place).map_or("-".into(), |seat| seat.node);
+        let pick = |_| placer.place(strategy, place).map_or("-".into(), |endpoint| endpoint.node);
         (0..count).map(pick).collect()
     }
 

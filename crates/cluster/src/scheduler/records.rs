@@ -75,3 +75,34 @@ pub(super) fn team(team: &str) -> String {
 pub(super) fn name(key: &str) -> &str {
     key.split_once('/').map_or(key, |(_, name)| name)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Values as the first release wrote them. Nodes and schedulers compare digests of this JSON, so
+    /// it must also be written back the same.
+    #[test]
+    fn stored_values_are_read_and_written_unchanged() {
+        for stored in [
+            r#"{"sandbox":{"node":"n","team":"t","state":"paused","vcpus":2,"memory_mib":512,"class":"c","moves":1}}"#,
+            r#"{"sandbox":{"node":"n","team":"t","state":{"lost":"2026-01-02T03:04:05Z"},"vcpus":2,"memory_mib":512,"class":null,"moves":0}}"#,
+            r#"{"alive":{"cpus":2,"runnable":1,"memory_mib":4096,"available_mib":1024,"draining":false}}"#,
+            r#"{"key":{"id":"k","team":"t","name":null,"created_at":"2026-01-02T03:04:05Z","sha256":"00"}}"#,
+            r#"{"home":"n"}"#,
+            r#"{"mark":7}"#,
+        ] {
+            let record: Record = serde_json::from_str(stored).unwrap();
+            assert_eq!(serde_json::to_string(&record).unwrap(), stored);
+        }
+    }
+
+    #[test]
+    fn a_member_of_the_first_release_allows_vms() {
+        let stored = r#"{"member":{"address":"127.0.0.1:8000","class":"c","repository":"r",
+            "holdings":{"templates":[1],"class_bound":[1],"peer_address":null,"layers":[]},
+            "holdings_digest":9}}"#;
+        let Record::Member(member) = serde_json::from_str(stored).unwrap() else { panic!() };
+        assert!(member.runtimes.allows("any", "vm") && member.holdings.templates == [1]);
+    }
+}

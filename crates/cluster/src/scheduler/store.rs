@@ -15,7 +15,7 @@ use super::mirror::{Mirror, Usage};
 use super::records::{self, FORMAT, Record};
 use crate::client::explain;
 use crate::etcd::messages::{Compare, KeyValue, Operation, Put, Range, Transaction};
-use crate::etcd::{Etcd, PATIENCE};
+use crate::etcd::{Etcd, TIMEOUT};
 
 /// etcd's default limit on the conditions, and on the writes, of one transaction.
 const MAX_KEYS: usize = 128;
@@ -26,12 +26,12 @@ pub(super) struct Store {
     pub etcd: Etcd,
     pub prefix: String,
     mirror: Mutex<Mirror>,
-    contact: watch::Sender<Contact>,
+    etcd_state: watch::Sender<EtcdState>,
     queue: mpsc::Sender<Job>,
 }
 
 #[derive(Clone, PartialEq)]
-enum Contact {
+enum EtcdState {
     Never,
     /// The mirror has every change up to this revision.
     At(i64),
@@ -124,7 +124,7 @@ impl Store {
             etcd,
             prefix: format!("{prefix}{FORMAT}"),
             mirror: Mutex::new(Mirror::new()),
-            contact: watch::Sender::new(Contact::Never),
+            etcd_state: watch::Sender::new(EtcdState::Never),
             queue,
         });
         let own = store.clone();
@@ -135,7 +135,7 @@ impl Store {
 
     /// What etcd last had, even if it is down now.
     pub fn mirror(&self) -> Result<MutexGuard<'_, Mirror>, Status> {
-        if *self.contact.borrow() == Contact::Never {
+        if *self.etcd_state.borrow() == EtcdState::Never {
             return Err(Status::unavailable("it has not reached etcd yet"));
         }
         Ok(self.mirror.lock())
@@ -147,10 +147,10 @@ impl Store {
 
     /// The revision that the mirror is at, while it follows etcd.
     pub fn revision(&self) -> Result<i64, Status> {
-        match &*self.contact.borrow() {
-            Contact::At(revision) => Ok(*revision),
-            Contact::Never => Err(Status::unavailable("it has not reached etcd yet")),
-            Contact::Broken(why) => Err(Status::unavailable(format!("etcd is down: {why}"))),
+        match &*self.etcd_state.borrow() {
+            EtcdState::At(revision) => Ok(*revision),
+            EtcdState::Never => Err(Status::unavailable("it has not reached etcd yet")),
+            EtcdState::Broken(why) => Err(Status::unavailable(format!("etcd is down: {why}"))),
         }
     }
 
@@ -220,23 +220,23 @@ impl Store {
     }
 
     async fn reach(&self, revision: i64) -> Result<(), Status> {
-        let mut contact = self.contact.subscribe();
-        let ahead = contact.wait_for(|now| !matches!(now, Contact::At(at) if *at < revision));
-        let reached = tokio::time::timeout(PATIENCE, ahead).await.is_ok();
+        let mut etcd_state = self.etcd_state.subscribe();
+        let ahead = etcd_state.wait_for(|now| !matches!(now, EtcdState::At(at) if *at < revision));
+        let reached = tokio::time::timeout(TIMEOUT, ahead).await.is_ok();
         if reached { self.revision().map(drop) } else { Err(Status::unavailable("it lags")) }
     }
 
     async fn follow(&self) {
-        let mut last_complaint = String::new();
+        let mut last_logged = String::new();
         loop {
             let why = explain(&self.follow_once().await.unwrap_err());
-            if self.revision().is_ok() || why != last_complaint {
+            if self.revision().is_ok() || why != last_logged {
                 tracing::warn!("cannot follow etcd: {why}");
             }
-            if *self.contact.borrow() != Contact::Never {
-                self.contact.send_replace(Contact::Broken(why.clone()));
+            if *self.etcd_state.borrow() != EtcdState::Never {
+                self.etcd_state.send_replace(EtcdState::Broken(why.clone()));
             }
-            last_complaint = why;
+            last_logged = why;
             self.etcd.try_another_member();
             tokio::time::sleep(RECONNECT).await;
         }
@@ -251,14 +251,14 @@ impl Store {
             let mut mirror = self.mirror.lock();
             fresh.placer.list(mirror.placer.listed());
             *mirror = fresh;
-            self.contact.send_replace(Contact::At(revision));
+            self.etcd_state.send_replace(EtcdState::At(revision));
         }
         tracing::info!("following etcd from revision {revision}");
         while let Some(changes) = changes.message().await?.filter(|changes| !changes.canceled) {
             let Some(last) = changes.events.last() else { continue };
             let mut mirror = self.mirror.lock();
             changes.events.iter().for_each(|it| self.apply(&mut mirror, &it.kv, it.deleted));
-            self.contact.send_replace(Contact::At(last.kv.mod_revision));
+            self.etcd_state.send_replace(EtcdState::At(last.kv.mod_revision));
         }
         Err(Status::unavailable("it ended the watch"))
     }

@@ -1,16 +1,16 @@
 //! Schedulers on a real etcd, with nodes that are only their calls.
 
-mod rig;
+mod harness;
 
 use std::process::Command;
 
 use futures_util::future::join_all;
 
-use self::rig::{Etcd, heartbeat, scheduler, until};
+use self::harness::{Etcd, heartbeat, scheduler, until};
 use crate::protocol::{self, *};
 use crate::{CallError, Client, Scheduler, SchedulerConfig, Secret};
 
-fn binding(node: &str, state: Standing, moves: u32) -> Binding {
+fn binding(node: &str, state: BindingState, moves: u32) -> Binding {
     let (node, team) = (node.into(), "team".into());
     Binding { node, team, state, vcpus: 2, memory_mib: 512, class: None, runtime: None, moves }
 }
@@ -50,18 +50,24 @@ async fn two_schedulers_agree_on_quotas_owners_and_homes() {
 
     let quota = Some(Quota { vcpus: Some(15), ..Quota::default() });
     let start = async |index: usize| {
-        let running = binding(["n0", "n1"][index % 2], Standing::Running, 0);
+        let running = binding(["n0", "n1"][index % 2], BindingState::Running, 0);
         bind([a, b][index % 2], &format!("s{index}"), running, quota).await
     };
     let refusals: Vec<_> = join_all((0..60).map(start)).await.into_iter().flatten().collect();
-    assert_eq!(refusals, vec![Refusal::Quota(15, "vCPUs".into()); 53]);
+    assert_eq!(refusals, vec![Refusal::Quota { limit: 15, resource: Resource::Vcpus }; 53]);
 
-    assert_eq!(bind(a, "x", binding("n0", Standing::Paused, 0), quota).await, None);
-    assert_eq!(bind(b, "x", binding("n1", Standing::Paused, 0), None).await, Some(Refusal::Moved));
-    assert_eq!(bind(b, "x", binding("n1", Standing::Paused, 1), None).await, None);
-    assert_eq!(bind(a, "x", binding("n0", Standing::Running, 0), None).await, Some(Refusal::Moved));
+    assert_eq!(bind(a, "x", binding("n0", BindingState::Paused, 0), quota).await, None);
+    assert_eq!(
+        bind(b, "x", binding("n1", BindingState::Paused, 0), None).await,
+        Some(Refusal::Moved)
+    );
+    assert_eq!(bind(b, "x", binding("n1", BindingState::Paused, 1), None).await, None);
+    assert_eq!(
+        bind(a, "x", binding("n0", BindingState::Running, 0), None).await,
+        Some(Refusal::Moved)
+    );
     unbind(a, "n0", "x").await;
-    assert_eq!(locate(a, "x").await.unwrap().seat, Some(heartbeat(1).seat));
+    assert_eq!(locate(a, "x").await.unwrap().endpoint, Some(heartbeat(1).endpoint));
 
     let listed = a.call(Audit { node: "n1".into(), digest: 0 }).await.unwrap().unwrap();
     let digest = listed.iter().fold(0, |all, (id, binding)| all ^ binding.digest(id));
@@ -81,27 +87,28 @@ async fn a_silent_nodes_paused_sandboxes_are_handed_out_and_its_running_ones_giv
     let running = scheduler(config).await;
     let client = &running.client;
     client.call(heartbeat(0)).await.unwrap();
-    bind(client, "runs", binding("n0", Standing::Running, 0), None).await;
-    bind(client, "paused", binding("n0", Standing::Paused, 0), None).await;
-    let elsewhere = Binding { class: Some("other".into()), ..binding("n0", Standing::Paused, 0) };
+    bind(client, "runs", binding("n0", BindingState::Running, 0), None).await;
+    bind(client, "paused", binding("n0", BindingState::Paused, 0), None).await;
+    let elsewhere =
+        Binding { class: Some("other".into()), ..binding("n0", BindingState::Paused, 0) };
     bind(client, "unfit", elsewhere, None).await;
 
     let mut orphans = Vec::new();
     until("the node is given up", async || {
         orphans
-            .extend(client.call(heartbeat(1)).await.map(|beat| beat.orphans).unwrap_or_default());
+            .extend(client.call(heartbeat(1)).await.map(|reply| reply.orphans).unwrap_or_default());
         let state = locate(client, "runs").await.unwrap().binding.state;
-        matches!(state, Standing::Lost(_)) && !orphans.is_empty()
+        matches!(state, BindingState::Lost(_)) && !orphans.is_empty()
     })
     .await;
-    assert_eq!(orphans[0], ("paused".into(), binding("n0", Standing::Paused, 0)));
+    assert_eq!(orphans[0], ("paused".into(), binding("n0", BindingState::Paused, 0)));
     assert!(orphans.iter().all(|orphan| *orphan == orphans[0]));
-    assert_eq!(locate(client, "paused").await.unwrap().seat, None);
+    assert_eq!(locate(client, "paused").await.unwrap().endpoint, None);
     let except = vec!["n1".into()];
     assert_eq!(client.call(Place { except, ..Place::default() }).await.unwrap(), None);
 
     client.call(heartbeat(0)).await.unwrap();
-    let again = bind(client, "runs", binding("n0", Standing::Running, 0), None).await;
+    let again = bind(client, "runs", binding("n0", BindingState::Running, 0), None).await;
     assert_eq!(again, Some(Refusal::Lost));
 }
 
@@ -114,23 +121,23 @@ async fn a_pause_that_has_found_a_node_is_handed_out_no_more() {
     let client = &running.client;
     client.call(heartbeat(0)).await.unwrap();
     for id in ["taken", "left"] {
-        bind(client, id, binding("n0", Standing::Paused, 0), None).await;
+        bind(client, id, binding("n0", BindingState::Paused, 0), None).await;
     }
     // However long that took, the node's last silence begins with both bound.
     client.call(heartbeat(0)).await.unwrap();
-    bind(client, "runs", binding("n0", Standing::Running, 0), None).await;
+    bind(client, "runs", binding("n0", BindingState::Running, 0), None).await;
     // No heartbeat comes meanwhile, as when all nodes talk to another scheduler.
     until("the node is given up", async || {
-        matches!(locate(client, "runs").await.unwrap().binding.state, Standing::Lost(_))
+        matches!(locate(client, "runs").await.unwrap().binding.state, BindingState::Lost(_))
     })
     .await;
 
     let busy = Load { draining: true, ..heartbeat(1).load };
     client.call(Heartbeat { load: busy, ..heartbeat(1) }).await.unwrap();
-    assert_eq!(bind(client, "taken", binding("n1", Standing::Paused, 1), None).await, None);
+    assert_eq!(bind(client, "taken", binding("n1", BindingState::Paused, 1), None).await, None);
     let mut orphans = client.call(heartbeat(2)).await.unwrap().orphans;
     orphans.retain(|(_, binding)| binding.node == "n0");
-    assert_eq!(orphans, [("left".into(), binding("n0", Standing::Paused, 0))]);
+    assert_eq!(orphans, [("left".into(), binding("n0", BindingState::Paused, 0))]);
 }
 
 #[tokio::test]
@@ -139,12 +146,12 @@ async fn what_is_known_is_served_while_etcd_is_down_and_nothing_is_called_missin
     let running = scheduler(patient(&etcd)).await;
     // Nothing listens on the first.
     let urls = ["http://127.0.0.1:1".into(), running.url.clone()];
-    let client = Client::new(&urls, &rig::secret()).unwrap();
+    let client = Client::new(&urls, &harness::secret()).unwrap();
     client.call(heartbeat(0)).await.unwrap();
-    bind(&client, "known", binding("n0", Standing::Running, 0), None).await;
+    bind(&client, "known", binding("n0", BindingState::Running, 0), None).await;
 
     etcd.kill();
-    assert_eq!(locate(&client, "known").await.unwrap().seat, Some(heartbeat(0).seat));
+    assert_eq!(locate(&client, "known").await.unwrap().endpoint, Some(heartbeat(0).endpoint));
     let unknown = client.call(Locate { id: "unknown".into(), fresh: false }).await;
     assert!(matches!(unknown, Err(CallError::Unavailable(_))), "{unknown:?}");
 
@@ -156,7 +163,7 @@ async fn what_is_known_is_served_while_etcd_is_down_and_nothing_is_called_missin
 #[tokio::test]
 async fn strangers_twins_and_nodes_of_another_repository_are_refused_and_unlisted_ones_idle() {
     let Some(etcd) = started() else { return };
-    let nodes = vec![heartbeat(1).seat.address.to_string()];
+    let nodes = vec![heartbeat(1).endpoint.address.to_string()];
     let running = scheduler(SchedulerConfig { nodes, ..patient(&etcd) }).await;
     let client = &running.client;
     client.call(heartbeat(0)).await.unwrap();
@@ -164,20 +171,20 @@ async fn strangers_twins_and_nodes_of_another_repository_are_refused_and_unliste
     until("the list is read", async || client.call(Place::default()).await.unwrap().is_some())
         .await;
     for _ in 0..4 {
-        assert_eq!(client.call(Place::default()).await.unwrap(), Some(heartbeat(1).seat));
+        assert_eq!(client.call(Place::default()).await.unwrap(), Some(heartbeat(1).endpoint));
     }
 
     let wrong = Secret::new(&[b'x'; 32]).unwrap();
     let stranger = Client::new(std::slice::from_ref(&running.url), &wrong).unwrap();
     let mut twin = heartbeat(0);
-    twin.seat.address.set_port(1);
+    twin.endpoint.address.set_port(1);
     let apart = Heartbeat { repository: Some("another".into()), ..heartbeat(2) };
-    for (caller, beat, why) in [
+    for (caller, request, why) in [
         (&stranger, heartbeat(2), "another secret"),
         (client, twin, "must not be copied"),
         (client, apart, "another repository"),
     ] {
-        let error = caller.call(beat).await.unwrap_err();
+        let error = caller.call(request).await.unwrap_err();
         assert!(matches!(&error, CallError::Refused(it) if it.contains(why)), "{error}");
     }
     assert_eq!(client.call(ListNodes).await.unwrap().len(), 2);
@@ -203,5 +210,8 @@ async fn an_etcd_that_demands_a_certificate_is_reached_with_one() {
     let [etcd_ca, etcd_certificate, etcd_key] =
         ["ca", "cert", "key"].map(|name| Some(etcd.dir.path().join(name)));
     let config = SchedulerConfig { etcd_ca, etcd_certificate, etcd_key, ..etcd.config() };
-    assert_ne!(scheduler(config).await.client.call(Catalog { changed: true }).await.unwrap(), 0);
+    assert_ne!(
+        scheduler(config).await.client.call(CatalogVersion { changed: true }).await.unwrap(),
+        0
+    );
 }

@@ -1,6 +1,6 @@
 //! How a template's home is found: the one node that knows its builds before they are ready.
 
-use ortet_cluster::protocol::{Home, Seat};
+use ortet_cluster::protocol::{Home, NodeEndpoint};
 use ortet_node::{ADMIN_TEAM, Error, Result};
 
 /// A reference's `team/name`, its bare name or id, and its tag.
@@ -19,9 +19,9 @@ pub(crate) fn names(team: &str, reference: &str, build: Option<&str>) -> Vec<Str
     build.into_iter().chain([name, full, public]).collect()
 }
 
-pub(crate) fn seat(home: Home) -> Result<Option<Seat>> {
+pub(crate) fn endpoint(home: Home) -> Result<Option<NodeEndpoint>> {
     match home {
-        Home::At(seat) => Ok(Some(seat)),
+        Home::At(endpoint) => Ok(Some(endpoint)),
         Home::Away(node) => {
             Err(Error::Unavailable(format!("Only node {node} knows, and it is away")))
         }

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use futures_util::{StreamExt, stream};
 use http::StatusCode;
 use ortet_cluster::protocol::{
-    Beat, Binding, Catalog, FindHolders, FindHome, Heartbeat, Holdings, ListNodes, Load,
-    MAX_HOLDINGS, Place, Seat,
+    Binding, CatalogVersion, FindHolders, FindHome, Heartbeat, HeartbeatReply, Holdings, ListNodes,
+    Load, MAX_HOLDINGS, NodeEndpoint, Place,
 };
 use ortet_cluster::{CallError, Client, Secret};
 use ortet_node::records::{AdoptionRecord, Record, SandboxInfoRecord, Versioned};
@@ -22,16 +22,17 @@ use serde::Serialize;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use super::bindings::{Bindings, Clerk};
+use super::bindings::{BindingSender, Bindings};
 use super::{
-    Answer, Calls, Failure, NODES_TRIED, homes, path, runtimes, template_key, unavailable,
+    NODES_TRIED, NodeCallError, NodeClient, NodeResponse, homes, path, runtimes, template_key,
+    unavailable,
 };
 
 const RETRY: Duration = Duration::from_millis(500);
 /// How long work that can do without the scheduler waits for it.
-const BRIEFLY: Duration = Duration::from_secs(5);
+const OPTIONAL_CALL_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a node has to say that it keeps a paused sandbox. It may wait for its binding meanwhile.
-const KEEPER_PATIENCE: Duration = Duration::from_secs(10);
+const KEEPER_TIMEOUT: Duration = Duration::from_secs(10);
 const TEMPLATES_REMEMBERED: usize = 2048;
 const ADOPTIONS_AT_ONCE: usize = 8;
 
@@ -45,9 +46,9 @@ pub(crate) struct Link {
 
 pub(crate) struct Member {
     node: Node,
-    seat: Seat,
+    endpoint: NodeEndpoint,
     client: Client,
-    pub calls: Calls,
+    pub node_client: NodeClient,
     bindings: Arc<Bindings>,
     /// What it has lately started or made: when, and whether that needs a node of its class.
     templates: Mutex<HashMap<u64, (Instant, bool)>>,
@@ -59,9 +60,9 @@ impl Member {
     pub async fn start(node: &Node, Link { client, secret, address }: Link) -> Arc<Self> {
         let member = Arc::new(Self {
             node: node.clone(),
-            seat: Seat { node: node.id().into(), address },
+            endpoint: NodeEndpoint { node: node.id().into(), address },
             client: client.clone(),
-            calls: Calls::new(secret.clone()),
+            node_client: NodeClient::new(secret.clone()),
             bindings: Arc::default(),
             templates: Mutex::default(),
             repository: OnceLock::new(),
@@ -73,9 +74,11 @@ impl Member {
             tracing::error!(%error, "going on without peers");
         }
         let (accept, accepted) = watch::channel(false);
-        tokio::spawn(Clerk::new(node.clone(), client, member.bindings.clone()).run(accepted));
+        tokio::spawn(
+            BindingSender::new(node.clone(), client, member.bindings.clone()).run(accepted),
+        );
         tokio::spawn(member.clone().learn_repository());
-        tokio::spawn(member.clone().keep_beating(accept));
+        tokio::spawn(member.clone().send_heartbeats(accept));
         member
     }
 
@@ -96,24 +99,24 @@ impl Member {
         loop {
             match self.node.repository_id().await {
                 Ok(id) => return drop(id.map(|id| self.repository.set(id))),
-                Err(_) => sleep(BRIEFLY).await,
+                Err(_) => sleep(OPTIONAL_CALL_TIMEOUT).await,
             }
         }
     }
 
-    async fn keep_beating(self: Arc<Self>, accept: watch::Sender<bool>) {
-        let (mut known, mut last_trouble) = (0, Some(String::new()));
+    async fn send_heartbeats(self: Arc<Self>, accept: watch::Sender<bool>) {
+        let (mut known, mut last_error) = (0, Some(String::new()));
         loop {
-            let beat = self.beat(known).await;
-            let trouble = beat.as_ref().err().map(ToString::to_string);
-            match &trouble {
-                _ if trouble == last_trouble => {}
+            let reply = self.heartbeat(known).await;
+            let error_text = reply.as_ref().err().map(ToString::to_string);
+            match &error_text {
+                _ if error_text == last_error => {}
                 Some(error) => tracing::warn!("a heartbeat failed: {error}"),
-                None => tracing::info!("the cluster has this node at {}", self.seat.address),
+                None => tracing::info!("the cluster has this node at {}", self.endpoint.address),
             }
-            last_trouble = trouble;
-            match beat {
-                Ok(Beat { interval_ms, holdings, orphans }) => {
+            last_error = error_text;
+            match reply {
+                Ok(HeartbeatReply { interval_ms, holdings, orphans }) => {
                     accept.send_replace(true);
                     known = holdings;
                     tokio::spawn(adopt_all(self.node.clone(), orphans));
@@ -129,7 +132,7 @@ impl Member {
         }
     }
 
-    async fn beat(&self, known_holdings: u64) -> Result<Beat, CallError> {
+    async fn heartbeat(&self, known_holdings: u64) -> Result<HeartbeatReply, CallError> {
         let node = self.node.clone();
         let room = tokio::task::spawn_blocking(move || node.headroom()).await;
         let small = |number: u64| u32::try_from(number).unwrap_or(u32::MAX);
@@ -144,12 +147,13 @@ impl Member {
             _ => Load { draining: true, ..Load::default() },
         };
         let holdings = Some(self.holdings().await).filter(|now| now.digest() != known_holdings);
-        let (seat, class) = (self.seat.clone(), self.node.class());
+        let (endpoint, class) = (self.endpoint.clone(), self.node.class());
         let repository = self.repository.get().cloned();
         let other_classes = self.node.other_classes();
         let runtimes = runtimes::advertised(self.node.runtime_rules());
-        let beat = Heartbeat { seat, class, other_classes, runtimes, repository, load, holdings };
-        self.client.call(beat).await
+        let heartbeat =
+            Heartbeat { endpoint, class, other_classes, runtimes, repository, load, holdings };
+        self.client.call(heartbeat).await
     }
 
     async fn holdings(&self) -> Holdings {
@@ -169,25 +173,25 @@ impl Member {
     }
 
     /// Asks other nodes in turn, until one does it.
-    async fn ask_others(
+    async fn ask_other_nodes(
         &self,
         mut place: Place,
         path: &'static str,
         body: &(impl Serialize + Sync),
-    ) -> Result<(Seat, Answer)> {
-        place.except.push(self.seat.node.clone());
+    ) -> Result<(NodeEndpoint, NodeResponse)> {
+        place.except.push(self.endpoint.node.clone());
         let mut why = "the cluster has reached its maximum number of concurrent sandboxes".into();
         for _ in 0..NODES_TRIED {
-            let seat = self.client.call(place.clone()).await.map_err(|it| unavailable(&it))?;
-            let Some(seat) = seat else { break };
-            match self.calls.ask(&seat, path, body).await {
-                Ok(answer) if answer.status.is_success() => return Ok((seat, answer)),
-                Ok(answer) if answer.sends_elsewhere(&seat, &mut place) => why = answer.message(),
+            let endpoint = self.client.call(place.clone()).await.map_err(|it| unavailable(&it))?;
+            let Some(endpoint) = endpoint else { break };
+            match self.node_client.ask(&endpoint, path, body).await {
+                Ok(answer) if answer.status.is_success() => return Ok((endpoint, answer)),
+                Ok(answer) if answer.redirects(&endpoint, &mut place) => why = answer.message(),
                 Ok(answer) if answer.status == StatusCode::TOO_MANY_REQUESTS => {
                     return Err(Error::Exhausted(answer.message()));
                 }
-                Ok(answer) => return Err(answer.blame(&seat)),
-                Err(Failure::Unsent(..)) => place.except.push(seat.node),
+                Ok(answer) => return Err(answer.blame(&endpoint)),
+                Err(NodeCallError::NotSent(..)) => place.except.push(endpoint.node),
                 Err(broken) => return Err(Error::Platform(broken.to_string())),
             }
         }
@@ -211,8 +215,8 @@ async fn adopt_all(node: Node, orphans: Vec<(String, Binding)>) {
 
 #[async_trait::async_trait]
 impl Cluster for Member {
-    async fn admit(&self, tenant: Tenant, quota: Quota) -> Result<Admitted> {
-        self.bindings.admit(tenant, quota).await
+    async fn admit(&self, summary: Tenant, quota: Quota) -> Result<Admitted> {
+        self.bindings.admit(summary, quota).await
     }
 
     fn changed(&self, id: &str) {
@@ -224,16 +228,21 @@ impl Cluster for Member {
     }
 
     async fn catalog(&self, changed: bool) -> Option<u64> {
-        timeout(BRIEFLY, self.client.call(Catalog { changed })).await.ok()?.ok()
+        timeout(OPTIONAL_CALL_TIMEOUT, self.client.call(CatalogVersion { changed }))
+            .await
+            .ok()?
+            .ok()
     }
 
     async fn await_build(&self, team: &str, reference: &str) -> Result<bool> {
         let find = FindHome(homes::names(team, reference, None));
-        let home = homes::seat(self.client.call(find).await.map_err(|it| unavailable(&it))?)?;
-        let Some(home) = home.filter(|home| home.node != self.seat.node) else { return Ok(false) };
+        let home = homes::endpoint(self.client.call(find).await.map_err(|it| unavailable(&it))?)?;
+        let Some(home) = home.filter(|home| home.node != self.endpoint.node) else {
+            return Ok(false);
+        };
         let body = serde_json::json!({ "team": team, "reference": reference });
         loop {
-            let answer = self.calls.ask(&home, path::AWAIT_BUILD, &body).await;
+            let answer = self.node_client.ask(&home, path::AWAIT_BUILD, &body).await;
             let answer = answer.map_err(|failure| Error::Unavailable(failure.to_string()))?;
             match answer.status {
                 StatusCode::ACCEPTED => {}
@@ -247,26 +256,28 @@ impl Cluster for Member {
 
     async fn hand_over(&self, sandbox: Adoption, needs: Needs) -> Result<()> {
         let sandbox = Versioned(AdoptionRecord::of(&sandbox));
-        self.ask_others(runtimes::place(needs), path::ADOPT, &sandbox).await.map(drop)
+        self.ask_other_nodes(runtimes::place(needs), path::ADOPT, &sandbox).await.map(drop)
     }
 
     async fn leave_with(&self, node: &str, sandbox: Adoption) -> Option<String> {
         let sandbox = Versioned(AdoptionRecord::of(&sandbox));
         let kept = async {
-            let seats = self.client.call(ListNodes).await.ok()?;
+            let endpoints = self.client.call(ListNodes).await.ok()?;
             // A node that has been replaced is listed a while longer, with its successor's address.
-            let seat =
-                seats.iter().find(|it| it.node == node && it.address != self.seat.address)?;
-            self.calls.ask(seat, path::ADOPT, &sandbox).await.ok()?.json()
+            let endpoint = endpoints
+                .iter()
+                .find(|it| it.node == node && it.address != self.endpoint.address)?;
+            self.node_client.ask(endpoint, path::ADOPT, &sandbox).await.ok()?.json()
         };
-        timeout(KEEPER_PATIENCE, kept).await.ok()?
+        timeout(KEEPER_TIMEOUT, kept).await.ok()?
     }
 
     async fn spread(&self, seed: &str, needs: Needs) -> Result<Child> {
         // So that siblings gather where the capture has been fetched already.
         let place = Place { template: Some(template_key("", seed)), ..runtimes::place(needs) };
         let body = serde_json::json!({ "seed": seed });
-        let (Seat { node, .. }, answer) = self.ask_others(place, path::GROW, &body).await?;
+        let (NodeEndpoint { node, .. }, answer) =
+            self.ask_other_nodes(place, path::GROW, &body).await?;
         let Versioned::<SandboxInfoRecord>(info) =
             answer.json().ok_or_else(|| Error::Platform(format!("node {node} made no sense")))?;
         Ok(Child { info: Arc::new(info.value()), node })
@@ -276,8 +287,9 @@ impl Cluster for Member {
 #[async_trait::async_trait]
 impl PeerDirectory for Member {
     async fn holders(&self, layers: &[u64]) -> Vec<Holder> {
-        let find = FindHolders { node: self.seat.node.clone(), layers: layers.to_vec() };
-        let found = timeout(BRIEFLY, self.client.call(find)).await.ok().and_then(Result::ok);
+        let find = FindHolders { node: self.endpoint.node.clone(), layers: layers.to_vec() };
+        let found =
+            timeout(OPTIONAL_CALL_TIMEOUT, self.client.call(find)).await.ok().and_then(Result::ok);
         found.into_iter().flatten().map(|(address, layers)| Holder { address, layers }).collect()
     }
 }

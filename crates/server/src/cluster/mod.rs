@@ -4,16 +4,18 @@
 //! which names the caller and is signed with the cluster's secret.
 
 mod bindings;
-mod calls;
 pub(crate) mod homes;
 mod member;
+mod node_client;
 pub(crate) mod runtimes;
 
 use http::{HeaderMap, HeaderValue};
 use ortet_cluster::{CallError, Secret, short_hash};
 
-pub(crate) use self::calls::{Answer, Calls, Failure, RequestBody, whole};
 pub(crate) use self::member::{Link, Member};
+pub(crate) use self::node_client::{
+    NodeCallError, NodeClient, NodeResponse, RequestBody, full_body,
+};
 use crate::keys::Caller;
 
 /// Begins the name of every header below. A gateway passes on none that a client has sent.

@@ -9,15 +9,15 @@ use ortet_api::NodeQuery;
 use ortet_api::header::API_KEY;
 use percent_encoding::percent_decode_str;
 
-use super::call::Call;
-use super::{Result, Shared};
+use super::forward::ApiRequest;
+use super::{Dispatcher, Result};
 use crate::cluster::{DOMAIN, URL, vouch};
 use crate::error::ApiError;
 use crate::extract::{Origin, api_key, read_body};
 use crate::keys::Caller;
 use crate::{proxy, routes};
 
-impl Shared {
+impl Dispatcher {
     pub(super) async fn api(&self, request: Request<Incoming>) -> Result<Response> {
         let decode = |segment| percent_decode_str(segment).decode_utf8_lossy().into_owned();
         let segments: Vec<_> = request.uri().path().split('/').skip(1).map(decode).collect();
@@ -34,11 +34,11 @@ impl Shared {
     }
 
     /// Checks the key, and only then reads the body.
-    async fn accept(&self, request: Request<Incoming>) -> Result<Call> {
+    async fn accept(&self, request: Request<Incoming>) -> Result<ApiRequest> {
         let (mut head, body) = request.into_parts();
         let caller = self.vouch_for(&mut head).await?;
         let body = read_body(&self.config, axum::body::Body::new(body)).await?;
-        Ok(Call { caller, head, body })
+        Ok(ApiRequest { caller, head, body })
     }
 
     /// Checks a request's key, and makes its head one that a node takes.
@@ -51,7 +51,7 @@ impl Shared {
         {
             headers.remove(name);
         }
-        vouch(&self.calls.secret, &caller, headers);
+        vouch(&self.node_client.secret, &caller, headers);
         let known_as =
             [(URL, Some(origin.url(&self.config))), (DOMAIN, origin.domain(&self.config))];
         for (name, value) in known_as {
@@ -60,7 +60,7 @@ impl Shared {
         Ok(caller)
     }
 
-    async fn dispatch(&self, call: &Call, segments: &[&str]) -> Result<Response> {
+    async fn dispatch(&self, call: &ApiRequest, segments: &[&str]) -> Result<Response> {
         let unversioned = segments.strip_prefix(&["v2"]).unwrap_or(segments);
         let answer = match (call.head.method.as_str(), segments, unversioned) {
             (_, ["cluster", ..], _) => return Err(routes::no_route()),
@@ -102,7 +102,11 @@ impl Shared {
         Ok(answer?.into_response())
     }
 
-    async fn on_named_node(&self, call: &Call, required: bool) -> Result<crate::cluster::Answer> {
+    async fn on_named_node(
+        &self,
+        call: &ApiRequest,
+        required: bool,
+    ) -> Result<crate::cluster::NodeResponse> {
         call.caller.check_admin()?;
         let Some(node) = call.query::<NodeQuery>()?.node else {
             let advice = "This is a gateway: name one of `ortet nodes` with --node, or with ?node=";
@@ -112,7 +116,7 @@ impl Shared {
                 self.on_any_node(call).await
             };
         };
-        let found = self.nodes().await?.into_iter().find(|remote| remote.seat.node == node);
+        let found = self.nodes().await?.into_iter().find(|remote| remote.endpoint.node == node);
         let unknown = || ApiError::new(StatusCode::NOT_FOUND, "No such node, or it is away");
         Ok(self.on_node(&found.ok_or_else(unknown)?, call).await?)
     }

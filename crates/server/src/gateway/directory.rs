@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use ortet_cluster::protocol::{Binding, ListNodes, Locate, Located, Seat, Standing};
+use ortet_cluster::protocol::{Binding, BindingState, ListNodes, Locate, Located, NodeEndpoint};
 use parking_lot::{Mutex, RwLock};
 use tokio_util::sync::CancellationToken;
 
-use super::{Result, Shared};
-use crate::cluster::Failure;
+use super::{Dispatcher, Result};
+use crate::cluster::NodeCallError;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// One list may be older than the answer that named a new node.
@@ -18,19 +18,20 @@ const MAX_ID_BYTES: usize = 64;
 
 /// A node that is not known to be away.
 #[derive(Clone)]
-pub(super) struct Remote {
-    pub seat: Seat,
+pub(super) struct LiveNode {
+    pub endpoint: NodeEndpoint,
     /// Its connections may then never end by themselves.
     pub away: CancellationToken,
 }
 
-impl Remote {
+impl LiveNode {
     /// Gives up `call` if the node goes away.
-    pub async fn attend<T>(
+    pub async fn unless_away<T>(
         &self,
-        call: impl Future<Output = Result<T, Failure>>,
-    ) -> Result<T, Failure> {
-        let away = || Failure::Broken(self.seat.node.clone(), "it has fallen silent".into());
+        call: impl Future<Output = Result<T, NodeCallError>>,
+    ) -> Result<T, NodeCallError> {
+        let away =
+            || NodeCallError::Broken(self.endpoint.node.clone(), "it has fallen silent".into());
         self.away.run_until_cancelled(call).await.unwrap_or_else(|| Err(away()))
     }
 }
@@ -38,34 +39,34 @@ impl Remote {
 #[derive(Default)]
 pub(super) struct Directory {
     /// Each with the number of lists in a row that have lacked it.
-    nodes: Mutex<HashMap<String, (Remote, u8)>>,
-    routes: RwLock<HashMap<String, Remote>>,
+    nodes: Mutex<HashMap<String, (LiveNode, u8)>>,
+    routes: RwLock<HashMap<String, LiveNode>>,
 }
 
 /// Where a sandbox is.
-pub(super) enum Whereabouts {
-    At(Remote),
+pub(super) enum Location {
+    At(LiveNode),
     /// Its node is away, or it was lost with it.
-    Stranded(Binding),
+    Unreachable(Binding),
     Unknown,
 }
 
 impl Directory {
-    pub fn remote(&self, seat: Seat) -> Remote {
+    pub fn remote(&self, endpoint: NodeEndpoint) -> LiveNode {
         let mut nodes = self.nodes.lock();
-        if let Some((known, misses)) = nodes.get_mut(&seat.node) {
-            if known.seat == seat {
+        if let Some((known, misses)) = nodes.get_mut(&endpoint.node) {
+            if known.endpoint == endpoint {
                 *misses = 0;
                 return known.clone();
             }
             known.away.cancel();
         }
-        let remote = Remote { seat, away: CancellationToken::new() };
-        nodes.insert(remote.seat.node.clone(), (remote.clone(), 0));
+        let remote = LiveNode { endpoint, away: CancellationToken::new() };
+        nodes.insert(remote.endpoint.node.clone(), (remote.clone(), 0));
         remote
     }
 
-    fn remember(&self, id: &str, remote: Option<&Remote>) {
+    fn remember(&self, id: &str, remote: Option<&LiveNode>) {
         let mut routes = self.routes.write();
         if routes.len() >= MAX_ROUTES {
             routes.retain(|_, _| fastrand::bool());
@@ -75,19 +76,19 @@ impl Directory {
     }
 }
 
-impl Shared {
+impl Dispatcher {
     /// Never returns.
     pub(super) async fn follow_nodes(&self) {
-        let mut was_well = true;
+        let mut was_reachable = true;
         loop {
             let listed = self.scheduler.call(ListNodes).await;
-            if let (Err(error), true) = (&listed, was_well) {
+            if let (Err(error), true) = (&listed, was_reachable) {
                 tracing::warn!(%error);
             }
-            was_well = listed.is_ok();
-            if let Ok(seats) = listed {
+            was_reachable = listed.is_ok();
+            if let Ok(endpoints) = listed {
                 self.directory.nodes.lock().values_mut().for_each(|(_, misses)| *misses += 1);
-                seats.into_iter().for_each(|seat| drop(self.directory.remote(seat)));
+                endpoints.into_iter().for_each(|endpoint| drop(self.directory.remote(endpoint)));
                 let mut nodes = self.directory.nodes.lock();
                 for (node, (remote, _)) in nodes.extract_if(|_, (_, misses)| *misses >= MISSES) {
                     tracing::warn!(node, "a node is away");
@@ -99,9 +100,11 @@ impl Shared {
     }
 
     /// The nodes that are not away, or those that were not when a scheduler last answered.
-    pub(super) async fn nodes(&self) -> Result<Vec<Remote>> {
+    pub(super) async fn nodes(&self) -> Result<Vec<LiveNode>> {
         match self.scheduler.call(ListNodes).await {
-            Ok(seats) => Ok(seats.into_iter().map(|seat| self.directory.remote(seat)).collect()),
+            Ok(endpoints) => {
+                Ok(endpoints.into_iter().map(|endpoint| self.directory.remote(endpoint)).collect())
+            }
             Err(error) => {
                 let nodes = self.directory.nodes.lock();
                 let known: Vec<_> = nodes.values().map(|(remote, _)| remote.clone()).collect();
@@ -111,20 +114,20 @@ impl Shared {
     }
 
     /// Without `fresh`, this is the last answer for as long as that node is there.
-    pub(super) async fn locate(&self, id: &str, fresh: bool) -> Result<Whereabouts> {
+    pub(super) async fn locate(&self, id: &str, fresh: bool) -> Result<Location> {
         let known = self.directory.routes.read().get(id).cloned();
         if let Some(known) = known.filter(|known| !fresh && !known.away.is_cancelled()) {
-            return Ok(Whereabouts::At(known));
+            return Ok(Location::At(known));
         }
         let (found, remote) = match self.look_up(id, fresh).await? {
-            Some(Located { binding, seat: Some(seat) })
-                if !matches!(binding.state, Standing::Lost(_)) =>
+            Some(Located { binding, endpoint: Some(endpoint) })
+                if !matches!(binding.state, BindingState::Lost(_)) =>
             {
-                let remote = self.directory.remote(seat);
-                (Whereabouts::At(remote.clone()), Some(remote))
+                let remote = self.directory.remote(endpoint);
+                (Location::At(remote.clone()), Some(remote))
             }
-            Some(Located { binding, .. }) => (Whereabouts::Stranded(binding), None),
-            None => (Whereabouts::Unknown, None),
+            Some(Located { binding, .. }) => (Location::Unreachable(binding), None),
+            None => (Location::Unknown, None),
         };
         self.directory.remember(id, remote.as_ref());
         Ok(found)

@@ -10,8 +10,8 @@ use ortet_api::NewKey;
 use ortet_cluster::protocol::{AddKey, FindKey, ListKeys, RevokeKey};
 use parking_lot::RwLock;
 
-use super::call::Call;
-use super::{Result, Shared};
+use super::forward::ApiRequest;
+use super::{Dispatcher, Result};
 use crate::error::ApiError;
 use crate::extract::{parse_request, unknown_key};
 use crate::keys::{self, Caller, KEY_PREFIX};
@@ -35,7 +35,7 @@ impl Keys {
     }
 }
 
-impl Shared {
+impl Dispatcher {
     pub(super) async fn identify(&self, key: &[u8]) -> Result<Caller> {
         let digest = Digest::of(key);
         if digest == self.keys.admin {
@@ -59,7 +59,11 @@ impl Shared {
     }
 
     /// `/keys`, and `/keys/{id}`.
-    pub(super) async fn manage_keys(&self, call: &Call, id: Option<&str>) -> Result<Response> {
+    pub(super) async fn manage_keys(
+        &self,
+        call: &ApiRequest,
+        id: Option<&str>,
+    ) -> Result<Response> {
         call.caller.check_admin()?;
         match (&call.head.method, id) {
             (&Method::GET, None) => {

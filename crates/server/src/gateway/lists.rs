@@ -12,15 +12,15 @@ use ortet_api::{
     ListedSandbox, NodeInfo, Order, Relative, RelativeState, SandboxEvent, SandboxQuery,
     SandboxState, Template, TemplateQuery,
 };
-use ortet_cluster::protocol::{Located, Standing};
+use ortet_cluster::protocol::{BindingState, Located};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::call::{Call, Gathered, some_node_is_silent};
-use super::directory::Whereabouts;
+use super::directory::Location;
+use super::forward::{ApiRequest, Gathered, some_node_is_silent};
 use super::sandboxes::no_sandbox;
-use super::{Result, Shared};
-use crate::cluster::Answer;
+use super::{Dispatcher, Result};
+use crate::cluster::NodeResponse;
 use crate::error::ApiError;
 use crate::routes::paging::Paging;
 
@@ -29,11 +29,11 @@ const MISSING: &str = "x-ortet-missing-nodes";
 
 impl Gathered {
     fn items<T: DeserializeOwned>(&self) -> Vec<T> {
-        self.answers.iter().filter_map(Answer::json::<Vec<T>>).flatten().collect()
+        self.answers.iter().filter_map(NodeResponse::json::<Vec<T>>).flatten().collect()
     }
 
     /// Why there is nothing on a sandbox.
-    fn lack_of(&self, id: &str) -> ApiError {
+    fn not_found_error(&self, id: &str) -> ApiError {
         if self.missing == 0 { no_sandbox(id) } else { some_node_is_silent() }
     }
 
@@ -72,8 +72,8 @@ impl Gathered {
     }
 }
 
-impl Shared {
-    pub(super) async fn list_nodes(&self, call: &Call) -> Result<Response> {
+impl Dispatcher {
+    pub(super) async fn list_nodes(&self, call: &ApiRequest) -> Result<Response> {
         call.caller.check_admin()?;
         let gathered = self.on_all_nodes(call).await?;
         let mut nodes: Vec<NodeInfo> = gathered.items();
@@ -81,7 +81,7 @@ impl Shared {
         gathered.or_refusal(Ok(Json(nodes)))
     }
 
-    pub(super) async fn list_sandboxes(&self, call: &Call, paged: bool) -> Result<Response> {
+    pub(super) async fn list_sandboxes(&self, call: &ApiRequest, paged: bool) -> Result<Response> {
         let SandboxQuery { limit, next_token, order, .. } = call.query()?;
         let gathered = self.on_all_nodes(call).await?;
         let mut all: Vec<ListedSandbox> = gathered.items();
@@ -94,7 +94,7 @@ impl Shared {
         gathered.merge(all, how, |sandbox| (sandbox.started_at, &sandbox.sandbox_id))
     }
 
-    pub(super) async fn list_templates(&self, call: &Call, paged: bool) -> Result<Response> {
+    pub(super) async fn list_templates(&self, call: &ApiRequest, paged: bool) -> Result<Response> {
         let TemplateQuery { limit, next_token } = call.query()?;
         let gathered = self.on_all_nodes(call).await?;
         let mut all: Vec<Template> = gathered.items();
@@ -114,7 +114,7 @@ impl Shared {
         gathered.merge(all, how, |template| (template.created_at, &template.template_id))
     }
 
-    pub(super) async fn lineage(&self, call: &Call, id: Option<&str>) -> Result<Response> {
+    pub(super) async fn lineage(&self, call: &ApiRequest, id: Option<&str>) -> Result<Response> {
         let gathered = self.on_all_nodes(&call.to("/lineage")).await?;
         let mut all = join_families(gathered.items());
         if let Some(id) = id {
@@ -126,7 +126,7 @@ impl Shared {
             let Some(wanted) = roots.get(id) else {
                 // If it exists, its node is away, and this says so.
                 self.on_sandbox(call, id).await?;
-                return Err(gathered.lack_of(id));
+                return Err(gathered.not_found_error(id));
             };
             all.retain(|relative| roots[&relative.id] == *wanted);
         }
@@ -134,11 +134,11 @@ impl Shared {
     }
 
     /// A sandbox's events are on each node that it has been on, and its loss is in etcd.
-    pub(super) async fn events(&self, call: &Call, id: &str) -> Result<Response> {
+    pub(super) async fn events(&self, call: &ApiRequest, id: &str) -> Result<Response> {
         let found = self.look_up(id, false).await.ok().flatten();
         let found = found.filter(|found| found.binding.team == *call.caller.team);
         let lost = match found {
-            Some(Located { binding, .. }) if let Standing::Lost(time) = binding.state => {
+            Some(Located { binding, .. }) if let BindingState::Lost(time) = binding.state => {
                 let detail = format!("node {} fell silent, and was given up", binding.node);
                 let (kind, blame) = ("node_lost".into(), "platform".into());
                 Some(SandboxEvent { time, kind, blame, detail })
@@ -155,22 +155,26 @@ impl Shared {
         let mut events: Vec<SandboxEvent> = gathered.items();
         events.extend(lost.filter(|lost| events.iter().all(|event| event.kind != lost.kind)));
         events.sort_by_key(|event| event.time);
-        if events.is_empty() { Err(gathered.lack_of(id)) } else { Ok(gathered.mark(Json(events))) }
+        if events.is_empty() {
+            Err(gathered.not_found_error(id))
+        } else {
+            Ok(gathered.mark(Json(events)))
+        }
     }
 
-    pub(super) async fn logs(&self, call: &Call, id: &str) -> Result<Answer> {
+    pub(super) async fn logs(&self, call: &ApiRequest, id: &str) -> Result<NodeResponse> {
         // A node that it has left would still answer.
-        if !matches!(self.locate(id, true).await?, Whereabouts::Unknown) {
+        if !matches!(self.locate(id, true).await?, Location::Unknown) {
             return self.on_sandbox(call, id).await;
         }
         // It has ended, and its last node keeps its events.
         let gathered = self.on_all_nodes(call).await?;
-        let lack = gathered.lack_of(id);
-        gathered.answers.into_iter().find(|it| it.status != StatusCode::NOT_FOUND).ok_or(lack)
+        let not_found = gathered.not_found_error(id);
+        gathered.answers.into_iter().find(|it| it.status != StatusCode::NOT_FOUND).ok_or(not_found)
     }
 }
 
-/// Each node lists a member after its parent, and calls one that it does not have deleted.
+/// Each node lists a member after its parent, and node_client one that it does not have deleted.
 fn join_families(listed: Vec<Relative>) -> Vec<Relative> {
     let (mut all, mut places) = (Vec::<Relative>::new(), HashMap::new());
     for relative in listed {

@@ -6,8 +6,8 @@
 //! ```
 
 mod api;
-mod call;
 mod directory;
+mod forward;
 mod keys;
 mod lists;
 mod replay;
@@ -25,7 +25,7 @@ use ortet_cluster::{Client, ConfigError, Secret};
 use tokio::sync::Semaphore;
 
 use self::directory::Directory;
-use crate::cluster::{Calls, HEADER_PREFIX};
+use crate::cluster::{HEADER_PREFIX, NodeClient};
 use crate::error::ApiError;
 use crate::listener::{Handler, Listener};
 use crate::proxy::{self, Target};
@@ -39,13 +39,14 @@ type Result<T, E = ApiError> = std::result::Result<T, E>;
 /// A gateway that is listening, and answers once it is [run](Gateway::run).
 pub struct Gateway {
     listener: Listener,
-    shared: Arc<Shared>,
+    dispatcher: Arc<Dispatcher>,
 }
 
-struct Shared {
+/// Finds the node or nodes that each request is for, and passes the request on.
+struct Dispatcher {
     config: Config,
     scheduler: Client,
-    calls: Calls,
+    node_client: NodeClient,
     directory: Directory,
     keys: keys::Keys,
     /// Anyone can cause a look-up in the scheduler or a search of all nodes, so few run at once.
@@ -58,40 +59,40 @@ impl Gateway {
     pub fn bind(config: Config, cluster: &ortet_cluster::Config) -> Result<Self, Error> {
         config.validate()?;
         let missing = "a gateway needs the admin key in ORTET_API_KEY, the same in each of them";
-        let admin_key = crate::admin_key().ok_or_else(|| ConfigError(missing.into()))?;
+        let admin_key = crate::admin_key().ok_or_else(|| ConfigError::Invalid(missing.into()))?;
         let secret = Secret::load(cluster)?;
         let scheduler = Client::new(&cluster.schedulers, &secret)?;
         let (listener, listen) = Listener::bind(&config)?;
-        let shared = Shared {
+        let dispatcher = Dispatcher {
             config: Config { listen, ..config },
             scheduler,
-            calls: Calls::new(secret),
+            node_client: NodeClient::new(secret),
             directory: Directory::default(),
             keys: keys::Keys::new(&admin_key),
             lookups: Semaphore::new(LOOKUPS_AT_ONCE),
             searches: Semaphore::new(SEARCHES_AT_ONCE),
         };
-        Ok(Self { listener, shared: Arc::new(shared) })
+        Ok(Self { listener, dispatcher: Arc::new(dispatcher) })
     }
 
     /// The address that it listens on.
     pub fn local_addr(&self) -> SocketAddr {
-        self.shared.config.listen
+        self.dispatcher.config.listen
     }
 
     /// Serves until `shutdown`, then gives requests in flight a few seconds to finish.
     pub async fn run(self, shutdown: impl Future<Output = ()>) {
         tokio::select! {
-            () = self.shared.follow_nodes() => {}
-            () = self.listener.run(|| Front(self.shared.clone()), shutdown) => {}
+            () = self.dispatcher.follow_nodes() => {}
+            () = self.listener.run(|| RequestHandler(self.dispatcher.clone()), shutdown) => {}
         }
     }
 }
 
 #[derive(Clone)]
-struct Front(Arc<Shared>);
+struct RequestHandler(Arc<Dispatcher>);
 
-impl Handler for Front {
+impl Handler for RequestHandler {
     async fn handle(self, mut request: http::Request<Incoming>) -> Response {
         if let Some(response) = proxy::preflight(&request) {
             return response;

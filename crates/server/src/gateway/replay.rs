@@ -15,9 +15,9 @@ use crate::cluster::RequestBody;
 /// More than any command, and than a node lets in before it refuses.
 const KEPT_BYTES: usize = 4 << 20;
 
-pub(super) struct Replay(Arc<Mutex<Tape>>);
+pub(super) struct Replay(Arc<Mutex<BodyBuffer>>);
 
-struct Tape {
+struct BodyBuffer {
     rest: RequestBody,
     ended: bool,
     /// All that has been read, until that is too much or no longer wanted.
@@ -30,12 +30,12 @@ struct Tape {
     position: usize,
 }
 
-struct Playback(Arc<Mutex<Tape>>, u32);
+struct Playback(Arc<Mutex<BodyBuffer>>, u32);
 
 impl Replay {
     pub fn new(rest: RequestBody) -> Self {
         let (ended, kept) = (rest.is_end_stream(), Some(Vec::new()));
-        Self(Arc::new(Mutex::new(Tape {
+        Self(Arc::new(Mutex::new(BodyBuffer {
             rest,
             ended,
             kept,
@@ -47,10 +47,10 @@ impl Replay {
 
     /// The body from its start, unless too much of it has passed.
     pub fn play(&self) -> Option<RequestBody> {
-        let mut tape = self.0.lock();
-        tape.kept.as_ref()?;
-        (tape.plays, tape.position) = (tape.plays + 1, 0);
-        Some(Playback(self.0.clone(), tape.plays).boxed_unsync())
+        let mut buffer = self.0.lock();
+        buffer.kept.as_ref()?;
+        (buffer.plays, buffer.position) = (buffer.plays + 1, 0);
+        Some(Playback(self.0.clone(), buffer.plays).boxed_unsync())
     }
 }
 
@@ -60,7 +60,7 @@ impl Drop for Replay {
     }
 }
 
-impl Tape {
+impl BodyBuffer {
     fn next_kept(&self) -> Option<&[u8]> {
         self.kept.as_ref()?.get(self.position..).filter(|rest| !rest.is_empty())
     }
@@ -74,30 +74,31 @@ impl Body for Playback {
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        let tape = &mut *self.0.lock();
-        if tape.plays != self.1 {
+        let buffer = &mut *self.0.lock();
+        if buffer.plays != self.1 {
             return Poll::Ready(Some(Err("the request has gone to another node".into())));
         }
-        if let Some(data) = tape.next_kept().map(Bytes::copy_from_slice) {
-            tape.position += data.len();
+        if let Some(data) = buffer.next_kept().map(Bytes::copy_from_slice) {
+            buffer.position += data.len();
             return Poll::Ready(Some(Ok(Frame::data(data))));
         }
-        let frame = if tape.ended { None } else { ready!(Pin::new(&mut tape.rest).poll_frame(cx)) };
+        let frame =
+            if buffer.ended { None } else { ready!(Pin::new(&mut buffer.rest).poll_frame(cx)) };
         let data = frame.as_ref().map(|frame| frame.as_ref().ok().and_then(Frame::data_ref));
-        match (data, &mut tape.kept) {
-            (None, _) => tape.ended = true,
-            (Some(Some(data)), Some(kept)) if kept.len() + data.len() < tape.limit => {
+        match (data, &mut buffer.kept) {
+            (None, _) => buffer.ended = true,
+            (Some(Some(data)), Some(kept)) if kept.len() + data.len() < buffer.limit => {
                 kept.extend_from_slice(data);
-                tape.position = kept.len();
+                buffer.position = kept.len();
             }
-            _ => tape.kept = None,
+            _ => buffer.kept = None,
         }
         Poll::Ready(frame)
     }
 
     fn is_end_stream(&self) -> bool {
-        let tape = self.0.lock();
-        tape.plays == self.1 && tape.ended && tape.next_kept().is_none()
+        let buffer = self.0.lock();
+        buffer.plays == self.1 && buffer.ended && buffer.next_kept().is_none()
     }
 }
 

@@ -9,30 +9,30 @@ use ortet_api::CreatedBuild;
 use ortet_cluster::protocol::{FindHome, MakeHome};
 use serde::Deserialize;
 
-use super::call::{Call, no_node};
-use super::directory::Remote;
-use super::{Result, Shared};
+use super::directory::LiveNode;
+use super::forward::{ApiRequest, no_node};
+use super::{Dispatcher, Result};
 use crate::cluster::homes::{self, parts};
 use crate::cluster::runtimes::check_some_node_allows;
-use crate::cluster::{Answer, Failure, NODES_TRIED};
+use crate::cluster::{NODES_TRIED, NodeCallError, NodeResponse};
 use crate::error::ApiError;
 use crate::extract::parse_query;
 use crate::proxy;
 
 /// As long as a failed build is kept.
-const HOME_HOURS: u8 = 24;
+const HOME_HOURS: u32 = 24;
 
 #[derive(Deserialize)]
-struct Permit {
+struct UploadQuery {
     team: String,
     template: String,
 }
 
-impl Shared {
-    pub(super) async fn home(&self, names: Vec<String>) -> Result<Option<Remote>> {
+impl Dispatcher {
+    pub(super) async fn home(&self, names: Vec<String>) -> Result<Option<LiveNode>> {
         let _turn = self.lookups.acquire().await;
-        let seat = homes::seat(self.scheduler.call(FindHome(names)).await?)?;
-        Ok(seat.map(|seat| self.directory.remote(seat)))
+        let endpoint = homes::endpoint(self.scheduler.call(FindHome(names)).await?)?;
+        Ok(endpoint.map(|endpoint| self.directory.remote(endpoint)))
     }
 
     pub(super) async fn template_home(
@@ -40,43 +40,43 @@ impl Shared {
         team: &str,
         reference: &str,
         build: Option<&str>,
-    ) -> Result<Option<Remote>> {
+    ) -> Result<Option<LiveNode>> {
         self.home(homes::names(team, reference, build)).await
     }
 
     pub(super) async fn on_template(
         &self,
-        call: &Call,
+        call: &ApiRequest,
         reference: &str,
         build: Option<&str>,
-    ) -> Result<Answer> {
-        let trouble = match self.template_home(&call.caller.team, reference, build).await {
+    ) -> Result<NodeResponse> {
+        let home_error = match self.template_home(&call.caller.team, reference, build).await {
             Ok(Some(home)) => match self.on_node(&home, call).await {
-                Err(unsent @ Failure::Unsent(..)) => Some(unsent.into()),
+                Err(not_sent @ NodeCallError::NotSent(..)) => Some(not_sent.into()),
                 answer => return Ok(answer?),
             },
             other => other.err(),
         };
         let answer = self.on_any_node(call).await?;
         // Another node can answer for what is ready, but cannot say that something does not exist.
-        trouble.filter(|_| answer.status == StatusCode::NOT_FOUND).map_or(Ok(answer), Err)
+        home_error.filter(|_| answer.status == StatusCode::NOT_FOUND).map_or(Ok(answer), Err)
     }
 
-    pub(super) async fn create_build(&self, call: &Call) -> Result<Answer> {
+    pub(super) async fn create_build(&self, call: &ApiRequest) -> Result<NodeResponse> {
         let (name, ..) =
             parts(&call.caller.team, &call.text(&["name", "alias"]).unwrap_or_default());
         let mut home = MakeHome { name, place: call.place(), node: None, hours: HOME_HOURS };
         for _ in 0..NODES_TRIED {
-            let Some(seat) = self.scheduler.call(home.clone()).await? else { break };
-            let node = seat.node.clone();
-            let answer = match self.on_node(&self.directory.remote(seat.clone()), call).await {
+            let Some(endpoint) = self.scheduler.call(home.clone()).await? else { break };
+            let node = endpoint.node.clone();
+            let answer = match self.on_node(&self.directory.remote(endpoint.clone()), call).await {
                 Ok(answer)
                     if answer.status == StatusCode::FORBIDDEN
-                        && answer.sends_elsewhere(&seat, &mut home.place) =>
+                        && answer.redirects(&endpoint, &mut home.place) =>
                 {
                     continue;
                 }
-                Err(Failure::Unsent(..)) => {
+                Err(NodeCallError::NotSent(..)) => {
                     home.place.except.push(node);
                     continue;
                 }
@@ -95,13 +95,13 @@ impl Shared {
 
     /// The node that signed the URL checks it.
     pub(super) async fn upload(&self, request: Request<Incoming>) -> Result<Response> {
-        let Permit { team, template } =
+        let UploadQuery { team, template } =
             parse_query(request.uri()).map_err(|_| ApiError::bad_upload_url())?;
         let (_, id, _) = parts(&team, &template);
         let home = self.home(vec![id]).await?.ok_or_else(ApiError::bad_upload_url)?;
         let mut request = request.map(|body| body.map_err(Into::into).boxed_unsync());
         proxy::remove_hop_by_hop(request.headers_mut());
-        let response = home.attend(self.calls.send(&home.seat, request)).await?;
+        let response = home.unless_away(self.node_client.send(&home.endpoint, request)).await?;
         proxy::relay_until(response, &home.away)
     }
 }

@@ -9,19 +9,19 @@ use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
 use ortet_api::header::{SANDBOX_ID, SANDBOX_PORT};
-use ortet_cluster::protocol::Standing;
+use ortet_cluster::protocol::BindingState;
 
-use super::call::{Call, some_node_is_silent};
-use super::directory::{Remote, Whereabouts};
+use super::directory::{LiveNode, Location};
+use super::forward::{ApiRequest, some_node_is_silent};
 use super::replay::Replay;
 use super::sandboxes::node_is_away;
-use super::{Result, Shared};
-use crate::cluster::{Failure, HINT, Hint, NODES_TRIED, path, vouch};
+use super::{Dispatcher, Result};
+use crate::cluster::{HINT, Hint, NODES_TRIED, NodeCallError, path, vouch};
 use crate::error::ApiError;
 use crate::keys::Caller;
 use crate::proxy::{self, Target};
 
-impl Shared {
+impl Dispatcher {
     pub(super) async fn traffic(&self, target: Target, request: Request<Incoming>) -> Response {
         let ending = proxy::Ending::of(&target, &request);
         ending.respond(self.pass_on(target, request).await)
@@ -50,26 +50,29 @@ impl Shared {
         id: &str,
         head: &Parts,
         body: &Replay,
-    ) -> Result<(Remote, Response<Incoming>)> {
+    ) -> Result<(LiveNode, Response<Incoming>)> {
         let moving = || ApiError::unavailable("The sandbox has moved; send the request again");
-        let mut last: Option<(Remote, Result<_, Failure>)> = None;
+        let mut last: Option<(LiveNode, Result<_, NodeCallError>)> = None;
         for _ in 0..NODES_TRIED {
             let remote = match self.locate(id, last.is_some()).await? {
-                Whereabouts::At(remote) => remote,
-                Whereabouts::Stranded(binding) if !matches!(binding.state, Standing::Lost(_)) => {
+                Location::At(remote) => remote,
+                Location::Unreachable(binding)
+                    if !matches!(binding.state, BindingState::Lost(_)) =>
+                {
                     return Err(node_is_away(id, &binding));
                 }
-                Whereabouts::Stranded(_) | Whereabouts::Unknown => return Err(proxy::gone()),
+                Location::Unreachable(_) | Location::Unknown => return Err(proxy::gone()),
             };
-            if let Some((_, outcome)) = last.filter(|(tried, _)| tried.seat == remote.seat) {
+            if let Some((_, outcome)) = last.filter(|(tried, _)| tried.endpoint == remote.endpoint)
+            {
                 return Ok((remote, outcome?));
             }
             let request = Request::from_parts(head.clone(), body.play().ok_or_else(moving)?);
-            match remote.attend(self.calls.send(&remote.seat, request)).await {
+            match remote.unless_away(self.node_client.send(&remote.endpoint, request)).await {
                 Ok(response) if Hint::of(response.headers()) != Some(Hint::Absent) => {
                     return Ok((remote, response));
                 }
-                Err(broken @ Failure::Broken(..)) => return Err(broken.into()),
+                Err(broken @ NodeCallError::Broken(..)) => return Err(broken.into()),
                 outcome => last = Some((remote, outcome)),
             }
         }
@@ -82,8 +85,9 @@ impl Shared {
         let body = serde_json::json!({ "method": method.as_str(), "uri": uri.to_string() });
         let (mut head, ()) = Request::new(()).into_parts();
         head.method = Method::POST;
-        vouch(&self.calls.secret, &Caller::admin(), &mut head.headers);
-        let call = Call { caller: Caller::admin(), head, body: Bytes::from(body.to_string()) };
+        vouch(&self.node_client.secret, &Caller::admin(), &mut head.headers);
+        let call =
+            ApiRequest { caller: Caller::admin(), head, body: Bytes::from(body.to_string()) };
         let (call, _turn) = (call.to(path::SIGNER), self.searches.acquire().await);
         let mut answers = std::pin::pin!(self.answers(self.nodes().await?, &call));
         let mut refusal = proxy::bad_signature();
@@ -99,7 +103,7 @@ impl Shared {
 }
 
 fn deliver(
-    remote: &Remote,
+    remote: &LiveNode,
     mut response: Response<Incoming>,
     client: Option<OnUpgrade>,
 ) -> Result<Response> {

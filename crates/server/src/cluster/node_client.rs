@@ -13,7 +13,8 @@ use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use ortet_api::ErrorBody;
 use ortet_cluster::Secret;
-use ortet_cluster::protocol::{Place, Seat};
+use ortet_cluster::protocol::{NodeEndpoint, Place};
+use ortet_util::root_cause;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -23,49 +24,55 @@ use crate::keys::Caller;
 
 pub(crate) type RequestBody = ortet_agent_client::Body;
 
-const CONNECT_PATIENCE: Duration = Duration::from_secs(3);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// For a component's own request. A start may wait 50 s for its turn, and then read a cold image.
-const ASK_PATIENCE: Duration = Duration::from_secs(180);
+const ASK_TIMEOUT: Duration = Duration::from_secs(180);
 const MAX_ANSWER_BYTES: usize = 256 << 20;
 
+/// Sends requests to any node, over pooled connections.
 #[derive(Clone)]
-pub(crate) struct Calls {
+pub(crate) struct NodeClient {
     http: Client<HttpConnector, RequestBody>,
     pub secret: Secret,
 }
 
 /// A node gave no answer.
 #[derive(Clone, Debug, thiserror::Error)]
-pub(crate) enum Failure {
+pub(crate) enum NodeCallError {
     /// It has not seen the request.
     #[error("node {0} cannot be reached: {1}")]
-    Unsent(String, String),
+    NotSent(String, String),
     /// It may have acted on it.
     #[error("the connection to node {0} failed: {1}")]
     Broken(String, String),
 }
 
-impl From<Failure> for ApiError {
-    fn from(failure: Failure) -> Self {
+impl From<NodeCallError> for ApiError {
+    fn from(failure: NodeCallError) -> Self {
         match failure {
-            Failure::Unsent(..) => Self::unavailable(failure),
-            Failure::Broken(..) => Self::new(StatusCode::BAD_GATEWAY, failure.to_string()),
+            NodeCallError::NotSent(..) => Self::unavailable(failure),
+            NodeCallError::Broken(..) => Self::new(StatusCode::BAD_GATEWAY, failure.to_string()),
         }
     }
 }
 
 /// A node's whole response.
-pub(crate) struct Answer {
+pub(crate) struct NodeResponse {
     pub status: StatusCode,
     pub headers: HeaderMap,
     pub body: Bytes,
 }
 
-impl Answer {
-    pub async fn read(seat: &Seat, response: Response<Incoming>) -> Result<Self, Failure> {
+impl NodeResponse {
+    pub async fn read(
+        endpoint: &NodeEndpoint,
+        response: Response<Incoming>,
+    ) -> Result<Self, NodeCallError> {
         let (head, body) = response.into_parts();
         let body = Limited::new(body, MAX_ANSWER_BYTES).collect().await;
-        let body = body.map_err(|error| Failure::Broken(seat.node.clone(), innermost(&*error)))?;
+        let body = body.map_err(|error| {
+            NodeCallError::Broken(endpoint.node.clone(), root_cause(&*error).to_string())
+        })?;
         Ok(Self { status: head.status, headers: head.headers, body: body.to_bytes() })
     }
 
@@ -80,24 +87,24 @@ impl Answer {
     }
 
     /// This refusal, as a fault of the node that gave it.
-    pub fn blame(&self, seat: &Seat) -> ortet_node::Error {
-        ortet_node::Error::Platform(format!("node {}: {}", seat.node, self.message()))
+    pub fn blame(&self, endpoint: &NodeEndpoint) -> ortet_node::Error {
+        ortet_node::Error::Platform(format!("node {}: {}", endpoint.node, self.message()))
     }
 
     /// Whether this refuses a start that another node might make. `place` then leads to one.
-    pub fn sends_elsewhere(&self, seat: &Seat, place: &mut Place) -> bool {
+    pub fn redirects(&self, endpoint: &NodeEndpoint, place: &mut Place) -> bool {
         match Hint::of(&self.headers) {
             Some(Hint::Class(class)) => place.class = Some(class),
             Some(Hint::Runtime(runtime)) => place.runtime = Some(runtime),
             Some(Hint::Full) => {}
             _ => return false,
         }
-        place.except.push(seat.node.clone());
+        place.except.push(endpoint.node.clone());
         true
     }
 }
 
-impl IntoResponse for Answer {
+impl IntoResponse for NodeResponse {
     fn into_response(mut self) -> Response {
         self.headers.remove(super::HINT);
         crate::proxy::remove_hop_by_hop(&mut self.headers);
@@ -107,19 +114,15 @@ impl IntoResponse for Answer {
     }
 }
 
-pub(crate) fn whole(bytes: Bytes) -> RequestBody {
+pub(crate) fn full_body(bytes: Bytes) -> RequestBody {
     Full::new(bytes).map_err(|never| match never {}).boxed_unsync()
 }
 
-fn innermost(error: &(dyn std::error::Error + 'static)) -> String {
-    std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
-}
-
-impl Calls {
+impl NodeClient {
     pub fn new(secret: Secret) -> Self {
         let mut connector = HttpConnector::new();
         connector.set_nodelay(true);
-        connector.set_connect_timeout(Some(CONNECT_PATIENCE));
+        connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
         connector.set_keepalive(Some(Duration::from_secs(60)));
         let mut builder = Client::builder(TokioExecutor::new());
         Self { http: builder.pool_timer(TokioTimer::new()).build(connector), secret }
@@ -128,41 +131,44 @@ impl Calls {
     /// Sends a request as it is, but for its destination.
     pub async fn send(
         &self,
-        seat: &Seat,
+        endpoint: &NodeEndpoint,
         mut request: Request<RequestBody>,
-    ) -> Result<Response<Incoming>, Failure> {
+    ) -> Result<Response<Incoming>, NodeCallError> {
         let path = request.uri().path_and_query().cloned();
-        let uri = Uri::builder().scheme("http").authority(seat.address.to_string());
+        let uri = Uri::builder().scheme("http").authority(endpoint.address.to_string());
         let uri = uri.path_and_query(path.unwrap_or(PathAndQuery::from_static("/"))).build();
         *request.uri_mut() =
-            uri.map_err(|it| Failure::Unsent(seat.node.clone(), it.to_string()))?;
+            uri.map_err(|it| NodeCallError::NotSent(endpoint.node.clone(), it.to_string()))?;
         *request.version_mut() = http::Version::HTTP_11;
         self.http.request(request).await.map_err(|error| {
-            let failure = if error.is_connect() { Failure::Unsent } else { Failure::Broken };
-            failure(seat.node.clone(), innermost(&error))
+            let failure =
+                if error.is_connect() { NodeCallError::NotSent } else { NodeCallError::Broken };
+            failure(endpoint.node.clone(), root_cause(&error).to_string())
         })
     }
 
     /// The same, and reads the response.
     pub async fn exchange(
         &self,
-        seat: &Seat,
+        endpoint: &NodeEndpoint,
         request: Request<RequestBody>,
-    ) -> Result<Answer, Failure> {
-        Answer::read(seat, self.send(seat, request).await?).await
+    ) -> Result<NodeResponse, NodeCallError> {
+        NodeResponse::read(endpoint, self.send(endpoint, request).await?).await
     }
 
     /// Posts to one of the cluster's own routes.
     pub async fn ask(
         &self,
-        seat: &Seat,
+        endpoint: &NodeEndpoint,
         path: &'static str,
         body: &impl Serialize,
-    ) -> Result<Answer, Failure> {
-        let body = whole(serde_json::to_vec(body).expect("it is plain data").into());
+    ) -> Result<NodeResponse, NodeCallError> {
+        let body = full_body(serde_json::to_vec(body).expect("it is plain data").into());
         let mut request = Request::post(path).body(body).expect("the path is ours");
         vouch(&self.secret, &Caller::admin(), request.headers_mut());
-        let late = |_| Failure::Broken(seat.node.clone(), format!("no answer in {ASK_PATIENCE:?}"));
-        tokio::time::timeout(ASK_PATIENCE, self.exchange(seat, request)).await.map_err(late)?
+        let late = |_| {
+            NodeCallError::Broken(endpoint.node.clone(), format!("no answer in {ASK_TIMEOUT:?}"))
+        };
+        tokio::time::timeout(ASK_TIMEOUT, self.exchange(endpoint, request)).await.map_err(late)?
     }
 }

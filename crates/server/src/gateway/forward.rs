@@ -12,25 +12,25 @@ use ortet_cluster::protocol::Place;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::directory::Remote;
-use super::{Result, Shared};
-use crate::cluster::{Answer, Failure, whole};
+use super::directory::LiveNode;
+use super::{Dispatcher, Result};
+use crate::cluster::{NodeCallError, NodeResponse, full_body};
 use crate::error::ApiError;
 use crate::keys::Caller;
 use crate::metadata;
 
 /// How long a list waits for one node.
-const GATHER_PATIENCE: Duration = Duration::from_secs(10);
+const GATHER_TIMEOUT: Duration = Duration::from_secs(10);
 const NODES_AT_ONCE: usize = 128;
 
 #[derive(Clone)]
-pub(super) struct Call {
+pub(super) struct ApiRequest {
     pub caller: Caller,
     pub head: Parts,
     pub body: Bytes,
 }
 
-impl Call {
+impl ApiRequest {
     /// A string in the body. If there is none, a node says what is wrong.
     pub fn text(&self, names: &[&str]) -> Option<String> {
         let body: serde_json::Map<_, _> = crate::extract::parse_json(&self.body).ok()?;
@@ -65,7 +65,7 @@ impl Call {
 
 /// What the nodes answered.
 pub(super) struct Gathered {
-    pub answers: Vec<Answer>,
+    pub answers: Vec<NodeResponse>,
     /// How many did not.
     pub missing: usize,
 }
@@ -78,19 +78,23 @@ pub(super) fn some_node_is_silent() -> ApiError {
     ApiError::unavailable("The nodes that answer do not know of it, and some do not answer")
 }
 
-impl Shared {
-    pub(super) async fn on_node(&self, remote: &Remote, call: &Call) -> Result<Answer, Failure> {
-        let request = Request::from_parts(call.head.clone(), whole(call.body.clone()));
-        remote.attend(self.calls.exchange(&remote.seat, request)).await
+impl Dispatcher {
+    pub(super) async fn on_node(
+        &self,
+        remote: &LiveNode,
+        call: &ApiRequest,
+    ) -> Result<NodeResponse, NodeCallError> {
+        let request = Request::from_parts(call.head.clone(), full_body(call.body.clone()));
+        remote.unless_away(self.node_client.exchange(&remote.endpoint, request)).await
     }
 
-    pub(super) async fn on_any_node(&self, call: &Call) -> Result<Answer> {
+    pub(super) async fn on_any_node(&self, call: &ApiRequest) -> Result<NodeResponse> {
         let (mut nodes, mut error) = (self.nodes().await?, no_node());
         fastrand::shuffle(&mut nodes);
         for remote in &nodes {
             match self.on_node(remote, call).await {
                 Ok(answer) => return Ok(answer),
-                Err(broken @ Failure::Broken(..)) if !call.head.method.is_safe() => {
+                Err(broken @ NodeCallError::Broken(..)) if !call.head.method.is_safe() => {
                     return Err(broken.into());
                 }
                 Err(failure) => error = failure.into(),
@@ -102,18 +106,18 @@ impl Shared {
     /// The answers of `nodes` as they come, with `None` for each that gives none.
     pub(super) fn answers(
         &self,
-        nodes: Vec<Remote>,
-        call: &Call,
-    ) -> impl Stream<Item = Option<Answer>> {
-        let ask = move |remote: Remote| async move {
-            let answer = tokio::time::timeout(GATHER_PATIENCE, self.on_node(&remote, call)).await;
+        nodes: Vec<LiveNode>,
+        call: &ApiRequest,
+    ) -> impl Stream<Item = Option<NodeResponse>> {
+        let ask = move |remote: LiveNode| async move {
+            let answer = tokio::time::timeout(GATHER_TIMEOUT, self.on_node(&remote, call)).await;
             answer.ok()?.ok().filter(|answer| !answer.status.is_server_error())
         };
         stream::iter(nodes).map(ask).buffer_unordered(NODES_AT_ONCE)
     }
 
     /// Asks every node. It is an error only if none answers.
-    pub(super) async fn on_all_nodes(&self, call: &Call) -> Result<Gathered> {
+    pub(super) async fn on_all_nodes(&self, call: &ApiRequest) -> Result<Gathered> {
         let all: Vec<_> = self.answers(self.nodes().await?, call).collect().await;
         let missing = all.iter().filter(|answer| answer.is_none()).count();
         let answers: Vec<_> = all.into_iter().flatten().collect();

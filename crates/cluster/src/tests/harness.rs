@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use tempfile::TempDir;
 use tokio::task::JoinSet;
 
-use super::protocol::{Catalog, Heartbeat, Load, Seat};
+use super::protocol::{CatalogVersion, Heartbeat, Load, NodeEndpoint};
 use super::{Client, Scheduler, SchedulerConfig, Secret};
 
 pub struct Etcd {
@@ -86,7 +86,8 @@ pub async fn scheduler(config: SchedulerConfig) -> Running {
     let (url, mut task) = (format!("http://{}", scheduler.local_addr()), JoinSet::new());
     task.spawn(async { scheduler.run().await.unwrap() });
     let client = Client::new(std::slice::from_ref(&url), &secret()).unwrap();
-    until("etcd answers", async || client.call(Catalog { changed: false }).await.is_ok()).await;
+    until("etcd answers", async || client.call(CatalogVersion { changed: false }).await.is_ok())
+        .await;
     Running { url, client, _task: task }
 }
 
@@ -102,7 +103,10 @@ pub async fn until(what: &str, mut condition: impl AsyncFnMut() -> bool) {
 pub fn heartbeat(node: u16) -> Heartbeat {
     let memory_mib = 256 << 10;
     Heartbeat {
-        seat: Seat { node: format!("n{node}"), address: ([127, 0, 0, 1], 1000 + node).into() },
+        endpoint: NodeEndpoint {
+            node: format!("n{node}"),
+            address: ([127, 0, 0, 1], 1000 + node).into(),
+        },
         class: "class".into(),
         other_classes: Vec::new(),
         runtimes: Default::default(),
