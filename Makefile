@@ -1,9 +1,11 @@
 # make run       builds ortet, starts a node in the background and shows a fork
 #                RUNTIME=process runs its sandboxes on the host's kernel, in place of VMs
+#                FEATURES=peers adds the exchange of layers between a cluster's nodes
 # make stop      pauses that node's sandboxes and stops it
 # make test      runs the tests, with real VMs and containers
 # make test-all  runs the slow suites too
 # make lint      checks formatting, lints and types
+# make bench     builds ortet and ortet-bench, for `sudo target/release/ortet bench`
 # make dist      builds a .deb, a tarball and the Python wheel, in target/dist
 #
 # Each installs what it needs, and uses sudo where that takes root.
@@ -13,6 +15,8 @@ LISTEN ?= 127.0.0.1:8000
 PROFILE ?= release
 # Only from the command line: a stray variable must not change what contains a sandbox.
 RUNTIME :=
+# `make run` leaves out the optional features, which a single node cannot use.
+FEATURES :=
 
 NODE_PACKAGES := ca-certificates e2fsprogs kmod mmdebstrap
 VM_PACKAGES := qemu-system-x86
@@ -26,6 +30,7 @@ ORTET := $(TARGET)/$(PROFILE:dev=debug)/ortet
 TOOLS := $(TARGET)/tools
 VENV := $(TOOLS)/venv
 RUNTIME_FLAG := $(RUNTIME:%=--runtime=%)
+BUILD_PROGRAMS := cargo build --locked --profile $(PROFILE) --package ortet --package ortet-bench
 AS_ROOT := $(CURDIR)/scripts/as-root
 WITH_TOOLS := PATH="$(VENV)/bin:$(TOOLS)/usr/bin:$(TOOLS)/conda/bin:$(CURDIR)/scripts:$$PATH"
 TYPED_PYTHON = $(shell find . -name '*.py' -not -path './tests/*' -not -path './target/*' -not -path '*/.*')
@@ -44,7 +49,7 @@ COMPARE := $(WITH_TOOLS) "$(TARGET)/debug/xtask" compare --binary "$${ORTET_TEST
 RELEASE := e3b0ada
 RELEASED := $(TARGET)/released-$(RELEASE)
 
-.PHONY: run stop dist test test-all test-build test-rust test-sdk test-compare lint
+.PHONY: run stop bench dist test test-all test-build test-rust test-sdk test-compare lint
 .PHONY: test-rust-slow test-sdk-slow test-compare-all test-nested test-upgrade
 .PHONY: test-process test-process-all
 .PHONY: host-packages test-packages test-tools sdk-tools
@@ -55,7 +60,7 @@ $(error RUNTIME is "$(RUNTIME)"; use vm or process)
 endif
 
 run: host-packages
-	cargo build --locked --profile $(PROFILE)
+	cargo build --locked --profile $(PROFILE) --no-default-features $(FEATURES:%=--features=%)
 	-@"$(AS_ROOT)" "$(ORTET)" setup --data-dir "$(DATA_DIR)" $(RUNTIME_FLAG)
 	@"$(AS_ROOT)" "$(ORTET)" doctor --data-dir "$(DATA_DIR)" $(RUNTIME_FLAG)
 	@set -e; \
@@ -72,9 +77,12 @@ run: host-packages
 stop:
 	@"$(AS_ROOT)" scripts/background-node stop "$(DATA_DIR)"
 
+bench: host-packages
+	$(BUILD_PROGRAMS)
+
 dist:
 	@scripts/install-packages binutils gcc libc6-dev python3-venv
-	cargo build --locked --profile $(PROFILE)
+	$(BUILD_PROGRAMS)
 	scripts/package "$(ORTET)" "$(TARGET)/dist" $(NODE_PACKAGES)
 	@test -x "$(VENV)/bin/pip" || python3 -m venv "$(VENV)"
 	"$(VENV)/bin/pip" wheel --quiet --no-deps --wheel-dir "$(TARGET)/dist" ./python
@@ -89,13 +97,13 @@ test-all: test test-rust-slow test-sdk-slow test-upgrade test-nested test-compar
 
 # With xtask, since `cargo xtask` would give its dependencies other features and compile them again.
 test-build: test-packages
-	cargo build --locked --workspace --tests --bin xtask
+	cargo build --locked --workspace --tests --bin xtask --bin ortet-bench
 
 # Cargo builds as the user, and only the tests themselves run as root.
-test-rust: test-tools
+test-rust: test-build test-tools
 	$(CARGO_TEST) -- $(SLOW_RUST_TESTS:%=--skip=%)
 
-test-rust-slow: test-tools
+test-rust-slow: test-build test-tools
 	$(CARGO_TEST) -- $(SLOW_RUST_TESTS)
 
 test-sdk: test-build sdk-tools

@@ -4,13 +4,13 @@
 FROM rust:1.95-bookworm AS build
 WORKDIR /src
 COPY . .
-RUN cargo build --locked --release
+RUN cargo build --locked --release --package ortet --package ortet-bench
 
 FROM debian:bookworm-slim
 # The package lists stay, since a node finds in them the mirror that it makes `base` from.
 RUN apt-get update -q && DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends \
     ca-certificates e2fsprogs kmod mmdebstrap qemu-system-x86 tini && apt-get clean
-COPY --from=build /src/target/release/ortet /usr/bin/ortet
+COPY --from=build /src/target/release/ortet /src/target/release/ortet-bench /usr/bin/
 # The container's own network is private. Publish its port on loopback, or mount a config with TLS.
 RUN mkdir /etc/ortet && echo 'server.allow_plain_http = true' >/etc/ortet/config.toml
 EXPOSE 8000

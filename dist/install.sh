@@ -7,8 +7,10 @@ root=${DESTDIR:-}
 
 mkdir -p "$root$prefix/bin" "$root$prefix/lib/systemd/system" "$root/etc/ortet"
 # By renaming, so that a running node keeps the program that it started from.
-cp bin/ortet "$root$prefix/bin/.ortet.new"
-mv "$root$prefix/bin/.ortet.new" "$root$prefix/bin/ortet"
+for program in ortet ortet-bench; do
+    cp "bin/$program" "$root$prefix/bin/.$program.new"
+    mv "$root$prefix/bin/.$program.new" "$root$prefix/bin/$program"
+done
 cp -R share "$root$prefix/"
 for unit in lib/systemd/system/*.service; do
     sed "s|/usr/bin/ortet|$prefix/bin/ortet|" "$unit" >"$root$prefix/$unit"

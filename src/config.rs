@@ -85,6 +85,9 @@ impl Config {
         if self.node.peers.enabled && !joins {
             bail!("peers.enabled needs a cluster: set cluster.schedulers");
         }
+        if self.node.peers.enabled {
+            ortet_peers::check_built()?;
+        }
         Ok(joins)
     }
 }

@@ -1,5 +1,6 @@
 //! The `ortet` binary: the node's own commands here, and the client's from `ortet-cli`.
 
+mod bench;
 mod cluster;
 mod config;
 mod doctor;
@@ -8,7 +9,9 @@ mod process;
 mod serve;
 mod setup;
 
+use std::ffi::OsString;
 use std::fs::DirBuilder;
+use std::io::Write;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -44,13 +47,12 @@ enum Command {
     Doctor(NodeArgs),
     /// Download what the allowed runtimes need: Firecracker or QEMU 10 for `vm`, CRIU for `process`
     Setup(NodeArgs),
-    /// Measure a runtime on this host, beside baselines without ortet (as root; about 15 minutes)
+    /// Measure a runtime on this host, beside baselines without ortet (as root; about 20 minutes)
+    #[command(disable_help_flag = true)]
     Bench {
-        /// The TOML config of the nodes that it starts [default: /etc/ortet/config.toml, if it exists]
-        #[arg(long, value_name = "FILE", env = "ORTET_CONFIG")]
-        config: Option<PathBuf>,
-        #[command(flatten)]
-        options: ortet_bench::Options,
+        /// Passed to the program `ortet-bench`; `ortet bench --help` lists them
+        #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
+        options: Vec<OsString>,
     },
     #[command(flatten)]
     Client(ortet_cli::Command),
@@ -65,6 +67,9 @@ enum Command {
     /// The reader of guests' disks, which `serve` starts by itself
     #[command(hide = true)]
     ReadDisk,
+    /// Write the guest agent to standard output, for the baselines of `ortet-bench`
+    #[command(hide = true)]
+    GuestAgent,
 }
 
 /// Which node a command is about.
@@ -128,15 +133,15 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Scheduler(scheduler) => block_on(scheduler.run_scheduler())??,
         Command::Doctor(node) => return block_on(doctor::run(&node))?,
         Command::Setup(node) => block_on(setup::run(&node))??,
-        Command::Bench { config, options } => {
-            let config = Config::load(config.as_deref())?;
-            serve::prepare_process()?;
-            block_on(ortet_bench::run(options, config.node, &config.text, serve::PROGRAMS))??;
-        }
+        Command::Bench { options } => return Err(bench::exec(&options)),
         Command::Client(command) => return block_on(ortet_cli::run(command)),
         Command::Completions { shell } => return Ok(ortet_cli::completions(shell, Cli::command())),
         Command::Man { folder } => clap_mangen::generate_to(Cli::command(), &folder)
             .with_context(|| format!("cannot write to {}", folder.display()))?,
+        Command::GuestAgent => {
+            let mut output = std::io::stdout();
+            output.write_all(serve::PROGRAMS.agent).and_then(|()| output.flush())?;
+        }
         Command::ReadDisk => return Ok(ortet_diskreader::serve()),
         Command::Blockd { options } => {
             logging::start()?;

@@ -23,7 +23,8 @@ jobs:
       - name: Fetch Firecracker
         run: |
           make host-packages
-          cargo build --locked
+          # With the features of `make run`, which nothing else here builds.
+          cargo build --locked --no-default-features
           sudo target/debug/ortet setup --data-dir /opt/ortet
           sudo install /opt/ortet/bin/firecracker /usr/local/bin/
           sudo modprobe ublk_drv || echo "This kernel has no ublk, so FUSE serves the disks."

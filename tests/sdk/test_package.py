@@ -1,6 +1,7 @@
 """The .deb and the tarball, made from the binary under test."""
 
 import os
+import shutil
 import subprocess
 
 from harness import BINARY, ROOT
@@ -31,8 +32,22 @@ def test_the_deb_and_the_tarball_install_the_same_working_files(tmp_path):
     unit = (root / "usr/local/lib/systemd/system/ortet.service").read_text()
     assert "ExecStart=/usr/local/bin/ortet serve" in unit
     assert run(root / "usr/local/bin/ortet", "--version").startswith("ortet ")
+    assert run(root / "usr/local/bin/ortet", "bench", "--version").startswith("ortet-bench ")
 
     config = root / "etc/ortet/config.toml"
     config.write_text("# mine\n")
     run(install, DESTDIR=str(root))
     assert config.read_text() == "# mine\n"
+
+
+def test_the_benchmark_is_found_on_the_path_or_else_the_error_says_how_to_get_it(tmp_path):
+    alone = shutil.copy(BINARY, tmp_path / "ortet")
+
+    def bench(path):
+        command = [alone, "bench", "--help"]
+        return subprocess.run(command, env={"PATH": str(path)}, capture_output=True, text=True)
+
+    assert "--beside <FILE>" in bench(BINARY.parent).stdout
+    missing = bench(tmp_path)
+    assert missing.returncode == 1
+    assert "`make bench` builds it" in missing.stderr

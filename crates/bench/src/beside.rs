@@ -1,19 +1,17 @@
 //! This binary beside another, such as the last release. Each runs a node of its own, and the two
 //! take turns, so that a change in the host's load falls on both.
 
-use std::path::Path;
-
-use anyhow::{Context, Result};
+use anyhow::Result;
 use ortet_api::Sandbox;
-use ortet_node::Programs;
 use tokio::time::sleep;
 
+use crate::Options;
 use crate::captures::SMALL_WRITE;
 use crate::node::{Node, Site, TEMPLATE};
 use crate::report::Bound::AtMost;
 use crate::report::Report;
+use crate::setup::{Config, Ortet};
 use crate::starts::{POOL_SIZE, SETTLE, until_pool_is_full};
-use crate::{Options, THIS_BINARY};
 
 /// Each measure, and the most that it may take of the other binary's time. The bound for a command
 /// is what QEMU 10 is to gain over a binary that runs QEMU 7.2.
@@ -31,19 +29,14 @@ const TARGETS: [(&str, f64); 9] = [
 const SIDES: [&str; 2] = ["this", "other"];
 
 pub(crate) async fn measure(
-    other: &Path,
+    [this, other]: [Ortet; 2],
     options: &Options,
-    config: &ortet_node::Config,
-    text: &str,
-    programs: Programs,
+    config: &Config,
 ) -> Result<Report> {
-    let other = other.canonicalize().with_context(|| format!("cannot use {}", other.display()))?;
     let rounds = if options.quick { 1 } else { 16 };
     eprintln!("Making the templates");
-    let sites = [
-        Site::prepare(Path::new(THIS_BINARY), options, text, Programs { ..programs }).await?,
-        Site::prepare(&other, options, text, programs).await?,
-    ];
+    let sites =
+        [Site::prepare(this, options, config).await?, Site::prepare(other, options, config).await?];
     // Each stays in the data directory that it made, whose layout only its own binary knows.
     let serve = |pool_size| -> Result<[Node; 2]> {
         Ok([sites[0].serve_prepared(pool_size)?, sites[1].serve_prepared(pool_size)?])
@@ -53,7 +46,8 @@ pub(crate) async fn measure(
 
     eprintln!("Measuring with no pool");
     let nodes = serve(0)?;
-    let mut report = Report::new(&nodes[0].client.nodes().await?[0], config, options.quick)?;
+    let mut report =
+        Report::new(&nodes[0].client.nodes().await?[0], &sites[0], config, options.quick)?;
     report.beside(&nodes[1].client.nodes().await?[0]);
     for node in &nodes {
         node.kill(&node.started(TEMPLATE).await?).await?;

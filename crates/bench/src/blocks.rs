@@ -102,7 +102,9 @@ pub async fn daemon(site: &Site, data_dir: &Path, frontend: Frontend) -> Result<
     let [dir, layers, cache] = ["blockd", "layers", "cache"].map(|name| data_dir.join(name));
     let store = ortet_store::Config::default();
     let options = Options { dir, layers, frontend, cache, reserve_bytes: 0, store };
-    Ok(Client::connect_or_spawn(&options, (site.programs.storage_daemon)(&options)).await?)
+    let mut daemon = site.ortet.command();
+    daemon.arg("blockd").arg(serde_json::to_string(&options)?);
+    Ok(Client::connect_or_spawn(&options, daemon).await?)
 }
 
 /// Dropping it ends the export.

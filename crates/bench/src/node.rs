@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use futures_util::future::try_join_all;
@@ -13,11 +13,11 @@ use ortet_api::{
     CaptureStats, ConnectRequest, ForkRequest, NewSandbox, PauseRequest, Sandbox, SandboxOptions,
     SandboxQuery, SnapshotQuery, SnapshotRequest,
 };
-use ortet_node::Programs;
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 use toml::{Table, Value};
 
+use crate::setup::{Config, Ortet};
 use crate::stages::{Counters, Mean};
 use crate::{Options, Runtime};
 
@@ -30,9 +30,10 @@ const LIFETIME: Option<u32> = Some(86_400);
 pub struct Site {
     dir: TempDir,
     /// The `ortet` that its nodes run.
-    binary: PathBuf,
+    pub ortet: Ortet,
     config: Table,
-    pub programs: Programs,
+    /// The vCPUs and MiB of a sandbox.
+    pub guest_size: (u32, u32),
 }
 
 /// Dropping it stops the node.
@@ -45,15 +46,10 @@ pub struct Node {
 }
 
 impl Site {
-    pub async fn prepare(
-        binary: &Path,
-        options: &Options,
-        config: &str,
-        programs: Programs,
-    ) -> Result<Self> {
+    pub async fn prepare(ortet: Ortet, options: &Options, config: &Config) -> Result<Self> {
         let dir = TempDir::with_prefix_in("ortet-bench-", &options.scratch)
             .with_context(|| format!("cannot make a folder in {}", options.scratch.display()))?;
-        let mut config: Table = config.parse()?;
+        let mut config = config.all.clone();
         // The benchmark has no business with the operator's listener, teams or repository.
         config.retain(|key, _| !["server", "quotas", "snapshot", "backend"].contains(&key));
         config.remove("runtime");
@@ -63,15 +59,16 @@ impl Site {
         }
         set(&mut config, "network", "egress", false);
         set(&mut config, "templates", "build_base", options.image.is_none());
-        let site = Self { dir, binary: binary.into(), config, programs };
+        let mut site = Self { dir, ortet, config, guest_size: (0, 0) };
         let node = site.serve_prepared(0)?;
         if let Some(image) = &options.image {
-            let mut pull = Command::new(binary);
+            let mut pull = site.ortet.command();
             pull.args(["pull", "--name", TEMPLATE, "--", image]).stdout(Stdio::null());
             pull.env("ORTET_URL", node.client.url().as_str()).env("ORTET_API_KEY", &node.key);
             ensure!(pull.status()?.success(), "cannot pull {image}");
         }
-        node.started(TEMPLATE).await?;
+        let sandbox = node.started(TEMPLATE).await?;
+        site.guest_size = sandbox.cpu_count.zip(sandbox.memory_mb).context("no size")?;
         node.clear().await?;
         Ok(site)
     }
@@ -82,13 +79,24 @@ impl Site {
 
     /// A node of its own, that has the template and nothing else.
     pub async fn start(&self, name: &str, pool_size: u32) -> Result<Node> {
+        self.start_with(self.config.clone(), name, pool_size).await
+    }
+
+    /// The same with no pool, where a sandbox is a VM unless it asks to be a container.
+    pub async fn start_with_both_runtimes(&self, name: &str) -> Result<Node> {
+        let mut config = self.config.clone();
+        set(&mut config, "runtime", "allowed", vec!["vm", "process"]);
+        self.start_with(config, name, 0).await
+    }
+
+    async fn start_with(&self, config: Table, name: &str, pool_size: u32) -> Result<Node> {
         let (from, to) = (self.path("prepared"), self.path(name));
         fs::create_dir(&to)?;
         for file in ["node.db", "node.db-wal"].into_iter().filter(|file| from.join(file).exists()) {
             fs::copy(from.join(file), to.join(file))?;
         }
         ["layers", "guest"].iter().try_for_each(|it| link_tree(&from.join(it), &to.join(it)))?;
-        let node = self.serve(name, pool_size)?;
+        let node = self.serve(config, name, pool_size)?;
         node.started(TEMPLATE).await?;
         node.clear().await?;
         Ok(node)
@@ -96,20 +104,20 @@ impl Site {
 
     /// Starts the node that made the template.
     pub fn serve_prepared(&self, pool_size: u32) -> Result<Node> {
-        self.serve("prepared", pool_size)
+        self.serve(self.config.clone(), "prepared", pool_size)
     }
 
     /// Starts a node on the data that it has, if any.
-    pub fn serve(&self, name: &str, pool_size: u32) -> Result<Node> {
-        let (data_dir, mut config) = (self.path(name), self.config.clone());
+    fn serve(&self, mut config: Table, name: &str, pool_size: u32) -> Result<Node> {
+        let data_dir = self.path(name);
         let [config_path, log] = ["toml", "log"].map(|kind| data_dir.with_extension(kind));
         set(&mut config, "sandbox", "pool_size", pool_size);
         // A burst on a small host is meant to queue, and not to be turned away.
         set(&mut config, "sandbox", "admission_wait_seconds", 600);
         fs::write(&config_path, config.to_string())?;
-        let mut serve = Command::new(&self.binary);
+        let mut serve = self.ortet.command();
         serve.args(["serve", "--listen", "127.0.0.1:0", "--config"]).arg(config_path);
-        serve.arg("--data-dir").arg(&data_dir).env_remove("ORTET_API_KEY");
+        serve.arg("--data-dir").arg(&data_dir);
         let mut process = serve.stdout(Stdio::piped()).stderr(File::create(&log)?).spawn()?;
         let mut line = String::new();
         BufReader::new(process.stdout.take().context("no output")?).read_line(&mut line)?;
@@ -164,6 +172,16 @@ impl Node {
 
     pub async fn pause(&self, sandbox: &Sandbox) -> Result<()> {
         Ok(self.client.pause(&sandbox.sandbox_id, &PauseRequest::default()).await?)
+    }
+
+    /// Adds a paused sandbox in the quickest way: a container that is paused with only its disk.
+    pub async fn add_paused_container(&self) -> Result<()> {
+        let runtime = Some(ortet_api::Runtime::Process);
+        let options = SandboxOptions { timeout: LIFETIME, runtime, ..SandboxOptions::default() };
+        let request = NewSandbox { template_id: TEMPLATE.into(), options };
+        let sandbox = self.client.create(&request).await?;
+        let disk_only = PauseRequest { memory: Some(false), ..PauseRequest::default() };
+        Ok(self.client.pause(&sandbox.sandbox_id, &disk_only).await?)
     }
 
     /// Resumes a sandbox, and waits for the result of its first command.

@@ -17,6 +17,7 @@ use ortet_vmm::{Disk, Folders, Nic, VmSpec};
 use tokio::net::TcpStream;
 
 use crate::node::{FIRST_COMMAND, Node, Site, TEMPLATE};
+use crate::setup::Config;
 
 pub struct Baselines {
     vmm: Baseline,
@@ -46,7 +47,7 @@ impl Dial for AgentLink {
 }
 
 impl Baselines {
-    pub async fn prepare(site: &Site, node: &Node, config: &ortet_node::Config) -> Result<Self> {
+    pub async fn prepare(site: &Site, node: &Node, config: &Config) -> Result<Self> {
         let dir = site.path("baselines");
         std::fs::create_dir(&dir)?;
         let sandbox = node.started(TEMPLATE).await?;
@@ -68,9 +69,9 @@ impl Baselines {
         let baselines = Self {
             vmm: Baseline::new(&config.vmm, &Folders::new(&node.data_dir, &config.guest))?,
             network: Network::start(&network).await?,
-            guest: ortet_boot::prepare(&config.guest, &guest_dir, site.programs.agent)?,
+            guest: ortet_boot::prepare(&config.guest, &guest_dir, &site.ortet.agent()?)?,
             identity,
-            size: (sandbox.cpu_count.context("no size")?, sandbox.memory_mb.context("no size")?),
+            size: site.guest_size,
             dir,
         };
         for kind in [Kind::Stock, Kind::Bare] {

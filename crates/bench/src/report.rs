@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use ortet_api::NodeInfo;
 use serde::Serialize;
 
+use crate::node::Site;
+use crate::setup::Config;
 use crate::stages::Mean;
 
 #[derive(Serialize)]
@@ -16,6 +18,8 @@ pub struct Report {
     /// Mean milliseconds, by the benchmark's part and the operation, and then by stage.
     stages: BTreeMap<String, BTreeMap<String, f64>>,
     targets: Vec<Target>,
+    #[serde(skip)]
+    quick: bool,
 }
 
 #[derive(Serialize)]
@@ -49,10 +53,10 @@ fn rounded(value: f64) -> f64 {
 }
 
 impl Report {
-    pub fn new(node: &NodeInfo, config: &ortet_node::Config, quick: bool) -> Result<Self> {
+    pub fn new(node: &NodeInfo, site: &Site, config: &Config, quick: bool) -> Result<Self> {
         let cpus = std::fs::read_to_string("/proc/cpuinfo")?;
         let model = cpus.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
-        let (host, guest) = (&node.capacity, &config.sandbox);
+        let (host, (vcpus, memory_mb)) = (&node.capacity, site.guest_size);
         let cpu = model.map_or("unknown", |(_, name)| name);
         let build = if cfg!(debug_assertions) { "unoptimized" } else { "release" };
         let setting = [
@@ -63,10 +67,10 @@ impl Report {
             ("vmm", format!("{} ({})", node.vmm, node.accelerator)),
             ("disks", ortet_blockd::probe_frontend(config.storage.frontend).0.to_string()),
             ("host", format!("{} x {cpu}, {} MiB", host.cpu_count, host.memory_mb)),
-            ("guest", format!("{} vCPUs, {} MiB", guest.cpu_count, guest.memory_mb)),
+            ("guest", format!("{vcpus} vCPUs, {memory_mb} MiB")),
         ];
         let (measures, stages, targets) = Default::default();
-        Ok(Self { setting: setting.into(), measures, stages, targets })
+        Ok(Self { setting: setting.into(), measures, stages, targets, quick })
     }
 
     /// Names the node that this one is measured beside.
@@ -122,6 +126,17 @@ impl Report {
             Bound::AtLeast(least) => value >= least,
         };
         self.targets.push(Target { name: name.into(), value: rounded(value), bound, met });
+    }
+
+    /// A quick run has too few samples to be held to the targets.
+    pub fn check_targets(&self) -> Result<()> {
+        let missed = self.targets.iter().filter(|target| !target.met).count();
+        ensure!(
+            self.quick || missed == 0,
+            "{missed} of {} targets were missed",
+            self.targets.len()
+        );
+        Ok(())
     }
 
     pub fn stages(&mut self, part: &str, means: Vec<Mean>) {

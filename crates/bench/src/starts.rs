@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use futures_util::future::try_join_all;
+use futures_util::{StreamExt, TryStreamExt, stream};
 use ortet_vmm::baseline::Kind;
 use rustix::fs::{Advice, fadvise};
 
@@ -15,6 +16,7 @@ use crate::node::{Node, TEMPLATE};
 use crate::report::Bound::AtMost;
 
 const BASELINES: [(Kind, &str); 2] = [(Kind::Stock, "stock restore"), (Kind::Bare, "bare restore")];
+const PAUSES_AT_ONCE: usize = 8;
 pub(crate) const POOL_SIZE: u32 = 2;
 /// Lets the last VM's teardown end.
 pub(crate) const SETTLE: Duration = Duration::from_millis(100);
@@ -129,14 +131,11 @@ impl Bench {
     }
 
     pub(crate) async fn crowd(&mut self) -> Result<()> {
-        let (rounds, count) = self.scaled((20, 10_000), (1, 100));
+        let (rounds, count) = self.scaled((20, 10_000), (1, 4));
         let Self { site, node, report, .. } = self;
-        let crowded = site.start("crowded", 0).await?;
-        let paused = crowded.started(TEMPLATE).await?;
-        crowded.pause(&paused).await?;
-        drop(crowded);
-        ortet_node::multiply_paused(&site.path("crowded"), &paused.sandbox_id, count - 1).await?;
-        let crowded = site.serve("crowded", 0)?;
+        let crowded = site.start_with_both_runtimes("crowded").await?;
+        let pauses = stream::iter(0..count).map(|_| crowded.add_paused_container());
+        pauses.buffer_unordered(PAUSES_AT_ONCE).try_collect::<()>().await?;
         crowded.kill(&crowded.started(TEMPLATE).await?).await?;
 
         let (many, none) = (format!("{count} paused"), "none paused".to_owned());

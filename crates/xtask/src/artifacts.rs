@@ -19,7 +19,7 @@ impl Artifacts {
     /// be compiled again.
     pub fn build() -> Result<Self> {
         let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
-        cargo.args(["test", "--workspace", "--no-run", "--quiet"]);
+        cargo.args(["build", "--workspace", "--tests", "--bin=ortet-bench", "--quiet"]);
         cargo.arg("--message-format=json-render-diagnostics").stderr(Stdio::inherit());
         // `cargo run` sets these for xtask, and some build scripts run again when they change.
         for (name, _) in std::env::vars_os() {

@@ -15,6 +15,7 @@ use rustix::thread::{set_no_new_privs, set_thread_groups, set_thread_res_gid, se
 
 use super::mounts::Mounts;
 use crate::node::{Node, Site, TEMPLATE};
+use crate::setup::Config;
 
 /// Runs an image's programs on the host in place of root.
 const NOBODY: u32 = 65534;
@@ -36,7 +37,7 @@ pub struct Host<'a> {
 }
 
 impl Root {
-    pub async fn unpack(site: &Site, node: &Node, config: &ortet_node::Config) -> Result<Self> {
+    pub async fn unpack(site: &Site, node: &Node, config: &Config) -> Result<Self> {
         let sandbox = node.started(TEMPLATE).await?;
         let describe = Exec::shell(r#"id -u; id -g; pwd; echo "$PATH"; echo "$HOME""#);
         let facts = node.run(&sandbox, None, &describe).await?;

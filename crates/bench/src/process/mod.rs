@@ -9,18 +9,16 @@ mod mounts;
 mod runc;
 mod speed;
 
-use std::path::Path;
-
 use anyhow::{Context, Result, anyhow};
-use ortet_node::Programs;
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::host::Root;
 use self::runc::Runc;
 use crate::node::{Node, Site};
 use crate::report::Report;
+use crate::setup::{Config, Ortet};
 use crate::starts::POOL_SIZE;
-use crate::{Group, Options, THIS_BINARY};
+use crate::{Group, Options};
 
 /// What every group works with.
 pub(crate) struct Bench {
@@ -32,18 +30,13 @@ pub(crate) struct Bench {
 }
 
 impl Bench {
-    pub(crate) async fn prepare(
-        options: &Options,
-        config: &ortet_node::Config,
-        text: &str,
-        programs: Programs,
-    ) -> Result<Self> {
+    pub(crate) async fn prepare(ortet: Ortet, options: &Options, config: &Config) -> Result<Self> {
         let runc_version = runc::version()?;
         eprintln!("Making the template");
-        let site = Site::prepare(Path::new(THIS_BINARY), options, text, programs).await?;
+        let site = Site::prepare(ortet, options, config).await?;
         let criu = ortet_boot::criu::fetch(&config.guest, &site.path("prepared"))?;
         let node = site.serve_prepared(0)?;
-        let mut report = Report::new(&node.client.nodes().await?[0], config, options.quick)?;
+        let mut report = Report::new(&node.client.nodes().await?[0], &site, config, options.quick)?;
         report.containers(ortet_boot::criu::version(&criu).unwrap_or_default(), runc_version);
         let root = Root::unpack(&site, &node, config).await;
         node.clear().await?;

@@ -146,6 +146,7 @@ pub fn run(options: &Options) -> Result<()> {
         None => {
             let artifacts = Artifacts::build()?;
             disk.add_program(artifacts.program("ortet")?)?;
+            disk.add_program(artifacts.program("ortet-bench")?)?;
             project_tests(&artifacts, &setups, criu.is_some())?
         }
     };

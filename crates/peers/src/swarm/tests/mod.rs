@@ -10,8 +10,9 @@ use ortet_store::{Kind, Provider};
 use tokio::io::AsyncWriteExt;
 
 use self::cluster::{Cluster, Node, SECRET, runtime};
-use crate::wire::{ALPN, Address, Membership, Request};
-use crate::{Holder, bind};
+use crate::Holder;
+use crate::swarm::bind;
+use crate::swarm::wire::{ALPN, Address, Membership, Request};
 
 const MIB: usize = 1 << 20;
 

@@ -9,19 +9,19 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
-use crate::Inner;
-use crate::wire::Request;
+use super::Inner;
+use super::wire::Request;
 
 /// Connections that have not yet shown a pass. They cannot crowd out those that have.
-const MAX_NEWCOMERS: usize = 64;
+const MAX_UNAUTHENTICATED: usize = 64;
 const MAX_MEMBERS: usize = 512;
 /// Requests that are being answered. Each holds one chunk at a time.
 const MAX_ANSWERS: usize = 32;
 /// How long a caller has for its handshake and first request.
-const GREETING_TIME: Duration = Duration::from_secs(10);
-const ANSWER_TIME: Duration = Duration::from_secs(30);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 /// A connection without a new request is closed after this long.
-pub(crate) const IDLE_TIME: Duration = Duration::from_secs(60);
+pub(crate) const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 
 struct Server {
     inner: Arc<Inner>,
@@ -33,10 +33,10 @@ struct Server {
 pub(crate) async fn accept(inner: Arc<Inner>) {
     let (members, answers) = (Semaphore::new(MAX_MEMBERS), Semaphore::new(MAX_ANSWERS).into());
     let server = Arc::new(Server { inner, members, answers });
-    let newcomers = Arc::new(Semaphore::new(MAX_NEWCOMERS));
+    let unauthenticated = Arc::new(Semaphore::new(MAX_UNAUTHENTICATED));
     while let Some(incoming) = server.inner.endpoint.accept().await {
-        if let Ok(place) = newcomers.clone().try_acquire_owned() {
-            tokio::spawn(server.clone().serve(incoming, place));
+        if let Ok(permit) = unauthenticated.clone().try_acquire_owned() {
+            tokio::spawn(server.clone().serve(incoming, permit));
         } else {
             server.inner.counters.lock().refusals += 1;
             incoming.refuse();
@@ -45,25 +45,26 @@ pub(crate) async fn accept(inner: Arc<Inner>) {
 }
 
 impl Server {
-    async fn serve(self: Arc<Self>, incoming: Incoming, place: OwnedSemaphorePermit) {
-        let greeting = async {
+    async fn serve(self: Arc<Self>, incoming: Incoming, permit: OwnedSemaphorePermit) {
+        let handshake = async {
             let connection = incoming.await.ok()?;
             let (send, receive) = connection.accept_bi().await.ok()?;
             let request = self.receive(&connection, receive).await?;
             Some((connection, send, request))
         };
-        let Ok(Some((connection, send, request))) = timeout(GREETING_TIME, greeting).await else {
+        let Ok(Some((connection, send, request))) = timeout(HANDSHAKE_TIMEOUT, handshake).await
+        else {
             return;
         };
         let Ok(_member) = self.members.try_acquire() else {
             return self.refuse(&connection, "it has too many connections");
         };
-        drop(place);
+        drop(permit);
         let server = self.clone();
-        tokio::spawn(timeout(ANSWER_TIME, async move { server.answer(request, send).await }));
-        while let Ok(Ok((send, receive))) = timeout(IDLE_TIME, connection.accept_bi()).await {
+        tokio::spawn(timeout(ANSWER_TIMEOUT, async move { server.answer(request, send).await }));
+        while let Ok(Ok((send, receive))) = timeout(IDLE_TIMEOUT, connection.accept_bi()).await {
             let (server, connection) = (self.clone(), connection.clone());
-            tokio::spawn(timeout(ANSWER_TIME, async move {
+            tokio::spawn(timeout(ANSWER_TIMEOUT, async move {
                 server.answer(server.receive(&connection, receive).await?, send).await
             }));
         }

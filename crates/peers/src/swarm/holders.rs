@@ -11,29 +11,14 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
-use crate::peer::Peer;
-use crate::wire::Address;
+use super::peer::Peer;
+use super::wire::Address;
+use crate::PeerDirectory;
 
 const REFRESH_AFTER: Duration = Duration::from_secs(2);
 const FORGET_AFTER: Duration = Duration::from_secs(60);
 const MAX_LAYERS_ASKED: usize = 256;
 const MAX_PEERS_OF_LAYER: usize = 8;
-
-/// A node, as other nodes reach it, and layers that it can serve in whole or in part.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Holder {
-    /// At most 256 bytes, which mean something only to peers.
-    pub address: String,
-    /// The first 8 bytes of each layer's digest.
-    pub layers: Vec<u64>,
-}
-
-/// Knows which nodes hold which layers.
-#[async_trait::async_trait]
-pub trait PeerDirectory: Send + Sync {
-    /// Other nodes that hold any of these layers. After a failure there are none.
-    async fn holders(&self, layers: &[u64]) -> Vec<Holder>;
-}
 
 pub(crate) struct Holders {
     directory: Arc<dyn PeerDirectory>,
@@ -112,6 +97,6 @@ impl Holders {
             known.wanted.remove(&layer);
         }
         known.layers.retain(|_, (asked, _)| asked.elapsed() < FORGET_AFTER);
-        known.peers.retain(|_, peer| Arc::strong_count(peer) > 1 || peer.is_resting());
+        known.peers.retain(|_, peer| Arc::strong_count(peer) > 1 || peer.is_backed_off());
     }
 }

@@ -11,58 +11,54 @@ use tokio::io::AsyncReadExt;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-use crate::Inner;
-use crate::serve::IDLE_TIME;
-use crate::wire::{ALPN, Address, Request, STREAMS};
+use super::Inner;
+use super::serve::IDLE_TIMEOUT;
+use super::wire::{ALPN, Address, Request, STREAMS};
 
-/// A rest doubles with each failure in a row. A wrong answer earns the longest at once.
-const SHORTEST_REST: Duration = Duration::from_secs(10);
-const LONGEST_REST: Duration = Duration::from_secs(600);
+/// A back-off doubles with each failure in a row. A wrong answer earns the longest at once.
+const SHORTEST_BACKOFF: Duration = Duration::from_secs(10);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(600);
 
 pub(crate) struct Peer {
     address: Address,
-    turns: Semaphore,
+    streams: Semaphore,
     /// With the time of its last use.
     connection: tokio::sync::Mutex<Option<(Connection, Instant)>>,
-    /// When its latest rest began, and how long that is.
-    rest: Mutex<Option<(Instant, Duration)>>,
+    /// When its latest back-off began, and how long that is.
+    backoff: Mutex<Option<(Instant, Duration)>>,
 }
 
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Failure {
+pub(crate) enum ReadError {
     #[error("did not answer in time")]
-    Silent,
+    TimedOut,
     #[error("sent bytes that are not the layer's")]
-    Wrong,
+    WrongBytes,
     #[error("failed: {0}")]
     Broken(String),
 }
 
-impl Failure {
+impl ReadError {
     fn broken(error: impl Error) -> Self {
-        let mut cause: &dyn Error = &error;
-        while let Some(deeper) = cause.source() {
-            cause = deeper;
-        }
-        Self::Broken(cause.to_string())
+        Self::Broken(ortet_util::root_cause(&error).to_string())
     }
 }
 
-async fn within<T>(
+async fn with_timeout<T>(
     time: Duration,
-    work: impl Future<Output = Result<T, Failure>>,
-) -> Result<T, Failure> {
-    timeout(time, work).await.unwrap_or(Err(Failure::Silent))
+    work: impl Future<Output = Result<T, ReadError>>,
+) -> Result<T, ReadError> {
+    timeout(time, work).await.unwrap_or(Err(ReadError::TimedOut))
 }
 
 impl Peer {
     pub fn new(address: Address) -> Self {
-        let (connection, rest) = Default::default();
-        Self { address, turns: Semaphore::new(STREAMS.into()), connection, rest }
+        let (connection, backoff) = Default::default();
+        Self { address, streams: Semaphore::new(STREAMS.into()), connection, backoff }
     }
 
-    pub fn is_resting(&self) -> bool {
-        self.rest.lock().is_some_and(|(since, length)| since.elapsed() < length)
+    pub fn is_backed_off(&self) -> bool {
+        self.backoff.lock().is_some_and(|(since, length)| since.elapsed() < length)
     }
 
     /// Fills what gaps it can in `found`, which are the chunks from `first`.
@@ -73,50 +69,52 @@ impl Peer {
         blob: SharedBlob,
         first: u64,
         found: &mut [Option<Bytes>],
-    ) -> Result<(), Failure> {
-        let _turn = self.turns.acquire().await;
-        if self.is_resting() {
+    ) -> Result<(), ReadError> {
+        let _stream = self.streams.acquire().await;
+        if self.is_backed_off() {
             // It failed while this read waited behind the others.
-            return Err(Failure::Silent);
+            return Err(ReadError::TimedOut);
         }
         node.counters.lock().requests += 1;
         let pass = node.membership.pass(node.endpoint.id(), self.address.id);
         let wanted = found.iter().rfold(0, |bits, chunk| bits << 1 | u16::from(chunk.is_none()));
         let request = Request { pass, digest: blob.digest, first, wanted };
         let exchange = async {
-            let mut reply = within(node.timeout, self.send(node, request)).await?;
+            let mut reply = with_timeout(node.timeout, self.send(node, request)).await?;
             for (at, chunk) in request.chunks() {
-                found[at] = within(node.timeout, receive(&mut reply, blob, chunk)).await?;
+                found[at] = with_timeout(node.timeout, receive(&mut reply, blob, chunk)).await?;
             }
             Ok(())
         };
-        let outcome = within(3 * node.timeout, exchange).await;
+        let outcome = with_timeout(3 * node.timeout, exchange).await;
         match &outcome {
-            Ok(()) => drop(self.rest.lock().take_if(|(since, length)| since.elapsed() >= *length)),
+            Ok(()) => {
+                self.backoff.lock().take_if(|(since, length)| since.elapsed() >= *length);
+            }
             Err(failure) => self.fail(node, failure),
         }
         outcome
     }
 
-    async fn send(&self, node: &Inner, request: Request) -> Result<RecvStream, Failure> {
+    async fn send(&self, node: &Inner, request: Request) -> Result<RecvStream, ReadError> {
         let mut kept = self.connection.lock().await;
         let usable = |(connection, used): &(Connection, Instant)| {
-            connection.close_reason().is_none() && used.elapsed() < IDLE_TIME / 2
+            connection.close_reason().is_none() && used.elapsed() < IDLE_TIMEOUT / 2
         };
         let connection = match kept.take().filter(usable) {
             Some((connection, _)) => connection,
-            None => node.endpoint.connect(self.address, ALPN).await.map_err(Failure::broken)?,
+            None => node.endpoint.connect(self.address, ALPN).await.map_err(ReadError::broken)?,
         };
         *kept = Some((connection.clone(), Instant::now()));
         drop(kept);
-        let (mut stream, reply) = connection.open_bi().await.map_err(Failure::broken)?;
-        stream.write_all(&request.encode()).await.map_err(Failure::broken)?;
-        stream.finish().map_err(Failure::broken)?;
+        let (mut stream, reply) = connection.open_bi().await.map_err(ReadError::broken)?;
+        stream.write_all(&request.encode()).await.map_err(ReadError::broken)?;
+        stream.finish().map_err(ReadError::broken)?;
         Ok(reply)
     }
 
-    fn fail(&self, node: &Inner, failure: &Failure) {
-        let wrong = matches!(failure, Failure::Wrong);
+    fn fail(&self, node: &Inner, failure: &ReadError) {
+        let wrong = matches!(failure, ReadError::WrongBytes);
         let mut counters = node.counters.lock();
         counters.failures += 1;
         counters.wrong_answers += u64::from(wrong);
@@ -124,15 +122,15 @@ impl Peer {
         if let Ok(mut kept) = self.connection.try_lock() {
             *kept = None;
         }
-        let mut rest = self.rest.lock();
-        let length = match *rest {
-            _ if wrong => LONGEST_REST,
+        let mut backoff = self.backoff.lock();
+        let length = match *backoff {
+            _ if wrong => LONGEST_BACKOFF,
             // Requests that were under way together fail together, and count once.
             Some((since, length)) if since.elapsed() < length => return,
-            Some((_, length)) => LONGEST_REST.min(2 * length),
-            None => SHORTEST_REST,
+            Some((_, length)) => LONGEST_BACKOFF.min(2 * length),
+            None => SHORTEST_BACKOFF,
         };
-        *rest = Some((Instant::now(), length));
+        *backoff = Some((Instant::now(), length));
         let (peer, seconds) = (self.address.socket, length.as_secs());
         tracing::warn!("the peer {peer} is not asked for {seconds} s, since it {failure}");
     }
@@ -142,15 +140,15 @@ async fn receive(
     reply: &mut RecvStream,
     blob: SharedBlob,
     chunk: u64,
-) -> Result<Option<Bytes>, Failure> {
-    let len = reply.read_u32().await.map_err(Failure::broken)?;
+) -> Result<Option<Bytes>, ReadError> {
+    let len = reply.read_u32().await.map_err(ReadError::broken)?;
     if len == 0 {
         return Ok(None);
     }
     if u64::from(len) > SharedBlob::MAX_PROVEN_BYTES {
-        return Err(Failure::Wrong);
+        return Err(ReadError::WrongBytes);
     }
     let mut proven = vec![0; len as usize];
-    reply.read_exact(&mut proven).await.map_err(Failure::broken)?;
-    blob.verify(chunk, &proven).map(Some).ok_or(Failure::Wrong)
+    reply.read_exact(&mut proven).await.map_err(ReadError::broken)?;
+    blob.verify(chunk, &proven).map(Some).ok_or(ReadError::WrongBytes)
 }

@@ -1,4 +1,4 @@
-//! `ortet bench`: times nodes of its own through the public API, and in the same run two baselines
+//! `ortet-bench`, which `ortet bench` runs. It times nodes of its own through the public API, and in the same run two baselines
 //! that use the same VMM and guest without ortet. Under the [`process`] runtime, the baselines are
 //! the host and `runc`. `docs/performance.md` gives the method.
 
@@ -10,27 +10,36 @@ mod node;
 mod plain;
 mod process;
 mod report;
+mod setup;
 mod stages;
 mod starts;
 mod tree;
 
 use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::process::ExitCode;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
-use clap::ValueEnum;
-use ortet_node::Programs;
+use clap::{Parser, ValueEnum};
 
 use self::node::{Node, Site};
 use self::plain::Baselines;
 use self::report::Report;
+use self::setup::{Config, Ortet};
 
-const THIS_BINARY: &str = "/proc/self/exe";
-
-/// What to measure, and where.
-#[derive(Debug, clap::Args)]
-pub struct Options {
+/// Measure a runtime on this host, beside baselines without ortet (as root; about 20 minutes)
+///
+/// It exits with 1 if a target is missed, unless the run is a quick one.
+#[derive(Debug, Parser)]
+#[command(name = "ortet-bench", version)]
+struct Options {
+    /// The TOML config of the nodes that it starts [default: /etc/ortet/config.toml, if it exists]
+    #[arg(long, value_name = "FILE", env = "ORTET_CONFIG")]
+    config: Option<PathBuf>,
+    /// The `ortet` to measure [default: the one that ran `ortet bench`, or else the one beside this]
+    #[arg(long, value_name = "FILE", env = "ORTET_BENCH_BINARY")]
+    ortet: Option<PathBuf>,
     /// Take few and small samples: this shows that all works, and its figures mean little
     #[arg(long)]
     quick: bool,
@@ -115,13 +124,22 @@ impl Bench {
     }
 }
 
-/// Runs the benchmark with a node's `config`, of which `text` is the TOML, and prints the results.
-pub async fn run(
-    options: Options,
-    config: ortet_node::Config,
-    text: &str,
-    programs: Programs,
-) -> Result<()> {
+#[tokio::main]
+async fn main() -> ExitCode {
+    match run(&Options::parse()).await {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Runs the benchmark, and prints the results.
+async fn run(options: &Options) -> Result<()> {
+    let config = Config::load(options.config.as_deref())?;
+    let ortet = options.ortet.as_deref().map_or_else(Ortet::beside_this_program, Ortet::at)?;
+    setup::prepare_process()?;
     let groups = options.groups()?;
     let on_vms = options.runtime == Runtime::Vm;
     ensure!(on_vms || options.beside.is_none(), "--beside measures only the `vm` runtime");
@@ -132,18 +150,19 @@ pub async fn run(
         .map(|path| File::create(path).with_context(|| format!("cannot write {}", path.display())));
     let json = json.transpose()?;
     if let Some(other) = &options.beside {
-        return publish(&beside::measure(other, &options, &config, text, programs).await?, json);
+        let report = beside::measure([ortet, Ortet::at(other)?], options, &config).await?;
+        return publish(&report, json, Ok(()));
     }
     if !on_vms {
-        let mut bench = process::Bench::prepare(&options, &config, text, programs).await?;
+        let mut bench = process::Bench::prepare(ortet, options, &config).await?;
         let outcome = bench.measure(&groups).await;
-        return publish(&bench.report, json).and(outcome);
+        return publish(&bench.report, json, outcome);
     }
     eprintln!("Making the template");
-    let site = Site::prepare(Path::new(THIS_BINARY), &options, text, programs).await?;
+    let site = Site::prepare(ortet, options, &config).await?;
     let node = site.start("main", 0).await?;
     let baselines = Baselines::prepare(&site, &node, &config).await?;
-    let report = Report::new(&node.client.nodes().await?[0], &config, options.quick)?;
+    let report = Report::new(&node.client.nodes().await?[0], &site, &config, options.quick)?;
     let mut bench = Bench { quick: options.quick, site, node, baselines, report };
     bench.node.stages().await?;
     let mut outcome = Ok(());
@@ -167,13 +186,14 @@ pub async fn run(
         }
         bench.report.stages(&group.name(), bench.node.stages().await?);
     }
-    publish(&bench.report, json)?;
-    outcome
+    publish(&bench.report, json, outcome)
 }
 
-fn publish(report: &Report, json: Option<File>) -> Result<()> {
+/// Prints what has been measured. Then it fails if the measuring did, or if a target was missed.
+fn publish(report: &Report, json: Option<File>, measuring: Result<()>) -> Result<()> {
     print!("{report}");
-    Ok(json.map_or(Ok(()), |file| serde_json::to_writer_pretty(file, report))?)
+    json.map_or(Ok(()), |file| serde_json::to_writer_pretty(file, report))?;
+    measuring.and_then(|()| report.check_targets())
 }
 
 /// Runs `work`, and gives its result with the milliseconds that it took.

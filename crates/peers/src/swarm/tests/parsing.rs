@@ -5,7 +5,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use crate::wire::{Address, Request};
+use crate::swarm::wire::{Address, Request};
 
 proptest! {
     #![proptest_config(ProptestConfig {

@@ -21,7 +21,7 @@ use crate::{Holder, Options, PeerDirectory, Swarm};
 
 pub const SECRET: &str = "the cluster's secret";
 /// Long enough for any load of the test's host.
-const PATIENT: Duration = Duration::from_secs(120);
+const LONG_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Default)]
 pub struct Directory {
@@ -107,7 +107,7 @@ impl Cluster {
         let stack = record.map(|record| layers.load(&record.body).unwrap()).unwrap_or_default();
 
         let (listen, ip) = ((Ipv4Addr::UNSPECIFIED, 0).into(), Ipv4Addr::LOCALHOST.into());
-        let mut options = Options { secret: SECRET, listen, ip, timeout: PATIENT };
+        let mut options = Options { secret: SECRET, listen, ip, timeout: LONG_TIMEOUT };
         change(&mut options);
         let provider = Provider::new(layers.clone(), &cache);
         let joining = Swarm::join(options, provider, self.directory.clone());
