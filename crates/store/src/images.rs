@@ -1,12 +1,10 @@
 //! Opens stacks for reading, and shares what they have in common.
 
-use std::collections::HashMap;
-use std::hash::Hash;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use ortet_overlaybd::{Image, Layer};
-use parking_lot::Mutex;
+use ortet_util::WeakCache;
 
 use crate::pointer::Pointer;
 use crate::remote::{Cache, Remote};
@@ -20,8 +18,8 @@ const REMOTE_OPENS: usize = 32;
 pub struct Images {
     dir: PathBuf,
     pub(crate) remote: Arc<Remote>,
-    layers: Shared<LayerId, Layer>,
-    images: Shared<Vec<LayerId>, Image>,
+    layers: WeakCache<LayerId, Layer>,
+    images: WeakCache<Vec<LayerId>, Image>,
 }
 
 impl Images {
@@ -38,7 +36,12 @@ impl Images {
 
     fn with(dir: &Path, cache: Cache) -> Self {
         let remote = Arc::new(Remote::new(cache));
-        Self { dir: dir.to_owned(), remote, layers: Shared::default(), images: Shared::default() }
+        Self {
+            dir: dir.to_owned(),
+            remote,
+            layers: WeakCache::default(),
+            images: WeakCache::default(),
+        }
     }
 
     /// Says where layers without a file are read from. Open ones follow the change.
@@ -111,51 +114,5 @@ impl Images {
                 opened => opened,
             }
         })
-    }
-}
-
-/// Values that live as long as someone uses them, each made by the first who asks.
-struct Shared<K, V>(Mutex<Slots<K, V>>);
-
-struct Slots<K, V> {
-    by_key: HashMap<K, Arc<Mutex<Weak<V>>>>,
-    /// The size at which dead slots are next cleared out.
-    tidy_at: usize,
-}
-
-impl<K, V> Default for Shared<K, V> {
-    fn default() -> Self {
-        Self(Mutex::new(Slots { by_key: HashMap::new(), tidy_at: 0 }))
-    }
-}
-
-impl<K: Eq + Hash, V> Shared<K, V> {
-    /// The value, if it is there without waiting.
-    fn peek<Q: Eq + Hash + ?Sized>(&self, key: &Q) -> Option<Arc<V>>
-    where
-        K: std::borrow::Borrow<Q>,
-    {
-        self.0.lock().by_key.get(key)?.try_lock()?.upgrade()
-    }
-
-    fn get_or_make(&self, key: K, make: impl FnOnce() -> Result<V>) -> Result<Arc<V>> {
-        let slot = {
-            let mut slots = self.0.lock();
-            if slots.by_key.len() >= slots.tidy_at {
-                let in_use = |slot: &Arc<Mutex<Weak<V>>>| {
-                    Arc::strong_count(slot) > 1 || slot.lock().strong_count() > 0
-                };
-                slots.by_key.retain(|_, slot| in_use(slot));
-                slots.tidy_at = 2 * slots.by_key.len() + 16;
-            }
-            slots.by_key.entry(key).or_default().clone()
-        };
-        let mut slot = slot.lock();
-        if let Some(value) = slot.upgrade() {
-            return Ok(value);
-        }
-        let value = Arc::new(make()?);
-        *slot = Arc::downgrade(&value);
-        Ok(value)
     }
 }

@@ -7,13 +7,15 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak, mpsc};
+use std::time::Instant;
 use std::{fmt, thread};
 
 use parking_lot::Mutex;
 use uuid::Uuid;
 
 use crate::compact::{Compactor, Merged};
-use crate::pointer::{Pointer, Publication};
+use crate::ledger::Ledger;
+use crate::pointer::{Pointer, Published};
 use crate::remote::waiting_trace;
 use crate::repository::seconds;
 use crate::{Error, Images, LayerId, Result, Stack, StackRecord};
@@ -25,6 +27,7 @@ pub struct Layers {
     unused: mpsc::Sender<LayerId>,
     pub(crate) images: Arc<Images>,
     pub(crate) compactor: Arc<Compactor>,
+    pub(crate) ledger: Arc<Ledger>,
 }
 
 struct Folder {
@@ -41,6 +44,7 @@ pub struct Layer(pub(crate) Arc<Handle>);
 pub(crate) struct Handle {
     id: LayerId,
     unused: mpsc::Sender<LayerId>,
+    ledger: Arc<Ledger>,
     pub bytes: AtomicU64,
     synced: AtomicBool,
     /// Neither its file nor a pointer could be read when it was last looked for.
@@ -52,9 +56,9 @@ pub(crate) struct Handle {
     /// When its file was written, published or offered to peers, in seconds since 1970.
     /// For a published layer, 0 says that it has no file.
     pub file_used: AtomicU64,
-    pub publication: Mutex<Publication>,
-    /// Held while it is compressed and uploaded.
-    pub publishing: Mutex<()>,
+    pub published: Mutex<Option<Published>>,
+    /// Held while it is compressed and uploaded. It says when an upload last got no answer.
+    pub uploading: Mutex<Option<Instant>>,
     /// Finished merges of runs of layers that end with this one.
     pub merges: Mutex<Vec<Merged>>,
 }
@@ -78,7 +82,9 @@ impl Layers {
         };
         let thread = thread::Builder::new().name("layer-deleter".into());
         thread.spawn(delete).map_err(Error::file("start a thread for", dir))?;
-        Ok(Self { folder, unused, images: Arc::new(Images::new(dir)), compactor: Arc::default() })
+        let (images, compactor, ledger) =
+            (Arc::new(Images::new(dir)), Arc::default(), Arc::default());
+        Ok(Self { folder, unused, images, compactor, ledger })
     }
 
     /// The folder.
@@ -107,7 +113,7 @@ impl Layers {
         layer.0.file_used.store(written.map_or(0, |time| seconds(time).max(1)), Relaxed);
         // With the file here, a pointer that cannot be read only means publishing it again.
         if let Ok(Some(pointer)) = pointer {
-            *layer.0.publication.lock() = Publication::Published(pointer);
+            *layer.0.published.lock() = Some(self.as_published(&layer, pointer));
         }
         Ok(layer)
     }
@@ -170,6 +176,7 @@ impl Layers {
         let handle = Arc::new(Handle {
             id,
             unused: self.unused.clone(),
+            ledger: self.ledger.clone(),
             bytes: bytes.into(),
             synced: false.into(),
             missing: false.into(),
@@ -177,8 +184,8 @@ impl Layers {
             shared: false.into(),
             resident: false.into(),
             file_used: 0.into(),
-            publication: Mutex::default(),
-            publishing: Mutex::default(),
+            published: Mutex::default(),
+            uploading: Mutex::default(),
             merges: Mutex::default(),
         });
         handles.insert(id, Arc::downgrade(&handle));
@@ -268,14 +275,14 @@ impl Layer {
 
     /// Where it is published, if it is.
     pub(crate) fn pointer(&self) -> Option<Pointer> {
-        match &*self.0.publication.lock() {
-            Publication::Published(pointer) => Some(pointer.clone()),
-            _ => None,
-        }
+        self.0.published.lock().as_ref().map(|published| published.pointer.clone())
     }
 
     pub(crate) fn mark_resident(&self) {
-        self.0.resident.store(true, Relaxed);
+        if !self.0.resident.swap(true, Relaxed) {
+            self.0.ledger.add_resident(self);
+            self.0.ledger.remove_copy(&self.0);
+        }
     }
 
     pub(crate) fn mark_shared(&self) {
@@ -297,6 +304,7 @@ impl fmt::Debug for Layers {
 
 impl Drop for Handle {
     fn drop(&mut self) {
+        self.ledger.remove_copy(self);
         // The deleter runs for as long as any sender lives.
         let _ = self.unused.send(self.id);
     }

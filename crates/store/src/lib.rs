@@ -16,6 +16,7 @@ mod config;
 mod error;
 mod images;
 mod layers;
+mod ledger;
 mod new_layer;
 mod parallel;
 mod pointer;
@@ -31,13 +32,13 @@ pub use config::{
     AddressingStyle, Backend, BackendConfig, CacheConfig, Config, OssConfig, PosixFsConfig,
     RemoteBlocksConfig, SnapshotConfig,
 };
-pub use error::{Error, Result};
+pub use error::{Error, Fault, Result};
 pub use images::Images;
 pub use layers::{Layer, Layers};
 pub use new_layer::NewLayer;
 pub use ortet_overlaybd::MAX_LAYERS;
-pub use pointer::{Digest, Hashing};
+pub use ortet_util::{Digest, Hashing};
 pub use remote::{Offer, Peers, Provider, Reads, Registry, SharedBlob, Trace};
-pub use repository::{Collected, Kind, Record, Repository, Version};
+pub use repository::{Changes, Collected, Cursor, Kind, Peeked, Record, Repository, Version};
 pub use stack::{LayerId, Stack, StackRecord};
 pub use usage::{Checked, Space};

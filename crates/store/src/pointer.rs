@@ -1,66 +1,20 @@
 //! Where a layer is, apart from this node.
 
-use std::fmt;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
-use std::str::FromStr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use ortet_overlaybd::MAX_SIZE;
 use serde::{Deserialize, Serialize};
-use sha2::{Digest as _, Sha256};
 
 use crate::layers::{fsync, remove_file};
-use crate::{Error, Layer, LayerId, Layers, Result};
+use crate::ledger::Need;
+use crate::{Digest, Error, Layer, LayerId, Layers, Result};
 
 /// The version of every JSON format of this crate.
 pub(crate) const FORMAT: u32 = 1;
-
-/// A SHA-256 or another hash of that size, written as 64 hex digits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(into = "String", try_from = "String")]
-pub struct Digest(pub [u8; 32]);
-
-impl Digest {
-    /// The digest of these bytes.
-    pub fn of(bytes: impl AsRef<[u8]>) -> Self {
-        Self(Sha256::digest(bytes).into())
-    }
-
-    /// Its first 8 bytes, by which nodes tell each other what they hold.
-    pub fn prefix(&self) -> u64 {
-        self.0[..8].iter().fold(0, |prefix, &byte| prefix << 8 | u64::from(byte))
-    }
-}
-
-impl fmt::Display for Digest {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&hex::encode(self.0))
-    }
-}
-
-impl FromStr for Digest {
-    type Err = hex::FromHexError;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        hex::FromHex::from_hex(text).map(Self)
-    }
-}
-
-impl From<Digest> for String {
-    fn from(digest: Digest) -> Self {
-        digest.to_string()
-    }
-}
-
-impl TryFrom<String> for Digest {
-    type Error = hex::FromHexError;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        text.parse()
-    }
-}
 
 /// Names the blob that holds a layer. It is kept as `<layer id>.remote`, and in records.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -79,14 +33,10 @@ pub(crate) struct Pointer {
     pub tree_v1: Option<Digest>,
 }
 
-/// How far a layer has come on its way to the repository.
-#[derive(Default)]
-pub(crate) enum Publication {
-    #[default]
-    Local,
-    /// The blob is to be kept, but is not yet known to exist.
-    Intended(Digest),
-    Published(Pointer),
+/// A layer's pointer, which keeps its blob pinned.
+pub(crate) struct Published {
+    pub pointer: Pointer,
+    _need: Need,
 }
 
 impl Pointer {
@@ -159,7 +109,7 @@ impl Layers {
         if !opened.has_checksums() {
             return Ok(None);
         }
-        layer.0.bytes.store(size, std::sync::atomic::Ordering::Relaxed);
+        layer.0.bytes.store(size, Relaxed);
         self.set_pointer(&layer, pointer)?;
         Ok(Some((layer, opened.size())))
     }
@@ -188,7 +138,7 @@ impl Layers {
     pub(crate) fn set_pointer(&self, layer: &Layer, pointer: Pointer) -> Result<()> {
         let draft = Pointer::draft_path(self.dir(), layer.id());
         let path = Pointer::path(self.dir(), layer.id());
-        let mut publication = layer.0.publication.lock();
+        let mut published = layer.0.published.lock();
         let write = || {
             let mut file = File::create(&draft)?;
             file.write_all(&serde_json::to_vec(&pointer)?)?;
@@ -197,39 +147,34 @@ impl Layers {
         };
         write().map_err(Error::file("write", &path))?;
         fsync(self.dir())?;
-        *publication = Publication::Published(pointer);
+        *published = Some(self.as_published(layer, pointer));
         Ok(())
     }
-}
 
-/// Hashes and counts what passes through it.
-pub struct Hashing<W> {
-    out: W,
-    hash: Sha256,
-    len: u64,
-}
-
-impl<W> Hashing<W> {
-    /// Passes all on to `out`.
-    pub fn new(out: W) -> Self {
-        Self { out, hash: Sha256::new(), len: 0 }
+    /// Enters a layer's pointer, and its file if it has one, in the ledger.
+    pub(crate) fn as_published(&self, layer: &Layer, pointer: Pointer) -> Published {
+        self.count_copy(layer);
+        Published { _need: self.ledger.need(pointer.name()), pointer }
     }
 
-    /// The digest and the number of the bytes that were written.
-    pub fn finish(self) -> (Digest, u64) {
-        (Digest(self.hash.finalize().into()), self.len)
-    }
-}
-
-impl<W: Write> Write for Hashing<W> {
-    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
-        let taken = self.out.write(data)?;
-        self.hash.update(&data[..taken]);
-        self.len += taken as u64;
-        Ok(taken)
+    pub(crate) fn count_copy(&self, layer: &Layer) {
+        if !layer.0.resident.load(Relaxed) && self.images.has_file(layer.id()) {
+            self.ledger.add_copy(layer);
+        }
     }
 
-    fn flush(&mut self) -> io::Result<()> {
-        self.out.flush()
+    /// Makes a layer local again. `published` is the layer's own field, under its lock.
+    pub(crate) fn remove_pointer(
+        &self,
+        layer: &Layer,
+        published: &mut Option<Published>,
+    ) -> Result<()> {
+        *published = None;
+        self.ledger.remove_copy(&layer.0);
+        // A pointer without a file stays on disk, in case the config names the wrong repository.
+        if self.images.has_file(layer.id()) {
+            Pointer::remove(self.dir(), layer.id())?;
+        }
+        Ok(())
     }
 }

@@ -11,8 +11,8 @@ use std::time::Duration;
 
 use crate::bucket::retry;
 use crate::layers::{fsync, remove_file};
-use crate::pointer::{Hashing, Pointer};
-use crate::{Error, Layer, LayerId, Layers, Repository, Result};
+use crate::pointer::Pointer;
+use crate::{Error, Hashing, Layer, LayerId, Layers, Repository, Result};
 
 const STEP: usize = 4 << 20;
 const PATIENCE: Duration = Duration::from_secs(90);
@@ -55,6 +55,7 @@ impl Layers {
             Some(repository) => repository.keep_copy(&pointer, file)?,
             None => drop(file()?),
         }
+        self.count_copy(layer);
         layer.0.copied.store(true, Relaxed);
         Ok(())
     }

@@ -75,9 +75,7 @@ impl Layers {
             if layer.stored_bytes() == 0 {
                 continue;
             }
-            if !self.images.has_file(id)
-                && !matches!(*layer.0.publication.lock(), crate::pointer::Publication::Local)
-            {
+            if !self.images.has_file(id) && layer.pointer().is_some() {
                 continue;
             }
             let read = self

@@ -9,9 +9,10 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use backon::{BlockingRetryable, ExponentialBuilder};
 use bytes::Bytes;
 
-use crate::{Backend, Config, Digest, Result, Version};
+use crate::{Backend, Config, Digest, Fault, Result, Version};
 
 /// The largest object that is read whole.
 const MAX_OBJECT_BYTES: u64 = 256 << 20;
@@ -89,32 +90,18 @@ fn check_size(key: &str, size: u64) -> io::Result<()> {
 /// Repeats `attempt` for up to `patience`, unless it fails in a way that waiting cannot cure.
 pub(crate) fn retry<T>(
     patience: Duration,
-    mut attempt: impl FnMut() -> io::Result<T>,
+    attempt: impl FnMut() -> io::Result<T>,
 ) -> io::Result<T> {
-    use ErrorKind::*;
-    let (began, mut pause) = (Instant::now(), Duration::from_millis(20));
-    loop {
-        let error = match attempt() {
-            Ok(value) => return Ok(value),
-            Err(error) => error,
-        };
-        let lasting = matches!(
-            error.kind(),
-            NotFound
-                | PermissionDenied
-                | InvalidData
-                | InvalidInput
-                | Unsupported
-                | StorageFull
-                | QuotaExceeded
-                | ReadOnlyFilesystem
-                | NotADirectory
-        );
-        if lasting || began.elapsed() + pause > patience {
-            return Err(error);
-        }
-        tracing::debug!("trying again: {error}");
-        std::thread::sleep(pause);
-        pause = (pause * 2).min(Duration::from_secs(2));
-    }
+    let pauses = ExponentialBuilder::new()
+        .with_min_delay(Duration::from_millis(20))
+        .with_max_delay(Duration::from_secs(2))
+        .without_max_times();
+    let began = Instant::now();
+    attempt
+        .retry(pauses)
+        .when(|error| {
+            Fault::of_request(error.kind()) == Fault::RepositoryAway && began.elapsed() < patience
+        })
+        .notify(|error, _| tracing::debug!("trying again: {error}"))
+        .call()
 }

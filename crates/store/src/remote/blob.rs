@@ -19,6 +19,7 @@ use parking_lot::Mutex;
 use super::Remote;
 use super::cache::Key;
 use crate::bucket::retry;
+use crate::error::{Fault, FetchError};
 use crate::pointer::Pointer;
 use crate::{Digest, parallel};
 
@@ -51,7 +52,7 @@ struct State {
 /// One request, for a run of chunks.
 struct Fetch {
     chunks: Range<u64>,
-    outcome: OnceLock<Result<Bytes, String>>,
+    outcome: OnceLock<Result<Bytes, FetchError>>,
 }
 
 impl Blob {
@@ -126,7 +127,10 @@ impl Blob {
         self.state.lock().fetching.retain(|chunk, _| !fetch.chunks.contains(chunk));
         let digest = self.pointer.digest;
         fetch.outcome.get_or_init(|| {
-            outcome.map_err(|error| format!("cannot fetch blob {digest}: {error}"))
+            outcome.map_err(|error| FetchError {
+                fault: Fault::of_request(error.kind()),
+                message: format!("cannot fetch blob {digest}: {error}"),
+            })
         });
     }
 

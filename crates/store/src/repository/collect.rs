@@ -1,20 +1,32 @@
-//! Garbage collection, and the other passes over the whole repository.
+//! Garbage collection.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
-use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
-use super::pins::{ANNOUNCEMENT_SECONDS, COLLECTING, DigestList, NODES};
-use super::records::Envelope;
-use super::{REQUESTS_AT_ONCE, Repository};
-use crate::bucket::{If, LAYERS, layer_key, tree_key};
-use crate::pointer::{Hashing, Pointer};
-use crate::remote::TRACES;
-use crate::{Checked, Digest, Kind, LayerId, Result, Space, Version, parallel};
+use serde::{Deserialize, Serialize};
 
+use super::records::Envelope;
+use super::{REQUESTS_AT_ONCE, Repository, now};
+use crate::bucket::{If, LAYERS, layer_key, tree_key};
+use crate::pointer::{FORMAT, Pointer};
+use crate::remote::TRACES;
+use crate::{Digest, Kind, LayerId, Result, Version, parallel};
+
+const COLLECTING: &str = "collecting";
+/// After this long an announcement is void.
+const ANNOUNCEMENT_SECONDS: u64 = 1800;
 /// A collection stops deleting after this long, which leaves a margin for clocks that disagree.
 const DELETING_TIME: Duration = Duration::from_secs(ANNOUNCEMENT_SECONDS / 2);
-const VERIFY_STEP: usize = 4 << 20;
+/// The claim of the node that does the periodic collections.
+const PERIODIC_CLAIM: &str = "periodic collection";
+
+/// The layers that a collector is about to delete.
+#[derive(Serialize, Deserialize)]
+struct Announcement {
+    version: u32,
+    written_at: u64,
+    digests: BTreeSet<Digest>,
+}
 
 /// What a collection removed, or would remove.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -29,18 +41,25 @@ pub struct Collected {
     pub layers_in_use: u64,
 }
 
-struct Found {
-    kind: Kind,
+pub(super) struct Found {
+    pub kind: Kind,
     name: String,
     version: Version,
     record: Envelope,
 }
 
-fn digests<'a>(records: impl IntoIterator<Item = &'a Found>) -> HashSet<Digest> {
+pub(super) fn digests<'a>(records: impl IntoIterator<Item = &'a Found>) -> HashSet<Digest> {
     records.into_iter().flat_map(|found| found.record.layers.values()).map(Pointer::name).collect()
 }
 
 impl Repository {
+    /// Collects, unless another node has begun to within the last `interval`. Every node calls this
+    /// once in each `interval`, and only one of them reads the whole repository.
+    pub fn collect_if_due(&self, interval: Duration) -> Result<Option<Collected>> {
+        let claim = self.claim(PERIODIC_CLAIM, interval)?;
+        claim.map(|_| self.collect(false, false)).transpose()
+    }
+
     /// Deletes the layers that no record and no node needs. With `drop_cached`, cached build steps
     /// stay only as far as their layers stay anyway. It is safe beside all other work, on any node.
     pub fn collect(&self, dry_run: bool, drop_cached: bool) -> Result<Collected> {
@@ -78,6 +97,7 @@ impl Repository {
                 .filter(|trace| trace.name.parse::<LayerId>().is_ok_and(|id| !ids.contains(&id)));
             let orphans: Vec<_> = orphans.map(|trace| format!("{TRACES}/{}", trace.name)).collect();
             parallel::try_map(&orphans, REQUESTS_AT_ONCE, |key| self.remove(key))?;
+            self.trim_feed()?;
             self.request("tidy", "drafts", || self.bucket.tidy())?;
         }
         Ok(Collected {
@@ -94,7 +114,7 @@ impl Repository {
             return Ok(candidates);
         }
         let (key, began) = (format!("{COLLECTING}/{}", self.node), Instant::now());
-        let announcement = DigestList::new(candidates);
+        let announcement = Announcement { version: FORMAT, written_at: now(), digests: candidates };
         self.write(&key, &announcement, If::Always)?;
         let needed = (|| Ok([self.pinned()?, digests(&self.records()?), self.pinned()?]))();
         let needed = needed.inspect_err(|_: &crate::Error| drop(self.remove(&key)))?;
@@ -114,20 +134,33 @@ impl Repository {
         Ok(deleted.into_iter().flatten().collect())
     }
 
+    /// Returns once no collection has announced any of these digests, which must be pinned.
+    pub(super) fn wait_for_collectors(&self, digests: &BTreeSet<Digest>) -> Result<()> {
+        self.wait_for("keep layers", || {
+            let announced = self.read_all::<Announcement>(COLLECTING)?;
+            let clash = announced.iter().find(|(_, announcement, _)| {
+                now() < announcement.written_at + ANNOUNCEMENT_SECONDS
+                    && !announcement.digests.is_disjoint(digests)
+            });
+            Ok(clash
+                .map_or(Ok(()), |(node, ..)| Err(format!("node {node} is still collecting them"))))
+        })
+    }
+
+    /// This node's last server may have died while it collected.
+    pub(super) fn withdraw_old_announcement(&self) -> Result<()> {
+        let Some(_idle) = self.collecting.try_lock() else { return Ok(()) };
+        self.remove(&format!("{COLLECTING}/{}", self.node))
+    }
+
     /// The size of each layer.
-    fn blobs(&self) -> Result<BTreeMap<Digest, u64>> {
+    pub(super) fn blobs(&self) -> Result<BTreeMap<Digest, u64>> {
         let blobs = self.entries(LAYERS)?.into_iter();
         Ok(blobs.filter_map(|blob| Some((blob.name.parse().ok()?, blob.size))).collect())
     }
 
-    fn pinned(&self) -> Result<HashSet<Digest>> {
-        let lists = self.read_all::<DigestList>(NODES)?.into_iter().map(|(_, pins, _)| pins);
-        let current = lists.filter(|pins| pins.age() < self.config.node_timeout_hours * 3600);
-        Ok(current.flat_map(|pins| pins.digests).collect())
-    }
-
     /// One record that cannot be read fails them all: nobody knows which layers it needs.
-    fn records(&self) -> Result<Vec<Found>> {
+    pub(super) fn records(&self) -> Result<Vec<Found>> {
         let mut all = Vec::new();
         for kind in Kind::ALL {
             let records = self.read_all(kind.folder())?.into_iter();
@@ -139,87 +172,5 @@ impl Repository {
             }));
         }
         Ok(all)
-    }
-
-    /// Where the repository's space goes. A layer counts for the first line that needs it.
-    pub fn space(&self) -> Result<Vec<Space>> {
-        self.id()?;
-        let (mut blobs, pinned, records) = (self.blobs()?, self.pinned()?, self.records()?);
-        let of = |kind| digests(records.iter().filter(|found| found.kind == kind));
-        let everything = blobs.keys().copied().collect();
-        let lines = [
-            ("templates and snapshots", of(Kind::Template)),
-            ("paused sandboxes", of(Kind::Sandbox)),
-            ("in use on nodes", pinned),
-            ("build cache", of(Kind::Cached)),
-            ("garbage", everything),
-        ];
-        let count = |(what, needed): (_, HashSet<_>)| {
-            Space::of(what, needed.iter().filter_map(|digest| blobs.remove(digest)))
-        };
-        Ok(lines.map(count).into())
-    }
-
-    /// Reads every record, and checks every layer that they name against its digest.
-    pub fn check(&self) -> Result<Checked> {
-        self.id()?;
-        let mut checked = Checked::default();
-        let mut users: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for kind in Kind::ALL {
-            let keys: Vec<_> = self.list(kind)?.keys().map(|name| kind.key(name)).collect();
-            let read = |key: &String| Ok::<_, crate::Error>(self.read::<Envelope>(key));
-            for (key, record) in keys.iter().zip(parallel::try_map(&keys, REQUESTS_AT_ONCE, read)?)
-            {
-                match record {
-                    Err(error) => checked.problems.push(error.to_string()),
-                    Ok(None) => {}
-                    Ok(Some((record, _))) => {
-                        checked.records += 1;
-                        for blob in record.blobs() {
-                            users.entry((blob.digest, blob.size)).or_default().push(key.clone());
-                        }
-                    }
-                }
-            }
-        }
-        let blobs: Vec<_> = users.into_iter().collect();
-        let problems = parallel::try_map(&blobs, 4, |((digest, size), users)| {
-            let Some(problem) = self.check_blob(*digest, *size)? else { return Ok(None) };
-            // Its records may have been deleted, and the layer collected, since they were read.
-            let needs_it = |key: &&String| {
-                let record = self.read::<Envelope>(key).ok().flatten();
-                record.is_some_and(|(record, _)| record.blobs().any(|blob| blob.digest == *digest))
-            };
-            let users: Vec<_> = users.iter().filter(needs_it).map(String::as_str).collect();
-            let message =
-                format!("{} {problem}; it is needed by {}", layer_key(*digest), users.join(", "));
-            Ok::<_, crate::Error>((!users.is_empty()).then_some(message))
-        })?;
-        checked.problems.extend(problems.into_iter().flatten());
-        checked.layers = blobs.len() as u64;
-        Ok(checked)
-    }
-
-    /// What is wrong with a blob, if anything.
-    fn check_blob(&self, digest: Digest, size: u64) -> Result<Option<String>> {
-        let key = layer_key(digest);
-        match self.request("find", &key, || self.bucket.size(&key))? {
-            None => return Ok(Some("is missing".into())),
-            Some(found) if found != size => {
-                return Ok(Some(format!("has {found} bytes, not {size}")));
-            }
-            Some(_) => {}
-        }
-        let mut hashing = Hashing::new(io::sink());
-        for start in (0..size).step_by(VERIFY_STEP) {
-            let range = start..size.min(start + VERIFY_STEP as u64);
-            let read = self.request("read", &key, || {
-                hashing.write_all(&self.bucket.read(&key, range.clone())?)
-            });
-            if let Err(error) = read {
-                return Ok(Some(format!("cannot be read ({error})")));
-            }
-        }
-        Ok((hashing.finish().0 != digest).then(|| "does not match its digest".into()))
     }
 }

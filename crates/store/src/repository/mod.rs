@@ -5,7 +5,8 @@
 //! layers/<sha256>            compressed layers
 //! trees/v1/<sha256>          their hash trees: written after a layer, and deleted before it
 //! records/<kind>/<name>      JSON that names layers; changed only by conditional writes
-//! nodes/<node id>            pins: the layers that a node is using
+//! feed/                      which records have changed: see [`feed`]
+//! nodes/<node id>[.page-<n>] pins: the layers that a node is using
 //! collecting/<node id>       the layers that a collection is about to delete
 //! traces/<layer id>          what to prefetch
 //! ```
@@ -19,8 +20,11 @@
 //! - A collector announces its candidates, reads pins, records and pins again, and deletes the
 //!   candidates that none of them named.
 
+mod check;
 mod claims;
 mod collect;
+mod copies;
+mod feed;
 mod pins;
 mod publish;
 mod records;
@@ -30,13 +34,14 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 pub use self::collect::Collected;
+pub use self::feed::{Changes, Cursor};
 pub(crate) use self::publish::BLOCK_SIZE;
-pub use self::records::{Kind, Record, Version};
+pub use self::records::{Kind, Peeked, Record, Version};
 use crate::bucket::{Bucket, IDENTITY, If, Listed, retry};
 use crate::pointer::{FORMAT, decode};
 use crate::{Config, Error, Layers, Result, SnapshotConfig};
@@ -53,7 +58,8 @@ pub struct Repository {
     node: String,
     config: SnapshotConfig,
     id: OnceLock<Uuid>,
-    pins: Mutex<pins::Written>,
+    pins: pins::Pins,
+    log: feed::LogWriter,
     collecting: Mutex<()>,
 }
 
@@ -75,7 +81,8 @@ impl Repository {
             node: node.to_owned(),
             config: config.snapshot.clone(),
             id: OnceLock::new(),
-            pins: Mutex::default(),
+            pins: pins::Pins::default(),
+            log: feed::LogWriter::default(),
             collecting: Mutex::default(),
         }))
     }
@@ -99,6 +106,20 @@ impl Repository {
         };
         self.check_conditional_writes()?;
         Ok(*self.id.get_or_init(|| id))
+    }
+
+    /// Brings this node's pins in line with the layers that it holds, and completes its part of the
+    /// feed. Call it regularly. It sends no request while nothing has changed, but for one an hour.
+    pub fn refresh(&self) -> Result<()> {
+        self.unpublish_resident_layers()?;
+        self.update_pins()?;
+        self.complete_log()
+    }
+
+    /// Removes the pins of a node that is stopping, and needs no layer that records do not keep.
+    pub fn leave(&self) -> Result<()> {
+        self.remove_pins()?;
+        self.complete_log()
     }
 
     /// Some stores accept a condition and ignore it, and two nodes would then both win a name.
@@ -144,6 +165,15 @@ impl Repository {
         attempt: impl FnMut() -> io::Result<T>,
     ) -> Result<T> {
         retry(PATIENCE, attempt).map_err(|cause| self.error(format!("{verb} {key}"), cause))
+    }
+
+    /// Takes a lock whose holder sends requests. It waits no longer than a request is tried, so
+    /// that during an outage a queue of callers fails together, and not one after another.
+    fn wait_for_turn<'a, T>(&self, lock: &'a Mutex<T>, action: &str) -> Result<MutexGuard<'a, T>> {
+        lock.try_lock_for(PATIENCE).ok_or_else(|| {
+            let why = format!("an earlier request has had no answer for {} s", PATIENCE.as_secs());
+            self.error(action, io::Error::new(ErrorKind::TimedOut, why))
+        })
     }
 
     /// Repeats `attempt` while it gives a reason to wait for another node.

@@ -1,20 +1,20 @@
-//! Puts layers into the repository, and frees the node's disk of those that are there.
+//! Puts layers into the repository.
 
-use std::fs::{self, File};
-use std::io::{BufWriter, Write};
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 use ortet_overlaybd::zfile::{Algorithm, ZFileWriter};
 use ortet_overlaybd::{FileSource, Image, to_usize, wrapper};
 
-use super::{Repository, now};
+use super::{REQUESTS_AT_ONCE, Repository, now};
 use crate::bucket::{If, layer_key, tree_key};
-use crate::config::gib_to_bytes;
-use crate::layers::remove_file;
-use crate::pointer::{FORMAT, Hashing, Pointer, Publication};
+use crate::pointer::{FORMAT, Pointer};
 use crate::remote::hash_tree;
-use crate::{Digest, Error, Layer, LayerId, Layers, Result, Stack, parallel};
+use crate::{Digest, Error, Fault, Hashing, Layer, LayerId, Layers, Result, Stack, parallel};
 
 /// Larger blocks compress better, and smaller ones waste less on a 4 KiB read.
 pub(crate) const BLOCK_SIZE: u32 = 32 << 10;
@@ -25,14 +25,53 @@ impl Repository {
     /// Returns once every layer of these stacks is durable in the repository. Layers that already
     /// are cost nothing, and so do those that live in a registry.
     pub fn publish(&self, stacks: &[Stack]) -> Result<()> {
-        self.pin()?;
-        let layers = stacks.iter().flat_map(|stack| &stack.layers);
-        let due: Vec<_> = layers.filter(|layer| layer.pointer().is_none()).collect();
+        self.id()?;
+        let layers: Vec<_> = stacks.iter().flat_map(|stack| &stack.layers).collect();
+        self.check_pointers(&layers)?;
+        let due: Vec<_> = layers.into_iter().filter(|layer| layer.pointer().is_none()).collect();
         if due.is_empty() {
             return Ok(());
         }
         parallel::try_map(&due, LAYERS_AT_ONCE, |layer| self.publish_layer(layer))?;
         self.evict_local_copies(0)
+    }
+
+    /// Pins the blobs that these layers point to, and takes the pointer from each layer whose blob
+    /// is gone. While the node was away, blobs may have been collected, or the repository exchanged.
+    /// A blob is only looked for once, and never if this server has published or read it.
+    pub(super) fn check_pointers(&self, layers: &[&Layer]) -> Result<()> {
+        let pointed = layers.iter().filter_map(|&layer| Some((layer, layer.pointer()?)));
+        let (mut unsure, mut digests) = (Vec::new(), BTreeSet::new());
+        for (layer, pointer) in pointed.filter(|(_, it)| !self.is_confirmed(it.name())) {
+            digests.insert(pointer.name());
+            if pointer.registry.is_none() {
+                unsure.push((layer, pointer.digest));
+            }
+        }
+        let _needs: Vec<_> = digests.iter().map(|&it| self.layers.ledger.need(it)).collect();
+        self.pin(&digests)?;
+        if unsure.is_empty() {
+            return Ok(());
+        }
+        self.wait_for_collectors(&digests)?;
+        let exists = |&(_, digest): &(_, Digest)| {
+            let key = layer_key(digest);
+            Ok(self.request("find", &key, || self.bucket.size(&key))?.is_some())
+        };
+        let found = parallel::try_map(&unsure, REQUESTS_AT_ONCE, exists)?;
+        self.check_still_there()?;
+        for ((layer, digest), exists) in unsure.into_iter().zip(found) {
+            if exists {
+                self.confirm([digest]);
+                continue;
+            }
+            let mut published = layer.0.published.lock();
+            // Another thread may have uploaded it again since it was looked for.
+            if !self.is_confirmed(digest) {
+                self.layers.remove_pointer(layer, &mut published)?;
+            }
+        }
+        Ok(())
     }
 
     /// Uploads the copy of a registry's layer that `file` gives, unless it is there already.
@@ -41,8 +80,9 @@ impl Repository {
         pointer: &Pointer,
         file: impl FnOnce() -> Result<File>,
     ) -> Result<()> {
-        self.pin()?;
-        self.wait_for_collectors(&[pointer.name()].into())?;
+        let digests = [pointer.name()].into();
+        self.pin(&digests)?;
+        self.wait_for_collectors(&digests)?;
         let key = layer_key(pointer.name());
         if self.request("find", &key, || self.bucket.size(&key))? == Some(pointer.size) {
             return Ok(());
@@ -52,14 +92,25 @@ impl Repository {
         self.request("upload", &key, || self.bucket.upload(&key, &file))
     }
 
+    /// Threads that need the same layer share one upload, and its failure if the repository is away.
     fn publish_layer(&self, layer: &Layer) -> Result<()> {
-        let _only_publisher = layer.0.publishing.lock();
+        let began = Instant::now();
+        let mut failed_at = layer.0.uploading.lock();
         if layer.pointer().is_some() {
             return Ok(());
         }
+        if failed_at.is_some_and(|time| time > began) {
+            let why = io::Error::other("an upload of it has just had no answer");
+            return Err(self.error(format!("upload layer {}", layer.id()), why));
+        }
+        let is_away = |error: &Error| error.fault() == Fault::RepositoryAway;
+        self.upload_layer(layer).inspect_err(|error| *failed_at = is_away(error).then(Instant::now))
+    }
+
+    fn upload_layer(&self, layer: &Layer) -> Result<()> {
         let (blob, digest, size) = self.layers.compress(layer.id(), false)?;
-        *layer.0.publication.lock() = Publication::Intended(digest);
-        self.pin()?;
+        let _need = self.layers.ledger.need(digest);
+        self.pin(&[digest].into())?;
         self.wait_for_collectors(&[digest].into())?;
         let key = layer_key(digest);
         self.check_still_there()?;
@@ -77,32 +128,9 @@ impl Repository {
         let tree_v1 = tree.map(|(root, _)| root);
         let pointer = Pointer { version: FORMAT, digest, size, bytes, registry: None, tree_v1 };
         layer.0.file_used.store(now(), Relaxed);
+        self.confirm([digest]);
         self.layers.set_pointer(layer, pointer)?;
         self.layers.images.publish_trace(layer.id());
-        Ok(())
-    }
-
-    /// Deletes the files of published layers, the longest unread first: those beyond
-    /// `keep_local_gb`, and at least `bytes` of them. An image that has one open goes on reading it.
-    pub fn evict_local_copies(&self, bytes: u64) -> Result<()> {
-        let copy = |layer: Layer| {
-            layer.pointer().filter(|_| !layer.0.resident.load(Relaxed))?;
-            let file = fs::metadata(layer.id().path_in(self.layers.dir())).ok()?;
-            Some((file.accessed().ok().max(file.modified().ok()), file.len(), layer))
-        };
-        let mut copies: Vec<_> = self.layers.live().into_iter().filter_map(copy).collect();
-        copies.sort_by_key(|(used, ..)| std::cmp::Reverse(*used));
-        let held: u64 = copies.iter().map(|(_, bytes, _)| bytes).sum();
-        let mut room = gib_to_bytes(self.config.keep_local_gb).min(held.saturating_sub(bytes));
-        for (_, bytes, layer) in copies {
-            match room.checked_sub(bytes) {
-                Some(left) => room = left,
-                None => {
-                    layer.0.file_used.store(0, Relaxed);
-                    remove_file(&layer.id().path_in(self.layers.dir()))?;
-                }
-            }
-        }
         Ok(())
     }
 }

@@ -31,6 +31,29 @@ impl Watched {
         *self.hook.lock() = Some(Box::new(hook));
     }
 
+    /// Does `work`, and gives the verb and key of each request that it sent.
+    pub fn requests(&self, work: impl FnOnce()) -> Vec<String> {
+        let (sender, sent) = std::sync::mpsc::channel();
+        self.hook(move |verb, key| {
+            if verb != "answer" {
+                sender.send(format!("{verb} {key}")).unwrap();
+            }
+            Ok(())
+        });
+        work();
+        self.hook(|_, _| Ok(()));
+        sent.into_iter().collect()
+    }
+
+    /// After `count` more requests and answers, all fail for good, as if the node had died.
+    pub fn die_after(&self, count: usize) {
+        let mut events = 0..;
+        self.hook(move |_, _| match events.next() < Some(count) {
+            true => Ok(()),
+            false => Err(io::ErrorKind::PermissionDenied.into()),
+        });
+    }
+
     fn before(&self, verb: &str, key: &str) -> io::Result<&dyn Bucket> {
         self.hook.lock().as_mut().map_or(Ok(()), |hook| hook(verb, key)).map(|()| &*self.inner)
     }
@@ -93,6 +116,22 @@ pub fn in_directory(dir: &Path) -> Config {
     let mut config = Config::default();
     config.backend.posix_fs.snapshot_store = Some(dir.to_owned());
     config
+}
+
+pub fn two_nodes() -> (TempDir, Member, Member) {
+    let shared = TempDir::new().unwrap();
+    let [a, b] = ["a", "b"].map(|name| Member::new(&in_directory(shared.path()), name));
+    (shared, a, b)
+}
+
+/// Makes each object in a folder of the repository look as if it had been written long ago.
+pub fn backdate(folder: &Path) {
+    for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
+        let mut json: serde_json::Value =
+            serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+        json["written_at"] = 1.into();
+        fs::write(path, json.to_string()).unwrap();
+    }
 }
 
 /// Bytes that do not compress, and that follow from `seed`.

@@ -1,6 +1,8 @@
 mod copies;
+mod feed;
 mod fleet;
 mod lazy;
+mod pins;
 mod repository;
 mod s3;
 mod seaweed;

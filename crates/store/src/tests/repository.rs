@@ -3,22 +3,11 @@
 use std::io;
 use std::sync::{Arc, Barrier};
 
-use super::fleet::{Member, in_directory, noise};
+use super::fleet::{Member, in_directory, noise, two_nodes};
 use super::*;
-use crate::{Config, Kind, StackRecord};
+use crate::{Config, Fault, Kind, StackRecord};
 
 const T: Kind = Kind::Template;
-
-fn two_nodes() -> (TempDir, Member, Member) {
-    let shared = TempDir::new().unwrap();
-    let [a, b] = ["a", "b"].map(|name| Member::new(&in_directory(shared.path()), name));
-    (shared, a, b)
-}
-
-/// A failure that is not tried again, which to the repository is the death of the node.
-fn death() -> io::Error {
-    io::ErrorKind::PermissionDenied.into()
-}
 
 pub(super) fn a_parents_deletion_spares_its_child_and_the_last_deletion_empties_it(
     config: &Config,
@@ -152,9 +141,7 @@ fn a_node_that_dies_at_any_request_leaves_every_acknowledged_record_whole() {
         let (_shared, a, b) = two_nodes();
         b.put("kept", &[1; 4096]);
         let doomed = a.put("doomed", &[2; 4096]);
-        let mut requests = 0..;
-        a.bucket
-            .hook(move |_, _| if requests.next() < Some(moment) { Ok(()) } else { Err(death()) });
+        a.bucket.die_after(moment);
         let acknowledged = a.try_put(T, "new", &a.stack(&Stack::default(), &[3; 4096])).is_ok();
         let finished = a
             .repository
@@ -251,6 +238,47 @@ fn a_share_that_is_unmounted_for_a_moment_of_a_publish_loses_nothing_that_is_ack
             return assert!(moment > 5);
         }
     }
+}
+
+#[test]
+fn only_one_node_does_the_periodic_collection() {
+    let (_shared, a, b) = two_nodes();
+    a.put("t", &[1; 4096]);
+    let interval = Duration::from_secs(3600);
+    assert!(a.repository.collect_if_due(interval).unwrap().is_some());
+    let requests =
+        b.bucket.requests(|| assert_eq!(b.repository.collect_if_due(interval).unwrap(), None));
+    assert_eq!(requests.len(), 1, "{requests:?}");
+    assert!(a.repository.collect_if_due(Duration::ZERO).unwrap().is_some());
+    assert!(b.repository.collect_if_due(interval).unwrap().is_some(), "a's turn has run out");
+}
+
+#[test]
+fn an_absent_repository_a_damaged_record_and_a_full_disk_are_told_apart() {
+    let (shared, a, _) = two_nodes();
+    a.put("t", &[1; 4096]);
+    let fault = || a.repository.get::<StackRecord>(T, "t").err().unwrap().fault();
+    assert_eq!(a.repository.get::<bool>(T, "t").err().unwrap().fault(), Fault::Damaged);
+    fs::write(shared.path().join("records/templates/t"), "{").unwrap();
+    assert_eq!(fault(), Fault::Damaged);
+    fs::remove_dir_all(shared.path()).unwrap();
+    assert_eq!(fault(), Fault::RepositoryAway);
+    a.bucket.hook(|_, _| Err(io::ErrorKind::PermissionDenied.into()));
+    assert_eq!(fault(), Fault::RepositoryRefused);
+    a.bucket.hook(|_, _| Err(io::ErrorKind::StorageFull.into()));
+    assert_eq!(fault(), Fault::RepositoryFull);
+    let full = fs::write("/dev/full", "x").map_err(Error::file("write", "/dev/full".as_ref()));
+    assert_eq!(full.unwrap_err().fault(), Fault::DiskFull);
+}
+
+#[test]
+fn a_layer_that_cannot_be_fetched_blames_the_repository_and_not_the_node() {
+    let (_shared, a, b) = two_nodes();
+    a.put("t", &[1; 4096]);
+    let stack = b.get("t").unwrap();
+    b.bucket.hook(|_, _| Err(io::ErrorKind::PermissionDenied.into()));
+    let error = b.layers.images().open(&stack.record().layers).err().unwrap();
+    assert_eq!(error.fault(), Fault::RepositoryRefused);
 }
 
 #[test]

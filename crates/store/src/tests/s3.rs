@@ -37,6 +37,7 @@ fn an_s3_store_is_a_repository_like_a_directory() {
         20 << 20,
     );
     racing_writers_leave_one_winner(&server.config("race", "secret"));
+    super::feed::a_reader_ends_with_what_many_writers_wrote(&server.config("feed", "secret"));
 
     let refused = Repository::open(&server.config("", "wrong"), &folder().1, "a").unwrap().unwrap();
     let error = refused.id().unwrap_err().to_string();
