@@ -19,7 +19,6 @@ pub(crate) struct Ledger {
 #[derive(Default)]
 struct Needs {
     counts: HashMap<Digest, usize>,
-    /// The blobs that are needed now and were not at the last [`Ledger::take_changes`], or the reverse.
     changed: HashSet<Digest>,
 }
 
@@ -37,21 +36,13 @@ pub(crate) struct Need {
     digest: Digest,
 }
 
-impl Needs {
-    fn note_change(&mut self, digest: Digest) {
-        if !self.changed.remove(&digest) {
-            self.changed.insert(digest);
-        }
-    }
-}
-
 impl Ledger {
     pub fn need(self: &Arc<Self>, digest: Digest) -> Need {
         let mut needs = self.needs.lock();
         let count = needs.counts.entry(digest).or_default();
         *count += 1;
         if *count == 1 {
-            needs.note_change(digest);
+            needs.changed.insert(digest);
         }
         Need { ledger: self.clone(), digest }
     }
@@ -107,7 +98,7 @@ impl Drop for Need {
             *count.get_mut() -= 1;
             if *count.get() == 0 {
                 count.remove();
-                needs.note_change(self.digest);
+                needs.changed.insert(self.digest);
             }
         }
     }

@@ -2,8 +2,8 @@
 
 use std::cmp::Reverse;
 use std::fs;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 
 use super::Repository;
 use crate::config::gib_to_bytes;
@@ -13,6 +13,9 @@ use crate::{Layer, Result};
 impl Repository {
     /// Deletes the files of published layers, the longest unread first: those beyond
     /// `keep_local_gb`, and at least `bytes` of them. An image that has one open goes on reading it.
+    ///
+    /// This sends no request. A file whose blob this server has not seen yet is left to the next
+    /// [`Repository::refresh`], since it may be the layer's only copy.
     pub fn evict_local_copies(&self, bytes: u64) -> Result<()> {
         let mut limit = gib_to_bytes(self.config.keep_local_gb);
         if self.layers.ledger.bytes_of_copies() > limit {
@@ -33,12 +36,18 @@ impl Repository {
         let mut fits = |bytes| room.checked_sub(bytes).map(|left| room = left).is_some();
         let spare = copies.iter().filter(|(_, bytes, _)| !fits(*bytes)).map(|(.., layer)| layer);
 
-        // Those whose blob is known to exist go first, since they need no request.
         let (sure, unsure): (Vec<_>, Vec<_>) =
             spare.partition(|layer| layer.pointer().is_some_and(|it| self.is_confirmed(it.name())));
-        sure.into_iter().try_for_each(|layer| self.evict(layer))?;
-        self.check_pointers(&unsure)?;
-        unsure.into_iter().try_for_each(|layer| self.evict(layer))
+        *self.evictions_to_check.lock() = unsure.iter().map(|it| Arc::downgrade(&it.0)).collect();
+        sure.into_iter().try_for_each(|layer| self.evict(layer))
+    }
+
+    /// Deletes the files that the last eviction had to leave, if their blobs turn out to exist.
+    pub(super) fn finish_eviction(&self) -> Result<()> {
+        let due = std::mem::take(&mut *self.evictions_to_check.lock());
+        let due: Vec<_> = due.iter().filter_map(Weak::upgrade).map(Layer).collect();
+        self.check_pointers(&Vec::from_iter(&due))?;
+        due.iter().try_for_each(|layer| self.evict(layer))
     }
 
     fn evict(&self, layer: &Layer) -> Result<()> {

@@ -27,10 +27,11 @@ mod copies;
 mod feed;
 mod pins;
 mod publish;
+mod reading;
 mod records;
 
 use std::io::{self, ErrorKind};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
@@ -41,8 +42,10 @@ use uuid::Uuid;
 pub use self::collect::Collected;
 pub use self::feed::{Changes, Cursor};
 pub(crate) use self::publish::BLOCK_SIZE;
-pub use self::records::{Kind, Peeked, Record, Version};
+pub use self::reading::{Peeked, Record};
+pub use self::records::{Kind, Version};
 use crate::bucket::{Bucket, IDENTITY, If, Listed, retry};
+use crate::layers::Handle;
 use crate::pointer::{FORMAT, decode};
 use crate::{Config, Error, Layers, Result, SnapshotConfig};
 
@@ -61,6 +64,7 @@ pub struct Repository {
     pins: pins::Pins,
     log: feed::LogWriter,
     collecting: Mutex<()>,
+    evictions_to_check: Mutex<Vec<Weak<Handle>>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -84,6 +88,7 @@ impl Repository {
             pins: pins::Pins::default(),
             log: feed::LogWriter::default(),
             collecting: Mutex::default(),
+            evictions_to_check: Mutex::default(),
         }))
     }
 
@@ -113,7 +118,8 @@ impl Repository {
     pub fn refresh(&self) -> Result<()> {
         self.unpublish_resident_layers()?;
         self.update_pins()?;
-        self.complete_log()
+        self.complete_log()?;
+        self.finish_eviction()
     }
 
     /// Removes the pins of a node that is stopping, and needs no layer that records do not keep.
@@ -198,21 +204,27 @@ impl Repository {
 
     /// Gives the new version, or `None` if the condition did not hold.
     fn write(&self, key: &str, value: &impl Serialize, condition: If) -> Result<Option<Version>> {
-        let json = serde_json::to_vec(value)
-            .map_err(|error| self.error("encode a record", error.into()))?;
-        let (json, mut attempts) = (Bytes::from(json), 0);
+        self.write_attempts(key, condition, |_| serde_json::to_vec(value))
+    }
+
+    /// The same, where `encode` gives the content of each attempt, numbered from 0.
+    fn write_attempts(
+        &self,
+        key: &str,
+        condition: If,
+        mut encode: impl FnMut(usize) -> serde_json::Result<Vec<u8>>,
+    ) -> Result<Option<Version>> {
+        let mut sent = Vec::new();
         self.request("write", key, || {
-            attempts += 1;
-            let written = self.bucket.put(key, json.clone(), condition)?;
-            if written.is_some() || attempts == 1 {
+            let json = Bytes::from(encode(sent.len())?);
+            sent.push(json.clone());
+            let written = self.bucket.put(key, json, condition)?;
+            if written.is_some() || sent.len() == 1 {
                 return Ok(written);
             }
-            // The write that this one lost to may be its own first attempt, whose answer was lost.
-            Ok(self
-                .bucket
-                .get(key)?
-                .filter(|(found, _)| *found == json)
-                .map(|(_, version)| version))
+            // The write that this one lost to may be an earlier attempt, whose answer was lost.
+            let found = self.bucket.get(key)?;
+            Ok(found.filter(|(found, _)| sent.contains(found)).map(|(_, version)| version))
         })
     }
 

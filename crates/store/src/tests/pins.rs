@@ -71,15 +71,19 @@ fn pins_on_later_pages_hold_while_any_page_is_fresh_and_go_after_a_restart() {
 #[test]
 fn a_file_is_not_evicted_if_its_blob_was_collected_while_the_node_was_away() {
     let (_shared, a, b) = two_nodes();
-    let stack = a.stack(&Stack::default(), &[1; 4096]);
-    a.repository.publish(std::slice::from_ref(&stack)).unwrap();
+    let stacks = [1, 2].map(|byte| a.stack(&Stack::default(), &[byte; 4096]));
+    a.repository.publish(&stacks).unwrap();
+    a.try_put(Kind::Template, "t", &stacks[1]).unwrap();
     a.repository.leave().unwrap();
     assert_eq!(b.repository.collect(false, true).unwrap().layers, 1);
 
     let a = Member::in_folder(&a.config, "a", a.dir);
-    let stack = a.layers.load(&stack.record()).unwrap();
-    a.repository.evict_local_copies(u64::MAX).unwrap();
-    assert_eq!(a.read(&stack), [1; 4096]);
+    let stacks = stacks.each_ref().map(|stack| a.layers.load(&stack.record()).unwrap());
+    assert_eq!(a.bucket.requests(|| a.repository.evict_local_copies(u64::MAX).unwrap()), [""; 0]);
+    a.repository.refresh().unwrap();
+    let has_file = |stack: &Stack| a.layers.images.has_file(stack.layers[0].id());
+    assert_eq!(stacks.each_ref().map(has_file), [true, false]);
+    assert_eq!(stacks.each_ref().map(|stack| a.read(stack)), [[1; 4096], [2; 4096]]);
 }
 
 #[test]

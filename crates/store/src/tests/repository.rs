@@ -96,6 +96,26 @@ fn a_write_whose_answer_was_lost_knows_that_it_won() {
 }
 
 #[test]
+fn two_attempts_at_one_write_never_have_the_same_content() {
+    let (shared, a, _) = two_nodes();
+    let (path, (sender, contents)) =
+        (shared.path().join("records/templates/t"), std::sync::mpsc::channel());
+    let mut attempts = 0..;
+    a.bucket.hook(move |verb, key| {
+        if (verb, key) != ("answer", "records/templates/t") {
+            return Ok(());
+        }
+        sender.send(fs::read(&path).unwrap()).unwrap();
+        match attempts.next() {
+            Some(0) => fs::remove_file(&path).and(Err(io::Error::other("reset"))),
+            _ => Ok(()),
+        }
+    });
+    a.put("t", &[1; 4096]);
+    assert_ne!(contents.recv().unwrap(), contents.recv().unwrap());
+}
+
+#[test]
 fn layers_that_another_node_is_using_outlive_their_record() {
     let (_shared, a, b) = two_nodes();
     let version = a.put("t", &[1; 4096]);

@@ -66,13 +66,18 @@ impl Repository {
         let entry = (kind, Kind::listed_name(name));
         self.log.pending.lock().entry(entry.clone()).or_default().writers += 1;
         let outcome = self.log_as_pending(&entry).map(|()| write());
-        if let Some(pending) = self.log.pending.lock().get_mut(&entry) {
-            pending.writers -= 1;
-            if matches!(outcome, Ok(Err(_))) {
-                pending.in_flight_until = now() + IN_FLIGHT_SECONDS;
-            }
+        if matches!(outcome, Ok(Err(_))) {
+            self.expect_late_write(kind, name);
         }
+        self.log.pending.lock().entry(entry).and_modify(|pending| pending.writers -= 1);
         outcome?
+    }
+
+    /// Keeps a record pending for a while, since a request to write it got no answer.
+    pub(in crate::repository) fn expect_late_write(&self, kind: Kind, name: &str) {
+        if let Some(pending) = self.log.pending.lock().get_mut(&(kind, Kind::listed_name(name))) {
+            pending.in_flight_until = now() + IN_FLIGHT_SECONDS;
+        }
     }
 
     fn log_as_pending(&self, entry: &Entry) -> Result<()> {
