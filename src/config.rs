@@ -1,5 +1,9 @@
 //! Reads the node's TOML config. Each table belongs to the crate that uses it.
 
+#[cfg(test)]
+mod page;
+mod unknown_key;
+
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
@@ -7,6 +11,8 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, bail};
 use serde::Deserialize;
 use toml::de::{DeTable, Deserializer, ValueDeserializer};
+
+use self::unknown_key::UnknownKey;
 
 const DEFAULT_PATH: &str = "/etc/ortet/config.toml";
 const MAX_BYTES: u64 = 4 << 20;
@@ -101,33 +107,19 @@ fn take<'de, T: Deserialize<'de> + Default>(
     table.map_or_else(|| Ok(T::default()), T::deserialize)
 }
 
-/// Whether the error points at the name of one of the file's outermost tables.
-fn is_at_top_level(text: &str, error: &toml::de::Error) -> bool {
-    DeTable::parse(text)
-        .is_ok_and(|file| file.get_ref().keys().any(|key| Some(key.span()) == error.span()))
-}
-
 /// Names the line, but does not quote it: it may hold a secret.
 fn explain(text: &str, error: &toml::de::Error) -> anyhow::Error {
     let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
     let line = before.matches('\n').count() + 1;
-    let message = error.message();
-    // Serde's wording: unknown field `name`, expected one of `a`, `b`
-    let mut quoted = message.split('`').skip(1).step_by(2);
-    if let Some(unknown) = quoted.next().filter(|_| message.starts_with("unknown field")) {
-        let mut known: Vec<_> = quoted.collect();
-        if is_at_top_level(text, error) {
-            known = [&["server"], &known[..], &["cluster", "scheduler"]].concat();
-        }
-        let likeness = |key: &str| strsim::jaro_winkler(key, &unknown.to_lowercase());
-        if let Some(nearest) = known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
-            let known = known.join(", ");
-            return anyhow!(
-                "line {line}: unknown key `{unknown}`; did you mean `{nearest}`? (keys here: {known})"
-            );
-        }
+    if let Some(unknown) = UnknownKey::find(text, error)
+        && let Some(nearest) = unknown.nearest()
+    {
+        let (name, known) = (unknown.name, unknown.known.join(", "));
+        return anyhow!(
+            "line {line}: unknown key `{name}`; did you mean `{nearest}`? (keys here: {known})"
+        );
     }
-    anyhow!("line {line}: {message}")
+    anyhow!("line {line}: {}", error.message())
 }
 
 #[cfg(test)]
@@ -146,6 +138,29 @@ mod tests {
         let error = refusal("[sandbox]\ncpu_count = 1\nauto_puase = true\n");
         assert!(error.starts_with("line 3: unknown key `auto_puase`; did you mean `auto_pause`?"));
         assert!(refusal("[netwrok]\n").contains("did you mean `network`?"));
+    }
+
+    #[test]
+    fn an_unknown_key_is_found_however_it_is_written() {
+        for text in [
+            "[quotas.teams.evals]\nvcpu = 1",
+            "\nquotas.teams.evals.vcpu = 1",
+            "[quotas]\nteams = { evals = { 'vcpu' = 1 } }",
+            "\u{feff}\r\n[quotas.default.vcpu]\r\n",
+        ] {
+            let error = refusal(text);
+            assert!(
+                error.starts_with("line 2: unknown key `vcpu`; did you mean `vcpus`?"),
+                "{error}"
+            );
+        }
+        assert!(refusal("sandbox.'a`b' = 1").starts_with("line 1: unknown key `a`b`;"));
+    }
+
+    #[test]
+    fn a_known_key_with_the_wrong_value_is_not_called_unknown() {
+        assert!(refusal("sandbox.cpu_count.max = 1").starts_with("line 1: invalid type: map"));
+        assert!(refusal("[sandbox]\n[sandbox]").starts_with("line 2: duplicate key"));
     }
 
     #[test]
@@ -184,6 +199,20 @@ mod tests {
             .filter(|line| !line.starts_with("# "))
             .map(|it| it.trim_start_matches('#'));
         Config::from_toml(&set.collect::<Vec<_>>().join("\n")).unwrap();
+    }
+
+    #[test]
+    fn every_config_in_the_manual_is_accepted() {
+        let mut examples = 0;
+        for page in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/docs")).unwrap() {
+            let page = page.unwrap().path();
+            for rest in std::fs::read_to_string(&page).unwrap().split("```toml\n").skip(1) {
+                let (example, _) = rest.split_once("```").unwrap();
+                Config::parse(example.as_bytes()).with_context(|| format!("{page:?}")).unwrap();
+                examples += 1;
+            }
+        }
+        assert!(examples > 0);
     }
 
     #[test]
