@@ -65,8 +65,7 @@ impl Error {
 
     /// A transport error with all its causes, since hyper's own text leaves them out.
     pub(crate) fn transport(error: &(dyn std::error::Error + 'static)) -> Self {
-        let causes = std::iter::successors(Some(error), |error| error.source());
-        Self::Transport(causes.map(ToString::to_string).collect::<Vec<_>>().join(": "))
+        Self::Transport(ortet_util::error_chain(error))
     }
 }
 

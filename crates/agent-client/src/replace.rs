@@ -43,7 +43,8 @@ impl Agent {
 
     async fn upload_to_drives(&self, route: &str, tar: Body) -> Result<()> {
         match self.upload(Request::post(route).body(tar)?).await {
-            Err(Error::NotFound(why)) if why.contains(route) => Err(Error::Refused(
+            // An agent of version 1 does not have the route.
+            Err(Error::NotFound(_)) if self.version == 1 => Err(Error::Refused(
                 "its agent is too old to write to attached drives; make the snapshot again".into(),
             )),
             uploaded => uploaded,

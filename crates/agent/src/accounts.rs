@@ -7,7 +7,7 @@ use std::path::Path;
 
 use ortet_agent_proto::control::Account;
 
-use crate::error::{Context, Result, invalid};
+use crate::error::{Context, Result, invalid, on_file};
 use crate::users::{self, Owner, Users};
 
 pub fn ensure(account: &Account) -> Result<()> {
@@ -58,8 +58,8 @@ fn add(name: &str, users: &Users) -> Result<()> {
     users::make_folders(Path::new("/home"), Owner::default())?;
     users::make_folders(Path::new(&home), owner)?;
     // An earlier step may have made the folder as root, and a home must be its user's.
-    lchown(&home, Some(owner.uid), Some(owner.gid)).cannot("hand over", &home)?;
-    copy_skeleton(Path::new("/etc/skel"), Path::new(&home), owner).cannot("fill", &home)
+    lchown(&home, Some(owner.uid), Some(owner.gid)).doing(on_file("hand over", &home))?;
+    copy_skeleton(Path::new("/etc/skel"), Path::new(&home), owner).doing(on_file("fill", &home))
 }
 
 /// Adds a line to a file, whose last line may lack its end.
@@ -70,11 +70,12 @@ fn append(path: &str, mode: u32, line: &str) -> Result<()> {
         .create(true)
         .mode(mode)
         .open(path)
-        .cannot("open", path)?;
+        .doing(on_file("open", path))?;
     let mut last = [b'\n'];
-    let length = file.metadata().cannot("read", path)?.len();
-    file.read_at(&mut last, length.saturating_sub(1)).cannot("read", path)?;
-    writeln!(file, "{}{line}", if last == [b'\n'] { "" } else { "\n" }).cannot("write", path)
+    let length = file.metadata().doing(on_file("read", path))?.len();
+    file.read_at(&mut last, length.saturating_sub(1)).doing(on_file("read", path))?;
+    writeln!(file, "{}{line}", if last == [b'\n'] { "" } else { "\n" })
+        .doing(on_file("write", path))
 }
 
 fn copy_skeleton(from: &Path, to: &Path, owner: Owner) -> std::io::Result<()> {

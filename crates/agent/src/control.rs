@@ -15,12 +15,12 @@ use tokio::net::TcpStream;
 
 use crate::accounts;
 use crate::archive::{self, Fidelity, Merge, Rules};
-use crate::error::{Code, Context, Result, invalid};
+use crate::connections::Peer;
+use crate::error::{Code, Context, Result, blocking, invalid};
 use crate::guest::Guest;
-use crate::server::Peer;
 use crate::system::{disk::Room, listeners, mounts};
 use crate::users::{self, Users};
-use crate::web::{self, Body, BodyReader, Request, Response, blocking, json, read_json};
+use crate::web::{self, Body, BodyReader, Request, Response, json, read_json};
 
 pub async fn handle(guest: &Rc<Guest>, peer: &Peer, request: Request) -> Response {
     dispatch(guest, peer, request).await.unwrap_or_else(web::failure)
@@ -102,7 +102,7 @@ async fn tunnel(peer: &Peer, request: Request) -> Result<Response> {
         if inner.local_addr().ok() == inner.peer_addr().ok() {
             continue;
         }
-        inner.set_nodelay(true).context("cannot set up the tunnel")?;
+        inner.set_nodelay(true).doing("set up the tunnel")?;
         peer.tunnel.set(Some((hyper::upgrade::on(request), inner)));
         let mut response = web::empty(StatusCode::SWITCHING_PROTOCOLS);
         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("upgrade"));

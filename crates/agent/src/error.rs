@@ -1,6 +1,6 @@
 //! The agent's one error type. Every failure ends up on the wire as a code and a message.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::io::{self, ErrorKind, Write};
 use std::path::Path;
 
@@ -98,23 +98,18 @@ pub fn invalid(message: impl Into<String>) -> Error {
     Code::InvalidArgument.error(message)
 }
 
-/// Says what was being done when a system call failed.
-pub trait Context<T>: Sized {
-    fn context(self, doing: impl Display) -> Result<T>;
-
-    /// Gives `cannot <verb> '<path>': <cause>`.
-    fn cannot(self, verb: &str, path: impl AsRef<Path>) -> Result<T> {
-        self.context(format_args!("cannot {verb} '{}'", path.as_ref().display()))
+impl<Cause: Into<io::Error>> ortet_util::Wrap<Cause> for Error {
+    fn wrap(action: String, cause: Cause) -> Self {
+        let cause = cause.into();
+        Code::of(&cause).error(format!("cannot {action}: {cause}"))
     }
 }
 
-impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
-    fn context(self, doing: impl Display) -> Result<T> {
-        self.map_err(|error| {
-            let error = error.into();
-            Code::of(&error).error(format!("{doing}: {error}"))
-        })
-    }
+ortet_util::error_helpers!(Error);
+
+/// An action on a file, for [`Context::doing`]. It displays as `<verb> '<path>'`.
+pub fn on_file(verb: &str, path: impl AsRef<Path>) -> impl Display {
+    fmt::from_fn(move |formatter| write!(formatter, "{verb} '{}'", path.as_ref().display()))
 }
 
 /// Turns the return value of a libc call into a result.

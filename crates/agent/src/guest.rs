@@ -1,4 +1,4 @@
-//! All the agent's state.
+//! The state that the agent's three ports share.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -6,17 +6,14 @@ use std::sync::Arc;
 
 use ortet_agent_proto::control::Identity;
 
-use crate::envd::{Watchers, WriteLocks};
+use crate::connections::Connections;
 use crate::process::Processes;
-use crate::server::Connections;
 use crate::system::System;
 
 pub struct Guest {
     pub system: System,
     pub processes: Rc<Processes>,
-    pub watchers: Watchers,
-    pub write_locks: Arc<WriteLocks>,
-    pub connections: Connections,
+    pub connections: Rc<Connections>,
     identity: RefCell<Arc<Identity>>,
 }
 
@@ -29,9 +26,7 @@ impl Guest {
                 system.memory_bytes,
             )),
             system,
-            watchers: Watchers::default(),
-            write_locks: Arc::default(),
-            connections: Connections::default(),
+            connections: Rc::default(),
             identity: RefCell::default(),
         }
     }

@@ -15,12 +15,14 @@
 
 mod accounts;
 mod archive;
+mod connections;
 mod container;
 mod control;
 mod envd;
 mod error;
 mod guest;
 mod hold;
+mod login;
 mod process;
 mod server;
 mod system;
@@ -33,12 +35,6 @@ use std::time::Duration;
 
 use error::{Context, Result};
 use ortet_agent_proto::container::LAUNCHER;
-
-/// Threads for file transfers and other calls that block. More such calls wait their turn.
-const MOST_THREADS: usize = 256;
-
-/// Removing a tree recurses as deep as the tree goes. Untouched stack costs nothing.
-const STACK_BYTES: usize = 32 << 20;
 
 fn main() -> ExitCode {
     let arguments: Vec<_> = std::env::args_os().collect();
@@ -66,22 +62,22 @@ fn run() -> Result<()> {
     // thread, memory that one has freed would be of no use to the others.
     unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
-    let (system, listeners) = match container::size() {
+    let (system, listeners) = match system::container::size() {
         Some(size) => container::boot(size)?,
         None => system::machine::boot()?,
     };
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
-        .max_blocking_threads(MOST_THREADS)
-        .thread_stack_size(STACK_BYTES)
+        .max_blocking_threads(system::MOST_THREADS)
+        .thread_stack_size(system::STACK_BYTES)
         // Threads never retire: that would wake an idle guest, and would kill any command that has
         // asked for a signal at its parent's death.
         .thread_keep_alive(Duration::from_secs(u32::MAX.into()))
         .build()
-        .context("cannot start the event loop")?;
+        .doing("start the event loop")?;
     tokio::task::LocalSet::new().block_on(&runtime, async {
         // The first thread is made now, so that snapshots hold it and no clone waits for it.
-        web::blocking(|| Ok(())).await?;
+        error::blocking(|| Ok(())).await?;
         let guest = Rc::new(guest::Guest::new(system));
         let (reap, look_out) = (guest.processes.reap(), guest.system.lookout.follow_exits());
         let system::Listeners { control, envd, hold } = listeners;

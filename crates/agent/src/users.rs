@@ -5,7 +5,7 @@ use std::io::{ErrorKind, Read};
 use std::os::unix::fs::{DirBuilderExt, chown};
 use std::path::{Component, Path, PathBuf};
 
-use crate::error::{Code, Context, Result, invalid};
+use crate::error::{Code, Context, Result, invalid, on_file};
 
 /// How much of `/etc/passwd` and `/etc/group` is read.
 const MOST_DATABASE_BYTES: u64 = 16 << 20;
@@ -190,7 +190,7 @@ pub fn make_folders(path: &Path, owner: Owner) -> Result<()> {
             }
             made => made
                 .and_then(|()| chown(folder, Some(owner.uid), Some(owner.gid)))
-                .cannot("create", folder)?,
+                .doing(on_file("create", folder))?,
         }
     }
     Ok(())

@@ -137,15 +137,6 @@ impl Drop for BodyReader {
     }
 }
 
-/// Runs `work` on a thread of the pool.
-pub async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    tokio::task::spawn_blocking(work)
-        .await
-        .map_err(|error| Code::Internal.error(error.to_string()))?
-}
-
 pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     serde_json::from_slice(bytes).map_err(|error| invalid(format!("invalid request: {error}")))
 }

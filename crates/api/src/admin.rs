@@ -56,7 +56,6 @@ pub struct NodeInfo {
     /// How many paused sandboxes it holds.
     pub paused_sandboxes: u64,
     /// Whether it has been drained, and starts no sandbox.
-    #[serde(default)]
     pub draining: bool,
 }
 
@@ -76,7 +75,6 @@ pub struct DrainReport {
     /// The ids of the sandboxes that were paused.
     pub paused: Vec<String>,
     /// The ids of those that are now on other nodes of the cluster, running or paused as they were.
-    #[serde(default)]
     pub moved: Vec<String>,
     /// Why each of the others could not be paused or published, by its id.
     pub failed: std::collections::BTreeMap<String, String>,

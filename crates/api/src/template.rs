@@ -124,7 +124,6 @@ pub struct TemplateBuild {
     #[serde(rename = "memoryMB")]
     pub memory_mb: u32,
     /// The tags that name it.
-    #[serde(default)]
     pub tags: Vec<String>,
     /// The runtime of sandboxes that ask for none, unless that is left to the node.
     #[serde(skip_serializing_if = "Option::is_none")]

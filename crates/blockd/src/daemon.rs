@@ -11,8 +11,9 @@ use ortet_store::{Images, Registry};
 use parking_lot::{Condvar, Mutex};
 use serde::Serialize;
 
+use crate::content::Table;
 use crate::disk::Disks;
-use crate::files::{Files, Table, detach};
+use crate::files::{Files, detach};
 use crate::fuse::ImageFs;
 use crate::holders::Holders;
 use crate::notes::{Notes, Settings};

@@ -9,14 +9,26 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use ortet_overlaybd::{Image, Progress, Upper, Volume};
 use ortet_store::{Images, LayerId, StackRecord, Trace};
 
+use crate::content::Content;
 use crate::drive::Drive;
-use crate::files::{Content, Files, Shown};
+use crate::files::{Files, Shown};
 use crate::notes::{DiskState, Note, Notes};
 use crate::prefetch::Prefetcher;
 use crate::room::Room;
 use crate::troubles::Troubles;
-use crate::ublk::{Device, Driver};
-use crate::{Error, Frontend, Result, probe_frontend};
+use crate::ublk::{self, Device, Driver};
+use crate::{Error, Frontend, Result};
+
+/// The front end that disks get on this host, which is never `Auto`, and why.
+pub fn probe_frontend(wanted: Frontend) -> (Frontend, String) {
+    match wanted {
+        Frontend::Fuse => (Frontend::Fuse, "the config asks for it".into()),
+        Frontend::Auto | Frontend::Ublk => match ublk::check() {
+            Ok(()) => (Frontend::Ublk, "the kernel offers it".into()),
+            Err(why) => (Frontend::Fuse, why),
+        },
+    }
+}
 
 /// Opens disks.
 pub(crate) struct Disks {

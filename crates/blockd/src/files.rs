@@ -1,6 +1,5 @@
 //! The FUSE mount, and which image each of its files shows.
 
-use std::collections::BTreeMap;
 use std::fs;
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
@@ -9,62 +8,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use fuser::{Config, INodeNo, MountOption, Notifier, Session, SessionACL};
-use parking_lot::{Mutex, RwLock};
+use parking_lot::Mutex;
 use rustix::mount::{UnmountFlags, unmount};
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::drive::Drive;
+use crate::content::{Content, Table};
 use crate::fuse::ImageFs;
-use crate::ram::Ram;
 use crate::workers::Workers;
 use crate::{Error, Result};
-
-/// The files by inode number. A number is never used twice, so no cached page can outlive its image.
-pub(crate) type Table = Arc<RwLock<BTreeMap<u64, Content>>>;
-
-#[derive(Clone)]
-pub(crate) enum Content {
-    Ram(Arc<Ram>),
-    Disk { drive: Arc<Drive>, read_only: bool },
-}
-
-impl Content {
-    pub fn name(&self, inode: u64) -> String {
-        match self {
-            Self::Ram(_) => format!("ram-{inode}"),
-            Self::Disk { .. } => format!("disk-{inode}"),
-        }
-    }
-
-    pub fn size(&self) -> u64 {
-        match self {
-            Self::Ram(ram) => ram.size,
-            Self::Disk { drive, .. } => drive.volume.size(),
-        }
-    }
-
-    pub fn writable(&self) -> Option<&Arc<Drive>> {
-        match self {
-            Self::Disk { drive, read_only: false } => Some(drive),
-            _ => None,
-        }
-    }
-
-    pub fn read(&self, offset: u64, buf: &mut [u8]) -> ortet_overlaybd::Result<()> {
-        match self {
-            Self::Ram(ram) => ram.read(offset, buf),
-            Self::Disk { drive, .. } => drive.read(offset, buf),
-        }
-    }
-
-    /// Whether a read may have to wait for a network.
-    pub fn is_remote(&self) -> bool {
-        match self {
-            Self::Ram(ram) => ram.image().is_some_and(|image| image.is_remote()),
-            Self::Disk { drive, .. } => drive.is_remote,
-        }
-    }
-}
 
 pub(crate) struct Files {
     mount_point: PathBuf,

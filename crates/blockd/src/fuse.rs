@@ -15,9 +15,9 @@ use fuser::{
 };
 use ortet_overlaybd::{BLOCK, to_usize};
 
+use crate::content::{Content, Table};
 use crate::drive::Drive;
 use crate::error::guest_errno;
-use crate::files::{Content, Table};
 use crate::workers::{Workers, with_buffer};
 
 /// Nothing about a file changes, and the kernel is told when one goes.

@@ -20,8 +20,9 @@ use fuser::{INodeNo, Notifier, Session};
 use ortet_store::Registry;
 use rustix::process::{Pid, Resource, Rlimit, WaitOptions, getrlimit, setrlimit, waitpid};
 
+use crate::content::Table;
 use crate::daemon::{self, Inheritance};
-use crate::files::{Table, mount};
+use crate::files::mount;
 use crate::fuse::ImageFs;
 use crate::notes::Notes;
 use crate::options::Home;

@@ -16,6 +16,7 @@
 //! is stopped, and [`Client::seal`] makes the layers after it runs again.
 
 mod client;
+mod content;
 mod daemon;
 mod disk;
 mod drive;
@@ -39,7 +40,8 @@ mod ublk;
 mod workers;
 
 pub use client::{Client, Watch};
+pub use disk::probe_frontend;
 pub use error::{Error, Result};
 pub use keeper::run;
-pub use options::{Frontend, Options, probe_frontend};
+pub use options::{Frontend, Options};
 pub use protocol::{Holding, Stats, Trouble, Urgency};

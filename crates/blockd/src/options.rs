@@ -52,17 +52,6 @@ impl fmt::Display for Frontend {
     }
 }
 
-/// The front end that disks get on this host, which is never `Auto`, and why.
-pub fn probe_frontend(wanted: Frontend) -> (Frontend, String) {
-    match wanted {
-        Frontend::Fuse => (Frontend::Fuse, "the config asks for it".into()),
-        Frontend::Auto | Frontend::Ublk => match crate::ublk::check() {
-            Ok(()) => (Frontend::Ublk, "the kernel offers it".into()),
-            Err(why) => (Frontend::Fuse, why),
-        },
-    }
-}
-
 /// The daemon's folder, which only its owner can enter.
 #[derive(Debug)]
 pub(crate) struct Home {

@@ -5,23 +5,17 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ortet_overlaybd::Image;
-use ortet_store::{Images, StackRecord, Trace};
-use parking_lot::{Mutex, RwLock};
+use ortet_store::{Images, StackRecord};
+use parking_lot::Mutex;
 
 use crate::Result;
-use crate::drive::Readers;
-use crate::files::{Content, Files, Shown};
+use crate::content::{Content, Ram};
+use crate::files::{Files, Shown};
 use crate::prefetch::{Fetching, Prefetcher};
 use crate::protocol::OpenedRam;
 
 /// How long the file of an image without holders stays, for the sake of its page cache.
 const LINGER: Duration = Duration::from_secs(600);
-/// How many reads are remembered between two tidyings.
-const MAX_SERVED: usize = 1 << 16;
-
-/// How many of an image's first reads, of up to 128 KiB each, are a guess for its descendants'.
-const MAX_FIRST_READS: usize = 512;
 
 pub(crate) struct RamImages {
     images: Arc<Images>,
@@ -35,20 +29,6 @@ struct Entry {
     shown: Shown,
     holders: usize,
     last_held: Instant,
-}
-
-/// What the file reads from.
-pub(crate) struct Ram {
-    pub size: u64,
-    /// None without holders: a lingering file keeps no layer open, so deleting one frees its space.
-    image: RwLock<Option<Arc<Image>>>,
-    /// Offsets and lengths that the kernel now caches as part of this file.
-    served: Mutex<Vec<(u64, u64)>>,
-    first_reads: Mutex<Vec<(u64, u64)>>,
-    /// The first reads of its nearest ancestor, until someone has asked for them.
-    likely: Mutex<Vec<(u64, u64)>>,
-    readers: Readers,
-    trace: Option<Arc<Trace>>,
 }
 
 /// One holder's use of a RAM image.
@@ -76,19 +56,9 @@ impl RamImages {
             Some(open.get(&ancestor)?.ram.first_reads.lock().clone())
         });
         let entry = open.entry(stack.clone()).or_insert_with(|| {
-            let likely = Mutex::new(likely.unwrap_or_default());
-            let (image, served, first_reads, readers) = Default::default();
             // Only now is nothing in the page cache, so that every first touch is seen.
             let trace = self.prefetcher.record(&stack.layers);
-            let ram = Arc::new(Ram {
-                size: stack.size,
-                image,
-                served,
-                first_reads,
-                likely,
-                readers,
-                trace,
-            });
+            let ram = Arc::new(Ram::new(stack.size, likely.unwrap_or_default(), trace));
             let inode = inode.unwrap_or_else(|| self.files.new_number());
             let shown = self.files.show(inode, Content::Ram(ram.clone()));
             Entry { ram, shown, holders: 0, last_held: Instant::now() }
@@ -113,37 +83,6 @@ impl RamImages {
         drop(open);
         drop(expired);
         live.iter().for_each(|ram| ram.uncache());
-    }
-}
-
-impl Ram {
-    pub fn image(&self) -> Option<Arc<Image>> {
-        self.image.read().clone()
-    }
-
-    pub fn read(&self, offset: u64, buf: &mut [u8]) -> ortet_overlaybd::Result<()> {
-        self.trace.as_ref().inspect(|trace| trace.note(offset, buf.len() as u64));
-        let image = self.image().ok_or(ortet_overlaybd::Error::Closed)?;
-        let read = self.readers.during(|| image.read(offset, buf));
-        read.inspect_err(|error| tracing::warn!("a read of a guest's RAM failed: {error}"))?;
-        for (list, most) in [(&self.served, MAX_SERVED), (&self.first_reads, MAX_FIRST_READS)] {
-            let mut list = list.lock();
-            if list.len() < most {
-                list.push((offset, buf.len() as u64));
-            }
-        }
-        Ok(())
-    }
-
-    /// Drops the copy beneath the file of what it has served, but only from a top layer that no
-    /// other open image uses. Lower layers stay cached, since every new descendant reads them.
-    /// This is left until later because it starts writeback, which a fault must not wait for.
-    fn uncache(&self) {
-        let served = std::mem::take(&mut *self.served.lock());
-        let Some(image) = self.image() else { return };
-        if matches!(image.layers(), [_, .., top] if Arc::strong_count(top) == 1) {
-            served.into_iter().for_each(|(offset, len)| image.uncache_top(offset, len));
-        }
     }
 }
 
@@ -172,7 +111,7 @@ impl RamHandle {
     }
 
     pub fn is_waiting(&self) -> bool {
-        self.ram.readers.any() && self.ram.image().is_some_and(|image| image.is_remote())
+        self.ram.is_waiting()
     }
 
     pub fn stack(&self) -> &StackRecord {

@@ -7,7 +7,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use crate::Result;
-use crate::error::Context;
+use crate::error::{Context, on_file};
 
 /// The folder `name` in `cache`. If it is missing, `build` makes it somewhere in a scratch folder.
 pub(crate) fn entry(
@@ -15,21 +15,21 @@ pub(crate) fn entry(
     name: &str,
     build: impl FnOnce(&Path) -> Result<PathBuf>,
 ) -> Result<PathBuf> {
-    let cache = &std::path::absolute(cache).at("find", cache)?;
+    let cache = &std::path::absolute(cache).doing(on_file("find", cache))?;
     let dir = cache.join(name);
     if dir.exists() {
         return Ok(dir);
     }
-    fs::create_dir_all(cache).at("create", cache)?;
-    let lock = File::open(cache).at("open", cache)?;
-    lock.lock().at("lock", cache)?;
+    fs::create_dir_all(cache).doing(on_file("create", cache))?;
+    let lock = File::open(cache).doing(on_file("open", cache))?;
+    lock.lock().doing(on_file("lock", cache))?;
     if !dir.exists() {
         let scratch = cache.join(format!("{name}.scratch"));
         // What a crash left, if anything.
         let _ = fs::remove_dir_all(&scratch);
         let built = build(&scratch).and_then(|entry| {
-            sync_tree(&entry).at("sync", &entry)?;
-            fs::rename(entry, &dir).at("create", &dir)
+            sync_tree(&entry).doing(on_file("sync", &entry))?;
+            fs::rename(entry, &dir).doing(on_file("create", &dir))
         });
         let _ = fs::remove_dir_all(&scratch);
         built?;

@@ -1,7 +1,7 @@
 //! What can go wrong while preparing the boot files, QEMU or CRIU.
 
-use std::io;
 use std::path::{Path, PathBuf};
+use std::{fmt, io};
 
 /// The result of preparing boot files.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -10,12 +10,10 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// A file could not be used.
-    #[error("cannot {action} {path}: {cause}")]
+    #[error("cannot {action}: {cause}")]
     Io {
-        /// What was being done.
-        action: &'static str,
-        /// To which file.
-        path: PathBuf,
+        /// What was being done, and to which file.
+        action: String,
         /// What the system said.
         cause: io::Error,
     },
@@ -72,12 +70,15 @@ impl Error {
     }
 }
 
-pub(crate) trait Context<T> {
-    fn at(self, action: &'static str, path: &Path) -> Result<T>;
+impl<Cause: Into<io::Error>> ortet_util::Wrap<Cause> for Error {
+    fn wrap(action: String, cause: Cause) -> Self {
+        Self::Io { action, cause: cause.into() }
+    }
 }
 
-impl<T> Context<T> for io::Result<T> {
-    fn at(self, action: &'static str, path: &Path) -> Result<T> {
-        self.map_err(|cause| Error::Io { action, path: path.into(), cause })
-    }
+ortet_util::error_helpers!(Error);
+
+/// An action on a file, for [`Context::doing`].
+pub(crate) fn on_file(verb: &str, path: &Path) -> impl fmt::Display {
+    fmt::from_fn(move |formatter| write!(formatter, "{verb} {}", path.display()))
 }

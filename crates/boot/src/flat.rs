@@ -8,7 +8,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use crate::error::Context;
+use crate::error::{Context, on_file};
 use crate::{Error, Result};
 
 const LOADER: &str = "ld-linux-x86-64.so.2";
@@ -18,13 +18,15 @@ const LIBRARY_FOLDERS: [&str; 2] = ["usr/lib/x86_64-linux-gnu", "lib/x86_64-linu
 pub(crate) fn copy(root: &Path, program: &Path, more: &[PathBuf], folder: &Path) -> Result<()> {
     // Jailed processes read the copy under uids of their own.
     let share = |path: PathBuf| fs::set_permissions(path, Permissions::from_mode(0o755));
-    fs::create_dir_all(folder).and_then(|()| share(folder.into())).at("create", folder)?;
+    fs::create_dir_all(folder)
+        .and_then(|()| share(folder.into()))
+        .doing(on_file("create", folder))?;
     let named = more.iter().map(PathBuf::as_path).chain([program]);
     let named = named.filter_map(|path| Some((path.file_name()?.to_str()?.into(), path.into())));
     for (name, source) in libraries(root, program)?.into_iter().chain(named) {
         let target = folder.join(name);
-        fs::copy(&source, &target).at("copy", &source)?;
-        share(target.clone()).at("share", &target)?;
+        fs::copy(&source, &target).doing(on_file("copy", &source))?;
+        share(target.clone()).doing(on_file("share", &target))?;
     }
     Ok(())
 }
@@ -43,13 +45,13 @@ fn libraries(root: &Path, program: &Path) -> Result<Vec<(String, PathBuf)>> {
     let search_path = std::env::join_paths(&folders).map_err(std::io::Error::other);
     let listed = Command::new(&loader)
         .args(["--inhibit-cache", "--library-path"])
-        .arg(search_path.at("search", root)?)
+        .arg(search_path.doing(on_file("search", root))?)
         .arg("--list")
         .arg(program)
         .env_clear()
         .stdin(Stdio::null())
         .output()
-        .at("run", &loader)?;
+        .doing(on_file("run", &loader))?;
     if !listed.status.success() {
         return Err(Error::NotInSuite(String::from_utf8_lossy(&listed.stderr).trim().into()));
     }

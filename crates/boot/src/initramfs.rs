@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use cpio::NewcBuilder;
 
 use crate::Result;
-use crate::error::Context;
+use crate::error::{Context, on_file};
 
 const PREFIX: &str = "initramfs-";
 const FOLDER: u32 = 0o040_755;
@@ -22,7 +22,7 @@ const CHARACTER_DEVICE: u32 = 0o020_600;
 pub(crate) fn cached(dir: &Path, id: &str, agent: &[u8], modules: &Path) -> Result<PathBuf> {
     let path = dir.join(format!("{PREFIX}{id}"));
     if !path.exists() {
-        write(dir, &path, agent, modules).at("write", &path)?;
+        write(dir, &path, agent, modules).doing(on_file("write", &path))?;
     }
     Ok(path)
 }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::error::Context;
+use crate::error::{Context, on_file};
 use crate::{Config, Error, Result, apt, cache, elf, modules};
 
 /// Part of every entry's name. Raise it when an entry's content changes.
@@ -42,7 +42,7 @@ impl Kernel {
         let dir = cache::entry(cache, &name, |scratch| build(&origin, scratch))?;
         let path = dir.join(DESCRIPTION);
         let read = fs::read(&path).and_then(|json| Ok(serde_json::from_slice(&json)?));
-        Ok(Self { dir, ..read.at("read", &path)? })
+        Ok(Self { dir, ..read.doing(on_file("read", &path))? })
     }
 
     pub(crate) fn elf(&self) -> PathBuf {
@@ -66,7 +66,7 @@ impl Origin<'_> {
             Self::Package(Some(package)) => key.update(package),
             Self::Files { image, modules } => {
                 for path in [image, modules] {
-                    let metadata = fs::metadata(path).at("read", path)?;
+                    let metadata = fs::metadata(path).doing(on_file("read", path))?;
                     key.update(path.as_os_str().as_bytes());
                     key.update(format!("{:?}", (metadata.len(), metadata.mtime())));
                 }
@@ -79,7 +79,7 @@ impl Origin<'_> {
 /// Builds an entry somewhere in `scratch`, and returns its folder.
 fn build(origin: &Origin<'_>, scratch: &Path) -> Result<PathBuf> {
     let dir = scratch.join("entry");
-    fs::create_dir_all(&dir).at("create", &dir)?;
+    fs::create_dir_all(&dir).doing(on_file("create", &dir))?;
     let (image_path, shipped_tree) = match origin {
         Origin::Files { image, modules } => (image.to_path_buf(), modules.to_path_buf()),
         Origin::Package(package) => {
@@ -92,12 +92,13 @@ fn build(origin: &Origin<'_>, scratch: &Path) -> Result<PathBuf> {
         }
     };
     let release = shipped_tree.file_name().unwrap_or_default().to_string_lossy().into_owned();
-    let image = fs::read(&image_path).at("read", &image_path)?;
+    let image = fs::read(&image_path).doing(on_file("read", &image_path))?;
     let elf = elf::extract(&image).map_err(|error| Error::unsuitable(&image_path, error))?;
     let kernel = Kernel { dir, release, digest: hex::encode(Sha256::digest(&image)) };
-    fs::write(kernel.elf(), elf).at("write", &kernel.elf())?;
+    fs::write(kernel.elf(), elf).doing(on_file("write", &kernel.elf()))?;
     // A jailed VMM reads it under a uid of its own.
-    fs::set_permissions(kernel.elf(), Permissions::from_mode(0o644)).at("share", &kernel.elf())?;
+    fs::set_permissions(kernel.elf(), Permissions::from_mode(0o644))
+        .doing(on_file("share", &kernel.elf()))?;
 
     let tree = scratch.join("lib/modules").join(&kernel.release);
     modules::copy_tree(&shipped_tree, &tree)?;
@@ -107,7 +108,7 @@ fn build(origin: &Origin<'_>, scratch: &Path) -> Result<PathBuf> {
 
     let path = kernel.dir.join(DESCRIPTION);
     let json = serde_json::to_vec(&kernel).map_err(Into::into);
-    json.and_then(|json| fs::write(&path, json)).at("write", &path)?;
+    json.and_then(|json| fs::write(&path, json)).doing(on_file("write", &path))?;
     Ok(kernel.dir)
 }
 

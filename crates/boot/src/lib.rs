@@ -23,7 +23,7 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
-use crate::error::Context;
+use crate::error::{Context, on_file};
 pub use crate::error::{Error, Result};
 use crate::kernel::Kernel;
 
@@ -74,7 +74,7 @@ pub struct Guest {
 
 /// Makes the boot files in `dir`, or finds them there. The first call may download a kernel.
 pub fn prepare(config: &Config, dir: &Path, agent: &[u8]) -> Result<Guest> {
-    fs::create_dir_all(dir).at("create", dir)?;
+    fs::create_dir_all(dir).doing(on_file("create", dir))?;
     let kernel = Kernel::cached(config, config.cache_dir.as_deref().unwrap_or(dir))?;
     let digest = Sha256::new().chain_update(&kernel.digest).chain_update(agent).finalize();
     let id = hex::encode(&digest[..12]);

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 
 use crate::compress::decompress;
-use crate::error::Context;
+use crate::error::{Context, on_file};
 use crate::program::run;
 use crate::{Error, Result};
 
@@ -25,15 +25,15 @@ const EARLY: [(&str, bool); 8] = [
 
 /// Copies the regular files of a module tree. Its links lead to sources that the guest lacks.
 pub(crate) fn copy_tree(from: &Path, to: &Path) -> Result<()> {
-    fs::create_dir_all(to).at("create", to)?;
-    for entry in fs::read_dir(from).at("list", from)? {
-        let entry = entry.at("list", from)?;
+    fs::create_dir_all(to).doing(on_file("create", to))?;
+    for entry in fs::read_dir(from).doing(on_file("list", from))? {
+        let entry = entry.doing(on_file("list", from))?;
         let (source, target) = (entry.path(), to.join(entry.file_name()));
-        let kind = entry.file_type().at("inspect", &source)?;
+        let kind = entry.file_type().doing(on_file("inspect", &source))?;
         if kind.is_dir() {
             copy_tree(&source, &target)?;
         } else if kind.is_file() {
-            fs::copy(&source, target).at("copy", &source)?;
+            fs::copy(&source, target).doing(on_file("copy", &source))?;
         }
     }
     Ok(())
@@ -46,17 +46,19 @@ pub(crate) fn index(base: &Path, release: &str) -> Result<()> {
 
 /// Unpacks the early modules into `into`, named so that each sorts after those that it needs.
 pub(crate) fn unpack_early(tree: &Path, into: &Path) -> Result<()> {
-    let read = |name| fs::read_to_string(tree.join(name)).at("read", &tree.join(name));
+    let read = |name| fs::read_to_string(tree.join(name)).doing(on_file("read", &tree.join(name)));
     let (dependencies, built_in) = (read("modules.dep")?, read("modules.builtin")?);
     let files = load_order(&dependencies, &built_in).map_err(|driver| {
         Error::unsuitable(tree, format!("it has no {driver} driver, built in or as a module"))
     })?;
-    fs::create_dir(into).at("create", into)?;
+    fs::create_dir(into).doing(on_file("create", into))?;
     for (position, file) in files.iter().enumerate() {
         let source = tree.join(file);
-        let module = fs::read(&source).and_then(|data| decompress(&data)).at("unpack", &source)?;
+        let module = fs::read(&source)
+            .and_then(|data| decompress(&data))
+            .doing(on_file("unpack", &source))?;
         let target = into.join(format!("{position:02}-{}.ko", name(file)));
-        fs::write(&target, module).at("write", &target)?;
+        fs::write(&target, module).doing(on_file("write", &target))?;
     }
     Ok(())
 }
@@ -97,7 +99,7 @@ fn name(file: &str) -> String {
 pub(crate) fn make_image(tree: &Path, image: &Path) -> Result<()> {
     let (files, bytes) = measure(tree)?;
     let size = (bytes + bytes / 8 + (8 << 20)).next_multiple_of(1 << 20);
-    fs::File::create(image).and_then(|file| file.set_len(size)).at("create", image)?;
+    fs::File::create(image).and_then(|file| file.set_len(size)).doing(on_file("create", image))?;
     run("mkfs.ext4", |command| {
         command.args(["-q", "-F", "-b", "4096", "-m", "0", "-O", "^has_journal,^resize_inode"]);
         command.arg("-N").arg((files + 64).to_string()).arg("-d").arg(tree).arg(image)
@@ -108,9 +110,9 @@ pub(crate) fn make_image(tree: &Path, image: &Path) -> Result<()> {
 /// The number of files and folders under `dir`, and the space that they take in 4 KiB blocks.
 fn measure(dir: &Path) -> Result<(u64, u64)> {
     let (mut files, mut bytes) = (1, 4096);
-    for entry in fs::read_dir(dir).at("list", dir)? {
-        let entry = entry.at("list", dir)?;
-        let metadata = entry.metadata().at("inspect", &entry.path())?;
+    for entry in fs::read_dir(dir).doing(on_file("list", dir))? {
+        let entry = entry.doing(on_file("list", dir))?;
+        let metadata = entry.metadata().doing(on_file("inspect", &entry.path()))?;
         let (more_files, more_bytes) = match metadata.is_dir() {
             true => measure(&entry.path())?,
             false => (1, metadata.len().next_multiple_of(4096)),

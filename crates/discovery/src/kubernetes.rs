@@ -4,8 +4,9 @@ use std::convert::Infallible;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
-use std::{env, fs, iter};
+use std::{env, fs};
 
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use reqwest::{Certificate, Client, Response, Url};
 use serde::Deserialize;
 use tokio::time::sleep;
@@ -83,26 +84,25 @@ impl Api {
         let client = Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
         let client = client.user_agent(concat!("ortet/", env!("CARGO_PKG_VERSION")));
         let client = client.connect_timeout(REQUEST_TIMEOUT).tls_certs_only(roots).build();
-        let client = client.map_err(|error| refuse("ca_file", causes(&error)))?;
+        let client = client.map_err(|error| refuse("ca_file", ortet_util::error_chain(&error)))?;
         Ok(Self { client, url, token_file })
     }
 
     pub async fn follow(self, listing: Listing) {
-        let mut pause = SHORTEST_PAUSE;
+        let mut delays = retry_delays();
         loop {
-            let Err(fault) = self.list_and_watch(&listing, &mut pause).await;
+            let Err(fault) = self.list_and_watch(&listing, &mut delays).await;
             if !matches!(fault, Fault::Gone) {
                 tracing::warn!("cannot follow the nodes' EndpointSlices: {fault}");
             }
-            sleep(pause).await;
-            pause = LONGEST_PAUSE.min(pause * 2);
+            sleep(delays.next().unwrap_or(LONGEST_PAUSE)).await;
         }
     }
 
     async fn list_and_watch(
         &self,
         listing: &Listing,
-        pause: &mut Duration,
+        delays: &mut ExponentialBackoff,
     ) -> Result<Infallible, Fault> {
         let mut slices = Slices::from_list(&body(self.get(&[], REQUEST_TIMEOUT).await?).await?)?;
         listing.set(slices.addresses());
@@ -119,8 +119,9 @@ impl Api {
             while let Some(bytes) = events.chunk().await? {
                 slices.feed(&bytes)?;
                 listing.set(slices.addresses());
-                // Only now, or a role that may list but not watch would be tried without rest.
-                *pause = SHORTEST_PAUSE;
+                // The delay starts over only here. If a successful list reset it, a role that may
+                // list but not watch would be retried at the shortest delay for ever.
+                *delays = retry_delays();
             }
             sleep(SHORTEST_PAUSE).await;
         }
@@ -143,15 +144,15 @@ impl Api {
     }
 }
 
-impl From<reqwest::Error> for Fault {
-    fn from(error: reqwest::Error) -> Self {
-        Self::Unreachable(causes(&error))
-    }
+fn retry_delays() -> ExponentialBackoff {
+    let delays = ExponentialBuilder::new().with_min_delay(SHORTEST_PAUSE);
+    delays.with_max_delay(LONGEST_PAUSE).without_max_times().build()
 }
 
-fn causes(error: &dyn std::error::Error) -> String {
-    let chain = iter::successors(Some(error), |error| error.source());
-    chain.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+impl From<reqwest::Error> for Fault {
+    fn from(error: reqwest::Error) -> Self {
+        Self::Unreachable(ortet_util::error_chain(&error))
+    }
 }
 
 async fn body(mut response: Response) -> Result<Vec<u8>, Fault> {

@@ -4,15 +4,17 @@ use std::io::{self, Seek};
 use std::sync::Arc;
 
 use ortet_store::Stack;
+use ortet_util::Hashing;
 use tokio::sync::watch;
 
 use crate::archive::Arrival;
-use crate::builder::{blocking, gib};
+use crate::config::gib;
+use crate::draft::{DraftDisk, cache_key};
+use crate::error::blocking;
 use crate::error::{Error, Result};
-use crate::oci::{Digest, Hashing, Layer, Stored};
-use crate::site::{Site, cache_key};
+use crate::oci::{Layer, OciDigest, Stored};
 
-impl Site<'_> {
+impl DraftDisk<'_> {
     /// Makes the layers of an overlaybd image the present disk. Those in a registry stay there.
     pub(crate) async fn link(&mut self, layers: Vec<Layer>) -> Result<()> {
         let (count, mut key) = (layers.len(), String::new());
@@ -22,7 +24,7 @@ impl Site<'_> {
                 Stored::Local { digest, .. } => digest.unwrap_or(diff_id).to_string(),
             };
             key = cache_key("block", format!("{key} {origin}").as_bytes());
-            let _pass = self.claim(&key).await?;
+            let _claim = self.claim(&key).await?;
             if let Some(found) = self.cached(&key).await? {
                 self.take_disk(&found);
                 continue;
@@ -47,7 +49,7 @@ impl Site<'_> {
         &self,
         title: &str,
         stored: Stored,
-        diff_id: Digest,
+        diff_id: OciDigest,
     ) -> Result<(ortet_store::Layer, u64)> {
         let (layers, mut file) = (self.job.node.layers.clone(), self.job.scratch_file()?);
         match stored {
@@ -55,7 +57,7 @@ impl Site<'_> {
                 if session.read_range(digest, 0..1).await?.is_some() {
                     let (layers, place) = (layers.clone(), session.place());
                     if let Some(linked) =
-                        blocking(move || layers.link(place, ortet_store::Digest(digest.0), size))
+                        blocking(move || layers.link(place, ortet_store::Digest(digest.0.0), size))
                             .await?
                     {
                         self.say(&format!("{title} stays in the registry, and is read on demand"));
@@ -72,7 +74,8 @@ impl Site<'_> {
             Stored::Local { mut blob, digest } => {
                 let mut copy = Hashing::new(file.try_clone()?);
                 let found =
-                    blocking(move || io::copy(&mut blob, &mut copy).map(|_| copy.digest())).await?;
+                    blocking(move || io::copy(&mut blob, &mut copy).map(|_| copy.finish().0))
+                        .await?;
                 digest.unwrap_or(diff_id).check(found)?;
             }
         }

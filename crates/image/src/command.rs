@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, VecDeque};
 use ortet_agent_client::{Agent, Command, Error as AgentError, Stream};
 use serde_json::json;
 
+use crate::draft::{DraftDisk, title};
 use crate::error::{Error, Result};
 use crate::oci::absolute;
-use crate::site::{Site, title};
 use crate::{Level, Log, guest};
 
 /// Where a script is put to be run. It is not on the disk.
@@ -35,7 +35,7 @@ pub(crate) struct Run {
     pub(crate) script: Option<String>,
 }
 
-impl Site<'_> {
+impl DraftDisk<'_> {
     pub(crate) async fn run(&mut self, run: Run) -> Result<()> {
         let Run { text, argv, user, mut env, script } = run;
         let inputs = json!(["run", argv, user, env, script, self.room()]);

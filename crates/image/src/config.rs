@@ -94,3 +94,14 @@ impl Default for BaseConfig {
         }
     }
 }
+
+/// A number of GiB, in bytes.
+pub(crate) fn gib(count: u64) -> u64 {
+    count.saturating_mul(1 << 30)
+}
+
+/// The name of the default template.
+pub(crate) const BASE_TEMPLATE: &str = "base";
+
+/// The account that E2B's clients expect.
+pub(crate) const E2B_USER: &str = "user";

@@ -2,19 +2,21 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::path::Path;
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
+use ortet_util::Hashing;
 use tokio::sync::watch;
 
-use crate::archive::{Allowance, ArchiveError, Arrival, Blob, Tarball, feed, unpack};
-use crate::builder::{Job, blocking};
+use crate::archive::{Allowance, Arrival, Blob, feed, unpack};
+use crate::config::BASE_TEMPLATE;
+use crate::draft::{DraftDisk, cache_key};
+use crate::error::ArchiveError;
+use crate::error::blocking;
 use crate::error::{Error, Result};
-use crate::oci::{Digest, Hashing, Image, Layer, Reference, Stored, read_archive};
-use crate::site::{Site, cache_key};
-use crate::{Built, Claim, Credentials, Source, base, host};
+use crate::oci::{Image, Layer, OciDigest, Reference, Stored, read_archive};
+use crate::{Built, Claim, Credentials, Source, host};
 
 /// As many as Docker runs.
 const PARALLEL_DOWNLOADS: usize = 3;
@@ -52,30 +54,22 @@ impl Start {
 struct Pending {
     title: String,
     key: String,
-    diff_id: Digest,
+    diff_id: OciDigest,
     blob: Blob,
     /// The digest of `blob`, if no download checks it.
-    unchecked: Option<Digest>,
-    _pass: Claim,
+    unchecked: Option<OciDigest>,
+    _claim: Claim,
 }
 
-impl Job {
-    /// Indexes an upload.
-    pub(crate) async fn open_tar(&self, path: &Path) -> Result<Arc<Tarball>> {
-        let (blob, spare, allowance) = (Blob::open(path)?, self.scratch_file()?, self.allowance());
-        blocking(move || Tarball::new(blob, spare, &allowance).map(Arc::new)).await
-    }
-}
-
-impl Site<'_> {
+impl DraftDisk<'_> {
     /// Makes `source` the present disk.
     pub(crate) async fn start_from(&mut self, source: &Source) -> Result<Start> {
         match source {
-            Source::Base => self.use_template(base::TEMPLATE).await,
+            Source::Base => self.use_template(BASE_TEMPLATE).await,
             Source::Template(name) => self.use_template(name).await,
             Source::Image { reference, credentials } => {
                 if reference.parse::<Reference>()?.is_e2b_base() {
-                    return self.use_template(base::TEMPLATE).await;
+                    return self.use_template(BASE_TEMPLATE).await;
                 }
                 self.pull(reference, credentials.as_ref()).await
             }
@@ -149,7 +143,7 @@ impl Site<'_> {
         let (mut pending, mut downloads) = (VecDeque::new(), Vec::new());
         let packed = self.job.allowance();
         let missing = layers.into_iter().zip(keys).enumerate().skip(done);
-        for ((index, (Layer { diff_id, stored }, key)), _pass) in missing.zip(passes) {
+        for ((index, (Layer { diff_id, stored }, key)), _claim) in missing.zip(passes) {
             let title = format!("layer {}/{count}", index + 1);
             let (blob, unchecked) = match stored {
                 Stored::Local { blob, digest } => (blob, digest),
@@ -167,7 +161,7 @@ impl Site<'_> {
                 }
             };
             packed.spend(blob.len())?;
-            pending.push_back(Pending { title, key, diff_id, blob, unchecked, _pass });
+            pending.push_back(Pending { title, key, diff_id, blob, unchecked, _claim });
         }
         // A VM comes with a turn. Without one, any number of queued builds would fill the scratch
         // folder with their layers.
@@ -181,7 +175,7 @@ impl Site<'_> {
     /// Takes the empty filesystem that every chain starts from.
     pub(crate) async fn start_empty(&mut self) -> Result<()> {
         let key = cache_key("empty", &[]);
-        let _pass = self.claim(&key).await?;
+        let _claim = self.claim(&key).await?;
         // Only the host's own `mke2fs` has ever written this entry, in any release.
         self.built.trusted = true;
         if let Some(empty) = self.job.workshop.cached(&key).await.map_err(Error::Workshop)? {
@@ -239,11 +233,11 @@ impl Pending {
                 let mut hashing = Hashing::new(io::sink());
                 let mut input = io::BufReader::with_capacity(256 << 10, blob.clone());
                 io::copy(&mut input, &mut hashing).map_err(ArchiveError::Damaged)?;
-                digest.check(hashing.digest())?;
+                digest.check(hashing.finish().0)?;
             }
             let mut hashing = Hashing::new(output);
             unpack(&blob, &allowance, &mut hashing, progress)?;
-            diff_id.check(hashing.digest())
+            diff_id.check(hashing.finish().0)
         }
     }
 }

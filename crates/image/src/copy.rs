@@ -8,16 +8,19 @@ use std::sync::Arc;
 use glob::Pattern;
 use http_body_util::BodyExt;
 use ortet_agent_client::{Agent, CopyIn, Error as AgentError};
+use ortet_util::Hashing;
 use serde::Serialize;
 use serde_json::json;
 use tokio::io::AsyncWriteExt;
 
-use crate::archive::{ArchiveError, Blob, Member, Tarball, feed, holds_tar, unpack, write_members};
-use crate::builder::{Job, blocking};
+use crate::archive::{Blob, Member, Tarball, feed, holds_tar, unpack, write_members};
+use crate::draft::{DraftDisk, Work};
+use crate::error::ArchiveError;
+use crate::error::blocking;
 use crate::error::{Error, Result};
 use crate::guest;
-use crate::oci::{Hashing, absolute};
-use crate::site::{Site, Work};
+use crate::job::Job;
+use crate::oci::absolute;
 
 /// The most paths that the wildcards of one `COPY --from` source may match.
 const MOST_MATCHES: usize = 100_000;
@@ -136,14 +139,14 @@ pub(crate) fn parse_mode(text: &str) -> Result<u32> {
     mode.ok_or_else(|| Error::Invalid(format!("the mode {text:?} is not octal, as 0755 is")))
 }
 
-impl Site<'_> {
+impl DraftDisk<'_> {
     /// Copies files that are at hand. It is cached by their content.
     pub(crate) async fn copy(&mut self, parts: Vec<Part>, target: &Target) -> Result<()> {
         let hashed = parts.clone();
         let content = blocking(move || {
             let mut hasher = Hashing::new(io::sink());
             let outcome = hashed.iter().try_for_each(|part| part.fingerprint(&mut hasher));
-            outcome.map(|()| hasher.digest().hex()).map_err(ArchiveError::Damaged)
+            outcome.map(|()| hasher.finish().0.to_string()).map_err(ArchiveError::Damaged)
         });
         if let Some(work) = self.begin(json!(["copy", content.await?, target])).await? {
             self.finish_copy(work, parts, target).await?;
@@ -154,7 +157,7 @@ impl Site<'_> {
     /// Copies from the disk of `stage`. It is cached by that disk's identity.
     pub(crate) async fn copy_from(
         &mut self,
-        stage: &Site<'_>,
+        stage: &DraftDisk<'_>,
         sources: &[String],
         target: &Target,
     ) -> Result<()> {
@@ -300,7 +303,7 @@ mod tests {
             Part::Folder(index(&tar(entries)).unwrap(), "d".into())
                 .fingerprint(&mut hasher)
                 .unwrap();
-            hasher.digest()
+            hasher.finish().0
         };
         assert_eq!(key(&["d/a", "d/b"]), key(&["d/b", "elsewhere", "d/a"]));
         assert_ne!(key(&["d/a"]), key(&["d/b"]));

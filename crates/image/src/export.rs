@@ -5,9 +5,9 @@ use std::io::Seek;
 
 use serde_json::{Value, json};
 
-use crate::builder::blocking;
+use crate::error::blocking;
 use crate::error::{Error, Result};
-use crate::oci::{Digest, OVERLAYBD, Reference, Session};
+use crate::oci::{OVERLAYBD, OciDigest, Reference, Session};
 use crate::{BuildError, Builder, Built, Credentials, ImageConfig};
 
 const MANIFEST_TYPE: &str = "application/vnd.oci.image.manifest.v1+json";
@@ -47,7 +47,7 @@ pub fn archive_documents(
     (layer, size): (ortet_store::Digest, u64),
 ) -> Result<Vec<(String, String)>, BuildError> {
     let reference = tagged(name)?;
-    let layers = [descriptor("layer.v1.tar", Digest(layer.0), size)];
+    let layers = [descriptor("layer.v1.tar", OciDigest(ortet_util::Digest(layer.0)), size)];
     let (config, manifest) = documents(config, &layers);
     let [config_path, manifest_path] =
         [&config, &manifest].map(|json| blob_path(ortet_store::Digest::of(json)));
@@ -86,13 +86,13 @@ impl Builder {
         Ok(Pushed { image: reference.to_string(), digest: digest.to_string() })
     }
 
-    async fn push_to(&self, session: &Session, built: &Built, tag: &str) -> Result<Digest> {
+    async fn push_to(&self, session: &Session, built: &Built, tag: &str) -> Result<OciDigest> {
         let mut layers = Vec::new();
         for layer in built.disk.layers.clone() {
             let store = self.0.layers.clone();
             let (mut file, digest, size) = blocking(move || store.export(&layer)).await?;
             file.rewind()?;
-            let digest = Digest(digest.0);
+            let digest = OciDigest(ortet_util::Digest(digest.0));
             session.push_blob(digest, size, tokio::fs::File::from_std(file).into()).await?;
             let notes = [
                 ("blob-digest", digest.to_string()),
@@ -107,10 +107,10 @@ impl Builder {
         }
         let (config, manifest) = documents(&built.config, &layers);
         session
-            .push_blob(Digest::of(config.as_bytes()), config.len() as u64, config.into())
+            .push_blob(OciDigest::of(config.as_bytes()), config.len() as u64, config.into())
             .await?;
         session.push_manifest(tag, MANIFEST_TYPE, &manifest).await?;
-        Ok(Digest::of(manifest.as_bytes()))
+        Ok(OciDigest::of(manifest.as_bytes()))
     }
 }
 
@@ -134,10 +134,10 @@ fn documents(config: &ImageConfig, layers: &[Value]) -> (String, String) {
 }
 
 fn describe(kind: &str, json: &str) -> Value {
-    descriptor(kind, Digest::of(json.as_bytes()), json.len() as u64)
+    descriptor(kind, OciDigest::of(json.as_bytes()), json.len() as u64)
 }
 
-fn descriptor(kind: &str, digest: Digest, size: u64) -> Value {
+fn descriptor(kind: &str, digest: OciDigest, size: u64) -> Value {
     json!({"mediaType": format!("application/vnd.oci.image.{kind}"), "digest": digest.to_string(), "size": size})
 }
 

@@ -8,6 +8,8 @@ use std::process::Stdio;
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::process::Command;
 
+use crate::error::ToolError;
+
 /// The host programs that builds use, each with the Debian package that has it.
 pub const PROGRAMS: [(&str, &str); 3] =
     [("mke2fs", "e2fsprogs"), ("debugfs", "e2fsprogs"), ("mmdebstrap", "mmdebstrap")];
@@ -19,14 +21,6 @@ const START_BYTES: u64 = 1 << 30;
 /// in place of `resize_inode`, the filesystem grows without limit and writes little to do so.
 const FEATURES: &str = "none,has_journal,ext_attr,dir_index,filetype,extent,64bit,flex_bg,meta_bg,\
     sparse_super,large_file,huge_file,dir_nlink,extra_isize,metadata_csum";
-
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum ToolError {
-    #[error("the host has no {0}; `ortet doctor` names the package to install")]
-    Missing(String),
-    #[error("{program} failed: {message}")]
-    Failed { program: String, message: String },
-}
 
 /// A host program, found also in the `sbin` folders that `sudo` may leave out of `PATH`.
 pub(crate) fn program(name: &str) -> Command {

@@ -21,16 +21,15 @@ mod config;
 mod convert;
 mod copy;
 mod dockerfile;
+mod draft;
 mod error;
 mod expand;
 mod export;
-mod gates;
 mod guest;
 mod host;
+mod job;
 mod oci;
 mod recipe;
-mod room;
-mod site;
 mod steps;
 #[cfg(test)]
 mod testing;

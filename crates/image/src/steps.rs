@@ -7,12 +7,13 @@ use futures_util::FutureExt;
 use serde_json::json;
 
 use crate::command::{Run, set_variables};
+use crate::config::E2B_USER;
 use crate::copy::{Part, Target, has_wildcard, parse_mode};
+use crate::draft::{DraftDisk, title};
 use crate::error::{Error, Place, Result};
 use crate::expand::{Syntax, expand};
 use crate::oci::absolute;
-use crate::site::{Site, title};
-use crate::{BuildError, Source, Step, base, guest};
+use crate::{BuildError, Source, Step, guest};
 
 /// The most steps of a build, and the most instructions of a Dockerfile.
 pub(crate) const MOST_STEPS: usize = 2000;
@@ -61,7 +62,7 @@ fn describe(step: &Step) -> String {
 }
 
 pub(crate) async fn build(
-    site: &mut Site<'_>,
+    draft: &mut DraftDisk<'_>,
     from: Source,
     steps: &[Step],
     force: bool,
@@ -74,30 +75,30 @@ pub(crate) async fn build(
         let place = Place { id: (index + 1).to_string(), title: Some(title(&describe(step))) };
         actions.push(Action::of(step).map_err(|cause| place.blame(cause))?);
     }
-    let job = site.job;
-    job.step(site.enter_base(), start(site, from, &actions).boxed()).await?;
-    site.force = force;
+    let job = draft.job;
+    job.step(draft.enter_base(), start(draft, from, &actions).boxed()).await?;
+    draft.force = force;
     for (index, (step, action)) in steps.iter().zip(actions).enumerate() {
-        site.force |= step.force;
-        let place = site.enter(index + 1, steps.len(), &describe(step));
-        job.step(place, perform(site, step, action).boxed()).await?;
+        draft.force |= step.force;
+        let place = draft.enter(index + 1, steps.len(), &describe(step));
+        job.step(place, perform(draft, step, action).boxed()).await?;
     }
     Ok(())
 }
 
-async fn start(site: &mut Site<'_>, mut from: Source, actions: &[Action<'_>]) -> Result<()> {
+async fn start(draft: &mut DraftDisk<'_>, mut from: Source, actions: &[Action<'_>]) -> Result<()> {
     if let Source::Image { reference, .. } = &mut from {
         *reference = expand_image_name(reference, actions)?;
     }
-    let start = site.start_from(&from).await?;
+    let start = draft.start_from(&from).await?;
     // Without steps the image is only run, as Harbor does with a prebuilt one.
     if !actions.is_empty() {
         start.check_can_build_on("the base image")?;
     }
     if start.is_image() {
-        site.say(&format!("Adding the account {}", base::USER));
-        site.ensure_user(base::USER).await?;
-        site.built.config.user.get_or_insert_with(|| base::USER.into());
+        draft.say(&format!("Adding the account {}", E2B_USER));
+        draft.ensure_user(E2B_USER).await?;
+        draft.built.config.user.get_or_insert_with(|| E2B_USER.into());
     }
     Ok(())
 }
@@ -120,30 +121,31 @@ fn expand_image_name(name: &str, actions: &[Action<'_>]) -> Result<String> {
     Ok(expand(name, Syntax::Plain, &|name| known.get(name).cloned())?)
 }
 
-async fn perform(site: &mut Site<'_>, step: &Step, action: Action<'_>) -> Result<()> {
-    let env = site.built.config.env.clone();
+async fn perform(draft: &mut DraftDisk<'_>, step: &Step, action: Action<'_>) -> Result<()> {
+    let env = draft.built.config.env.clone();
     let expanded = |text: &str| expand(text, Syntax::Plain, &|name| env.get(name).cloned());
     match action {
         Action::Run { command, user } => {
-            site.run(Run {
-                text: command.into(),
-                // The agent stands in `/bin/sh` for a bash that the image lacks.
-                argv: ["/bin/bash", "-l", "-c", command].map(Into::into).into(),
-                user: user.map(Into::into),
-                env: BTreeMap::new(),
-                script: None,
-            })
-            .await
+            draft
+                .run(Run {
+                    text: command.into(),
+                    // The agent stands in `/bin/sh` for a bash that the image lacks.
+                    argv: ["/bin/bash", "-l", "-c", command].map(Into::into).into(),
+                    user: user.map(Into::into),
+                    env: BTreeMap::new(),
+                    script: None,
+                })
+                .await
         }
         Action::Copy { source, destination, owner, mode } => {
-            let owner = owner.map(expanded).transpose()?.unwrap_or_else(|| site.user().into());
+            let owner = owner.map(expanded).transpose()?.unwrap_or_else(|| draft.user().into());
             let (path, owner) = (expanded(destination)?, Some(owner));
             let target = Target { path, owner, archive_owner: None, mode, keep_folders: true };
-            let part = uploaded(site, step, source).await?;
-            site.copy(vec![part], &target).await
+            let part = uploaded(draft, step, source).await?;
+            draft.copy(vec![part], &target).await
         }
-        Action::Env(pairs) => set_env(site, pairs).await,
-        Action::Workdir(path) => site.change_folder(&expanded(path)?).await,
+        Action::Env(pairs) => set_env(draft, pairs).await,
+        Action::Workdir(path) => draft.change_folder(&expanded(path)?).await,
         Action::User(user) => {
             let user = expanded(user)?;
             let name = user.split(':').next().unwrap_or_default();
@@ -151,21 +153,21 @@ async fn perform(site: &mut Site<'_>, step: &Step, action: Action<'_>) -> Result
                 return Err(Error::Invalid("the user's name is empty".into()));
             }
             if name != "root" && name.parse::<u32>().is_err() {
-                site.ensure_user(name).await?;
+                draft.ensure_user(name).await?;
             }
-            site.built.config.user = Some(user);
+            draft.built.config.user = Some(user);
             Ok(())
         }
     }
 }
 
 /// The client has matched any wildcards already, so what counts is the folder above the first.
-async fn uploaded(site: &Site<'_>, step: &Step, source: &str) -> Result<Part> {
+async fn uploaded(draft: &DraftDisk<'_>, step: &Step, source: &str) -> Result<Part> {
     let Some(path) = &step.files else {
         let hash = step.files_hash.as_deref().unwrap_or("none was named");
         return Err(Error::Invalid(format!("its files were not uploaded (hash: {hash:.64})")));
     };
-    let upload = site.job.open_tar(path).await?;
+    let upload = draft.job.open_tar(path).await?;
     let source = absolute("/", source);
     let components = source.split('/').filter(|component| !component.is_empty());
     let whole: PathBuf = components.clone().collect();
@@ -176,22 +178,22 @@ async fn uploaded(site: &Site<'_>, step: &Step, source: &str) -> Result<Part> {
 }
 
 /// E2B expands values in a login shell, so they may use `HOME` and `USER`.
-async fn set_env(site: &mut Site<'_>, pairs: &[[String; 2]]) -> Result<()> {
-    let mut known = site.built.config.env.clone();
-    known.entry("USER".into()).or_insert_with(|| site.user().into());
+async fn set_env(draft: &mut DraftDisk<'_>, pairs: &[[String; 2]]) -> Result<()> {
+    let mut known = draft.built.config.env.clone();
+    known.entry("USER".into()).or_insert_with(|| draft.user().into());
     let uses_home = |[_, value]: &[String; 2]| value.contains("$HOME") || value.contains("${HOME");
     let mut work = None;
     if !known.contains_key("HOME") && pairs.iter().any(uses_home) {
-        let Some(begun) = site.begin(json!(["env", pairs])).await? else { return Ok(()) };
-        known.insert("HOME".into(), guest::home(&begun.agent, site.user()).await?);
+        let Some(begun) = draft.begin(json!(["env", pairs])).await? else { return Ok(()) };
+        known.insert("HOME".into(), guest::home(&begun.agent, draft.user()).await?);
         work = Some(begun);
     }
     let variables = pairs.iter().map(|[name, value]| {
         Ok((name.clone(), expand(value, Syntax::Plain, &|name| known.get(name).cloned())?))
     });
-    set_variables(&mut site.built.config.env, variables)?;
+    set_variables(&mut draft.built.config.env, variables)?;
     match work {
-        Some(work) => site.finish(work).await,
+        Some(work) => draft.finish(work).await,
         None => Ok(()),
     }
 }

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use proptest::test_runner::{Config, RngSeed};
 use tar::{EntryType, Header};
 
-use crate::archive::{Allowance, ArchiveError, Blob, Tarball};
+use crate::archive::{Allowance, Blob, Tarball};
+use crate::error::ArchiveError;
 
 pub(crate) fn seeded() -> Config {
     Config { rng_seed: RngSeed::Fixed(5), failure_persistence: None, ..Config::default() }

@@ -33,19 +33,16 @@ pub enum Error {
     #[error("cannot {action}: {cause}")]
     Kernel {
         /// The step that failed.
-        action: &'static str,
+        action: String,
         /// The kernel's reason.
         cause: io::Error,
     },
 }
 
-/// Names the step that a system call belongs to.
-pub(crate) trait During<T> {
-    fn during(self, action: &'static str) -> Result<T>;
-}
-
-impl<T, E: Into<io::Error>> During<T> for Result<T, E> {
-    fn during(self, action: &'static str) -> Result<T> {
-        self.map_err(|cause| Error::Kernel { action, cause: cause.into() })
+impl<Cause: Into<io::Error>> ortet_util::Wrap<Cause> for Error {
+    fn wrap(action: String, cause: Cause) -> Self {
+        Self::Kernel { action, cause: cause.into() }
     }
 }
+
+ortet_util::error_helpers!(Error);

@@ -8,12 +8,11 @@
 
 use std::os::fd::BorrowedFd;
 
-use nix::sys::socket::SockProtocol;
+use ortet_util::netlink::Netlink;
 
 use crate::Result;
-use crate::error::During;
+use crate::error::Context;
 use crate::kernel::namespace::enter;
-use crate::kernel::netlink::Netlink;
 use crate::kernel::nftables::{ACCEPT, INET, Rule, Table};
 
 /// It goes with its socket, so a server that is killed leaves no container cut off.
@@ -27,12 +26,12 @@ pub struct PacketHold(Option<Netlink>);
 
 /// Holds a container's packets. Its devices stay up, with their addresses and routes. It blocks.
 pub fn hold_packets(container_netns: BorrowedFd) -> Result<PacketHold> {
-    let netlink = enter(container_netns, || Netlink::open(SockProtocol::NetlinkNetFilter))
+    let netlink = enter(container_netns, Netlink::netfilter)
         .flatten()
-        .during("enter the container's network namespace")?;
+        .doing("enter the container's network namespace")?;
     netlink
         .call(&TABLE.create(&[Rule::default().mark(CRIU_MARK).verdict(ACCEPT)]))
-        .during("hold the container's packets (this needs the kernel module nf_tables)")?;
+        .doing("hold the container's packets (this needs the kernel module nf_tables)")?;
     Ok(PacketHold(Some(netlink)))
 }
 

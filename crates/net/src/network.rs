@@ -6,7 +6,8 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc};
 
-use crate::error::During;
+use crate::error::Context;
+use crate::error::blocking;
 use crate::kernel::links::{self, Attachment};
 use crate::kernel::namespace::Namespace;
 use crate::relay::{Relay, Sockets};
@@ -19,9 +20,9 @@ const BUILDERS: usize = 4;
 
 /// Makes and adopts the networks of one node's sandboxes. It adds nothing to the host.
 #[derive(Clone)]
-pub struct Network(Arc<Shared>);
+pub struct Network(Arc<NetworkState>);
 
-struct Shared {
+struct NetworkState {
     uplink: Option<Arc<Uplink>>,
     max_connections: usize,
     pool_size: usize,
@@ -39,17 +40,15 @@ struct Prepared {
 
 impl Prepared {
     fn new(egress: bool, attachment: Attachment) -> Result<Self> {
-        let namespace = Namespace::new().during("make a network namespace (this needs root)")?;
-        namespace
-            .enter(|| links::furnish(attachment))
-            .during("enter a new network namespace")??;
+        let namespace = Namespace::new().doing("make a network namespace (this needs root)")?;
+        namespace.enter(|| links::furnish(attachment)).doing("enter a new network namespace")??;
         Self::within(namespace, egress, attachment)
     }
 
     fn within(namespace: Namespace, egress: bool, attachment: Attachment) -> Result<Self> {
         let sockets = namespace
             .enter(|| Sockets::open(egress, attachment))
-            .during("enter the sandbox's network namespace")??;
+            .doing("enter the sandbox's network namespace")??;
         Ok(Self { namespace, sockets })
     }
 }
@@ -71,9 +70,8 @@ impl Network {
         }
         let uplink = Uplink::new(config)?.map(Arc::new);
         let (egress, pool_size) = (config.egress, usize::from(config.pool));
-        let first = tokio::task::spawn_blocking(move || Prepared::new(egress, Attachment::Taps));
-        let first = first.await.during("prepare a network namespace")??;
-        Ok(Self(Arc::new(Shared {
+        let first = blocking(move || Prepared::new(egress, Attachment::Taps)).await?;
+        Ok(Self(Arc::new(NetworkState {
             uplink,
             max_connections: config.max_connections as usize,
             pool_size,
@@ -131,9 +129,7 @@ impl Network {
     ) -> Result<Prepared> {
         let egress = self.0.uplink.is_some();
         let _turn = self.0.builders.acquire().await;
-        tokio::task::spawn_blocking(move || work(egress))
-            .await
-            .during("prepare a network namespace")?
+        blocking(move || work(egress)).await
     }
 
     fn serve(&self, id: &str, prepared: Prepared, rules: Rules) -> Result<SandboxNet> {
@@ -144,7 +140,7 @@ impl Network {
             self.0.uplink.clone(),
             self.0.max_connections,
         );
-        Ok(SandboxNet::new(prepared.namespace, relay.during("start the sandbox's relay")?))
+        Ok(SandboxNet::new(prepared.namespace, relay.doing("start the sandbox's relay")?))
     }
 }
 

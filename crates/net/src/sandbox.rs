@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::sync::OnceCell;
 
-use crate::error::During;
+use crate::error::Context;
 use crate::kernel::links::Carrier;
 use crate::kernel::namespace::{Namespace, enter, sysctl};
 use crate::kernel::veth;
@@ -61,7 +61,7 @@ impl SandboxNet {
     pub fn plug(&self, container_netns: BorrowedFd) -> Result<()> {
         veth::plug(&self.namespace, container_netns)?;
         let noted = enter(container_netns, || self.relay.open.take_note());
-        noted.flatten().during("count the guest's connections")
+        noted.flatten().doing("count the guest's connections")
     }
 
     /// Connects to a port of the guest's agent. The first call waits for the VMM to open its tap, or

@@ -12,7 +12,7 @@ use tokio::net::{TcpStream, UdpSocket};
 use tokio::sync::Semaphore;
 
 use crate::boundary::Boundary;
-use crate::error::During;
+use crate::error::Context;
 use crate::kernel::{self, links};
 use crate::{Config, Error, Result};
 
@@ -44,7 +44,7 @@ impl Uplink {
         }
         // A connection takes two descriptors, and half of them all are kept for the rest of the server.
         let (files, _) =
-            getrlimit(Resource::RLIMIT_NOFILE).during("read the limit on open files")?;
+            getrlimit(Resource::RLIMIT_NOFILE).doing("read the limit on open files")?;
         let slots = usize::try_from(files / 4).unwrap_or(usize::MAX).min(Semaphore::MAX_PERMITS);
         Ok(Some(Self {
             boundary,

@@ -11,6 +11,7 @@
 //! LSMT has no checksums, so the layers written here carry their own, in places that other
 //! readers ignore. Every read of such a layer is verified.
 
+mod crc;
 mod error;
 mod image;
 mod index;

@@ -11,9 +11,9 @@
 
 use std::ops::Range;
 
-use crc32c::{crc32c, crc32c_append};
 use uuid::Uuid;
 
+use crate::crc::{crc32c, crc32c_append};
 use crate::error::{ensure_intact, fits};
 use crate::index::{self, Extent};
 use crate::{BLOCK, BLOCK_LEN, Error, MAX_SIZE, ReadAt, Result, SECTOR, le64, put};
@@ -233,7 +233,7 @@ pub(crate) fn verify_blocks(
 ) -> Result<()> {
     for (number, block) in (block_number(at)..).zip(blocks.chunks(BLOCK_LEN)) {
         ensure_intact!(
-            crc_fast::crc32_iscsi(block) == expected(number)?,
+            crc32c(block) == expected(number)?,
             "data block {number} fails its checksum"
         );
     }

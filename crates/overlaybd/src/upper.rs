@@ -5,10 +5,10 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use crc_fast::crc32_iscsi as crc32c;
 use rustix::fs::{FallocateFlags, fallocate};
 use uuid::Uuid;
 
+use crate::crc::crc32c;
 use crate::error::ensure_intact;
 use crate::index::Extent;
 use crate::lsmt::{self, Header, block_number};

@@ -7,8 +7,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
-use crc32c::crc32c;
-
+use crate::crc::crc32c;
 use crate::error::{check_range, ensure_intact};
 use crate::index::Extent;
 use crate::runs::Runs;

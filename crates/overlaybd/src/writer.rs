@@ -2,9 +2,9 @@
 
 use std::io::Write;
 
-use crc32c::crc32c_append;
 use uuid::Uuid;
 
+use crate::crc::{crc32c, crc32c_append};
 use crate::error::check_range;
 use crate::index::{self, Extent};
 use crate::lsmt::Header;
@@ -85,7 +85,7 @@ impl<W: Write> LayerWriter<W> {
         if let Some(last) = self.crcs.last_mut() {
             *last = crc32c_append(*last, rest_of_block);
         }
-        self.crcs.extend(new_blocks.chunks(BLOCK_LEN).map(crc_fast::crc32_iscsi));
+        self.crcs.extend(new_blocks.chunks(BLOCK_LEN).map(crc32c));
         self.position += data.len() as u64;
         Ok(())
     }

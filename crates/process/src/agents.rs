@@ -8,7 +8,7 @@ use std::io::{self, Read};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use sha2::{Digest, Sha256};
+use ortet_util::Digest;
 
 const PREFIX: &str = "agent-";
 
@@ -26,7 +26,7 @@ pub(crate) fn is_agent(name: &str) -> bool {
 impl Agents {
     pub(crate) fn open(dir: &Path, program: &[u8]) -> io::Result<Self> {
         fs::create_dir_all(dir)?;
-        let name = format!("{PREFIX}{}", hex::encode(&Sha256::digest(program)[..12]));
+        let name = format!("{PREFIX}{}", hex::encode(&Digest::of(program).0[..12]));
         let mut agents = Self { dir: dir.canonicalize()?, current: PathBuf::new() };
         agents.current = agents.provide(&name, program)?;
         Ok(agents)

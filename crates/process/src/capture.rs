@@ -10,7 +10,7 @@ use ortet_net::PacketHold;
 use crate::container::State;
 use crate::criu::{Progress, Session};
 use crate::disk::Mounted;
-use crate::error::{Doing, Error, Result};
+use crate::error::{Context, Error, Result};
 use crate::obstacles::{self, refusal};
 use crate::tmpfs::Tmpfs;
 use crate::{Dump, Record, network};

@@ -9,11 +9,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use backon::{BlockingRetryable, ExponentialBuilder};
+use ortet_util::Digest;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
-use crate::error::{Doing, Error, Result};
+use crate::error::{Context, Error, Result};
 
 pub(crate) const MOUNT: &str = "/sys/fs/cgroup";
 pub(crate) const V1_CONTROLLERS: [&str; 3] = ["memory", "cpu", "pids"];
@@ -87,7 +88,7 @@ impl Cgroups {
             let own = fs::read_to_string("/proc/self/cgroup").doing("read /proc/self/cgroup")?;
             Cgroup { v2: mount.join(UNIFIED), v1: V1_CONTROLLERS.map(|it| own_v1(&own, it)).into() }
         };
-        let node = Sha256::digest(node_dir.as_os_str().as_bytes());
+        let node = Digest::of(node_dir.as_os_str().as_bytes()).0;
         Ok(Self { parents, prefix: format!("ortet-p{}-", hex::encode(&node[..6])) })
     }
 
@@ -253,15 +254,12 @@ impl Cgroup {
     pub(crate) fn remove(&self) -> io::Result<()> {
         self.v1.iter().chain([&self.v2]).try_for_each(|dir| {
             // The last thread may leave a v1 cgroup a moment later, and there is no event for that.
-            let mut delays = (0..12).map(|attempt| Duration::from_millis(1 << attempt));
-            loop {
-                match (fs::remove_dir(dir), delays.next()) {
-                    (Err(error), Some(delay)) if error.kind() == ErrorKind::ResourceBusy => {
-                        std::thread::sleep(delay);
-                    }
-                    (outcome, _) => return unless(ErrorKind::NotFound, outcome),
-                }
-            }
+            let delays = ExponentialBuilder::new().with_min_delay(Duration::from_millis(1));
+            let removed = (|| fs::remove_dir(dir))
+                .retry(delays.with_max_times(12))
+                .when(|error| error.kind() == ErrorKind::ResourceBusy)
+                .call();
+            unless(ErrorKind::NotFound, removed)
         })
     }
 }

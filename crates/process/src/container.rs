@@ -14,7 +14,7 @@ use crate::capture::Capture;
 use crate::cgroup::Cgroup;
 use crate::containers::Host;
 use crate::disk::Mounted;
-use crate::error::{Doing, Error, Result, blocking};
+use crate::error::{Context, Error, Result, blocking};
 use crate::launcher::open_process;
 use crate::{Dump, Record};
 

@@ -18,7 +18,7 @@ use crate::container::Holdings;
 use crate::criu::Criu;
 use crate::disk::{self, Mounted};
 use crate::dump::Scratch;
-use crate::error::{Doing, Error, Result, blocking};
+use crate::error::{Context, Error, Result, blocking};
 use crate::launcher::{Launcher, open_process};
 use crate::record::DiskRecord;
 use crate::{Container, Exit, Record, Source, network, restore, seccomp};

@@ -6,15 +6,14 @@
 //!
 //! Each file starts on a page. CRIU wants a folder, so a restore unpacks the image again.
 
-use std::collections::HashMap;
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::os::unix::fs::{FileExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use ortet_freezer::Calls;
-use parking_lot::Mutex;
+use ortet_util::WeakCache;
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
@@ -60,7 +59,7 @@ pub enum Source {
 /// The images that are being restored. Restores that overlap unpack theirs only once.
 #[derive(Default)]
 pub(crate) struct Scratch {
-    unpacked: Mutex<HashMap<u64, Arc<Mutex<Weak<Dump>>>>>,
+    unpacked: WeakCache<u64, Dump>,
 }
 
 fn padded(bytes: u64) -> u64 {
@@ -180,18 +179,7 @@ impl Scratch {
             Source::Image(path) => File::open(path)?,
         };
         let index = Index::read(&image)?;
-        let slot = {
-            let mut all = self.unpacked.lock();
-            all.retain(|_, slot| Arc::strong_count(slot) > 1 || slot.lock().strong_count() > 0);
-            all.entry(index.id).or_default().clone()
-        };
-        let mut slot = slot.lock();
-        if let Some(dump) = slot.upgrade() {
-            return Ok(dump);
-        }
-        let dump = Arc::new(Self::unpack(&image, index, agents)?);
-        *slot = Arc::downgrade(&dump);
-        Ok(dump)
+        self.unpacked.get_or_make(index.id, || Self::unpack(&image, index, agents))
     }
 
     fn unpack(mut image: &File, index: Index, agents: &Agents) -> io::Result<Dump> {

@@ -51,25 +51,18 @@ impl Error {
         move |cause| Self::Unclear(format!("cannot {doing}: {cause}"))
     }
 
-    pub(crate) fn host(doing: impl Display, cause: impl Display) -> Self {
-        Self::Host { doing: doing.to_string(), cause: io::Error::other(cause.to_string()) }
+    pub(crate) fn host(
+        doing: impl Display,
+        cause: impl Into<Box<dyn std::error::Error + Send + Sync>>,
+    ) -> Self {
+        Self::Host { doing: doing.to_string(), cause: io::Error::other(cause) }
     }
 }
 
-/// Says what was being done when the host failed.
-pub(crate) trait Doing<T> {
-    fn doing(self, what: impl Display) -> Result<T>;
-}
-
-impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
-    fn doing(self, what: impl Display) -> Result<T> {
-        self.map_err(|cause| Error::Host { doing: what.to_string(), cause: cause.into() })
+impl<Cause: Into<io::Error>> ortet_util::Wrap<Cause> for Error {
+    fn wrap(action: String, cause: Cause) -> Self {
+        Self::Host { doing: action, cause: cause.into() }
     }
 }
 
-/// Runs `work` to its end, even if the caller gives up.
-pub(crate) async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.doing("finish a task")?
-}
+ortet_util::error_helpers!(Error);

@@ -7,7 +7,7 @@ use ortet_agent_proto::container::IDS;
 use ortet_net::SandboxNet;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
-use crate::error::{Doing, Error, Result};
+use crate::error::{Context, Error, Result};
 
 pub(crate) fn namespace_of(pid: u32) -> Result<File> {
     File::open(format!("/proc/{pid}/ns/net")).doing("open the sandbox's network namespace")

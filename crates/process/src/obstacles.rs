@@ -9,7 +9,7 @@ use rustix::process::{PidfdGetfdFlags, pidfd_getfd};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use crate::Record;
-use crate::error::{Doing, Error, Result};
+use crate::error::{Context, Error, Result};
 use crate::launcher::open_process;
 
 const KCMP_SYSVSEM: libc::c_int = 6;

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use crate::containers::Host;
 use crate::criu::{Progress, Session};
-use crate::error::{Doing, Error, Result};
+use crate::error::{Context, Error, Result};
 use crate::{Container, Record, Source, Spec, network};
 
 const RESTORE: &str = "restore the sandbox's processes";

@@ -4,12 +4,17 @@
 //! - The feature `digest` adds `Digest`, a SHA-256 hash.
 //! - The feature `keyed` adds `KeyedLock` and `WeakCache`, which let one caller at a time work on
 //!   each key.
+//! - The features `docker-login` and `netlink` add the modules of those names.
 
 #[cfg(feature = "digest")]
 mod digest;
+#[cfg(feature = "docker-login")]
+pub mod docker_login;
 mod error;
 #[cfg(feature = "keyed")]
 mod keyed_lock;
+#[cfg(feature = "netlink")]
+pub mod netlink;
 #[cfg(feature = "keyed")]
 mod weak_cache;
 

@@ -20,9 +20,10 @@ use tokio::net::UnixStream;
 
 use crate::choose::{Decision, Download, decide};
 use crate::error::Context;
+use crate::error::blocking;
 use crate::firecracker::{api, boot_config};
 use crate::jail::disk_name;
-use crate::machine::{KERNEL_ARGS, blocking};
+use crate::machine::KERNEL_ARGS;
 use crate::memory::prefer_huge_pages;
 use crate::qemu::arguments::Arguments;
 use crate::qemu::qmp::Qmp;

@@ -48,13 +48,10 @@ pub enum Error {
     },
 }
 
-pub(crate) trait Context<T> {
-    /// Says what failed, as the words after "cannot".
-    fn doing(self, action: impl std::fmt::Display) -> Result<T>;
-}
-
-impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
-    fn doing(self, action: impl std::fmt::Display) -> Result<T> {
-        self.map_err(|cause| Error::Io { action: action.to_string(), cause: cause.into() })
+impl<Cause: Into<io::Error>> ortet_util::Wrap<Cause> for Error {
+    fn wrap(action: String, cause: Cause) -> Self {
+        Self::Io { action, cause: cause.into() }
     }
 }
+
+ortet_util::error_helpers!(Error);

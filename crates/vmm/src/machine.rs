@@ -8,7 +8,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
 
-use crate::error::Context;
+use crate::error::blocking;
 use crate::jail::{Command, Jailer, MAX_STATE_BYTES, Root};
 use crate::process::Process;
 use crate::{Capture, Error, Exit, Fingerprint, HeadStart, Result, Vm, VmRecord, VmSpec, Vmm};
@@ -177,11 +177,4 @@ impl Vm for Machine {
     fn detach(self: Box<Self>) {
         self.process.detach();
     }
-}
-
-/// Runs `work` where it may block.
-pub(crate) async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.doing("finish a background task")?
 }

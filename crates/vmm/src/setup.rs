@@ -4,9 +4,9 @@ use std::os::unix::fs::DirBuilderExt;
 
 use crate::choose::{Download, decide};
 use crate::error::Context;
+use crate::error::blocking;
 use crate::firecracker::release;
 use crate::host::version_text;
-use crate::machine::blocking;
 use crate::{Backend, Config, Folders, Result};
 
 /// Fetches Firecracker if this host can run it, and QEMU 10 if guests would run on an older QEMU.

@@ -1,8 +1,8 @@
 //! Archives that go onto attached drives, which the other routes look beneath.
 
 use super::{Merge, Rules, unpack};
-use crate::error::Result;
-use crate::web::{BodyReader, Request, blocking};
+use crate::error::{Result, blocking};
+use crate::web::{BodyReader, Request};
 
 /// Applies a layer, whose whiteouts remove files.
 pub async fn apply_layer(request: Request) -> Result<()> {

@@ -10,12 +10,9 @@ mod store;
 mod tests;
 mod unpack;
 
-use std::fs::{self, Metadata};
+use std::fs;
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-
-use rustix::fs::{Timespec, Timestamps};
 
 pub use pack::{Fidelity, check_source, pack};
 pub use unpack::{Merge, Rules, unpack};
@@ -24,13 +21,6 @@ const BLOCK_BYTES: u64 = 512;
 
 /// An extended attribute's name and value.
 type Xattr = (Vec<u8>, Vec<u8>);
-
-pub fn times_of(found: &Metadata) -> Timestamps {
-    Timestamps {
-        last_access: Timespec { tv_sec: found.atime(), tv_nsec: found.atime_nsec() },
-        last_modification: Timespec { tv_sec: found.mtime(), tv_nsec: found.mtime_nsec() },
-    }
-}
 
 /// The extended attributes of `path` itself that can be read.
 pub fn xattrs_of(path: &Path) -> Vec<Xattr> {

@@ -12,7 +12,7 @@ use tar_core::builder::EntryBuilder;
 use tar_core::{EntryType, HeaderError};
 
 use super::BLOCK_BYTES;
-use crate::error::{Code, Context, Result};
+use crate::error::{Code, Context, Result, on_file};
 use crate::web::CHUNK_BYTES;
 
 /// The name of a last entry, outside the tree, that says what could not be read.
@@ -45,7 +45,7 @@ pub fn check_source(path: &Path) -> Result<()> {
 /// A portable copy goes on past what it cannot read, as `tar` does, and ends with [`PROBLEMS`].
 pub fn pack(top: &Path, name: &Path, fidelity: Fidelity, out: &mut dyn Write) -> Result<()> {
     let mut packer = Packer { fidelity, out, linked: HashMap::new(), problems: String::new() };
-    let mut pending = vec![(fs::canonicalize(top).cannot("read", top)?, name.to_owned())];
+    let mut pending = vec![(fs::canonicalize(top).doing(on_file("read", top))?, name.to_owned())];
     while let Some((path, name)) = pending.pop() {
         let Some(found) = packer.read(&path, fs::symlink_metadata(&path))? else { continue };
         packer.add(&path, &name, &found)?;
@@ -57,7 +57,7 @@ pub fn pack(top: &Path, name: &Path, fidelity: Fidelity, out: &mut dyn Write) ->
             pending.extend(children.iter().rev().map(|child| (path.join(child), name.join(child))));
         }
     }
-    packer.end().context("cannot end the archive")
+    packer.end().doing("end the archive")
 }
 
 /// A regular file, and how much of it is sent.
@@ -86,7 +86,7 @@ struct Packer<'a> {
 impl Packer<'_> {
     /// What a read of `path` gave, or `None` if the copy goes on without it.
     fn read<T>(&mut self, path: &Path, outcome: io::Result<T>) -> Result<Option<T>> {
-        match outcome.cannot("read", path) {
+        match outcome.doing(on_file("read", path)) {
             Err(error) if self.fidelity == Fidelity::Portable => {
                 if self.problems.len() < MOST_PROBLEM_BYTES {
                     self.problems += &format!("{error}\n");
@@ -122,7 +122,7 @@ impl Packer<'_> {
         let Some(content) = self.read(path, content)? else { return Ok(()) };
         let size = content.as_ref().map_or(0, |(_, size)| *size);
         let header = header(kind, size, found, exact).map_err(io::Error::other);
-        let mut header = header.cannot("pack", path)?;
+        let mut header = header.doing(on_file("pack", path))?;
         header
             .path([name.as_os_str().as_bytes(), if found.is_dir() { b"/" } else { b"" }].concat());
         if let Some(target) = target {
@@ -136,7 +136,7 @@ impl Packer<'_> {
                 header.add_pax(&format!("SCHILY.xattr.{}", String::from_utf8_lossy(&name)), value);
             }
         }
-        self.out.write_all(&header.finish_bytes()).cannot("pack", path)?;
+        self.out.write_all(&header.finish_bytes()).doing(on_file("pack", path))?;
         let Some((file, _)) = content else { return Ok(()) };
         let capacity = usize::try_from(size).map_or(CHUNK_BYTES, |size| size.min(CHUNK_BYTES));
         let (mut file, mut left) = (BufReader::with_capacity(capacity, file.take(size)), size);
@@ -145,13 +145,13 @@ impl Packer<'_> {
             let chunk =
                 file.fill_buf().and_then(|it| if it.is_empty() { Err(shrank()) } else { Ok(it) });
             let Some(chunk) = self.read(path, chunk)? else { break };
-            self.out.write_all(chunk).cannot("pack", path)?;
+            self.out.write_all(chunk).doing(on_file("pack", path))?;
             let length = chunk.len();
             file.consume(length);
             left -= length as u64;
         }
-        self.pad(left + size.wrapping_neg() % BLOCK_BYTES).cannot("pack", path)?;
-        if left > 0 { self.add_note(DAMAGED, "").cannot("pack", path) } else { Ok(()) }
+        self.pad(left + size.wrapping_neg() % BLOCK_BYTES).doing(on_file("pack", path))?;
+        if left > 0 { self.add_note(DAMAGED, "").doing(on_file("pack", path)) } else { Ok(()) }
     }
 
     fn add_note(&mut self, name: &str, text: &str) -> io::Result<()> {

@@ -117,8 +117,8 @@ impl<'a> Reader<'a> {
     /// The next entry. Before it reports the end, it reads the stream to its end too, since that is
     /// where the sender reports a wrong digest.
     pub fn next(&mut self) -> Result<Option<Entry>> {
-        const READING: &str = "cannot read the archive";
-        self.skip_content().context(READING)?;
+        const READING: &str = "read the archive";
+        self.skip_content().doing(READING)?;
         loop {
             let event = self.parser.parse(&self.buffer[self.unread.clone()]);
             let (consumed, parsed, sparse) = match event
@@ -136,10 +136,10 @@ impl<'a> Reader<'a> {
                     continue;
                 }
                 ParseEvent::End { .. } => {
-                    return io::copy(self.source, &mut io::sink()).map(|_| None).context(READING);
+                    return io::copy(self.source, &mut io::sink()).map(|_| None).doing(READING);
                 }
                 ParseEvent::NeedData { .. } => {
-                    if self.read_more().context(READING)? {
+                    if self.read_more().doing(READING)? {
                         continue;
                     }
                     // Docker also accepts an archive without the blocks that mark its end.

@@ -10,7 +10,7 @@ use rustix::fs::{AtFlags, CWD, Mode, Timestamps, XattrFlags};
 use rustix::io::Errno;
 
 use super::reader::{Entry, Kind, Reader};
-use crate::error::{Context, Result};
+use crate::error::{Context, Result, on_file};
 
 /// Asked to make room for so many bytes before they are written.
 pub type Reserve<'a> = &'a mut dyn FnMut(u64) -> Result<()>;
@@ -32,14 +32,14 @@ pub fn fill(
     for Range { start, end } in extents {
         let mut offset = *start;
         while offset < *end {
-            let bytes = tar.content(end - offset).cannot("read", path)?;
+            let bytes = tar.content(end - offset).doing(on_file("read", path))?;
             reserve(bytes.len() as u64)?;
-            file.write_all_at(bytes, offset).cannot("write", path)?;
+            file.write_all_at(bytes, offset).doing(on_file("write", path))?;
             offset += bytes.len() as u64;
             written_to = offset;
         }
     }
-    if written_to == size { Ok(()) } else { file.set_len(size).cannot("write", path) }
+    if written_to == size { Ok(()) } else { file.set_len(size).doing(on_file("write", path)) }
 }
 
 /// Sets everything but the times. The order matters: a change of owner clears the set-id bits and

@@ -13,9 +13,8 @@ use rustix::fs::{CWD, FileType, Mode, Timestamps};
 
 use super::reader::{Entry, Kind, Reader};
 use super::store::{self, Reserve};
-use super::times_of;
-use crate::container;
-use crate::error::{Context, Result, invalid};
+use crate::error::{Context, Result, invalid, on_file};
+use crate::system::{container, times_of};
 use crate::users::Owner;
 
 const WHITEOUT: &[u8] = b".wh.";
@@ -53,7 +52,7 @@ pub fn unpack(source: &mut dyn Read, rules: &Rules, reserve: Reserve<'_>) -> Res
     };
     let mut unpacker = Unpacker { merge, ..Unpacker::default() };
     if let Some(Merge { destination, top: None, .. }) = merge {
-        unpacker.resolve(destination, true).cannot("create", destination)?;
+        unpacker.resolve(destination, true).doing(on_file("create", destination))?;
     }
     let mut tar = Reader::new(source);
     while let Some(entry) = tar.next()? {
@@ -62,7 +61,7 @@ pub fn unpack(source: &mut dyn Read, rules: &Rules, reserve: Reserve<'_>) -> Res
     }
     // Last, because every change inside a folder sets its time.
     unpacker.folder_times.iter().try_for_each(|(folder, times)| {
-        store::set_times(folder, times).cannot("set the times of", folder)
+        store::set_times(folder, times).doing(on_file("set the times of", folder))
     })
 }
 
@@ -97,15 +96,16 @@ impl Unpacker<'_> {
         {
             return self
                 .white_out(wanted.parent().unwrap_or(&wanted), name)
-                .cannot("apply the whiteout", &entry.path);
+                .doing(on_file("apply the whiteout", &entry.path));
         } else if wanted.iter().any(|name| name.as_bytes().starts_with(AUFS_PREFIX)) {
             return Ok(());
         }
         container::check_owner(entry.owner, &wanted)?;
         self.skipped.remove(&wanted);
-        let path = self.resolve_parent(&wanted, true).cannot("create the folder of", &wanted)?;
+        let path =
+            self.resolve_parent(&wanted, true).doing(on_file("create the folder of", &wanted))?;
         match &entry.kind {
-            Kind::Folder => self.put_folder(&path, &entry).cannot("create", &path)?,
+            Kind::Folder => self.put_folder(&path, &entry).doing(on_file("create", &path))?,
             _ if path.parent().is_none() => {
                 return Err(invalid("the archive's root is not a folder"));
             }
@@ -113,15 +113,15 @@ impl Unpacker<'_> {
                 store::fill(file, &path, *size, extents, tar, reserve)?;
                 store::set_attributes(at, Some(file), &entry)
                     .and_then(|()| Ok(rustix::fs::futimens(file, &entry.times)?))
-                    .cannot("set the attributes of", &path)
+                    .doing(on_file("set the attributes of", &path))
             })?,
             Kind::HardLink(target) if self.skipped.contains(&self.place(target)?) => {
                 self.skip(&path, wanted)?;
             }
             Kind::HardLink(target) => {
                 let target = self.place(target)?;
-                self.put_hard_link(&path, &target).context(format_args!(
-                    "cannot link '{}' to '{}'",
+                self.put_hard_link(&path, &target).doing(format_args!(
+                    "link '{}' to '{}'",
                     path.display(),
                     target.display()
                 ))?;
@@ -153,7 +153,7 @@ impl Unpacker<'_> {
     fn skip(&mut self, path: &Path, name: PathBuf) -> Result<()> {
         self.skipped.insert(name);
         let made = self.replace(path, store::create_file);
-        made.and_then(|_| fs::remove_file(path)).cannot("replace", path)
+        made.and_then(|_| fs::remove_file(path)).doing(on_file("replace", path))
     }
 
     /// The absolute path that a name in the archive stands for.
@@ -297,7 +297,10 @@ impl Unpacker<'_> {
         fill: impl FnOnce(&File, &Path) -> Result<()>,
     ) -> Result<()> {
         if self.merge.is_none() {
-            return fill(&self.replace(path, store::create_file).cannot("create", path)?, path);
+            return fill(
+                &self.replace(path, store::create_file).doing(on_file("create", path))?,
+                path,
+            );
         }
         let (file, draft) = match store::create_file(path) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {
@@ -307,9 +310,10 @@ impl Unpacker<'_> {
             }
             created => (created, None),
         };
-        let (file, at) = (file.cannot("create", path)?, draft.as_deref().unwrap_or(path));
-        let rename =
-            |()| draft.iter().try_for_each(|it| fs::rename(it, path)).cannot("create", path);
+        let (file, at) = (file.doing(on_file("create", path))?, draft.as_deref().unwrap_or(path));
+        let rename = |()| {
+            draft.iter().try_for_each(|it| fs::rename(it, path)).doing(on_file("create", path))
+        };
         fill(&file, at).and_then(rename).inspect_err(|_| drop(fs::remove_file(at)))
     }
 
@@ -350,7 +354,7 @@ impl Unpacker<'_> {
         self.replace(path, create)
             .and_then(|()| store::set_attributes(path, None, entry))
             .and_then(|()| store::set_times(path, &entry.times))
-            .cannot("create", path)
+            .doing(on_file("create", path))
     }
 
     /// Applies the whiteout `.wh.<name>` in `folder`.

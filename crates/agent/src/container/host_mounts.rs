@@ -10,7 +10,7 @@ use rustix::mount::{
     fsconfig_set_string, fsmount, fsopen,
 };
 
-use crate::error::{Context, Result, check};
+use crate::error::{Context, Result, check, on_file};
 use crate::system::mounts::copy_of;
 
 const UNCHANGING: u64 = libc::MOUNT_ATTR_NODEV | libc::MOUNT_ATTR_RDONLY;
@@ -19,7 +19,9 @@ const NO_PROGRAMS: u64 = libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NOEXEC;
 /// Gives a mount that must be [set up](set_up) before it is attached.
 pub fn open(mount: &Mount) -> Result<OwnedFd> {
     match mount.kind {
-        Kind::Disk { read_only } => open_disk(mount, read_only).cannot("mount", &mount.source),
+        Kind::Disk { read_only } => {
+            open_disk(mount, read_only).doing(on_file("mount", &mount.source))
+        }
         _ => copy_of(&mount.source),
     }
 }
@@ -40,14 +42,14 @@ pub fn set_up(mount: &Mount, tree: &OwnedFd, users: BorrowedFd<'_>) -> Result<()
         propagation: libc::MS_PRIVATE,
         userns_fd: users.as_raw_fd().unsigned_abs().into(),
     };
-    set_attributes(tree, &attributes).cannot("set up the mount of", &mount.source)
+    set_attributes(tree, &attributes).doing(on_file("set up the mount of", &mount.source))
 }
 
 /// Makes a mount that is not attached yet read-only.
 pub fn read_only(tree: OwnedFd) -> Result<OwnedFd> {
     let attr_set = libc::MOUNT_ATTR_RDONLY;
     let attributes = libc::mount_attr { attr_set, attr_clr: 0, propagation: 0, userns_fd: 0 };
-    set_attributes(&tree, &attributes).context("cannot make a mount read-only").map(|()| tree)
+    set_attributes(&tree, &attributes).doing("make a mount read-only").map(|()| tree)
 }
 
 fn set_attributes(tree: &OwnedFd, attributes: &libc::mount_attr) -> std::io::Result<()> {

@@ -20,8 +20,9 @@ use rustix::process::{Gid, Pid, Resource, Rlimit, Uid, WaitOptions};
 use rustix::thread::{self, CpuSet, LinkNameSpaceType, UnshareFlags};
 use rustix::time::{ClockId, clock_gettime};
 
-use super::{SIZE_VARIABLE, host_mounts, root};
-use crate::error::{Context, Result, check};
+use super::{host_mounts, root};
+use crate::error::{Context, Result, check, on_file};
+use crate::system::container::SIZE_VARIABLE;
 use crate::system::mounts::attach;
 use crate::web;
 
@@ -38,12 +39,12 @@ exec /bin/tar "$@"
 pub fn launch(plan: &[u8]) -> Result<()> {
     let Plan { site, task } = web::parse(plan)?;
     for cgroup in &site.v1_cgroups {
-        fs::write(cgroup.join("tasks"), "0").cannot("join", cgroup)?;
+        fs::write(cgroup.join("tasks"), "0").doing(on_file("join", cgroup))?;
     }
     if !site.cpus.is_empty() {
         let mut cpus = CpuSet::new();
         site.cpus.iter().for_each(|cpu| cpus.set(*cpu));
-        thread::sched_setaffinity(None, &cpus).context("cannot choose CPUs")?;
+        thread::sched_setaffinity(None, &cpus).doing("choose CPUs")?;
     }
     let mounts = site.mounts.iter().map(|mount| Ok((mount, host_mounts::open(mount)?)));
     let mounts = mounts.collect::<Result<Vec<_>>>()?;
@@ -51,12 +52,13 @@ pub fn launch(plan: &[u8]) -> Result<()> {
         Task::Boot { .. } => libc::CLONE_NEWUSER | libc::CLONE_NEWPID | libc::CLONE_NEWNET,
         Task::Criu { .. } => 0,
     };
-    let cgroup = site.cgroup.as_ref().map(|dir| File::open(dir).cannot("open", dir)).transpose()?;
-    let (mut gate, mut opener) = io::pipe().context("cannot make a pipe")?;
-    let Some(child) = fork(namespaces, cgroup.as_ref()).context("cannot make a process")? else {
+    let cgroup =
+        site.cgroup.as_ref().map(|dir| File::open(dir).doing(on_file("open", dir))).transpose()?;
+    let (mut gate, mut opener) = io::pipe().doing("make a pipe")?;
+    let Some(child) = fork(namespaces, cgroup.as_ref()).doing("make a process")? else {
         drop(opener);
-        gate.read_exact(&mut [0]).context("the launcher gave up")?;
-        rustix::process::setsid().context("cannot start a session")?;
+        gate.read_exact(&mut [0]).doing("hear from the launcher")?;
+        rustix::process::setsid().doing("start a session")?;
         let Err(error) = match task {
             Task::Boot { size, filter } => become_init(&mounts, size, &filter),
             Task::Criu { argv, kernel_facts } => become_criu(&mounts, &argv, &kernel_facts),
@@ -72,29 +74,29 @@ pub fn launch(plan: &[u8]) -> Result<()> {
     }
     writeln!(io::stdout(), "{}", child.as_raw_pid())
         .and_then(|()| opener.write_all(&[0]))
-        .context("cannot hand over")
+        .doing("hand over")
 }
 
 /// A mount takes its shift of ids from a user namespace, and a restored container's comes too late.
 fn spare_user_namespace(first_id: u32) -> Result<File> {
-    const MAKE: &str = "cannot make a user namespace";
-    let (mut gate, opener) = io::pipe().context(MAKE)?;
-    let Some(child) = fork(libc::CLONE_NEWUSER, None).context(MAKE)? else {
+    const MAKE: &str = "make a user namespace";
+    let (mut gate, opener) = io::pipe().doing(MAKE)?;
+    let Some(child) = fork(libc::CLONE_NEWUSER, None).doing(MAKE)? else {
         drop(opener);
         std::process::exit(gate.read(&mut [0]).is_err().into());
     };
     let users = map_ids(child, first_id)?;
     drop(opener);
-    rustix::process::waitpid(Some(child), WaitOptions::empty()).context(MAKE).map(|_| users)
+    rustix::process::waitpid(Some(child), WaitOptions::empty()).doing(MAKE).map(|_| users)
 }
 
 /// Gives the child's user namespace.
 fn map_ids(child: Pid, first_id: u32) -> Result<File> {
     let path = |name| format!("/proc/{}/{name}", child.as_raw_pid());
     for name in ["uid_map", "gid_map"] {
-        fs::write(path(name), format!("0 {first_id} {IDS}")).cannot("write", name)?;
+        fs::write(path(name), format!("0 {first_id} {IDS}")).doing(on_file("write", name))?;
     }
-    File::open(path("ns/user")).context("cannot open a user namespace")
+    File::open(path("ns/user")).doing("open a user namespace")
 }
 
 /// Gives `None` in the child.
@@ -114,30 +116,29 @@ pub fn fork(namespaces: libc::c_int, cgroup: Option<&File>) -> io::Result<Option
 
 fn unshare(namespaces: UnshareFlags) -> Result<()> {
     // SAFETY: there is only one thread, and the descriptor table stays as it is.
-    unsafe { thread::unshare_unsafe(namespaces) }.context("cannot make namespaces")
+    unsafe { thread::unshare_unsafe(namespaces) }.doing("make namespaces")
 }
 
 fn become_init(mounts: &[(&Mount, OwnedFd)], size: Size, filter: &[u8]) -> Result<Infallible> {
     unshare(UnshareFlags::NEWTIME)?;
-    start_clocks().context("cannot set the container's clocks")?;
+    start_clocks().doing("set the container's clocks")?;
     thread::set_thread_groups(&[])
         .and_then(|()| thread::set_thread_res_gid(Gid::ROOT, Gid::ROOT, Gid::ROOT))
         .and_then(|()| thread::set_thread_res_uid(Uid::ROOT, Uid::ROOT, Uid::ROOT))
-        .context("cannot become the container's root")?;
+        .doing("become the container's root")?;
     unshare(
         UnshareFlags::NEWNS | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS | UnshareFlags::NEWCGROUP,
     )?;
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     root::enter(mounts, size)?;
-    install(filter).context("cannot install the seccomp filter")?;
+    install(filter).doing("install the seccomp filter")?;
     // Whatever the server inherited must not get in.
     // SAFETY: this only marks descriptors.
     check(unsafe { libc::close_range(3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC.cast_signed()) })
-        .context("cannot close descriptors")?;
+        .doing("close descriptors")?;
     let size = serde_json::to_string(&size).unwrap_or_default();
     let mut agent = Command::new(AGENT);
-    Err(agent.arg0("init").env_clear().env(SIZE_VARIABLE, size).exec())
-        .context("cannot run the agent")
+    Err(agent.arg0("init").env_clear().env(SIZE_VARIABLE, size).exec()).doing("run the agent")
 }
 
 /// Enters the new time namespace, whose uptime begins now.
@@ -176,34 +177,34 @@ fn become_criu(
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
         .and_then(|()| mount("tmpfs", CRIU_MOUNTS, "tmpfs", MountFlags::empty(), c"mode=755"))
-        .cannot("mount", CRIU_MOUNTS)?;
+        .doing(on_file("mount", CRIU_MOUNTS))?;
     if !kernel_facts.is_empty() {
-        fs::write(CRIU_KERNEL_FACTS, kernel_facts).cannot("write", CRIU_KERNEL_FACTS)?;
+        fs::write(CRIU_KERNEL_FACTS, kernel_facts).doing(on_file("write", CRIU_KERNEL_FACTS))?;
     }
     let tar = format!("{CRIU_MOUNTS}/tar");
     fs::write(&tar, PLAIN_TAR)
         .and_then(|()| fs::set_permissions(&tar, fs::Permissions::from_mode(0o755)))
-        .cannot("write", tar)?;
+        .doing(on_file("write", tar))?;
     for (position, (mount, tree)) in mounts.iter().enumerate() {
         let path = format!("{CRIU_MOUNTS}/{position}");
         match mount.kind {
             Kind::Agent | Kind::Device => File::create(&path).map(drop),
             Kind::Disk { .. } | Kind::Cgroup => fs::create_dir(&path),
         }
-        .cannot("create", &path)?;
+        .doing(on_file("create", &path))?;
         attach(tree, &path)?;
     }
     // It tries for more than the hard limit, and if that is refused it keeps the soft one.
     let most = rustix::process::getrlimit(Resource::Nofile).maximum;
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })
-        .context("cannot raise the limit on open files")?;
+        .doing("raise the limit on open files")?;
     // CRIU wants its socket apart from the standard descriptors.
-    let null = File::open("/dev/null").cannot("open", "/dev/null")?;
-    let socket = rustix::io::dup(io::stdin()).context("cannot pass CRIU its socket")?;
+    let null = File::open("/dev/null").doing(on_file("open", "/dev/null"))?;
+    let socket = rustix::io::dup(io::stdin()).doing("pass CRIU its socket")?;
     let [program, arguments @ ..] = argv else { unreachable!("a command line has a program") };
     let mut criu = Command::new(program);
     criu.args(arguments).arg(socket.as_raw_fd().to_string()).stdin(null).stdout(io::stderr());
     // It never speaks TLS.
     criu.env("PATH", CRIU_MOUNTS).env("GNUTLS_NO_IMPLICIT_INIT", "1");
-    Err(criu.current_dir("/").exec()).cannot("run", program)
+    Err(criu.current_dir("/").exec()).doing(on_file("run", program))
 }

@@ -13,7 +13,7 @@ use crate::error::{Context, Result, check};
 /// Returns when the server has gone, and in each child once that has done its launch.
 pub fn serve_launches() -> Result<()> {
     // A Ctrl-C that is meant for the server must leave it able to pause its sandboxes.
-    rustix::process::setsid().context("cannot start a session")?;
+    rustix::process::setsid().doing("start a session")?;
     // A server that a script has started ignores Ctrl-C, and no command may inherit that.
     (1..=libc::SIGRTMAX()).filter(|it| *it != libc::SIGPIPE).for_each(|it| on(it, libc::SIG_DFL));
     on(libc::SIGCHLD, libc::SIG_IGN);
@@ -23,7 +23,7 @@ pub fn serve_launches() -> Result<()> {
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let buffers = &mut [IoSliceMut::new(&mut plan)];
         let received = recvmsg(io::stdin(), buffers, &mut control, RecvFlags::CMSG_CLOEXEC);
-        let length = received.context("cannot read a plan")?.bytes;
+        let length = received.doing("read a plan")?.bytes;
         let Some(RecvAncillaryMessage::ScmRights(stdio)) = control.drain().next() else {
             return Ok(());
         };
@@ -35,7 +35,7 @@ pub fn serve_launches() -> Result<()> {
                 for (number, file) in (0..).zip(stdio) {
                     // SAFETY: nothing owns the standard descriptors, which stay open.
                     check(unsafe { libc::dup2(file.as_raw_fd(), number) })
-                        .context("cannot take a descriptor")?;
+                        .doing("take a descriptor")?;
                 }
                 return launch(&plan[..length]);
             }

@@ -1,4 +1,4 @@
-//! The agent as PID 1 of a container.
+//! Starts a container, with the agent as its PID 1.
 //!
 //! ```text
 //!  launcher (the host's root) ─ clone ─► PID 1 ─ mounts, seccomp ─ exec ─► the agent
@@ -10,41 +10,28 @@
 mod host_mounts;
 mod launch;
 mod launcher;
-mod pids;
 mod root;
-mod sharing;
-mod steps;
-mod usage;
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ortet_agent_proto::container::{IDS, Size};
 use ortet_agent_proto::link;
-use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::{Gid, Resource, Rlimit};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 use tokio::signal::unix::{SignalKind, signal};
 
 pub use self::launcher::serve_launches;
-use self::pids::Pids;
-pub use self::sharing::Sharing;
-use self::steps::Steps;
-use self::usage::Usage;
-use crate::error::{Context, Result, check, invalid};
+use crate::error::{Context, Result, check, on_file};
 use crate::guest::Guest;
+use crate::system::container::{Container, Pids, Steps, Usage};
 use crate::system::disk::Disk;
 use crate::system::incidents::Lookout;
 use crate::system::network::MOST_UNSENT_BYTES;
 use crate::system::{self, Enclosure, Listeners, System};
-use crate::users::Owner;
-
-/// Holds the container's [`Size`] in JSON, and so tells the agent that it is in one.
-const SIZE_VARIABLE: &str = "ORTET_CONTAINER";
 
 /// How far `/proc/meminfo` may lag while a command runs.
 const MEMORY_INTERVAL: Duration = Duration::from_millis(250);
@@ -65,39 +52,15 @@ const COMMAND_CAPABILITIES: CapabilitySet = CapabilitySet::AUDIT_WRITE
     .union(CapabilitySet::SETUID)
     .union(CapabilitySet::SYS_CHROOT);
 
-pub struct Container {
-    pub usage: Usage,
-    pub steps: Steps,
-    pub pids: Pids,
-}
-
-/// The size of the container that this is, if it is one.
-pub fn size() -> Option<Size> {
-    serde_json::from_str(&std::env::var(SIZE_VARIABLE).ok()?).ok()
-}
-
-/// Refuses an owner for `path` that a container does not have.
-pub fn check_owner(owner: Owner, path: &Path) -> Result<()> {
-    let id = owner.uid.max(owner.gid);
-    if id < IDS || size().is_none() {
-        return Ok(());
-    }
-    Err(invalid(format!(
-        "'{}' belongs to the id {id}, and the process runtime has ids only up to {}; use the vm runtime",
-        path.display(),
-        IDS - 1
-    )))
-}
-
 /// Gets a new container ready for commands, and tells the host so.
 pub fn boot(size: Size) -> Result<(System, Listeners)> {
-    thread::set_name(c"init").context("cannot name the agent")?;
-    set_limits().context("cannot set resource limits")?;
+    thread::set_name(c"init").doing("name the agent")?;
+    set_limits().doing("set resource limits")?;
     // Linux lets no other process change the limits of one whose group ids differ. With a limit on
     // CPU time, root in the container could kill the agent.
     thread::set_thread_res_gid(Gid::ROOT, Gid::ROOT, Gid::from_raw(IDS - 1))
-        .context("cannot guard the agent's limits")?;
-    drop_capabilities().context("cannot drop capabilities")?;
+        .doing("guard the agent's limits")?;
+    drop_capabilities().doing("drop capabilities")?;
     let (usage, disk) = (Usage::open(size)?, Arc::new(Disk::fixed(size.disk_bytes)?));
     let (memory_events, pids_events) = usage.events()?;
     let lookout = Lookout::new(memory_events, pids_events, disk.clone());
@@ -105,20 +68,20 @@ pub fn boot(size: Size) -> Result<(System, Listeners)> {
     let enclosure = Enclosure::Container(Arc::new(container));
     let system = System::new(enclosure, disk, lookout, size.memory_bytes)?;
     let listeners = Listeners::open(link::AGENT.guest_ip)?;
-    limit_unsent(&listeners.envd).context("cannot set up a socket")?;
+    limit_unsent(&listeners.envd).doing("set up a socket")?;
     // Nothing of the host's may stay open, or the container could not be captured.
     let null = File::options().read(true).write(true).open("/dev/null");
-    let null = null.cannot("open", "/dev/null")?;
+    let null = null.doing(on_file("open", "/dev/null"))?;
     // SAFETY: nothing owns the standard descriptors, which stay open.
     let replace = |number| check(unsafe { libc::dup2(null.as_raw_fd(), number) });
-    (0..3).try_for_each(replace).context("cannot let go of the host")?;
+    (0..3).try_for_each(replace).doing("let go of the host")?;
     Ok((system, listeners))
 }
 
 /// Keeps `/proc/meminfo` and the count of pids fresh. An idle container does not wake for this.
 pub async fn follow_commands(guest: &Guest) -> Result<()> {
     let Enclosure::Container(container) = &guest.system.enclosure else { return Ok(()) };
-    let mut exits = signal(SignalKind::child()).context("cannot watch for exits")?;
+    let mut exits = signal(SignalKind::child()).doing("watch for exits")?;
     loop {
         tokio::select! {
             () = guest.processes.started.notified() => {}
@@ -131,15 +94,6 @@ pub async fn follow_commands(guest: &Guest) -> Result<()> {
         container.pids.note();
         container.usage.show_memory().unwrap_or_else(|error| error.report());
     }
-}
-
-/// Readies a new child of the agent's to run a command. It neither allocates nor locks.
-pub fn become_command(step: Option<u64>) -> bool {
-    // When memory runs out, any command goes before the agent. It may have no descriptor to spare.
-    let flags = OFlags::WRONLY | OFlags::CLOEXEC;
-    let _ = rustix::fs::open(c"/proc/self/oom_score_adj", flags, Mode::empty())
-        .and_then(|score| rustix::io::write(score, b"1000"));
-    step.is_none_or(steps::join)
 }
 
 fn set_limits() -> rustix::io::Result<()> {

@@ -14,7 +14,7 @@ use rustix::mount::{
 };
 
 use super::host_mounts::read_only;
-use crate::error::{Context, Result};
+use crate::error::{Context, Result, on_file};
 use crate::system::mounts::{
     self, INERT, OWN, attach, copy_of, make_mount_point, write_common_files, write_own,
 };
@@ -25,12 +25,13 @@ const HIDDEN: [&str; 2] = ["/sys/firmware", "/sys/devices/virtual/block"];
 /// `given` holds the plan's mounts, the root disk first.
 pub fn enter(given: &[(&Mount, OwnedFd)], size: Size) -> Result<()> {
     mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
-        .context("cannot part from the host's mounts")?;
+        .doing("part from the host's mounts")?;
     // The kernel grants these two only while the host's are in sight.
-    let proc = open_special("proc", MountAttrFlags::empty()).cannot("mount", "/proc")?;
-    let sys = open_special("sysfs", MountAttrFlags::MOUNT_ATTR_RDONLY).cannot("mount", "/sys")?;
+    let proc = open_special("proc", MountAttrFlags::empty()).doing(on_file("mount", "/proc"))?;
+    let sys =
+        open_special("sysfs", MountAttrFlags::MOUNT_ATTR_RDONLY).doing(on_file("mount", "/sys"))?;
     let [(_, root), rest @ ..] = given else { unreachable!("a plan has a root disk") };
-    mounts::replace_root(root).context("cannot switch to the root disk")?;
+    mounts::replace_root(root).doing("switch to the root disk")?;
 
     for (tree, path) in [(proc, "/proc"), (sys, "/sys")] {
         make_mount_point(path).and_then(|()| attach(&tree, path))?;
@@ -43,8 +44,8 @@ pub fn enter(given: &[(&Mount, OwnedFd)], size: Size) -> Result<()> {
             Kind::Agent | Kind::Device => File::create(&mount.path).map(drop),
             Kind::Disk { .. } | Kind::Cgroup => fs::create_dir_all(&mount.path),
         }
-        .cannot("create", &mount.path)?;
-        let path = fs::canonicalize(&mount.path).cannot("find", &mount.path)?;
+        .doing(on_file("create", &mount.path))?;
+        let path = fs::canonicalize(&mount.path).doing(on_file("find", &mount.path))?;
         attach(tree, &path.to_string_lossy())?;
     }
     Ok(())
@@ -73,9 +74,9 @@ fn furnish_dev(size: Size) -> Result<()> {
     for (path, kind, flags, options) in special {
         make_mount_point(path)?;
         let options = CString::new(options).unwrap_or_default();
-        mount(kind, path, kind, flags, &*options).cannot("mount", path)?;
+        mount(kind, path, kind, flags, &*options).doing(on_file("mount", path))?;
     }
-    symlink("pts/ptmx", "/dev/ptmx").cannot("link", "/dev/ptmx")?;
+    symlink("pts/ptmx", "/dev/ptmx").doing(on_file("link", "/dev/ptmx"))?;
     write_common_files()
 }
 
@@ -90,9 +91,9 @@ fn disguise_kernel(given: &[(&Mount, OwnedFd)], size: Size) -> Result<()> {
     for folder in
         cgroups.map(|path| format!("fs/{path}")).chain(hidden.iter().map(|it| it.0.clone()))
     {
-        fs::create_dir_all(own(&folder)).cannot("create", folder)?;
+        fs::create_dir_all(own(&folder)).doing(on_file("create", folder))?;
     }
-    let cpuinfo = fs::read_to_string("/proc/cpuinfo").cannot("read", "/proc/cpuinfo")?;
+    let cpuinfo = fs::read_to_string("/proc/cpuinfo").doing(on_file("read", "/proc/cpuinfo"))?;
     let cpus: Vec<_> = cpuinfo.split_inclusive("\n\n").take(size.cpus as usize).collect();
     write_own("cpuinfo", &cpus.concat())?;
     write_own(
@@ -101,7 +102,7 @@ fn disguise_kernel(given: &[(&Mount, OwnedFd)], size: Size) -> Result<()> {
     )?;
     write_own("meminfo", "")?;
     let random = "/proc/sys/kernel/random/uuid";
-    write_own("boot_id", &fs::read_to_string(random).cannot("read", random)?)?;
+    write_own("boot_id", &fs::read_to_string(random).doing(on_file("read", random))?)?;
 
     let covers = [
         (own("meminfo"), "/proc/meminfo"),

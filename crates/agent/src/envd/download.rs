@@ -14,8 +14,8 @@ use httpdate::HttpDate;
 
 use super::entry::{name_of, stat};
 use super::{Caller, query};
-use crate::error::{Code, Context, Result, invalid};
-use crate::web::{self, Body, CHUNK_BYTES, Request, Response, blocking};
+use crate::error::{Code, Context, Result, blocking, invalid, on_file};
+use crate::web::{self, Body, CHUNK_BYTES, Request, Response};
 
 /// The last second that an HTTP date can name.
 const LAST_DATE: Duration = Duration::from_secs(253_402_300_799);
@@ -40,7 +40,7 @@ impl Opened {
                 .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY)
                 .open(&path),
         )?;
-        let found = file.metadata().cannot("read", &path)?;
+        let found = file.metadata().doing(on_file("read", &path))?;
         if !found.is_file() {
             let kind = if found.is_dir() { "a directory" } else { "not a regular file" };
             return Err(invalid(format!("path '{}' is {kind}", path.display())));
@@ -48,7 +48,7 @@ impl Opened {
         let mut head = Vec::with_capacity(
             usize::try_from(found.len()).map_or(CHUNK_BYTES, |size| size.min(CHUNK_BYTES)),
         );
-        (&file).take(CHUNK_BYTES as u64).read_to_end(&mut head).cannot("read", &path)?;
+        (&file).take(CHUNK_BYTES as u64).read_to_end(&mut head).doing(on_file("read", &path))?;
         let size = if head.len() < CHUNK_BYTES {
             Some(head.len() as u64)
         } else {
@@ -85,7 +85,7 @@ impl Opened {
                         out,
                     )
                 };
-                send().map(drop).cannot("send", &self.path)
+                send().map(drop).doing(on_file("send", &self.path))
             }),
         }
     }

@@ -9,7 +9,7 @@ use rustix::fs::FileType;
 use serde::Serialize;
 
 use crate::archive;
-use crate::error::{Code, Context, Result};
+use crate::error::{Code, Context, Result, on_file};
 use crate::users::{Owner, Users};
 
 /// The extended attributes that hold a file's metadata.
@@ -70,7 +70,7 @@ pub fn stat<T>(path: &Path, result: std::io::Result<T>) -> Result<T> {
         Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENOTDIR)) => {
             Err(Code::NotFound.error(format!("path '{}' does not exist", path.display())))
         }
-        result => result.cannot("read", path),
+        result => result.doing(on_file("read", path)),
     }
 }
 

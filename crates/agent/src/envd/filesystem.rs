@@ -3,7 +3,6 @@
 use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
-use std::rc::Rc;
 
 use http::StatusCode;
 use serde::Deserialize;
@@ -13,10 +12,9 @@ use super::connect::{Empty, unary};
 use super::entry::{Entry, stat};
 use super::{Caller, View, watch};
 use crate::archive;
-use crate::error::{Code, Context, Result, invalid};
-use crate::guest::Guest;
+use crate::error::{Code, Context, Result, blocking, invalid, on_file};
 use crate::users::make_folders;
-use crate::web::{self, Body, Request, Response, blocking};
+use crate::web::{self, Body, Request, Response};
 
 /// The most entries in one listing, which is built in memory.
 const MOST_LISTED: usize = 200_000;
@@ -32,7 +30,7 @@ struct Paths {
 }
 
 pub(super) async fn call(
-    guest: &Rc<Guest>,
+    watchers: &watch::Watchers,
     caller: Caller,
     method: &str,
     request: Request,
@@ -43,7 +41,7 @@ pub(super) async fn call(
         "Move" => rename,
         "ListDir" => list,
         "Remove" => remove,
-        _ => return watch::call(guest, caller, method, request).await,
+        _ => return watch::call(watchers, caller, method, request).await,
     };
     let request = unary(request).await?;
     blocking(move || serve(&caller.view()?, request)).await
@@ -69,8 +67,8 @@ fn rename(view: &View, request: Paths) -> Result<Response> {
         (view.resolve(&request.source)?, view.resolve(&request.destination)?);
     stat(&source, fs::symlink_metadata(&source))?;
     make_folders(destination.parent().unwrap_or(&destination), view.user.owner)?;
-    fs::rename(&source, &destination).context(format_args!(
-        "cannot move '{}' to '{}'",
+    fs::rename(&source, &destination).doing(format_args!(
+        "move '{}' to '{}'",
         source.display(),
         destination.display()
     ))?;
@@ -81,7 +79,7 @@ fn remove(view: &View, request: Paths) -> Result<Response> {
     let path = view.resolve(&request.path)?;
     match archive::remove(&path) {
         Err(error) if error.kind() == ErrorKind::NotADirectory => {}
-        removed => removed.cannot("remove", &path)?,
+        removed => removed.doing(on_file("remove", &path))?,
     }
     Ok(web::json(&Empty {}))
 }
@@ -100,7 +98,7 @@ fn list(view: &View, request: Paths) -> Result<Response> {
     let top = view.resolve(&request.path)?;
     check_folder(&top)?;
     let mut pending = Vec::new();
-    push_children(&mut pending, &top, request.depth.max(1)).cannot("list", &top)?;
+    push_children(&mut pending, &top, request.depth.max(1)).doing(on_file("list", &top))?;
     let (mut body, mut count) = (Vec::from(r#"{"entries":["#), 0);
     while let Some((path, depth_left)) = pending.pop() {
         if count + pending.len() >= MOST_LISTED {

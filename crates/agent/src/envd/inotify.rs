@@ -14,7 +14,7 @@ use rustix::io::Errno;
 use serde::Serialize;
 
 use super::entry::Entry;
-use crate::error::{Code, Context, Result};
+use crate::error::{Code, Context, Result, on_file};
 use crate::users::Users;
 
 /// The most events that wait for a client.
@@ -68,7 +68,8 @@ pub struct Watch {
 impl Watch {
     pub fn new(top: PathBuf, recursive: bool, users: Option<Users>) -> Result<Self> {
         let fd = Arc::new(
-            inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).cannot("watch", &top)?,
+            inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)
+                .doing(on_file("watch", &top))?,
         );
         let mut watch = Self {
             fd,
@@ -99,7 +100,7 @@ impl Watch {
                 Err(Errno::NOSPC) => {
                     return Err(Code::ResourceExhausted.error("too many folders are being watched"));
                 }
-                Err(error) => return Err(error).cannot("watch", &path),
+                Err(error) => return Err(error).doing(on_file("watch", &path)),
             };
             for entry in self
                 .recursive
@@ -152,7 +153,7 @@ impl Watch {
                     event.file_name().map(|name| OsStr::from_bytes(name.to_bytes())),
                 )?,
                 Err(Errno::AGAIN) => break,
-                Err(error) => return Err(error).cannot("watch", &self.top),
+                Err(error) => return Err(error).doing(on_file("watch", &self.top)),
             }
         }
         Ok(())

@@ -26,17 +26,29 @@ use http::header::{self, HeaderValue};
 use http::{Method, StatusCode};
 use ortet_agent_proto::control::Identity;
 
-pub use watch::Watchers;
-pub use write_lock::WriteLocks;
-
+use self::watch::Watchers;
+use self::write_lock::WriteLocks;
 use crate::error::{Code, Result};
 use crate::guest::Guest;
 use crate::users::{User, Users};
 use crate::web::{self, Request, Response};
 
-pub async fn handle(guest: &Rc<Guest>, request: Request) -> Response {
+/// The state of the envd service.
+pub struct Envd {
+    guest: Rc<Guest>,
+    watchers: Watchers,
+    write_locks: Arc<WriteLocks>,
+}
+
+impl Envd {
+    pub fn new(guest: Rc<Guest>) -> Self {
+        Self { guest, watchers: Watchers::default(), write_locks: Arc::default() }
+    }
+}
+
+pub async fn handle(envd: &Envd, request: Request) -> Response {
     let from_browser = request.headers().contains_key(header::ORIGIN);
-    let mut response = route(guest, request).await.unwrap_or_else(web::failure);
+    let mut response = route(envd, request).await.unwrap_or_else(web::failure);
     if from_browser {
         let allowed = [
             header::ACCESS_CONTROL_ALLOW_ORIGIN,
@@ -48,16 +60,15 @@ pub async fn handle(guest: &Rc<Guest>, request: Request) -> Response {
     response
 }
 
-async fn route(guest: &Rc<Guest>, request: Request) -> Result<Response> {
+async fn route(envd: &Envd, request: Request) -> Result<Response> {
+    let Envd { guest, watchers, write_locks } = envd;
     let uri = request.uri().clone();
     let caller = Caller::of(guest, &request);
     match (request.method().clone(), uri.path()) {
         (Method::GET | Method::HEAD, "/health") => Ok(web::empty(StatusCode::NO_CONTENT)),
         (Method::GET, "/envs") => Ok(web::json(&caller.identity.env)),
         (Method::GET | Method::HEAD, "/files") => download::download(caller, request).await,
-        (Method::POST, "/files") => {
-            upload::upload(guest.write_locks.clone(), caller, request).await
-        }
+        (Method::POST, "/files") => upload::upload(write_locks.clone(), caller, request).await,
         (Method::GET, "/tree") => tree::download(caller, request).await,
         (Method::PUT, "/tree") => tree::upload(caller, request).await,
         (Method::OPTIONS, _) => {
@@ -71,7 +82,7 @@ async fn route(guest: &Rc<Guest>, request: Request) -> Result<Response> {
             let result = if let Some(method) = path.strip_prefix("/process.Process/") {
                 process::call(guest, caller, method, request).await
             } else if let Some(method) = path.strip_prefix("/filesystem.Filesystem/") {
-                filesystem::call(guest, caller, method, request).await
+                filesystem::call(watchers, caller, method, request).await
             } else {
                 return Err(web::no_route(&request));
             };

@@ -7,8 +7,8 @@ use http::StatusCode;
 
 use super::{Caller, query};
 use crate::archive::{self, Fidelity, Merge, Rules};
-use crate::error::Result;
-use crate::web::{self, Body, BodyReader, Request, Response, blocking};
+use crate::error::{Result, blocking};
+use crate::web::{self, Body, BodyReader, Request, Response};
 
 const TOP: &str = "root";
 

@@ -15,9 +15,9 @@ use super::entry::{METADATA_PREFIX, Metadata, metadata_of, name_of};
 use super::multipart::{Multipart, parameter};
 use super::{Caller, View, WriteLocks, query};
 use crate::archive::is_the_kernels;
-use crate::error::{Context, Result, invalid};
+use crate::error::{Context, Result, blocking, invalid, on_file};
 use crate::users::make_folders;
-use crate::web::{self, BodyReader, Request, Response, blocking};
+use crate::web::{self, BodyReader, Request, Response};
 
 const MOST_KEY_BYTES: usize = 246;
 const MOST_METADATA_BYTES: usize = 4096;
@@ -98,7 +98,7 @@ fn write_parts(
     mut parts: Multipart<impl Read>,
 ) -> Result<Vec<Written>> {
     let (mut written, mut seen) = (Vec::new(), HashSet::<PathBuf>::new());
-    while let Some(part) = parts.next_part().context("cannot read the upload")? {
+    while let Some(part) = parts.next_part().doing("read the upload")? {
         if part.name.as_deref() != Some("file") {
             continue;
         }
@@ -132,7 +132,7 @@ fn write(
     if path.metadata().is_ok_and(|found| !found.is_file()) {
         return Err(invalid(format!("path '{}' is not a regular file", path.display())));
     }
-    let target = Target::open(path, locks).cannot("write", path)?;
+    let target = Target::open(path, locks).doing(on_file("write", path))?;
     let file = &target.file;
     let written = Written {
         name: name_of(path),
@@ -142,7 +142,10 @@ fn write(
     };
     if metadata.is_empty() && is_the_kernels(file) {
         let mut value = Vec::new();
-        content.take(MOST_KERNEL_FILE_BYTES + 1).read_to_end(&mut value).cannot("write", path)?;
+        content
+            .take(MOST_KERNEL_FILE_BYTES + 1)
+            .read_to_end(&mut value)
+            .doing(on_file("write", path))?;
         let fits = value.len() as u64 <= MOST_KERNEL_FILE_BYTES;
         let taken =
             if fits { (&*file).write_all(&value) } else { Err(ErrorKind::FileTooLarge.into()) };
@@ -151,10 +154,10 @@ fn write(
         });
     }
     let set_owner = || fchown(file, Some(owner.uid), Some(owner.gid));
-    target.replace(content, set_owner).cannot("write", path)?;
-    for key in metadata_of(&std::fs::canonicalize(path).cannot("resolve", path)?).keys() {
+    target.replace(content, set_owner).doing(on_file("write", path))?;
+    for key in metadata_of(&std::fs::canonicalize(path).doing(on_file("resolve", path))?).keys() {
         rustix::fs::fremovexattr(file, format!("{METADATA_PREFIX}{key}"))
-            .cannot("clear the metadata of", path)?;
+            .doing(on_file("clear the metadata of", path))?;
     }
     for (key, value) in metadata {
         rustix::fs::fsetxattr(
@@ -163,7 +166,7 @@ fn write(
             value.as_bytes(),
             XattrFlags::empty(),
         )
-        .cannot("set the metadata of", path)?;
+        .doing(on_file("set the metadata of", path))?;
     }
     Ok(written)
 }

@@ -16,9 +16,8 @@ use super::Caller;
 use super::connect::{self, Call, Empty, unary};
 use super::filesystem::check_folder;
 use super::inotify::Watch;
-use crate::error::{Code, Context, Error, Result, invalid};
-use crate::guest::Guest;
-use crate::web::{self, Request, Response, blocking};
+use crate::error::{Code, Context, Error, Result, blocking, invalid, on_file};
+use crate::web::{self, Request, Response};
 
 /// NFS, SMB in three versions, and FUSE: changes made at their other end raise no event.
 const NETWORK_FILESYSTEMS: [i64; 5] = [0x6969, 0x517b, 0xff53_4d42, 0xfe53_4d42, 0x6573_5546];
@@ -53,7 +52,7 @@ impl Watcher {
             check_folder(&path)?;
             if !request.allow_network_mounts
                 && NETWORK_FILESYSTEMS
-                    .contains(&rustix::fs::statfs(&path).cannot("read", &path)?.f_type)
+                    .contains(&rustix::fs::statfs(&path).doing(on_file("read", &path))?.f_type)
             {
                 return Err(invalid(format!(
                     "'{}' is on a network filesystem: set allowNetworkMounts to watch it",
@@ -67,12 +66,12 @@ impl Watcher {
             .fd
             .try_clone()
             .and_then(|fd| crate::system::register(fd, Interest::READABLE))
-            .context("cannot watch")?;
+            .doing("watch")?;
         Ok(Self { watch: Arc::new(Mutex::new(watch)), fd, failure: Cell::new(None) })
     }
 
     async fn changed(&self) -> Result<()> {
-        self.fd.readable().await.context("cannot watch")?.clear_ready();
+        self.fd.readable().await.doing("watch")?.clear_ready();
         Ok(())
     }
 
@@ -99,12 +98,11 @@ pub struct Watchers {
 }
 
 pub(super) async fn call(
-    guest: &Guest,
+    watchers: &Watchers,
     caller: Caller,
     method: &str,
     request: Request,
 ) -> Result<Response> {
-    let watchers = &guest.watchers;
     let unknown = |id: &str| Code::NotFound.error(format!("watcher with id {id} not found"));
     match method {
         "WatchDir" => connect::stream(request, async move |call| stream(caller, call).await).await,

@@ -8,9 +8,9 @@ use ortet_agent_proto::hold::{Answer, Order};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
-use crate::container::Container;
 use crate::error::Code;
 use crate::guest::Guest;
+use crate::system::container::Container;
 use crate::system::network::is_the_host;
 use crate::web;
 
@@ -24,7 +24,7 @@ pub async fn serve(
         match listener.accept().await {
             Ok((connection, peer)) if is_the_host(peer) => return connection,
             Ok(_) => {}
-            Err(_) => tokio::time::sleep(crate::server::ACCEPT_BACKOFF).await,
+            Err(_) => tokio::time::sleep(crate::connections::ACCEPT_BACKOFF).await,
         }
     };
     let mut connection = next().await;

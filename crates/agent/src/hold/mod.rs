@@ -41,23 +41,23 @@ use crate::{system, web};
 
 /// Follows the host's orders for as long as the guest lives.
 pub async fn serve(guest: &Guest, listener: TcpListener) -> Result<()> {
-    const LISTEN: &str = "cannot listen on the hold port";
+    const LISTEN: &str = "listen on the hold port";
     let cgroups = match &guest.system.enclosure {
         Enclosure::Machine(cgroups) => cgroups,
         Enclosure::Container(it) => {
-            return container::serve(guest, it, listener).await.context(LISTEN);
+            return container::serve(guest, it, listener).await.doing(LISTEN);
         }
     };
     let kill_switch = cgroups.sandbox.open("cgroup.kill", OFlags::WRONLY);
-    let port = kill_switch.and_then(|switch| Port::new(listener, switch)).context(LISTEN)?;
+    let port = kill_switch.and_then(|switch| Port::new(listener, switch)).doing(LISTEN)?;
     let activity = port.activity().and_then(|fd| system::register(fd, Interest::READABLE));
-    let activity = activity.context(LISTEN)?;
+    let activity = activity.doing(LISTEN)?;
     let spinners = Spinners::start(port, cgroups.clone())?;
     loop {
         let request = spinners.port().next(false);
         match request {
             Some(request) => obey(guest, cgroups, &spinners, request).await,
-            None => activity.readable().await.context(LISTEN)?.clear_ready(),
+            None => activity.readable().await.doing(LISTEN)?.clear_ready(),
         }
     }
 }

@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use rustix::fs::{Mode, OFlags};
 use rustix::process::Pid;
 
-use crate::error::{Context, Result, check};
+use crate::error::{Context, Result, check, on_file};
 use crate::system::{self, mounts};
 
 const HIGHEST_PRIORITY: u32 = 99;
@@ -34,10 +34,11 @@ pub fn prepare() -> Result<u32> {
         let name = fs::read_to_string(format!("/proc/{}/comm", pid.as_raw_pid()));
         name.is_ok_and(|name| name.starts_with("ksoftirqd/"))
     };
-    let mut threads = ids_in("/proc").cannot("list", "/proc")?.into_iter().filter(handles_packets);
+    let mut threads =
+        ids_in("/proc").doing(on_file("list", "/proc"))?.into_iter().filter(handles_packets);
     threads
         .try_for_each(|thread| set_policy(thread, Policy::RealTime(HIGHEST_PRIORITY)))
-        .context("cannot raise the priority of ksoftirqd")?;
+        .doing("raise the priority of ksoftirqd")?;
     Ok(HIGHEST_PRIORITY - 1)
 }
 

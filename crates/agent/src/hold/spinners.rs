@@ -64,7 +64,7 @@ impl Spinners {
             taken_in: 0.into(),
             exclusive: false.into(),
         };
-        let count = sched_getaffinity(None).context("cannot count the CPUs")?.count();
+        let count = sched_getaffinity(None).doing("count the CPUs")?.count();
         let all = Arc::new(Self {
             round: 0.into(),
             ending: 0.into(),
@@ -80,7 +80,7 @@ impl Spinners {
             (thread.name("ortet-hold".into()).stack_size(STACK_BYTES))
                 .spawn(move || shared.run(number))
                 .and_then(|_| set_policy(cpu.spinner(), Policy::RealTime(all.priority)))
-                .context("cannot start a real-time thread")?;
+                .doing("start a real-time thread")?;
         }
         Ok(all)
     }
@@ -139,7 +139,7 @@ impl Spinners {
             }
             if let Ok(runtime) = runtime {
                 let started = cpu.fair_server.start(&runtime);
-                started.context("cannot restart the fair server").unwrap_or_else(|it| it.report());
+                started.doing("restart the fair server").unwrap_or_else(|it| it.report());
             }
         }
     }
@@ -216,7 +216,7 @@ impl Spinners {
             self.round.fetch_add(1, SeqCst);
             self.set_spinner_priority(self.priority);
             let lowered = self.set_agent_policy(Policy::Normal);
-            lowered.context("cannot end a rehearsal").unwrap_or_else(|error| error.report());
+            lowered.doing("end a rehearsal").unwrap_or_else(|error| error.report());
         }
     }
 

@@ -49,7 +49,7 @@ impl Process {
         let watch = |fd, interest| {
             let channel = crate::system::register(fd, interest)
                 .map(Rc::new)
-                .context("cannot watch the command's output");
+                .doing("watch the command's output");
             channel.inspect_err(|_| kill(pid, Signal::KILL))
         };
         let terminal = matches!(ends, Ends::Terminal(_));
@@ -194,7 +194,7 @@ impl Process {
     pub fn resize(&self, size: Size) -> Result<()> {
         match &*self.input.borrow() {
             Some(master) if self.terminal => {
-                size.apply(master.get_ref()).context("cannot resize the terminal")
+                size.apply(master.get_ref()).doing("resize the terminal")
             }
             _ => Err(Code::Internal.error(format!("process {} has no terminal", self.pid))),
         }

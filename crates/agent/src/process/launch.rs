@@ -16,9 +16,9 @@ use rustix::pty::OpenptFlags;
 use rustix::termios::{InputModes, OptionalActions, Winsize};
 use serde::{Deserialize, Serialize};
 
-use super::login::{self, Login};
 use super::spawn::Spawn;
 use crate::error::{Code, Context, Result, invalid};
+use crate::login::{self, Login};
 use crate::system::{Place, mounts};
 use crate::users::{User, Users};
 
@@ -102,8 +102,7 @@ pub fn launch(
         };
     let (argv, env) =
         (c_strings(argv)?, c_strings(env.iter().map(|(name, value)| format!("{name}={value}")))?);
-    let (ends, stdio) =
-        connect(wiring, &user).context("cannot connect the command's input and output")?;
+    let (ends, stdio) = connect(wiring, &user).doing("connect the command's input and output")?;
     let terminal = matches!(wiring, Wiring::Terminal(_));
     let spawn = Spawn {
         programs: &programs,

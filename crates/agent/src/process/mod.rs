@@ -11,7 +11,6 @@
 mod handle;
 mod launch;
 pub mod log;
-pub mod login;
 mod spawn;
 mod supervise;
 
@@ -33,10 +32,9 @@ use tokio::time::Instant;
 pub use handle::{Attachment, Process};
 pub use launch::{Config, Size, Wiring};
 
-use crate::error::{Code, Context, Result};
+use crate::error::{Code, Context, Result, blocking};
 use crate::system::Enclosure;
 use crate::system::clock::RunningClock;
-use crate::web::blocking;
 use log::{Log, Stream};
 
 /// How long, in running time, an ended process is remembered.
@@ -165,7 +163,7 @@ impl Processes {
 
     /// Reaps every child, orphans included, for as long as the guest lives.
     pub async fn reap(&self) -> Result<()> {
-        let mut exits = signal(SignalKind::child()).context("cannot watch for exits")?;
+        let mut exits = signal(SignalKind::child()).doing("watch for exits")?;
         while exits.recv().await.is_some() {
             if self.launching.get() == 0 {
                 self.unclaimed.borrow_mut().clear();

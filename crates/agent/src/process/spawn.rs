@@ -9,8 +9,8 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::atomic::{AtomicI32, Ordering};
 
-use crate::container;
 use crate::system::Place;
+use crate::system::container;
 use crate::users::User;
 
 const CLONE_VM: u64 = 0x100;
@@ -33,7 +33,7 @@ pub struct Spawn<'a> {
 }
 
 /// What the child reads from the memory that it shares with its suspended parent.
-struct Shared<'a> {
+struct ChildContext<'a> {
     spawn: &'a Spawn<'a>,
     argv: Vec<*const c_char>,
     env: Vec<*const c_char>,
@@ -49,7 +49,7 @@ impl Spawn<'_> {
         let pointers = |strings: &[CString]| {
             strings.iter().map(|string| string.as_ptr()).chain([std::ptr::null()]).collect()
         };
-        let shared = Shared {
+        let context = ChildContext {
             spawn: self,
             argv: pointers(self.argv),
             env: pointers(self.env),
@@ -70,7 +70,7 @@ impl Spawn<'_> {
             }
         };
         let _sharing =
-            matches!(self.place, Place::Container { .. }).then(container::Sharing::begin);
+            matches!(self.place, Place::Container { .. }).then(container::DumpableGuard::begin);
         let returned: i64;
         // SAFETY: this is vfork. The calling thread is suspended until the child execs or exits, so
         // the child may use its stack, and does so only below the stack pointer: it never returns
@@ -87,7 +87,7 @@ impl Spawn<'_> {
                 inlateout("rax") call => returned,
                 in("rdi") first,
                 in("rsi") second,
-                in("rdx") &shared,
+                in("rdx") &context,
                 clobber_abi("C"),
             );
         }
@@ -96,15 +96,15 @@ impl Spawn<'_> {
                 i32::try_from(-returned).unwrap_or(libc::EINVAL),
             ));
         };
-        let errno = shared.errno.load(Ordering::Acquire);
+        let errno = context.errno.load(Ordering::Acquire);
         Ok((pid, (errno != 0).then(|| io::Error::from_raw_os_error(errno))))
     }
 }
 
 /// The child. It shares memory with the agent's other threads, so it must not allocate or lock.
-extern "C" fn child(shared: &Shared<'_>) -> ! {
-    let errno = if prepare(shared.spawn) { execute(shared) } else { last_errno() };
-    shared.errno.store(errno, Ordering::Release);
+extern "C" fn child(context: &ChildContext<'_>) -> ! {
+    let errno = if prepare(context.spawn) { execute(context) } else { last_errno() };
+    context.errno.store(errno, Ordering::Release);
     // SAFETY: _exit runs no handlers, and ends only this process.
     unsafe { libc::_exit(if errno == libc::ENOENT { 127 } else { 126 }) }
 }
@@ -131,11 +131,11 @@ fn prepare(spawn: &Spawn<'_>) -> bool {
 }
 
 /// Tries each path as `execvp` does, and gives the most telling error.
-fn execute(shared: &Shared<'_>) -> i32 {
+fn execute(context: &ChildContext<'_>) -> i32 {
     let mut errno = libc::ENOENT;
-    for program in shared.spawn.programs {
+    for program in context.spawn.programs {
         // SAFETY: both lists end in null, and point to strings that the suspended parent owns.
-        unsafe { libc::execve(program.as_ptr(), shared.argv.as_ptr(), shared.env.as_ptr()) };
+        unsafe { libc::execve(program.as_ptr(), context.argv.as_ptr(), context.env.as_ptr()) };
         match last_errno() {
             libc::ENOENT | libc::ENOTDIR => {}
             libc::EACCES => errno = libc::EACCES,

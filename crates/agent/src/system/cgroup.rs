@@ -23,7 +23,7 @@ use rustix::thread::UnshareFlags;
 use tokio::io::Interest;
 
 use super::mounts;
-use crate::error::{Context, Result};
+use crate::error::{Context, Result, on_file};
 
 /// Memory that users cannot have, so that the agent can still answer when they have used up theirs.
 const RESERVED_BYTES: u64 = 16 << 20;
@@ -49,7 +49,7 @@ impl Cgroup {
     fn write(&self, name: &str, value: &str) -> Result<()> {
         self.open(name, OFlags::WRONLY)
             .and_then(|mut file| file.write_all(value.as_bytes()))
-            .cannot("write", name)
+            .doing(on_file("write", name))
     }
 
     /// Waits until `cgroup.events` holds `line`.
@@ -64,7 +64,7 @@ impl Cgroup {
             }
             io::Result::Ok(())
         };
-        wait.await.cannot("watch", "cgroup.events")
+        wait.await.doing(on_file("watch", "cgroup.events"))
     }
 }
 
@@ -103,18 +103,19 @@ pub struct Cgroups {
 impl Cgroups {
     /// Makes the cgroups and enters the namespace. Call it while there is only one thread.
     pub fn create() -> Result<Self> {
-        let root = mounts::detached("cgroup2").map(Cgroup).context("cannot mount cgroup v2")?;
+        let root = mounts::detached("cgroup2").map(Cgroup).doing("mount cgroup v2")?;
         // With `cpu`, any number of busy user processes weigh as much as one thread of the agent.
         root.write("cgroup.subtree_control", "+cpu +memory +pids")?;
-        let sandbox = root.child("sandbox").context("cannot make a cgroup")?;
-        let commands = sandbox.child("commands").context("cannot make a cgroup")?;
-        let sandbox_events =
-            sandbox.open("cgroup.events", OFlags::RDONLY).cannot("open", "cgroup.events")?;
+        let sandbox = root.child("sandbox").doing("make a cgroup")?;
+        let commands = sandbox.child("commands").doing("make a cgroup")?;
+        let sandbox_events = sandbox
+            .open("cgroup.events", OFlags::RDONLY)
+            .doing(on_file("open", "cgroup.events"))?;
         // A namespace is rooted where its maker stands.
         sandbox.write("cgroup.procs", "1")?;
         // SAFETY: the descriptor table stays shared.
         unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWCGROUP) }
-            .context("cannot make a cgroup namespace")?;
+            .doing("make a cgroup namespace")?;
         root.write("cgroup.procs", "1")?;
         let [steps, most_bytes, held_bytes] = Default::default();
         Ok(Self { sandbox, commands, root, sandbox_events, steps, most_bytes, held_bytes })
@@ -157,7 +158,7 @@ impl Cgroups {
             .min();
         if let Some(most) = most {
             self.sandbox
-                .write("pids.max", &(most - (most / 2).min(2 * crate::MOST_THREADS)).to_string())?;
+                .write("pids.max", &(most - (most / 2).min(2 * super::MOST_THREADS)).to_string())?;
         }
         let most = available_bytes - RESERVED_BYTES.min(available_bytes / 4);
         self.most_bytes.store(most, Ordering::Relaxed);
@@ -177,7 +178,7 @@ impl Cgroups {
 
     pub fn begin_step(&self) -> Result<Step> {
         let name = format!("step-{}", self.steps.fetch_add(1, Ordering::Relaxed));
-        Ok(Step { cgroup: self.sandbox.child(&name).context("cannot make a cgroup")?, name })
+        Ok(Step { cgroup: self.sandbox.child(&name).doing("make a cgroup")?, name })
     }
 
     /// Kills all that is left of a step, and waits until it is gone.
@@ -185,6 +186,6 @@ impl Cgroups {
         step.cgroup.write("cgroup.kill", "1")?;
         step.cgroup.wait_for("populated 0").await?;
         rustix::fs::unlinkat(&self.sandbox, &step.name, AtFlags::REMOVEDIR)
-            .cannot("remove the cgroup", &step.name)
+            .doing(on_file("remove the cgroup", &step.name))
     }
 }

@@ -11,7 +11,7 @@ use rustix::mount::{
     FsPickFlags, fsconfig_reconfigure, fsconfig_set_flag, fsconfig_set_string, fspick,
 };
 
-use crate::error::{Code, Context, Result, check};
+use crate::error::{Code, Context, Result, check, on_file};
 
 const EXT4_IOC_RESIZE_FS: libc::Ioctl = 0x4008_6610;
 
@@ -31,18 +31,22 @@ pub struct Disk {
 
 impl Disk {
     pub fn open() -> Result<Self> {
-        let mut device = File::open("/dev/vda").cannot("open", "/dev/vda")?;
-        let device_bytes = device.seek(SeekFrom::End(0)).cannot("measure", "/dev/vda")?;
-        Ok(Self { root: File::open("/").cannot("open", "/")?, device: Some(device), device_bytes })
+        let mut device = File::open("/dev/vda").doing(on_file("open", "/dev/vda"))?;
+        let device_bytes = device.seek(SeekFrom::End(0)).doing(on_file("measure", "/dev/vda"))?;
+        Ok(Self {
+            root: File::open("/").doing(on_file("open", "/"))?,
+            device: Some(device),
+            device_bytes,
+        })
     }
 
     /// The root filesystem of a container, which cannot grow while it is mounted.
     pub fn fixed(device_bytes: u64) -> Result<Self> {
-        Ok(Self { root: File::open("/").cannot("open", "/")?, device: None, device_bytes })
+        Ok(Self { root: File::open("/").doing(on_file("open", "/"))?, device: None, device_bytes })
     }
 
     pub fn usage(&self) -> Result<StatVfs> {
-        rustix::fs::fstatvfs(&self.root).context("cannot measure the root filesystem")
+        rustix::fs::fstatvfs(&self.root).doing("measure the root filesystem")
     }
 
     /// The filesystem's size, from its superblock: statfs leaves out the space that metadata takes.
@@ -50,9 +54,7 @@ impl Disk {
         let Some(device) = &self.device else { return Ok(self.device_bytes) };
         let field = |offset: u64| {
             let mut bytes = [0; 4];
-            device
-                .read_exact_at(&mut bytes, 1024 + offset)
-                .context("cannot read the superblock")?;
+            device.read_exact_at(&mut bytes, 1024 + offset).doing("read the superblock")?;
             Result::Ok(u64::from(u32::from_le_bytes(bytes)))
         };
         Ok((field(0x150)? << 32 | field(0x4)?) * self.usage()?.f_bsize)
@@ -96,13 +98,13 @@ impl Disk {
         let resized =
             check(unsafe { libc::ioctl(self.root.as_raw_fd(), EXT4_IOC_RESIZE_FS, &blocks) });
         self.reconfigure(|context| fsconfig_set_flag(context, "noinit_itable"))?;
-        resized.context("cannot grow the root filesystem")
+        resized.doing("grow the root filesystem")
     }
 
     fn reconfigure(&self, change: impl FnOnce(&OwnedFd) -> rustix::io::Result<()>) -> Result<()> {
         fspick(&self.root, "", FsPickFlags::FSPICK_EMPTY_PATH | FsPickFlags::FSPICK_CLOEXEC)
             .and_then(|context| change(&context).and_then(|()| fsconfig_reconfigure(&context)))
-            .context("cannot remount the root filesystem")
+            .doing("remount the root filesystem")
     }
 }
 

@@ -4,8 +4,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use super::cgroup::{self, Cgroups};
+use super::container::Container;
 use super::mounts;
-use crate::container::Container;
 use crate::error::Result;
 
 #[derive(Clone)]

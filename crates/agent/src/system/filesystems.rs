@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use tokio::sync::{Mutex, oneshot};
 
-use crate::error::{Code, Context, Result, check};
+use crate::error::{Code, Context, Result, check, on_file};
 
 const FIFREEZE: libc::Ioctl = 0xC004_5877;
 const FITHAW: libc::Ioctl = 0xC004_5878;
@@ -26,7 +26,7 @@ pub struct Filesystems {
 impl Filesystems {
     /// Includes the filesystem at `path` in every freeze.
     pub fn add(&self, path: &str) -> Result<()> {
-        self.writable.borrow_mut().push(Arc::new(File::open(path).cannot("open", path)?));
+        self.writable.borrow_mut().push(Arc::new(File::open(path).doing(on_file("open", path))?));
         Ok(())
     }
 
@@ -46,9 +46,9 @@ impl Filesystems {
                 (0..2).for_each(|_| rustix::fs::sync());
                 done.send(writable.into_iter().try_for_each(freeze))
             })
-            .context("cannot start a thread")?;
+            .doing("start a thread")?;
         let outcome = outcome.await.map_err(|error| Code::Internal.error(error.to_string()))?;
-        outcome.context("cannot freeze a disk")
+        outcome.doing("freeze a disk")
     }
 
     /// Runs on the event loop, because every thread of the pool may be waiting for these disks.
@@ -58,7 +58,7 @@ impl Filesystems {
             match control(&filesystem, FITHAW) {
                 // Root has thawed it already.
                 Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {}
-                result => result.context("cannot thaw a disk")?,
+                result => result.doing("thaw a disk")?,
             }
         }
         Ok(())

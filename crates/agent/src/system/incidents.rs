@@ -78,7 +78,7 @@ impl Lookout {
 
     /// No counter tells that the disk has been full, and the next command may clear it.
     pub async fn follow_exits(&self) -> Result<()> {
-        let mut exits = signal(SignalKind::child()).context("cannot watch for exits")?;
+        let mut exits = signal(SignalKind::child()).doing("watch for exits")?;
         while exits.recv().await.is_some() {
             self.look_at_disk();
         }

@@ -8,7 +8,7 @@ use super::cgroup::Cgroups;
 use super::disk::Disk;
 use super::incidents::Lookout;
 use super::{Enclosure, Listeners, System, metrics, modules, mounts, network, set};
-use crate::error::{Context, Result};
+use crate::error::{Context, Result, on_file};
 
 /// Kernel settings, each below `/proc/sys`.
 const SETTINGS: &[(&str, &str)] = &[
@@ -24,8 +24,7 @@ const SETTINGS: &[(&str, &str)] = &[
 /// Takes the guest from the initramfs to its root disk, ready for commands.
 pub fn boot() -> Result<(System, Listeners)> {
     let files = Rlimit { current: Some(super::OPEN_FILES), maximum: Some(1 << 20) };
-    rustix::process::setrlimit(Resource::Nofile, files)
-        .context("cannot raise the limit on open files")?;
+    rustix::process::setrlimit(Resource::Nofile, files).doing("raise the limit on open files")?;
     modules::load_boot_set()?;
     mounts::switch_root()?;
     let cgroups = Arc::new(Cgroups::create()?);
@@ -36,7 +35,8 @@ pub fn boot() -> Result<(System, Listeners)> {
     let memory = metrics::Memory::read()?;
     cgroups.limit(memory.available)?;
     let disk = Arc::new(Disk::open()?);
-    let open = |name| cgroups.sandbox.open(name, rustix::fs::OFlags::RDONLY).cannot("open", name);
+    let open =
+        |name| cgroups.sandbox.open(name, rustix::fs::OFlags::RDONLY).doing(on_file("open", name));
     let lookout = Lookout::new(open("memory.events")?, open("pids.events")?, disk.clone());
     let system = System::new(Enclosure::Machine(cgroups), disk, lookout, memory.total)?;
     system.filesystems.add("/")?;

@@ -7,7 +7,7 @@ use ortet_agent_proto::control::{Incidents, Metrics};
 
 use super::Enclosure;
 use super::disk::Disk;
-use crate::error::{Context, Result};
+use crate::error::{Context, Result, on_file};
 
 pub struct Memory {
     pub total: u64,
@@ -19,7 +19,7 @@ pub struct Memory {
 
 impl Memory {
     pub fn read() -> Result<Self> {
-        let text = fs::read_to_string("/proc/meminfo").cannot("read", "/proc/meminfo")?;
+        let text = fs::read_to_string("/proc/meminfo").doing(on_file("read", "/proc/meminfo"))?;
         let bytes = |name| {
             let value = text.lines().find_map(|line| {
                 line.strip_prefix(name)?.split_whitespace().next()?.parse::<u64>().ok()
@@ -44,7 +44,7 @@ pub struct CpuTime {
 
 impl CpuTime {
     fn of_machine() -> Result<Self> {
-        let stat = fs::read_to_string("/proc/stat").cannot("read", "/proc/stat")?;
+        let stat = fs::read_to_string("/proc/stat").doing(on_file("read", "/proc/stat"))?;
         let mut cpus = stat.lines().take_while(|line| line.starts_with("cpu"));
         // user, nice, system, idle, iowait, irq, softirq, steal
         let ticks: Vec<u64> = cpus

@@ -2,31 +2,40 @@
 
 pub mod cgroup;
 pub mod clock;
+pub mod container;
 pub mod disk;
 mod enclosure;
 mod filesystems;
 pub mod incidents;
+mod links;
 pub mod listeners;
 pub mod machine;
 pub mod metrics;
 pub mod modules;
 pub mod mounts;
-mod netlink;
 pub mod network;
 
 use std::cell::RefCell;
-use std::fs;
+use std::fs::{self, Metadata};
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use ortet_agent_proto::control::Mount;
+use rustix::fs::{Timespec, Timestamps};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 pub use enclosure::{Enclosure, Place, Step};
 pub use network::Listeners;
 
-use crate::error::{Context, Result, invalid};
+use crate::error::{Context, Result, invalid, on_file};
+
+/// Threads for file transfers and other calls that block. More such calls wait their turn.
+pub const MOST_THREADS: usize = 256;
+
+/// Removing a tree recurses as deep as the tree goes. Untouched stack costs nothing.
+pub const STACK_BYTES: usize = 32 << 20;
 
 /// The soft limit that commands inherit. A higher one slows programs that close every descriptor.
 pub const OPEN_FILES: u64 = 1 << 16;
@@ -45,7 +54,15 @@ pub struct System {
 
 /// Changes a kernel setting below `/proc/sys`.
 pub fn set(name: &str, value: &str) -> Result<()> {
-    fs::write(format!("/proc/sys/{name}"), value).cannot("set", name)
+    fs::write(format!("/proc/sys/{name}"), value).doing(on_file("set", name))
+}
+
+/// The times of a file, in the form in which they can be set again.
+pub fn times_of(found: &Metadata) -> Timestamps {
+    Timestamps {
+        last_access: Timespec { tv_sec: found.atime(), tv_nsec: found.atime_nsec() },
+        last_modification: Timespec { tv_sec: found.mtime(), tv_nsec: found.mtime_nsec() },
+    }
 }
 
 /// Registers a descriptor with the event loop.
@@ -83,7 +100,8 @@ impl System {
         if !name.bytes().all(|byte| byte.is_ascii_graphic()) {
             return Err(invalid(format!("{name:?} is not a host name")));
         }
-        rustix::system::sethostname(name.as_bytes()).cannot("set the host name to", name)?;
+        rustix::system::sethostname(name.as_bytes())
+            .doing(on_file("set the host name to", name))?;
         mounts::write_names(&current, name)?;
         name.clone_into(&mut current);
         Ok(())

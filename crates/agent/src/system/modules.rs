@@ -8,7 +8,7 @@ use std::path::Path;
 
 use rustix::io::Errno;
 
-use crate::error::{Code, Context, Result};
+use crate::error::{Code, Context, Result, on_file};
 
 /// The agent's own binary, by a path that no image can lack.
 pub const HELPER: &str = "/proc/1/exe";
@@ -27,13 +27,13 @@ pub fn load_boot_set() -> Result<()> {
         .map(|entry| entry.path())
         .collect();
     paths.sort();
-    paths
-        .iter()
-        .try_for_each(|path| load(path).and_then(|()| fs::remove_file(path).cannot("remove", path)))
+    paths.iter().try_for_each(|path| {
+        load(path).and_then(|()| fs::remove_file(path).doing(on_file("remove", path)))
+    })
 }
 
 fn load(path: &Path) -> Result<()> {
-    let file = File::open(path).cannot("open", path)?;
+    let file = File::open(path).doing(on_file("open", path))?;
     let flags = if path.extension().is_some_and(|extension| extension == "ko") {
         0
     } else {
@@ -41,13 +41,13 @@ fn load(path: &Path) -> Result<()> {
     };
     match rustix::system::finit_module(&file, c"", flags) {
         Err(Errno::EXIST) => Ok(()),
-        loaded => loaded.cannot("load", path),
+        loaded => loaded.doing(on_file("load", path)),
     }
 }
 
 /// Loads every module that answers to `wanted`, each after those it depends on.
 pub fn load_on_demand(wanted: &str) -> Result<()> {
-    let read = |name| fs::read_to_string(Path::new(TREE).join(name)).cannot("read", name);
+    let read = |name| fs::read_to_string(Path::new(TREE).join(name)).doing(on_file("read", name));
     let (dependencies, aliases) = (read("modules.dep")?, read("modules.alias")?);
     let mut result = Err(Code::NotFound.error(format!("no module answers to '{wanted}'")));
     for files in plan(wanted, &dependencies, &aliases) {

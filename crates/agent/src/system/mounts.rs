@@ -21,10 +21,9 @@ use rustix::mount::{
 };
 use rustix::thread::UnshareFlags;
 
-use super::modules;
-use crate::error::{Context, Result, invalid};
-use crate::process::login;
-use crate::{archive, container};
+use super::{container, modules, times_of};
+use crate::error::{Context, Result, invalid, on_file};
+use crate::login;
 
 pub const OWN: &str = "/dev/.ortet";
 
@@ -58,23 +57,24 @@ const NODES: &[(&str, u32, u32)] =
 /// Leaves the initramfs for the root disk.
 pub fn switch_root() -> Result<()> {
     for folder in ["/dev", "/root"] {
-        fs::create_dir_all(folder).cannot("create", folder)?;
+        fs::create_dir_all(folder).doing(on_file("create", folder))?;
     }
-    mount("devtmpfs", "/dev", "devtmpfs", MountFlags::NOSUID, None).cannot("mount", "/dev")?;
+    mount("devtmpfs", "/dev", "devtmpfs", MountFlags::NOSUID, None)
+        .doing(on_file("mount", "/dev"))?;
     mount("/dev/vda", "/root", "ext4", MountFlags::NOATIME, EXT4_OPTIONS)
-        .context("cannot mount the root disk")?;
+        .doing("mount the root disk")?;
     furnish_dev()?;
-    unmount("/dev", UnmountFlags::DETACH).cannot("unmount", "/dev")?;
+    unmount("/dev", UnmountFlags::DETACH).doing(on_file("unmount", "/dev"))?;
     rustix::process::chdir("/root")
         .and_then(|()| mount_move(".", "/"))
         .and_then(|()| rustix::process::chroot("."))
-        .context("cannot switch to the root disk")
+        .doing("switch to the root disk")
 }
 
 /// There is only one devtmpfs, so what is put there now appears wherever it is mounted later.
 fn furnish_dev() -> Result<()> {
     for folder in ["/dev/net", modules::TREE] {
-        fs::create_dir_all(folder).cannot("create", folder)?;
+        fs::create_dir_all(folder).doing(on_file("create", folder))?;
     }
     for &(path, minor, mode) in NODES {
         // It exists already if the driver is built in; any other failure shows in the next line.
@@ -85,16 +85,17 @@ fn furnish_dev() -> Result<()> {
             Mode::empty(),
             rustix::fs::makedev(10, minor),
         );
-        fs::set_permissions(path, Permissions::from_mode(mode)).cannot("create", path)?;
+        fs::set_permissions(path, Permissions::from_mode(mode)).doing(on_file("create", path))?;
     }
     write_common_files()
 }
 
 /// Writes what every guest has in `/dev`.
 pub fn write_common_files() -> Result<()> {
-    fs::create_dir_all(OWN).cannot("create", OWN)?;
+    fs::create_dir_all(OWN).doing(on_file("create", OWN))?;
     for (name, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
-        symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}")).cannot("link", name)?;
+        symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}"))
+            .doing(on_file("link", name))?;
     }
     write_own("hosts", "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n")?;
     write_own("hostname", "")?;
@@ -103,7 +104,7 @@ pub fn write_common_files() -> Result<()> {
 }
 
 pub fn write_own(name: &str, text: &str) -> Result<()> {
-    fs::write(Path::new(OWN).join(name), text).cannot("write", name)
+    fs::write(Path::new(OWN).join(name), text).doing(on_file("write", name))
 }
 
 /// Puts the host name in `/etc/hostname` and `/etc/hosts`, keeping the lines that users have added.
@@ -119,12 +120,12 @@ pub fn ensure() -> Result<()> {
     for &(path, kind, flags, options) in SPECIAL {
         if !is_mounted(path) {
             make_mount_point(path)?;
-            mount(kind, path, kind, flags, options).cannot("mount", path)?;
+            mount(kind, path, kind, flags, options).doing(on_file("mount", path))?;
         }
     }
     if !is_mounted(modules::TREE) {
         mount("/dev/vdb", modules::TREE, "ext4", INERT | MountFlags::RDONLY, EXT4_OPTIONS)
-            .context("cannot mount the kernel's modules")?;
+            .doing("mount the kernel's modules")?;
     }
     ensure_etc();
     Ok(())
@@ -164,10 +165,10 @@ fn is_mounted(path: &str) -> bool {
 /// Creates `path` without changing the times of its folder.
 fn unnoticed(path: &str, create: impl FnOnce() -> std::io::Result<()>) -> Result<()> {
     let folder = Path::new(path).parent().unwrap_or(Path::new("/"));
-    let times = archive::times_of(&fs::metadata(folder).cannot("read", folder)?);
-    create().cannot("create", path)?;
+    let times = times_of(&fs::metadata(folder).doing(on_file("read", folder))?);
+    create().doing(on_file("create", path))?;
     rustix::fs::utimensat(CWD, folder, &times, AtFlags::empty())
-        .cannot("restore the times of", folder)
+        .doing(on_file("restore the times of", folder))
 }
 
 fn ensure_folder(path: &str, mode: u32) -> Result<()> {
@@ -185,7 +186,9 @@ fn bind_into_etc(name: &str) -> Result<()> {
     for _ in 0..if container::size().is_some() { MOST_LINKS_FOLLOWED } else { 0 } {
         let Ok(next) = fs::read_link(&target) else { break };
         let next = Path::new(&target).with_file_name(next);
-        next.parent().map_or(Ok(()), fs::create_dir_all).cannot("create the folder of", &next)?;
+        next.parent()
+            .map_or(Ok(()), fs::create_dir_all)
+            .doing(on_file("create the folder of", &next))?;
         target = next.to_string_lossy().into_owned();
     }
     if is_mounted(&target) {
@@ -200,12 +203,13 @@ fn bind_into_etc(name: &str) -> Result<()> {
 /// A new mount of `path`, which is not attached anywhere yet.
 pub fn copy_of(path: impl AsRef<Path>) -> Result<OwnedFd> {
     let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-    open_tree(CWD, path.as_ref(), flags).cannot("open", path)
+    open_tree(CWD, path.as_ref(), flags).doing(on_file("open", path))
 }
 
 /// Unlike mount(2), this covers a link instead of following it, and resolv.conf often dangles.
 pub fn attach(mount: &OwnedFd, path: &str) -> Result<()> {
-    move_mount(mount, "", CWD, path, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH).cannot("mount", path)
+    move_mount(mount, "", CWD, path, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)
+        .doing(on_file("mount", path))
 }
 
 pub fn mount_drive(drive: &Mount) -> Result<()> {
@@ -213,9 +217,9 @@ pub fn mount_drive(drive: &Mount) -> Result<()> {
     let letter = letter
         .ok_or_else(|| invalid(format!("drive slot {} is not between 2 and 25", drive.slot)))?;
     let flags = if drive.read_only { MountFlags::RDONLY } else { MountFlags::NOATIME };
-    fs::create_dir_all(&drive.path).cannot("create", &drive.path)?;
+    fs::create_dir_all(&drive.path).doing(on_file("create", &drive.path))?;
     mount(format!("/dev/vd{letter}"), &drive.path, "ext4", flags, EXT4_OPTIONS)
-        .cannot("mount a drive at", &drive.path)
+        .doing(on_file("mount a drive at", &drive.path))
 }
 
 /// Makes `tree` the root of the caller's mount namespace, and detaches all that was there.
@@ -240,12 +244,12 @@ pub fn on_bare_root<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<
     };
     std::thread::scope(|scope| {
         let thread =
-            std::thread::Builder::new().stack_size(crate::STACK_BYTES).spawn_scoped(scope, || {
-                enter().context("cannot look beneath the mounts")?;
+            std::thread::Builder::new().stack_size(super::STACK_BYTES).spawn_scoped(scope, || {
+                enter().doing("look beneath the mounts")?;
                 work()
             });
         thread
-            .context("cannot start a thread")?
+            .doing("start a thread")?
             .join()
             .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })

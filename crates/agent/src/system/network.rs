@@ -14,9 +14,9 @@ use ortet_agent_proto::{CONTROL_PORT, ENVD_PORT, HOLD_PORT};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with, sockopt};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
 
-use super::netlink::Netlink;
+use super::links::Links;
 use super::set;
-use crate::error::{Code, Context, Result};
+use crate::error::{Code, Context, Result, on_file};
 
 const LOOPBACK_INDEX: u32 = 1;
 
@@ -31,7 +31,7 @@ pub struct Listeners {
 impl Listeners {
     /// The guest need not have `address` yet.
     pub fn open(address: Ipv4Addr) -> Result<Self> {
-        let on = |port| listen(address, port).context(format_args!("cannot listen on port {port}"));
+        let on = |port| listen(address, port).doing(format_args!("listen on port {port}"));
         Ok(Self { control: on(CONTROL_PORT)?, envd: on(ENVD_PORT)?, hold: on(HOLD_PORT)? })
     }
 }
@@ -43,21 +43,21 @@ pub fn is_the_host(peer: SocketAddr) -> bool {
 
 pub fn start() -> Result<Listeners> {
     let current_namespace =
-        || File::open("/proc/thread-self/ns/net").context("cannot open the network namespace");
+        || File::open("/proc/thread-self/ns/net").doing("open the network namespace");
     let (user_nic, agent_nic) = (name_of(&link::USER)?, name_of(&link::AGENT)?);
-    let (users, netlink) = (current_namespace()?, Netlink::open().context("cannot open netlink")?);
-    netlink.set_up(LOOPBACK_INDEX).context("cannot set up the loopback device")?;
+    let (users, links) = (current_namespace()?, Links::open().doing("open netlink")?);
+    links.set_up(LOOPBACK_INDEX).doing("set up the loopback device")?;
     configure(&user_nic, &link::USER)?;
-    netlink.add_default_route(link::USER.host_ip).context("cannot add the default route")?;
+    links.add_default_route(link::USER.host_ip).doing("add the default route")?;
 
     // SAFETY: the descriptor table stays shared.
     unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }
-        .context("cannot make a network namespace")?;
+        .doing("make a network namespace")?;
     let own = current_namespace()?;
-    netlink
+    links
         .index_of(&agent_nic)
-        .and_then(|index| netlink.move_link(index, own.as_fd()))
-        .cannot("move", &agent_nic)?;
+        .and_then(|index| links.move_link(index, own.as_fd()))
+        .doing(on_file("move", &agent_nic))?;
     // What waits unsent in a socket is lost with it, so little should. And the link is never congested.
     set("net/ipv4/tcp_notsent_lowat", &MOST_UNSENT_BYTES.to_string())?;
     set("net/ipv4/tcp_slow_start_after_idle", "0")?;
@@ -65,13 +65,14 @@ pub fn start() -> Result<Listeners> {
     let listeners = Listeners::open(Ipv4Addr::UNSPECIFIED)?;
     configure(&agent_nic, &link::AGENT)?;
     move_into_link_name_space(users.as_fd(), Some(LinkNameSpaceType::Network))
-        .context("cannot rejoin the users' network")?;
+        .doing("rejoin the users' network")?;
     Ok(listeners)
 }
 
 fn name_of(link: &Link) -> Result<String> {
     let mac = link.guest_mac.map(|byte| format!("{byte:02x}")).join(":");
-    let mut nics = fs::read_dir("/sys/class/net").cannot("list", "/sys/class/net")?.flatten();
+    let mut nics =
+        fs::read_dir("/sys/class/net").doing(on_file("list", "/sys/class/net"))?.flatten();
     nics.find(|nic| {
         fs::read_to_string(nic.path().join("address")).is_ok_and(|address| address.trim() == mac)
     })
@@ -84,13 +85,13 @@ fn configure(name: &str, link: &Link) -> Result<()> {
         Err(error) if error.code != Code::NotFound => return Err(error),
         _ => {}
     }
-    let configure = |netlink: Netlink| {
-        let index = netlink.index_of(name)?;
-        netlink.add_address(index, link.guest_ip, link.prefix)?;
-        netlink.add_neighbour(index, link.host_ip, link.host_mac)?;
-        netlink.set_up(index)
+    let configure = |links: Links| {
+        let index = links.index_of(name)?;
+        links.add_address(index, link.guest_ip, link.prefix)?;
+        links.add_neighbour(index, link.host_ip, link.host_mac)?;
+        links.set_up(index)
     };
-    Netlink::open().and_then(configure).cannot("configure", name)
+    Links::open().and_then(configure).doing(on_file("configure", name))
 }
 
 fn listen(address: Ipv4Addr, port: u16) -> io::Result<TcpListener> {

@@ -93,11 +93,7 @@ impl From<reqwest::Error> for Error {
         // Only the innermost cause says anything, and the outer ones quote signed URLs.
         let url = error.url().map(|url| url.origin().ascii_serialization());
         let error = error.without_url();
-        let mut inner: &dyn std::error::Error = &error;
-        while let Some(source) = inner.source() {
-            inner = source;
-        }
-        let cause = inner.to_string();
+        let cause = ortet_util::root_cause(&error).to_string();
         match url {
             Some(url) if error.is_connect() => Self::Unreachable { url, cause },
             _ => Self::Broken(cause),

@@ -22,7 +22,7 @@ use ortet_overlaybd::SECTOR;
 
 use self::abi::{DeviceInfo, Params};
 use self::control::Control;
-use self::queue::{Queue, Shared};
+use self::queue::{Queue, QueueState};
 use crate::drive::Drive;
 use crate::workers::Workers;
 
@@ -56,7 +56,7 @@ pub(crate) struct Driver {
 pub(crate) struct Device {
     id: u32,
     path: PathBuf,
-    queue: Option<(Arc<Shared>, JoinHandle<()>)>,
+    queue: Option<(Arc<QueueState>, JoinHandle<()>)>,
     closed: bool,
 }
 
@@ -120,9 +120,9 @@ impl Driver {
     fn serve(&self, device: &mut Device, drive: Arc<Drive>) -> io::Result<()> {
         let file =
             File::options().read(true).write(true).open(format!("/dev/ublkc{}", device.id))?;
-        let shared = Arc::new(Shared::new(file, drive)?);
+        let state = Arc::new(QueueState::new(file, drive)?);
         let (attached, outcome) = mpsc::channel();
-        let (for_thread, workers) = (shared.clone(), self.workers.clone());
+        let (for_thread, workers) = (state.clone(), self.workers.clone());
         let serve = move || match Queue::attach(for_thread, workers) {
             Err(error) => drop(attached.send(Err(error))),
             Ok(queue) => {
@@ -133,7 +133,7 @@ impl Driver {
             }
         };
         let thread = thread::Builder::new().name(format!("ublk-{}", device.id)).spawn(serve)?;
-        device.queue = Some((shared, thread));
+        device.queue = Some((state, thread));
         outcome.recv().map_err(io::Error::other)?
     }
 }
@@ -185,8 +185,8 @@ impl Device {
         // Stopping writes back dirty pages, so the queue has to run until it is done.
         let stopped =
             Control::open().and_then(|mut control| control.stop(self.id).map(|()| control));
-        if let Some((shared, thread)) = self.queue.take() {
-            shared.stop();
+        if let Some((state, thread)) = self.queue.take() {
+            state.stop();
             let _ = thread.join();
         }
         stopped?.delete(self.id)

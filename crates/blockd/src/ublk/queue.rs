@@ -29,7 +29,7 @@ pub const DEPTH: u16 = 64;
 const BELL: u64 = u64::MAX;
 
 /// What the queue's thread shares with the workers and with the device's owner.
-pub struct Shared {
+pub struct QueueState {
     device: File,
     drive: Arc<Drive>,
     /// The tags and results of requests that other threads have finished.
@@ -41,14 +41,14 @@ pub struct Shared {
 pub struct Queue {
     ring: IoUring,
     requests: Requests,
-    shared: Arc<Shared>,
+    state: Arc<QueueState>,
     workers: Workers,
 }
 
 /// The kernel's table of requests, by tag.
 struct Requests(*const Request);
 
-impl Shared {
+impl QueueState {
     pub fn new(device: File, drive: Arc<Drive>) -> io::Result<Self> {
         let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         Ok(Self { device, drive, finished: Mutex::default(), bell, stopping: false.into() })
@@ -108,7 +108,7 @@ impl Shared {
 
 impl Queue {
     /// Makes the calling thread the server of the device, which can then be started.
-    pub fn attach(shared: Arc<Shared>, workers: Workers) -> io::Result<Self> {
+    pub fn attach(state: Arc<QueueState>, workers: Workers) -> io::Result<Self> {
         // Writeback waits for this thread, which therefore must not wait for writeback.
         let _ = rustix::process::configure_io_flusher_behavior(true);
         // The kernel does not parse the partition table of a device whose server is unprivileged,
@@ -118,7 +118,7 @@ impl Queue {
         set_capabilities(None, own)?;
 
         let ring = IoUring::builder().setup_coop_taskrun().build(2 * u32::from(DEPTH))?;
-        let mut queue = Self { ring, requests: Requests::map(&shared.device)?, shared, workers };
+        let mut queue = Self { ring, requests: Requests::map(&state.device)?, state, workers };
         (0..DEPTH).try_for_each(|tag| queue.fetch(abi::FETCH_REQ, tag, 0))?;
         queue.listen_for_bell()?;
         queue.ring.submit()?;
@@ -129,7 +129,7 @@ impl Queue {
 
     pub fn run(mut self) -> io::Result<()> {
         let mut batch = Vec::new();
-        while !self.shared.stopping.load(SeqCst) {
+        while !self.state.stopping.load(SeqCst) {
             match self.ring.submit_and_wait(1) {
                 Err(error) if error.kind() != ErrorKind::Interrupted => return Err(error),
                 _ => batch.extend(self.ring.completion()),
@@ -150,26 +150,26 @@ impl Queue {
     fn take(&mut self, tag: u16, more_waiting: bool) -> io::Result<()> {
         let request = self.requests.get(tag);
         if request.op_and_flags & 0xff != abi::OP_READ
-            || !(more_waiting || self.shared.drive.is_remote)
+            || !(more_waiting || self.state.drive.is_remote)
         {
-            match self.shared.serve(tag, request) {
+            match self.state.serve(tag, request) {
                 Some(result) => self.fetch(abi::COMMIT_AND_FETCH_REQ, tag, result)?,
-                None => self.shared.serve_once_there_is_room(tag, request),
+                None => self.state.serve_once_there_is_room(tag, request),
             }
             return Ok(());
         }
-        let shared = self.shared.clone();
-        self.workers.run(move || match shared.serve(tag, request) {
-            Some(result) => shared.finish(tag, result),
-            None => shared.serve_once_there_is_room(tag, request),
+        let state = self.state.clone();
+        self.workers.run(move || match state.serve(tag, request) {
+            Some(result) => state.finish(tag, result),
+            None => state.serve_once_there_is_room(tag, request),
         });
         Ok(())
     }
 
     fn commit_finished(&mut self) -> io::Result<()> {
         // Silenced before the list is taken, so that a later result rings it again.
-        let _ = rustix::io::read(&self.shared.bell, &mut [0; 8]);
-        let finished = std::mem::take(&mut *self.shared.finished.lock());
+        let _ = rustix::io::read(&self.state.bell, &mut [0; 8]);
+        let finished = std::mem::take(&mut *self.state.finished.lock());
         for (tag, result) in finished {
             self.fetch(abi::COMMIT_AND_FETCH_REQ, tag, result)?;
         }
@@ -177,12 +177,12 @@ impl Queue {
     }
 
     fn fetch(&mut self, op: u32, tag: u16, result: i32) -> io::Result<()> {
-        let command = opcode::UringCmd16::new(types::Fd(self.shared.device.as_raw_fd()), op);
+        let command = opcode::UringCmd16::new(types::Fd(self.state.device.as_raw_fd()), op);
         self.push(command.cmd(abi::io_command(tag, result)).build().user_data(tag.into()))
     }
 
     fn listen_for_bell(&mut self) -> io::Result<()> {
-        let bell = types::Fd(self.shared.bell.as_raw_fd());
+        let bell = types::Fd(self.state.bell.as_raw_fd());
         self.push(opcode::PollAdd::new(bell, PollFlags::IN.bits().into()).build().user_data(BELL))
     }
 

@@ -6,7 +6,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::error::Context;
+use crate::error::{Context, on_file};
 use crate::program::run;
 use crate::{Error, Result};
 
@@ -32,7 +32,7 @@ Acquire::Retries "3";
 pub(crate) fn unpack(package: Option<&str>, scratch: &Path, root: &Path) -> Result<()> {
     let wanted = package.as_ref().map_or(&DEFAULT_PACKAGES[..], std::slice::from_ref);
     let settings = scratch.join("apt.conf");
-    fs::write(&settings, SETTINGS).at("write", &settings)?;
+    fs::write(&settings, SETTINGS).doing(on_file("write", &settings))?;
     let mut apt = Apt { settings, lists: None };
     let downloads = scratch.join("debs");
     // The host's lists save an update, but may be missing or name packages that are gone.
@@ -50,8 +50,8 @@ pub(crate) fn unpack(package: Option<&str>, scratch: &Path, root: &Path) -> Resu
 
 /// Unpacks every package in the folder `downloads` into `root`.
 fn extract_all(downloads: &Path, root: &Path) -> Result<()> {
-    for entry in fs::read_dir(downloads).at("list", downloads)? {
-        let deb = entry.at("list", downloads)?.path();
+    for entry in fs::read_dir(downloads).doing(on_file("list", downloads))? {
+        let deb = entry.doing(on_file("list", downloads))?.path();
         if deb.extension().is_some_and(|extension| extension == "deb") {
             run("dpkg-deb", |command| command.arg("--extract").arg(&deb).arg(root))?;
         }
@@ -74,7 +74,7 @@ impl Apt {
     }
 
     fn update_into(&mut self, lists: PathBuf) -> Result<()> {
-        fs::create_dir_all(lists.join("partial")).at("create", &lists)?;
+        fs::create_dir_all(lists.join("partial")).doing(on_file("create", &lists))?;
         self.lists = Some(lists);
         match run("apt-get", |command| self.configure(command).arg("update")) {
             // One broken source fails the update, though the others' lists have arrived.
@@ -94,9 +94,9 @@ impl Apt {
         packages.dedup();
         tracing::info!(packages = packages.join(" "), "downloading the guest kernel");
         if into.exists() {
-            fs::remove_dir_all(into).at("remove", into)?;
+            fs::remove_dir_all(into).doing(on_file("remove", into))?;
         }
-        fs::create_dir(into).at("create", into)?;
+        fs::create_dir(into).doing(on_file("create", into))?;
         run("apt-get", |command| {
             self.configure(command).current_dir(into).args(["download", "--"]).args(&packages)
         })?;

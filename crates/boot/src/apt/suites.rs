@@ -10,7 +10,7 @@ use std::path::Path;
 use std::process::Command;
 
 use super::{SETTINGS, extract_all};
-use crate::error::Context;
+use crate::error::{Context, on_file};
 use crate::program::run;
 use crate::{Error, Result};
 
@@ -55,13 +55,13 @@ pub(crate) fn unpack(
 
     // A mirror's address may hold a password.
     let dir = scratch.join("apt");
-    DirBuilder::new().recursive(true).mode(0o700).create(&dir).at("create", &dir)?;
+    DirBuilder::new().recursive(true).mode(0o700).create(&dir).doing(on_file("create", &dir))?;
     for folder in ["lists/partial", "archives/partial", "empty"] {
-        fs::create_dir_all(dir.join(folder)).at("create", &dir)?;
+        fs::create_dir_all(dir.join(folder)).doing(on_file("create", &dir))?;
     }
     let settings = [SETTINGS, MORE_SETTINGS].concat();
     for (name, content) in [("apt.conf", &*settings), ("sources.list", &sources), ("status", "")] {
-        fs::write(dir.join(name), content).at("write", &dir)?;
+        fs::write(dir.join(name), content).doing(on_file("write", &dir))?;
     }
     let apt = |program, args: &[&str]| run(program, |command| private(command, &dir).args(args));
 

@@ -14,7 +14,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use rustix::process::{Pid, Signal, kill_process, setsid};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 
-use crate::error::Context;
+use crate::error::{Context, on_file};
 use crate::{Error, Result};
 
 /// Dropping it kills the process.
@@ -29,9 +29,9 @@ impl Drop for Subject {
 
 /// Tries the CRIU that `argv` runs.
 pub(super) fn run(argv: &[OsString]) -> Result<()> {
-    let images = tempfile::tempdir().at("make a folder in", &std::env::temp_dir())?;
+    let images = tempfile::tempdir().doing(on_file("make a folder in", &std::env::temp_dir()))?;
     let images = images.path();
-    let subject = start_subject().at("start in a pid namespace", Path::new("sleep"))?;
+    let subject = start_subject().doing(on_file("start in a pid namespace", Path::new("sleep")))?;
     let pid = subject.0.id().to_string();
     criu(argv, images, &["dump", "--network-lock", "skip", "--tree", &pid])?;
     drop(subject);
@@ -71,7 +71,7 @@ fn criu(argv: &[OsString], images: &Path, args: &[&str]) -> Result<()> {
     // A folder with no plugins, in place of the host's.
     command.arg("--libdir").arg(images);
     command.args(["--no-default-config", "--manage-cgroups=ignore", "--log-file", "log"]);
-    let output = command.output().at("run", Path::new(&argv[0]))?;
+    let output = command.output().doing(on_file("run", Path::new(&argv[0])))?;
     if output.status.success() {
         return Ok(());
     }

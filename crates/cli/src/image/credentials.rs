@@ -1,26 +1,17 @@
 //! The user's credentials for a registry, from Docker's config and its credential helpers.
 
-use std::path::{Path, PathBuf};
-use std::{env, fs};
+use std::path::Path;
 
-use anyhow::{Context, Result, bail};
-use docker_credential::{CredentialRetrievalError, DockerCredential, get_credential_from_reader};
+use anyhow::{Context, Result};
 use ortet_api::{RegistryImage, Secret};
+use ortet_util::docker_login::{self, DOCKER_HUB};
 
 use crate::output::note;
 
-/// The name that `docker login` files Docker Hub under.
-const DOCKER_HUB: &str = "https://index.docker.io/v1/";
-
 /// `image`, with the credentials that `docker pull` would use for it.
 pub fn for_image(image: String) -> Result<RegistryImage> {
-    let home = || Some(Path::new(&env::var_os("HOME")?).join(".docker"));
-    let folder = env::var_os("DOCKER_CONFIG").map(PathBuf::from).or_else(home);
-    let login = match folder.map(|folder| folder.join("config.json")).filter(|path| path.exists()) {
-        Some(path) => fs::read_to_string(&path)
-            .map_err(Into::into)
-            .and_then(|config| find(&config, registry(&image)))
-            .with_context(|| format!("cannot use {}", path.display()))?,
+    let login = match docker_login::config_path() {
+        Some(config) => find(&config, registry(&image))?,
         None => None,
     };
     let (username, password) =
@@ -36,36 +27,13 @@ fn registry(image: &str) -> &str {
     }
 }
 
-fn find(config: &str, registry: &str) -> Result<Option<(String, String)>> {
-    let config = config.trim_start_matches('\u{feff}');
-    if config.trim().is_empty() {
-        return Ok(None);
-    }
-    let mut found = get_credential_from_reader(config.as_bytes(), registry);
-    if registry == DOCKER_HUB && found == Err(CredentialRetrievalError::NoCredentialConfigured) {
-        found = get_credential_from_reader(config.as_bytes(), "docker.io");
-    }
-    match found {
-        Ok(DockerCredential::UsernamePassword(username, _)) if username.is_empty() => Ok(None),
-        Ok(DockerCredential::UsernamePassword(username, password)) => {
-            Ok(Some((username, password)))
-        }
-        // Docker's own convention for a token that stands in for a name and password.
-        Ok(DockerCredential::IdentityToken(token)) => Ok(Some(("<token>".into(), token))),
-        Err(CredentialRetrievalError::NoCredentialConfigured) => Ok(None),
-        Err(CredentialRetrievalError::HelperFailure { stdout, .. })
-            if stdout.contains("not found") =>
-        {
-            Ok(None)
-        }
-        Err(
-            error @ (CredentialRetrievalError::HelperFailure { .. }
-            | CredentialRetrievalError::HelperCommunicationError),
-        ) => {
+fn find(config: &Path, registry: &str) -> Result<Option<(String, String)>> {
+    match docker_login::find(config, registry) {
+        Err(docker_login::Error::Helper(error)) => {
             note(&format!("Going on without credentials for {registry}. {error}"));
             Ok(None)
         }
-        Err(error) => bail!(error),
+        found => found.with_context(|| format!("cannot use {}", config.display())),
     }
 }
 
@@ -78,8 +46,10 @@ mod tests {
         let config = "\u{feff}{\"auths\": {\r\n\
             \"https://index.docker.io/v1/\": {\"auth\": \"aHViOmE6Yg==\"},\r\n\
             \"localhost:5000\": {\"username\": \"me\", \"password\": \"pw\"}}}";
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, config).unwrap();
         let login = |image| {
-            find(config, registry(image))
+            find(file.path(), registry(image))
                 .unwrap()
                 .map(|(user, password)| format!("{user} {password}"))
         };

@@ -6,17 +6,19 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use ortet_store::Stack;
+use ortet_util::Digest;
 use reqwest::Url;
 
-use super::{OPEN_UP, TOOLS, USER};
-use crate::builder::blocking;
+use super::{E2B_USER, OPEN_UP, TOOLS};
+use crate::draft::DraftDisk;
+use crate::error::BootstrapError;
 use crate::error::Result;
-use crate::host::{ToolError, make_filesystem, output, program};
-use crate::oci::Digest;
-use crate::site::Site;
+use crate::error::ToolError;
+use crate::error::blocking;
+use crate::host::{make_filesystem, output, program};
 
 const PYTHON: &str = "python3 python3-pip python-is-python3";
 
@@ -38,30 +40,14 @@ const INHERITED: [&str; 4] = [
     "Acquire::Check-Date",
 ];
 
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum BootstrapError {
-    #[error("the host has no {0}")]
-    NoProgram(String),
-    #[error("the host's apt lists no mirror of Debian or Ubuntu (has `apt-get update` been run?)")]
-    NoMirror,
-    #[error("cannot use {}: {cause}", path.display())]
-    File { path: PathBuf, cause: io::Error },
-}
-
-impl BootstrapError {
-    pub(super) fn is_unsuitable_host(&self) -> bool {
-        matches!(self, Self::NoProgram(_) | Self::NoMirror)
-    }
-}
-
 fn at(path: &Path) -> impl FnOnce(io::Error) -> BootstrapError {
     let path = path.to_owned();
     move |cause| BootstrapError::File { path, cause }
 }
 
 /// The system as a disk, from the cache if it is there.
-pub(super) async fn disk(site: &Site<'_>) -> Result<Stack> {
-    let node = &site.job.node;
+pub(super) async fn disk(draft: &DraftDisk<'_>) -> Result<Stack> {
+    let node = &draft.job.node;
     let release = codename(&fs::read_to_string("/etc/os-release").unwrap_or_default());
     let release = release.ok_or(BootstrapError::NoMirror)?;
     let private = tempfile::tempdir_in(&node.scratch)?;
@@ -70,14 +56,14 @@ pub(super) async fn disk(site: &Site<'_>) -> Result<Stack> {
     fs::create_dir_all(&cache).map_err(at(&cache))?;
 
     let recipe = format!("{PYTHON} {TOOLS} {DPKG_OPTIONS:?} {}", setup_script());
-    let name = format!("base-v1-{release}-{}", &Digest::of(recipe.as_bytes()).hex()[..12]);
+    let name = format!("base-v1-{release}-{}", &Digest::of(recipe.as_bytes()).to_string()[..12]);
     let image = cache.join(format!("{name}.ext4"));
     if !image.exists() {
         let path = cache.join(format!("{name}.lock"));
         let lock = File::create(&path).map_err(at(&path))?;
         let _lock = blocking(move || lock.lock().map(|()| lock).map_err(at(&path))).await?;
         if !image.exists() {
-            site.say(&format!("Bootstrapping {release} from the host's package mirror"));
+            draft.say(&format!("Bootstrapping {release} from the host's package mirror"));
             let work = cache.join(format!("{name}.work"));
             // An earlier attempt may have been killed.
             remove(&work).await?;
@@ -152,9 +138,9 @@ fn required(outcome: Result<String, ToolError>) -> Result<String> {
 
 fn setup_script() -> String {
     format!(
-        "useradd --create-home --shell /bin/bash --groups sudo {USER}
-         echo '{USER} ALL=(ALL:ALL) NOPASSWD: ALL' > /etc/sudoers.d/{USER}
-         chmod 0440 /etc/sudoers.d/{USER}
+        "useradd --create-home --shell /bin/bash --groups sudo {E2B_USER}
+         echo '{E2B_USER} ALL=(ALL:ALL) NOPASSWD: ALL' > /etc/sudoers.d/{E2B_USER}
+         chmod 0440 /etc/sudoers.d/{E2B_USER}
          {OPEN_UP}
          rm -f /var/cache/debconf/*-old /var/lib/dpkg/*-old"
     )

@@ -11,24 +11,18 @@ use std::path::Path;
 
 use futures_util::FutureExt;
 use parse::{Copy, Dockerfile, Instruction};
-use stage::{Scope, Shared};
+use stage::{BuildState, Scope};
 
 use crate::command::set_variables;
 use crate::convert::Start;
+use crate::draft::DraftDisk;
+use crate::error::SyntaxError;
 use crate::error::{Error, Result};
 use crate::expand::{Syntax, expand};
 use crate::oci::Image;
-use crate::site::Site;
 use crate::{BuildError, Source};
 
 type Variables = BTreeMap<String, String>;
-
-#[derive(Debug, thiserror::Error)]
-#[error("Dockerfile, line {line}: {problem}")]
-pub(crate) struct SyntaxError {
-    line: usize,
-    problem: String,
-}
 
 /// What a `FROM` or a `--from` names.
 #[derive(Clone, Debug, PartialEq)]
@@ -69,7 +63,7 @@ impl Plan {
         let platform = stage.platform.as_deref().map(|word| self.expand(word)).transpose()?;
         let fits = |name: &str| matches!(name, "" | "amd64" | "linux/amd64" | "linux/x86_64");
         if let Some(platform) = platform.filter(|platform| !fits(platform)) {
-            return Err(crate::oci::ManifestError::Platform(platform).into());
+            return Err(crate::error::ManifestError::Platform(platform).into());
         }
         let name = self.expand(&stage.from)?;
         if name.is_empty() {
@@ -118,7 +112,7 @@ impl Plan {
 }
 
 pub(crate) async fn build(
-    site: &mut Site<'_>,
+    draft: &mut DraftDisk<'_>,
     text: &str,
     context: &Path,
     given: &Variables,
@@ -126,59 +120,59 @@ pub(crate) async fn build(
 ) -> Result<(), BuildError> {
     let plan = Plan::new(text, given)?;
     let needed = plan.needed(target)?;
-    let context = site.job.open_tar(context).await;
+    let context = draft.job.open_tar(context).await;
     let context = context.map_err(|error| error.about("the build context"))?;
-    let mut other = Site::new(site.job, &site.job.slots[1]);
-    other.force = site.force;
-    let mut shared = Shared { plan: &plan, given, context, finished: BTreeMap::new(), other };
-    build_stages(site, &mut shared, &needed).await
+    let mut other = DraftDisk::new(draft.job, &draft.job.slots[1]);
+    other.force = draft.force;
+    let mut state = BuildState { plan: &plan, given, context, finished: BTreeMap::new(), other };
+    build_stages(draft, &mut state, &needed).await
 }
 
 async fn build_stages<'a>(
-    site: &mut Site<'a>,
-    shared: &mut Shared<'_, 'a>,
+    draft: &mut DraftDisk<'a>,
+    state: &mut BuildState<'_, 'a>,
     needed: &BTreeSet<usize>,
 ) -> Result<(), BuildError> {
-    let (job, plan) = (site.job, shared.plan);
+    let (job, plan) = (draft.job, state.plan);
     let count = needed.iter().map(|&index| plan.file.stages[index].instructions.len()).sum();
     let (mut number, mut previous) = (0, None);
     for &index in needed {
         let base = plan.base(index)?;
         if previous.is_some_and(|previous| base != Origin::Stage(previous)) {
             // The last stage's VM is the likeliest to be copied from, so it is kept.
-            std::mem::swap(site, &mut shared.other);
+            std::mem::swap(draft, &mut state.other);
         }
         let mut scope = Scope::new(index);
-        let place = site.enter_base();
+        let place = draft.enter_base();
         match base {
-            Origin::Stage(earlier) => (site.built, scope.args) = shared.finished[&earlier].clone(),
-            Origin::Image(name) => job.step(place, start(site, &name).boxed()).await?,
+            Origin::Stage(earlier) => (draft.built, scope.args) = state.finished[&earlier].clone(),
+            Origin::Image(name) => job.step(place, start(draft, &name).boxed()).await?,
         }
         for (text, instruction) in &plan.file.stages[index].instructions {
             number += 1;
-            let place = site.enter(number, count, text);
-            job.step(place, scope.perform(site, shared, instruction).boxed()).await?;
+            let place = draft.enter(number, count, text);
+            job.step(place, scope.perform(draft, state, instruction).boxed()).await?;
         }
-        shared.finished.insert(index, (site.built.clone(), scope.args));
+        state.finished.insert(index, (draft.built.clone(), scope.args));
         previous = Some(index);
     }
     Ok(())
 }
 
-async fn start(site: &mut Site<'_>, name: &str) -> Result<()> {
-    let start = open(site, name).await?;
+async fn start(draft: &mut DraftDisk<'_>, name: &str) -> Result<()> {
+    let start = open(draft, name).await?;
     start.check_can_build_on(name)?;
     if !start.is_image() {
         // The image that `base` stands for runs as root.
-        site.built.config.user = None;
+        draft.built.config.user = None;
     }
-    site.take_dockers_defaults();
+    draft.take_dockers_defaults();
     Ok(())
 }
 
-async fn open(site: &mut Site<'_>, name: &str) -> Result<Start> {
+async fn open(draft: &mut DraftDisk<'_>, name: &str) -> Result<Start> {
     if name == "scratch" {
-        return site.convert(Image::scratch()).await;
+        return draft.convert(Image::scratch()).await;
     }
-    site.start_from(&Source::Image { reference: name.into(), credentials: None }).await
+    draft.start_from(&Source::Image { reference: name.into(), credentials: None }).await
 }

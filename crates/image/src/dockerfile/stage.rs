@@ -9,20 +9,21 @@ use super::lines::{Heredoc, opener, words};
 use super::parse::{Copy, Form, Instruction};
 use super::{Origin, Plan, Variables, open};
 use crate::archive::{Blob, Member, Tarball};
-use crate::builder::{Job, blocking};
 use crate::command::{Run, SCRIPT_PATH, set_variables};
 use crate::copy::{Part, Target, parse_mode};
+use crate::draft::DraftDisk;
+use crate::error::blocking;
 use crate::error::{Error, Result};
 use crate::expand::{Syntax, expand};
+use crate::job::Job;
 use crate::oci::absolute;
-use crate::site::Site;
 use crate::{Built, ImageConfig};
 
 /// Build arguments that reach `RUN` without an `ARG`, in either case.
 const PROXY_ARGS: [&str; 5] = ["http_proxy", "https_proxy", "ftp_proxy", "no_proxy", "all_proxy"];
 
 /// What the stages of one build have in common.
-pub(super) struct Shared<'p, 'a> {
+pub(super) struct BuildState<'p, 'a> {
     pub(super) plan: &'p Plan,
     /// The values of `--build-arg`.
     pub(super) given: &'p Variables,
@@ -30,7 +31,7 @@ pub(super) struct Shared<'p, 'a> {
     /// Each finished stage, with the `ARG`s that a stage built on it inherits.
     pub(super) finished: BTreeMap<usize, (Built, Variables)>,
     /// Where `COPY --from` reads.
-    pub(super) other: Site<'a>,
+    pub(super) other: DraftDisk<'a>,
 }
 
 /// What one stage knows beyond its image's config.
@@ -73,31 +74,31 @@ impl Scope {
 
     pub(super) async fn perform(
         &mut self,
-        site: &mut Site<'_>,
-        shared: &mut Shared<'_, '_>,
+        draft: &mut DraftDisk<'_>,
+        state: &mut BuildState<'_, '_>,
         instruction: &Instruction,
     ) -> Result<()> {
-        let config = &mut site.built.config;
+        let config = &mut draft.built.config;
         let variables = self.args.clone().into_iter().chain(config.env.clone()).collect();
-        let mut expansion = Expansion { variables, escape: shared.plan.file.escape };
+        let mut expansion = Expansion { variables, escape: state.plan.file.escape };
         match instruction {
             Instruction::Run(form, heredocs) => {
-                let mut env = shared.given.clone();
+                let mut env = state.given.clone();
                 env.retain(|name, _| PROXY_ARGS.contains(&&*name.to_ascii_lowercase()));
                 env.extend(self.args.clone());
                 let run = command(config, form, heredocs, env);
-                site.run(run).await?;
+                draft.run(run).await?;
             }
-            Instruction::Copy(copy) => self.copy(site, shared, copy, &expansion).await?,
-            Instruction::Workdir(path) => site.change_folder(&expansion.word(path)?).await?,
+            Instruction::Copy(copy) => self.copy(draft, state, copy, &expansion).await?,
+            Instruction::Workdir(path) => draft.change_folder(&expansion.word(path)?).await?,
             Instruction::Env(pairs) => expansion.pairs(pairs, &mut config.env)?,
             Instruction::Label(pairs) => expansion.pairs(pairs, &mut config.labels)?,
             Instruction::Arg(names) => {
                 for (name, default) in names {
-                    let value = match (shared.given.get(name), default) {
+                    let value = match (state.given.get(name), default) {
                         (Some(given), _) => given.clone(),
                         (None, Some(default)) => expansion.word(default)?,
-                        (None, None) => match shared.plan.globals.get(name) {
+                        (None, None) => match state.plan.globals.get(name) {
                             Some(global) => global.clone(),
                             None => continue,
                         },
@@ -128,15 +129,15 @@ impl Scope {
                     config.volumes.insert(absolute("/", &expansion.word(path)?));
                 }
             }
-            Instruction::Inert => site.warn("This instruction has no effect on a sandbox"),
+            Instruction::Inert => draft.warn("This instruction has no effect on a sandbox"),
         }
         Ok(())
     }
 
     async fn copy(
         &self,
-        site: &mut Site<'_>,
-        shared: &mut Shared<'_, '_>,
+        draft: &mut DraftDisk<'_>,
+        state: &mut BuildState<'_, '_>,
         copy: &Copy,
         expansion: &Expansion,
     ) -> Result<()> {
@@ -154,12 +155,12 @@ impl Scope {
             if !copy.heredocs.is_empty() {
                 return Err(Error::Invalid("--from cannot go with a here-document".into()));
             }
-            shared.other.step = site.step.clone();
-            match shared.plan.source(self.index, from)? {
-                Origin::Stage(earlier) => shared.other.built = shared.finished[&earlier].0.clone(),
-                Origin::Image(name) => drop(open(&mut shared.other, &name).await?),
+            state.other.step = draft.step.clone();
+            match state.plan.source(self.index, from)? {
+                Origin::Stage(earlier) => state.other.built = state.finished[&earlier].0.clone(),
+                Origin::Image(name) => drop(open(&mut state.other, &name).await?),
             }
-            return site.copy_from(&shared.other, &sources, &target).await;
+            return draft.copy_from(&state.other, &sources, &target).await;
         }
 
         let is_remote = |source: &&String| source.contains("://") || source.starts_with("git@");
@@ -167,7 +168,7 @@ impl Scope {
             let problem = format!("{url} is remote, which is not supported; fetch it with RUN");
             return Err(Error::Invalid(problem));
         }
-        let (context, unpacks) = (shared.context.clone(), copy.unpacks);
+        let (context, unpacks) = (state.context.clone(), copy.unpacks);
         let mut parts = blocking(move || {
             let mut parts = Vec::new();
             for source in &sources {
@@ -178,10 +179,10 @@ impl Scope {
         })
         .await?;
         for heredoc in &copy.heredocs {
-            parts.push(inline_file(site.job, heredoc, expansion)?);
+            parts.push(inline_file(draft.job, heredoc, expansion)?);
         }
         target.owner.get_or_insert_with(|| "0:0".into());
-        site.copy(parts, &target).await
+        draft.copy(parts, &target).await
     }
 }
 

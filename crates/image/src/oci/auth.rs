@@ -1,12 +1,11 @@
 //! Logins, and what registries ask of them.
 
-use std::io::ErrorKind;
 use std::path::Path;
 use std::time::Duration;
 
-use docker_credential::{CredentialRetrievalError as Failure, DockerCredential};
 use http::HeaderMap;
 use http::header::WWW_AUTHENTICATE;
+use ortet_util::docker_login::{self, TOKEN_USER};
 use reqwest::Url;
 
 use super::RegistryError;
@@ -17,6 +16,15 @@ pub(super) enum Login {
     Password(Credentials),
     /// An OAuth refresh token, which Docker calls an identity token.
     Refresh(String),
+}
+
+impl From<Credentials> for Login {
+    fn from(credentials: Credentials) -> Self {
+        match credentials.username.as_str() {
+            TOKEN_USER => Self::Refresh(credentials.password),
+            _ => Self::Password(credentials),
+        }
+    }
 }
 
 /// What a registry wants after a 401.
@@ -51,28 +59,14 @@ impl Challenge {
 pub(super) async fn stored_login(
     path: &Path,
     host: &str,
-    patience: Duration,
+    limit: Duration,
 ) -> Result<Option<Login>, RegistryError> {
     let failed = |cause| RegistryError::Login { host: host.into(), path: path.into(), cause };
-    let text = match tokio::fs::read_to_string(path).await {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-        other => other.map_err(|error| failed(error.to_string()))?,
-    };
-    let server = host.to_owned();
-    let lookup = tokio::task::spawn_blocking(move || {
-        let json = Some(text.trim_start_matches('\u{feff}').trim()).filter(|json| !json.is_empty());
-        docker_credential::get_credential_from_reader(json.unwrap_or("{}").as_bytes(), &server)
-    });
-    let outcome = tokio::time::timeout(patience, lookup).await;
+    let (config, registry) = (path.to_owned(), host.to_owned());
+    let lookup = ortet_util::blocking(move || docker_login::find(&config, &registry));
+    let outcome = tokio::time::timeout(limit, lookup).await;
     let outcome = outcome.map_err(|_| failed("its credential helper did not answer".into()))?;
-    match outcome.map_err(|error| failed(error.to_string()))? {
-        Ok(DockerCredential::UsernamePassword(username, password)) => {
-            Ok(Some(Login::Password(Credentials { username, password })))
-        }
-        Ok(DockerCredential::IdentityToken(token)) => Ok(Some(Login::Refresh(token))),
-        Err(Failure::NoCredentialConfigured) => Ok(None),
-        // This is how a helper says that it has no login for the host.
-        Err(Failure::HelperFailure { stdout, .. }) if stdout.contains("not found") => Ok(None),
-        Err(error) => Err(failed(error.to_string())),
-    }
+    let found = outcome.map_err(|error| failed(error.to_string()))?;
+    let found = found.map_err(|error| failed(error.to_string()))?;
+    Ok(found.map(|(username, password)| Credentials { username, password }.into()))
 }

@@ -1,79 +1,43 @@
-//! Content addresses.
+//! Content addresses, in the form in which registries and manifests write them.
 
 use std::fmt;
-use std::io::{self, Write};
 
+use ortet_util::Digest;
 use serde::Deserialize;
-use sha2::{Digest as _, Sha256};
 
-use super::ReferenceError;
-use crate::archive::ArchiveError;
+use crate::error::{ArchiveError, ReferenceError};
 
-/// A SHA-256 digest, which is the only kind that registries use.
+/// A [`Digest`] that is written as `sha256:<hex>`. Registries use no other algorithm.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
-pub(crate) struct Digest(pub(crate) [u8; 32]);
+pub(crate) struct OciDigest(pub(crate) Digest);
 
-impl Digest {
+impl OciDigest {
     pub(crate) fn of(bytes: &[u8]) -> Self {
-        Self(Sha256::digest(bytes).into())
+        Self(Digest::of(bytes))
     }
 
-    pub(crate) fn hex(&self) -> String {
-        hex::encode(self.0)
-    }
-
-    pub(crate) fn check(self, actual: Self) -> Result<(), ArchiveError> {
-        if self != actual {
-            let (expected, actual) = (self.to_string(), actual.to_string());
+    /// Fails unless the content, whose digest is `actual`, is what this names.
+    pub(crate) fn check(self, actual: Digest) -> Result<(), ArchiveError> {
+        if self.0 != actual {
+            let (expected, actual) = (self.to_string(), Self(actual).to_string());
             return Err(ArchiveError::Digest { expected, actual });
         }
         Ok(())
     }
 }
 
-impl TryFrom<String> for Digest {
+impl TryFrom<String> for OciDigest {
     type Error = ReferenceError;
 
     fn try_from(text: String) -> Result<Self, ReferenceError> {
-        let mut bytes = [0; 32];
-        match text.strip_prefix("sha256:").map(|digits| hex::decode_to_slice(digits, &mut bytes)) {
-            Some(Ok(())) => Ok(Self(bytes)),
-            _ => Err(ReferenceError::Digest(text.chars().take(140).collect())),
-        }
+        let digest = text.strip_prefix("sha256:").and_then(|digits| digits.parse().ok());
+        digest.map(Self).ok_or_else(|| ReferenceError::Digest(text.chars().take(140).collect()))
     }
 }
 
-impl fmt::Display for Digest {
+impl fmt::Display for OciDigest {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "sha256:{}", self.hex())
-    }
-}
-
-/// Hashes what is written through it.
-pub(crate) struct Hashing<W> {
-    output: W,
-    hasher: Sha256,
-}
-
-impl<W: Write> Hashing<W> {
-    pub(crate) fn new(output: W) -> Self {
-        Self { output, hasher: Sha256::new() }
-    }
-
-    pub(crate) fn digest(self) -> Digest {
-        Digest(self.hasher.finalize().into())
-    }
-}
-
-impl<W: Write> Write for Hashing<W> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let count = self.output.write(bytes)?;
-        self.hasher.update(&bytes[..count]);
-        Ok(count)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        self.output.flush()
+        write!(formatter, "sha256:{}", self.0)
     }
 }

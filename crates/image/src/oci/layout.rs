@@ -7,8 +7,9 @@ use async_trait::async_trait;
 use serde::Deserialize;
 
 use super::manifest::{Descriptor, Document, MOST_DOCUMENT_BYTES, Origin, parse, resolve};
-use super::{Digest, Image, ManifestError, Reference, Stored};
-use crate::archive::{ArchiveError, Blob, Tarball};
+use super::{Image, ManifestError, OciDigest, Reference, Stored};
+use crate::archive::{Blob, Tarball};
+use crate::error::ArchiveError;
 use crate::error::Result;
 
 const NAME: &str = "the uploaded image";
@@ -91,23 +92,23 @@ fn file(archive: &Tarball, name: &str) -> Result<Blob, ManifestError> {
 fn small_file(archive: &Tarball, name: &str) -> Result<Vec<u8>> {
     let (mut blob, mut bytes) = (file(archive, name)?, Vec::new());
     if blob.len() > MOST_DOCUMENT_BYTES {
-        return Err(ManifestError::TooLarge.into());
+        return Err(ManifestError::TooLarge { most_bytes: MOST_DOCUMENT_BYTES }.into());
     }
     blob.read_to_end(&mut bytes).map_err(ArchiveError::Damaged)?;
     Ok(bytes)
 }
 
-fn blob_name(digest: Digest) -> String {
-    format!("blobs/sha256/{}", digest.hex())
+fn blob_name(digest: OciDigest) -> String {
+    format!("blobs/sha256/{}", digest.0)
 }
 
 #[async_trait]
 impl Origin for Tarball {
-    async fn document(&self, _kind: &str, digest: Digest) -> Result<Vec<u8>> {
+    async fn document(&self, _kind: &str, digest: OciDigest) -> Result<Vec<u8>> {
         small_file(self, &blob_name(digest))
     }
 
-    fn layer(&self, digest: Digest, _size: u64) -> Result<Stored> {
+    fn layer(&self, digest: OciDigest, _size: u64) -> Result<Stored> {
         Ok(Stored::Local { blob: file(self, &blob_name(digest))?, digest: Some(digest) })
     }
 }

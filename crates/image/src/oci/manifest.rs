@@ -4,12 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
 use async_trait::async_trait;
+use ortet_util::{Digest, Hashing};
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
-use super::{Digest, Hashing};
+use super::OciDigest;
 use crate::ImageConfig;
-use crate::archive::{Allowance, ArchiveError, Blob, unpack};
+use crate::archive::{Allowance, Blob, unpack};
+use crate::error::ArchiveError;
+use crate::error::ManifestError;
 use crate::error::Result;
 
 /// What Docker gives a container whose image sets none.
@@ -27,33 +30,11 @@ pub(crate) const OVERLAYBD: &str = "containerd.io/snapshot/overlaybd/";
 
 const MOST_NESTED_INDEXES: usize = 4;
 
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum ManifestError {
-    #[error("its {what} is not valid: {cause}")]
-    Json { what: &'static str, cause: serde_json::Error },
-    #[error("it has a manifest or config of more than {} MiB", MOST_DOCUMENT_BYTES >> 20)]
-    TooLarge,
-    #[error("wrong architecture: it is for {0}, and this node runs linux/amd64")]
-    Platform(String),
-    #[error("it has {0} layers, and the limit is {MOST_LAYERS}")]
-    TooManyLayers(usize),
-    #[error("its manifest lists {layers} layers but its config lists {diff_ids}")]
-    LayerCount { layers: usize, diff_ids: usize },
-    #[error("it is not a supported container image: {0}")]
-    Unsupported(String),
-    #[error("the archive has no {0}")]
-    Missing(String),
-    #[error("the archive has no image tagged {tag:?}; it has: {known}")]
-    NoSuchTag { tag: String, known: String },
-    #[error("the archive holds several images, so name one of its tags: {0}")]
-    Ambiguous(String),
-}
-
 /// An image for this platform, whose layers are yet to be read.
 pub(crate) struct Image {
     pub(crate) name: String,
     /// The digest of its index or manifest, if it is from a registry.
-    pub(crate) digest: Option<Digest>,
+    pub(crate) digest: Option<OciDigest>,
     pub(crate) config: ImageConfig,
     /// Whether it has `ONBUILD` instructions.
     pub(crate) has_triggers: bool,
@@ -65,23 +46,23 @@ pub(crate) struct Image {
 
 pub(crate) struct Layer {
     /// The digest of the uncompressed tar.
-    pub(crate) diff_id: Digest,
+    pub(crate) diff_id: OciDigest,
     pub(crate) stored: Stored,
 }
 
 /// Where a layer is.
 pub(crate) enum Stored {
-    Local { blob: Blob, digest: Option<Digest> },
-    Remote { session: std::sync::Arc<super::Session>, digest: Digest, size: u64 },
+    Local { blob: Blob, digest: Option<OciDigest> },
+    Remote { session: std::sync::Arc<super::Session>, digest: OciDigest, size: u64 },
 }
 
 /// A registry or an archive.
 #[async_trait]
 pub(super) trait Origin: Sync {
     /// An index, manifest or config, not yet verified. `kind` is `manifests` or `blobs`.
-    async fn document(&self, kind: &str, digest: Digest) -> Result<Vec<u8>>;
+    async fn document(&self, kind: &str, digest: OciDigest) -> Result<Vec<u8>>;
 
-    fn layer(&self, digest: Digest, size: u64) -> Result<Stored>;
+    fn layer(&self, digest: OciDigest, size: u64) -> Result<Stored>;
 }
 
 /// An index or a manifest.
@@ -99,7 +80,7 @@ pub(super) struct Document {
 pub(super) struct Descriptor {
     #[serde(default)]
     media_type: String,
-    digest: Digest,
+    digest: OciDigest,
     size: u64,
     pub(super) platform: Option<Platform>,
     pub(super) annotations: Option<BTreeMap<String, String>>,
@@ -154,7 +135,7 @@ struct ConfigFile {
 
 #[derive(Deserialize)]
 struct RootFs {
-    diff_ids: Option<Vec<Digest>>,
+    diff_ids: Option<Vec<OciDigest>>,
 }
 
 /// Go writes `null` for any of these.
@@ -248,7 +229,9 @@ impl Image {
             return Err(ManifestError::Platform(file.platform.name()).into());
         }
         if stored.len() > MOST_LAYERS {
-            return Err(ManifestError::TooManyLayers(stored.len()).into());
+            return Err(
+                ManifestError::TooManyLayers { count: stored.len(), most: MOST_LAYERS }.into()
+            );
         }
         if stored.len() != diff_ids.len() {
             let (layers, diff_ids) = (stored.len(), diff_ids.len());
@@ -288,7 +271,7 @@ impl Image {
         let mut hashing = Hashing::new(io::sink());
         unpack(&blob, allowance, &mut hashing, drop)?;
         let stored = Stored::Local { blob, digest: None };
-        let layers = vec![Layer { diff_id: hashing.digest(), stored }];
+        let layers = vec![Layer { diff_id: OciDigest(hashing.finish().0), stored }];
         Ok(Self { name, layers, ..Self::scratch() })
     }
 }

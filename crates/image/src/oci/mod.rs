@@ -10,16 +10,19 @@ mod push;
 mod ranges;
 mod reference;
 mod registries;
+mod retry;
 mod session;
 #[cfg(test)]
 mod tests;
 mod transport;
 
-pub(crate) use digest::{Digest, Hashing};
+pub(crate) use digest::OciDigest;
 pub(crate) use layout::read_archive;
-pub(crate) use manifest::{DEFAULT_PATH, Image, Layer, ManifestError, OVERLAYBD, Stored, absolute};
+pub(crate) use manifest::{DEFAULT_PATH, Image, Layer, OVERLAYBD, Stored, absolute};
 pub use ranges::BlobReader;
+pub(crate) use reference::Reference;
 pub use reference::is_image_name;
-pub(crate) use reference::{Reference, ReferenceError};
-pub(crate) use registries::{Registries, RegistryError};
+pub(crate) use registries::Registries;
 pub(crate) use session::Session;
+
+use crate::error::{ManifestError, RegistryError};

@@ -8,7 +8,7 @@ use reqwest::{Body, RequestBuilder, Response, StatusCode, Url};
 
 use super::session::header;
 use super::transport::failure;
-use super::{Digest, RegistryError, Session};
+use super::{OciDigest, RegistryError, Session};
 
 /// An upload is given up if it is slower than this many bytes a second.
 const SLOWEST_UPLOAD: u64 = 64 << 10;
@@ -17,7 +17,7 @@ impl Session {
     /// Uploads a blob of `size` bytes, unless the repository has it.
     pub(crate) async fn push_blob(
         &self,
-        digest: Digest,
+        digest: OciDigest,
         size: u64,
         body: Body,
     ) -> Result<(), RegistryError> {

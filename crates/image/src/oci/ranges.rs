@@ -17,7 +17,7 @@ use tokio::runtime::Handle;
 use super::auth::Login;
 use super::session::header;
 use super::transport::Transport;
-use super::{Digest, RegistryError, Session};
+use super::{OciDigest, RegistryError, Session};
 use crate::Credentials;
 
 const STALL: Duration = Duration::from_secs(20);
@@ -50,7 +50,7 @@ impl Session {
     /// A part of a blob, or `None` from a registry that only sends whole ones.
     pub(crate) async fn read_range(
         &self,
-        digest: Digest,
+        digest: OciDigest,
         range: Range<u64>,
     ) -> Result<Option<Vec<u8>>, RegistryError> {
         let wanted = format!("{}-{}", range.start, range.end.saturating_sub(1));
@@ -122,7 +122,7 @@ impl ortet_store::Registry for BlobReader {
         let session = session.ok_or_else(|| {
             io::Error::new(ErrorKind::InvalidData, "its registry is not named properly")
         })?;
-        match runtime.block_on(session.read_range(Digest(digest.0), range)) {
+        match runtime.block_on(session.read_range(OciDigest(ortet_util::Digest(digest.0)), range)) {
             Ok(Some(bytes)) => Ok(bytes.into()),
             Ok(None) => Err(io::Error::other(session.breach("did not send a range"))),
             Err(error) => {

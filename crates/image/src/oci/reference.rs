@@ -3,19 +3,12 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::Digest;
+use super::OciDigest;
+use crate::error::ReferenceError;
 
 pub(super) const DOCKER_HUB: &str = "docker.io";
 
 const MOST_BYTES: usize = 512;
-
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum ReferenceError {
-    #[error("{name:?} is not an image name of the form [registry/]name[:tag][@digest]: {problem}")]
-    Name { name: String, problem: &'static str },
-    #[error("{0:?} is not a digest: only sha256: with 64 hex digits is supported")]
-    Digest(String),
-}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Reference {
@@ -23,7 +16,7 @@ pub(crate) struct Reference {
     pub(super) registry: String,
     pub(super) repository: String,
     pub(super) tag: Option<String>,
-    pub(crate) digest: Option<Digest>,
+    pub(crate) digest: Option<OciDigest>,
 }
 
 /// Whether `name` is an image and not a template: its first component holds a dot or a port, or is
@@ -66,7 +59,7 @@ impl FromStr for Reference {
         require(text.len() <= MOST_BYTES, "it is longer than 512 bytes")?;
         require(!text.contains("://"), "leave out the scheme")?;
         let (name, digest) = match text.split_once('@') {
-            Some((name, digest)) => (name, Some(Digest::try_from(digest.to_owned())?)),
+            Some((name, digest)) => (name, Some(OciDigest::try_from(digest.to_owned())?)),
             None => (text, None),
         };
         let (registry, rest) = match name.split_once('/') {

@@ -7,64 +7,19 @@ use std::time::Duration;
 
 use futures_util::TryFutureExt;
 use ortet_net::Boundary;
-use reqwest::{StatusCode, Url};
+use ortet_util::docker_login;
+use reqwest::Url;
 
 use super::auth::{Login, stored_login};
 use super::reference::{DOCKER_HUB, canonical};
 use super::transport::{Transport, is_loopback};
 use super::{Image, Reference, Session};
+use crate::error::RegistryError;
 use crate::error::Result;
 use crate::{Config, Credentials};
 
 /// The only team that may use the logins of the node's own Docker config, or name any private address.
 const ADMIN_TEAM: &str = "admin";
-
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum RegistryError {
-    #[error("registry {0} is not allowed here (the node's image.allowed_registries)")]
-    NotAllowed(String),
-    #[error(
-        "{0} is the node's own or a private address, which teams may pull from only if the \
-         registry is in the node's image.private_registries"
-    )]
-    Closed(String),
-    #[error("{0:?} in image.mirrors is not of the form [http[s]://]host[:port][/prefix]")]
-    Mirror(String),
-    #[error("cannot set up an HTTP client: {0}")]
-    Client(String),
-    #[error("cannot reach {host}: {cause}")]
-    Unreachable { host: String, cause: String },
-    #[error("{host} stalled: it sent nothing for {seconds} s")]
-    Stalled { host: String, seconds: u64 },
-    #[error("{host} answered {status}{detail}{}", advice(*.status))]
-    Status { host: String, status: StatusCode, detail: String, retry_after: Option<Duration> },
-    #[error("{host} {problem}")]
-    Protocol { host: String, problem: String },
-    #[error("cannot get the login for {host} from {}: {cause}", path.display())]
-    Login { host: String, path: PathBuf, cause: String },
-}
-
-impl RegistryError {
-    /// Whether the registry failed to answer, as opposed to refusing.
-    pub(crate) fn is_outage(&self) -> bool {
-        match self {
-            Self::Unreachable { .. } | Self::Stalled { .. } => true,
-            Self::Status { status, .. } => {
-                status.is_server_error() || matches!(status.as_u16(), 408 | 429)
-            }
-            _ => false,
-        }
-    }
-}
-
-fn advice(status: StatusCode) -> &'static str {
-    match status.as_u16() {
-        401 | 403 => "; check the image's name and the credentials",
-        404 => "; check the image's name and tag",
-        429 => "; this is its rate limit, so log in, use a mirror or try later",
-        _ => "",
-    }
-}
 
 pub(crate) struct Registries {
     allowed: Option<Vec<String>>,
@@ -81,9 +36,6 @@ pub(crate) struct Registries {
 impl Registries {
     pub(crate) fn new(config: &Config) -> Result<Self, RegistryError> {
         let names = |list: &Vec<String>| list.iter().map(|name| canonical(name)).collect();
-        let folder = std::env::var_os("DOCKER_CONFIG").map(PathBuf::from);
-        let folder = folder.or_else(|| Some(std::env::home_dir()?.join(".docker")));
-        let usual = folder.map(|folder| folder.join("config.json"));
         let stall = Duration::from_secs(config.stall_timeout_seconds);
         let boundary = Boundary::new(&config.network);
         let boundary = boundary.map_err(|error| RegistryError::Client(error.to_string()))?;
@@ -93,7 +45,7 @@ impl Registries {
             private: names(&config.private_registries),
             mirrors: BTreeMap::new(),
             mirror_fallback: config.mirror_fallback,
-            docker_config: config.docker_config.clone().or(usual),
+            docker_config: config.docker_config.clone().or_else(docker_login::config_path),
             transport: Transport::new(stall, None),
             guarded: Transport::new(stall, Some(boundary)),
         };
@@ -171,11 +123,7 @@ impl Registries {
         team: &str,
     ) -> Result<Session> {
         let login = match (credentials, &self.docker_config) {
-            // Docker's convention for an identity token in place of a name and password.
-            (Some(Credentials { username, password }), _) if username == "<token>" => {
-                Some(Login::Refresh(password.clone()))
-            }
-            (Some(credentials), _) => Some(Login::Password(credentials.clone())),
+            (Some(credentials), _) => Some(Login::from(credentials.clone())),
             (None, Some(path)) if team == ADMIN_TEAM => {
                 stored_login(path, login_key, self.transport.stall).await?
             }
@@ -204,7 +152,7 @@ impl Registries {
 
 fn host_and_login_key(registry: &str) -> (&str, &str) {
     match registry {
-        DOCKER_HUB => ("registry-1.docker.io", "https://index.docker.io/v1/"),
+        DOCKER_HUB => ("registry-1.docker.io", docker_login::DOCKER_HUB),
         other => (other, other),
     }
 }

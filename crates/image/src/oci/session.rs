@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use http::header::{ACCEPT, CONTENT_RANGE, HeaderName, LOCATION, RANGE, RETRY_AFTER};
+use ortet_util::Hashing;
 use parking_lot::Mutex;
 use reqwest::{RequestBuilder, Response, StatusCode, Url};
 use serde_json::Value;
@@ -16,11 +17,12 @@ use tokio::sync::watch;
 use super::auth::{Challenge, Login};
 use super::manifest::{MOST_DOCUMENT_BYTES, Origin, parse, resolve};
 use super::registries::may_follow;
+use super::retry::Retries;
 use super::transport::{Transport, failure};
-use super::{Digest, Hashing, Image, ManifestError, Reference, RegistryError, Stored};
+use super::{Image, ManifestError, OciDigest, Reference, RegistryError, Stored};
 use crate::Credentials;
 use crate::archive::Arrival;
-use crate::builder::blocking;
+use crate::error::blocking;
 use crate::error::{Error, Result};
 
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
@@ -32,11 +34,6 @@ const MOST_REDIRECTS: usize = 10;
 
 /// The largest token or error reply.
 const MOST_REPLY_BYTES: u64 = 256 << 10;
-
-/// A request is given up at this many failures in a row. A stall, being slow, counts as three.
-const MOST_FAILURES: u32 = 5;
-
-const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
 pub(crate) struct Session {
     pub(super) transport: Arc<Transport>,
@@ -75,9 +72,9 @@ impl Session {
 
     pub(super) async fn resolve(self: Arc<Self>, reference: &Reference) -> Result<Image> {
         let manifest = self.fetch("manifests", &reference.version()).await?;
-        let digest = Digest::of(&manifest);
+        let digest = OciDigest::of(&manifest);
         if let Some(expected) = reference.digest {
-            expected.check(digest)?;
+            expected.check(digest.0)?;
         }
         let image = resolve(&self, reference.to_string(), parse("manifest", &manifest)?).await?;
         Ok(Image { digest: Some(digest), ..image })
@@ -86,32 +83,32 @@ impl Session {
     /// Writes a blob to `file`, telling `arrival` as it goes, and verifies it.
     pub(crate) async fn download(
         &self,
-        digest: Digest,
+        digest: OciDigest,
         size: u64,
         file: Arc<File>,
         arrival: watch::Sender<Arrival>,
     ) -> Result<()> {
         let mut download = Download { size, file, arrival, hashing: Hashing::new(io::sink()) };
-        let mut failures = Failures(0);
+        let mut retries = Retries::new();
         loop {
             let before = download.bytes();
             match self.resume(digest, &mut download).await {
                 Ok(()) => break,
                 Err(Error::Registry(error)) => {
                     if download.bytes() > before {
-                        failures = Failures(0);
+                        retries = Retries::new();
                     }
-                    failures.pause(error).await?;
+                    retries.wait(error).await?;
                 }
                 Err(error) => return Err(error),
             }
         }
-        digest.check(download.hashing.digest())?;
+        digest.check(download.hashing.finish().0)?;
         download.arrival.send_modify(|arrival| arrival.verified = true);
         Ok(())
     }
 
-    async fn resume(&self, digest: Digest, download: &mut Download) -> Result<()> {
+    async fn resume(&self, digest: OciDigest, download: &mut Download) -> Result<()> {
         let have = download.bytes();
         if have == download.size {
             return Ok(());
@@ -147,14 +144,18 @@ impl Session {
 
     /// A whole index, manifest or config.
     async fn fetch(&self, kind: &str, version: &str) -> Result<Vec<u8>> {
-        let mut failures = Failures(0);
+        let mut retries = Retries::new();
         loop {
             let attempt = async {
                 self.read(self.get(kind, version, None).await?, MOST_DOCUMENT_BYTES).await
             };
             match attempt.await {
-                Ok(bytes) => return Ok(bytes.ok_or(ManifestError::TooLarge)?),
-                Err(error) => failures.pause(error).await?,
+                Ok(bytes) => {
+                    return Ok(
+                        bytes.ok_or(ManifestError::TooLarge { most_bytes: MOST_DOCUMENT_BYTES })?
+                    );
+                }
+                Err(error) => retries.wait(error).await?,
             }
         }
     }
@@ -312,11 +313,11 @@ impl Session {
 
 #[async_trait]
 impl Origin for Arc<Session> {
-    async fn document(&self, kind: &str, digest: Digest) -> Result<Vec<u8>> {
+    async fn document(&self, kind: &str, digest: OciDigest) -> Result<Vec<u8>> {
         self.fetch(kind, &digest.to_string()).await
     }
 
-    fn layer(&self, digest: Digest, size: u64) -> Result<Stored> {
+    fn layer(&self, digest: OciDigest, size: u64) -> Result<Stored> {
         Ok(Stored::Remote { session: self.clone(), digest, size })
     }
 }
@@ -342,32 +343,6 @@ impl Download {
         self.hashing.write_all(&chunk)?;
         blocking(move || file.write_all_at(&chunk, offset)).await?;
         self.arrival.send_modify(|arrival| arrival.bytes += count);
-        Ok(())
-    }
-}
-
-/// Failures in a row.
-struct Failures(u32);
-
-impl Failures {
-    /// Waits before the next attempt, or gives `error` back if there is to be none.
-    async fn pause(&mut self, error: RegistryError) -> Result<(), RegistryError> {
-        let (weight, asked) = match &error {
-            RegistryError::Unreachable { .. } => (1, None),
-            RegistryError::Stalled { .. } => (3, Some(Duration::ZERO)),
-            RegistryError::Status { status, retry_after, .. }
-                if status.is_server_error() || matches!(status.as_u16(), 408 | 429) =>
-            {
-                (1, *retry_after)
-            }
-            _ => return Err(error),
-        };
-        let pause = asked.unwrap_or(Duration::from_millis(250 << self.0));
-        self.0 += weight;
-        if self.0 >= MOST_FAILURES || pause > LONGEST_PAUSE {
-            return Err(error);
-        }
-        tokio::time::sleep(pause).await;
         Ok(())
     }
 }

@@ -55,7 +55,7 @@ impl Content {
     fn new(architectures: &[&str]) -> Self {
         let mut all = HashMap::new();
         let mut add = |text: String| {
-            let digest = Digest::of(text.as_bytes()).to_string();
+            let digest = OciDigest::of(text.as_bytes()).to_string();
             let descriptor = json!({"digest": digest, "size": text.len()});
             all.insert(digest, text);
             descriptor
@@ -84,7 +84,7 @@ impl Content {
 }
 
 fn asks_for_layer(head: &str) -> bool {
-    head.contains(&Digest::of(LAYER.as_bytes()).hex())
+    head.contains(&OciDigest::of(LAYER.as_bytes()).0.to_string())
 }
 
 fn settings() -> Config {
@@ -234,7 +234,7 @@ async fn content_that_is_not_what_its_digest_says_is_refused() {
         assert_fails(pull(&registry, "app").await, &format!("wrong digest: expected {digest}"));
     }
     let registry = serve(move |_| reply(200, &[], &honest.0["latest"])).await;
-    assert_fails(pull(&registry, &format!("app@{}", Digest::of(b""))).await, "wrong digest");
+    assert_fails(pull(&registry, &format!("app@{}", OciDigest::of(b""))).await, "wrong digest");
 }
 
 #[tokio::test]

@@ -99,12 +99,5 @@ pub(super) fn failure(host: String, error: reqwest::Error) -> RegistryError {
 
 /// An error's causes, without its URL, which may be signed.
 fn causes(error: reqwest::Error) -> String {
-    let error = error.without_url();
-    let mut text = error.to_string();
-    let mut source = std::error::Error::source(&error);
-    while let Some(cause) = source {
-        text = format!("{text}: {cause}");
-        source = cause.source();
-    }
-    text
+    ortet_util::error_chain(&error.without_url())
 }

@@ -15,11 +15,11 @@ use std::io;
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::os::fd::OwnedFd;
 
-use nix::sys::socket::{SockProtocol, setsockopt, sockopt};
+use nix::sys::socket::{setsockopt, sockopt};
 use ortet_agent_proto::link::USER;
+use ortet_util::netlink::{self, ACK, Attributes, Netlink, Request};
 
 use super::links::{Attachment, LOOPBACK};
-use super::netlink::{self, ACK, Attributes, Netlink, Request};
 use super::nftables::{ACCEPT, DROP, IPV4, Rule, Table, header};
 use super::veth;
 use crate::uplink::DNS_PORT;
@@ -42,7 +42,7 @@ const UDP: u8 = 17;
 
 /// Installs the rules, unless an earlier server has.
 pub(crate) fn install(attachment: Attachment) -> io::Result<()> {
-    let netlink = Netlink::open(SockProtocol::NetlinkNetFilter)?;
+    let netlink = Netlink::netfilter()?;
     // Asking first spares an adoption the RCU wait of a batch that is rolled back.
     if netlink.call(&[TABLE.find()]).is_ok() {
         return Ok(());
@@ -68,7 +68,7 @@ pub(crate) fn install(attachment: Attachment) -> io::Result<()> {
 pub(crate) fn open_log() -> io::Result<OwnedFd> {
     const BIND: u8 = 1;
     const COPY_WHOLE_PACKETS: [u8; 6] = [0, 0, 0xff, 0xff, 2, 0];
-    let netlink = Netlink::open(SockProtocol::NetlinkNetFilter)?;
+    let netlink = Netlink::netfilter()?;
     setsockopt(&netlink.0, sockopt::RcvBufForce, &LOG_BUFFER)?;
     // The last attribute is how many packets to gather before passing them on.
     let attributes =

@@ -6,15 +6,15 @@ use std::net::Ipv4Addr;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use nix::net::if_::if_nametoindex;
-use nix::sys::socket::{MsgFlags, NetlinkAddr, SockProtocol, bind, recv};
+use nix::sys::socket::{MsgFlags, NetlinkAddr, bind, recv};
 use ortet_agent_proto::link::{AGENT, Link, USER};
+use ortet_util::netlink::{ACK, Attributes, CREATE, Netlink, Request};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::namespace::{disable_ipv6, sysctl};
-use super::netlink::{ACK, Attributes, CREATE, Netlink, Request};
 use crate::Result;
-use crate::error::During;
+use crate::error::Context;
 
 pub(crate) const LOOPBACK: u32 = 1;
 pub(super) const INET: u8 = 2;
@@ -57,14 +57,14 @@ impl Attachment {
 /// Turns a new namespace into a sandbox's.
 pub(crate) fn furnish(attachment: Attachment) -> Result<()> {
     for (name, value) in SYSCTLS {
-        sysctl(name, value).during("set the network namespace's kernel parameters")?;
+        sysctl(name, value).doing("set the network namespace's kernel parameters")?;
     }
-    disable_ipv6("all").during("switch IPv6 off in the network namespace")?;
+    disable_ipv6("all").doing("switch IPv6 off in the network namespace")?;
     let mut requests = vec![set_up(LOOPBACK, &Attributes::default())];
     if attachment == Attachment::Taps {
         let taps = with_private_descriptors(|| Ok([make_tap(USER.tap)?, make_tap(AGENT.tap)?]));
         for (link, index) in
-            [&USER, &AGENT].into_iter().zip(taps.during("make a tap through /dev/net/tun")?)
+            [&USER, &AGENT].into_iter().zip(taps.doing("make a tap through /dev/net/tun")?)
         {
             requests.extend(configure_tap(link, index));
             requests.extend(address_host_end(link, index));
@@ -73,9 +73,9 @@ pub(crate) fn furnish(attachment: Attachment) -> Result<()> {
     // All other addresses are local, so that the relay can stand in for any host. Where it does not,
     // the kernel refuses a connection at once, as it does one that a guest brought from a snapshot.
     requests.push(route(libc::RTN_LOCAL, libc::RT_SCOPE_HOST, Ipv4Addr::UNSPECIFIED, 0, LOOPBACK));
-    Netlink::open(SockProtocol::NetlinkRoute)
+    Netlink::route()
         .and_then(|netlink| netlink.call(&requests))
-        .during("configure the network namespace")?;
+        .doing("configure the network namespace")?;
     Ok(())
 }
 
@@ -197,7 +197,7 @@ pub(crate) fn is_own(address: Ipv4Addr) -> io::Result<bool> {
     let header = [INET, 32, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
     let attributes = Attributes::default().bytes(libc::RTA_DST, &address.octets());
     let request = Request::new(libc::RTM_GETROUTE, ACK, &header, &attributes);
-    match Netlink::open(SockProtocol::NetlinkRoute)?.call(&[request]) {
+    match Netlink::route()?.call(&[request]) {
         Ok(route) => Ok(route.get(7) != Some(&libc::RTN_UNICAST)),
         Err(error) if error.kind() == io::ErrorKind::NetworkUnreachable => Ok(false),
         Err(error) => Err(error),
@@ -210,7 +210,7 @@ pub(crate) struct Carrier(AsyncFd<OwnedFd>);
 
 impl Carrier {
     pub fn watch() -> io::Result<Self> {
-        let Netlink(socket) = Netlink::open(SockProtocol::NetlinkRoute)?;
+        let Netlink(socket) = Netlink::route()?;
         bind(socket.as_raw_fd(), &NetlinkAddr::new(0, libc::RTMGRP_LINK.cast_unsigned()))?;
         Ok(Self(super::readable(socket)?))
     }

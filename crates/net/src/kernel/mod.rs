@@ -11,7 +11,6 @@ use tokio::io::unix::AsyncFd;
 pub(crate) mod filter;
 pub(crate) mod links;
 pub(crate) mod namespace;
-pub(crate) mod netlink;
 pub(crate) mod nftables;
 pub(crate) mod veth;
 

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddrV4;
 
-use super::netlink::{ACK, APPEND, Attributes, CREATE, EXCLUSIVE, Request};
+use ortet_util::netlink::{ACK, APPEND, Attributes, CREATE, EXCLUSIVE, Request};
 
 const NFTABLES: u16 = 10;
 const CHAIN: &str = "guest";

@@ -7,16 +7,15 @@
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
-use nix::sys::socket::SockProtocol;
 use ortet_agent_proto::link::{self, Link};
+use ortet_util::netlink::{ACK, Attributes, CREATE, EXCLUSIVE, Netlink, Request};
 
 use super::links::{
     INET, LOOPBACK, UP, add_address, add_neighbour, address_host_end, link_header, set_up,
 };
 use super::namespace::{Namespace, disable_ipv6, enter, sysctl};
-use super::netlink::{ACK, Attributes, CREATE, EXCLUSIVE, Netlink, Request};
 use crate::Result;
-use crate::error::During;
+use crate::error::Context;
 
 /// All four ends are in this device group, so that one request deletes them.
 const GROUP: u32 = 1;
@@ -38,11 +37,11 @@ const PAIRS: [Pair; 2] = [USER, AGENT];
 
 /// Joins the two namespaces, in place of any pairs that either has.
 pub(crate) fn plug(host: &Namespace, container: BorrowedFd) -> Result<()> {
-    let open = || Netlink::open(SockProtocol::NetlinkRoute);
-    let outside = host.enter(open).flatten().during("enter the sandbox's network namespace")?;
+    let open = Netlink::route;
+    let outside = host.enter(open).flatten().doing("enter the sandbox's network namespace")?;
     let inside = enter(container, || set_parameters().and_then(|()| open()))
         .flatten()
-        .during("set the kernel parameters of the container's network")?;
+        .doing("set the kernel parameters of the container's network")?;
 
     let none = Attributes::default();
     let mut host_ends = vec![];
@@ -62,10 +61,10 @@ pub(crate) fn plug(host: &Namespace, container: BorrowedFd) -> Result<()> {
     let notice_carrier = PAIRS
         .map(|pair| Request::new(libc::RTM_GETLINK, ACK, &link_header(pair.host_index, 0), &none));
 
-    unplug(&outside).and_then(|()| unplug(&inside)).during("delete a container's old links")?;
-    outside.call(&host_ends).during("make veth pairs (this needs the kernel module veth)")?;
-    inside.call(&guest_ends).during("configure the container's links")?;
-    outside.call(&notice_carrier).during("start the container's links")?;
+    unplug(&outside).and_then(|()| unplug(&inside)).doing("delete a container's old links")?;
+    outside.call(&host_ends).doing("make veth pairs (this needs the kernel module veth)")?;
+    inside.call(&guest_ends).doing("configure the container's links")?;
+    outside.call(&notice_carrier).doing("start the container's links")?;
     Ok(())
 }
 

@@ -21,7 +21,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use self::packet::Held;
-use crate::error::During;
+use crate::error::Context;
 use crate::kernel::links::Attachment;
 use crate::kernel::{filter, ip_socket, readable, set_option};
 use crate::open_connections::OpenConnections;
@@ -65,13 +65,13 @@ impl Sockets {
         };
         let open = Arc::new(OpenConnections::default());
         if attachment == Attachment::Taps {
-            open.take_note().during("count the guest's connections")?;
+            open.take_note().doing("count the guest's connections")?;
         }
         Ok(Self {
             log,
-            listener: open_listener().during("listen for the guest's connections")?,
-            datagrams: open_datagrams(attachment).during("listen for the guest's datagrams")?,
-            raw: ip_socket(SockType::Raw, SockProtocol::Raw).during("open a raw socket")?,
+            listener: open_listener().doing("listen for the guest's connections")?,
+            datagrams: open_datagrams(attachment).doing("listen for the guest's datagrams")?,
+            raw: ip_socket(SockType::Raw, SockProtocol::Raw).doing("open a raw socket")?,
             open,
         })
     }

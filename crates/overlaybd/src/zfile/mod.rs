@@ -124,5 +124,5 @@ fn check_block_size(size: u32) -> Result<u32> {
 
 /// CRC-32C without its initial and final inversion.
 pub(crate) fn checksum(seed: u32, bytes: &[u8]) -> u32 {
-    !crc32c::crc32c_append(!seed, bytes)
+    !crate::crc::crc32c_append(!seed, bytes)
 }

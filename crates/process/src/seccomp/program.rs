@@ -1,7 +1,9 @@
 //! A small assembler for classic BPF.
 //!
-//! `seccompiler` does not fit: it gives every listed call the same answer, kills a 32-bit program,
-//! and spends five instructions on each call, which the kernel would compile for every sandbox.
+//! `seccompiler`, which builds ortet's other filters, cannot express this one. It gives every listed
+//! call the same answer, where this filter needs several error numbers, and it kills 32-bit
+//! programs. It also spends five instructions on each call, which the kernel would have to compile
+//! at every container's start.
 //!
 //! BPF jumps only forwards, so a program is written from its end: each method adds instructions in
 //! front of those that it leads to, and gives the place where they start.

@@ -22,8 +22,9 @@ use serde_json::{Value, json};
 
 use self::diff::Diff;
 use crate::error::Context;
+use crate::error::blocking;
 use crate::jail::{Command, Root, disk_name};
-use crate::machine::{Backend, Driver, Start, blocking};
+use crate::machine::{Backend, Driver, Start};
 use crate::memory::Memory;
 use crate::process::{CAPTURED_STATE, CONTROL_SOCKET, Handle, Process, reopen_path};
 use crate::{Capture, Disk, Error, HeadStart, MAX_DISKS, Pages, Result, VmSpec};

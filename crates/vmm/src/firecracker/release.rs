@@ -11,8 +11,8 @@ use sha2::{Digest, Sha256};
 use super::{MIN_VERSION, PROGRAM};
 use crate::choose::{find_firecracker, usable_kvm};
 use crate::error::Context;
+use crate::error::blocking;
 use crate::host::version_text;
-use crate::machine::blocking;
 use crate::{Backend, Config, Error, Result};
 
 /// A release has some 10 MiB.

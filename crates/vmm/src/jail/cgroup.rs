@@ -16,6 +16,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use backon::{BlockingRetryable, ExponentialBuilder};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use sha2::{Digest, Sha256};
 
@@ -167,14 +168,11 @@ impl Cgroup {
         for dir in self.dirs.drain(..) {
             // The last thread may leave its cgroup a moment after it is reported dead, and v1 has
             // no event for that.
-            for delay in (0..13).map(|attempt| Duration::from_millis(1 << attempt)) {
-                match fs::remove_dir(&dir) {
-                    Err(error) if error.kind() == ErrorKind::ResourceBusy => {
-                        std::thread::sleep(delay);
-                    }
-                    _ => break,
-                }
-            }
+            let delays = ExponentialBuilder::new().with_min_delay(Duration::from_millis(1));
+            let _ = (|| fs::remove_dir(&dir))
+                .retry(delays.with_max_times(13))
+                .when(|error| error.kind() == ErrorKind::ResourceBusy)
+                .call();
         }
     }
 }

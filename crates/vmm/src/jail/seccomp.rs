@@ -3,14 +3,23 @@
 //! Each VMM adds a stricter filter that fits its build. This one holds whatever the build: it shuts
 //! the parts of the kernel that no VMM of ours uses and that need no capability.
 
-use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_K, BPF_LD, BPF_RET, BPF_W, sock_filter};
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
 
-const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
-const X32_SYSCALL_BIT: u32 = 0x4000_0000;
-// Offsets in `seccomp_data`.
-const NUMBER: u32 = 0;
-const ARCH: u32 = 4;
-const FIRST_ARGUMENT: u32 = 16;
+use rustix::io::Errno;
+use seccompiler::{BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp};
+use seccompiler::{SeccompCondition, SeccompFilter, SeccompRule, TargetArch, sock_filter};
+
+const ENOSYS: u32 = libc::ENOSYS.cast_unsigned();
+
+/// Denies every call of the x32 ABI. Those have bit 30 set in their numbers, so they would get past
+/// the list below, and `seccompiler` cannot test a bit of a call's number.
+#[expect(clippy::cast_possible_truncation, reason = "opcodes have 16 bits")]
+const DENY_X32: [sock_filter; 3] = [
+    sock_filter { code: (libc::BPF_LD | libc::BPF_ABS) as u16, jt: 0, jf: 0, k: 0 },
+    sock_filter { code: (libc::BPF_JMP | libc::BPF_JSET) as u16, jt: 0, jf: 1, k: 1 << 30 },
+    sock_filter { code: libc::BPF_RET as u16, jt: 0, jf: 0, k: libc::SECCOMP_RET_ERRNO | ENOSYS },
+];
 
 const DENIED: &[libc::c_long] = &[
     libc::SYS_add_key,
@@ -45,49 +54,40 @@ const DENIED: &[libc::c_long] = &[
 ];
 
 /// The filter. What it denies fails with `ENOSYS`, as on a kernel that was built without it.
-#[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "small constants")]
-pub(super) fn filter() -> Vec<sock_filter> {
-    let op = |code: u32, k, jt, jf| sock_filter { code: code as u16, jt, jf, k };
-    let load = |offset| op(BPF_LD | BPF_W | BPF_ABS, offset, 0, 0);
-    let deny = op(BPF_RET | BPF_K, libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32, 0, 0);
-    let allow = op(BPF_RET | BPF_K, libc::SECCOMP_RET_ALLOW, 0, 0);
-    let deny_if = |test, k| [op(BPF_JMP | test | BPF_K, k, 0, 1), deny];
-    let deny_unless = |test, k| [op(BPF_JMP | test | BPF_K, k, 1, 0), deny];
+/// A 32-bit call kills the process.
+pub(super) fn filter() -> &'static [sock_filter] {
+    static FILTER: LazyLock<BpfProgram> =
+        LazyLock::new(|| [&DENY_X32[..], &compile().expect("the rules are valid")].concat());
+    &FILTER
+}
 
-    let mut filter = vec![load(ARCH)];
-    filter.extend(deny_unless(BPF_JEQ, AUDIT_ARCH_X86_64));
-    filter.push(load(NUMBER));
-    filter.extend(deny_if(BPF_JSET, X32_SYSCALL_BIT));
-    filter.extend(DENIED.iter().flat_map(|number| deny_if(BPF_JEQ, *number as u32)));
-    let by_argument = [
-        // A user namespace would give the VMM capabilities again.
-        (libc::SYS_clone, deny_if(BPF_JSET, libc::CLONE_NEWUSER as u32)),
-        // The taps are its only way onto a network, so the guest's egress policy binds it too.
-        (libc::SYS_socket, deny_unless(BPF_JEQ, libc::AF_UNIX as u32)),
-    ];
-    for (number, [test, deny]) in by_argument {
-        let skip_others = op(BPF_JMP | BPF_JEQ | BPF_K, number as u32, 0, 4);
-        filter.extend([skip_others, load(FIRST_ARGUMENT), test, deny, allow]);
-    }
-    filter.push(allow);
-    filter
+fn compile() -> Result<BpfProgram, BackendError> {
+    let if_first_argument = |test, value| {
+        let condition = SeccompCondition::new(0, SeccompCmpArgLen::Dword, test, value)?;
+        SeccompRule::new(vec![condition]).map(|rule| vec![rule])
+    };
+    let [new_user, unix] = [libc::CLONE_NEWUSER, libc::AF_UNIX].map(|it| it.unsigned_abs().into());
+    let mut denied: BTreeMap<_, _> = DENIED.iter().map(|call| (*call, Vec::new())).collect();
+    // A user namespace would give the VMM capabilities again.
+    denied.insert(libc::SYS_clone, if_first_argument(SeccompCmpOp::MaskedEq(new_user), new_user)?);
+    // The taps are the VMM's only way onto a network, so the guest's egress policy binds it too.
+    denied.insert(libc::SYS_socket, if_first_argument(SeccompCmpOp::Ne, unix)?);
+    let deny = SeccompAction::Errno(ENOSYS);
+    SeccompFilter::new(denied, SeccompAction::Allow, deny, TargetArch::x86_64)?.try_into()
 }
 
 /// Binds the calling thread, and all that it starts, to `filter`. It does not allocate.
 pub(super) fn install(filter: &[sock_filter]) -> rustix::io::Result<()> {
-    rustix::thread::set_no_new_privs(true)?;
-    let len = u16::try_from(filter.len()).map_err(|_| rustix::io::Errno::INVAL)?;
-    let program = libc::sock_fprog { len, filter: filter.as_ptr().cast_mut() };
-    // SAFETY: `program` describes `filter`, which the kernel only reads.
-    super::spawn::check(unsafe {
-        libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, 0, &program)
+    seccompiler::apply_filter(filter).map_err(|error| match error {
+        seccompiler::Error::Prctl(cause) | seccompiler::Error::Seccomp(cause) => {
+            Errno::from_io_error(&cause).unwrap_or(Errno::INVAL)
+        }
+        _ => Errno::INVAL,
     })
 }
 
 #[cfg(test)]
 mod tests {
-    use rustix::io::Errno;
-
     use super::super::spawn::check;
     use super::*;
 
@@ -107,7 +107,7 @@ mod tests {
         };
         let filtered = std::thread::spawn(move || {
             assert_eq!(attempts(), [Err(Errno::INVAL); 3]);
-            install(&filter()).unwrap();
+            install(filter()).unwrap();
             std::os::unix::net::UnixDatagram::unbound().unwrap();
             std::thread::spawn(attempts).join().unwrap()
         });

@@ -50,11 +50,11 @@ pub(super) struct Plan<'a> {
 }
 
 /// What the server and the children share.
-struct Shared<'a> {
+struct ChildContext<'a> {
     plan: &'a Plan<'a>,
     argv: &'a [*const c_char],
     envp: &'a [*const c_char],
-    filter: &'a [libc::sock_filter],
+    filter: &'a [seccompiler::sock_filter],
     vmm_stack: *mut Stack,
     vmm_pid: u32,
     /// What a child is doing, and why that failed.
@@ -68,11 +68,11 @@ pub(super) fn spawn(plan: &Plan<'_>) -> Result<(u32, OwnedFd)> {
     let (args, env) = (c_strings(plan.args)?, c_strings(plan.env)?);
     let mut stacks = Box::<[[u128; STACK_BYTES / size_of::<u128>()]]>::new_uninit_slice(2);
     let (parent_stack, vmm_stack) = stacks.split_at_mut(1);
-    let mut shared = Shared {
+    let mut context = ChildContext {
         plan,
         argv: &pointers(&args),
         envp: &pointers(&env),
-        filter: &seccomp::filter(),
+        filter: seccomp::filter(),
         vmm_stack: vmm_stack.as_mut_ptr(),
         vmm_pid: 0,
         step: "",
@@ -85,14 +85,14 @@ pub(super) fn spawn(plan: &Plan<'_>) -> Result<(u32, OwnedFd)> {
         how.flags |= CLONE_INTO_CGROUP;
         how.cgroup = cgroup.as_raw_fd().cast_unsigned().into();
     }
-    clone(&how, parent, &mut shared).doing("create the VMM's parent process")?;
+    clone(&how, parent, &mut context).doing("create the VMM's parent process")?;
     // SAFETY: the kernel has just made this descriptor for us.
     let pidfd = unsafe { OwnedFd::from_raw_fd(pidfd) };
-    if let Some(errno) = shared.failure {
+    if let Some(errno) = context.failure {
         let _ = process::waitid(WaitId::PidFd(pidfd.as_fd()), WaitIdOptions::EXITED);
-        return Err(errno).doing(shared.step);
+        return Err(errno).doing(context.step);
     }
-    Ok((shared.vmm_pid, pidfd))
+    Ok((context.vmm_pid, pidfd))
 }
 
 fn c_strings(strings: &[String]) -> Result<Vec<CString>> {
@@ -117,8 +117,8 @@ fn like_vfork(stack: *mut Stack, more_flags: libc::c_int) -> libc::clone_args {
 /// Runs `child` in a new process, and gives its pid once it has executed a program or exited.
 fn clone(
     args: &libc::clone_args,
-    child: extern "C" fn(&mut Shared<'_>) -> !,
-    shared: &mut Shared<'_>,
+    child: extern "C" fn(&mut ChildContext<'_>) -> !,
+    context: &mut ChildContext<'_>,
 ) -> Result<u32, Errno> {
     let result: i64;
     // SAFETY: libc has no wrapper that runs a function on the new stack. The child calls `child`
@@ -137,7 +137,7 @@ fn clone(
             in("rdi") ptr::from_ref(args),
             in("rsi") size_of_val(args),
             in("r13") child,
-            in("r12") ptr::from_mut(shared),
+            in("r12") ptr::from_mut(context),
             out("rcx") _,
             out("r11") _,
         );
@@ -146,43 +146,43 @@ fn clone(
         .map_err(|_| Errno::from_raw_os_error(i32::try_from(-result).unwrap_or(libc::EIO)))
 }
 
-extern "C" fn parent(shared: &mut Shared<'_>) -> ! {
-    let Err(errno) = become_parent(shared);
-    if let Some(vmm) = Pid::from_raw(shared.vmm_pid.cast_signed()) {
+extern "C" fn parent(context: &mut ChildContext<'_>) -> ! {
+    let Err(errno) = become_parent(context);
+    if let Some(vmm) = Pid::from_raw(context.vmm_pid.cast_signed()) {
         let _ = process::kill_process(vmm, Signal::KILL);
         let _ = process::waitid(WaitId::Pid(vmm), WaitIdOptions::EXITED);
     }
-    fail(shared, errno)
+    fail(context, errno)
 }
 
-extern "C" fn vmm(shared: &mut Shared<'_>) -> ! {
-    let Err(errno) = become_vmm(shared);
-    fail(shared, errno)
+extern "C" fn vmm(context: &mut ChildContext<'_>) -> ! {
+    let Err(errno) = become_vmm(context);
+    fail(context, errno)
 }
 
-fn fail(shared: &mut Shared<'_>, errno: Errno) -> ! {
-    shared.failure = Some(errno);
+fn fail(context: &mut ChildContext<'_>, errno: Errno) -> ! {
+    context.failure = Some(errno);
     // SAFETY: this ends only the child, and runs no exit handler of the server's.
     unsafe { libc::_exit(127) }
 }
 
-fn become_parent(shared: &mut Shared<'_>) -> Result<Infallible, Errno> {
-    let plan = shared.plan;
-    shared.step = "put the VMM in its cgroup";
+fn become_parent(context: &mut ChildContext<'_>) -> Result<Infallible, Errno> {
+    let plan = context.plan;
+    context.step = "put the VMM in its cgroup";
     if let Entry::V1(tasks) = plan.entry {
         tasks.iter().try_for_each(|tasks| rustix::io::write(tasks, b"0").map(drop))?;
     }
-    shared.step = "create the VMM's process";
+    context.step = "create the VMM's process";
     // Its own session, so that what ends the server does not reach it.
     process::setsid()?;
     // If SIGCHLD were ignored, the kernel would reap the VMM at once.
     // SAFETY: the default action runs none of our code, and this process has its own handlers.
     unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
     let apart = libc::CLONE_NEWNS | libc::CLONE_NEWPID | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS;
-    shared.vmm_pid = clone(&like_vfork(shared.vmm_stack, apart), vmm, shared)?;
-    shared.failure.map_or(Ok(()), Err)?;
+    context.vmm_pid = clone(&like_vfork(context.vmm_stack, apart), vmm, context)?;
+    context.failure.map_or(Ok(()), Err)?;
 
-    shared.step = "execute the VMM's parent";
+    context.step = "execute the VMM's parent";
     process::chdir(c"/")?;
     const { assert!(Parent::CONSOLE_FD == 0) };
     renumber([&plan.fds[Console::KEPT_FD as usize], plan.parent.folder()].into_iter())?;
@@ -198,28 +198,28 @@ fn become_parent(shared: &mut Shared<'_>) -> Result<Infallible, Errno> {
     Err(last_errno())
 }
 
-fn become_vmm(shared: &mut Shared<'_>) -> Result<Infallible, Errno> {
-    let plan = shared.plan;
-    shared.step = "choose the VMM's uid";
+fn become_vmm(context: &mut ChildContext<'_>) -> Result<Infallible, Errno> {
+    let plan = context.plan;
+    context.step = "choose the VMM's uid";
     let id = plan.uid_base.checked_add(host_pid()?).ok_or(Errno::OVERFLOW)?;
 
-    shared.step = "put the VMM in its namespaces";
+    context.step = "put the VMM in its namespaces";
     process::setsid()?;
     thread::move_into_link_name_space(plan.netns.as_fd(), Some(LinkNameSpaceType::Network))?;
     rustix::system::sethostname(b"vmm")?;
 
-    shared.step = "enter the jail's filesystem";
+    context.step = "enter the jail's filesystem";
     change_root(plan.root)?;
-    shared.step = "pass the VMM its descriptors";
+    context.step = "pass the VMM its descriptors";
     renumber(plan.fds.iter())?;
-    shared.step = "drop the VMM's privileges";
+    context.step = "drop the VMM's privileges";
     drop_privileges(id)?;
-    shared.step = "install the VMM's seccomp filter";
-    seccomp::install(shared.filter)?;
+    context.step = "install the VMM's seccomp filter";
+    seccomp::install(context.filter)?;
 
-    shared.step = "execute the VMM";
+    context.step = "execute the VMM";
     // SAFETY: both lists end with a null, and point at strings that the server keeps alive.
-    unsafe { libc::execve(*shared.argv.as_ptr(), shared.argv.as_ptr(), shared.envp.as_ptr()) };
+    unsafe { libc::execve(*context.argv.as_ptr(), context.argv.as_ptr(), context.envp.as_ptr()) };
     Err(last_errno())
 }
 

@@ -7,7 +7,7 @@ use std::path::Path;
 use ortet_agent_proto::container::Size;
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::error::{Context, Result};
+use crate::error::{Context, Result, on_file};
 use crate::system::metrics::CpuTime;
 use crate::system::mounts::OWN;
 
@@ -59,7 +59,7 @@ impl Usage {
 
     /// The files that count kills for lack of memory, and refused forks.
     pub fn events(&self) -> Result<(File, File)> {
-        let open = |name| File::open(Path::new(CGROUPS).join(name)).cannot("open", name);
+        let open = |name| File::open(Path::new(CGROUPS).join(name)).doing(on_file("open", name));
         Ok((open(self.names.memory_events)?, open(self.names.pids_events)?))
     }
 
@@ -86,7 +86,7 @@ impl Usage {
 }
 
 fn read(name: &str) -> Result<String> {
-    fs::read_to_string(Path::new(CGROUPS).join(name)).cannot("read", name)
+    fs::read_to_string(Path::new(CGROUPS).join(name)).doing(on_file("read", name))
 }
 
 fn field(stat: &str, key: &str) -> u64 {

@@ -6,9 +6,9 @@
 
 use ortet_agent_client::{Agent, Error as AgentError, Grow};
 
-use crate::builder::gib;
+use super::{DraftDisk, Work};
+use crate::config::gib;
 use crate::error::{Error, Result};
-use crate::site::{Site, Work};
 
 /// What a step can count on without asking.
 pub(crate) const SPARE: u64 = 64 << 20;
@@ -19,7 +19,7 @@ const GROUP_BYTES: u64 = 128 << 20;
 /// The most that ext4 keeps for itself of the space that it reports as unused.
 const RESERVED_BYTES: u64 = 16 << 20;
 
-impl Site<'_> {
+impl DraftDisk<'_> {
     /// The agent of a builder that can write `bytes`, if the node's limit allows that. All that
     /// has been written so far must be sealed.
     pub(crate) async fn agent_with_room(&mut self, bytes: u64) -> Result<Agent> {

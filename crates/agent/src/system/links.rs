@@ -1,32 +1,24 @@
-//! The five rtnetlink requests that set up the guest's links. A netlink crate would be larger than
-//! the rest of the boot code together.
+//! The five rtnetlink requests that set up the guest's links.
 
 use std::io;
 use std::net::Ipv4Addr;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd};
 
-use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+use ortet_util::netlink::{ACK, Attributes, CREATE, Netlink, Request};
 
 const AF_INET: u8 = 2;
 const IFF_UP: u32 = 1;
-/// NLM_F_REQUEST, NLM_F_ACK and NLM_F_CREATE.
-const FLAGS: u16 = 0x405;
 
-/// A socket for the network namespace of the thread that opened it.
-pub struct Netlink(OwnedFd);
+/// The links of the network namespace of the thread that opened this.
+pub struct Links(Netlink);
 
-impl Netlink {
+impl Links {
     pub fn open() -> io::Result<Self> {
-        Ok(Self(rustix::net::socket_with(
-            AddressFamily::NETLINK,
-            SocketType::RAW,
-            SocketFlags::CLOEXEC,
-            None,
-        )?))
+        Netlink::route().map(Self)
     }
 
     pub fn index_of(&self, name: &str) -> io::Result<u32> {
-        Ok(rustix::net::netdevice::name_to_index(&self.0, name)?)
+        Ok(rustix::net::netdevice::name_to_index(&self.0.0, name)?)
     }
 
     pub fn move_link(&self, index: u32, namespace: BorrowedFd<'_>) -> io::Result<()> {
@@ -76,23 +68,8 @@ impl Netlink {
     }
 
     fn request(&self, kind: u16, header: &[u8], attributes: &[(u16, &[u8])]) -> io::Result<()> {
-        let mut message =
-            [&[0; 4][..], &kind.to_ne_bytes(), &FLAGS.to_ne_bytes(), &[0; 8], header].concat();
-        for (kind, value) in attributes {
-            message.extend(u16::try_from(4 + value.len()).map_err(io::Error::other)?.to_ne_bytes());
-            message.extend(kind.to_ne_bytes());
-            message.extend(*value);
-            message.resize(message.len().next_multiple_of(4), 0);
-        }
-        let length = u32::try_from(message.len()).map_err(io::Error::other)?;
-        message[..4].copy_from_slice(&length.to_ne_bytes());
-        rustix::net::send(&self.0, &message, SendFlags::empty())?;
-        // The acknowledgement is a header and then a negated errno.
-        let mut reply = [[0; 4]; 5];
-        rustix::net::recv(&self.0, reply.as_flattened_mut(), RecvFlags::empty())?;
-        match i32::from_ne_bytes(reply[4]) {
-            0 => Ok(()),
-            error => Err(io::Error::from_raw_os_error(-error)),
-        }
+        let add = |list: Attributes, &(kind, value): &(u16, &[u8])| list.bytes(kind, value);
+        let attributes = attributes.iter().fold(Attributes::default(), add);
+        self.0.call(&[Request::new(kind, ACK | CREATE, header, &attributes)]).map(drop)
     }
 }

@@ -1,15 +1,15 @@
 //! Why a build failed.
 
+mod local;
+mod oci;
+
 use std::{fmt, io};
 
 use ortet_agent_client::BoxError;
 
-use crate::archive::ArchiveError;
-use crate::base::BootstrapError;
-use crate::dockerfile::SyntaxError;
+pub(crate) use self::local::{ArchiveError, BootstrapError, SyntaxError, ToolError};
+pub(crate) use self::oci::{ManifestError, ReferenceError, RegistryError};
 use crate::expand::ExpandError;
-use crate::host::ToolError;
-use crate::oci::{ManifestError, ReferenceError, RegistryError};
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -143,4 +143,11 @@ impl Error {
     pub(crate) fn about(self, subject: impl fmt::Display) -> Self {
         Self::About { subject: subject.to_string(), cause: Box::new(self) }
     }
+}
+
+/// [`ortet_util::blocking`] for work that fails with any of the causes of [`Error`].
+pub(crate) async fn blocking<T: Send + 'static, Cause: Into<Error> + Send + 'static>(
+    work: impl FnOnce() -> Result<T, Cause> + Send + 'static,
+) -> Result<T> {
+    ortet_util::blocking(work).await?.map_err(Into::into)
 }

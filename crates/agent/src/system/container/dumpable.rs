@@ -10,16 +10,16 @@ use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 static CHILDREN: Mutex<usize> = Mutex::new(0);
 
 /// Lives for as long as one child shares the agent's memory.
-pub struct Sharing(());
+pub struct DumpableGuard(());
 
-impl Sharing {
+impl DumpableGuard {
     pub fn begin() -> Self {
         *CHILDREN.lock().unwrap_or_else(PoisonError::into_inner) += 1;
         Self(())
     }
 }
 
-impl Drop for Sharing {
+impl Drop for DumpableGuard {
     fn drop(&mut self) {
         let mut children = CHILDREN.lock().unwrap_or_else(PoisonError::into_inner);
         *children -= 1;

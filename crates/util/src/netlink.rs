@@ -2,19 +2,22 @@
 //! nftables without a C library or a subprocess, and routing needs nothing more than this.
 
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 
-use nix::sys::socket::{
-    AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, send, socket,
-};
+use rustix::net::{AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
+use rustix::net::{netlink, recv, send, socket_with};
 
 const HEADER: usize = 16;
 const ERROR: u16 = 2;
 const REQUEST: u16 = 0x1;
 const NESTED: u16 = 0x8000;
+/// Asks for an acknowledgement, which [`Netlink::call`] then checks.
 pub const ACK: u16 = 0x4;
+/// Fails if the object exists.
 pub const EXCLUSIVE: u16 = 0x200;
+/// Creates the object if it does not exist.
 pub const CREATE: u16 = 0x400;
+/// Adds the object at the end of its list.
 pub const APPEND: u16 = 0x800;
 
 /// A list of attributes under construction.
@@ -22,6 +25,7 @@ pub const APPEND: u16 = 0x800;
 pub struct Attributes(Vec<u8>);
 
 impl Attributes {
+    /// Adds an attribute with these bytes as its value.
     pub fn bytes(mut self, kind: u16, value: &[u8]) -> Self {
         let length = u16::try_from(4 + value.len()).expect("our attributes are small");
         self.0.extend([&length.to_ne_bytes(), &kind.to_ne_bytes(), value].concat());
@@ -29,6 +33,7 @@ impl Attributes {
         self
     }
 
+    /// Adds a string that ends with NUL.
     pub fn text(self, kind: u16, value: &str) -> Self {
         self.bytes(kind, &[value.as_bytes(), &[0]].concat())
     }
@@ -43,6 +48,7 @@ impl Attributes {
         self.bytes(kind, &[header, &inner.0].concat())
     }
 
+    /// Adds an attribute that holds other attributes.
     pub fn nested(self, kind: u16, inner: &Self) -> Self {
         self.bytes(kind | NESTED, &inner.0)
     }
@@ -55,6 +61,7 @@ pub struct Request {
 }
 
 impl Request {
+    /// `flags` need not include `NLM_F_REQUEST`.
     pub fn new(kind: u16, flags: u16, header: &[u8], attributes: &Attributes) -> Self {
         let length = u32::try_from(HEADER + header.len() + attributes.0.len())
             .expect("our messages are small");
@@ -70,23 +77,34 @@ impl Request {
     }
 }
 
+/// A non-blocking socket, in the network namespace of the thread that opened it.
 pub struct Netlink(pub OwnedFd);
 
 impl Netlink {
-    pub fn open(protocol: SockProtocol) -> io::Result<Self> {
-        let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
-        Ok(Self(socket(AddressFamily::Netlink, SockType::Raw, flags, protocol)?))
+    /// A socket for links, addresses and routes.
+    pub fn route() -> io::Result<Self> {
+        Self::open(None)
+    }
+
+    /// A socket for nftables and its packet log.
+    pub fn netfilter() -> io::Result<Self> {
+        Self::open(Some(netlink::NETFILTER))
+    }
+
+    fn open(protocol: Option<Protocol>) -> io::Result<Self> {
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        Ok(Self(socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, protocol)?))
     }
 
     /// Sends the requests at once, and gives the first failure, or else the last reply's body. The
     /// kernel handles them before `send` returns, so the replies are never waited for.
     pub fn call(&self, requests: &[Request]) -> io::Result<Vec<u8>> {
         let bytes: Vec<u8> = requests.iter().flat_map(|request| &request.bytes).copied().collect();
-        send(self.0.as_raw_fd(), &bytes, MsgFlags::empty())?;
+        send(&self.0, &bytes, SendFlags::empty())?;
         let mut awaited = requests.iter().filter(|request| request.acknowledged).count();
         let (mut buffer, mut reply) = ([0; 8192], vec![]);
         while awaited > 0 {
-            let length = recv(self.0.as_raw_fd(), &mut buffer, MsgFlags::empty())?;
+            let (length, _) = recv(&self.0, &mut buffer[..], RecvFlags::empty())?;
             for (kind, body) in messages(&buffer[..length]) {
                 match body
                     .first_chunk()

@@ -9,8 +9,7 @@ use std::time::Duration;
 
 use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process};
 
-use crate::error::{Context, Result};
-use crate::web::blocking;
+use crate::error::{Context, Result, blocking, on_file};
 
 /// Far above any real number of locks.
 const FIRST_MARK: u64 = 1 << 40;
@@ -48,7 +47,7 @@ fn kill_members(step: u64) -> Result<usize> {
         let limits = limits.unwrap_or_default();
         limits.lines().any(|line| line.starts_with("Max file locks") && line.contains(&mark))
     };
-    let names = fs::read_dir("/proc").cannot("list", "/proc")?.flatten();
+    let names = fs::read_dir("/proc").doing(on_file("list", "/proc"))?.flatten();
     let pids = names.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?));
     Ok(pids.filter(is_member).filter(|pid| kill_process(*pid, Signal::KILL).is_ok()).count())
 }

@@ -1,19 +1,23 @@
 //! A disk under construction, with a VM that boots only when a step is not in the cache.
 
+mod room;
+
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use ortet_agent_client::{Agent, Grow};
 use ortet_store::{LayerId, Stack};
+use ortet_util::{Digest, KeyGuard};
 use serde_json::{Value, json};
-use tokio::sync::Mutex;
 
-use crate::builder::{Job, blocking, gib};
+use self::room::SPARE;
+use crate::config::E2B_USER;
+use crate::config::gib;
+use crate::error::blocking;
 use crate::error::{Error, Place, Result};
-use crate::gates::Pass;
-use crate::oci::Digest;
-use crate::room::SPARE;
-use crate::{BuildError, Built, Claim, DiskSize, ImageConfig, Level, Workbench};
+use crate::job::Job;
+use crate::job::{Slot, Vm};
+use crate::{BuildError, Built, Claim, DiskSize, ImageConfig, Level};
 
 /// Changes whenever the same inputs would give another disk, which retires what is cached.
 const CACHE_VERSION: u32 = 1;
@@ -27,7 +31,7 @@ const CLAIM_POLL: Duration = Duration::from_millis(500);
 /// The most characters of an instruction that logs and errors repeat.
 const TITLE_CHARS: usize = 200;
 
-pub(crate) struct Site<'a> {
+pub(crate) struct DraftDisk<'a> {
     pub(crate) job: &'a Job,
     /// The result so far.
     pub(crate) built: Built,
@@ -40,43 +44,19 @@ pub(crate) struct Site<'a> {
     vm: &'a Slot,
 }
 
-/// Room for a VM.
-pub(crate) type Slot = Mutex<Option<Vm>>;
-
-pub(crate) struct Vm {
-    bench: Box<dyn Workbench>,
-    /// The disk as it was at boot or at the last seal.
-    at: Vec<LayerId>,
-    /// The size of its device.
-    size: u64,
-    /// Whether nothing untrusted has run in it.
-    trusted: bool,
-}
-
 /// A step that has to run, and that no other build will run meanwhile.
 pub(crate) struct Work {
     pub(crate) agent: Agent,
     key: String,
-    _pass: Pass,
+    _guard: KeyGuard<String>,
 }
 
 /// The cache key of something of the given kind.
 pub(crate) fn cache_key(kind: &str, inputs: &[u8]) -> String {
-    format!("{kind}/{CACHE_VERSION}/{}", Digest::of(inputs).hex())
+    format!("{kind}/{CACHE_VERSION}/{}", Digest::of(inputs))
 }
 
-impl Job {
-    /// A node runs few build VMs at once, so a build gives its own up before it waits for another.
-    pub(crate) async fn stop_vms(&self) {
-        for slot in &self.slots {
-            if let Some(vm) = slot.lock().await.take() {
-                vm.bench.stop().await;
-            }
-        }
-    }
-}
-
-impl<'a> Site<'a> {
+impl<'a> DraftDisk<'a> {
     pub(crate) fn new(job: &'a Job, vm: &'a Slot) -> Self {
         Self {
             job,
@@ -126,7 +106,7 @@ impl<'a> Site<'a> {
     }
 
     /// Starts a step that depends on the disk, the commands' defaults and `inputs`. If it is in the
-    /// cache the site takes its result, and there is no work.
+    /// cache the draft takes its result, and there is no work.
     pub(crate) async fn begin(&mut self, inputs: Value) -> Result<Option<Work>> {
         self.built.trusted &= self.is_operators || self.job.workshop.has_containers();
         self.begin_own(inputs).await
@@ -135,7 +115,7 @@ impl<'a> Site<'a> {
     /// The same for a step that only grows the disk and makes folders, and so keeps its trust.
     async fn begin_own(&mut self, inputs: Value) -> Result<Option<Work>> {
         let key = self.key(&inputs);
-        let pass = self.pass(&key).await;
+        let guard = self.lock(&key).await;
         if !self.force
             && let Some(found) = self.cached(&key).await?
         {
@@ -145,7 +125,7 @@ impl<'a> Site<'a> {
             self.built.config.workdir = found.config.workdir;
             return Ok(None);
         }
-        Ok(Some(Work { agent: self.agent_with_room(SPARE).await?, key, _pass: pass }))
+        Ok(Some(Work { agent: self.agent_with_room(SPARE).await?, key, _guard: guard }))
     }
 
     /// Goes on from a disk that the cache had.
@@ -167,26 +147,26 @@ impl<'a> Site<'a> {
     }
 
     /// Waits until no other build of the team works on `key`.
-    pub(crate) async fn pass(&self, key: &str) -> Pass {
-        let gate = self.job.node.gates.get(format!("{key} {}", self.job.team));
-        if let Ok(pass) = gate.clone().try_lock_owned() {
-            return pass;
+    pub(crate) async fn lock(&self, key: &str) -> KeyGuard<String> {
+        let (locks, key) = (&self.job.node.locks, format!("{key} {}", self.job.team));
+        if let Some(guard) = locks.try_lock(key.clone()) {
+            return guard;
         }
         self.job.stop_vms().await;
-        self.job.queue(gate.lock_owned()).await
+        self.job.queue(locks.lock(key)).await
     }
 
-    /// Like [`Self::pass`], and also waits until no other node works on `key`.
+    /// Like [`Self::lock`], and also waits until no other node works on `key`.
     pub(crate) async fn claim(&self, key: &str) -> Result<Claim> {
-        let pass = self.pass(key).await;
+        let guard = self.lock(key).await;
         while self.cached(key).await?.is_none() {
             if let Some(claim) = self.job.workshop.claim(key).await.map_err(Error::Workshop)? {
-                return Ok(Box::new((claim, pass)));
+                return Ok(Box::new((claim, guard)));
             }
             self.job.stop_vms().await;
             tokio::time::sleep(CLAIM_POLL).await;
         }
-        Ok(Box::new(pass))
+        Ok(Box::new(guard))
     }
 
     /// What the cache has under `key`, unless that would needlessly cost the disk its trust.
@@ -244,7 +224,7 @@ impl<'a> Site<'a> {
     /// Makes sure that the account `name` exists.
     pub(crate) async fn ensure_user(&mut self, name: &str) -> Result<()> {
         if let Some(work) = self.begin(json!(["account", name])).await? {
-            work.agent.ensure_user(name, name == crate::base::USER).await?;
+            work.agent.ensure_user(name, name == E2B_USER).await?;
             self.finish(work).await?;
         }
         Ok(())
