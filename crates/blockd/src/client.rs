@@ -15,7 +15,7 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::net::UnixStream;
 
 use crate::launch::Launcher;
-use crate::protocol::{OLDEST_VERSION, OpenedRam, Request, VERSION, encode};
+use crate::protocol::{Failure, OLDEST_VERSION, OpenedRam, RECEIPT, Request, VERSION, encode};
 use crate::{Error, Holding, Options, Result, Stats, Trouble, Urgency};
 
 /// A connection to the storage daemon. Calls for different holders do not wait for each other.
@@ -94,6 +94,10 @@ impl Client {
 
     /// Turns all that was cut into layer files, and gives each disk's stack as of the last cut.
     /// A disk that was not written gets no new layer. After a failure, it can be called again.
+    ///
+    /// When this returns the stacks, their layers become the caller's to delete, so take a handle on
+    /// all of them before the next `await`. If it fails or is cancelled, the new layers stay the
+    /// daemon's, which deletes them when the holder is released.
     pub async fn seal(&self, holder: &str) -> Result<Vec<(u32, StackRecord)>> {
         self.call(Request::Seal { holder: holder.into() }).await
     }
@@ -108,7 +112,7 @@ impl Client {
         self.call(Request::Release { holder: holder.into() }).await
     }
 
-    /// All that is open, by holder's name.
+    /// All that is open, by holder's name. This changes nothing: only [`Self::seal`] hands layers over.
     pub async fn holders(&self) -> Result<Vec<Holding>> {
         self.call(Request::Holders).await
     }
@@ -157,7 +161,7 @@ impl Client {
 
     async fn ensure_running(&self) -> Result<()> {
         let launcher = self.0.clone();
-        let started = tokio::task::spawn_blocking(move || launcher.ensure_running()).await;
+        let started = ortet_util::blocking(move || launcher.ensure_running()).await;
         started.map_err(|error| Error::NotStarted(error.to_string()))?
     }
 
@@ -165,12 +169,17 @@ impl Client {
         let mut retries = 0..MAX_RETRIES;
         loop {
             let exchange = async {
-                let line = self.send(&request).await?.next_line().await?;
+                let mut replies = self.send(&request).await?;
+                let line = replies.next_line().await?;
                 let ended = || io::Error::other("it ended without an answer; see blockd.log there");
-                io::Result::Ok(serde_json::from_str::<Result<T, String>>(&line.ok_or_else(ended)?)?)
+                let reply: Result<T, Failure> = serde_json::from_str(&line.ok_or_else(ended)?)?;
+                if reply.is_ok() && matches!(request, Request::Seal { .. }) {
+                    send_receipt(replies.get_mut().get_mut()).await?;
+                }
+                io::Result::Ok(reply)
             };
             match exchange.await {
-                Ok(reply) => return reply.map_err(Error::Daemon),
+                Ok(reply) => return Ok(reply?),
                 Err(_) if retries.next().is_some() => self.ensure_running().await?,
                 Err(error) => return Err(self.unreachable()(error)),
             }
@@ -185,6 +194,15 @@ impl Client {
 
     fn unreachable(&self) -> impl FnOnce(io::Error) -> Error {
         Error::file("reach the storage daemon in", self.0.home().path())
+    }
+}
+
+/// Nothing may be awaited after this, or a caller could give up on layers that it already owns.
+async fn send_receipt(stream: &mut UnixStream) -> io::Result<()> {
+    match stream.write_all(&RECEIPT).await {
+        // A daemon that no longer waits for the receipt has handed the layers over without it.
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        sent => sent,
     }
 }
 

@@ -19,7 +19,7 @@ use crate::holders::Holders;
 use crate::notes::{Notes, Settings};
 use crate::options::Home;
 use crate::prefetch::Prefetcher;
-use crate::protocol::{MAX_REQUEST_BYTES, OLDEST_VERSION, Request, VERSION, encode};
+use crate::protocol::{Failure, MAX_REQUEST_BYTES, RECEIPT, Request, VERSION, encode};
 use crate::ram::RamImages;
 use crate::relay::Relay;
 use crate::room::Room;
@@ -31,6 +31,8 @@ use crate::{Error, Options, Result, Stats};
 /// How often caches are tidied, and how long the daemon waits for its first client.
 const TIDY_INTERVAL: Duration = Duration::from_secs(30);
 const FIT_CACHE_INTERVAL: Duration = Duration::from_secs(1);
+/// How long a client that does not read the reply to a seal can hold up the holder's other requests.
+const RECEIPT_TIMEOUT: Duration = Duration::from_secs(5);
 
 struct Daemon {
     holders: Holders,
@@ -199,18 +201,19 @@ impl Daemon {
         BufReader::new(stream.take(MAX_REQUEST_BYTES)).read_line(&mut line)?;
         let request = match serde_json::from_str(&line) {
             Ok(request) => request,
-            Err(error) => return refuse(stream, format!("it cannot read the request: {error}")),
+            Err(error) => {
+                let why = format!("it cannot read the request: {error}");
+                return reply::<()>(stream, Err(Error::BadRequest(why)));
+            }
         };
         let holders = &self.holders;
         match request {
-            Request::Hello { version, .. } if !(OLDEST_VERSION..=VERSION).contains(&version) => {
-                refuse(
-                    stream,
-                    format!(
-                        "it speaks versions {OLDEST_VERSION} to {VERSION} and this server version \
-                     {version}; pause the sandboxes with the server that started them, then upgrade"
-                    ),
-                )
+            Request::Hello { version, .. } if version != VERSION => {
+                let why = format!(
+                    "it speaks version {VERSION} and this server version {version}; pause the \
+                     sandboxes with the server that started them, then upgrade"
+                );
+                stream.write_all(&encode(&Err::<(), _>(Failure::Text(why)))?)
             }
             Request::Hello { frontend, store, reserve_bytes, .. } => {
                 let reserve_bytes = reserve_bytes.unwrap_or(0);
@@ -231,7 +234,9 @@ impl Daemon {
                 reply_or_undo(stream, opened, || holders.close(&holder, Some(slot)))
             }
             Request::Cut { holder } => reply(stream, holders.cut(&holder)),
-            Request::Seal { holder } => reply(stream, holders.seal(&holder)),
+            Request::Seal { holder } => holders
+                .seal(&holder, |stacks| reply(stream, Ok(stacks)).is_ok() && may_have_read(stream))
+                .or_else(|error| reply::<()>(stream, Err(error))),
             Request::Restack { holder, slot, stack } => {
                 reply(stream, holders.restack(&holder, slot, stack))
             }
@@ -257,7 +262,7 @@ impl Daemon {
 }
 
 fn reply<T: Serialize>(mut stream: &UnixStream, result: Result<T>) -> io::Result<()> {
-    stream.write_all(&encode(&result.map_err(|error| error.to_string()))?)
+    stream.write_all(&encode(&result.map_err(Failure::from))?)
 }
 
 /// An image whose path nobody learnt would never be released.
@@ -274,6 +279,14 @@ fn reply_or_undo<T: Serialize>(
     })
 }
 
-fn refuse(stream: &UnixStream, why: String) -> io::Result<()> {
-    reply::<()>(stream, Err(Error::BadRequest(why)))
+/// Waits for the client's receipt. Only a client that has left without one has surely not read the
+/// reply. Doubt counts as a receipt, since a leaked layer is better than one deleted while in use.
+fn may_have_read(mut stream: &UnixStream) -> bool {
+    let mut receipt = [0; RECEIPT.len()];
+    let read =
+        stream.set_read_timeout(Some(RECEIPT_TIMEOUT)).and_then(|()| stream.read(&mut receipt));
+    match read {
+        Ok(len) => len > 0,
+        Err(error) => error.kind() != io::ErrorKind::ConnectionReset,
+    }
 }

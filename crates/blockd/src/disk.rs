@@ -174,12 +174,21 @@ impl Disk {
         self.drive.volume.unsealed_bytes()
     }
 
-    /// The sealed layers, which from now on are the server's to keep or delete.
-    pub fn report(&mut self) -> Result<StackRecord> {
-        if !self.state.unreported.is_empty() {
+    /// Makes the newly sealed layers the server's to keep or delete, and gives their ids.
+    pub fn hand_over(&mut self) -> Result<Vec<LayerId>> {
+        let layers = self.state.unreported.clone();
+        if !layers.is_empty() {
             self.change(|state| state.unreported.clear())?;
         }
-        Ok(self.state.stack.clone())
+        Ok(layers)
+    }
+
+    /// Undoes [`Self::hand_over`], for layers that the server has not heard of after all.
+    pub fn take_back(&mut self, layers: Vec<LayerId>) {
+        self.state.unreported = layers;
+        if let Err(error) = self.note.write(&self.state) {
+            tracing::warn!("a layer may leak if this worker dies: {error}");
+        }
     }
 
     pub fn cut(&mut self) -> Result<()> {

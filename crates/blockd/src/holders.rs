@@ -175,10 +175,29 @@ impl Holders {
         self.with_known(name, |holder| holder.disks.values_mut().try_for_each(Disk::cut))
     }
 
-    pub fn seal(&self, name: &str) -> Result<Vec<(u32, StackRecord)>> {
+    /// Seals the holder's disks, and hands their new layers over to the server. `deliver` sends
+    /// the stacks, and tells whether the server may have got them. If not, the daemon keeps the
+    /// layers, since the server would never delete them.
+    pub fn seal(
+        &self,
+        name: &str,
+        deliver: impl FnOnce(Vec<(u32, StackRecord)>) -> bool,
+    ) -> Result<()> {
         self.with_known(name, |holder| {
             holder.disks.values_mut().try_for_each(Disk::seal)?;
-            holder.report_disks()
+            // The notes change before the reply is sent. Otherwise, if this worker died in between,
+            // the next one would delete layers that a snapshot uses.
+            let mut handed_over = Vec::new();
+            let noted = holder
+                .disks
+                .values_mut()
+                .try_for_each(|disk| disk.hand_over().map(|layers| handed_over.push(layers)));
+            if noted.is_err() || !deliver(holder.stacks()) {
+                for (disk, layers) in holder.disks.values_mut().zip(handed_over) {
+                    disk.take_back(layers);
+                }
+            }
+            noted
         })
     }
 
@@ -199,7 +218,7 @@ impl Holders {
         let holding = |name: &String| {
             self.with_known(name, |holder| {
                 let ram = holder.ram.as_ref().map(|(ram, _)| ram.stack().clone());
-                Ok(Holding { holder: name.clone(), ram, disks: holder.report_disks()? })
+                Ok(Holding { holder: name.clone(), ram, disks: holder.stacks() })
             })
         };
         names.iter().flat_map(holding).collect()
@@ -211,8 +230,8 @@ impl Holder {
         self.ram.is_none() && self.disks.is_empty()
     }
 
-    fn report_disks(&mut self) -> Result<Vec<(u32, StackRecord)>> {
-        self.disks.iter_mut().map(|(&slot, disk)| Ok((slot, disk.report()?))).collect()
+    fn stacks(&self) -> Vec<(u32, StackRecord)> {
+        self.disks.iter().map(|(&slot, disk)| (slot, disk.state().stack.clone())).collect()
     }
 }
 

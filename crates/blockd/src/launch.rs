@@ -11,8 +11,8 @@ use std::thread;
 use parking_lot::Mutex;
 
 use crate::options::Home;
-use crate::protocol::{Request, encode};
-use crate::{Error, Options, Result};
+use crate::protocol::{Failure, Request, encode};
+use crate::{Error, ErrorKind, Options, Result};
 
 #[derive(Debug)]
 pub(crate) struct Launcher {
@@ -87,7 +87,7 @@ impl Launcher {
         let mut outcome = Ok(false);
         for hello in &self.greetings {
             outcome = self.say(hello);
-            if !matches!(outcome, Err(Error::Daemon(_))) {
+            if !matches!(outcome, Err(Error::Daemon { kind: ErrorKind::Other, .. })) {
                 break;
             }
         }
@@ -95,7 +95,7 @@ impl Launcher {
     }
 
     fn say(&self, hello: &Request) -> Result<bool> {
-        let exchange = || -> io::Result<(UnixStream, Result<(), String>)> {
+        let exchange = || -> io::Result<(UnixStream, Result<(), Failure>)> {
             let mut stream = UnixStream::connect(self.home.socket())?;
             stream.write_all(&encode(hello)?)?;
             let mut line = String::new();
@@ -107,7 +107,7 @@ impl Launcher {
         };
         match exchange() {
             Ok((stream, reply)) => {
-                reply.map_err(Error::Daemon)?;
+                reply?;
                 *self.presence.lock() = Some(stream);
                 Ok(true)
             }

@@ -48,7 +48,7 @@ pub(crate) struct DiskState {
     pub device: Option<u32>,
     pub read_only: bool,
     pub stack: StackRecord,
-    /// Layers that the server has not heard of, and so would not delete.
+    /// Sealed layers that have not been handed over to the server. They are deleted with the disk.
     pub unreported: Vec<LayerId>,
     /// See [`ortet_overlaybd::Progress`].
     pub cut: u64,

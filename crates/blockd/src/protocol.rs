@@ -1,21 +1,29 @@
 //! What the client and the daemon say: one line of JSON each way, on a connection of its own.
 //!
-//! The reply is a `Result<T, String>`, where `T` is what the client's method returns. Every request
-//! can be repeated without harm, and is if the worker dies before it answers.
+//! The reply is a `Result<T, Failure>`, where `T` is what the client's method returns. Every request
+//! can be repeated without harm, and the client repeats it if the worker dies before it answers.
+//!
+//! | Version | Change |
+//! |---|---|
+//! | 3 | Writes wait for room: `reserve_bytes`, `Hurry` and `Unsealed` |
+//! | 4 | A [`Failure`] has a kind. Only a `Seal` whose reply gets a [`RECEIPT`] hands layers over |
 
 use std::path::PathBuf;
 
 use ortet_store::StackRecord;
 use serde::{Deserialize, Serialize};
 
-use crate::Frontend;
+use crate::{Error, ErrorKind, Frontend};
 
-/// The version that this server and this daemon prefer.
-pub(crate) const VERSION: u32 = 3;
-/// The version of the last release. A daemon outlives the server that started it, so a server must
-/// speak every version from this one on, and send a daemon only what its version has.
+/// The version that this server prefers, and the only one that this daemon speaks.
+pub(crate) const VERSION: u32 = 4;
+/// The version of the first release. An upgrade leaves the old daemon running, because it serves the
+/// disks of running sandboxes. So a server speaks every version from this one on, and sends a
+/// daemon only what its version has.
 pub(crate) const OLDEST_VERSION: u32 = 2;
 pub(crate) const MAX_REQUEST_BYTES: u64 = 1 << 20;
+/// What the client sends when it has read the reply to [`Request::Seal`].
+pub(crate) const RECEIPT: [u8; 1] = *b"\n";
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Request {
@@ -25,7 +33,7 @@ pub(crate) enum Request {
         frontend: Frontend,
         store: Box<ortet_store::Config>,
         /// From version 3 on.
-        #[serde(default, skip_serializing_if = "Option::is_none")]
+        #[serde(skip_serializing_if = "Option::is_none")]
         reserve_bytes: Option<u64>,
     },
     OpenRam {
@@ -70,6 +78,34 @@ pub(crate) enum Request {
     },
     /// From version 3 on.
     Unsealed,
+}
+
+/// An error as the daemon sends it.
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+pub(crate) enum Failure {
+    Typed {
+        kind: ErrorKind,
+        message: String,
+    },
+    /// The refusal of a version, which every server must be able to read, or any error of a daemon
+    /// before version 4.
+    Text(String),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Typed { kind: error.kind(), message: error.to_string() }
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::Typed { kind, message } => Self::Daemon { kind, message },
+            Failure::Text(message) => Self::Daemon { kind: ErrorKind::Other, message },
+        }
+    }
 }
 
 /// Why a holder's writes should not wait for room. A VMM neither stops nor ends while one does.

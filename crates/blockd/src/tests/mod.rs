@@ -1,6 +1,7 @@
 //! The daemon as its users see it: a process of its own, with a real mount. This needs root.
 
 mod disks;
+mod handover;
 mod life;
 mod ram;
 mod remote;

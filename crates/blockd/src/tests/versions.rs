@@ -83,7 +83,7 @@ fn a_later_server_steps_down_to_the_version_of_a_running_daemon() {
 }
 
 #[tokio::test]
-async fn a_daemon_refuses_a_server_outside_its_versions_by_number() {
+async fn a_daemon_refuses_a_server_of_another_version_by_number() {
     let node = Node::new(Frontend::Fuse);
     let _client = node.connect().await;
     let home = Home::open(&node.options.dir).unwrap();
@@ -91,7 +91,7 @@ async fn a_daemon_refuses_a_server_outside_its_versions_by_number() {
         let stream = UnixStream::connect(home.socket()).unwrap();
         writeln!(&stream, "{}", hello(version)).unwrap();
         let reply = read_line(&stream);
-        if (OLDEST_VERSION..=VERSION).contains(&version) {
+        if version == VERSION {
             assert_eq!(reply, json!({"Ok": null}));
         } else {
             let why = reply["Err"].as_str().unwrap();
