@@ -58,7 +58,7 @@ impl Agent {
         let reply = read_reply(response).await;
         match reply {
             Ok(()) => self.pool.keep(connection),
-            // A refusal can come early, and the rest of the archive is then of no use.
+            // The agent may refuse the archive early, and the rest then need not be sent.
             Err(_) => connection.with_stream(socket::break_off),
         }
         reply

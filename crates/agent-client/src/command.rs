@@ -16,7 +16,7 @@ use crate::control::{from_json, to_json};
 use crate::{Agent, Body, Error, Result, full};
 
 /// The largest message of a process's stream.
-const MOST_MESSAGE_BYTES: usize = 1 << 20;
+const MAX_MESSAGE_BYTES: usize = 1 << 20;
 
 /// A program to run in the guest, with the null device as its input.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -128,7 +128,7 @@ impl Running {
         loop {
             if let Some(mut length) = self.buffer.get(1..5) {
                 let length = length.get_u32() as usize;
-                if length > MOST_MESSAGE_BYTES {
+                if length > MAX_MESSAGE_BYTES {
                     return Err(Error::Reply(format!("a message of {length} bytes")));
                 }
                 if self.buffer.len() >= 5 + length {

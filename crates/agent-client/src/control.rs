@@ -18,22 +18,22 @@ use tokio::time::{MissedTickBehavior, interval, timeout};
 use crate::{Agent, Body, Error, Metrics, Result, Tunnel, full, socket};
 
 /// The largest reply.
-pub(crate) const MOST_REPLY_BYTES: usize = 64 << 10;
+pub(crate) const MAX_REPLY_BYTES: usize = 64 << 10;
 
 /// A booting guest drops packets, and TCP would wait a second or more to try again. So a new
-/// attempt starts this often, while earlier ones get [`KNOCK_PATIENCE`] to be answered.
-const KNOCK_INTERVAL: Duration = Duration::from_millis(100);
-const KNOCK_PATIENCE: Duration = Duration::from_secs(2);
+/// attempt starts this often, while earlier ones get [`CONNECT_TIMEOUT`] to be answered.
+const CONNECT_INTERVAL: Duration = Duration::from_millis(100);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
 impl Agent {
     /// Waits until a booting guest's agent answers, which may be never.
     pub async fn wait_ready(&self) -> Result<()> {
         let mut knocks = FuturesUnordered::new();
-        let mut ticks = interval(KNOCK_INTERVAL);
+        let mut ticks = interval(CONNECT_INTERVAL);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let connection = loop {
             tokio::select! {
-                _ = ticks.tick() => knocks.push(timeout(KNOCK_PATIENCE, self.pool.connect(CONTROL_PORT))),
+                _ = ticks.tick() => knocks.push(timeout(CONNECT_TIMEOUT, self.pool.connect(CONTROL_PORT))),
                 Some(knock) = knocks.next() => if let Ok(Ok(connection)) = knock {
                     break connection;
                 },
@@ -113,7 +113,7 @@ pub(crate) fn stream_request(
 }
 
 async fn read_json<T: DeserializeOwned>(response: Response<Incoming>) -> Result<T> {
-    let body = Limited::new(response.into_body(), MOST_REPLY_BYTES).collect().await;
+    let body = Limited::new(response.into_body(), MAX_REPLY_BYTES).collect().await;
     from_json(&body.map_err(|error| Error::transport(&*error))?.to_bytes())
 }
 

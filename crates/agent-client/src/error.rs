@@ -51,7 +51,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whether the host lacked what the call needed, whatever the guest does.
+    /// Whether the host is at fault, for lack of descriptors, memory or randomness.
     pub fn is_the_hosts(&self) -> bool {
         let lacking = [Errno::MFILE, Errno::NFILE, Errno::NOMEM, Errno::NOBUFS];
         match self {

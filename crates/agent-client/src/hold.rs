@@ -4,17 +4,18 @@ use std::time::{Duration, SystemTime};
 
 use ortet_agent_proto::HOLD_PORT;
 use ortet_agent_proto::control::route;
-use ortet_agent_proto::hold::{Answer, MOST_ORDER_BYTES, Order, Wake};
+use ortet_agent_proto::hold::{Answer, MAX_ORDER_BYTES, Order, Wake};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::control::{MOST_REPLY_BYTES, to_json};
+use crate::control::{MAX_REPLY_BYTES, to_json};
 use crate::socket::Socket;
 use crate::{Agent, Error, Identity, Result, version_1};
 
 /// How far behind the host's a guest's clock may be when its processes run again.
 const CLOCK_TOLERANCE: Duration = Duration::from_millis(250);
 
-/// How often the time is sent before a host that is too busy settles for a late clock.
+/// How many times the host tries to set the guest's clock. After that, a busy host accepts a late
+/// clock.
 const CLOCK_ATTEMPTS: usize = 20;
 
 /// What to keep still for a capture.
@@ -86,7 +87,8 @@ impl Agent {
         }
     }
 
-    /// An exchange that is given up takes its connection with it, so no answer is ever mistaken.
+    /// If an exchange is cancelled, its connection is dropped, so its answer is never taken for the
+    /// next order's.
     async fn order(&self, order: Order<'_>) -> Result<bool> {
         let kept = self.pool.hold.lock().take();
         let mut socket = match kept {
@@ -102,8 +104,8 @@ impl Agent {
 /// Gives whether the order was carried out, or declined.
 async fn exchange(socket: &mut Socket, order: Order<'_>) -> Result<bool> {
     let bytes = order.encode();
-    if bytes.len() > MOST_ORDER_BYTES {
-        return Err(Error::Request(format!("it is longer than {MOST_ORDER_BYTES} bytes")));
+    if bytes.len() > MAX_ORDER_BYTES {
+        return Err(Error::Request(format!("it is longer than {MAX_ORDER_BYTES} bytes")));
     }
     socket.write_all(&bytes).await?;
     match socket.read_u8().await? {
@@ -111,7 +113,7 @@ async fn exchange(socket: &mut Socket, order: Order<'_>) -> Result<bool> {
         answer if answer == Answer::Declined as u8 => Ok(false),
         answer if answer == Answer::Failed as u8 => {
             let mut cause = Vec::new();
-            socket.take(MOST_REPLY_BYTES as u64).read_to_end(&mut cause).await?;
+            socket.take(MAX_REPLY_BYTES as u64).read_to_end(&mut cause).await?;
             Err(Error::Refused(String::from_utf8_lossy(&cause).into_owned()))
         }
         answer => Err(Error::Reply(format!("{answer} is no answer to an order"))),

@@ -15,7 +15,7 @@ use crate::socket::{self, Socket};
 use crate::{Body, Dial, Error, Result};
 
 /// Idle connections kept for each port.
-const MOST_IDLE: usize = 4;
+const MAX_IDLE: usize = 4;
 
 pub(crate) struct Connection {
     port: u16,
@@ -116,7 +116,7 @@ impl Pool {
         kept.retain(|kept| {
             let counts = kept.port == connection.port && kept.sender.is_ready();
             idle += usize::from(counts);
-            !(kept.sender.is_closed() || counts && idle >= MOST_IDLE)
+            !(kept.sender.is_closed() || counts && idle >= MAX_IDLE)
         });
         kept.push(connection);
     }

@@ -11,7 +11,7 @@ use ortet_agent_proto::control::route;
 
 use crate::{Agent, Body, CopyIn, Error, Result};
 
-const MOST_MOUNT_TABLE_BYTES: usize = 4 << 20;
+const MAX_MOUNT_TABLE_BYTES: usize = 4 << 20;
 
 /// Where an archive's paths are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,7 +58,7 @@ impl Agent {
         if !response.status().is_success() {
             return Err(Error::Reply(format!("{} for its mount table", response.status())));
         }
-        let table = Limited::new(response.into_body(), MOST_MOUNT_TABLE_BYTES).collect().await;
+        let table = Limited::new(response.into_body(), MAX_MOUNT_TABLE_BYTES).collect().await;
         let table = table.map_err(|error| Error::transport(&*error))?.to_bytes();
         let lines = table.split(|byte| *byte == b'\n');
         Ok(lines.filter_map(|line| line.split(|byte| *byte == b' ').nth(1)).map(unescape).collect())

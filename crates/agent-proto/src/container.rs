@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 pub const LAUNCHER: &str = "ortet-launch";
 
 /// The most that a plan may take as JSON.
-pub const MOST_PLAN_BYTES: usize = 192 << 10;
+pub const MAX_PLAN_BYTES: usize = 192 << 10;
 
 /// Where a container has the agent's program.
 pub const AGENT: &str = "/dev/.ortet/init";

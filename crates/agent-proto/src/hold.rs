@@ -16,7 +16,7 @@
 use std::time::Duration;
 
 /// The longest order, with its length.
-pub const MOST_ORDER_BYTES: usize = 32 << 20;
+pub const MAX_ORDER_BYTES: usize = 32 << 20;
 
 /// What the host asks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,7 +83,7 @@ impl<'a> Order<'a> {
     pub fn decode(bytes: &'a [u8]) -> Result<Option<Self>, Malformed> {
         let Some((length, rest)) = bytes.split_first_chunk() else { return Ok(None) };
         let wanted = u32::from_le_bytes(*length) as usize;
-        if wanted > MOST_ORDER_BYTES - length.len() || rest.len() > wanted {
+        if wanted > MAX_ORDER_BYTES - length.len() || rest.len() > wanted {
             return Err(Malformed);
         }
         Ok(Some(match rest {

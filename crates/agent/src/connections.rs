@@ -52,8 +52,9 @@ impl Connections {
         Ok(())
     }
 
-    /// Resets every connection. In a restored guest they lead nowhere, and would swallow output that
-    /// the next reader should get. None does anything more once this is called.
+    /// Resets every connection. In a restored guest the old connections have no other end, and
+    /// would swallow output that the next reader should get. No connection's task runs again after
+    /// this is called.
     pub async fn drop_all(&self) {
         let all = self.open.take();
         for Connection { peer, task } in all.values() {
@@ -62,7 +63,7 @@ impl Connections {
             task.abort();
         }
         for Connection { task, .. } in all.into_values() {
-            // Its only result is that it was aborted.
+            // The task was aborted, so its result says nothing.
             let _ = task.await;
         }
     }

@@ -32,9 +32,9 @@ async fn dispatch(guest: &Rc<Guest>, peer: &Peer, request: Request) -> Result<Re
         route::VERSION => return Ok(json(&VERSION)),
         route::METRICS => {
             return Ok(json(&system.meter.read(
-                &system.enclosure,
+                &system.isolation,
                 &system.disk,
-                system.lookout.take(),
+                system.incident_watcher.take(),
             )?));
         }
         route::TUNNEL => return tunnel(peer, request).await,
@@ -47,15 +47,16 @@ async fn dispatch(guest: &Rc<Guest>, peer: &Peer, request: Request) -> Result<Re
         }
         route::FREEZE_DISKS => system.filesystems.freeze().await?,
         route::THAW_DISKS => {
-            // It may have to wait for a slow freeze, and must follow it even if the host gives up.
+            // The thaw may have to wait for a slow freeze, and must still happen if the host hangs
+            // up meanwhile.
             let guest = guest.clone();
             let thaw =
                 tokio::task::spawn_local(async move { guest.system.filesystems.thaw().await });
             thaw.await.map_err(|error| Code::Internal.error(error.to_string()))??;
         }
         route::RECLAIM => {
-            let enclosure = system.enclosure.clone();
-            blocking(move || enclosure.drop_file_cache()).await?;
+            let isolation = system.isolation.clone();
+            blocking(move || isolation.drop_file_cache()).await?;
         }
         route::LAYER => unpack(guest, request, || Ok(Rules::Layer)).await?,
         route::COPY => {
@@ -93,7 +94,8 @@ async fn tunnel(peer: &Peer, request: Request) -> Result<Response> {
     let port: Port = arguments(&request)?;
     let addresses: [IpAddr; 3] =
         [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into(), link::USER.guest_ip.into()];
-    // The kernel's tables are long, so they are read only if none of those answers.
+    // The kernel's socket tables are long, so they are read only if none of those addresses
+    // answers.
     let others = std::iter::once_with(|| listeners::addresses_of(port.number)).flatten();
     let addresses = addresses.into_iter().chain(others);
     for address in addresses.filter(|address| port.loopback || !address.is_loopback()) {
@@ -118,14 +120,14 @@ async fn unpack(
     rules: impl FnOnce() -> Result<Rules> + Send + 'static,
 ) -> Result<()> {
     let (disk, mut tar) = (guest.system.disk.clone(), BodyReader::new(request.into_body()));
-    let enclosure = guest.system.enclosure.clone();
+    let isolation = guest.system.isolation.clone();
     blocking(move || {
         let (rules, mut room) = (rules()?, Room::new(&disk));
         let unpacked = mounts::on_bare_root(|| {
             archive::unpack(&mut tar, &rules, &mut |bytes| room.reserve(bytes))
         });
         // An entry that replaces a mount point takes the mount with it.
-        unpacked.and(enclosure.mend_mounts())
+        unpacked.and(isolation.restore_mounts())
     })
     .await
 }

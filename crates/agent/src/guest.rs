@@ -21,7 +21,7 @@ impl Guest {
     pub fn new(system: System) -> Self {
         Self {
             processes: Rc::new(Processes::new(
-                system.enclosure.clone(),
+                system.isolation.clone(),
                 system.clock.clone(),
                 system.memory_bytes,
             )),

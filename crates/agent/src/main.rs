@@ -68,10 +68,10 @@ fn run() -> Result<()> {
     };
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
-        .max_blocking_threads(system::MOST_THREADS)
+        .max_blocking_threads(system::MAX_THREADS)
         .thread_stack_size(system::STACK_BYTES)
-        // Threads never retire: that would wake an idle guest, and would kill any command that has
-        // asked for a signal at its parent's death.
+        // Idle threads never exit. Their timeout would wake an idle guest, and a thread's exit
+        // would kill any command that it started with `PR_SET_PDEATHSIG`.
         .thread_keep_alive(Duration::from_secs(u32::MAX.into()))
         .build()
         .doing("start the event loop")?;
@@ -79,9 +79,11 @@ fn run() -> Result<()> {
         // The first thread is made now, so that snapshots hold it and no clone waits for it.
         error::blocking(|| Ok(())).await?;
         let guest = Rc::new(guest::Guest::new(system));
-        let (reap, look_out) = (guest.processes.reap(), guest.system.lookout.follow_exits());
+        let (reap, watch_incidents) =
+            (guest.processes.reap(), guest.system.incident_watcher.follow_exits());
         let system::Listeners { control, envd, hold } = listeners;
         let (serve, hold) = (server::serve(&guest, control, envd), hold::serve(&guest, hold));
-        tokio::try_join!(hold, reap, look_out, serve, container::follow_commands(&guest)).map(drop)
+        tokio::try_join!(hold, reap, watch_incidents, serve, container::follow_commands(&guest))
+            .map(drop)
     })
 }

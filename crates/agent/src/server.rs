@@ -14,7 +14,7 @@ use crate::control;
 use crate::envd::{self, Envd};
 use crate::error::{Context, Result};
 use crate::guest::Guest;
-use crate::system::network::is_the_host;
+use crate::system::network::is_from_host;
 
 #[derive(Clone, Copy)]
 enum Service {
@@ -36,7 +36,7 @@ pub async fn serve(
             accepted = control.accept() => (accepted, Service::Control),
             accepted = envd.accept() => (accepted, Service::Envd),
         };
-        let admitted = accepted.and_then(|(stream, peer)| match is_the_host(peer) {
+        let admitted = accepted.and_then(|(stream, peer)| match is_from_host(peer) {
             true => guest.connections.spawn(stream, |peer, stream| {
                 serve_connection(guest.clone(), state.clone(), peer, stream, service)
             }),
@@ -62,7 +62,7 @@ async fn serve_connection(
             Service::Envd => envd::handle(&envd, request).await,
         })
     });
-    // A connection that fails is simply over; whoever was on it has been told by its end.
+    // A failed connection needs no report: the client sees it close.
     let _ = http1::Builder::new()
         .auto_date_header(false)
         .serve_connection(TokioIo::new(stream), handler)

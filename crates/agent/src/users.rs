@@ -8,7 +8,7 @@ use std::path::{Component, Path, PathBuf};
 use crate::error::{Code, Context, Result, invalid, on_file};
 
 /// How much of `/etc/passwd` and `/etc/group` is read.
-const MOST_DATABASE_BYTES: u64 = 16 << 20;
+const MAX_DATABASE_BYTES: u64 = 16 << 20;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Owner {
@@ -51,7 +51,8 @@ fn records(text: &str) -> impl Iterator<Item = Record<'_>> {
     })
 }
 
-/// An id. The largest u32 is none: to the kernel it means "leave as it is", which would be root.
+/// Parses a user or group id. `u32::MAX` is refused: to the kernel it means "leave unchanged", so
+/// the process would stay root.
 pub fn number(text: &str) -> Option<u32> {
     text.parse().ok().filter(|id| *id != u32::MAX)
 }
@@ -76,7 +77,7 @@ impl Users {
         let read = |path| {
             let mut bytes = Vec::with_capacity(4096);
             let _ = File::open(path)
-                .and_then(|file| file.take(MOST_DATABASE_BYTES).read_to_end(&mut bytes));
+                .and_then(|file| file.take(MAX_DATABASE_BYTES).read_to_end(&mut bytes));
             String::from_utf8_lossy(&bytes).into_owned()
         };
         Self { passwd: read("/etc/passwd"), group: read("/etc/group") }

@@ -23,7 +23,7 @@ pub type Response = http::Response<Body>;
 pub type Sender = mpsc::Sender<Result<Bytes>>;
 
 /// The largest JSON message.
-pub const MOST_MESSAGE_BYTES: usize = 32 << 20;
+pub const MAX_MESSAGE_BYTES: usize = 32 << 20;
 
 /// The unit in which files are streamed.
 pub const CHUNK_BYTES: usize = 128 << 10;
@@ -142,10 +142,10 @@ pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
 }
 
 pub async fn read_json<T: DeserializeOwned>(body: Incoming) -> Result<T> {
-    match Limited::new(body, MOST_MESSAGE_BYTES).collect().await {
+    match Limited::new(body, MAX_MESSAGE_BYTES).collect().await {
         Ok(body) => parse(&body.to_bytes()),
         Err(error) => Err(invalid(format!(
-            "cannot read a request of at most {MOST_MESSAGE_BYTES} bytes: {error}"
+            "cannot read a request of at most {MAX_MESSAGE_BYTES} bytes: {error}"
         ))),
     }
 }

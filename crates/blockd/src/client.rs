@@ -24,7 +24,7 @@ use crate::{Error, Holding, Options, Result, Stats, Trouble, Urgency};
 #[derive(Clone, Debug)]
 pub struct Client(Arc<Launcher>);
 
-/// News from the daemon.
+/// A stream of the daemon's reports about guests' I/O.
 #[derive(Debug)]
 pub struct Watch(Replies);
 
@@ -50,7 +50,7 @@ impl Client {
         let OpenedRam { path, has_likely_reads } =
             self.call(Request::OpenRam { holder: holder.into(), stack: stack.clone() }).await?;
         if has_likely_reads {
-            // While the VMM starts. The guest works without it, only more slowly.
+            // This runs while the VMM starts. The guest also works without it, only more slowly.
             tokio::spawn(self.clone().warm_ram(holder.into(), path.clone()));
         }
         Ok(path)
@@ -69,7 +69,8 @@ impl Client {
                 file.read_at(&mut buffer, offset).map(drop)
             })
         };
-        // Not on the runtime's threads, whose end would wait for a store that is away.
+        // This is not one of tokio's threads, because tokio would wait for it at shutdown, even
+        // while the repository is unreachable.
         let _ = std::thread::Builder::new().name("warm".into()).spawn(read_all);
         Ok(())
     }
@@ -207,8 +208,8 @@ async fn send_receipt(stream: &mut UnixStream) -> io::Result<()> {
 }
 
 impl Watch {
-    /// The next failure of a guest's I/O, or `None` once the daemon's worker has died. Images
-    /// that [`Client::holders`] still lists after that have ridden through.
+    /// The next failure of a guest's I/O, or `None` once the daemon's worker has died. Images that
+    /// [`Client::holders`] still lists after that have survived the worker's death.
     pub async fn next(&mut self) -> Option<Trouble> {
         serde_json::from_str(&self.0.next_line().await.ok()??).ok()
     }

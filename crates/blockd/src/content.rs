@@ -12,7 +12,8 @@ use crate::drive::{Drive, Readers};
 /// How many reads are remembered between two tidyings.
 const MAX_SERVED: usize = 1 << 16;
 
-/// How many of an image's first reads, of up to 128 KiB each, are a guess for its descendants'.
+/// How many of an image's first reads, of up to 128 KiB each, are kept to predict the reads of
+/// images that are built on it.
 const MAX_FIRST_READS: usize = 512;
 
 /// The files by inode number. A number is never used twice, so no cached page can outlive its image.
@@ -65,7 +66,8 @@ impl Content {
 /// What the file of a RAM image reads from.
 pub(crate) struct Ram {
     pub size: u64,
-    /// None without holders: a lingering file keeps no layer open, so deleting one frees its space.
+    /// `None` while the image has no holder. A file that stays for its page cache then keeps no
+    /// layer open, so deleting a layer frees its space.
     pub image: RwLock<Option<Arc<Image>>>,
     /// Offsets and lengths that the kernel now caches as part of this file.
     served: Mutex<Vec<(u64, u64)>>,
@@ -105,9 +107,10 @@ impl Ram {
         Ok(())
     }
 
-    /// Drops the copy beneath the file of what it has served, but only from a top layer that no
-    /// other open image uses. Lower layers stay cached, since every new descendant reads them.
-    /// This is left until later because it starts writeback, which a fault must not wait for.
+    /// Data that this file has served is cached twice: for this file, and for the layer's file.
+    /// This drops the layer's copy, but only from a top layer that no other open image uses. Lower
+    /// layers stay cached, since every new descendant reads them. It is not done during the read
+    /// because it starts writeback, which a page fault must not wait for.
     pub fn uncache(&self) {
         let served = std::mem::take(&mut *self.served.lock());
         let Some(image) = self.image() else { return };

@@ -17,7 +17,7 @@ use crate::files::{Files, detach};
 use crate::fuse::ImageFs;
 use crate::holders::Holders;
 use crate::notes::{Notes, Settings};
-use crate::options::Home;
+use crate::options::DaemonDir;
 use crate::prefetch::Prefetcher;
 use crate::protocol::{Failure, MAX_REQUEST_BYTES, RECEIPT, Request, VERSION, encode};
 use crate::ram::RamImages;
@@ -41,12 +41,12 @@ struct Daemon {
     troubles: Arc<Troubles>,
     room: Arc<Room>,
     generation: u64,
-    life: Mutex<Life>,
+    life: Mutex<Lifecycle>,
     changed: Condvar,
 }
 
 #[derive(Default)]
-struct Life {
+struct Lifecycle {
     connections: usize,
     /// The first client has come, or is overdue.
     may_end: bool,
@@ -55,26 +55,26 @@ struct Life {
 }
 
 /// What a worker gets from the keeper.
-pub(crate) struct Inheritance {
+pub(crate) struct WorkerResources {
     /// How many workers came before it.
     pub generation: u64,
     pub notes: Notes,
     pub table: Table,
     pub workers: Workers,
     pub session: Session<ImageFs>,
-    pub forgetter: UnixStream,
+    pub invalidator: UnixStream,
     pub listener: UnixListener,
 }
 
 /// Takes up the images of the last worker, and serves until there is no image and no client.
 pub(crate) fn serve(
-    home: &Home,
+    home: &DaemonDir,
     options: &Options,
     registry: Option<Arc<dyn Registry>>,
-    inheritance: Inheritance,
+    resources: WorkerResources,
 ) -> Result<()> {
-    let Inheritance { generation, notes, table, workers, session, forgetter, listener } =
-        inheritance;
+    let WorkerResources { generation, notes, table, workers, session, invalidator, listener } =
+        resources;
     let failed = |error| Error::file("serve", home.path())(error);
     let images = Arc::new(Images::with_cache(&options.layers, &options.cache));
     if let Some(registry) = registry {
@@ -83,7 +83,7 @@ pub(crate) fn serve(
     images.set_peers(Arc::new(Relay::new(home)));
     let prefetcher = Arc::new(Prefetcher::new(images.clone()));
     let ublk = Driver::new(home.path(), workers).map_err(failed)?;
-    let files = Files::new(home.mount_point(), table, forgetter, session.notifier());
+    let files = Files::new(home.mount_point(), table, invalidator, session.notifier());
     let (files, troubles) = (Arc::new(files), Arc::<Troubles>::default());
     let ram = RamImages::new(images.clone(), prefetcher.clone(), files.clone());
     let room = fs::File::open(home.path()).and_then(Room::start).map_err(failed)?;
@@ -150,7 +150,7 @@ impl Daemon {
         }
     }
 
-    fn update(&self, change: impl FnOnce(&mut Life)) {
+    fn update(&self, change: impl FnOnce(&mut Lifecycle)) {
         change(&mut self.life.lock());
         self.changed.notify_one();
     }
@@ -189,7 +189,7 @@ impl Daemon {
             life.may_end = true;
             drop(life);
             if let Err(error) = served {
-                // Out of descriptors or threads, and nothing signals when there are some again.
+                // The process is out of descriptors or threads, and no event says when that ends.
                 tracing::error!("cannot take a request: {error}");
                 thread::sleep(Duration::from_millis(100));
             }
@@ -247,7 +247,8 @@ impl Daemon {
             Request::Holders => reply(stream, Ok(holders.list())),
             Request::LikelyReads { holder } => reply(stream, Ok(holders.likely_reads(&holder))),
             Request::IsWaiting { holder } => reply(stream, Ok(holders.is_waiting(&holder))),
-            // Without the holder's lock, which a cut holds while it waits for those very writes.
+            // This must not take the holder's lock: a cut holds that lock while it waits for the
+            // writes that this request lets through.
             Request::Hurry { holder, urgency } => {
                 self.room.hurry(holder, urgency);
                 reply(stream, Ok(()))
@@ -265,7 +266,8 @@ fn reply<T: Serialize>(mut stream: &UnixStream, result: Result<T>) -> io::Result
     stream.write_all(&encode(&result.map_err(Failure::from))?)
 }
 
-/// An image whose path nobody learnt would never be released.
+/// Replies with an opened image's path, and closes the image if the reply cannot be sent. The
+/// client would never release an image that it does not know of.
 fn reply_or_undo<T: Serialize>(
     stream: &UnixStream,
     opened: Result<T>,

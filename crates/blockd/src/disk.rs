@@ -11,7 +11,7 @@ use ortet_store::{Images, LayerId, StackRecord, Trace};
 
 use crate::content::Content;
 use crate::drive::Drive;
-use crate::files::{Files, Shown};
+use crate::files::{Files, MountedFile};
 use crate::notes::{DiskState, Note, Notes};
 use crate::prefetch::Prefetcher;
 use crate::room::Room;
@@ -52,7 +52,7 @@ pub(crate) struct Disk {
 }
 
 enum Export {
-    File(Shown),
+    File(MountedFile),
     Device(Device),
 }
 
@@ -147,7 +147,7 @@ impl Disks {
         let content = Content::Disk { drive: drive.clone(), read_only: state.read_only };
         let export = match device {
             Some(device) => Export::Device(device),
-            None => Export::File(self.files.show(state.number, content)),
+            None => Export::File(self.files.add_file(state.number, content)),
         };
         let note = notes.of_disk(state.number);
         Disk { drive, state, note, images: self.images.clone(), export }

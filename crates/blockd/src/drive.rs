@@ -1,4 +1,4 @@
-//! What a front end serves: a volume, with its failures and its waits made known.
+//! A volume as FUSE and ublk serve it. It reports failed I/O and writes that wait for room.
 
 use std::io::ErrorKind;
 use std::sync::Arc;
@@ -13,7 +13,8 @@ use crate::room::Room;
 use crate::troubles::Troubles;
 use crate::{Trouble, Urgency};
 
-/// One failure tends to come with thousands like it.
+/// The least time between two reports for one disk. One failure tends to come with thousands like
+/// it.
 const REPORT_INTERVAL: Duration = Duration::from_secs(60);
 
 pub(crate) struct Drive {
@@ -85,7 +86,7 @@ impl Drive {
             .inspect_err(|e| self.report("read", e))
     }
 
-    /// `None` if there is no room now. It is then for [`Self::wait_for_room`].
+    /// Gives `None` if there is no room now. The caller then retries with [`Self::wait_for_room`].
     pub fn write(&self, offset: u64, data: &[u8]) -> Option<Result<()>> {
         if !self.room.admits(|| self.volume.unsealed_bytes()) && self.urgency().is_none() {
             return None;

@@ -21,8 +21,9 @@ pub(crate) struct Files {
     mount_point: PathBuf,
     table: Table,
     next_inode: AtomicU64,
-    /// Takes the names of files that are gone to the keeper, which answers each with one byte.
-    forgetter: Mutex<UnixStream>,
+    /// Sends the keeper process the names of removed files, so that it invalidates them in the
+    /// kernel. It answers each with one byte.
+    invalidator: Mutex<UnixStream>,
     kernel: Notifier,
 }
 
@@ -30,7 +31,7 @@ pub(crate) struct Files {
 pub(crate) struct Mount(PathBuf);
 
 /// A file on the mount, which goes when this is dropped.
-pub(crate) struct Shown {
+pub(crate) struct MountedFile {
     files: Arc<Files>,
     inode: u64,
     name: String,
@@ -68,14 +69,14 @@ impl Files {
     pub fn new(
         mount_point: PathBuf,
         table: Table,
-        forgetter: UnixStream,
+        invalidator: UnixStream,
         kernel: Notifier,
     ) -> Self {
         // Microseconds since boot, so that no path that an earlier worker gave out comes again.
         let now = clock_gettime(ClockId::Boottime);
         let next_inode =
             AtomicU64::new((now.tv_sec * 1_000_000 + now.tv_nsec / 1000).unsigned_abs());
-        Self { mount_point, table, next_inode, forgetter: forgetter.into(), kernel }
+        Self { mount_point, table, next_inode, invalidator: invalidator.into(), kernel }
     }
 
     /// A number that nothing on this mount has had.
@@ -83,15 +84,15 @@ impl Files {
         self.next_inode.fetch_add(1, Relaxed)
     }
 
-    pub fn show(self: &Arc<Self>, inode: u64, content: Content) -> Shown {
+    pub fn add_file(self: &Arc<Self>, inode: u64, content: Content) -> MountedFile {
         let name = content.name(inode);
         self.table.write().insert(inode, content);
-        Shown { files: self.clone(), inode, path: self.mount_point.join(&name), name }
+        MountedFile { files: self.clone(), inode, path: self.mount_point.join(&name), name }
     }
 
     /// Has the kernel drop a name, and the file's pages with it.
-    fn forget(&self, name: &str) {
-        let mut keeper = self.forgetter.lock();
+    fn invalidate(&self, name: &str) {
+        let mut keeper = self.invalidator.lock();
         let asked = keeper.write_all(format!("{name}\n").as_bytes());
         if asked.and_then(|()| keeper.read_exact(&mut [0])).is_err() {
             let _ = self.kernel.inval_entry(INodeNo::ROOT, name.as_ref());
@@ -99,7 +100,7 @@ impl Files {
     }
 }
 
-impl Shown {
+impl MountedFile {
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -109,10 +110,10 @@ impl Shown {
     }
 }
 
-impl Drop for Shown {
+impl Drop for MountedFile {
     fn drop(&mut self) {
         let _content = self.files.table.write().remove(&self.inode);
-        self.files.forget(&self.name);
+        self.files.invalidate(&self.name);
     }
 }
 

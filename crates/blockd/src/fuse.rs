@@ -28,7 +28,8 @@ const MAX_BACKGROUND: u16 = 1024;
 
 pub(crate) struct ImageFs {
     table: Table,
-    /// Takes what may wait for a network, which must not use up the few threads of all guests.
+    /// Runs the requests that may wait for a network, so that they do not block the few FUSE
+    /// threads that all guests share.
     workers: Workers,
 }
 
@@ -216,7 +217,7 @@ impl Filesystem for ImageFs {
         self.workers.run(move || answer_write(file, offset, &data, reply));
     }
 
-    /// A write is as safe as it will ever be when it returns.
+    /// There is nothing to sync: a write has reached its volume when it returns.
     fn fsync(&self, _: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
         reply.ok();
     }

@@ -1,4 +1,5 @@
-//! Who has what open.
+//! The images that each holder has open. A holder is a name that the server chooses, usually for
+//! one sandbox.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -26,7 +27,8 @@ pub(crate) struct Holders {
 struct Holder {
     ram: Option<(RamHandle, Note)>,
     disks: BTreeMap<u32, Disk>,
-    /// It has left the table, and whoever waited for it must look again.
+    /// The holder has been removed from the table, so a request that waited for its lock must look
+    /// it up again.
     gone: bool,
 }
 

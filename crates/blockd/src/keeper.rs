@@ -21,15 +21,16 @@ use ortet_store::Registry;
 use rustix::process::{Pid, Resource, Rlimit, WaitOptions, getrlimit, setrlimit, waitpid};
 
 use crate::content::Table;
-use crate::daemon::{self, Inheritance};
+use crate::daemon::{self, WorkerResources};
 use crate::files::mount;
 use crate::fuse::ImageFs;
 use crate::notes::Notes;
-use crate::options::Home;
+use crate::options::DaemonDir;
 use crate::workers::Workers;
 use crate::{Error, Options, Result};
 
-/// A request that kills each worker in turn would keep every guest waiting for ever.
+/// The daemon gives up after this many workers in a row have died quickly. Otherwise a request that
+/// crashes every worker would keep all guests waiting for ever.
 const MAX_QUICK_DEATHS: u32 = 20;
 const QUICK_DEATH: Duration = Duration::from_secs(1);
 
@@ -38,7 +39,7 @@ const QUICK_DEATH: Duration = Duration::from_secs(1);
 ///
 /// Without a `registry`, layers that live in an image registry cannot be read.
 pub fn run(options: Options, registry: Option<Arc<dyn Registry>>) -> Result<()> {
-    let home = Home::open(&options.dir)?;
+    let home = DaemonDir::open(&options.dir)?;
     // A daemon that is on its way out holds this until it has unmounted.
     let _only_daemon = home.lock("daemon.lock")?;
     protect_process();
@@ -55,15 +56,16 @@ pub fn run(options: Options, registry: Option<Arc<dyn Registry>>) -> Result<()> 
     let notes = Notes::create().map_err(failed)?;
     let (table, workers) = (Table::default(), Workers::default());
     let (_mount, session) = mount(&home.mount_point(), table.clone(), workers.clone())?;
-    let (forgetter, names) = UnixStream::pair().map_err(failed)?;
+    let (invalidator, names) = UnixStream::pair().map_err(failed)?;
     let (kernel, names_fd) = (session.notifier(), names.as_raw_fd());
-    let forget = move || {
+    let invalidate = move || {
         let _ = (&names).write_all(b"\n");
-        forget(&names, &kernel);
+        invalidate(&names, &kernel);
     };
-    thread::Builder::new().spawn(forget).map_err(failed)?;
-    // A thread holds locks of the runtime's while it starts, which a fork would copy as held.
-    (&forgetter).read_exact(&mut [0]).map_err(failed)?;
+    thread::Builder::new().spawn(invalidate).map_err(failed)?;
+    // Wait until the thread has started. While it starts, it holds locks in Rust's runtime, and a
+    // forked child would find them locked for ever.
+    (&invalidator).read_exact(&mut [0]).map_err(failed)?;
     let _ = fs::remove_file(home.socket());
     let listener =
         UnixListener::bind(home.socket()).map_err(Error::file("listen in", home.path()))?;
@@ -74,12 +76,19 @@ pub fn run(options: Options, registry: Option<Arc<dyn Registry>>) -> Result<()> 
     loop {
         let began = Instant::now();
         let Some(worker) = fork().map_err(failed)? else {
-            let inheritance =
-                Inheritance { generation, notes, table, workers, session, forgetter, listener };
+            let resources = WorkerResources {
+                generation,
+                notes,
+                table,
+                workers,
+                session,
+                invalidator,
+                listener,
+            };
             // SAFETY: the thread that owns it is not in this process. With it closed here, the
             // worker notices if the keeper dies.
             unsafe { libc::close(names_fd) };
-            work(&home, &options, registry, inheritance);
+            work(&home, &options, registry, resources);
         };
         // For operators and tests. A full disk is no reason to stop.
         let _ = fs::write(home.path().join("pids"), format!("{} {worker}\n", std::process::id()));
@@ -110,7 +119,7 @@ fn protect_process() {
 
 /// Gives the child's pid, or `None` in the child.
 fn fork() -> io::Result<Option<Pid>> {
-    // SAFETY: the only other thread runs `forget`, which takes no lock but the allocator's, and the
+    // SAFETY: the only other thread runs `invalidate`, which takes no lock but the allocator's, and the
     // C library makes that one safe to fork under.
     match unsafe { libc::fork() } {
         ..0 => Err(io::Error::last_os_error()),
@@ -119,10 +128,10 @@ fn fork() -> io::Result<Option<Pid>> {
 }
 
 fn work(
-    home: &Home,
+    home: &DaemonDir,
     options: &Options,
     registry: Option<Arc<dyn Registry>>,
-    inheritance: Inheritance,
+    resources: WorkerResources,
 ) -> ! {
     // A thread that unwound would leave its guest's request unanswered.
     let report = std::panic::take_hook();
@@ -130,7 +139,7 @@ fn work(
         report(panic);
         std::process::abort();
     }));
-    let outcome = daemon::serve(home, options, registry, inheritance);
+    let outcome = daemon::serve(home, options, registry, resources);
     let outcome = outcome.inspect_err(|error| eprintln!("error: {error}"));
     std::process::exit(outcome.is_err().into())
 }
@@ -142,9 +151,10 @@ fn resend(session: &Session<ImageFs>) -> io::Result<()> {
     File::from(session.as_fd().try_clone_to_owned()?).write_all(&header)
 }
 
-/// Has the kernel drop each named file, and its pages. That waits for lookups, which the worker
-/// answers, so a worker that did it itself could be killed into a state where it never ends.
-fn forget(mut names: &UnixStream, kernel: &Notifier) {
+/// Has the kernel drop each named file and its pages. The kernel first waits for the file's pending
+/// lookups, which the worker answers. So the keeper makes this call: a worker that was killed
+/// during it could never exit.
+fn invalidate(mut names: &UnixStream, kernel: &Notifier) {
     for name in BufReader::new(names).lines().map_while(io::Result::ok) {
         // This fails if the kernel never knew the name.
         let _ = kernel.inval_entry(INodeNo::ROOT, name.as_ref());

@@ -10,18 +10,18 @@ use std::thread;
 
 use parking_lot::Mutex;
 
-use crate::options::Home;
+use crate::options::DaemonDir;
 use crate::protocol::{Failure, Request, encode};
 use crate::{Error, ErrorKind, Options, Result};
 
 #[derive(Debug)]
 pub(crate) struct Launcher {
-    home: Home,
+    home: DaemonDir,
     /// One for each version that the server speaks, newest first.
     greetings: Vec<Request>,
     command: Mutex<Command>,
     /// The connection that keeps the daemon from ending.
-    presence: Mutex<Option<UnixStream>>,
+    keepalive: Mutex<Option<UnixStream>>,
 }
 
 impl Launcher {
@@ -40,14 +40,14 @@ impl Launcher {
             reserve_bytes: (version >= 3).then_some(options.reserve_bytes),
         };
         Ok(Self {
-            home: Home::open(&options.dir)?,
+            home: DaemonDir::open(&options.dir)?,
             greetings: versions.rev().map(hello).collect(),
             command: Mutex::new(command),
-            presence: Mutex::default(),
+            keepalive: Mutex::default(),
         })
     }
 
-    pub fn home(&self) -> &Home {
+    pub fn home(&self) -> &DaemonDir {
         &self.home
     }
 
@@ -86,7 +86,7 @@ impl Launcher {
     fn greet(&self) -> Result<bool> {
         let mut outcome = Ok(false);
         for hello in &self.greetings {
-            outcome = self.say(hello);
+            outcome = self.send_hello(hello);
             if !matches!(outcome, Err(Error::Daemon { kind: ErrorKind::Other, .. })) {
                 break;
             }
@@ -94,7 +94,7 @@ impl Launcher {
         outcome
     }
 
-    fn say(&self, hello: &Request) -> Result<bool> {
+    fn send_hello(&self, hello: &Request) -> Result<bool> {
         let exchange = || -> io::Result<(UnixStream, Result<(), Failure>)> {
             let mut stream = UnixStream::connect(self.home.socket())?;
             stream.write_all(&encode(hello)?)?;
@@ -108,7 +108,7 @@ impl Launcher {
         match exchange() {
             Ok((stream, reply)) => {
                 reply?;
-                *self.presence.lock() = Some(stream);
+                *self.keepalive.lock() = Some(stream);
                 Ok(true)
             }
             Err(error) => match error.kind() {

@@ -54,12 +54,12 @@ impl fmt::Display for Frontend {
 
 /// The daemon's folder, which only its owner can enter.
 #[derive(Debug)]
-pub(crate) struct Home {
+pub(crate) struct DaemonDir {
     path: PathBuf,
     handle: File,
 }
 
-impl Home {
+impl DaemonDir {
     pub fn open(dir: &Path) -> Result<Self> {
         let mut builder = fs::DirBuilder::new();
         builder.recursive(true).mode(0o700).create(dir).map_err(Error::file("create", dir))?;

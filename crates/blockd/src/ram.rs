@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use crate::Result;
 use crate::content::{Content, Ram};
-use crate::files::{Files, Shown};
+use crate::files::{Files, MountedFile};
 use crate::prefetch::{Fetching, Prefetcher};
 use crate::protocol::OpenedRam;
 
@@ -26,7 +26,7 @@ pub(crate) struct RamImages {
 
 struct Entry {
     ram: Arc<Ram>,
-    shown: Shown,
+    mounted_file: MountedFile,
     holders: usize,
     last_held: Instant,
 }
@@ -56,20 +56,22 @@ impl RamImages {
             Some(open.get(&ancestor)?.ram.first_reads.lock().clone())
         });
         let entry = open.entry(stack.clone()).or_insert_with(|| {
-            // Only now is nothing in the page cache, so that every first touch is seen.
+            // The trace starts here because the page cache is still empty, so the first read of
+            // every page is seen.
             let trace = self.prefetcher.record(&stack.layers);
             let ram = Arc::new(Ram::new(stack.size, likely.unwrap_or_default(), trace));
             let inode = inode.unwrap_or_else(|| self.files.new_number());
-            let shown = self.files.show(inode, Content::Ram(ram.clone()));
-            Entry { ram, shown, holders: 0, last_held: Instant::now() }
+            let mounted_file = self.files.add_file(inode, Content::Ram(ram.clone()));
+            Entry { ram, mounted_file, holders: 0, last_held: Instant::now() }
         });
         entry.holders += 1;
         *entry.ram.image.write() = Some(image);
-        let (inode, path) = (entry.shown.inode(), entry.shown.path().to_owned());
+        let (inode, path) = (entry.mounted_file.inode(), entry.mounted_file.path().to_owned());
         Ok(RamHandle { owner: self.clone(), stack, ram: entry.ram.clone(), inode, path })
     }
 
-    /// Gives back page cache: that of images which will not be used again, and second copies.
+    /// Frees page cache: that of images which will not be used again, and pages that are cached
+    /// twice.
     pub fn tidy(&self) {
         let deleted = |stack: &StackRecord| {
             stack.layers.last().is_some_and(|top| !self.images.contains(*top))

@@ -18,15 +18,15 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 
-use crate::options::Home;
+use crate::options::DaemonDir;
 use crate::protocol::{MAX_REQUEST_BYTES, encode};
 use crate::{Error, Result};
 
 /// A server that is silent for this long has hung, and is left alone for ten times as long.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Serialize, Deserialize)]
-struct Wanted {
+struct ChunkRequest {
     blob: SharedBlob,
     chunks: Range<u64>,
 }
@@ -38,13 +38,13 @@ pub(crate) struct Relay {
 }
 
 impl Relay {
-    pub fn new(home: &Home) -> Self {
+    pub fn new(home: &DaemonDir) -> Self {
         Self { socket: home.relay_socket(), hung: Mutex::default() }
     }
 
-    fn ask(&self, wanted: Wanted, found: &mut Vec<Option<Bytes>>) -> io::Result<()> {
+    fn ask(&self, wanted: ChunkRequest, found: &mut Vec<Option<Bytes>>) -> io::Result<()> {
         let mut stream = UnixStream::connect(&self.socket)?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(TIMEOUT))?;
         stream.write_all(&encode(&wanted)?)?;
         for chunk in wanted.chunks {
             let mut follows = [0];
@@ -60,9 +60,9 @@ impl Relay {
 impl Peers for Relay {
     fn read(&self, blob: SharedBlob, chunks: Range<u64>) -> Vec<Option<Bytes>> {
         let mut found = Vec::new();
-        let resting = self.hung.lock().is_some_and(|since| since.elapsed() < 10 * PATIENCE);
+        let resting = self.hung.lock().is_some_and(|since| since.elapsed() < 10 * TIMEOUT);
         if !resting
-            && let Err(error) = self.ask(Wanted { blob, chunks }, &mut found)
+            && let Err(error) = self.ask(ChunkRequest { blob, chunks }, &mut found)
             && error.kind() == io::ErrorKind::WouldBlock
         {
             tracing::warn!("the server does not answer, so peers are not asked for a while");
@@ -73,7 +73,10 @@ impl Peers for Relay {
 }
 
 /// The server's end, which answers for as long as the future runs.
-pub(crate) fn listen<R, F>(home: &Home, read: R) -> Result<impl Future<Output = ()> + use<R, F>>
+pub(crate) fn listen<R, F>(
+    home: &DaemonDir,
+    read: R,
+) -> Result<impl Future<Output = ()> + use<R, F>>
 where
     R: Fn(SharedBlob, Range<u64>) -> F + Clone + Send + 'static,
     F: Future<Output = Vec<Option<Bytes>>> + Send + 'static,
@@ -101,8 +104,8 @@ async fn answer<F: Future<Output = Vec<Option<Bytes>>>>(
 ) -> io::Result<()> {
     let mut line = String::new();
     BufReader::new((&mut stream).take(MAX_REQUEST_BYTES)).read_line(&mut line).await?;
-    let Wanted { blob, chunks } = serde_json::from_str(&line)?;
-    for content in tokio::time::timeout(PATIENCE * 9 / 10, read(blob, chunks)).await? {
+    let ChunkRequest { blob, chunks } = serde_json::from_str(&line)?;
+    for content in tokio::time::timeout(TIMEOUT * 9 / 10, read(blob, chunks)).await? {
         stream.write_u8(content.is_some().into()).await?;
         stream.write_all(&content.unwrap_or_default()).await?;
     }

@@ -18,7 +18,8 @@ use crate::Urgency;
 /// The kernel has no event for space becoming free.
 const RETRY_INTERVAL: Duration = Duration::from_millis(50);
 
-/// How long one request to hurry holds. A server that dies cannot leave the reserve open.
+/// How long one request to hurry lasts. It expires so that a server that dies cannot leave the
+/// reserve open to writes.
 const HURRY_TIME: Duration = Duration::from_secs(1);
 
 /// Gives whether it is done.

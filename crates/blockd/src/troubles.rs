@@ -10,10 +10,10 @@ use parking_lot::Mutex;
 use crate::Trouble;
 use crate::protocol::encode;
 
-/// How many are kept while no server listens.
-const MAX_UNTOLD: usize = 4096;
-/// A guest's I/O waits no longer for a server that does not read.
-const PATIENCE: Duration = Duration::from_millis(100);
+/// How many reports are queued while no server listens.
+const MAX_UNSENT: usize = 4096;
+/// How long a guest's I/O may wait for a server that does not read its reports.
+const TIMEOUT: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub(crate) struct Troubles(Mutex<State>);
@@ -21,21 +21,21 @@ pub(crate) struct Troubles(Mutex<State>);
 #[derive(Default)]
 struct State {
     server: Option<UnixStream>,
-    untold: VecDeque<Trouble>,
+    unsent: VecDeque<Trouble>,
 }
 
 impl Troubles {
-    /// Sends them to `server` from now on, starting with those that nobody has heard.
+    /// Sends reports to `server` from now on, starting with those that are still queued.
     pub fn tell(&self, server: UnixStream) {
         let mut state = self.0.lock();
-        state.server = server.set_write_timeout(Some(PATIENCE)).ok().map(|()| server);
+        state.server = server.set_write_timeout(Some(TIMEOUT)).ok().map(|()| server);
         state.send();
     }
 
     pub fn report(&self, trouble: Trouble) {
         let mut state = self.0.lock();
-        if state.untold.len() < MAX_UNTOLD {
-            state.untold.push_back(trouble);
+        if state.unsent.len() < MAX_UNSENT {
+            state.unsent.push_back(trouble);
         }
         state.send();
     }
@@ -43,11 +43,11 @@ impl Troubles {
 
 impl State {
     fn send(&mut self) {
-        while let (Some(server), Some(trouble)) = (&mut self.server, self.untold.front()) {
+        while let (Some(server), Some(trouble)) = (&mut self.server, self.unsent.front()) {
             if encode(trouble).and_then(|line| server.write_all(&line)).is_ok() {
-                self.untold.pop_front();
+                self.unsent.pop_front();
             } else {
-                // One that is only slow then connects again.
+                // If the server was only slow, it connects again.
                 let _ = server.shutdown(std::net::Shutdown::Both);
                 self.server = None;
             }

@@ -37,7 +37,7 @@ const OWN_FAILURE: u8 = 125;
 pub enum Command {
     /// Save a node's URL and key for later commands
     Auth(target::Auth),
-    /// The commands that need those.
+    /// The commands that need a node's URL and key.
     #[command(flatten)]
     Remote(Remote),
 }

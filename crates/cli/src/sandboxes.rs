@@ -154,7 +154,7 @@ impl List {
 
 /// One sandbox or more.
 #[derive(Debug, clap::Args)]
-struct Several {
+struct SandboxIds {
     /// The sandboxes
     #[arg(required_unless_present = "metadata", conflicts_with = "metadata", value_name = "ID")]
     ids: Vec<String>,
@@ -163,7 +163,7 @@ struct Several {
     metadata: Vec<(String, String)>,
 }
 
-impl Several {
+impl SandboxIds {
     async fn find(self, client: &Client) -> Result<Vec<String>> {
         if self.metadata.is_empty() {
             return Ok(self.ids);
@@ -178,7 +178,7 @@ impl Several {
 #[derive(Debug, clap::Args)]
 pub struct Pause {
     #[command(flatten)]
-    sandboxes: Several,
+    sandboxes: SandboxIds,
     /// Keep only the disk, so that resuming boots afresh
     #[arg(long)]
     disk_only: bool,
@@ -203,7 +203,7 @@ impl Pause {
 #[derive(Debug, clap::Args)]
 pub struct Resume {
     #[command(flatten)]
-    sandboxes: Several,
+    sandboxes: SandboxIds,
     #[command(flatten)]
     lifetime: Lifetime,
 }

@@ -16,7 +16,7 @@ use crate::slices::{Fault, MAX_BYTES, Slices};
 use crate::{KubernetesConfig, Source, follow};
 
 /// It only ends a test that hangs.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 fn set(addresses: &[&str]) -> Option<BTreeSet<SocketAddr>> {
     Some(addresses.iter().map(|address| address.parse().unwrap()).collect())
@@ -51,7 +51,7 @@ fn config(api_url: &str, token_file: &Path) -> KubernetesConfig {
 
 /// Answers the next request, whose head must have each of `expected`. Dropping ends the body.
 async fn answer(server: &TcpListener, expected: &[&str], code: u16, body: &str) -> TcpStream {
-    let mut stream = BufReader::new(timeout(PATIENCE, server.accept()).await.unwrap().unwrap().0);
+    let mut stream = BufReader::new(timeout(TIMEOUT, server.accept()).await.unwrap().unwrap().0);
     let mut head = String::new();
     while stream.read_line(&mut head).await.unwrap() > 2 {}
     assert!(expected.iter().all(|part| head.contains(part)), "{expected:?} are not in {head}");
@@ -97,14 +97,14 @@ async fn a_watch_outlasts_hangups_expiry_outages_and_new_tokens() {
     assert!(!nodes.has_changed().unwrap(), "the same addresses woke the receiver");
 
     drop(nodes);
-    assert_eq!(timeout(PATIENCE, watch.read(&mut [0])).await.unwrap().unwrap_or(0), 0);
+    assert_eq!(timeout(TIMEOUT, watch.read(&mut [0])).await.unwrap().unwrap_or(0), 0);
 }
 
 #[tokio::test]
 async fn a_static_list_is_resolved() {
     let names = ["127.0.0.2:1", "[::1]:2", "localhost:3"].map(String::from).to_vec();
     let mut nodes = follow(Source::Static(names)).unwrap();
-    let found = timeout(PATIENCE, nodes.wait_for(Option::is_some)).await.unwrap().unwrap().clone();
+    let found = timeout(TIMEOUT, nodes.wait_for(Option::is_some)).await.unwrap().unwrap().clone();
     let expected = set(&["127.0.0.2:1", "[::1]:2", "127.0.0.1:3"]).unwrap();
     assert!(found.unwrap().is_superset(&expected));
 }

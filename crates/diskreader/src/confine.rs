@@ -1,4 +1,4 @@
-//! Takes from this process all but its standard streams, some memory and some time.
+//! Confines this process to its standard streams, and limits its memory and CPU time.
 
 use std::error::Error;
 
@@ -35,7 +35,7 @@ pub(crate) fn confine() -> Result<(), Box<dyn Error>> {
     }
     for (resource, soft, hard) in [
         (Resource::Data, MEMORY_MIB << 20, MEMORY_MIB << 20),
-        // The soft limit raises SIGXCPU, which tells this from a kill from outside.
+        // The soft limit raises SIGXCPU, so the caller can tell it from a kill from outside.
         (Resource::Cpu, CPU_SECONDS, CPU_SECONDS + 10),
         (Resource::Core, 0, 0),
     ] {

@@ -17,13 +17,13 @@ use crate::wire::{self, BYTES, CHUNK_BYTES, Inode, Job, Message, Place};
 use crate::{Attributes, Disk, Entry, Error, Kind, Query, Result, TarWriter};
 
 /// The longest path that Linux takes.
-const MOST_PATH_BYTES: usize = 4095;
-const MOST_NAME_BYTES: usize = 255;
+const MAX_PATH_BYTES: usize = 4095;
+const MAX_NAME_BYTES: usize = 255;
 /// The pieces of one file that have holes between them.
-const MOST_RANGES: usize = 100_000;
-const MOST_FRAME_BYTES: usize = 8 << 20;
+const MAX_RANGES: usize = 100_000;
+const MAX_FRAME_BYTES: usize = 8 << 20;
 /// All paths, targets and extended attributes together. A caller may keep those in memory.
-const MOST_TEXT_BYTES: u64 = 256 << 20;
+const MAX_TEXT_BYTES: u64 = 256 << 20;
 
 /// What may be read of the disk beside content: for its journal and tables, and for each entry.
 const METADATA_BYTES: u64 = 1 << 30;
@@ -108,7 +108,7 @@ impl<'a> Reader<'a> {
         // If this fails, the process has ended, and its answer says why.
         let _ = wire::send_json(reader.socket.get_ref(), &job);
         // The process has not seen the disk yet, so no failure up to here is the disk's.
-        let (_, answer) = wire::receive(&mut reader.socket, MOST_FRAME_BYTES).map_err(failed)?;
+        let (_, answer) = wire::receive(&mut reader.socket, MAX_FRAME_BYTES).map_err(failed)?;
         match serde_json::from_slice(&answer) {
             Ok(Message::Ready) => Ok(reader),
             Ok(Message::Failed(why)) => Err(Error::Process(why)),
@@ -154,13 +154,13 @@ impl<'a> Reader<'a> {
     /// Answers the process's reads, until it has something else to say.
     fn receive(&mut self) -> Result<Frame> {
         loop {
-            let frame = wire::receive(&mut self.socket, MOST_FRAME_BYTES);
+            let frame = wire::receive(&mut self.socket, MAX_FRAME_BYTES);
             let (tag, bytes) = frame.map_err(|error| self.why_it_ended(&error))?;
             if tag == BYTES {
                 return Ok(Frame::Content(bytes));
             }
             match serde_json::from_slice(&bytes).map_err(damaged)? {
-                Message::Read { offset, length } => self.read_for_it(offset, length)?,
+                Message::Read { offset, length } => self.serve_read(offset, length)?,
                 Message::Failed(why) => {
                     return Err(damaged(format!("{:.200}", why.escape_debug().to_string())));
                 }
@@ -169,7 +169,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    fn read_for_it(&mut self, offset: u64, length: usize) -> Result<()> {
+    fn serve_read(&mut self, offset: u64, length: usize) -> Result<()> {
         if length > CHUNK_BYTES || offset.saturating_add(length as u64) > self.disk.size() {
             return Err(damaged("it points beyond the end of the disk"));
         }
@@ -221,7 +221,7 @@ impl<'a> Reader<'a> {
                 Kind::HardLink(first.ok_or_else(|| damaged("a hard link leads nowhere"))?)
             }
             Inode::Symlink(target) => {
-                if !(1..=MOST_PATH_BYTES).contains(&target.len()) || target.contains(&0) {
+                if !(1..=MAX_PATH_BYTES).contains(&target.len()) || target.contains(&0) {
                     return Err(damaged(format_args!("the link {path:?} has no valid target")));
                 }
                 Kind::Symlink(OsString::from_vec(target).into())
@@ -234,7 +234,7 @@ impl<'a> Reader<'a> {
         let xattrs = attributes.xattrs.iter().map(|(name, value)| name.len() + value.len());
         let target = if let Kind::Symlink(target) = &kind { target.as_os_str().len() } else { 0 };
         let text = (path.as_os_str().len() + target + xattrs.sum::<usize>()) as u64;
-        spend(&mut self.used.text_bytes, text, MOST_TEXT_BYTES, "bytes of names and attributes")?;
+        spend(&mut self.used.text_bytes, text, MAX_TEXT_BYTES, "bytes of names and attributes")?;
         Ok(Entry { path, kind, attributes })
     }
 
@@ -251,7 +251,7 @@ impl<'a> Reader<'a> {
             Place::Inside { depth, name } => {
                 self.folders.truncate(depth.saturating_add(1));
                 let (folder, latest) = self.folders.get_mut(depth).ok_or_else(misplaced)?;
-                let is_plain = name.len() <= MOST_NAME_BYTES
+                let is_plain = name.len() <= MAX_NAME_BYTES
                     && !matches!(&name[..], b"." | b"..")
                     && !name.iter().any(|byte| matches!(byte, b'/' | 0));
                 if !is_plain || name <= *latest {
@@ -259,9 +259,9 @@ impl<'a> Reader<'a> {
                 }
                 let path = folder.join(OsStr::from_bytes(&name));
                 *latest = name;
-                if path.as_os_str().len() > MOST_PATH_BYTES {
+                if path.as_os_str().len() > MAX_PATH_BYTES {
                     let top = &self.folders[0].0;
-                    let why = format!("a path in {top:?} is longer than {MOST_PATH_BYTES} bytes");
+                    let why = format!("a path in {top:?} is longer than {MAX_PATH_BYTES} bytes");
                     return Err(Error::Disk(why));
                 }
                 Ok(path)
@@ -274,8 +274,8 @@ impl<'a> Reader<'a> {
         if self.query.content && size > self.disk.size() {
             return refuse(&format!("has {size} bytes with its holes, more than its whole disk"));
         }
-        if data.len() > MOST_RANGES {
-            return refuse(&format!("has over {MOST_RANGES} holes"));
+        if data.len() > MAX_RANGES {
+            return refuse(&format!("has over {MAX_RANGES} holes"));
         }
         let edges = data.iter().flat_map(|range| [range.start, range.end]).chain([size]);
         if !edges.is_sorted() {

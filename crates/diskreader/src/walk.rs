@@ -29,7 +29,7 @@ fn socket() -> ManuallyDrop<File> {
     ManuallyDrop::new(unsafe { File::from_raw_fd(0) })
 }
 
-fn say(message: &Message) -> io::Result<()> {
+fn send_message(message: &Message) -> io::Result<()> {
     wire::send_json(&*socket(), message)
 }
 
@@ -39,14 +39,14 @@ pub fn serve() -> ExitCode {
     let work = || -> Result<()> {
         confine::confine().map_err(|error| format!("cannot give up its privileges: {error}"))?;
         let job: Job = serde_json::from_slice(&wire::receive(&*socket(), usize::MAX)?.1)?;
-        say(&Message::Ready)?;
+        send_message(&Message::Ready)?;
         let disk = Arc::new(RemoteDisk(job.disk_bytes));
         let fs = Filesystem::mount_with_cache(disk, CACHED_BLOCKS)?;
         let mut walk = Walk { fs, job: &job, linked: HashSet::new() };
         (0..job.paths.len()).try_for_each(|index| walk.tree(index))
     };
     let last = work().map_or_else(|error| Message::Failed(error.to_string()), |()| Message::Done);
-    say(&last).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    send_message(&last).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
 /// A disk of this size, which the reader reads for us.
@@ -55,7 +55,7 @@ struct RemoteDisk(u64);
 impl BlockDevice for RemoteDisk {
     fn read_at(&self, mut offset: u64, buffer: &mut [u8]) -> fs_ext4::Result<()> {
         for chunk in buffer.chunks_mut(CHUNK_BYTES) {
-            say(&Message::Read { offset, length: chunk.len() })?;
+            send_message(&Message::Read { offset, length: chunk.len() })?;
             chunk.copy_from_slice(&wire::receive(&*socket(), CHUNK_BYTES)?.1);
             offset += chunk.len() as u64;
         }
@@ -151,7 +151,7 @@ impl Walk<'_> {
             modified: (found.mtime, found.mtime_nsec),
             xattrs: xattrs.collect::<Result<_>>()?,
         };
-        say(&Message::Found(place, kind, attributes))?;
+        send_message(&Message::Found(place, kind, attributes))?;
         pieces.into_iter().try_for_each(|piece| self.send_content(number, piece))?;
         Ok(found.is_dir())
     }

@@ -66,7 +66,7 @@ pub fn is_about_to_repeat(registers: &Registers, number: i64) -> bool {
 }
 
 /// A call that does what is left of an interrupted one.
-pub struct Rest {
+pub struct Remainder {
     pub call: Call,
     pub data: Data,
     pub ending: Ending,

@@ -10,7 +10,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use crate::SHORT_KERNEL_PATIENCE;
+use crate::SHORT_KERNEL_TIMEOUT;
 use crate::call::{self, Call, ERESTARTNOHAND, ERESTARTSYS, Registers};
 use crate::error::{Error, Result};
 use crate::group::Group;
@@ -54,7 +54,7 @@ impl Calls {
             let action = format!("put calls back in {}", cgroup.display());
             return Err(Error::Io { action, source: io::Error::other("it is not frozen") });
         }
-        group.wait_until_frozen(SHORT_KERNEL_PATIENCE)?;
+        group.wait_until_frozen(SHORT_KERNEL_TIMEOUT)?;
         let saved: HashMap<_, _> = self.threads.iter().map(|thread| (thread.id, thread)).collect();
         on_tracer_thread(|| {
             let mut seized = Vec::new();
@@ -64,7 +64,8 @@ impl Calls {
                     seized.push((thread, saved, Tracee::seize(thread)));
                 }
             }
-            // Each one must have stopped before we can detach, so an error ends nothing early.
+            // Every thread must have stopped before we can detach from it, so an error does not end
+            // this loop early.
             let mut outcome = Ok(());
             for (thread, saved, tracee) in seized {
                 if let Err(error) = tracee.and_then(|tracee| saved.put_back(&tracee))
@@ -83,7 +84,7 @@ impl Calls {
         if self.locks.is_empty() {
             return Ok(());
         }
-        group.wait_until_frozen(SHORT_KERNEL_PATIENCE)?;
+        group.wait_until_frozen(SHORT_KERNEL_TIMEOUT)?;
         on_tracer_thread(|| {
             // While the cgroup is thawed, only our tracing holds its threads.
             let (mut holders, mut others) = (HashMap::new(), Vec::new());

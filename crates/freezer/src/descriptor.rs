@@ -17,7 +17,7 @@ pub enum Kind {
     Pipe,
     Socket,
     /// `/dev/zero`, `/dev/urandom` and the like, which give as many bytes as they are asked for.
-    Endless,
+    InfiniteSource,
     /// Any other character device, which in a sandbox is a terminal.
     Device,
 }
@@ -36,7 +36,7 @@ impl Descriptor {
             FileType::Fifo => Some(Kind::Pipe),
             FileType::Socket => Some(Kind::Socket),
             FileType::CharacterDevice => match (major(file.rdev()), minor(file.rdev())) {
-                (1, 5 | 7 | 8 | 9) => Some(Kind::Endless),
+                (1, 5 | 7 | 8 | 9) => Some(Kind::InfiniteSource),
                 _ => Some(Kind::Device),
             },
             _ => None,

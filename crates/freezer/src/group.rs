@@ -26,10 +26,10 @@ impl Group<'_> {
             .map_err(Error::io(format_args!("write {}", path.display())))
     }
 
-    /// Returns false if some thread has still not stopped after `patience`.
-    pub fn wait_until_frozen(self, patience: Duration) -> Result<bool> {
+    /// Returns false if some thread has still not stopped after `timeout`.
+    pub fn wait_until_frozen(self, timeout: Duration) -> Result<bool> {
         let path = self.0.join("cgroup.events");
-        wait_until_frozen(&path, Instant::now() + patience)
+        wait_until_frozen(&path, Instant::now() + timeout)
             .map_err(Error::io(format_args!("watch {}", path.display())))
     }
 

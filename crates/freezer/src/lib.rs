@@ -18,10 +18,10 @@ mod call;
 mod calls;
 mod descriptor;
 mod error;
+mod fix_up;
 mod group;
 mod locks;
 mod memory;
-mod mend;
 mod plan;
 mod procfs;
 mod sleep;
@@ -38,22 +38,23 @@ use std::time::{Duration, Instant};
 pub use self::calls::Calls;
 pub use self::error::Error;
 use self::error::Result;
+use self::fix_up::fix_up;
 use self::group::Group;
-use self::mend::mend;
 use self::survey::{Obstacle, Survey};
 
-/// How long an obstacle gets to pass, such as a `vfork` whose child is about to call `exec`.
-const OBSTACLE_PATIENCE: Duration = Duration::from_secs(2);
+/// How long to wait for a passing obstacle to go away, such as a `vfork` whose child is about to
+/// call `exec`.
+const OBSTACLE_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a thread gets to come out of the kernel, where it may be waiting for a slow disk.
-const KERNEL_PATIENCE: Duration = Duration::from_secs(15);
+const KERNEL_TIMEOUT: Duration = Duration::from_secs(15);
 /// The same, when the cgroup stays frozen whether or not the thread comes out.
-const SHORT_KERNEL_PATIENCE: Duration = Duration::from_secs(2);
+const SHORT_KERNEL_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Freezes the cgroup, which may be frozen already, and arranges for each interrupted call to go
 /// on. After an error the cgroup is thawed.
 pub fn freeze(cgroup: &Path) -> Result<Calls> {
     let group = Group(cgroup);
-    let deadline = Instant::now() + OBSTACLE_PATIENCE;
+    let deadline = Instant::now() + OBSTACLE_TIMEOUT;
     let mut pause = Duration::from_micros(500);
     loop {
         let obstacle = match try_to_freeze(group) {
@@ -79,7 +80,7 @@ fn try_to_freeze(group: Group) -> Result<Result<Calls, Obstacle>> {
     if let Some(obstacle) = survey.obstacle.take() {
         return Ok(Err(obstacle));
     }
-    let (calls, obstacle) = mend(group, &survey, KERNEL_PATIENCE)?;
+    let (calls, obstacle) = fix_up(group, &survey, KERNEL_TIMEOUT)?;
     Ok(obstacle.map_or(Ok(calls), Err))
 }
 
@@ -87,7 +88,7 @@ fn try_to_freeze(group: Group) -> Result<Result<Calls, Obstacle>> {
 pub fn freeze_anyway(cgroup: &Path) -> Result<()> {
     let group = Group(cgroup);
     let survey = Survey::take(group).unwrap_or_default();
-    let _ = mend(group, &survey, SHORT_KERNEL_PATIENCE);
+    let _ = fix_up(group, &survey, SHORT_KERNEL_TIMEOUT);
     group.set_frozen(true)
 }
 

@@ -54,7 +54,7 @@ impl Lock {
         let args = [self.descriptor.into(), command, place, 0, 0, 0];
         let memory = Memory::of(tracee.thread);
         let take = || tracee.call(Call { number: libc::SYS_fcntl, args });
-        memory.lend(place, flock.as_flattened(), take)?.map(drop)
+        memory.with_patch(place, flock.as_flattened(), take)?.map(drop)
     }
 }
 

@@ -41,8 +41,14 @@ impl Memory {
         self.file()?.write_all_at(bytes, address)
     }
 
-    /// Has `bytes` at `address` while `work` runs. No thread of the process may run meanwhile.
-    pub fn lend<T>(&self, address: u64, bytes: &[u8], work: impl FnOnce() -> T) -> io::Result<T> {
+    /// Puts `bytes` at `address` while `work` runs, and then restores the memory. No thread of the
+    /// process may run meanwhile.
+    pub fn with_patch<T>(
+        &self,
+        address: u64,
+        bytes: &[u8],
+        work: impl FnOnce() -> T,
+    ) -> io::Result<T> {
         let own = self.bytes(address, bytes.len())?;
         self.write(address, bytes)?;
         let outcome = work();

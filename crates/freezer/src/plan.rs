@@ -10,7 +10,7 @@ use libc::{
     SYS_sendmmsg, SYS_sendmsg, SYS_sendto, SYS_splice, SYS_write, SYS_writev,
 };
 
-use crate::call::{Call, EINTR, ERESTART_RESTARTBLOCK, Rest};
+use crate::call::{Call, EINTR, ERESTART_RESTARTBLOCK, Remainder};
 use crate::descriptor::Descriptor;
 use crate::memory::Memory;
 use crate::{timeout, transfer};
@@ -64,7 +64,7 @@ pub enum Plan {
     Leave,
     /// Make the same call again. The kernel does not, if a signal handler runs first.
     Repeat,
-    Finish(Rest),
+    Finish(Remainder),
 }
 
 impl Interrupted<'_> {

@@ -14,7 +14,7 @@
 
 use std::io;
 
-use crate::call::{Call, Data, Ending, INSTRUCTION, Rest};
+use crate::call::{Call, Data, Ending, INSTRUCTION, Remainder};
 use crate::memory::Memory;
 use crate::procfs;
 use crate::tracee::Tracee;
@@ -134,7 +134,13 @@ impl Slot {
     }
 
     /// Takes a free slot for the rest of `call`. Gives the call that the stub is to make.
-    pub fn begin(self, memory: &Memory, call: Call, returns: u64, rest: &Rest) -> io::Result<Call> {
+    pub fn begin(
+        self,
+        memory: &Memory,
+        call: Call,
+        returns: u64,
+        rest: &Remainder,
+    ) -> io::Result<Call> {
         let (state, done) = match rest.ending {
             Ending::Same => (SAME, 0),
             Ending::Sum(done) => (SUM, done),
@@ -150,7 +156,7 @@ impl Slot {
     }
 
     /// Like `begin`, for the rest of the stub's own call.
-    pub fn go_on(self, memory: &Memory, rest: &Rest) -> io::Result<Call> {
+    pub fn go_on(self, memory: &Memory, rest: &Remainder) -> io::Result<Call> {
         if let Ending::Sum(more) = rest.ending {
             let done = memory.words(self.word(DONE), 1)?[0];
             memory.write_words(self.word(DONE), &[done.wrapping_add(more)])?;
@@ -158,7 +164,7 @@ impl Slot {
         self.store_data(memory, rest)
     }
 
-    fn store_data(self, memory: &Memory, rest: &Rest) -> io::Result<Call> {
+    fn store_data(self, memory: &Memory, rest: &Remainder) -> io::Result<Call> {
         let place = |words| if DATA + words <= STRIDE / 8 { self.word(DATA) } else { self.room };
         let (index, words) = match &rest.data {
             Data::None => return Ok(rest.call),

@@ -12,7 +12,7 @@ use crate::sleep::Sleeper;
 pub struct Survey {
     /// The threads that sleep in a call with a relative timeout.
     pub sleepers: HashMap<i32, Sleeper>,
-    /// A thread whose call the freeze would break beyond mending.
+    /// A thread whose call the freeze would break in a way that cannot be fixed up.
     pub obstacle: Option<Obstacle>,
 }
 

@@ -68,7 +68,7 @@ impl Alias {
         let mut call =
             |number, [a, b, c]: [u64; 3]| tracee.call(Call { number, args: [a, b, c, 0, 0, 0] });
         let open = || call(libc::SYS_open, [place, (self.flags | OFlags::NOCTTY).bits().into(), 0]);
-        let opened = memory.lend(place, path.as_bytes(), open)?;
+        let opened = memory.with_patch(place, path.as_bytes(), open)?;
         let (opened, closes) = (opened?, (self.flags & OFlags::CLOEXEC).bits().into());
         let replaced = call(libc::SYS_dup3, [opened, self.number.unsigned_abs().into(), closes]);
         call(libc::SYS_close, [opened, 0, 0]).and(replaced).map(drop)

@@ -15,10 +15,10 @@ use libc::{
 };
 use rustix::net::sockopt::Timeout as Direction;
 
-use crate::call::{Call, Data, Ending, Rest};
+use crate::call::{Call, Data, Ending, Remainder};
 use crate::plan::Interrupted;
 
-/// A stub is not worth it for less.
+/// If less time than this has passed, the call is simply made again, without a stub.
 const NEGLIGIBLE: Duration = Duration::from_millis(1);
 
 /// Where a call has its timeout. The numbers are indices of arguments.
@@ -60,7 +60,7 @@ pub fn may_have_one(call: &Call) -> bool {
 }
 
 /// Gives `None` if the call is to be made again as it is.
-pub fn rest(thread: &Interrupted) -> Option<Rest> {
+pub fn rest(thread: &Interrupted) -> Option<Remainder> {
     let call = thread.call;
     let slept = thread.slept.filter(|&slept| slept >= NEGLIGIBLE);
     let timespec = |index: usize| match thread.memory.words(call.args[index], 2).ok()?[..] {
@@ -69,7 +69,7 @@ pub fn rest(thread: &Interrupted) -> Option<Rest> {
     };
     let with_timespec = |index, left: Duration| {
         let data = Data::Words(index, vec![left.as_secs(), left.subsec_nanos().into()]);
-        Rest { call, data, ending: Ending::Same }
+        Remainder { call, data, ending: Ending::Same }
     };
     // If more time has passed than the timeout allows, the thread woke just before the freeze,
     // and this is its next call.
@@ -78,7 +78,7 @@ pub fn rest(thread: &Interrupted) -> Option<Rest> {
         Timeout::Milliseconds(index) => {
             let whole = Duration::from_millis(call.int(index).unsigned_abs().into());
             let call = call.with(index, milliseconds(left_of_poll(whole, slept?)?)?);
-            Some(Rest { call, data: Data::None, ending: Ending::Same })
+            Some(Remainder { call, data: Data::None, ending: Ending::Same })
         }
         Timeout::Timespec(index) => Some(with_timespec(index, after_sleep(index)?)),
         // As in glibc's `sleep`, the kernel has put what is left in place of the timeout.
@@ -96,7 +96,7 @@ pub fn rest(thread: &Interrupted) -> Option<Rest> {
             let events = if direction == Direction::Recv { libc::POLLIN } else { libc::POLLOUT };
             let pollfd =
                 u64::from(call.int(0).cast_unsigned()) | u64::from(events.cast_unsigned()) << 32;
-            Some(Rest {
+            Some(Remainder {
                 call: Call { number: SYS_poll, args: [0, 1, milliseconds(left)?, 0, 0, 0] },
                 data: Data::Words(0, vec![pollfd]),
                 ending: Ending::WhenReady,

@@ -12,12 +12,13 @@ use crate::memory::Memory;
 use crate::procfs::{self, Status, has_ended};
 
 /// A frozen thread stops as soon as it gets a CPU. This only keeps us from waiting for ever.
-const PATIENCE: Duration = Duration::from_secs(10);
-const MOST_VDSO_BYTES: usize = 64 << 10;
+const TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_VDSO_BYTES: usize = 64 << 10;
 /// How a stop at either end of a system call is reported.
 const CALL_STOP: i32 = libc::SIGTRAP | 0x80;
 
-/// Runs `work` on a new thread. When that ends, the kernel releases what it could not.
+/// Runs `work` on a new thread. When that thread exits, the kernel detaches any tracee that `work`
+/// could not.
 pub fn on_tracer_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     std::thread::scope(|scope| {
         let tracer = std::thread::Builder::new().name("freezer".into()).spawn_scoped(scope, || {
@@ -65,7 +66,7 @@ impl Tracee {
 
     /// Gives the signal, and above it the event. This polls, since `waitid` has no timeout.
     fn next_stop(&self) -> io::Result<i32> {
-        let (deadline, mut pause) = (Instant::now() + PATIENCE, Duration::from_micros(10));
+        let (deadline, mut pause) = (Instant::now() + TIMEOUT, Duration::from_micros(10));
         // Without `WEXITED`, the exit status of a child of ours stays for whoever waits for it.
         let options = libc::WSTOPPED | libc::WNOHANG | libc::__WALL;
         while Instant::now() < deadline {
@@ -160,7 +161,7 @@ impl Tracee {
         let find = |line: &str| {
             let (start, end) = line.strip_suffix(" [vdso]")?.split(' ').next()?.split_once('-')?;
             let [start, end] = [start, end].map(|text| u64::from_str_radix(text, 16).unwrap_or(0));
-            let length = usize::try_from(end - start).ok()?.min(MOST_VDSO_BYTES);
+            let length = usize::try_from(end - start).ok()?.min(MAX_VDSO_BYTES);
             let code = Memory::of(self.thread).bytes(start, length).ok()?;
             Some(start + code.windows(2).position(|bytes| bytes == [0x0f, 0x05])? as u64)
         };

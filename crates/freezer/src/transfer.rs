@@ -10,7 +10,7 @@ use libc::{
     SYS_splice, SYS_write, SYS_writev,
 };
 
-use crate::call::{Call, Data, Ending, Rest};
+use crate::call::{Call, Data, Ending, Remainder};
 use crate::descriptor::Kind;
 use crate::plan::{Interrupted, Plan};
 
@@ -63,7 +63,7 @@ pub fn plan(thread: &Interrupted, done: u64) -> Option<Plan> {
         return None;
     }
     if let Some(index) = socket_flags(&call) {
-        // A peek has taken nothing.
+        // A `MSG_PEEK` has consumed no data.
         if call.int(index) & libc::MSG_PEEK != 0 {
             return Some(Plan::Repeat);
         }
@@ -73,7 +73,7 @@ pub fn plan(thread: &Interrupted, done: u64) -> Option<Plan> {
             next.args[index] |= libc::MSG_NOSIGNAL as u64;
         }
     }
-    Some(Plan::Finish(Rest { call: next, data, ending: Ending::Sum(done) }))
+    Some(Plan::Finish(Remainder { call: next, data, ending: Ending::Sum(done) }))
 }
 
 /// The index of the argument that holds the `MSG_` flags.
@@ -92,7 +92,7 @@ fn goes_on_to_the_end(thread: &Interrupted) -> bool {
         let descriptor = thread.descriptor(index);
         descriptor.kind().is_some_and(|kind| {
             kinds.contains(&kind)
-                && (matches!(kind, Kind::File | Kind::Endless) || descriptor.blocks())
+                && (matches!(kind, Kind::File | Kind::InfiniteSource) || descriptor.blocks())
         })
     };
     let flags = socket_flags(&call).map_or(0, |index| call.int(index));
@@ -104,10 +104,10 @@ fn goes_on_to_the_end(thread: &Interrupted) -> bool {
         && match call.number {
             SYS_getrandom | SYS_copy_file_range => true,
             SYS_read | SYS_readv | SYS_pread64 | SYS_preadv | SYS_preadv2 => {
-                is(0, &[Kind::Endless])
+                is(0, &[Kind::InfiniteSource])
             }
             SYS_write | SYS_writev | SYS_pwritev2 | SYS_sendto | SYS_sendmsg => {
-                is(0, &[Kind::Pipe, Kind::Socket, Kind::Device, Kind::Endless])
+                is(0, &[Kind::Pipe, Kind::Socket, Kind::Device, Kind::InfiniteSource])
             }
             SYS_recvfrom | SYS_recvmsg => {
                 flags & (libc::MSG_WAITALL | libc::MSG_OOB | libc::MSG_ERRQUEUE)
@@ -118,7 +118,7 @@ fn goes_on_to_the_end(thread: &Interrupted) -> bool {
             // Into a pipe, these two move what fits and return.
             SYS_sendfile => {
                 is(0, &[Kind::File, Kind::Socket, Kind::Device])
-                    && is(1, &[Kind::File, Kind::Endless])
+                    && is(1, &[Kind::File, Kind::InfiniteSource])
             }
             SYS_splice => is(2, &[Kind::File, Kind::Socket, Kind::Device]),
             _ => false,

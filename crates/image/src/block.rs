@@ -7,7 +7,7 @@ use ortet_store::Stack;
 use ortet_util::Hashing;
 use tokio::sync::watch;
 
-use crate::archive::Arrival;
+use crate::archive::DownloadProgress;
 use crate::config::gib;
 use crate::draft::{DraftDisk, cache_key};
 use crate::error::blocking;
@@ -60,16 +60,18 @@ impl DraftDisk<'_> {
                         blocking(move || layers.link(place, ortet_store::Digest(digest.0.0), size))
                             .await?
                     {
-                        self.say(&format!("{title} stays in the registry, and is read on demand"));
+                        self.info(&format!("{title} stays in the registry, and is read on demand"));
                         return Ok(linked);
                     }
                 }
-                self.say(&format!(
+                self.info(&format!(
                     "Downloading {title}: it has no checksums, or its registry no ranges"
                 ));
-                self.job.allowance().spend(size)?;
-                let (arrival, _watcher) = watch::channel(Arrival::default());
-                session.download(digest, size, Arc::new(file.try_clone()?), arrival).await?;
+                self.job.budget().spend(size)?;
+                let (download_progress, _watcher) = watch::channel(DownloadProgress::default());
+                session
+                    .download(digest, size, Arc::new(file.try_clone()?), download_progress)
+                    .await?;
             }
             Stored::Local { mut blob, digest } => {
                 let mut copy = Hashing::new(file.try_clone()?);

@@ -54,7 +54,7 @@ impl Builder {
         let mut draft = DraftDisk::new(&job, &job.slots[0]);
         // Boxed, or every caller's future would be as large as the largest build's.
         let outcome = follow(&mut draft, recipe).boxed().await;
-        draft.conclude(outcome).await
+        draft.finish_build(outcome).await
     }
 
     /// The digest that the tag in an image's name stands for now. `None` for a name that needs no
@@ -84,7 +84,7 @@ impl Builder {
         let job = self.job("", size, workshop, Arc::new(NoLog))?;
         let mut draft = DraftDisk::new(&job, &job.slots[0]);
         draft.built = built.clone();
-        draft.conclude(Ok(())).await
+        draft.finish_build(Ok(())).await
     }
 
     /// Makes a new disk of at least `bytes` that holds the files of `tar`, a plain OCI layer, and

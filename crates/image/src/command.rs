@@ -20,7 +20,7 @@ const LINE_BYTES: usize = 4096;
 const TAIL_LINES: usize = 30;
 
 /// The most bytes of variables. Linux passes a program 2 MiB, its arguments included.
-const MOST_ENV_BYTES: usize = 1 << 20;
+const MAX_ENV_BYTES: usize = 1 << 20;
 
 /// A `RUN` step.
 pub(crate) struct Run {
@@ -106,7 +106,7 @@ pub(crate) fn set_variables(
         }
         bytes += name.len() + value.len();
         bytes -= env.get(&name).map_or(0, |old| name.len() + old.len());
-        if bytes > MOST_ENV_BYTES {
+        if bytes > MAX_ENV_BYTES {
             return Err(Error::Invalid("the variables are larger than 1 MiB in all".into()));
         }
         env.insert(name, value);

@@ -9,7 +9,7 @@ use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use ortet_util::Hashing;
 use tokio::sync::watch;
 
-use crate::archive::{Allowance, Arrival, Blob, feed, unpack};
+use crate::archive::{Blob, DownloadProgress, UnpackBudget, feed, unpack};
 use crate::config::BASE_TEMPLATE;
 use crate::draft::{DraftDisk, cache_key};
 use crate::error::ArchiveError;
@@ -85,7 +85,7 @@ impl DraftDisk<'_> {
     }
 
     async fn use_template(&mut self, name: &str) -> Result<Start> {
-        self.say(&format!("Starting from template {name}"));
+        self.info(&format!("Starting from template {name}"));
         self.job.stop_vms().await;
         let found =
             self.job.queue(self.job.workshop.template(name)).await.map_err(Error::Workshop)?;
@@ -95,7 +95,7 @@ impl DraftDisk<'_> {
 
     pub(crate) async fn pull(&mut self, name: &str, login: Option<&Credentials>) -> Result<Start> {
         let (reference, job): (Reference, _) = (name.parse()?, self.job);
-        self.say(&format!("Pulling {reference}"));
+        self.info(&format!("Pulling {reference}"));
         let image = job.node.registries.resolve(&reference, login, &job.team, |why| self.warn(why));
         let image = image.await.map_err(|error| error.about(&reference))?;
         self.convert(image).await
@@ -104,7 +104,7 @@ impl DraftDisk<'_> {
     /// Makes `image` the present disk, converting the layers that no earlier build has.
     pub(crate) async fn convert(&mut self, image: Image) -> Result<Start> {
         let Image { name, config, has_triggers, is_block, layers, .. } = image;
-        // Whoever made an overlaybd image chose each of its blocks.
+        // The author of an overlaybd image controls each of its blocks, so the disk is untrusted.
         self.built = Built { trusted: !is_block, ..Built::default() };
         if is_block && self.job.workshop.has_containers() {
             return Err(Error::Invalid(FOREIGN_BLOCKS.into()).about(name));
@@ -120,7 +120,7 @@ impl DraftDisk<'_> {
         if let Some(top) = keys.last()
             && let Some(whole) = self.cached(top).await?
         {
-            self.say("All layers are converted already");
+            self.info("All layers are converted already");
             self.take_disk(&whole);
             return Ok(());
         }
@@ -137,11 +137,11 @@ impl DraftDisk<'_> {
         }
         let (count, done) = (keys.len(), keys.len() - passes.len());
         if done > 0 {
-            self.say(&format!("{done} of {count} layers are converted already"));
+            self.info(&format!("{done} of {count} layers are converted already"));
         }
 
         let (mut pending, mut downloads) = (VecDeque::new(), Vec::new());
-        let packed = self.job.allowance();
+        let packed = self.job.budget();
         let missing = layers.into_iter().zip(keys).enumerate().skip(done);
         for ((index, (Layer { diff_id, stored }, key)), _claim) in missing.zip(passes) {
             let title = format!("layer {}/{count}", index + 1);
@@ -149,8 +149,8 @@ impl DraftDisk<'_> {
                 Stored::Local { blob, digest } => (blob, digest),
                 Stored::Remote { session, digest, size } => {
                     let file = Arc::new(self.job.scratch_file()?);
-                    let (sender, arrival) = watch::channel(Arrival::default());
-                    let blob = Blob::arriving(file.clone(), size, arrival);
+                    let (sender, download_progress) = watch::channel(DownloadProgress::default());
+                    let blob = Blob::arriving(file.clone(), size, download_progress);
                     let title = title.clone();
                     let download = async move {
                         let outcome = session.download(digest, size, file, sender).await;
@@ -163,8 +163,8 @@ impl DraftDisk<'_> {
             packed.spend(blob.len())?;
             pending.push_back(Pending { title, key, diff_id, blob, unchecked, _claim });
         }
-        // A VM comes with a turn. Without one, any number of queued builds would fill the scratch
-        // folder with their layers.
+        // Start the VM before downloading, because the node limits how many build VMs run.
+        // Otherwise any number of queued builds could fill the scratch folder with their layers.
         if !downloads.is_empty() {
             self.agent().await?;
         }
@@ -190,23 +190,24 @@ impl DraftDisk<'_> {
     }
 
     async fn apply_all(&mut self, pending: VecDeque<Pending>) -> Result<()> {
-        let mut allowance = self.job.allowance();
+        let mut budget = self.job.budget();
         let total = pending.iter().map(|layer| layer.blob.len()).sum();
         let mut before = 0;
         for mut layer in pending {
             let size = layer.blob.len();
-            self.say(&format!("Converting {} ({} KiB)", layer.title, size.div_ceil(1024)));
+            self.info(&format!("Converting {} ({} KiB)", layer.title, size.div_ceil(1024)));
             let log = self.job.log.clone();
             let progress = move |read| log.progress("layers", before + read, Some(total));
             let agent = loop {
                 let agent = self.agent_with_room(size.saturating_mul(LIKELY_RATIO)).await?;
-                let unspent = allowance.copy();
-                let produce = layer.producer(allowance.clone(), progress.clone());
+                let unspent = budget.copy();
+                let produce = layer.producer(budget.clone(), progress.clone());
                 match feed(produce, |tar| agent.apply_layer(tar)).await {
                     Ok(()) => break agent,
-                    Err(error) if self.make_room_after(&error) => allowance = unspent,
+                    Err(error) if self.make_room_after(&error) => budget = unspent,
                     Err(error) => {
-                        // Bytes that are not the layer's explain any other failure.
+                        // A wrong digest is reported first, since wrong bytes explain any other
+                        // failure.
                         layer.blob.settled().await;
                         return Err(error.about(layer.title));
                     }
@@ -224,7 +225,7 @@ impl Pending {
     /// Writes the layer's tar, and fails at its end unless it is the one that the image names.
     fn producer<P: FnMut(u64) + Send + 'static>(
         &self,
-        allowance: Allowance,
+        budget: UnpackBudget,
         progress: P,
     ) -> impl FnOnce(&mut dyn io::Write) -> Result<(), ArchiveError> + Send + use<P> {
         let (blob, unchecked, diff_id) = (self.blob.clone(), self.unchecked, self.diff_id);
@@ -236,7 +237,7 @@ impl Pending {
                 digest.check(hashing.finish().0)?;
             }
             let mut hashing = Hashing::new(output);
-            unpack(&blob, &allowance, &mut hashing, progress)?;
+            unpack(&blob, &budget, &mut hashing, progress)?;
             diff_id.check(hashing.finish().0)
         }
     }

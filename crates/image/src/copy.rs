@@ -14,7 +14,7 @@ use serde_json::json;
 use tokio::io::AsyncWriteExt;
 
 use crate::archive::{Blob, Member, Tarball, feed, holds_tar, unpack, write_members};
-use crate::draft::{DraftDisk, Work};
+use crate::draft::{DraftDisk, PendingStep};
 use crate::error::ArchiveError;
 use crate::error::blocking;
 use crate::error::{Error, Result};
@@ -23,7 +23,7 @@ use crate::job::Job;
 use crate::oci::absolute;
 
 /// The most paths that the wildcards of one `COPY --from` source may match.
-const MOST_MATCHES: usize = 100_000;
+const MAX_MATCHES: usize = 100_000;
 
 /// One source of a copy.
 #[derive(Clone)]
@@ -169,7 +169,12 @@ impl DraftDisk<'_> {
         Ok(())
     }
 
-    async fn finish_copy(&mut self, mut work: Work, parts: Vec<Part>, to: &Target) -> Result<()> {
+    async fn finish_copy(
+        &mut self,
+        mut work: PendingStep,
+        parts: Vec<Part>,
+        to: &Target,
+    ) -> Result<()> {
         while let Err(error) = self.put(&work.agent, parts.clone(), to).await {
             if !self.make_room_after(&error) {
                 return Err(error);
@@ -185,7 +190,7 @@ impl DraftDisk<'_> {
         let renames = matches!(parts[..], [Part::File(..)])
             && !names_folder
             && !guest::is_folder(agent, &path).await?;
-        let allowance = self.job.allowance();
+        let budget = self.job.budget();
         for mut part in parts {
             let mut destination = path.clone();
             if let (true, Part::File(name, _)) = (renames, &mut part) {
@@ -196,9 +201,9 @@ impl DraftDisk<'_> {
             let owner = if is_archive { &target.archive_owner } else { &target.owner }.clone();
             let (mode, keep_folders) = (target.mode, target.keep_folders);
             let copy = CopyIn { destination, owner, mode, keep_folders };
-            let allowance = allowance.clone();
+            let budget = budget.clone();
             let produce = move |output: &mut dyn Write| match &part {
-                Part::Archive(blob) => unpack(blob, &allowance, output, drop),
+                Part::Archive(blob) => unpack(blob, &budget, output, drop),
                 Part::File(name, member) => write_members([(&**name, &**member)], output),
                 Part::Folder(tar, path) => write_members(tar.under(path), output),
             };
@@ -210,7 +215,7 @@ impl DraftDisk<'_> {
 
 /// Fetches what `sources` name in a guest.
 async fn export(job: &Job, agent: &Agent, sources: &[String]) -> Result<Vec<Part>> {
-    let (allowance, spool) = (job.allowance(), job.scratch_file()?);
+    let (budget, spool) = (job.budget(), job.scratch_file()?);
     let mut writer = tokio::fs::File::from_std(spool.try_clone()?);
     let (mut stretches, mut end) = (Vec::new(), 0);
     for source in sources {
@@ -223,7 +228,7 @@ async fn export(job: &Job, agent: &Agent, sources: &[String]) -> Result<Vec<Part
             while let Some(frame) = tar.frame().await {
                 let frame = frame.map_err(|error| AgentError::Transport(error.to_string()))?;
                 let data = frame.into_data().unwrap_or_default();
-                allowance.spend(data.len() as u64)?;
+                budget.spend(data.len() as u64)?;
                 writer.write_all(&data).await?;
                 end += data.len() as u64;
             }
@@ -234,7 +239,7 @@ async fn export(job: &Job, agent: &Agent, sources: &[String]) -> Result<Vec<Part
     let spool = Blob::whole(spool)?;
     blocking(move || {
         let part = |(path, start, len): (String, u64, u64)| {
-            let tar = Arc::new(Tarball::plain(&spool.slice(start, len), &allowance)?);
+            let tar = Arc::new(Tarball::plain(&spool.slice(start, len), &budget)?);
             let name = Path::new(path.trim_start_matches('/'));
             let missing = || AgentError::Reply(format!("its export lacks {path}")).into();
             Part::at(&tar, name, name).ok_or_else(missing)
@@ -256,8 +261,8 @@ async fn matches_in(agent: &Agent, source: &str) -> Result<Vec<String>> {
             let names = guest::list(agent, &path).await?;
             let names = names.iter().filter(|name| pattern.matches(name));
             paths.extend(names.map(|name| absolute(&path, name)));
-            if paths.len() > MOST_MATCHES {
-                return Err(Error::Invalid(format!("{source:?} has over {MOST_MATCHES} matches")));
+            if paths.len() > MAX_MATCHES {
+                return Err(Error::Invalid(format!("{source:?} has over {MAX_MATCHES} matches")));
             }
         }
     }

@@ -6,15 +6,15 @@ use std::str::Chars;
 use glob::Pattern;
 
 /// The longest result. Linux passes a program no longer variable.
-const MOST_WORD_BYTES: usize = 128 << 10;
+const MAX_WORD_BYTES: usize = 128 << 10;
 
 /// The longest file that a here-document may expand to.
-const MOST_TEXT_BYTES: usize = 4 << 20;
+const MAX_TEXT_BYTES: usize = 4 << 20;
 
 /// The longest value that a pattern is matched against, which takes quadratic time.
-const MOST_MATCHED_BYTES: usize = 4096;
+const MAX_MATCHED_BYTES: usize = 4096;
 
-const MOST_DEPTH: usize = 32;
+const MAX_DEPTH: usize = 32;
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub(crate) enum ExpandError {
@@ -26,7 +26,7 @@ pub(crate) enum ExpandError {
     Required { name: String, message: String },
     #[error("a value is longer than {0} bytes")]
     TooLong(usize),
-    #[error("substitutions are nested more than {MOST_DEPTH} deep")]
+    #[error("substitutions are nested more than {MAX_DEPTH} deep")]
     TooDeep,
 }
 
@@ -45,7 +45,7 @@ pub(crate) enum Syntax {
 pub(crate) type Lookup<'a> = &'a (dyn Fn(&str) -> Option<String> + Sync);
 
 pub(crate) fn expand(text: &str, syntax: Syntax, lookup: Lookup) -> Result<String, ExpandError> {
-    let most = if syntax == Syntax::Document { MOST_TEXT_BYTES } else { MOST_WORD_BYTES };
+    let most = if syntax == Syntax::Document { MAX_TEXT_BYTES } else { MAX_WORD_BYTES };
     Expander { input: text.chars().peekable(), syntax, lookup, most, depth: 0 }.until(None)
 }
 
@@ -99,7 +99,7 @@ impl Expander<'_> {
             (false, true) => Ok("$".into()),
             (false, false) => Ok(value.unwrap_or_default()),
             (true, true) => Err(ExpandError::Unsupported(name)),
-            (true, false) if self.depth == MOST_DEPTH => Err(ExpandError::TooDeep),
+            (true, false) if self.depth == MAX_DEPTH => Err(ExpandError::TooDeep),
             (true, false) => {
                 self.depth += 1;
                 let modified = self.modify(name, value);
@@ -128,8 +128,8 @@ impl Expander<'_> {
             }
             _ if colon => Err(unsupported()),
             '}' => Ok(value.unwrap_or_default()),
-            '#' | '%' | '/' if value.as_ref().is_some_and(|v| v.len() > MOST_MATCHED_BYTES) => {
-                Err(ExpandError::TooLong(MOST_MATCHED_BYTES))
+            '#' | '%' | '/' if value.as_ref().is_some_and(|v| v.len() > MAX_MATCHED_BYTES) => {
+                Err(ExpandError::TooLong(MAX_MATCHED_BYTES))
             }
             '#' | '%' => {
                 let pattern = self.until(Some('}'))?.replace('[', "[[]").replace("**", "*");
@@ -141,8 +141,8 @@ impl Expander<'_> {
                 if old.is_empty() || old.contains(['*', '?']) {
                     return Err(unsupported());
                 }
-                if new.len() > MOST_MATCHED_BYTES {
-                    return Err(ExpandError::TooLong(MOST_MATCHED_BYTES));
+                if new.len() > MAX_MATCHED_BYTES {
+                    return Err(ExpandError::TooLong(MAX_MATCHED_BYTES));
                 }
                 let count = if doubled { usize::MAX } else { 1 };
                 Ok(value.unwrap_or_default().replacen(&old, &new, count))
@@ -200,6 +200,6 @@ mod tests {
         assert_eq!(error("${A:1:2}"), ExpandError::Unsupported("A:1".into()));
         assert_eq!(error("${EMPTY:?say it}").to_string(), "EMPTY: say it");
         assert_eq!(error(&"${A:-".repeat(100)), ExpandError::TooDeep);
-        assert_eq!(error(&"$A".repeat(20_000)), ExpandError::TooLong(MOST_WORD_BYTES));
+        assert_eq!(error(&"$A".repeat(20_000)), ExpandError::TooLong(MAX_WORD_BYTES));
     }
 }

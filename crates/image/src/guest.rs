@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 
 /// The largest listing or `/etc/passwd`.
-const MOST_REPLY_BYTES: usize = 32 << 20;
+const MAX_REPLY_BYTES: usize = 32 << 20;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -73,7 +73,7 @@ async fn ask<T: Default + DeserializeOwned>(agent: &Agent, method: &str, path: &
 async fn send(agent: &Agent, request: Request<Body>) -> Result<Option<Bytes>> {
     let (head, body) = agent.envd(request).await?.into_parts();
     // Unboxed, the compiler cannot prove that this future is `Send`.
-    let body = Limited::new(body, MOST_REPLY_BYTES).collect().boxed().await;
+    let body = Limited::new(body, MAX_REPLY_BYTES).collect().boxed().await;
     let body = body.map_err(|error| Error::Reply(error.to_string()))?.to_bytes();
     match head.status {
         StatusCode::OK => Ok(Some(body)),

@@ -73,7 +73,7 @@ pub(crate) async fn make_filesystem(image: &Path, tree: Option<&Path>) -> crate:
         mke2fs.arg("-d").arg(tree);
     }
     output(mke2fs.arg(image)).await?;
-    // A container has no such folder.
+    // Docker's containers have no `lost+found`, so images do not expect one.
     output(program("debugfs").args(["-w", "-R", "rmdir lost+found"]).arg(image)).await?;
     Ok(())
 }

@@ -12,9 +12,9 @@ use ortet_util::KeyedLock;
 use tokio::sync::{Mutex, watch};
 use tokio::time::{Instant, timeout};
 
-use crate::archive::{Allowance, Blob, Tarball};
+use crate::archive::{Blob, Tarball, UnpackBudget};
 use crate::config::gib;
-use crate::error::{Error, Place, Result, blocking};
+use crate::error::{Error, Result, StepLabel, blocking};
 use crate::oci::Registries;
 use crate::{BuildError, Config, DiskSize, Log, Workbench, Workshop};
 
@@ -41,11 +41,11 @@ pub(crate) struct Job {
     pub(crate) queued: watch::Sender<bool>,
 }
 
-/// Room for a VM.
+/// Holds a build's VM while one runs.
 pub(crate) type Slot = Mutex<Option<Vm>>;
 
 pub(crate) struct Vm {
-    pub(crate) bench: Box<dyn Workbench>,
+    pub(crate) machine: Box<dyn Workbench>,
     /// The disk as it was at boot or at the last seal.
     pub(crate) at: Vec<LayerId>,
     /// The size of its device.
@@ -58,14 +58,14 @@ impl Job {
     /// Bounds `work` in time, and blames `place` if it fails.
     pub(crate) async fn step<T>(
         &self,
-        place: Place,
+        place: StepLabel,
         work: BoxFuture<'_, Result<T>>,
     ) -> Result<T, BuildError> {
         let seconds = self.node.config.step_timeout_seconds;
         let outcome = tokio::select! {
             biased;
             outcome = work => outcome,
-            () = spend(Duration::from_secs(seconds), &self.queued) => Err(Error::Timeout(seconds)),
+            () = step_timeout(Duration::from_secs(seconds), &self.queued) => Err(Error::Timeout(seconds)),
         };
         outcome.map_err(|cause| place.blame(cause))
     }
@@ -84,28 +84,28 @@ impl Job {
     }
 
     /// What one image or upload may unpack to.
-    pub(crate) fn allowance(&self) -> Allowance {
-        Allowance::new(gib(self.node.config.max_unpacked_gb))
+    pub(crate) fn budget(&self) -> UnpackBudget {
+        UnpackBudget::new(gib(self.node.config.max_unpacked_gb))
     }
 
     /// A node runs few build VMs at once, so a build gives its own up before it waits for another.
     pub(crate) async fn stop_vms(&self) {
         for slot in &self.slots {
             if let Some(vm) = slot.lock().await.take() {
-                vm.bench.stop().await;
+                vm.machine.stop().await;
             }
         }
     }
 
     /// Indexes an upload.
     pub(crate) async fn open_tar(&self, path: &Path) -> Result<Arc<Tarball>> {
-        let (blob, spare, allowance) = (Blob::open(path)?, self.scratch_file()?, self.allowance());
-        blocking(move || Tarball::new(blob, spare, &allowance).map(Arc::new)).await
+        let (blob, spare, budget) = (Blob::open(path)?, self.scratch_file()?, self.budget());
+        blocking(move || Tarball::new(blob, spare, &budget).map(Arc::new)).await
     }
 }
 
-/// Ends once `left` has passed while `queued` was false.
-async fn spend(mut left: Duration, queued: &watch::Sender<bool>) {
+/// Returns after the time `left`. Time during which `queued` is true does not count.
+async fn step_timeout(mut left: Duration, queued: &watch::Sender<bool>) {
     let mut queued = queued.subscribe();
     while queued.wait_for(|queued| !queued).await.is_ok() {
         let since = Instant::now();
@@ -125,7 +125,7 @@ mod tests {
     #[tokio::test]
     async fn time_in_a_queue_is_not_spent() {
         let (allowed, queued) = (Duration::from_millis(10), watch::Sender::new(true));
-        let mut spent = spend(allowed, &queued).boxed();
+        let mut spent = step_timeout(allowed, &queued).boxed();
         assert!(timeout(5 * allowed, &mut spent).await.is_err());
         queued.send_replace(false);
         timeout(Duration::from_secs(60), spent).await.unwrap();

@@ -10,13 +10,13 @@ use crate::command::{Run, set_variables};
 use crate::config::E2B_USER;
 use crate::copy::{Part, Target, has_wildcard, parse_mode};
 use crate::draft::{DraftDisk, title};
-use crate::error::{Error, Place, Result};
+use crate::error::{Error, Result, StepLabel};
 use crate::expand::{Syntax, expand};
 use crate::oci::absolute;
 use crate::{BuildError, Source, Step, guest};
 
 /// The most steps of a build, and the most instructions of a Dockerfile.
-pub(crate) const MOST_STEPS: usize = 2000;
+pub(crate) const MAX_STEPS: usize = 2000;
 
 /// A step whose arguments have the right shape.
 enum Action<'a> {
@@ -67,12 +67,12 @@ pub(crate) async fn build(
     steps: &[Step],
     force: bool,
 ) -> Result<(), BuildError> {
-    if steps.len() > MOST_STEPS {
-        return Err(Error::Invalid(format!("a build may have {MOST_STEPS} steps at most")).into());
+    if steps.len() > MAX_STEPS {
+        return Err(Error::Invalid(format!("a build may have {MAX_STEPS} steps at most")).into());
     }
     let mut actions = Vec::new();
     for (index, step) in steps.iter().enumerate() {
-        let place = Place { id: (index + 1).to_string(), title: Some(title(&describe(step))) };
+        let place = StepLabel { id: (index + 1).to_string(), title: Some(title(&describe(step))) };
         actions.push(Action::of(step).map_err(|cause| place.blame(cause))?);
     }
     let job = draft.job;
@@ -96,7 +96,7 @@ async fn start(draft: &mut DraftDisk<'_>, mut from: Source, actions: &[Action<'_
         start.check_can_build_on("the base image")?;
     }
     if start.is_image() {
-        draft.say(&format!("Adding the account {}", E2B_USER));
+        draft.info(&format!("Adding the account {}", E2B_USER));
         draft.ensure_user(E2B_USER).await?;
         draft.built.config.user.get_or_insert_with(|| E2B_USER.into());
     }
@@ -129,7 +129,7 @@ async fn perform(draft: &mut DraftDisk<'_>, step: &Step, action: Action<'_>) -> 
             draft
                 .run(Run {
                     text: command.into(),
-                    // The agent stands in `/bin/sh` for a bash that the image lacks.
+                    // If the image has no bash, the agent runs `/bin/sh` in its place.
                     argv: ["/bin/bash", "-l", "-c", command].map(Into::into).into(),
                     user: user.map(Into::into),
                     env: BTreeMap::new(),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use proptest::test_runner::{Config, RngSeed};
 use tar::{EntryType, Header};
 
-use crate::archive::{Allowance, Blob, Tarball};
+use crate::archive::{Blob, Tarball, UnpackBudget};
 use crate::error::ArchiveError;
 
 pub(crate) fn seeded() -> Config {
@@ -44,5 +44,6 @@ pub(crate) fn tar(entries: &[&str]) -> Vec<u8> {
 }
 
 pub(crate) fn index(bytes: &[u8]) -> Result<Arc<Tarball>, ArchiveError> {
-    Tarball::new(blob(bytes), tempfile::tempfile().unwrap(), &Allowance::new(1 << 30)).map(Arc::new)
+    Tarball::new(blob(bytes), tempfile::tempfile().unwrap(), &UnpackBudget::new(1 << 30))
+        .map(Arc::new)
 }

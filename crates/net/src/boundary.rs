@@ -1,4 +1,5 @@
-//! What the operator keeps from every guest, whatever the sandbox's own policy says.
+//! The destinations that the operator closes to every guest, whatever the sandbox's own policy
+//! says.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
 
@@ -85,8 +86,8 @@ impl Boundary {
         })
     }
 
-    /// Whether the node itself may connect there for a team. Nothing that is closed by default or
-    /// by the operator is, on any port, even if guests may go there.
+    /// Whether the node itself may connect to this address for a team. An address that is closed by
+    /// default or by the operator is refused on every port, even if it has been opened for guests.
     pub fn is_public(&self, address: IpAddr) -> bool {
         match address.to_canonical() {
             IpAddr::V4(address) => {

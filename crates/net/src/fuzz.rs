@@ -1,4 +1,4 @@
-//! The way in for the fuzzer.
+//! The fuzzer's entry point.
 
 use crate::relay::dns;
 use crate::relay::greeting::{self, Reading};

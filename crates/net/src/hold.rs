@@ -15,7 +15,8 @@ use crate::error::Context;
 use crate::kernel::namespace::enter;
 use crate::kernel::nftables::{ACCEPT, INET, Rule, Table};
 
-/// It goes with its socket, so a server that is killed leaves no container cut off.
+/// The kernel deletes this table when its socket closes, so a server that is killed leaves no
+/// container cut off.
 const TABLE: Table = Table { family: INET, name: "ortet-hold", owned: true };
 /// What CRIU marks its own packets with: `SOCCR_MARK` in its soccr.h.
 pub(crate) const CRIU_MARK: u32 = 0xC114;

@@ -41,7 +41,9 @@ struct Prepared {
 impl Prepared {
     fn new(egress: bool, attachment: Attachment) -> Result<Self> {
         let namespace = Namespace::new().doing("make a network namespace (this needs root)")?;
-        namespace.enter(|| links::furnish(attachment)).doing("enter a new network namespace")??;
+        namespace
+            .enter(|| links::configure_namespace(attachment))
+            .doing("enter a new network namespace")??;
         Self::within(namespace, egress, attachment)
     }
 
@@ -166,7 +168,7 @@ fn fill(ready: &mpsc::Sender<Prepared>, prepared: impl Iterator<Item = Result<Pr
         match next {
             Ok(prepared) => drop(ready.blocking_send(prepared)),
             Err(error) => {
-                // The host is short of something, and no event says when that ends.
+                // The host lacks some resource, and no event says when that ends.
                 tracing::warn!(%error, "cannot prepare a network namespace");
                 std::thread::sleep(std::time::Duration::from_secs(5));
             }

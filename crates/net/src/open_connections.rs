@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-/// A number that the kernel keeps for anyone's use.
+/// A sysctl that the kernel keeps for each namespace. The count is stored in it.
 const NOTE: &str = "/proc/sys/net/ipv4/conf/lo/tag";
 
 #[derive(Default)]
@@ -20,7 +20,7 @@ pub(crate) struct OpenConnections(Mutex<State>);
 #[derive(Default)]
 struct State {
     count: u32,
-    /// For as long as it follows the count.
+    /// The sysctl's file, for as long as the count is written to it.
     note: Option<File>,
     left_open: u32,
 }

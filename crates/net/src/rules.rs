@@ -81,8 +81,8 @@ impl Rules {
             return true;
         }
         if self.deny.has_address(address) {
-            // The resolver vouches for the address, and the greeting for the site at that address.
-            // Either alone could be used to reach something else.
+            // Both must match the rule: the name that the address was resolved from, and the server
+            // name in the first bytes. With only one of them, the guest could reach another site.
             return target.names.iter().any(|name| self.allow.has_name(name))
                 && match &target.greeting {
                     Greeting::Silent => true,

@@ -15,14 +15,15 @@ use crate::obstacles::{self, refusal};
 use crate::tmpfs::Tmpfs;
 use crate::{Dump, Record, network};
 
-/// How long the container runs on after each freeze at a bad moment.
+/// How long the container runs before the next attempt, each time that it was frozen in a state
+/// that would soon pass.
 const WAITS_MS: [u64; 7] = [1, 2, 4, 8, 16, 32, 64];
 
 /// A dump is in the host's memory, and may take twice the container's own and this much more. It
 /// holds shared pages once for each process, and the content of unlinked files.
 const SPARE_DUMP_MIB: u64 = 1024;
 
-const MOST_DUMPS: u32 = 8;
+const MAX_DUMPS: u32 = 8;
 
 /// How far a capture has come.
 #[derive(Default)]
@@ -42,7 +43,9 @@ impl State {
     pub(crate) fn freeze(&mut self) -> Result<()> {
         let cgroup = &self.record.cgroup.v2;
         let mut calls = ortet_freezer::freeze(cgroup)?;
-        for wait in WAITS_MS.into_iter().take_while(|_| obstacles::is_bad_moment(&self.record)) {
+        for wait in
+            WAITS_MS.into_iter().take_while(|_| obstacles::should_freeze_again(&self.record))
+        {
             ortet_freezer::thaw(cgroup)?;
             std::thread::sleep(Duration::from_millis(wait));
             calls = ortet_freezer::freeze(cgroup)?;
@@ -60,7 +63,7 @@ impl State {
     /// CRIU reads a process's signals, and later its timers. It would lose an alarm that goes off in
     /// between. That alarm is still pending afterwards, so the next dump has it.
     pub(crate) fn dump(&mut self) -> Result<Dump> {
-        for _ in 0..MOST_DUMPS {
+        for _ in 0..MAX_DUMPS {
             let (calls, before) =
                 (self.capture.calls.clone(), self.record.cgroup.pending_signals());
             let dump = self.dump_once()?;
@@ -111,7 +114,7 @@ impl State {
 
     pub(crate) fn hold_disks(&mut self) -> Result<()> {
         let hold = if self.capture.dumped { Mounted::flush } else { Mounted::hold };
-        self.holdings.disks.iter().try_for_each(hold).doing("flush a disk")
+        self.resources.disks.iter().try_for_each(hold).doing("flush a disk")
     }
 
     pub(crate) fn thaw(&mut self) -> Result<()> {
@@ -123,11 +126,11 @@ impl State {
     /// Undoes all but the freeze.
     fn undo_capture(&mut self) -> Result<()> {
         let Capture { calls, criu, dumped, packets } = std::mem::take(&mut self.capture);
-        let disks = self.holdings.disks.iter().map(Mounted::release);
+        let disks = self.resources.disks.iter().map(Mounted::release);
         disks.fold(Ok(()), std::io::Result::and).doing("thaw a disk")?;
         drop(packets);
         if let Some(mut session) = criu {
-            // By now it has its dump, so the way in which it ends changes nothing.
+            // The dump is complete by now, so it does not matter how CRIU exits.
             while let Progress::At(..) = session.advance().doing("let go of the sandbox")? {}
         }
         let Some(calls) = calls.filter(|_| dumped) else { return Ok(()) };

@@ -75,7 +75,8 @@ pub(crate) fn version() -> Result<u8> {
 impl Cgroups {
     pub(crate) fn open(node_dir: &Path) -> Result<Self> {
         let mount = Path::new(MOUNT);
-        // The v2 ones are outside the server's own, which a service manager empties on a restart.
+        // The v2 cgroups are outside the server's own cgroup, which a service manager empties on a
+        // restart.
         let parents = if version()? == 2 {
             let parent = mount.join("ortet");
             let enable = |dir: &Path| write(dir, "cgroup.subtree_control", "+memory +cpu +pids");
@@ -243,14 +244,14 @@ impl Cgroup {
         } {
             let left =
                 deadline.checked_duration_since(Instant::now()).ok_or(ErrorKind::TimedOut)?;
-            // The kernel holds back an event that follows another closely.
+            // The kernel delays an event that closely follows another, so this also polls.
             let left = Timespec::try_from(left.min(Duration::from_millis(2))).ok();
             let _ = poll(&mut [PollFd::new(&events, PollFlags::PRI)], left.as_ref());
         }
         Ok(())
     }
 
-    /// The v2 one goes last, since it is by that one that leftovers are found.
+    /// The v2 cgroup is removed last, because a restarted node finds leftovers by their v2 cgroups.
     pub(crate) fn remove(&self) -> io::Result<()> {
         self.v1.iter().chain([&self.v2]).try_for_each(|dir| {
             // The last thread may leave a v1 cgroup a moment later, and there is no event for that.

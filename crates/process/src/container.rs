@@ -18,7 +18,7 @@ use crate::error::{Context, Error, Result, blocking};
 use crate::launcher::open_process;
 use crate::{Dump, Record};
 
-/// An end is put down to a lack of memory only if that was about this recent.
+/// A container's exit is blamed on a lack of memory only if it ran out about this recently.
 const MEMORY_WATCH: Duration = Duration::from_secs(5);
 
 /// How a container ended. Nothing in a container can kill its PID 1 but a lack of memory.
@@ -26,7 +26,7 @@ const MEMORY_WATCH: Duration = Duration::from_secs(5);
 pub struct Exit {
     /// Whether it had just run into its own limit on memory.
     pub out_of_memory: bool,
-    /// The same, for people.
+    /// The cause, as a message.
     pub detail: String,
 }
 
@@ -44,13 +44,13 @@ impl Exit {
     }
 }
 
-/// What a container has of the host. Dropping it ends the container.
-pub(crate) struct Holdings {
+/// The host's resources that a container uses. Dropping this ends the container.
+pub(crate) struct HostResources {
     cgroup: Option<Cgroup>,
     pub(crate) disks: Vec<Mounted>,
 }
 
-impl Holdings {
+impl HostResources {
     pub(crate) fn new(cgroup: Cgroup, disks: Vec<Mounted>) -> Self {
         Self { cgroup: Some(cgroup), disks }
     }
@@ -71,7 +71,7 @@ impl Holdings {
     }
 }
 
-impl Drop for Holdings {
+impl Drop for HostResources {
     fn drop(&mut self) {
         self.end();
     }
@@ -81,16 +81,16 @@ impl Drop for Holdings {
 pub(crate) struct State {
     pub(crate) host: Arc<Host>,
     pub(crate) record: Record,
-    // Declared before `holdings`: no process ends while CRIU still traces it.
+    // Declared before `resources`: no process ends while CRIU still traces it.
     pub(crate) capture: Capture,
-    pub(crate) holdings: Holdings,
+    pub(crate) resources: HostResources,
 }
 
 struct Init {
     process: AsyncFd<OwnedFd>,
     cgroup: Cgroup,
     /// How often it had run out of memory a while ago.
-    earlier_shortages: AtomicU64,
+    earlier_oom_count: AtomicU64,
 }
 
 /// Dropping a container kills it.
@@ -102,17 +102,18 @@ pub struct Container {
 }
 
 impl Container {
-    pub(crate) fn new(host: Arc<Host>, holdings: Holdings, record: Record) -> Result<Self> {
+    pub(crate) fn new(host: Arc<Host>, resources: HostResources, record: Record) -> Result<Self> {
         // SAFETY: an OwnedFd is open, and stays the same, for as long as the AsyncFd owns it.
         let watch = |fd| Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?);
         let process = open_process(record.pid).and_then(watch).doing("watch the sandbox")?;
-        let earlier_shortages = record.cgroup.times_out_of_memory().into();
-        let init = Arc::new(Init { process, cgroup: record.cgroup.clone(), earlier_shortages });
-        let state = State { host, record: record.clone(), capture: Capture::default(), holdings };
+        let earlier_oom_count = record.cgroup.times_out_of_memory().into();
+        let init = Arc::new(Init { process, cgroup: record.cgroup.clone(), earlier_oom_count });
+        let state = State { host, record: record.clone(), capture: Capture::default(), resources };
         Ok(Self { record, init, state: Some(Arc::new(Mutex::new(state))) })
     }
 
-    /// Calls take effect in their order, also those that their callers have given up.
+    /// Runs `work` on the container's state. Calls take effect in order, even those that their
+    /// callers have cancelled.
     async fn with<T: Send + 'static>(
         &mut self,
         work: impl FnOnce(&mut State) -> Result<T> + Send + 'static,
@@ -133,7 +134,7 @@ impl Container {
         self.with(State::freeze).await
     }
 
-    /// The same, but it stays frozen even if a process may notice.
+    /// Like [`Self::freeze`], but the container stays frozen even if a process may notice.
     pub async fn freeze_anyway(&mut self) -> Result<()> {
         self.with(State::freeze_anyway).await
     }
@@ -155,16 +156,16 @@ impl Container {
 
     /// Ends it, and drops what it has not written yet.
     pub async fn kill(&mut self) {
-        self.end(Holdings::end).await;
+        self.end(HostResources::end).await;
     }
 
     /// Ends it, and writes all that it has cached to its disks.
     pub async fn kill_and_flush(&mut self) {
-        self.end(|holdings| {
-            holdings.disks.iter().for_each(|disk| drop(disk.release()));
-            holdings.end_processes();
+        self.end(|resources| {
+            resources.disks.iter().for_each(|disk| drop(disk.release()));
+            resources.end_processes();
             // Unmounting alone would do, but a process that has not ended yet would put that off.
-            for disk in holdings.disks.drain(..) {
+            for disk in resources.disks.drain(..) {
                 if let Err(error) = disk.hold().and(disk.release()) {
                     tracing::warn!(%error, "cannot flush the disk of a sandbox that has ended");
                 }
@@ -173,11 +174,11 @@ impl Container {
         .await;
     }
 
-    async fn end(&mut self, how: fn(&mut Holdings)) {
+    async fn end(&mut self, how: fn(&mut HostResources)) {
         self.record.kill();
         let end = move |state: &mut State| {
             state.capture = Capture::default();
-            how(&mut state.holdings);
+            how(&mut state.resources);
             Ok(())
         };
         // Its only error is a panic, which has been logged.
@@ -191,13 +192,13 @@ impl Container {
             let mut seen = None;
             while tokio::time::timeout(MEMORY_WATCH, init.process.readable()).await.is_err() {
                 let earlier = seen.replace(init.cgroup.times_out_of_memory());
-                init.earlier_shortages.fetch_max(earlier.unwrap_or(0), Relaxed);
+                init.earlier_oom_count.fetch_max(earlier.unwrap_or(0), Relaxed);
             }
             init.exit()
         })
     }
 
-    /// What finds it again.
+    /// The record by which a later server finds the container.
     pub fn record(&self) -> Record {
         self.record.clone()
     }
@@ -207,10 +208,10 @@ impl Container {
         let Some(state) = self.state.take() else { return };
         match state.try_lock() {
             Ok(mut state) => {
-                state.holdings.cgroup = None;
-                state.holdings.disks.clear();
+                state.resources.cgroup = None;
+                state.resources.disks.clear();
             }
-            // A call that was given up is still at work, and would end it afterwards.
+            // A cancelled call is still running, and would end the container afterwards.
             Err(_) => std::mem::forget(state.clone()),
         };
     }
@@ -218,7 +219,7 @@ impl Container {
 
 impl Init {
     fn exit(&self) -> Exit {
-        Exit::seen(self.cgroup.times_out_of_memory() > self.earlier_shortages.load(Relaxed))
+        Exit::seen(self.cgroup.times_out_of_memory() > self.earlier_oom_count.load(Relaxed))
     }
 }
 

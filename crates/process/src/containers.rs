@@ -14,10 +14,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::agents::Agents;
 use crate::cgroup::{Cgroup, Cgroups, Limits};
-use crate::container::Holdings;
+use crate::container::HostResources;
 use crate::criu::Criu;
 use crate::disk::{self, Mounted};
-use crate::dump::Scratch;
+use crate::dump::UnpackedDumps;
 use crate::error::{Context, Error, Result, blocking};
 use crate::launcher::{Launcher, open_process};
 use crate::record::DiskRecord;
@@ -64,7 +64,7 @@ pub struct Disk {
 pub struct Origin {
     /// CRIU's major and minor version, as in `4.2`.
     pub criu: Option<String>,
-    /// Programs have chosen their instructions by it.
+    /// The host's processor. Running programs have already chosen which instructions to use by it.
     pub cpu_model: String,
     /// Which version of cgroups the container has mounted.
     pub cgroup_version: u8,
@@ -88,7 +88,7 @@ pub struct Containers(Arc<Host>);
 pub(crate) struct Host {
     pub(crate) launcher: Launcher,
     pub(crate) agents: Agents,
-    pub(crate) scratch: Scratch,
+    pub(crate) scratch: UnpackedDumps,
     criu: Option<Criu>,
     cgroups: Cgroups,
     origin: Origin,
@@ -115,7 +115,7 @@ impl Containers {
         Ok(Self(Arc::new(Host {
             launcher,
             agents: Agents::open(&options.dir, options.agent).doing("store the agent")?,
-            scratch: Scratch::default(),
+            scratch: UnpackedDumps::default(),
             criu,
             cgroups,
             origin,
@@ -153,7 +153,7 @@ impl Containers {
         let host = self.0.clone();
         blocking(move || {
             let disk_bytes = disk::fill(&spec.disks[0].path).doing("size the root disk")?;
-            let (holdings, mut record) = host.prepare(&spec, host.agents.current.clone(), &[])?;
+            let (resources, mut record) = host.prepare(&spec, host.agents.current.clone(), &[])?;
             let size = Size {
                 cpus: spec.vcpus,
                 memory_bytes: u64::from(spec.memory_mib) << 20,
@@ -167,9 +167,10 @@ impl Containers {
             record.pid = init.pid;
             let connected = network::namespace_of(init.pid)
                 .and_then(|namespace| network::connect(&spec.net, &namespace, record.first_id()));
-            // If it has failed, its own word says more. What is on its disk can be the cause.
+            // If the agent has failed, its own message says more. The cause may be the disk's
+            // content.
             init.finish().map_err(Error::unclear("start the sandbox")).and(connected)?;
-            Container::new(host, holdings, record)
+            Container::new(host, resources, record)
         })
         .await
     }
@@ -193,7 +194,7 @@ impl Containers {
             let adopt = |disk: &DiskRecord| Mounted::adopt(disk.loop_number, disk.read_only);
             let disks: Result<Vec<_>, _> = record.disks.iter().map(adopt).collect();
             let namespace = network::namespace_of(record.pid);
-            // Once it has ended, its pid and its devices may be another's.
+            // Once the container has ended, its pid and its loop devices may belong to another.
             if !runs() {
                 return Err(ended());
             }
@@ -201,7 +202,7 @@ impl Containers {
             network::connect(&net, &namespace?, record.first_id())?;
             // The last server may have died in the middle of a dump.
             record.cgroup.narrow(record.limits).doing("limit the sandbox")?;
-            Container::new(host, Holdings::new(record.cgroup.clone(), disks), record)
+            Container::new(host, HostResources::new(record.cgroup.clone(), disks), record)
         })
         .await
     }
@@ -211,7 +212,7 @@ impl Containers {
         let all = self.0.cgroups.list().unwrap_or_default().into_iter();
         for cgroup in all.filter(|cgroup| !keep.iter().any(|kept| kept.cgroup.v2 == cgroup.v2)) {
             let disks = writable_disks(&cgroup);
-            Holdings::new(cgroup, disks).end();
+            HostResources::new(cgroup, disks).end();
         }
         self.0.agents.remove_others(&keep.iter().map(|kept| &*kept.agent).collect::<Vec<_>>());
     }
@@ -229,7 +230,7 @@ impl Host {
         spec: &Spec,
         agent: PathBuf,
         preferred: &[u32],
-    ) -> Result<(Holdings, Record)> {
+    ) -> Result<(HostResources, Record)> {
         let mount = |(at, disk): (usize, &Disk)| {
             Mounted::new(&disk.path, disk.read_only, preferred.get(at).copied())
                 .doing(format_args!("mount the disk for {}", disk.mount))
@@ -243,13 +244,13 @@ impl Host {
         let limits = Limits { memory_mib: spec.memory_mib.into(), cpus: spec.vcpus };
         let cgroup = self.cgroups.name(&spec.id);
         let record = Record { cgroup, limits, pid: 0, agent, disks: disks.collect() };
-        let holdings = Holdings::new(record.cgroup.clone(), mounted);
+        let resources = HostResources::new(record.cgroup.clone(), mounted);
         record
             .cgroup
             .create()
             .and_then(|()| record.cgroup.limit(limits))
             .doing("limit the sandbox")?;
-        Ok((holdings, record))
+        Ok((resources, record))
     }
 
     /// Programs count the CPUs that they may run on, so a container gets that many, in turn.
@@ -260,14 +261,14 @@ impl Host {
     }
 }
 
-/// A CRIU outlives its server, and leaves the container frozen when it ends. It is nobody's child
-/// here, so no event tells of that.
+/// Waits until no CRIU traces the container. A CRIU can outlive the server that started it, and
+/// leaves the container frozen when it exits. It is not this process's child, so this has to poll.
 fn await_untraced(pid: u32) {
-    const PATIENCE: Duration = Duration::from_secs(120);
+    const TIMEOUT: Duration = Duration::from_secs(120);
     let status = || fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
     let is_tracer = |line: &[u8]| line.starts_with(b"TracerPid:") && !line.ends_with(b"\t0");
     let began = Instant::now();
-    while status().split(|byte| *byte == b'\n').any(is_tracer) && began.elapsed() < PATIENCE {
+    while status().split(|byte| *byte == b'\n').any(is_tracer) && began.elapsed() < TIMEOUT {
         std::thread::sleep(Duration::from_millis(10));
     }
 }

@@ -52,7 +52,8 @@ impl Mounted {
         fsconfig_set_string(&context, "source", loop_device::path(device.number()))?;
         // Whatever the superblock asks for, no error may panic the host.
         fsconfig_set_string(&context, "errors", "remount-ro")?;
-        // Each container caches what it reads for itself, and the usual 32 are a tenth of an idle one.
+        // Each container has its own cache of what it reads, and the default of 32 blocks would be
+        // a tenth of an idle container's memory.
         fsconfig_set_string(&context, "inode_readahead_blks", "4")?;
         // Each clone would do this background work again, and would store the result.
         let idle = ["noinit_itable", "no_prefetch_block_bitmaps"];
@@ -76,8 +77,8 @@ impl Mounted {
         Ok(rustix::fs::syncfs(&self.root)?)
     }
 
-    /// The same in a tenth of the time, if all writers are frozen. The filesystem is left marked as
-    /// in use, with an empty journal.
+    /// A faster form of [`Self::hold`], for when all writers are frozen. It takes a tenth of the
+    /// time, and leaves the filesystem marked as in use, with an empty journal.
     pub(crate) fn flush(&self) -> io::Result<()> {
         rustix::fs::syncfs(&self.root)?;
         self.control(EXT4_IOC_CHECKPOINT, 0, libc::ENODEV)

@@ -23,7 +23,7 @@ use crate::tmpfs::Tmpfs;
 
 const PAGE_BYTES: usize = 4096;
 const CHUNK_BYTES: usize = 1 << 20;
-const MOST_INDEX_BYTES: u64 = 64 << 20;
+const MAX_INDEX_BYTES: u64 = 64 << 20;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Index {
@@ -58,7 +58,7 @@ pub enum Source {
 
 /// The images that are being restored. Restores that overlap unpack theirs only once.
 #[derive(Default)]
-pub(crate) struct Scratch {
+pub(crate) struct UnpackedDumps {
     unpacked: WeakCache<u64, Dump>,
 }
 
@@ -106,7 +106,7 @@ impl Dump {
     }
 
     /// A folder with its files for CRIU, for a container whose ids begin at `first_id`.
-    pub(crate) fn lay_out(&self, first_id: u32) -> io::Result<TempDir> {
+    pub(crate) fn prepare_images(&self, first_id: u32) -> io::Result<TempDir> {
         let folder = tempfile::tempdir_in(self.folder.path())?;
         // A restore reads its images as the container's root, through a descriptor.
         fs::set_permissions(&folder, Permissions::from_mode(0o755))?;
@@ -153,7 +153,7 @@ impl Index {
     fn read(image: &File) -> io::Result<Self> {
         let mut length = [0; 8];
         image.read_exact_at(&mut length, 0)?;
-        let length = u64::from_le_bytes(length).min(MOST_INDEX_BYTES);
+        let length = u64::from_le_bytes(length).min(MAX_INDEX_BYTES);
         let mut text = vec![0; usize::try_from(length).map_err(io::Error::other)?];
         image.read_exact_at(&mut text, 8)?;
         let index: Self = serde_json::from_slice(&text)?;
@@ -172,7 +172,7 @@ impl Index {
     }
 }
 
-impl Scratch {
+impl UnpackedDumps {
     pub(crate) fn open(&self, source: Source, agents: &Agents) -> io::Result<Arc<Dump>> {
         let image = match source {
             Source::Dump(dump) => return Ok(dump),

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 
-use ortet_agent_proto::container::{LAUNCHER, MOST_PLAN_BYTES, Plan};
+use ortet_agent_proto::container::{LAUNCHER, MAX_PLAN_BYTES, Plan};
 use parking_lot::Mutex;
 use rustix::fs::{MemfdFlags, Mode, SealFlags};
 use rustix::net::{
@@ -17,7 +17,7 @@ use rustix::net::{
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 /// The most of a failure's text that is kept.
-const MOST_MESSAGE_BYTES: u64 = 4096;
+const MAX_MESSAGE_BYTES: u64 = 4096;
 
 pub(crate) struct Launcher {
     /// The agent's program, in memory, since the data directory may be mounted `noexec`.
@@ -31,7 +31,7 @@ struct Running {
     process: Child,
 }
 
-/// A process that the launcher has started, and that is nobody's child here.
+/// A process that the launcher has started. It is not a child of this process.
 pub(crate) struct Launched {
     pub(crate) pid: u32,
     errors: PipeReader,
@@ -57,7 +57,7 @@ impl Launcher {
 
     pub(crate) fn launch(&self, plan: &Plan, input: OwnedFd) -> io::Result<Launched> {
         let plan = serde_json::to_vec(plan)?;
-        if plan.len() > MOST_PLAN_BYTES {
+        if plan.len() > MAX_PLAN_BYTES {
             return Err(io::Error::other("its mounts take too much text"));
         }
         let ((output, their_output), (errors, their_errors)) = (io::pipe()?, io::pipe()?);
@@ -108,7 +108,7 @@ impl Launched {
     /// Waits until the agent listens, or until CRIU has exited. What either says is an error.
     pub(crate) fn finish(&mut self) -> io::Result<()> {
         let mut said = Vec::new();
-        (&mut self.errors).take(MOST_MESSAGE_BYTES).read_to_end(&mut said)?;
+        (&mut self.errors).take(MAX_MESSAGE_BYTES).read_to_end(&mut said)?;
         match String::from_utf8_lossy(&said).trim() {
             "" => Ok(()),
             said => Err(io::Error::other(said.trim_start_matches("ortet-agent: ").to_owned())),

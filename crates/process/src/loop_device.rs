@@ -80,7 +80,7 @@ impl LoopDevice {
             }
             let number = Number(number);
             let device = match open_or_add(number.0) {
-                // It is being freed.
+                // The kernel is still freeing this device.
                 Err(error) if error.raw_os_error() == Some(libc::ENXIO) => continue,
                 other => other?,
             };

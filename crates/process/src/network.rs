@@ -20,7 +20,8 @@ pub(crate) fn connect(net: &SandboxNet, namespace: &File, first_id: u32) -> Resu
     // Anyone may ping. Before 6.4, Linux takes no ids this high, and `ping` needs a raw socket.
     let groups = format!("{first_id} {}", first_id + IDS - 1);
     let _ = fs::write("/proc/sys/net/ipv4/ping_group_range", groups);
-    // A thread that stayed would make the node's own connections from in there.
+    // If the thread stayed in the container's namespace, the node's own connections would be made
+    // from there.
     enter(&own).expect("a thread can go back to the namespace that it came from");
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! What CRIU would dump without complaint, and then not bring back as it was.
+//! Finds state that CRIU would dump without an error, but would not restore correctly.
 
 use std::fs::{self, File};
 use std::io;
@@ -15,10 +15,11 @@ use crate::launcher::open_process;
 const KCMP_SYSVSEM: libc::c_int = 6;
 
 /// A guest can make far more, and each takes a system call.
-const MOST_SEMAPHORES: usize = 4096;
+const MAX_SEMAPHORES: usize = 4096;
 
-/// Whether a frozen container had better run on for a moment, though that is no reason to refuse.
-pub(crate) fn is_bad_moment(record: &Record) -> bool {
+/// Whether a frozen container should run for a moment and then be frozen again. This is never a
+/// reason to refuse the capture.
+pub(crate) fn should_freeze_again(record: &Record) -> bool {
     // The agent cannot be dumped just after it has started a command as another user.
     let owner = fs::metadata(format!("/proc/{}/fd", record.pid)).map(|folder| folder.uid());
     // CRIU drops the datagrams that wait in a socket, as a network may.
@@ -31,7 +32,7 @@ pub(crate) fn is_bad_moment(record: &Record) -> bool {
     owner.is_ok_and(|owner| owner != record.first_id()) || ["udp", "udp6"].iter().any(has_datagrams)
 }
 
-/// Refuses a frozen container that has any of it. `plain` is a process that has never used a
+/// Refuses a frozen container that has any such state. `plain` is a process that has never used a
 /// semaphore or a second thread.
 pub(crate) fn check(record: &Record, plain: u32) -> Result<()> {
     for pid in record.cgroup.members() {
@@ -84,7 +85,8 @@ fn check_closed_connections(record: &Record) -> Result<()> {
         let cells = Vec::from_iter(line.split_whitespace());
         let [_, own, peer, _, queues, _, _, _, _, "0", ..] = cells[..] else { return false };
         let [own, peer] = [own, peer].map(|end| end.split(':').next().unwrap_or_default());
-        // An address in 127.0.0.0/8 ends so. Connections to the outside are not kept anyway.
+        // The kernel prints an address in 127.0.0.0/8 with `7F` at the end. Connections to the
+        // outside do not survive a capture anyway.
         (own == peer || peer.ends_with("7F")) && !queues.starts_with("00000000:")
     };
     for table in ["tcp", "tcp6"] {
@@ -121,7 +123,7 @@ fn check_system_v(record: &Record, plain: u32) -> Result<()> {
     let may_undo =
         |pid: &i64| unsafe { libc::syscall(libc::SYS_kcmp, *pid, plain, KCMP_SYSVSEM, 0, 0) } > 0;
     // A restore makes the agent the last user of each.
-    match all.take(MOST_SEMAPHORES).map(last_user).filter(|pid| *pid != agent).find(may_undo) {
+    match all.take(MAX_SEMAPHORES).map(last_user).filter(|pid| *pid != agent).find(may_undo) {
         Some(pid) => Err(refusal(pid.try_into().ok(), "it may hold a semaphore with SEM_UNDO")),
         None => Ok(()),
     }

@@ -19,7 +19,7 @@ use crate::{Container, Containers, Disk, Finding, Options, Source, Spec};
 type Result<T> = std::result::Result<T, BoxError>;
 
 const DISK_BYTES: u64 = 16 << 20;
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 const WITHOUT_CRIU: &str = "Sandboxes still start and run, and disk-only snapshots and fresh forks \
                             work, but nothing can be paused, snapshotted or forked with its processes";
 
@@ -32,16 +32,16 @@ pub async fn prove(
 ) -> Vec<Finding> {
     let has_criu = criu.is_some();
     let finding = |name, outcome, required| Finding { name, outcome, required };
-    let (rig, mut container) = match patiently(Rig::boot(scratch, agent, criu)).await {
+    let (setup, mut container) = match with_timeout(TestSetup::boot(scratch, agent, criu)).await {
         Ok(booted) => booted,
         Err(error) => return vec![finding("container", Err(error.to_string()), true)],
     };
     let restored = match has_criu {
-        true => patiently(rig.dump_and_restore(&mut container)).await,
+        true => with_timeout(setup.dump_and_restore(&mut container)).await,
         false => Err("no CRIU that works is here; `ortet setup` fetches one".into()),
     };
     container.kill().await;
-    let version = rig.containers.origin().criu.clone().unwrap_or_default();
+    let version = setup.containers.origin().criu.clone().unwrap_or_default();
     let restored = restored
         .map(|()| format!("CRIU {version} has dumped a container and restored it"))
         .map_err(|error| format!("{error}. {WITHOUT_CRIU}"));
@@ -49,12 +49,12 @@ pub async fn prove(
     vec![finding("container", started, true), finding("criu", restored, false)]
 }
 
-async fn patiently<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    let late = |_| format!("the container did not answer in {} s", PATIENCE.as_secs());
-    tokio::time::timeout(PATIENCE, work).await.map_err(late)?
+async fn with_timeout<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let late = |_| format!("the container did not answer in {} s", TIMEOUT.as_secs());
+    tokio::time::timeout(TIMEOUT, work).await.map_err(late)?
 }
 
-struct Rig {
+struct TestSetup {
     containers: Containers,
     network: Network,
     /// What the first container's agent is told, and has only in its memory.
@@ -71,7 +71,7 @@ impl Dial for Link {
     }
 }
 
-impl Rig {
+impl TestSetup {
     async fn boot(
         scratch: &Path,
         agent: &'static [u8],
@@ -79,7 +79,7 @@ impl Rig {
     ) -> Result<(Self, Container)> {
         let dir = tempfile::TempDir::with_prefix_in("ortet-doctor-", scratch)?;
         let closed = ortet_net::Config { egress: false, pool: 0, ..Default::default() };
-        let rig = Self {
+        let setup = Self {
             containers: Containers::open(Options {
                 dir: dir.path().into(),
                 agent,
@@ -90,13 +90,13 @@ impl Rig {
             secret: format!("{:032x}", fastrand::u128(..)),
             dir,
         };
-        make_disk(&rig.path("first"))?;
-        let (spec, agent) = rig.spec("first").await?;
-        let container = rig.containers.boot(spec).await?;
+        make_disk(&setup.path("first"))?;
+        let (spec, agent) = setup.spec("first").await?;
+        let container = setup.containers.boot(spec).await?;
         agent.wait_ready().await?;
-        let env = [("SECRET".into(), rig.secret.clone())].into();
+        let env = [("SECRET".into(), setup.secret.clone())].into();
         agent.init(&Identity { env, ..Identity::default() }).await?;
-        Ok((rig, container))
+        Ok((setup, container))
     }
 
     async fn dump_and_restore(&self, first: &mut Container) -> Result<()> {

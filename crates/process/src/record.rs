@@ -11,7 +11,7 @@ use crate::loop_device;
 /// The only devices of the host's that a container has. None leads to any hardware.
 const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
 
-/// So few are not worth a look at each.
+/// With this few threads, the state of each one is not worth reading.
 const FEW_THREADS: usize = 8;
 
 /// A running container, as it is stored.

@@ -21,16 +21,16 @@ pub(crate) fn restore(host: Arc<Host>, spec: Spec, source: Source) -> Result<Con
     let criu = host.criu()?;
     let dump = host.scratch.open(source, &host.agents).doing(READ)?;
     let (index, agent) = (dump.index(), dump.agent().doing(READ)?);
-    let (holdings, mut record) = host.prepare(&spec, agent, &index.loop_numbers)?;
+    let (resources, mut record) = host.prepare(&spec, agent, &index.loop_numbers)?;
     record.cgroup.widen(record.limits).doing(RESTORE)?;
-    let images = dump.lay_out(record.first_id()).doing(READ)?;
+    let images = dump.prepare_images(record.first_id()).doing(READ)?;
     let site = record.site(host.choose_cpus(spec.vcpus));
     let mut session = criu.restore(&host.launcher, site, images.path()).doing(RESTORE)?;
     record.pid = follow(&mut session, &spec, &record)?;
     index.calls.put_back(&record.cgroup.v2)?;
     index.calls.lock_again(&record.cgroup.v2)?;
     record.cgroup.narrow(record.limits).doing("limit the sandbox")?;
-    Container::new(host.clone(), holdings, record)
+    Container::new(host.clone(), resources, record)
 }
 
 /// Does our part at each of CRIU's stages, and gives the pid of the restored PID 1.

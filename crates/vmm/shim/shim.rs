@@ -1,6 +1,7 @@
 //! Preloaded into QEMU, so that a stock build runs on a RAM image that it cannot write.
 //!
-//! The shim enforces nothing; the jail's read-only mount does. It only keeps QEMU from failing:
+//! The shim enforces nothing: the jail's read-only mount does that. The shim only keeps QEMU from
+//! failing in these cases:
 //!
 //! - QEMU opens the image for writing, even for a private mapping.
 //! - On a free page report it punches a hole in the image before it drops its own copy.

@@ -31,7 +31,7 @@ use crate::qemu::{FILE_MIGRATION, Qemu};
 use crate::{Config, Error, Folders, Result, VmSpec};
 
 const POLL: Duration = Duration::from_micros(200);
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 
 /// How a baseline keeps a guest's RAM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -280,7 +280,7 @@ impl Plain {
         let began = Instant::now();
         loop {
             match UnixStream::connect(self.dir.path().join("control")).await {
-                Err(_) if self.firecracker && began.elapsed() < PATIENCE => {
+                Err(_) if self.firecracker && began.elapsed() < TIMEOUT => {
                     tokio::time::sleep(POLL).await
                 }
                 connected => return connected,

@@ -8,7 +8,7 @@ use crate::choose::{Decision, Download, decide, usable_kvm, write_protects};
 use crate::jail::Cgroups;
 use crate::{Config, Folders, Result, host, kept};
 
-/// Debian 12's.
+/// The oldest supported host kernel, which is Debian 12's.
 const MIN_KERNEL: [u32; 3] = [6, 1, 0];
 
 /// One finding.
@@ -16,7 +16,7 @@ const MIN_KERNEL: [u32; 3] = [6, 1, 0];
 pub struct Check {
     /// What was looked at.
     pub name: &'static str,
-    /// Whether it will do.
+    /// Whether the host passes this check.
     pub status: Status,
     /// What was found, and what to do about it.
     pub detail: String,
@@ -26,7 +26,7 @@ pub struct Check {
 #[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Status {
-    /// It is as good as it gets.
+    /// Nothing needs to change.
     Ok,
     /// It works, and could be better.
     Warn,

@@ -123,7 +123,8 @@ fn decide_among(
             return Ok(Decision { variant, why, faster: None, outdated: None });
         }
         Some(Err(error)) if config.backend == Backend::Firecracker => return Err(error),
-        // A path that the operator gave is not passed over in silence.
+        // If the config names a program that does not work, that is an error, and no other program
+        // is tried.
         Some(Err(error)) if config.firecracker.is_some() => return Err(error),
         Some(Err(error)) => (format!("{works}, but {error}"), "; `ortet setup` fetches it"),
         None => (format!("{works}, and the config asks for QEMU"), ""),

@@ -153,12 +153,12 @@ pub(crate) fn output(command: &mut Command) -> Result<String> {
 }
 
 /// Measures the frequency of the host's TSC, which the kernel does not tell.
-pub(crate) struct Stopwatch {
+pub(crate) struct TscMeter {
     time: Instant,
     ticks: u64,
 }
 
-impl Stopwatch {
+impl TscMeter {
     /// Long enough for an error of a few parts in a million.
     const MINIMUM: Duration = Duration::from_millis(50);
 
@@ -182,7 +182,8 @@ impl Stopwatch {
             u128::from(now.ticks.wrapping_sub(from.ticks)) * 1_000_000
                 / (now.time - from.time).as_nanos()
         };
-        // Over a long time the host may have been suspended, which the two clocks count unlike.
+        // Over a long time the host may have been suspended, and the two clocks count that time
+        // differently.
         if self.time.elapsed() < Duration::from_secs(60) {
             over(self)
         } else {

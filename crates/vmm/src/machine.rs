@@ -38,7 +38,7 @@ pub(crate) trait Backend: Send + Sync + 'static {
     /// Adds to the jail what the VMM needs, and says how to run it. This may block.
     fn command(&self, spec: &VmSpec, start: &Start, root: &Root) -> Result<Command>;
 
-    /// Sees a VMM that has just been executed through to a running guest.
+    /// Waits until the guest of a VMM that has just been started is running.
     async fn started(&self, vmm: &Process, spec: &VmSpec, start: &Start)
     -> Result<Box<dyn Driver>>;
 }

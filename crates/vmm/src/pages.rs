@@ -20,8 +20,8 @@ pub struct HeadStart {
     pub(crate) copied: Copied,
     /// Written pages that were not copied, or not since they were written.
     pub(crate) lacking: Runs,
-    /// The search for written pages as of which these two are complete. After any other search,
-    /// they are of no use.
+    /// The number of the search for written pages that filled the two fields above. They are out of
+    /// date after any later search.
     pub(crate) search: u64,
     /// How long the guest stood still for it.
     pub stopped: Duration,

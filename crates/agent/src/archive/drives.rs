@@ -1,4 +1,5 @@
-//! Archives that go onto attached drives, which the other routes look beneath.
+//! Archives that go onto attached drives. The other routes see only the root disk, without its
+//! mounts.
 
 use super::{Merge, Rules, unpack};
 use crate::error::{Result, blocking};

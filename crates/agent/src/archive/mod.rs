@@ -42,7 +42,7 @@ pub fn xattrs_of(path: &Path) -> Vec<Xattr> {
 }
 
 /// Whether a file is in `/proc`, `/sys` or the like, where sizes mean nothing and nothing is stored.
-pub fn is_the_kernels(file: &fs::File) -> bool {
+pub fn is_virtual_file(file: &fs::File) -> bool {
     const RAMFS: u64 = 0x8584_58f6;
     const TMPFS: u64 = 0x0102_1994;
     const FUSE: u64 = 0x6573_5546;

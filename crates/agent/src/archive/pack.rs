@@ -19,8 +19,8 @@ use crate::web::CHUNK_BYTES;
 const PROBLEMS: &str = "problems";
 /// The name of an empty entry, outside the tree, that follows a file whose end is made-up zeros.
 const DAMAGED: &str = "damaged";
-const MOST_PROBLEM_BYTES: usize = 4096;
-const MOST_KERNEL_FILE_BYTES: u64 = 64 << 20;
+const MAX_PROBLEM_BYTES: usize = 4096;
+const MAX_KERNEL_FILE_BYTES: u64 = 64 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Fidelity {
@@ -63,14 +63,14 @@ pub fn pack(top: &Path, name: &Path, fidelity: Fidelity, out: &mut dyn Write) ->
 /// A regular file, and how much of it is sent.
 fn open(path: &Path) -> io::Result<(File, u64)> {
     let mut options = File::options();
-    // Some of the kernel's files wait for news.
+    // Reading some files in /proc and /sys blocks until there is new data.
     let file = options.read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
-    if !super::is_the_kernels(&file) {
+    if !super::is_virtual_file(&file) {
         return file.metadata().map(|found| (file, found.len()));
     }
     let mut copy = options.write(true).mode(0o600).custom_flags(libc::O_TMPFILE).open("/")?;
-    match io::copy(&mut BufReader::new(file.take(MOST_KERNEL_FILE_BYTES)), &mut copy)? {
-        MOST_KERNEL_FILE_BYTES => Err(io::ErrorKind::FileTooLarge.into()),
+    match io::copy(&mut BufReader::new(file.take(MAX_KERNEL_FILE_BYTES)), &mut copy)? {
+        MAX_KERNEL_FILE_BYTES => Err(io::ErrorKind::FileTooLarge.into()),
         size => copy.rewind().map(|()| (copy, size)),
     }
 }
@@ -88,7 +88,7 @@ impl Packer<'_> {
     fn read<T>(&mut self, path: &Path, outcome: io::Result<T>) -> Result<Option<T>> {
         match outcome.doing(on_file("read", path)) {
             Err(error) if self.fidelity == Fidelity::Portable => {
-                if self.problems.len() < MOST_PROBLEM_BYTES {
+                if self.problems.len() < MAX_PROBLEM_BYTES {
                     self.problems += &format!("{error}\n");
                 }
                 Ok(None)

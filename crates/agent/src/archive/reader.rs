@@ -16,8 +16,8 @@ use crate::users::Owner;
 use crate::web::CHUNK_BYTES;
 
 /// The most that may precede an entry's content: names, attributes and the map of a sparse file.
-const MOST_HEADER_BYTES: usize = 8 << 20;
-const MOST_EXTENTS: usize = 200_000;
+const MAX_HEADER_BYTES: usize = 8 << 20;
+const MAX_EXTENTS: usize = 200_000;
 
 pub enum Kind {
     /// A file of `size` bytes, of which the archive holds these ranges, in order.
@@ -53,8 +53,8 @@ pub struct Reader<'a> {
 impl<'a> Reader<'a> {
     pub fn new(source: &'a mut dyn Read) -> Self {
         let mut parser =
-            Parser::new(Limits { max_sparse_entries: MOST_EXTENTS, ..Limits::default() });
-        // It would refuse times before 1970, and times are parsed here in any case.
+            Parser::new(Limits { max_sparse_entries: MAX_EXTENTS, ..Limits::default() });
+        // The parser would refuse times before 1970, and this module parses times itself anyway.
         parser.set_ignore_pax_errors(true);
         Self { source, parser, buffer: vec![0; CHUNK_BYTES], unread: 0..0, content: 0, padding: 0 }
     }
@@ -64,7 +64,7 @@ impl<'a> Reader<'a> {
         self.buffer.copy_within(self.unread.clone(), 0);
         self.unread = 0..self.unread.len();
         if self.unread.end == self.buffer.len() {
-            if self.buffer.len() >= MOST_HEADER_BYTES {
+            if self.buffer.len() >= MAX_HEADER_BYTES {
                 return Err(io::Error::new(
                     ErrorKind::InvalidData,
                     "an entry has over 8 MiB of headers",

@@ -69,7 +69,7 @@ pub fn set_attributes(path: &Path, file: Option<&File>, entry: &Entry) -> io::Re
 
 pub fn clear_xattrs(path: &Path) -> io::Result<()> {
     let remove = |(name, _): &super::Xattr| match rustix::fs::lremovexattr(path, name.as_slice()) {
-        // A container may not touch those of the host's security modules.
+        // A container may not change the attributes of the host's security modules.
         Err(Errno::PERM) => Ok(()),
         removed => removed,
     };

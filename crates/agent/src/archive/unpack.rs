@@ -22,7 +22,7 @@ const OPAQUE: &[u8] = b".wh..opq";
 /// AUFS's own bookkeeping, which very old layers contain.
 const AUFS_PREFIX: &[u8] = b".wh..wh.";
 
-const MOST_LINKS_FOLLOWED: usize = 255;
+const MAX_LINKS_FOLLOWED: usize = 255;
 
 /// What an entry takes apart from its content, at most.
 const ENTRY_BYTES: u64 = 8192;
@@ -65,15 +65,16 @@ pub fn unpack(source: &mut dyn Read, rules: &Rules, reserve: Reserve<'_>) -> Res
     })
 }
 
-/// All its paths but the first in `last_folder` are free of links.
+/// No path that it holds contains a symbolic link, except the first path in `last_folder`.
 #[derive(Default)]
 struct Unpacker<'a> {
     merge: Option<&'a Merge>,
     /// The folder that was last asked for, and where that led.
     last_folder: Option<(PathBuf, PathBuf)>,
     folder_times: BTreeMap<PathBuf, Timestamps>,
-    /// In a layer, all that it has placed and the folders above that, which its whiteouts spare. In
-    /// a copy, the folders that it has made. Hashes, since there may be millions.
+    /// For a layer: every path that the layer has written, and their parent folders. The layer's
+    /// whiteouts do not remove these. For a copy: the folders that the copy has made. Paths are
+    /// kept as hashes, since there may be millions.
     ours: HashSet<u64>,
     hasher: RandomState,
     /// The device nodes that a container has left out, by their names in the archive.
@@ -215,7 +216,7 @@ impl Unpacker<'_> {
                 resolved.push(name);
                 match fs::symlink_metadata(&resolved) {
                     Ok(found) if found.is_dir() => {}
-                    Ok(found) if found.is_symlink() && links < MOST_LINKS_FOLLOWED => {
+                    Ok(found) if found.is_symlink() && links < MAX_LINKS_FOLLOWED => {
                         links += 1;
                         pending.extend(reversed(&fs::read_link(&resolved)?));
                         resolved.pop();
@@ -290,7 +291,8 @@ impl Unpacker<'_> {
         super::remove(path)
     }
 
-    /// In a copy, the file that is there stays until the new one is whole, and half a file never does.
+    /// For a copy, an existing file is replaced only once the new one is complete, and a partly
+    /// written file is removed.
     fn put_file(
         &mut self,
         path: &Path,

@@ -77,7 +77,8 @@ pub fn launch(plan: &[u8]) -> Result<()> {
         .doing("hand over")
 }
 
-/// A mount takes its shift of ids from a user namespace, and a restored container's comes too late.
+/// An id-mapped mount needs a user namespace. CRIU makes a restored container's namespace only
+/// after the mounts are set up, so this makes a temporary one with the same mapping.
 fn spare_user_namespace(first_id: u32) -> Result<File> {
     const MAKE: &str = "make a user namespace";
     let (mut gate, opener) = io::pipe().doing(MAKE)?;
@@ -143,7 +144,7 @@ fn become_init(mounts: &[(&Mount, OwnedFd)], size: Size, filter: &[u8]) -> Resul
 
 /// Enters the new time namespace, whose uptime begins now.
 fn start_clocks() -> io::Result<()> {
-    // A second is left, since no clock may go below zero.
+    // The clocks start at one second, since no clock may be negative.
     let back = |clock| 1 - clock_gettime(clock).tv_sec;
     let (monotonic, boot) = (back(ClockId::Monotonic), back(ClockId::Boottime));
     fs::write(
@@ -159,7 +160,8 @@ fn install(filter: &[u8]) -> io::Result<()> {
     let len = u16::try_from(filter.len() / size_of::<libc::sock_filter>());
     let len = len.or(Err(io::ErrorKind::InvalidInput))?;
     let program = libc::sock_fprog { len, filter: filter.as_ptr().cast_mut().cast() };
-    // Otherwise older kernels slow down every store, to guard a process against its own code.
+    // Without this flag, older kernels turn on the Speculative Store Bypass mitigation, which slows
+    // every memory write.
     let flags = libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
     // SAFETY: the kernel only copies the `len` instructions that `filter` holds.
     check(unsafe {
@@ -194,7 +196,8 @@ fn become_criu(
         .doing(on_file("create", &path))?;
         attach(tree, &path)?;
     }
-    // It tries for more than the hard limit, and if that is refused it keeps the soft one.
+    // CRIU tries to raise its limit on open files above the hard limit, and keeps the soft limit if
+    // that is refused.
     let most = rustix::process::getrlimit(Resource::Nofile).maximum;
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })
         .doing("raise the limit on open files")?;
@@ -204,7 +207,7 @@ fn become_criu(
     let [program, arguments @ ..] = argv else { unreachable!("a command line has a program") };
     let mut criu = Command::new(program);
     criu.args(arguments).arg(socket.as_raw_fd().to_string()).stdin(null).stdout(io::stderr());
-    // It never speaks TLS.
+    // CRIU needs no TLS here, so GnuTLS need not initialize.
     criu.env("PATH", CRIU_MOUNTS).env("GNUTLS_NO_IMPLICIT_INIT", "1");
     Err(criu.current_dir("/").exec()).doing(on_file("run", program))
 }

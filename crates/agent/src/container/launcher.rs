@@ -4,7 +4,7 @@ use std::io::{self, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
 
-use ortet_agent_proto::container::MOST_PLAN_BYTES;
+use ortet_agent_proto::container::MAX_PLAN_BYTES;
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 
 use super::launch::{fork, launch};
@@ -12,12 +12,13 @@ use crate::error::{Context, Result, check};
 
 /// Returns when the server has gone, and in each child once that has done its launch.
 pub fn serve_launches() -> Result<()> {
-    // A Ctrl-C that is meant for the server must leave it able to pause its sandboxes.
+    // The launcher must survive a Ctrl-C in the server's terminal, because the server needs it to
+    // pause the sandboxes.
     rustix::process::setsid().doing("start a session")?;
     // A server that a script has started ignores Ctrl-C, and no command may inherit that.
     (1..=libc::SIGRTMAX()).filter(|it| *it != libc::SIGPIPE).for_each(|it| on(it, libc::SIG_DFL));
     on(libc::SIGCHLD, libc::SIG_IGN);
-    let mut plan = vec![0; MOST_PLAN_BYTES];
+    let mut plan = vec![0; MAX_PLAN_BYTES];
     loop {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
         let mut control = RecvAncillaryBuffer::new(&mut space);

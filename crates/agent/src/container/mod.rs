@@ -29,9 +29,9 @@ use crate::error::{Context, Result, check, on_file};
 use crate::guest::Guest;
 use crate::system::container::{Container, Pids, Steps, Usage};
 use crate::system::disk::Disk;
-use crate::system::incidents::Lookout;
-use crate::system::network::MOST_UNSENT_BYTES;
-use crate::system::{self, Enclosure, Listeners, System};
+use crate::system::incidents::IncidentWatcher;
+use crate::system::network::MAX_UNSENT_BYTES;
+use crate::system::{self, Isolation, Listeners, System};
 
 /// How far `/proc/meminfo` may lag while a command runs.
 const MEMORY_INTERVAL: Duration = Duration::from_millis(250);
@@ -56,20 +56,21 @@ const COMMAND_CAPABILITIES: CapabilitySet = CapabilitySet::AUDIT_WRITE
 pub fn boot(size: Size) -> Result<(System, Listeners)> {
     thread::set_name(c"init").doing("name the agent")?;
     set_limits().doing("set resource limits")?;
-    // Linux lets no other process change the limits of one whose group ids differ. With a limit on
-    // CPU time, root in the container could kill the agent.
+    // Linux lets no other process change the limits of a process whose real and saved group ids
+    // differ. Otherwise root in the container could kill the agent by giving it a limit on CPU
+    // time.
     thread::set_thread_res_gid(Gid::ROOT, Gid::ROOT, Gid::from_raw(IDS - 1))
         .doing("guard the agent's limits")?;
     drop_capabilities().doing("drop capabilities")?;
     let (usage, disk) = (Usage::open(size)?, Arc::new(Disk::fixed(size.disk_bytes)?));
     let (memory_events, pids_events) = usage.events()?;
-    let lookout = Lookout::new(memory_events, pids_events, disk.clone());
+    let incident_watcher = IncidentWatcher::new(memory_events, pids_events, disk.clone());
     let container = Container { usage, steps: Steps::default(), pids: Pids::default() };
-    let enclosure = Enclosure::Container(Arc::new(container));
-    let system = System::new(enclosure, disk, lookout, size.memory_bytes)?;
+    let isolation = Isolation::Container(Arc::new(container));
+    let system = System::new(isolation, disk, incident_watcher, size.memory_bytes)?;
     let listeners = Listeners::open(link::AGENT.guest_ip)?;
     limit_unsent(&listeners.envd).doing("set up a socket")?;
-    // Nothing of the host's may stay open, or the container could not be captured.
+    // No descriptor from the host may stay open, or CRIU could not dump the container.
     let null = File::options().read(true).write(true).open("/dev/null");
     let null = null.doing(on_file("open", "/dev/null"))?;
     // SAFETY: nothing owns the standard descriptors, which stay open.
@@ -80,7 +81,7 @@ pub fn boot(size: Size) -> Result<(System, Listeners)> {
 
 /// Keeps `/proc/meminfo` and the count of pids fresh. An idle container does not wake for this.
 pub async fn follow_commands(guest: &Guest) -> Result<()> {
-    let Enclosure::Container(container) = &guest.system.enclosure else { return Ok(()) };
+    let Isolation::Container(container) = &guest.system.isolation else { return Ok(()) };
     let mut exits = signal(SignalKind::child()).doing("watch for exits")?;
     loop {
         tokio::select! {
@@ -121,9 +122,10 @@ fn drop_capabilities() -> rustix::io::Result<()> {
     thread::set_capabilities(None, CapabilitySets { effective: own, permitted: own, inheritable })
 }
 
-/// What waits unsent in a socket is lost with it, so little should. Accepted sockets inherit this.
+/// Limits the unsent bytes in a socket, because they are lost if the connection breaks. Accepted
+/// sockets inherit the limit.
 fn limit_unsent(listener: &impl AsRawFd) -> std::io::Result<()> {
-    let (socket, most) = (listener.as_raw_fd(), MOST_UNSENT_BYTES);
+    let (socket, most) = (listener.as_raw_fd(), MAX_UNSENT_BYTES);
     // SAFETY: the kernel reads the four bytes of `most`.
     check(unsafe {
         libc::setsockopt(

@@ -16,17 +16,18 @@ use rustix::mount::{
 use super::host_mounts::read_only;
 use crate::error::{Context, Result, on_file};
 use crate::system::mounts::{
-    self, INERT, OWN, attach, copy_of, make_mount_point, write_common_files, write_own,
+    self, AGENT_DIR, NO_SUID_DEV_EXEC, attach, copy_of, make_mount_point, write_agent_file,
+    write_common_files,
 };
 
-/// They would tell of the host's firmware, and of other sandboxes' disks.
+/// These folders would reveal the host's firmware and other sandboxes' disks.
 const HIDDEN: [&str; 2] = ["/sys/firmware", "/sys/devices/virtual/block"];
 
 /// `given` holds the plan's mounts, the root disk first.
 pub fn enter(given: &[(&Mount, OwnedFd)], size: Size) -> Result<()> {
     mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
         .doing("part from the host's mounts")?;
-    // The kernel grants these two only while the host's are in sight.
+    // The kernel allows new mounts of proc and sysfs only while the host's own are still visible.
     let proc = open_special("proc", MountAttrFlags::empty()).doing(on_file("mount", "/proc"))?;
     let sys =
         open_special("sysfs", MountAttrFlags::MOUNT_ATTR_RDONLY).doing(on_file("mount", "/sys"))?;
@@ -36,8 +37,8 @@ pub fn enter(given: &[(&Mount, OwnedFd)], size: Size) -> Result<()> {
     for (tree, path) in [(proc, "/proc"), (sys, "/sys")] {
         make_mount_point(path).and_then(|()| attach(&tree, path))?;
     }
-    furnish_dev(size)?;
-    disguise_kernel(rest, size)?;
+    populate_dev(size)?;
+    mask_host_info(rest, size)?;
     mounts::ensure_etc();
     for (mount, tree) in rest {
         match mount.kind {
@@ -61,15 +62,16 @@ fn open_special(kind: &str, more: MountAttrFlags) -> rustix::io::Result<OwnedFd>
     fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, inert | more)
 }
 
-/// The two tmpfs together cannot take all memory, which would leave nothing to kill but the agent.
-fn furnish_dev(size: Size) -> Result<()> {
+/// Mounts `/dev`. The sizes of its two tmpfs add up to less than the container's memory. If files
+/// could fill the memory, the kernel would have nothing to kill but the agent.
+fn populate_dev(size: Size) -> Result<()> {
     let data = MountFlags::NOSUID | MountFlags::NODEV;
     let terminals = "newinstance,gid=5,mode=620,ptmxmode=666,max=256".to_owned();
     let special = [
         ("/dev", "tmpfs", data, format!("mode=755,size={}", size.memory_bytes / 8)),
         ("/dev/pts", "devpts", MountFlags::NOSUID | MountFlags::NOEXEC, terminals),
         ("/dev/shm", "tmpfs", data, format!("mode=1777,size={}", size.memory_bytes / 2)),
-        ("/dev/mqueue", "mqueue", INERT, String::new()),
+        ("/dev/mqueue", "mqueue", NO_SUID_DEV_EXEC, String::new()),
     ];
     for (path, kind, flags, options) in special {
         make_mount_point(path)?;
@@ -80,9 +82,10 @@ fn furnish_dev(size: Size) -> Result<()> {
     write_common_files()
 }
 
-/// Covers what the kernel says of the host with what holds for the container.
-fn disguise_kernel(given: &[(&Mount, OwnedFd)], size: Size) -> Result<()> {
-    let own = |name: &str| format!("{OWN}/{name}");
+/// Mounts files with the container's own values over the files in /proc and /sys that describe the
+/// host.
+fn mask_host_info(given: &[(&Mount, OwnedFd)], size: Size) -> Result<()> {
+    let own = |name: &str| format!("{AGENT_DIR}/{name}");
     let cgroups = given.iter().filter_map(|(mount, _)| mount.path.strip_prefix("/sys/fs/"));
     let hidden = HIDDEN.into_iter().filter(|path| fs::exists(path).unwrap_or(false));
     // CRIU could not restore two mounts of one folder that a user has removed.
@@ -95,14 +98,14 @@ fn disguise_kernel(given: &[(&Mount, OwnedFd)], size: Size) -> Result<()> {
     }
     let cpuinfo = fs::read_to_string("/proc/cpuinfo").doing(on_file("read", "/proc/cpuinfo"))?;
     let cpus: Vec<_> = cpuinfo.split_inclusive("\n\n").take(size.cpus as usize).collect();
-    write_own("cpuinfo", &cpus.concat())?;
-    write_own(
+    write_agent_file("cpuinfo", &cpus.concat())?;
+    write_agent_file(
         "online",
         &if cpus.len() > 1 { format!("0-{}\n", cpus.len() - 1) } else { "0\n".into() },
     )?;
-    write_own("meminfo", "")?;
+    write_agent_file("meminfo", "")?;
     let random = "/proc/sys/kernel/random/uuid";
-    write_own("boot_id", &fs::read_to_string(random).doing(on_file("read", random))?)?;
+    write_agent_file("boot_id", &fs::read_to_string(random).doing(on_file("read", random))?)?;
 
     let covers = [
         (own("meminfo"), "/proc/meminfo"),

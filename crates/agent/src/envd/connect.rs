@@ -15,7 +15,7 @@ use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::error::{Code, Error, Result, invalid};
-use crate::web::{self, Body, MOST_MESSAGE_BYTES, Request, Response, Sender};
+use crate::web::{self, Body, MAX_MESSAGE_BYTES, Request, Response, Sender};
 
 const STREAM_TYPE: &str = "application/connect+json";
 const END_OF_STREAM: u8 = 2;
@@ -86,7 +86,7 @@ pub struct Call {
     buffer: BytesMut,
     sender: Sender,
     /// Dropped when the first message has arrived.
-    unheard: Option<oneshot::Sender<()>>,
+    awaiting_first_message: Option<oneshot::Sender<()>>,
     keepalive: Duration,
     /// The client's `Connect-Timeout-Ms`.
     pub timeout: Option<Duration>,
@@ -94,8 +94,9 @@ pub struct Call {
     pub deadline: Option<Instant>,
 }
 
-/// Runs `serve` by itself, so that a client's leaving cannot cancel it halfway. The answer begins
-/// only after the first message is in: the Python SDK stops sending once it sees a response.
+/// Runs `serve` on its own task, so that a client's disconnect cannot cancel it halfway. The
+/// response begins only after the first message has arrived, because the Python SDK stops sending
+/// once it sees a response.
 pub async fn stream(
     request: Request,
     serve: impl AsyncFnOnce(&mut Call) -> Result<()> + 'static,
@@ -110,12 +111,12 @@ pub async fn stream(
         number("keepalive-ping-interval")?.map_or(DEFAULT_KEEPALIVE, Duration::from_secs);
     let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
     let (sender, body) = Body::channel();
-    let (unheard, heard) = oneshot::channel();
+    let (awaiting_first_message, heard) = oneshot::channel();
     let mut call = Call {
         body: request.into_body(),
         buffer: BytesMut::new(),
         sender,
-        unheard: Some(unheard),
+        awaiting_first_message: Some(awaiting_first_message),
         keepalive,
         timeout,
         deadline,
@@ -144,13 +145,13 @@ impl Call {
         loop {
             if let Some(mut length) = self.buffer.get(1..5) {
                 let length = length.get_u32() as usize;
-                if length > MOST_MESSAGE_BYTES {
+                if length > MAX_MESSAGE_BYTES {
                     return Err(invalid(format!(
-                        "a message of {length} bytes is over the limit of {MOST_MESSAGE_BYTES}"
+                        "a message of {length} bytes is over the limit of {MAX_MESSAGE_BYTES}"
                     )));
                 }
                 if self.buffer.len() >= 5 + length {
-                    self.unheard = None;
+                    self.awaiting_first_message = None;
                     return web::parse(&self.buffer.split_to(5 + length)[5..]).map(Some);
                 }
             }

@@ -14,8 +14,8 @@ use rustix::io::Errno;
 use super::write_lock::{WriteLock, WriteLocks};
 use crate::web::CHUNK_BYTES;
 
-/// More than this waits in a file that has no name.
-const MOST_BYTES_IN_MEMORY: u64 = 1 << 20;
+/// Larger content is buffered in an unnamed temporary file.
+const MAX_BYTES_IN_MEMORY: u64 = 1 << 20;
 
 /// A file that no other upload is writing.
 pub struct Target<'a> {
@@ -60,10 +60,11 @@ impl<'a> Target<'a> {
         let (mut staged, length) = self.stage(content)?;
         if length > 0 {
             match fallocate(&self.file, FallocateFlags::KEEP_SIZE, 0, length) {
-                // Only a filesystem that cannot set space aside is written without it.
+                // The file is written without reserving space only if the filesystem does not
+                // support reserving.
                 Ok(()) | Err(Errno::OPNOTSUPP) => {}
                 Err(error) => {
-                    // This gives back the space that was had.
+                    // This frees whatever space was reserved.
                     self.file.set_len(old_length)?;
                     return Err(error.into());
                 }
@@ -77,13 +78,14 @@ impl<'a> Target<'a> {
     /// Reads `content` to its end, and gives it back with its length.
     fn stage(&self, content: &mut dyn Read) -> io::Result<(Box<dyn Read>, u64)> {
         let mut head = Vec::new();
-        let length = content.take(MOST_BYTES_IN_MEMORY).read_to_end(&mut head)? as u64;
-        if length < MOST_BYTES_IN_MEMORY {
+        let length = content.take(MAX_BYTES_IN_MEMORY).read_to_end(&mut head)? as u64;
+        if length < MAX_BYTES_IN_MEMORY {
             return Ok((Box::new(Cursor::new(head)), length));
         }
         let mut options = OpenOptions::new();
         options.read(true).write(true).mode(0o600).custom_flags(libc::O_TMPFILE);
-        // Not in the file's own folder, whose watchers would see it.
+        // The temporary file is not put in the target's folder, because watchers of that folder
+        // would see it.
         let mut spool = options.open("/")?;
         let length = copy(&mut Cursor::new(head).chain(content), &spool)?;
         spool.rewind()?;

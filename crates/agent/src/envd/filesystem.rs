@@ -17,7 +17,7 @@ use crate::users::make_folders;
 use crate::web::{self, Body, Request, Response};
 
 /// The most entries in one listing, which is built in memory.
-const MOST_LISTED: usize = 200_000;
+const MAX_LISTED: usize = 200_000;
 
 /// The request of any method that works on paths.
 #[derive(Default, Deserialize)]
@@ -101,9 +101,9 @@ fn list(view: &View, request: Paths) -> Result<Response> {
     push_children(&mut pending, &top, request.depth.max(1)).doing(on_file("list", &top))?;
     let (mut body, mut count) = (Vec::from(r#"{"entries":["#), 0);
     while let Some((path, depth_left)) = pending.pop() {
-        if count + pending.len() >= MOST_LISTED {
+        if count + pending.len() >= MAX_LISTED {
             return Err(invalid(format!(
-                "'{}' has over {MOST_LISTED} entries at this depth: list less at a time",
+                "'{}' has over {MAX_LISTED} entries at this depth: list less at a time",
                 top.display()
             )));
         }
@@ -129,7 +129,7 @@ fn push_children(
     depth: u32,
 ) -> std::io::Result<()> {
     let first = pending.len();
-    for entry in fs::read_dir(folder)?.flatten().take(MOST_LISTED + 1) {
+    for entry in fs::read_dir(folder)?.flatten().take(MAX_LISTED + 1) {
         let is_folder = entry.file_type().is_ok_and(|kind| kind.is_dir());
         pending.push((entry.path(), if is_folder { depth - 1 } else { 0 }));
     }

@@ -18,7 +18,7 @@ use crate::error::{Code, Context, Result, on_file};
 use crate::users::Users;
 
 /// The most events that wait for a client.
-const MOST_EVENTS: usize = 50_000;
+const MAX_EVENTS: usize = 50_000;
 
 const WATCHED: WatchFlags = WatchFlags::CREATE
     .union(WatchFlags::MODIFY)
@@ -126,7 +126,7 @@ impl Watch {
     }
 
     fn push(&mut self, name: &Path, change: Change) {
-        if self.events.len() >= MOST_EVENTS {
+        if self.events.len() >= MAX_EVENTS {
             self.overflowed = true;
             return;
         }
@@ -143,7 +143,7 @@ impl Watch {
         let mut reader = inotify::Reader::new(&*fd, &mut buffer);
         // The bound keeps a busy writer from holding this thread for ever.
         for count in 0.. {
-            if count >= MOST_EVENTS && reader.is_buffer_empty() {
+            if count >= MAX_EVENTS && reader.is_buffer_empty() {
                 break;
             }
             match reader.next() {

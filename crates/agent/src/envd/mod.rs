@@ -112,7 +112,8 @@ impl Caller {
         let identity = guest.identity();
         let basic = || {
             let encoded = web::header(request, "authorization")?.strip_prefix("Basic ")?;
-            // What cannot be decoded must fail as a name, not fall back to the default user.
+            // A value that cannot be decoded is used as the name, so that the request fails and
+            // does not run as the default user.
             let text = STANDARD.decode(encoded).map_or_else(
                 |_| encoded.into(),
                 |bytes| String::from_utf8_lossy(&bytes).into_owned(),

@@ -9,7 +9,7 @@ use memchr::memmem::Finder;
 
 use crate::web::CHUNK_BYTES;
 
-const MOST_HEADER_BYTES: usize = 32 << 10;
+const MAX_HEADER_BYTES: usize = 32 << 10;
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Part {
@@ -78,7 +78,7 @@ impl<R: Read> Multipart<R> {
                 self.start += length + 4;
                 return Ok(Some(part));
             }
-            if self.unread().len() > MOST_HEADER_BYTES {
+            if self.unread().len() > MAX_HEADER_BYTES {
                 return Err(malformed("has over 32 KiB of headers in one part"));
             }
             self.read_more()?;

@@ -17,14 +17,14 @@ use super::connect::{self, Call, Empty, Int64, envelope, unary};
 use crate::error::{Code, Result, invalid};
 use crate::guest::Guest;
 use crate::process::log::{Piece, Stream};
-use crate::process::{Attachment, Config, Process, Processes, Selector, Size, Start, Wiring};
+use crate::process::{Attachment, Config, Process, Processes, Selector, Size, Start, StdioSetup};
 use crate::web::{self, Request, Response};
 
 /// How long the start of a terminal's shell waits for its first output, which is usually the prompt.
-const PROMPT_PATIENCE: Duration = Duration::from_secs(5);
+const PROMPT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// How long a SIGKILL's reply waits for the process to be gone.
-const KILL_PATIENCE: Duration = Duration::from_secs(5);
+const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Protobuf's JSON allows bytes with or without padding.
 const LENIENT: GeneralPurpose = GeneralPurpose::new(
@@ -49,7 +49,7 @@ struct Pty {
 
 /// The request of any method that names a process.
 #[derive(Deserialize)]
-struct Addressed {
+struct ProcessRequest {
     process: Selector,
     offset: Option<Int64>,
     input: Option<Input>,
@@ -85,9 +85,10 @@ pub(super) async fn call(
         }
         "Connect" => {
             connect::stream(request, async move |call| {
-                let Addressed { process, offset, .. } = call.only_message().await?;
-                let attachment =
-                    all.recall(&process)?.attach(offset.map(Int64::value).transpose()?)?;
+                let ProcessRequest { process, offset, .. } = call.only_message().await?;
+                let attachment = all
+                    .find_running_or_ended(&process)?
+                    .attach(offset.map(Int64::value).transpose()?)?;
                 send_end(call, follow(call, attachment).await?).await
             })
             .await
@@ -109,7 +110,7 @@ pub(super) async fn call(
             ))
         }
         "SendInput" | "CloseStdin" | "SendSignal" | "Update" => {
-            let request: Addressed = unary(request).await?;
+            let request: ProcessRequest = unary(request).await?;
             let process = all.find(&request.process)?;
             match method {
                 "SendInput" => {
@@ -136,21 +137,30 @@ pub(super) async fn call(
 async fn start(all: &Rc<Processes>, caller: Caller, call: &mut Call) -> Result<()> {
     let StartRequest { process: config, pty, tag, stdin, contained } = call.only_message().await?;
     let prompts = pty.is_some() && config.args == ["-i", "-l"];
-    let wiring = match pty {
-        Some(pty) => Wiring::Terminal(pty.size.unwrap_or_default()),
-        None => Wiring::Pipes { stdin: stdin.unwrap_or(true) },
+    let stdio_setup = match pty {
+        Some(pty) => StdioSetup::Terminal(pty.size.unwrap_or_default()),
+        None => StdioSetup::Pipes { stdin: stdin.unwrap_or(true) },
     };
-    // Here the timeout is the process's, and the stream lasts until that has ended.
+    // For this call, the client's timeout limits the process. The stream lasts until the process
+    // has ended.
     call.deadline = None;
     let Caller { user, identity } = caller;
     let attachment = all
-        .start(Start { config, user, identity, wiring, tag, lifetime: call.timeout, contained })
+        .start(Start {
+            config,
+            user,
+            identity,
+            stdio_setup,
+            tag,
+            lifetime: call.timeout,
+            contained,
+        })
         .await?;
     let process = attachment.process.clone();
     if prompts {
-        // Clients type as soon as they have the pid. Until the shell reads, that is echoed twice
-        // and answered late.
-        let _ = tokio::time::timeout(PROMPT_PATIENCE, attachment.next()).await;
+        // Clients send keys as soon as they have the pid. Keys that arrive before the shell reads
+        // its terminal are echoed twice and answered late.
+        let _ = tokio::time::timeout(PROMPT_TIMEOUT, attachment.next()).await;
     }
     match follow(call, attachment).await {
         Ok(_) if process.timed_out() => {
@@ -271,7 +281,7 @@ async fn signal(process: &Process, signal: &Value) -> Result<()> {
     } else if signal == "SIGNAL_SIGKILL" || signal == libc::SIGKILL {
         process.signal(Signal::KILL);
         // Clients expect the pid to be gone at once. One that is stuck in the kernel will go later.
-        let _ = tokio::time::timeout(KILL_PATIENCE, process.ended()).await;
+        let _ = tokio::time::timeout(KILL_TIMEOUT, process.ended()).await;
     } else {
         return Err(Code::Unimplemented.error("only SIGNAL_SIGKILL and SIGNAL_SIGTERM can be sent"));
     }

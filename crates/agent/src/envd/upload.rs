@@ -14,14 +14,14 @@ use super::content::Target;
 use super::entry::{METADATA_PREFIX, Metadata, metadata_of, name_of};
 use super::multipart::{Multipart, parameter};
 use super::{Caller, View, WriteLocks, query};
-use crate::archive::is_the_kernels;
+use crate::archive::is_virtual_file;
 use crate::error::{Context, Result, blocking, invalid, on_file};
 use crate::users::make_folders;
 use crate::web::{self, BodyReader, Request, Response};
 
-const MOST_KEY_BYTES: usize = 246;
-const MOST_METADATA_BYTES: usize = 4096;
-const MOST_KERNEL_FILE_BYTES: u64 = 1 << 20;
+const MAX_KEY_BYTES: usize = 246;
+const MAX_METADATA_BYTES: usize = 4096;
+const MAX_KERNEL_FILE_BYTES: u64 = 1 << 20;
 
 #[derive(Serialize)]
 struct Written {
@@ -70,21 +70,21 @@ fn metadata(request: &Request) -> Result<Metadata> {
     for (name, value) in request.headers() {
         let Some(key) = name.as_str().strip_prefix("x-metadata-") else { continue };
         match value.to_str() {
-            Ok(value) if (1..=MOST_KEY_BYTES).contains(&key.len()) && !value.contains('\t') => {
+            Ok(value) if (1..=MAX_KEY_BYTES).contains(&key.len()) && !value.contains('\t') => {
                 metadata.insert(key.into(), value.into())
             }
             _ => {
                 return Err(invalid(format!(
-                    "metadata '{key}' needs a key of 1 to {MOST_KEY_BYTES} bytes and a value in printable ASCII"
+                    "metadata '{key}' needs a key of 1 to {MAX_KEY_BYTES} bytes and a value in printable ASCII"
                 )));
             }
         };
     }
     let total: usize =
         metadata.iter().map(|(key, value)| METADATA_PREFIX.len() + key.len() + value.len()).sum();
-    if total > MOST_METADATA_BYTES {
+    if total > MAX_METADATA_BYTES {
         return Err(invalid(format!(
-            "{total} bytes of metadata are over the limit of {MOST_METADATA_BYTES}"
+            "{total} bytes of metadata are over the limit of {MAX_METADATA_BYTES}"
         )));
     }
     Ok(metadata)
@@ -140,13 +140,13 @@ fn write(
         r#type: "file",
         metadata: metadata.clone(),
     };
-    if metadata.is_empty() && is_the_kernels(file) {
+    if metadata.is_empty() && is_virtual_file(file) {
         let mut value = Vec::new();
         content
-            .take(MOST_KERNEL_FILE_BYTES + 1)
+            .take(MAX_KERNEL_FILE_BYTES + 1)
             .read_to_end(&mut value)
             .doing(on_file("write", path))?;
-        let fits = value.len() as u64 <= MOST_KERNEL_FILE_BYTES;
+        let fits = value.len() as u64 <= MAX_KERNEL_FILE_BYTES;
         let taken =
             if fits { (&*file).write_all(&value) } else { Err(ErrorKind::FileTooLarge.into()) };
         return taken.map(|()| written).map_err(|error| {

@@ -1,5 +1,6 @@
-//! The hold port of a container. The host freezes it from outside, and the clock and the randomness
-//! are the host's own, so the only order that it takes is to wake with an identity.
+//! The hold port of a container. The host freezes a container from outside, and a container uses
+//! the host's clock and random generator. So the only order that it takes is to wake up with a new
+//! identity.
 
 use std::io::{self, ErrorKind};
 use std::net;
@@ -11,7 +12,7 @@ use tokio::net::{TcpListener, TcpStream};
 use crate::error::Code;
 use crate::guest::Guest;
 use crate::system::container::Container;
-use crate::system::network::is_the_host;
+use crate::system::network::is_from_host;
 use crate::web;
 
 pub async fn serve(
@@ -22,7 +23,7 @@ pub async fn serve(
     let listener = TcpListener::from_std(listener)?;
     let next = async || loop {
         match listener.accept().await {
-            Ok((connection, peer)) if is_the_host(peer) => return connection,
+            Ok((connection, peer)) if is_from_host(peer) => return connection,
             Ok(_) => {}
             Err(_) => tokio::time::sleep(crate::connections::ACCEPT_BACKOFF).await,
         }
@@ -32,12 +33,12 @@ pub async fn serve(
         // A new connection replaces the last one.
         connection = tokio::select! {
             newer = next() => newer,
-            _ = converse(guest, container, connection) => next().await,
+            _ = serve_connection(guest, container, connection) => next().await,
         };
     }
 }
 
-async fn converse(
+async fn serve_connection(
     guest: &Guest,
     container: &Container,
     mut connection: TcpStream,
@@ -48,8 +49,8 @@ async fn converse(
             None => continue,
             Some(Order::Wake(wake)) => {
                 // A restored container has new cgroups, whose counts begin again.
-                guest.system.lookout.look();
-                container.pids.carry_on();
+                guest.system.incident_watcher.look();
+                container.pids.continue_numbering();
                 async { super::take_identity(guest, web::parse(wake.identity)?).await }.await
             }
             Some(_) => Err(Code::Unimplemented.error("a container is held from outside")),

@@ -35,16 +35,16 @@ use self::port::{Port, Request};
 use self::spinners::Spinners;
 use crate::error::{Context, Result};
 use crate::guest::Guest;
-use crate::system::Enclosure;
+use crate::system::Isolation;
 use crate::system::cgroup::Cgroups;
 use crate::{system, web};
 
 /// Follows the host's orders for as long as the guest lives.
 pub async fn serve(guest: &Guest, listener: TcpListener) -> Result<()> {
     const LISTEN: &str = "listen on the hold port";
-    let cgroups = match &guest.system.enclosure {
-        Enclosure::Machine(cgroups) => cgroups,
-        Enclosure::Container(it) => {
+    let cgroups = match &guest.system.isolation {
+        Isolation::Machine(cgroups) => cgroups,
+        Isolation::Container(it) => {
             return container::serve(guest, it, listener).await.doing(LISTEN);
         }
     };
@@ -56,13 +56,13 @@ pub async fn serve(guest: &Guest, listener: TcpListener) -> Result<()> {
     loop {
         let request = spinners.port().next(false);
         match request {
-            Some(request) => obey(guest, cgroups, &spinners, request).await,
+            Some(request) => carry_out(guest, cgroups, &spinners, request).await,
             None => activity.readable().await.doing(LISTEN)?.clear_ready(),
         }
     }
 }
 
-async fn obey(guest: &Guest, cgroups: &Cgroups, spinners: &Spinners, mut request: Request) {
+async fn carry_out(guest: &Guest, cgroups: &Cgroups, spinners: &Spinners, mut request: Request) {
     if request == Request::Hold {
         request = hold(guest, cgroups, spinners);
     }
@@ -89,8 +89,9 @@ async fn obey(guest: &Guest, cgroups: &Cgroups, spinners: &Spinners, mut request
 
 /// Blocks the event loop until a request ends the hold, and gives that request.
 fn hold(guest: &Guest, cgroups: &Cgroups, spinners: &Spinners) -> Request {
-    // So that a clone can tell its own incidents from its parent's at no cost.
-    guest.system.lookout.look();
+    // Reading the counters now lets a clone tell its own incidents from its parent's, without work
+    // at restore.
+    guest.system.incident_watcher.look();
     guest.system.clock.stop();
     let launching = guest.processes.is_launching();
     if launching || cgroups.has_user_processes() {
@@ -109,7 +110,7 @@ async fn take_identity(guest: &Guest, identity: Identity) -> Result<()> {
     let (system, hostname, drives) =
         (&guest.system, identity.hostname.clone(), identity.mounts.clone());
     if guest.identity().sandbox_id != identity.sandbox_id {
-        system.lookout.forget();
+        system.incident_watcher.forget();
     }
     guest.set_identity(identity);
     guest.connections.drop_all().await;

@@ -8,7 +8,7 @@ use std::net::{TcpListener, TcpStream};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::Duration;
 
-use ortet_agent_proto::hold::{Answer, MOST_ORDER_BYTES, Order, Wake};
+use ortet_agent_proto::hold::{Answer, MAX_ORDER_BYTES, Order, Wake};
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::net::{SocketFlags, accept_with};
 use rustix::time::{ClockId, Timespec, clock_settime};
@@ -49,7 +49,7 @@ impl Port {
     pub fn new(listener: TcpListener, kill_switch: File) -> io::Result<Self> {
         let epoll = epoll::create(CreateFlags::CLOEXEC)?;
         epoll::add(&epoll, &listener, EventData::new_u64(LISTENER), EventFlags::IN)?;
-        let (inbox, random) = (vec![0; MOST_ORDER_BYTES], File::open("/dev/urandom")?);
+        let (inbox, random) = (vec![0; MAX_ORDER_BYTES], File::open("/dev/urandom")?);
         Ok(Self {
             epoll,
             listener,
@@ -87,8 +87,8 @@ impl Port {
 
     fn receive(&mut self, called: bool) -> io::Result<Option<Request>> {
         if called {
-            // First, so that a descriptor is free. To grow the table of descriptors, the kernel
-            // would wait for threads of its own, which are held too.
+            // The old connection is closed first, to free a descriptor. If the descriptor table had
+            // to grow, the kernel would wait for kernel threads, which cannot run during a hold.
             self.hang_up();
             let socket = accept_with(&self.listener, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC)?;
             epoll::add(&self.epoll, &socket, EventData::new_u64(CONNECTION), EventFlags::IN)?;
@@ -159,8 +159,8 @@ impl Port {
     }
 }
 
-/// Makes every later random byte depend on `entropy`. Adding it is not enough: the kernel would go
-/// on with its old keys, which all clones share, for up to a minute.
+/// Makes every later random byte depend on `entropy`. Adding entropy is not enough: without a
+/// forced reseed, the kernel would keep its old keys, which all clones share, for up to a minute.
 fn reseed(random: &File, entropy: &[u8; 32]) -> io::Result<()> {
     #[repr(C)]
     struct PoolInfo {
@@ -175,8 +175,9 @@ fn reseed(random: &File, entropy: &[u8; 32]) -> io::Result<()> {
     check(unsafe { libc::ioctl(random.as_raw_fd(), RNDRESEEDCRNG, 0) })
 }
 
-/// An upper bound on the age of anything that the host wrote in answer to what we last sent, be
-/// that an answer or our half of the handshake.
+/// The time since we last sent something on this connection, either an answer or our half of the
+/// handshake. The host reads its clock only after receiving that, so its reading can be no older
+/// than this.
 fn time_since_prompt(connection: &TcpStream) -> io::Result<Duration> {
     // SAFETY: tcp_info is plain integers, for which zero is valid.
     let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };

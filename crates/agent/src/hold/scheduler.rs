@@ -29,7 +29,8 @@ pub fn prepare() -> Result<u32> {
     if kernel_version() >= (6, 5) {
         return Ok(HIGHEST_PRIORITY);
     }
-    // An older kernel leaves all packets to these threads once it has woken them.
+    // Older kernels process all packets on the ksoftirqd threads once those are awake, so those
+    // threads must be able to run during a hold.
     let handles_packets = |pid: &Pid| {
         let name = fs::read_to_string(format!("/proc/{}/comm", pid.as_raw_pid()));
         name.is_ok_and(|name| name.starts_with("ksoftirqd/"))
@@ -93,13 +94,13 @@ fn no_attributes() -> libc::sched_attr {
     unsafe { std::mem::zeroed() }
 }
 
-/// Gives normal threads 5% of one CPU that real-time threads would take from them, and so would let
-/// user processes run during a hold.
+/// The kernel's fair server, which reserves 5% of a CPU for normal threads even while real-time
+/// threads are busy. It would let user processes run during a hold.
 pub enum FairServer {
     /// The kernel is older than the fair server.
     Absent,
     Runtime(File),
-    /// The kernel has one, and no switch for it.
+    /// The kernel has a fair server, but no way to turn it off.
     Hidden,
 }
 

@@ -17,7 +17,7 @@ use crate::error::{Context, Result};
 use crate::system::cgroup::Cgroups;
 
 /// How long a spinner may take to get its CPU, before it is pushed ahead of whatever has it.
-const PATIENCE: Duration = Duration::from_millis(100);
+const TIMEOUT: Duration = Duration::from_millis(100);
 
 const STACK_BYTES: usize = 256 << 10;
 
@@ -42,9 +42,9 @@ struct Cpu {
     fair_server: FairServer,
     /// Root can take a CPU offline.
     online: AtomicBool,
-    /// The last round in which its spinner had it.
+    /// The last round in which the CPU's spinner was running on it.
     taken_in: AtomicU32,
-    /// Whether nothing else can have it then.
+    /// Whether no other thread can run on the CPU during that round.
     exclusive: AtomicBool,
 }
 
@@ -103,7 +103,7 @@ impl Spinners {
         let round = self.round.fetch_add(1, SeqCst).wrapping_add(1);
         wake_all(&self.round);
         loop {
-            let limit = Timespec::try_from(PATIENCE).ok();
+            let limit = Timespec::try_from(TIMEOUT).ok();
             let waited = wait_while(&self.ending, Request::Hold as u32, limit.as_ref());
             let endings = [Request::Release, Request::Rehearse, Request::Wake];
             match endings.into_iter().find(|it| *it as u32 == self.ending.load(SeqCst)) {
@@ -124,7 +124,8 @@ impl Spinners {
                 let _ = wait_while(&self.round, round, None);
                 continue;
             }
-            // Each stops its own, so that no thread which the server has picked is still running.
+            // Each spinner stops its own CPU's fair server, so that no thread which that server has
+            // picked is still running.
             let runtime = cpu.fair_server.stop();
             cpu.exclusive.store(runtime.is_ok(), SeqCst);
             cpu.taken_in.store(round, SeqCst);
@@ -152,7 +153,7 @@ impl Spinners {
     fn await_others(&self, round: u32) {
         let mut since = Instant::now();
         while self.late(round).next().is_some() && self.round.load(SeqCst) == round {
-            if since.elapsed() > PATIENCE {
+            if since.elapsed() > TIMEOUT {
                 self.push_ahead(round);
                 since = Instant::now();
             }
@@ -204,7 +205,7 @@ impl Spinners {
             && self.set_agent_policy(Policy::RealTime(self.priority)).is_ok();
         if possible {
             self.rehearsing.store(true, SeqCst);
-            // This thread last, since the agent's may take over at once.
+            // This thread is changed last, since the agent's other threads may preempt it at once.
             self.set_spinner_priority(lower);
         }
         possible

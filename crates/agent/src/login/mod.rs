@@ -35,8 +35,8 @@ impl Login {
         }
     }
 
-    /// The same for an image without bash. It is no login shell, because `sh` has no way to undo
-    /// what a profile does to `PATH`.
+    /// Rewrites the command line for an image without bash. The shell is not a login shell, because
+    /// `sh` has no way to undo what a profile does to `PATH`.
     pub fn fall_back(self, argv: &mut Vec<String>) {
         argv[0] = "/bin/sh".into();
         argv.remove(if self == Self::Command { 1 } else { 2 });

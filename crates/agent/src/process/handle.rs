@@ -29,7 +29,7 @@ pub struct Process {
     /// Fires at new output and at the end.
     pub(super) changed: Notify,
     /// Wakes the supervisor.
-    pub(super) nudge: Notify,
+    pub(super) wake_supervisor: Notify,
     /// Whether the supervisor is waiting for a reader to move.
     pub(super) held: Cell<bool>,
     /// Whether the process ends at its exit, even if its descendants hold its output open.
@@ -72,7 +72,7 @@ impl Process {
             terminal,
             log: RefCell::default(),
             changed: Notify::new(),
-            nudge: Notify::new(),
+            wake_supervisor: Notify::new(),
             held: Cell::new(false),
             cut_short: Cell::new(terminal),
             timed_out: Cell::new(false),
@@ -98,7 +98,7 @@ impl Process {
 
     pub(super) fn exited(&self, status: ExitStatus) {
         self.status.set(Some(status));
-        self.nudge.notify_one();
+        self.wake_supervisor.notify_one();
     }
 
     pub(super) fn end(&self) {
@@ -124,7 +124,7 @@ impl Process {
             kill(self.pid, signal);
         }
         self.cut_short.set(true);
-        self.nudge.notify_one();
+        self.wake_supervisor.notify_one();
     }
 
     /// Writes all of `bytes` to the terminal or to standard input, whichever the process has.
@@ -215,14 +215,14 @@ impl Process {
 
     fn reader_moved(&self) {
         if self.held.get() {
-            self.nudge.notify_one();
+            self.wake_supervisor.notify_one();
         }
     }
 }
 
 fn kill(pid: u32, signal: Signal) {
     if let Some(pid) = i32::try_from(pid).ok().and_then(Pid::from_raw) {
-        // Root may signal anything, so this fails only if the process is gone.
+        // The agent is root, so this fails only if the process is gone.
         let _ = rustix::process::kill_process(pid, signal);
     }
 }

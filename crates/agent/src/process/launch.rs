@@ -53,12 +53,12 @@ impl Size {
 
 /// How a process is to be connected.
 #[derive(Clone, Copy)]
-pub enum Wiring {
+pub enum StdioSetup {
     Pipes { stdin: bool },
     Terminal(Size),
 }
 
-/// The agent's ends of that, which do not block.
+/// The agent's ends of a process's pipes or terminal. They are non-blocking.
 pub enum Ends {
     Pipes { stdin: Option<OwnedFd>, stdout: OwnedFd, stderr: OwnedFd },
     Terminal(OwnedFd),
@@ -68,7 +68,7 @@ pub fn launch(
     config: &Config,
     user: &str,
     identity: &Identity,
-    wiring: Wiring,
+    stdio_setup: StdioSetup,
     place: Place<'_>,
 ) -> Result<(u32, Ends)> {
     if config.cmd.is_empty() {
@@ -81,7 +81,7 @@ pub fn launch(
     let mut without_bash = false;
     match Login::of(&argv) {
         Some(login) if Path::new(login::BASH).exists() => {
-            login.hook(&mut argv, &mut env, mounts::OWN)
+            login.hook(&mut argv, &mut env, mounts::AGENT_DIR)
         }
         Some(login) => {
             without_bash = true;
@@ -102,8 +102,9 @@ pub fn launch(
         };
     let (argv, env) =
         (c_strings(argv)?, c_strings(env.iter().map(|(name, value)| format!("{name}={value}")))?);
-    let (ends, stdio) = connect(wiring, &user).doing("connect the command's input and output")?;
-    let terminal = matches!(wiring, Wiring::Terminal(_));
+    let (ends, stdio) =
+        connect(stdio_setup, &user).doing("connect the command's input and output")?;
+    let terminal = matches!(stdio_setup, StdioSetup::Terminal(_));
     let spawn = Spawn {
         programs: &programs,
         argv: &argv,
@@ -184,7 +185,7 @@ fn c_strings(texts: impl IntoIterator<Item = String>) -> Result<Vec<CString>> {
 }
 
 /// Gives the agent's ends and the child's. They belong to the user, or `/dev/stdout` would not open.
-fn connect(wiring: Wiring, user: &User) -> io::Result<(Ends, [OwnedFd; 3])> {
+fn connect(stdio_setup: StdioSetup, user: &User) -> io::Result<(Ends, [OwnedFd; 3])> {
     let hand_over = |theirs: &OwnedFd| {
         if user.owner.uid == 0 { Ok(()) } else { fchown(theirs, Some(user.owner.uid), None) }
     };
@@ -194,8 +195,8 @@ fn connect(wiring: Wiring, user: &User) -> io::Result<(Ends, [OwnedFd; 3])> {
         rustix::fs::fcntl_setfl(&ours, OFlags::NONBLOCK)?;
         hand_over(&theirs).map(|()| (ours, theirs))
     };
-    match wiring {
-        Wiring::Pipes { stdin } => {
+    match stdio_setup {
+        StdioSetup::Pipes { stdin } => {
             let (stdin, input) = if stdin {
                 pipe(true).map(|(ours, theirs)| (Some(ours), theirs))?
             } else {
@@ -204,7 +205,7 @@ fn connect(wiring: Wiring, user: &User) -> io::Result<(Ends, [OwnedFd; 3])> {
             let ((stdout, output), (stderr, errors)) = (pipe(false)?, pipe(false)?);
             Ok((Ends::Pipes { stdin, stdout, stderr }, [input, output, errors]))
         }
-        Wiring::Terminal(size) => {
+        StdioSetup::Terminal(size) => {
             let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
             let ours = rustix::pty::openpt(flags)?;
             rustix::pty::unlockpt(&ours)?;

@@ -8,7 +8,7 @@
 use std::collections::VecDeque;
 
 /// The most that one event carries.
-pub const MOST_CHUNK_BYTES: usize = 32 << 10;
+pub const MAX_CHUNK_BYTES: usize = 32 << 10;
 
 /// What a chunk costs apart from its bytes.
 const CHUNK_OVERHEAD: u64 = 64;
@@ -77,7 +77,7 @@ impl Log {
     pub fn append(&mut self, stream: Stream, bytes: &[u8]) {
         match self.chunks.back_mut() {
             Some(last)
-                if last.stream == stream && last.bytes.len() + bytes.len() <= MOST_CHUNK_BYTES =>
+                if last.stream == stream && last.bytes.len() + bytes.len() <= MAX_CHUNK_BYTES =>
             {
                 last.bytes.extend(bytes)
             }
@@ -148,8 +148,8 @@ impl Log {
         self.forget(keep, self.positions().fold(self.end, u64::min));
     }
 
-    /// The same, but sparing only the leader.
-    pub fn squeeze(&mut self, keep: u64) {
+    /// Like [`Self::trim`], but keeps only the output that the fastest reader has yet to take.
+    pub fn trim_to_fastest_reader(&mut self, keep: u64) {
         self.forget(keep, self.positions().max().unwrap_or(self.end));
     }
 
@@ -178,11 +178,11 @@ mod tests {
 
     use super::*;
 
-    const CHUNK: u64 = MOST_CHUNK_BYTES as u64;
+    const CHUNK: u64 = MAX_CHUNK_BYTES as u64;
 
     fn fill(log: &mut Log, chunks: usize) {
         for _ in 0..chunks {
-            log.append(Stream::Stdout, &[0; MOST_CHUNK_BYTES]);
+            log.append(Stream::Stdout, &[0; MAX_CHUNK_BYTES]);
         }
     }
 
@@ -204,7 +204,7 @@ mod tests {
         let mut log = Log::default();
         let reader = log.attach(None);
         fill(&mut log, 4);
-        log.squeeze(CHUNK);
+        log.trim_to_fastest_reader(CHUNK);
         assert!(log.must_wait(CHUNK));
         assert_eq!(log.take(reader).unwrap().lost, 0);
 
@@ -221,7 +221,7 @@ mod tests {
         assert!(!log.must_wait(CHUNK));
         log.trim(CHUNK);
         assert_eq!(log.take(slow).unwrap().lost, 0);
-        log.squeeze(CHUNK);
+        log.trim_to_fastest_reader(CHUNK);
         assert_eq!(log.take(slow).unwrap().lost, 2 * CHUNK);
     }
 

@@ -30,18 +30,18 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 pub use handle::{Attachment, Process};
-pub use launch::{Config, Size, Wiring};
+pub use launch::{Config, Size, StdioSetup};
 
 use crate::error::{Code, Context, Result, blocking};
-use crate::system::Enclosure;
+use crate::system::Isolation;
 use crate::system::clock::RunningClock;
 use log::{Log, Stream};
 
 /// How long, in running time, an ended process is remembered.
-const MEMORY: Duration = Duration::from_secs(600);
+const ENDED_RETENTION: Duration = Duration::from_secs(600);
 
 /// How many ended processes are remembered.
-const MOST_ENDED: usize = 10_000;
+const MAX_ENDED: usize = 10_000;
 
 /// All logs together may take this fraction of the guest's memory, or one log's limit if that is more.
 const MEMORY_SHARE: u64 = 8;
@@ -57,7 +57,7 @@ pub struct Start {
     pub config: Config,
     pub user: String,
     pub identity: Arc<Identity>,
-    pub wiring: Wiring,
+    pub stdio_setup: StdioSetup,
     pub tag: Option<String>,
     /// The running time after which it is killed.
     pub lifetime: Option<Duration>,
@@ -73,7 +73,7 @@ pub enum Selector {
 }
 
 pub struct Processes {
-    enclosure: Enclosure,
+    isolation: Isolation,
     clock: RunningClock,
     live: RefCell<Vec<(Rc<Process>, Config)>>,
     /// Oldest first, with the running time at which each ended.
@@ -85,14 +85,14 @@ pub struct Processes {
     output_limit: Cell<u64>,
     output_share: u64,
     output_cost: Cell<u64>,
-    /// Told of each start.
+    /// Notified whenever a process starts.
     pub started: Notify,
 }
 
 impl Processes {
-    pub fn new(enclosure: Enclosure, clock: RunningClock, memory_bytes: u64) -> Self {
+    pub fn new(isolation: Isolation, clock: RunningClock, memory_bytes: u64) -> Self {
         Self {
-            enclosure,
+            isolation,
             clock,
             live: RefCell::default(),
             ended: RefCell::default(),
@@ -112,14 +112,14 @@ impl Processes {
 
     /// Starts a process, with a reader attached from its first byte. The future must not be dropped.
     pub async fn start(self: &Rc<Self>, start: Start) -> Result<Attachment> {
-        let Start { config, user, identity, wiring, tag, lifetime, contained } = start;
-        let step = contained.then(|| self.enclosure.begin_step()).transpose()?;
-        let (enclosure, begun) = (self.enclosure.clone(), Instant::now());
+        let Start { config, user, identity, stdio_setup, tag, lifetime, contained } = start;
+        let step = contained.then(|| self.isolation.begin_step()).transpose()?;
+        let (isolation, begun) = (self.isolation.clone(), Instant::now());
         self.launching.update(|count| count + 1);
         self.started.notify_one();
         let outcome = blocking(move || {
-            let place = enclosure.place(step.as_ref());
-            Ok((launch::launch(&config, &user, &identity, wiring, place), config, step))
+            let place = isolation.place(step.as_ref());
+            Ok((launch::launch(&config, &user, &identity, stdio_setup, place), config, step))
         })
         .await;
         self.launching.update(|count| count - 1);
@@ -129,7 +129,7 @@ impl Processes {
             Ok(started) => started,
             Err(error) => {
                 if let Some(step) = step {
-                    self.enclosure.end_step(step).await?;
+                    self.isolation.end_step(step).await?;
                 }
                 return Err(error);
             }
@@ -207,7 +207,7 @@ impl Processes {
     }
 
     /// As [`Self::find`], or else the newest such process that is still remembered.
-    pub fn recall(&self, selector: &Selector) -> Result<Rc<Process>> {
+    pub fn find_running_or_ended(&self, selector: &Selector) -> Result<Rc<Process>> {
         self.forget_old();
         self.find(selector).or_else(|error| {
             let ended = self.ended.borrow();
@@ -228,7 +228,7 @@ impl Processes {
     fn forget_old(&self) {
         let (mut ended, now) = (self.ended.borrow_mut(), self.clock.now());
         while let Some((process, _)) =
-            ended.front().filter(|(_, at)| ended.len() > MOST_ENDED || *at + MEMORY < now)
+            ended.front().filter(|(_, at)| ended.len() > MAX_ENDED || *at + ENDED_RETENTION < now)
         {
             self.output_cost.update(|cost| cost - process.log.borrow().cost());
             ended.pop_front();
@@ -237,7 +237,7 @@ impl Processes {
     }
 
     fn charge_output(&self) {
-        self.enclosure.charge(self.output_cost.get()).unwrap_or_else(|error| error.report());
+        self.isolation.charge(self.output_cost.get()).unwrap_or_else(|error| error.report());
     }
 
     fn output_budget(&self) -> u64 {
@@ -283,20 +283,25 @@ impl Processes {
         let excess = || self.output_cost.get().saturating_sub(self.output_budget() / 8 * 7);
         all.sort_by_key(|process| std::cmp::Reverse(process.log.borrow().cost()));
         for process in all.iter().take_while(|_| excess() > 0) {
-            // The end of what was sent may never have arrived, and its reader will ask again.
+            // The last bytes that were sent may never have arrived, and the reader would then ask
+            // for them again.
             self.change_log(process, |log| log.forget_delivered(TIGHT_WINDOW));
         }
         if self.output_cost.get() > self.output_budget() {
-            // Even so, those ends are worth less than output that nobody has had. The oldest go first.
+            // If that was not enough, those last bytes go too, oldest first. They matter less than
+            // output that no reader has had.
             let long = ended.iter().filter(|(process, _)| process.log.borrow().cost() > SHORT_LOG);
             for (process, _) in long.take_while(|_| excess() > 0) {
                 self.change_log(process, |log| log.forget_delivered(0));
             }
         }
-        // Logs shrink by whole chunks, so a little excess always stays, and no short log pays for it.
+        // Logs shrink by whole chunks, so a small excess always remains. Short logs are not trimmed
+        // to make up for it.
         for process in all.iter().take_while(|_| self.output_cost.get() > self.output_budget()) {
             let excess = excess();
-            self.change_log(process, |log| log.squeeze(log.cost().saturating_sub(excess)));
+            self.change_log(process, |log| {
+                log.trim_to_fastest_reader(log.cost().saturating_sub(excess))
+            });
         }
     }
 }

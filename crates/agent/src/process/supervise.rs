@@ -10,17 +10,17 @@ use rustix::process::Signal;
 use tokio::time::{Instant, sleep_until};
 
 use super::handle::{Channel, Outputs};
-use super::log::{MOST_CHUNK_BYTES, Stream};
+use super::log::{MAX_CHUNK_BYTES, Stream};
 use super::{Process, Processes};
 use crate::system::Step;
 
 /// The pause after a short read. Without it, a loop that prints lines costs a packet for each one,
 /// which is far more than the printing. Output that follows a silence is not delayed.
-const GATHER: Duration = Duration::from_millis(2);
+const BATCH_DELAY: Duration = Duration::from_millis(2);
 const SHORT_READ: usize = 1024;
 
 /// The most that a pipe can hold, and so the most that an exited process can have left in one.
-const MOST_LEFT_OVER: usize = 1 << 20;
+const MAX_LEFT_OVER: usize = 1 << 20;
 
 pub(super) async fn supervise(
     all: Rc<Processes>,
@@ -46,22 +46,22 @@ pub(super) async fn supervise(
         let pause = gather_until.take().filter(|_| process.status().is_none());
         tokio::select! {
             biased;
-            () = process.nudge.notified() => {}
+            () = process.wake_supervisor.notified() => {}
             () = &mut expiry, if !process.timed_out.get() => {
                 process.timed_out.set(true);
                 process.signal(Signal::KILL);
             }
             () = async { sleep_until(pause.unwrap_or_else(Instant::now)).await }, if pause.is_some() => {}
             length = read_either(&mut outputs, &mut record), if pause.is_none() && !held => {
-                gather_until = (1..SHORT_READ).contains(&length).then(|| Instant::now() + GATHER);
+                gather_until = (1..SHORT_READ).contains(&length).then(|| Instant::now() + BATCH_DELAY);
             }
         }
     }
     if let Some(step) = step {
-        all.enclosure.end_step(step).await.unwrap_or_else(|error| error.report());
+        all.isolation.end_step(step).await.unwrap_or_else(|error| error.report());
     }
     for (stream, channel) in outputs.iter().flatten() {
-        let mut left = MOST_LEFT_OVER;
+        let mut left = MAX_LEFT_OVER;
         while let (1.., Ok(length @ 1..)) = (left, read(channel, |bytes| record(*stream, bytes))) {
             left = left.saturating_sub(length);
         }
@@ -118,7 +118,7 @@ async fn readable(output: &Option<(Stream, Channel)>) -> Option<Ready<'_>> {
 }
 
 fn read(channel: &Channel, consume: impl FnOnce(&[u8])) -> rustix::io::Result<usize> {
-    let mut buffer = [MaybeUninit::uninit(); MOST_CHUNK_BYTES];
+    let mut buffer = [MaybeUninit::uninit(); MAX_CHUNK_BYTES];
     let (bytes, _) = rustix::io::read(channel.get_ref(), &mut buffer)?;
     if !bytes.is_empty() {
         consume(bytes);

@@ -56,9 +56,9 @@ impl Cgroup {
     async fn wait_for(&self, line: &str) -> Result<()> {
         let wait = async {
             let events = self.open("cgroup.events", OFlags::RDONLY)?;
-            if !says(&events, line)? {
+            if !has_line(&events, line)? {
                 let changes = super::register(events.try_clone()?.into(), Interest::PRIORITY)?;
-                while !says(&events, line)? {
+                while !has_line(&events, line)? {
                     changes.ready(Interest::PRIORITY).await?.clear_ready();
                 }
             }
@@ -69,7 +69,7 @@ impl Cgroup {
 }
 
 /// Whether a cgroup's file of events holds `line`.
-fn says(events: &File, line: &str) -> io::Result<bool> {
+fn has_line(events: &File, line: &str) -> io::Result<bool> {
     let mut text = [0; 128];
     let length = events.read_at(&mut text, 0)?;
     Ok(text[..length].split(|byte| *byte == b'\n').any(|found| found == line.as_bytes()))
@@ -111,7 +111,7 @@ impl Cgroups {
         let sandbox_events = sandbox
             .open("cgroup.events", OFlags::RDONLY)
             .doing(on_file("open", "cgroup.events"))?;
-        // A namespace is rooted where its maker stands.
+        // A new cgroup namespace is rooted at the cgroup of the process that makes it.
         sandbox.write("cgroup.procs", "1")?;
         // SAFETY: the descriptor table stays shared.
         unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWCGROUP) }
@@ -121,9 +121,9 @@ impl Cgroups {
         Ok(Self { sandbox, commands, root, sandbox_events, steps, most_bytes, held_bytes })
     }
 
-    /// Whether any user process lives. In doubt, one does.
+    /// Whether any user process exists. If that cannot be read, the answer is yes.
     pub fn has_user_processes(&self) -> bool {
-        !says(&self.sandbox_events, "populated 0").unwrap_or(false)
+        !has_line(&self.sandbox_events, "populated 0").unwrap_or(false)
     }
 
     /// The threads of all user processes. This blocks.
@@ -158,7 +158,7 @@ impl Cgroups {
             .min();
         if let Some(most) = most {
             self.sandbox
-                .write("pids.max", &(most - (most / 2).min(2 * super::MOST_THREADS)).to_string())?;
+                .write("pids.max", &(most - (most / 2).min(2 * super::MAX_THREADS)).to_string())?;
         }
         let most = available_bytes - RESERVED_BYTES.min(available_bytes / 4);
         self.most_bytes.store(most, Ordering::Relaxed);

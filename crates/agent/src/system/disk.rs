@@ -108,7 +108,7 @@ impl Disk {
     }
 }
 
-/// Keeps the filesystem ahead of an archive that is being unpacked, with few looks at its usage.
+/// Grows the filesystem as an archive is unpacked, without checking the free space for every entry.
 pub struct Room<'a> {
     disk: &'a Disk,
     bytes: u64,

@@ -34,11 +34,12 @@ impl Filesystems {
         let mut frozen = self.frozen.clone().lock_owned().await;
         let (writable, (done, outcome)) = (self.writable.borrow().clone(), oneshot::channel());
         let freeze = move |filesystem: Arc<File>| match control(&filesystem, FIFREEZE) {
-            // Whoever has frozen it has synced it, and is the one to thaw it.
+            // A user has frozen this filesystem already. That synced it, and the user will thaw it.
             Err(error) if error.raw_os_error() == Some(libc::EBUSY) => Ok(()),
             result => result.map(|()| frozen.push(filesystem)),
         };
-        // Not on the pool, all of whose threads may be waiting for a disk that a user has frozen.
+        // This does not use the thread pool, because all of its threads may be waiting for a disk
+        // that a user has frozen.
         std::thread::Builder::new()
             .spawn(move || {
                 // A filesystem in an image file has to reach that file first. Twice, for an image

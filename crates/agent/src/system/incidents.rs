@@ -14,22 +14,22 @@ use crate::error::{Context, Result};
 /// ext4 refuses writes a little before its last block is used.
 const FULL_BELOW_BYTES: u64 = 4 << 20;
 
-pub struct Lookout {
-    oom_kills: Tally,
-    forks_refused: Tally,
+pub struct IncidentWatcher {
+    oom_kills: EventCounter,
+    forks_refused: EventCounter,
     disk: Arc<Disk>,
     was_full: Cell<bool>,
     untold: Cell<Incidents>,
 }
 
 /// One counter in a cgroup's file of events.
-struct Tally {
+struct EventCounter {
     file: File,
     key: &'static str,
     seen: Cell<u64>,
 }
 
-impl Tally {
+impl EventCounter {
     fn new(file: File, key: &'static str) -> Self {
         Self { file, key, seen: Cell::new(0) }
     }
@@ -44,12 +44,12 @@ impl Tally {
     }
 }
 
-impl Lookout {
+impl IncidentWatcher {
     /// Takes the files in which the users' cgroup counts its events.
     pub fn new(memory_events: File, pids_events: File, disk: Arc<Disk>) -> Self {
         Self {
-            oom_kills: Tally::new(memory_events, "oom_kill "),
-            forks_refused: Tally::new(pids_events, "max "),
+            oom_kills: EventCounter::new(memory_events, "oom_kill "),
+            forks_refused: EventCounter::new(pids_events, "max "),
             disk,
             was_full: Cell::new(false),
             untold: Cell::default(),
@@ -76,7 +76,8 @@ impl Lookout {
         });
     }
 
-    /// No counter tells that the disk has been full, and the next command may clear it.
+    /// Checks the disk whenever a process exits. The kernel keeps no count of full disks, and the
+    /// next command may free the space again.
     pub async fn follow_exits(&self) -> Result<()> {
         let mut exits = signal(SignalKind::child()).doing("watch for exits")?;
         while exits.recv().await.is_some() {

@@ -6,8 +6,8 @@ use rustix::process::{Resource, Rlimit};
 
 use super::cgroup::Cgroups;
 use super::disk::Disk;
-use super::incidents::Lookout;
-use super::{Enclosure, Listeners, System, metrics, modules, mounts, network, set};
+use super::incidents::IncidentWatcher;
+use super::{Isolation, Listeners, System, metrics, modules, mounts, network, set};
 use crate::error::{Context, Result, on_file};
 
 /// Kernel settings, each below `/proc/sys`.
@@ -37,8 +37,9 @@ pub fn boot() -> Result<(System, Listeners)> {
     let disk = Arc::new(Disk::open()?);
     let open =
         |name| cgroups.sandbox.open(name, rustix::fs::OFlags::RDONLY).doing(on_file("open", name));
-    let lookout = Lookout::new(open("memory.events")?, open("pids.events")?, disk.clone());
-    let system = System::new(Enclosure::Machine(cgroups), disk, lookout, memory.total)?;
+    let incident_watcher =
+        IncidentWatcher::new(open("memory.events")?, open("pids.events")?, disk.clone());
+    let system = System::new(Isolation::Machine(cgroups), disk, incident_watcher, memory.total)?;
     system.filesystems.add("/")?;
     Ok((system, network::start()?))
 }

@@ -5,7 +5,7 @@ use std::fs;
 
 use ortet_agent_proto::control::{Incidents, Metrics};
 
-use super::Enclosure;
+use super::Isolation;
 use super::disk::Disk;
 use crate::error::{Context, Result, on_file};
 
@@ -67,13 +67,13 @@ pub struct Meter(Cell<(u64, u64)>);
 impl Meter {
     pub fn read(
         &self,
-        enclosure: &Enclosure,
+        isolation: &Isolation,
         disk: &Disk,
         incidents: Incidents,
     ) -> Result<Metrics> {
-        let CpuTime { cpus, busy, total } = match enclosure {
-            Enclosure::Machine(_) => CpuTime::of_machine()?,
-            Enclosure::Container(container) => {
+        let CpuTime { cpus, busy, total } = match isolation {
+            Isolation::Machine(_) => CpuTime::of_machine()?,
+            Isolation::Container(container) => {
                 container.usage.show_memory()?;
                 container.usage.cpu_time()?
             }

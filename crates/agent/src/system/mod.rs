@@ -4,9 +4,9 @@ pub mod cgroup;
 pub mod clock;
 pub mod container;
 pub mod disk;
-mod enclosure;
 mod filesystems;
 pub mod incidents;
+mod isolation;
 mod links;
 pub mod listeners;
 pub mod machine;
@@ -26,13 +26,13 @@ use rustix::fs::{Timespec, Timestamps};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-pub use enclosure::{Enclosure, Place, Step};
+pub use isolation::{Isolation, Place, Step};
 pub use network::Listeners;
 
 use crate::error::{Context, Result, invalid, on_file};
 
 /// Threads for file transfers and other calls that block. More such calls wait their turn.
-pub const MOST_THREADS: usize = 256;
+pub const MAX_THREADS: usize = 256;
 
 /// Removing a tree recurses as deep as the tree goes. Untouched stack costs nothing.
 pub const STACK_BYTES: usize = 32 << 20;
@@ -41,12 +41,12 @@ pub const STACK_BYTES: usize = 32 << 20;
 pub const OPEN_FILES: u64 = 1 << 16;
 
 pub struct System {
-    pub enclosure: Enclosure,
+    pub isolation: Isolation,
     pub disk: Arc<disk::Disk>,
     pub filesystems: filesystems::Filesystems,
     pub clock: clock::RunningClock,
     pub meter: metrics::Meter,
-    pub lookout: incidents::Lookout,
+    pub incident_watcher: incidents::IncidentWatcher,
     pub memory_bytes: u64,
     hostname: RefCell<String>,
     attached: RefCell<Vec<u32>>,
@@ -73,18 +73,18 @@ pub fn register(fd: OwnedFd, interest: Interest) -> std::io::Result<AsyncFd<Owne
 
 impl System {
     pub fn new(
-        enclosure: Enclosure,
+        isolation: Isolation,
         disk: Arc<disk::Disk>,
-        lookout: incidents::Lookout,
+        incident_watcher: incidents::IncidentWatcher,
         memory_bytes: u64,
     ) -> Result<Self> {
         let system = Self {
-            enclosure,
+            isolation,
             disk,
             filesystems: filesystems::Filesystems::default(),
             clock: clock::RunningClock::new(),
             meter: metrics::Meter::default(),
-            lookout,
+            incident_watcher,
             memory_bytes,
             hostname: RefCell::default(),
             attached: RefCell::default(),
@@ -110,7 +110,7 @@ impl System {
     /// Mounts a drive, unless that has been done.
     pub fn attach(&self, drive: &Mount) -> Result<()> {
         // A container's drives are mounted as it starts, and it is the host that flushes them.
-        let Enclosure::Machine(_) = self.enclosure else { return Ok(()) };
+        let Isolation::Machine(_) = self.isolation else { return Ok(()) };
         if self.attached.borrow().contains(&drive.slot) {
             return Ok(());
         }

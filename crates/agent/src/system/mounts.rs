@@ -1,6 +1,6 @@
 //! What is mounted where.
 //!
-//! The root is the image itself, as plain ext4. The agent's own files live in memory under [`OWN`].
+//! The root is the image itself, as plain ext4. The agent's own files live in memory under [`AGENT_DIR`].
 //! Three of them are bound over their namesakes in `/etc`, as Docker does it, so the image's
 //! versions stay as they are. All that the agent ever adds to the disk is missing mount points and
 //! a missing `/tmp`.
@@ -25,19 +25,20 @@ use super::{container, modules, times_of};
 use crate::error::{Context, Result, invalid, on_file};
 use crate::login;
 
-pub const OWN: &str = "/dev/.ortet";
+pub const AGENT_DIR: &str = "/dev/.ortet";
 
 /// The kernel must not zero inode tables or read bitmaps in the background: each clone would do it
 /// again, and would store the result.
 const EXT4_OPTIONS: &CStr = c"noinit_itable,no_prefetch_block_bitmaps";
 
-pub const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV).union(MountFlags::NOEXEC);
+pub const NO_SUID_DEV_EXEC: MountFlags =
+    MountFlags::NOSUID.union(MountFlags::NODEV).union(MountFlags::NOEXEC);
 
 /// The kernel's filesystems: where, which, and how.
 const SPECIAL: &[(&str, &str, MountFlags, &CStr)] = &[
-    ("/proc", "proc", INERT, c""),
-    ("/sys", "sysfs", INERT, c""),
-    ("/sys/fs/cgroup", "cgroup2", INERT, c""),
+    ("/proc", "proc", NO_SUID_DEV_EXEC, c""),
+    ("/sys", "sysfs", NO_SUID_DEV_EXEC, c""),
+    ("/sys/fs/cgroup", "cgroup2", NO_SUID_DEV_EXEC, c""),
     ("/dev", "devtmpfs", MountFlags::NOSUID, c""),
     (
         "/dev/pts",
@@ -46,11 +47,11 @@ const SPECIAL: &[(&str, &str, MountFlags, &CStr)] = &[
         c"gid=5,mode=620,ptmxmode=666",
     ),
     ("/dev/shm", "tmpfs", MountFlags::NOSUID.union(MountFlags::NODEV), c"mode=1777"),
-    ("/dev/mqueue", "mqueue", INERT, c""),
+    ("/dev/mqueue", "mqueue", NO_SUID_DEV_EXEC, c""),
 ];
 
-/// Devices whose drivers load when they are first opened, so the node must come first: path, minor
-/// number among the miscellaneous devices, and mode.
+/// Devices whose drivers load when they are first opened, so their device files must exist
+/// beforehand. Each has a path, a minor number (the major is 10) and a mode.
 const NODES: &[(&str, u32, u32)] =
     &[("/dev/net/tun", 200, 0o666), ("/dev/fuse", 229, 0o666), ("/dev/loop-control", 237, 0o660)];
 
@@ -63,7 +64,7 @@ pub fn switch_root() -> Result<()> {
         .doing(on_file("mount", "/dev"))?;
     mount("/dev/vda", "/root", "ext4", MountFlags::NOATIME, EXT4_OPTIONS)
         .doing("mount the root disk")?;
-    furnish_dev()?;
+    populate_dev()?;
     unmount("/dev", UnmountFlags::DETACH).doing(on_file("unmount", "/dev"))?;
     rustix::process::chdir("/root")
         .and_then(|()| mount_move(".", "/"))
@@ -72,7 +73,7 @@ pub fn switch_root() -> Result<()> {
 }
 
 /// There is only one devtmpfs, so what is put there now appears wherever it is mounted later.
-fn furnish_dev() -> Result<()> {
+fn populate_dev() -> Result<()> {
     for folder in ["/dev/net", modules::TREE] {
         fs::create_dir_all(folder).doing(on_file("create", folder))?;
     }
@@ -92,27 +93,30 @@ fn furnish_dev() -> Result<()> {
 
 /// Writes what every guest has in `/dev`.
 pub fn write_common_files() -> Result<()> {
-    fs::create_dir_all(OWN).doing(on_file("create", OWN))?;
+    fs::create_dir_all(AGENT_DIR).doing(on_file("create", AGENT_DIR))?;
     for (name, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
         symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}"))
             .doing(on_file("link", name))?;
     }
-    write_own("hosts", "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n")?;
-    write_own("hostname", "")?;
-    write_own("resolv.conf", &format!("nameserver {}\n", link::USER.host_ip))?;
-    login::SCRIPTS.into_iter().try_for_each(|(name, text)| write_own(name, text))
+    write_agent_file("hosts", "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n")?;
+    write_agent_file("hostname", "")?;
+    write_agent_file("resolv.conf", &format!("nameserver {}\n", link::USER.host_ip))?;
+    login::SCRIPTS.into_iter().try_for_each(|(name, text)| write_agent_file(name, text))
 }
 
-pub fn write_own(name: &str, text: &str) -> Result<()> {
-    fs::write(Path::new(OWN).join(name), text).doing(on_file("write", name))
+pub fn write_agent_file(name: &str, text: &str) -> Result<()> {
+    fs::write(Path::new(AGENT_DIR).join(name), text).doing(on_file("write", name))
 }
 
 /// Puts the host name in `/etc/hostname` and `/etc/hosts`, keeping the lines that users have added.
 pub fn write_names(old: &str, new: &str) -> Result<()> {
     let line = |name| format!("{}\t{name}\n", link::USER.guest_ip);
-    let hosts = fs::read(Path::new(OWN).join("hosts")).unwrap_or_default();
-    write_own("hosts", &(String::from_utf8_lossy(&hosts).replace(&line(old), "") + &line(new)))?;
-    write_own("hostname", &format!("{new}\n"))
+    let hosts = fs::read(Path::new(AGENT_DIR).join("hosts")).unwrap_or_default();
+    write_agent_file(
+        "hosts",
+        &(String::from_utf8_lossy(&hosts).replace(&line(old), "") + &line(new)),
+    )?;
+    write_agent_file("hostname", &format!("{new}\n"))
 }
 
 /// Mounts whatever a VM should have mounted and has not.
@@ -124,8 +128,14 @@ pub fn ensure() -> Result<()> {
         }
     }
     if !is_mounted(modules::TREE) {
-        mount("/dev/vdb", modules::TREE, "ext4", INERT | MountFlags::RDONLY, EXT4_OPTIONS)
-            .doing("mount the kernel's modules")?;
+        mount(
+            "/dev/vdb",
+            modules::TREE,
+            "ext4",
+            NO_SUID_DEV_EXEC | MountFlags::RDONLY,
+            EXT4_OPTIONS,
+        )
+        .doing("mount the kernel's modules")?;
     }
     ensure_etc();
     Ok(())
@@ -136,12 +146,15 @@ pub fn make_mount_point(path: &str) -> Result<()> {
     if fs::symlink_metadata(path).is_ok_and(|found| found.is_dir()) {
         return Ok(());
     }
-    unnoticed(path, || fs::remove_file(path).or(Ok(())).and_then(|()| fs::create_dir(path)))
+    create_keeping_folder_times(path, || {
+        fs::remove_file(path).or(Ok(())).and_then(|()| fs::create_dir(path))
+    })
 }
 
-const MOST_LINKS_FOLLOWED: usize = 40;
+const MAX_LINKS_FOLLOWED: usize = 40;
 
-/// Sees to `/tmp` and the names in `/etc`. An odd image, or a full disk, can do without them.
+/// Makes `/tmp`, and binds `hosts`, `hostname` and `resolv.conf` into `/etc`. A failure, as with an
+/// unusual image or a full disk, is only reported.
 pub fn ensure_etc() {
     let names = ["hosts", "hostname", "resolv.conf"];
     let results = [ensure_folder("/tmp", 0o1777), ensure_folder("/etc", 0o755)]
@@ -163,7 +176,10 @@ fn is_mounted(path: &str) -> bool {
 }
 
 /// Creates `path` without changing the times of its folder.
-fn unnoticed(path: &str, create: impl FnOnce() -> std::io::Result<()>) -> Result<()> {
+fn create_keeping_folder_times(
+    path: &str,
+    create: impl FnOnce() -> std::io::Result<()>,
+) -> Result<()> {
     let folder = Path::new(path).parent().unwrap_or(Path::new("/"));
     let times = times_of(&fs::metadata(folder).doing(on_file("read", folder))?);
     create().doing(on_file("create", path))?;
@@ -175,7 +191,7 @@ fn ensure_folder(path: &str, mode: u32) -> Result<()> {
     if fs::symlink_metadata(path).is_ok() {
         return Ok(());
     }
-    unnoticed(path, || {
+    create_keeping_folder_times(path, || {
         fs::create_dir(path).and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode)))
     })
 }
@@ -183,7 +199,7 @@ fn ensure_folder(path: &str, mode: u32) -> Result<()> {
 fn bind_into_etc(name: &str) -> Result<()> {
     let mut target = format!("/etc/{name}");
     // CRIU cannot restore a mount on a link. So a container follows the link, as Docker does.
-    for _ in 0..if container::size().is_some() { MOST_LINKS_FOLLOWED } else { 0 } {
+    for _ in 0..if container::size().is_some() { MAX_LINKS_FOLLOWED } else { 0 } {
         let Ok(next) = fs::read_link(&target) else { break };
         let next = Path::new(&target).with_file_name(next);
         next.parent()
@@ -195,9 +211,9 @@ fn bind_into_etc(name: &str) -> Result<()> {
         return Ok(());
     }
     if fs::symlink_metadata(&target).is_err() {
-        unnoticed(&target, || File::create(&target).map(drop))?;
+        create_keeping_folder_times(&target, || File::create(&target).map(drop))?;
     }
-    attach(&copy_of(Path::new(OWN).join(name))?, &target)
+    attach(&copy_of(Path::new(AGENT_DIR).join(name))?, &target)
 }
 
 /// A new mount of `path`, which is not attached anywhere yet.

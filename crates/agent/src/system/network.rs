@@ -1,8 +1,9 @@
 //! The guest's two NICs.
 //!
-//! The agent's NIC goes to a network namespace that only its listening sockets refer to, while the
-//! agent itself stays with the users. So no firewall or route of theirs can cut it off, they cannot
-//! connect to it, and it can reach their ports and start their commands without switching.
+//! The agent's NIC is moved to a separate network namespace, where only the agent's listening
+//! sockets live. The agent's threads stay in the users' namespace. So users' firewall rules and
+//! routes cannot cut the agent off, and users cannot connect to it, but the agent can still reach
+//! their ports and start their commands.
 
 use std::fs::{self, File};
 use std::io;
@@ -20,7 +21,7 @@ use crate::error::{Code, Context, Result, on_file};
 
 const LOOPBACK_INDEX: u32 = 1;
 
-pub const MOST_UNSENT_BYTES: u32 = 128 << 10;
+pub const MAX_UNSENT_BYTES: u32 = 128 << 10;
 
 pub struct Listeners {
     pub control: TcpListener,
@@ -37,7 +38,7 @@ impl Listeners {
 }
 
 /// Whether a connection is the host's. In a container, users can reach the agent's ports too.
-pub fn is_the_host(peer: SocketAddr) -> bool {
+pub fn is_from_host(peer: SocketAddr) -> bool {
     peer.ip() == link::AGENT.host_ip
 }
 
@@ -58,8 +59,9 @@ pub fn start() -> Result<Listeners> {
         .index_of(&agent_nic)
         .and_then(|index| links.move_link(index, own.as_fd()))
         .doing(on_file("move", &agent_nic))?;
-    // What waits unsent in a socket is lost with it, so little should. And the link is never congested.
-    set("net/ipv4/tcp_notsent_lowat", &MOST_UNSENT_BYTES.to_string())?;
+    // Unsent bytes are lost if a connection breaks, so sockets should hold few. Slow start is of no
+    // use, since the link is never congested.
+    set("net/ipv4/tcp_notsent_lowat", &MAX_UNSENT_BYTES.to_string())?;
     set("net/ipv4/tcp_slow_start_after_idle", "0")?;
     // Listening comes first, so that the host's earliest attempts are answered instead of refused.
     let listeners = Listeners::open(Ipv4Addr::UNSPECIFIED)?;

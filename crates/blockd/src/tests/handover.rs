@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
 
 use super::*;
-use crate::options::Home;
+use crate::options::DaemonDir;
 use crate::protocol::{Request, encode};
 
 /// Opens two empty disks, writes to both, and cuts them.
@@ -21,7 +21,7 @@ async fn cut_two_disks(node: &Node) -> Client {
 
 /// Asks for a seal, and gives up on it when `bytes` of the reply have been read.
 fn abandon_a_seal(node: &Node, bytes: usize) {
-    let home = Home::open(&node.options.dir).unwrap();
+    let home = DaemonDir::open(&node.options.dir).unwrap();
     let mut stream = UnixStream::connect(home.socket()).unwrap();
     stream.write_all(&encode(&Request::Seal { holder: "a".into() }).unwrap()).unwrap();
     BufReader::with_capacity(bytes, stream).fill_buf().unwrap();

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::launch::Launcher;
-use crate::options::Home;
+use crate::options::DaemonDir;
 use crate::protocol::{OLDEST_VERSION, OpenedRam, Request, VERSION};
 use crate::{Holding, Stats, Trouble};
 
@@ -63,7 +63,7 @@ fn the_messages_of_version_2_are_as_released() {
 #[test]
 fn a_later_server_steps_down_to_the_version_of_a_running_daemon() {
     let node = Node::new(Frontend::Fuse);
-    let home = Home::open(&node.options.dir).unwrap();
+    let home = DaemonDir::open(&node.options.dir).unwrap();
     let listener = UnixListener::bind(home.socket()).unwrap();
     // As the released daemon does, this accepts its own version alone.
     std::thread::spawn(move || {
@@ -86,7 +86,7 @@ fn a_later_server_steps_down_to_the_version_of_a_running_daemon() {
 async fn a_daemon_refuses_a_server_of_another_version_by_number() {
     let node = Node::new(Frontend::Fuse);
     let _client = node.connect().await;
-    let home = Home::open(&node.options.dir).unwrap();
+    let home = DaemonDir::open(&node.options.dir).unwrap();
     for version in OLDEST_VERSION - 1..=VERSION + 1 {
         let stream = UnixStream::connect(home.socket()).unwrap();
         writeln!(&stream, "{}", hello(version)).unwrap();

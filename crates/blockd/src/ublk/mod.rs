@@ -30,7 +30,7 @@ const MAX_IO_BYTES: u32 = 512 << 10;
 const MAX_DISCARD_SECTORS: u32 = 1 << 22;
 const FEATURES: u64 = abi::F_CMD_IOCTL_ENCODE | abi::F_USER_COPY | abi::F_USER_RECOVERY_AND_REISSUE;
 /// Some kernels notice a server's death only when a request times out, after 30 s.
-const RECOVERY_PATIENCE: Duration = Duration::from_secs(45);
+const RECOVERY_TIMEOUT: Duration = Duration::from_secs(45);
 
 /// Why ublk cannot be used on this host, if it cannot.
 pub(crate) fn check() -> Result<(), String> {
@@ -106,7 +106,7 @@ impl Driver {
         }
         let mut device = Device::unstarted(id);
         while let Err(error) = control.start_recovery(id) {
-            if error.kind() != ErrorKind::ResourceBusy || began.elapsed() > RECOVERY_PATIENCE {
+            if error.kind() != ErrorKind::ResourceBusy || began.elapsed() > RECOVERY_TIMEOUT {
                 return Err(error);
             }
             // Nothing signals when it is ready.

@@ -25,8 +25,9 @@ use crate::error::guest_errno;
 use crate::workers::{Workers, with_buffer};
 
 pub const DEPTH: u16 = 64;
-/// Marks the completion that says that the bell rang. All others carry a tag.
-const BELL: u64 = u64::MAX;
+/// Marks the completion of the eventfd read by which other threads wake this one. All other
+/// completions carry a request's tag.
+const WAKEUP: u64 = u64::MAX;
 
 /// What the queue's thread shares with the workers and with the device's owner.
 pub struct QueueState {
@@ -34,7 +35,7 @@ pub struct QueueState {
     drive: Arc<Drive>,
     /// The tags and results of requests that other threads have finished.
     finished: Mutex<Vec<(u16, i32)>>,
-    bell: OwnedFd,
+    wakeup: OwnedFd,
     stopping: AtomicBool,
 }
 
@@ -50,23 +51,24 @@ struct Requests(*const Request);
 
 impl QueueState {
     pub fn new(device: File, drive: Arc<Drive>) -> io::Result<Self> {
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        Ok(Self { device, drive, finished: Mutex::default(), bell, stopping: false.into() })
+        let wakeup = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        Ok(Self { device, drive, finished: Mutex::default(), wakeup, stopping: false.into() })
     }
 
     pub fn stop(&self) {
         self.stopping.store(true, SeqCst);
-        self.ring_bell();
+        self.wake();
     }
 
-    fn ring_bell(&self) {
-        // This fails only when the counter is full, and then the bell is ringing already.
-        let _ = rustix::io::write(&self.bell, &1_u64.to_ne_bytes());
+    fn wake(&self) {
+        // This fails only when the eventfd's counter is full, and the thread is then being woken
+        // anyway.
+        let _ = rustix::io::write(&self.wakeup, &1_u64.to_ne_bytes());
     }
 
     fn finish(&self, tag: u16, result: i32) {
         self.finished.lock().push((tag, result));
-        self.ring_bell();
+        self.wake();
     }
 
     /// Carries out a request, and gives the bytes moved or a negative error number. `None` if it
@@ -88,7 +90,7 @@ impl QueueState {
                 }
             })?
             .map(|()| len),
-            // A write is as safe as it will ever be when it completes.
+            // There is nothing to flush: a write has reached its volume when it completes.
             abi::OP_FLUSH => Ok(0),
             abi::OP_DISCARD | abi::OP_WRITE_ZEROES => self.drive.zero(offset, len)?.map(|()| 0),
             _ => return Some(-Errno::OPNOTSUPP.raw_os_error()),
@@ -120,7 +122,7 @@ impl Queue {
         let ring = IoUring::builder().setup_coop_taskrun().build(2 * u32::from(DEPTH))?;
         let mut queue = Self { ring, requests: Requests::map(&state.device)?, state, workers };
         (0..DEPTH).try_for_each(|tag| queue.fetch(abi::FETCH_REQ, tag, 0))?;
-        queue.listen_for_bell()?;
+        queue.listen_for_wakeup()?;
         queue.ring.submit()?;
         // No request can come before the device is started, so any completion is a refusal.
         let refusal = queue.ring.completion().next();
@@ -167,13 +169,14 @@ impl Queue {
     }
 
     fn commit_finished(&mut self) -> io::Result<()> {
-        // Silenced before the list is taken, so that a later result rings it again.
-        let _ = rustix::io::read(&self.state.bell, &mut [0; 8]);
+        // The eventfd is reset before the list is taken, so that a later result wakes this thread
+        // again.
+        let _ = rustix::io::read(&self.state.wakeup, &mut [0; 8]);
         let finished = std::mem::take(&mut *self.state.finished.lock());
         for (tag, result) in finished {
             self.fetch(abi::COMMIT_AND_FETCH_REQ, tag, result)?;
         }
-        self.listen_for_bell()
+        self.listen_for_wakeup()
     }
 
     fn fetch(&mut self, op: u32, tag: u16, result: i32) -> io::Result<()> {
@@ -181,9 +184,11 @@ impl Queue {
         self.push(command.cmd(abi::io_command(tag, result)).build().user_data(tag.into()))
     }
 
-    fn listen_for_bell(&mut self) -> io::Result<()> {
-        let bell = types::Fd(self.state.bell.as_raw_fd());
-        self.push(opcode::PollAdd::new(bell, PollFlags::IN.bits().into()).build().user_data(BELL))
+    fn listen_for_wakeup(&mut self) -> io::Result<()> {
+        let wakeup = types::Fd(self.state.wakeup.as_raw_fd());
+        self.push(
+            opcode::PollAdd::new(wakeup, PollFlags::IN.bits().into()).build().user_data(WAKEUP),
+        )
     }
 
     fn push(&mut self, entry: squeue::Entry) -> io::Result<()> {

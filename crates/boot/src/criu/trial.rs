@@ -18,9 +18,9 @@ use crate::error::{Context, on_file};
 use crate::{Error, Result};
 
 /// Dropping it kills the process.
-struct Subject(Child);
+struct TestProcess(Child);
 
-impl Drop for Subject {
+impl Drop for TestProcess {
     fn drop(&mut self) {
         let _ = self.0.kill();
         let _ = self.0.wait();
@@ -31,10 +31,11 @@ impl Drop for Subject {
 pub(super) fn run(argv: &[OsString]) -> Result<()> {
     let images = tempfile::tempdir().doing(on_file("make a folder in", &std::env::temp_dir()))?;
     let images = images.path();
-    let subject = start_subject().doing(on_file("start in a pid namespace", Path::new("sleep")))?;
-    let pid = subject.0.id().to_string();
+    let test_process =
+        start_test_process().doing(on_file("start in a pid namespace", Path::new("sleep")))?;
+    let pid = test_process.0.id().to_string();
     criu(argv, images, &["dump", "--network-lock", "skip", "--tree", &pid])?;
-    drop(subject);
+    drop(test_process);
     criu(argv, images, &["restore", "--restore-detached", "--pidfile", "pid"])?;
     let pid = fs::read_to_string(images.join("pid")).unwrap_or_default();
     let restored = pid.trim().parse().ok().and_then(Pid::from_raw);
@@ -45,7 +46,7 @@ pub(super) fn run(argv: &[OsString]) -> Result<()> {
 }
 
 /// A pid namespace of its own keeps its pid free for the restore.
-fn start_subject() -> io::Result<Subject> {
+fn start_test_process() -> io::Result<TestProcess> {
     let socket = socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
     let mut sleep = Command::new("sleep");
     sleep.arg("60").current_dir("/").stdin(socket).stdout(Stdio::null()).stderr(Stdio::null());
@@ -60,7 +61,7 @@ fn start_subject() -> io::Result<Subject> {
     let spawn = move || {
         // SAFETY: this changes only where the children of this thread start, and not its descriptors.
         unsafe { unshare_unsafe(UnshareFlags::NEWPID) }?;
-        sleep.spawn().map(Subject)
+        sleep.spawn().map(TestProcess)
     };
     std::thread::spawn(spawn).join().map_err(|_| io::Error::other("a thread panicked"))?
 }

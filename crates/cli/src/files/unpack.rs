@@ -33,7 +33,7 @@ pub fn unpack(tar: impl Read, folder: &Path, name: &OsStr, max_bytes: u64) -> Re
     let base = File::open(folder).with_context(|| format!("cannot open {}", folder.display()))?;
     let mut target = Target { base: base.into(), name, new_folders: Vec::new(), folder_paths: 0 };
     let allowance = Cell::new(MAX_HEADERS);
-    let mut archive = Archive::new(Metered { inner: tar, allowance: &allowance });
+    let mut archive = Archive::new(LimitedReader { inner: tar, allowance: &allowance });
     let (mut bytes, mut count, mut last) = (0u64, 0, None);
     for entry in archive.entries()? {
         let mut entry = entry?;
@@ -43,7 +43,7 @@ pub fn unpack(tar: impl Read, folder: &Path, name: &OsStr, max_bytes: u64) -> Re
             last = None;
             continue;
         }
-        last.take().map_or(Ok(()), Draft::keep)?;
+        last.take().map_or(Ok(()), TempEntry::keep)?;
         if *entry.path()? == *Path::new(PROBLEMS) {
             target.finish()?;
             bail!("{}", io::read_to_string(entry.take(MAX_HEADERS / 2))?.trim_end());
@@ -60,17 +60,17 @@ pub fn unpack(tar: impl Read, folder: &Path, name: &OsStr, max_bytes: u64) -> Re
     ensure!(count > 0, "it is not a file or folder");
     // The guest reports a failure by breaking off the reply, which only shows at its end.
     io::copy(&mut archive.into_inner(), &mut io::sink())?;
-    last.map_or(Ok(()), Draft::keep)?;
+    last.map_or(Ok(()), TempEntry::keep)?;
     target.finish()
 }
 
 /// A reader that fails once it has given what it was last allowed to.
-struct Metered<'a, R> {
+struct LimitedReader<'a, R> {
     inner: R,
     allowance: &'a Cell<u64>,
 }
 
-impl<R: Read> Read for Metered<'_, R> {
+impl<R: Read> Read for LimitedReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let length = self.inner.read(buffer)?;
         let left = self.allowance.get().checked_sub(length as u64);
@@ -116,7 +116,7 @@ impl Target<'_> {
         Ok((folder, last.to_owned()))
     }
 
-    fn add(&mut self, path: &Path, entry: &mut Entry<impl Read>) -> Result<Option<Draft>> {
+    fn add(&mut self, path: &Path, entry: &mut Entry<impl Read>) -> Result<Option<TempEntry>> {
         let (folder, name) = self.parent(path)?;
         let attributes = Attributes::of(entry.header())?;
         let is_top = path == Path::new(self.name);
@@ -131,8 +131,8 @@ impl Target<'_> {
             return Ok(None);
         }
         let spare = format!(".ortet-{}", uuid::Uuid::new_v4().simple());
-        let draft = Draft { folder, spare, name, path: path.to_owned() };
-        let Draft { folder, spare, .. } = &draft;
+        let draft = TempEntry { folder, spare, name, path: path.to_owned() };
+        let TempEntry { folder, spare, .. } = &draft;
         match kind {
             EntryType::Regular => {
                 let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
@@ -175,21 +175,21 @@ fn make_folder(parent: &OwnedFd, name: &OsStr) -> Result<bool> {
 
 /// An entry under a spare name. It is renamed once it is known to be whole, so that a failure costs
 /// no existing file, and a link in the way is replaced rather than written through.
-struct Draft {
+struct TempEntry {
     folder: OwnedFd,
     spare: String,
     name: OsString,
     path: PathBuf,
 }
 
-impl Draft {
+impl TempEntry {
     fn keep(self) -> Result<()> {
         rustix::fs::renameat(&self.folder, &self.spare, &self.folder, &self.name)
             .with_context(|| format!("cannot write {}", self.path.display()))
     }
 }
 
-impl Drop for Draft {
+impl Drop for TempEntry {
     /// Also after a success: renaming onto another name of the same file leaves both.
     fn drop(&mut self) {
         let _ = rustix::fs::unlinkat(&self.folder, &self.spare, AtFlags::empty());

@@ -23,8 +23,8 @@ const BUFFER: usize = 256 << 10;
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// More than the lines of output that a failure repeats.
 const LINES_REMEMBERED: usize = 4096;
-/// How long withdrawing a build may delay leaving.
-const FAREWELL: Duration = Duration::from_secs(5);
+/// How long the command waits for a build to be cancelled before it exits.
+const CLEANUP_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A file to upload. Its hash comes first, since the node may have it already.
 pub struct Archive {
@@ -81,7 +81,7 @@ impl Job {
         if let Err(error) = interruptible(self.start(client, &build, progress)).await {
             // Until it is gone, the build is listed and creates wait for it.
             let unstarted = format!("{}:{}", build.template_id, build.build_id);
-            let _ = tokio::time::timeout(FAREWELL, client.delete_template(&unstarted)).await;
+            let _ = tokio::time::timeout(CLEANUP_TIMEOUT, client.delete_template(&unstarted)).await;
             return Err(error);
         }
         interruptible(follow(client, &build, progress)).await?;

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use ortet_api::client::{Envd, Error};
 use tokio::sync::mpsc;
 
-use super::session::{RETRY_INTERVAL, is_passing};
+use super::session::{RETRY_INTERVAL, is_transient};
 
 const CHUNK: usize = 256 << 10;
 const CTRL_C: u8 = 3;
@@ -17,7 +17,7 @@ pub async fn keys(envd: &Envd, pid: u32) {
     while let Some(Ok(chunk)) = chunks.recv().await {
         // The user sees what did not arrive, and keys held back for later would be a surprise.
         let sent = envd.write_terminal(pid, &chunk).await;
-        if chunk.contains(&CTRL_C) && sent.is_err_and(|error| is_passing(&error)) {
+        if chunk.contains(&CTRL_C) && sent.is_err_and(|error| is_transient(&error)) {
             return;
         }
     }
@@ -46,7 +46,7 @@ async fn deliver(send: impl AsyncFn() -> Result<(), Error>) -> Result<bool> {
                 return Ok(false);
             }
             // The reader of output gives up if this lasts.
-            Err(error) if is_passing(&error) => {}
+            Err(error) if is_transient(&error) => {}
             Err(error) => return Err(error).context("cannot send the input"),
         }
         tokio::time::sleep(RETRY_INTERVAL).await;

@@ -18,9 +18,9 @@ use super::{input, terminal};
 /// Nothing tells a client that a node is back or a sandbox resumed, so it asks this often.
 pub const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 /// How long a sandbox that is not paused may be out of reach.
-const PATIENCE: Duration = Duration::from_secs(120);
-/// How long a last request may delay leaving.
-const FAREWELL: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(120);
+/// How long the command waits for a last request before it exits.
+const CLEANUP_TIMEOUT: Duration = Duration::from_secs(5);
 /// How far ahead the deadline is kept.
 const LEASE_SECONDS: u32 = 60;
 const LEASE_RENEWAL: Duration = Duration::from_secs(15);
@@ -47,7 +47,7 @@ const SIGNAL_NAMES: [&str; 15] = [
 pub async fn run(client: &Client, envd: &Envd, exec: &Exec) -> Result<u8> {
     let on_terminal = exec.terminal.is_some();
     // Listening starts before the process does, so that no signal can leave it behind.
-    let mut stops = Stops::listen()?;
+    let mut stops = StopSignals::listen()?;
     let resized = signal(SignalKind::window_change())?;
     let _raw = on_terminal.then(terminal::RawMode::enter).transpose()?;
     let process = tokio::select! {
@@ -70,7 +70,10 @@ pub async fn run(client: &Client, envd: &Envd, exec: &Exec) -> Result<u8> {
         let mut code = stops.next().await;
         // An interactive shell ignores SIGTERM. Anything else gets the chance to tidy up.
         if !on_terminal
-            && matches!(timeout(FAREWELL, envd.signal(pid, Signal::Terminate)).await, Ok(Ok(())))
+            && matches!(
+                timeout(CLEANUP_TIMEOUT, envd.signal(pid, Signal::Terminate)).await,
+                Ok(Ok(()))
+            )
         {
             code = stops.next().await;
         }
@@ -89,14 +92,14 @@ pub async fn run(client: &Client, envd: &Envd, exec: &Exec) -> Result<u8> {
         code = stop => Ok(code),
         never = keep_alive(client, envd.sandbox_id()) => match never {},
     };
-    let _ = timeout(FAREWELL, envd.signal(pid, Signal::Kill)).await;
+    let _ = timeout(CLEANUP_TIMEOUT, envd.signal(pid, Signal::Kill)).await;
     unfinished
 }
 
 /// The signals that ask this process to stop.
-struct Stops(Vec<(SignalKind, tokio::signal::unix::Signal)>);
+struct StopSignals(Vec<(SignalKind, tokio::signal::unix::Signal)>);
 
-impl Stops {
+impl StopSignals {
     fn listen() -> io::Result<Self> {
         let kinds = [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()];
         kinds.into_iter().map(|kind| Ok((kind, signal(kind)?))).collect::<io::Result<_>>().map(Self)
@@ -174,7 +177,9 @@ async fn relay(client: &Client, envd: &Envd, mut process: Process) -> Result<Opt
                     written => written.context("cannot write the output")?,
                 }
             }
-            Err(error) if is_passing(&error) => process = reattach(client, envd, &process).await?,
+            Err(error) if is_transient(&error) => {
+                process = reattach(client, envd, &process).await?
+            }
             Err(error) => return Err(error.into()),
         }
     }
@@ -190,8 +195,8 @@ async fn tell(text: &str) {
     let _ = write(&mut io::stderr(), format!("ortet: {text}\r\n").as_bytes()).await;
 }
 
-/// Whether the way to the guest failed, rather than the request.
-pub fn is_passing(error: &Error) -> bool {
+/// Whether the connection to the guest failed, so that trying again may work.
+pub fn is_transient(error: &Error) -> bool {
     matches!(
         error,
         Error::Unreachable { .. } | Error::Broken(_) | Error::Status { status: 502..=504, .. }
@@ -220,7 +225,7 @@ async fn reattach(client: &Client, envd: &Envd, old: &Process) -> Result<Process
             Err(error) => Err(error),
         };
         match attached {
-            Err(error) if is_passing(&error) && since.elapsed() < PATIENCE => {}
+            Err(error) if is_transient(&error) && since.elapsed() < TIMEOUT => {}
             attached => {
                 return attached.with_context(|| format!("lost process {} in {id}", old.pid()));
             }

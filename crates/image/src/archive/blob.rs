@@ -13,7 +13,7 @@ use super::ArchiveError;
 
 /// How far a download has come. One that fails drops its sender.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Arrival {
+pub(crate) struct DownloadProgress {
     pub(crate) bytes: u64,
     pub(crate) verified: bool,
 }
@@ -25,7 +25,7 @@ pub(crate) struct Blob {
     start: u64,
     len: u64,
     position: u64,
-    arrival: Option<watch::Receiver<Arrival>>,
+    download_progress: Option<watch::Receiver<DownloadProgress>>,
 }
 
 impl Blob {
@@ -36,12 +36,16 @@ impl Blob {
 
     pub(crate) fn whole(file: File) -> io::Result<Self> {
         let len = file.metadata()?.len();
-        Ok(Self { file: Arc::new(file), start: 0, len, position: 0, arrival: None })
+        Ok(Self { file: Arc::new(file), start: 0, len, position: 0, download_progress: None })
     }
 
     /// A file that will hold `len` bytes. Its end is not reached before they are verified.
-    pub(crate) fn arriving(file: Arc<File>, len: u64, arrival: watch::Receiver<Arrival>) -> Self {
-        Self { file, start: 0, len, position: 0, arrival: Some(arrival) }
+    pub(crate) fn arriving(
+        file: Arc<File>,
+        len: u64,
+        download_progress: watch::Receiver<DownloadProgress>,
+    ) -> Self {
+        Self { file, start: 0, len, position: 0, download_progress: Some(download_progress) }
     }
 
     pub(crate) fn len(&self) -> u64 {
@@ -55,20 +59,24 @@ impl Blob {
         Self { start: self.start + offset, len, position: 0, ..self.clone() }
     }
 
-    /// Waits for the download to end, well or badly.
+    /// Waits until the download has succeeded or failed.
     pub(crate) async fn settled(&mut self) {
-        if let Some(arrival) = &mut self.arrival {
+        if let Some(download_progress) = &mut self.download_progress {
             // The downloader reports its own failure.
-            let _ = arrival.wait_for(|arrival| arrival.verified).await;
+            let _ =
+                download_progress.wait_for(|download_progress| download_progress.verified).await;
         }
     }
 
     /// Where the bytes that can be read now end.
     fn available(&mut self) -> io::Result<u64> {
-        let Some(arrival) = &mut self.arrival else { return Ok(self.len) };
+        let Some(download_progress) = &mut self.download_progress else { return Ok(self.len) };
         let next = self.start + self.position;
-        let ready = arrival.wait_for(|arrival| arrival.verified || arrival.bytes > next);
-        let arrived = Handle::current().block_on(ready).map(|arrival| arrival.bytes);
+        let ready = download_progress.wait_for(|download_progress| {
+            download_progress.verified || download_progress.bytes > next
+        });
+        let arrived =
+            Handle::current().block_on(ready).map(|download_progress| download_progress.bytes);
         let arrived = arrived.map_err(|_| io::Error::other("the download failed"))?;
         Ok(arrived.saturating_sub(self.start).min(self.len))
     }

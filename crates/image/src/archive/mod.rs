@@ -9,11 +9,11 @@ mod tarball;
 mod tests;
 mod unpack;
 
-pub(crate) use blob::{Arrival, Blob};
+pub(crate) use blob::{Blob, DownloadProgress};
 pub(crate) use feed::feed;
 pub use fuzz::fuzz_archive;
 pub(crate) use member::{Member, write_members};
 pub(crate) use tarball::Tarball;
-pub(crate) use unpack::{Allowance, holds_tar, unpack};
+pub(crate) use unpack::{UnpackBudget, holds_tar, unpack};
 
 use crate::error::ArchiveError;

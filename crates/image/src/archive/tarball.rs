@@ -14,20 +14,20 @@ use tar_core::parse::{Limits, ParseEvent, Parser};
 
 use super::member::BLOCK;
 use super::unpack::Compression;
-use super::{Allowance, ArchiveError, Blob, Member, unpack};
+use super::{ArchiveError, Blob, Member, UnpackBudget, unpack};
 
-const MOST_ENTRIES: usize = 1_000_000;
+const MAX_ENTRIES: usize = 1_000_000;
 
 /// The most bytes of names, link targets and attributes in one tar.
-const MOST_NAME_BYTES: usize = 256 << 20;
+const MAX_NAME_BYTES: usize = 256 << 20;
 
 /// The most bytes of headers that one entry may have.
-const MOST_HEADER_BYTES: usize = 4 << 20;
+const MAX_HEADER_BYTES: usize = 4 << 20;
 
-const MOST_PATH_BYTES: usize = 4096;
+const MAX_PATH_BYTES: usize = 4096;
 
 /// As many as Linux follows.
-const MOST_LINKS: usize = 40;
+const MAX_LINKS: usize = 40;
 
 /// Paths are relative and have no `.` or `..`. Folders need not have entries of their own.
 pub(crate) struct Tarball(BTreeMap<PathBuf, Member>);
@@ -37,21 +37,21 @@ impl Tarball {
     pub(crate) fn new(
         blob: Blob,
         mut spare: File,
-        allowance: &Allowance,
+        budget: &UnpackBudget,
     ) -> Result<Self, ArchiveError> {
         if Compression::of(&blob).map_err(ArchiveError::Damaged)? == Compression::None {
-            return Self::plain(&blob, allowance);
+            return Self::plain(&blob, budget);
         }
-        unpack(&blob, allowance, &mut spare, drop)?;
-        Self::plain(&Blob::whole(spare).map_err(ArchiveError::Output)?, allowance)
+        unpack(&blob, budget, &mut spare, drop)?;
+        Self::plain(&Blob::whole(spare).map_err(ArchiveError::Output)?, budget)
     }
 
-    /// Indexes an uncompressed tar. Only the holes of sparse files draw on `allowance`.
-    pub(crate) fn plain(blob: &Blob, allowance: &Allowance) -> Result<Self, ArchiveError> {
+    /// Indexes an uncompressed tar. Only the holes of sparse files draw on `budget`.
+    pub(crate) fn plain(blob: &Blob, budget: &UnpackBudget) -> Result<Self, ArchiveError> {
         let mut members = BTreeMap::<PathBuf, Member>::new();
         let (mut offset, mut name_bytes) = (0, 0);
         while let Some((path, mut member)) = next_entry(blob, &mut offset)? {
-            allowance.spend(member.size - member.stored.len())?;
+            budget.spend(member.size - member.stored.len())?;
             if member.kind.is_hard_link() {
                 let target = members.get(&clean(&member.link)?).filter(|found| !found.is_folder());
                 let Some(target) = target else {
@@ -60,8 +60,8 @@ impl Tarball {
                 member = target.clone();
             }
             name_bytes += path.as_os_str().len() + member.weight();
-            if members.len() >= MOST_ENTRIES || name_bytes > MOST_NAME_BYTES {
-                let (entries, bytes) = (MOST_ENTRIES, MOST_NAME_BYTES);
+            if members.len() >= MAX_ENTRIES || name_bytes > MAX_NAME_BYTES {
+                let (entries, bytes) = (MAX_ENTRIES, MAX_NAME_BYTES);
                 return Err(ArchiveError::TooManyEntries { entries, bytes });
             }
             members.insert(path, member);
@@ -95,7 +95,7 @@ impl Tarball {
                     reached.push(name);
                     if let Some(link) = self.get(&reached).filter(|found| found.kind.is_symlink()) {
                         links += 1;
-                        if links > MOST_LINKS {
+                        if links > MAX_LINKS {
                             return None;
                         }
                         reached.pop();
@@ -110,8 +110,8 @@ impl Tarball {
 }
 
 fn clean(name: &[u8]) -> Result<PathBuf, ArchiveError> {
-    let path = Path::new(OsStr::from_bytes(&name[..name.len().min(MOST_PATH_BYTES)]));
-    if name.len() > MOST_PATH_BYTES {
+    let path = Path::new(OsStr::from_bytes(&name[..name.len().min(MAX_PATH_BYTES)]));
+    if name.len() > MAX_PATH_BYTES {
         let problem = "has a name of over 4096 bytes";
         return Err(ArchiveError::Entry { path: path.into(), problem });
     }
@@ -144,9 +144,7 @@ fn next_entry(tar: &Blob, offset: &mut u64) -> Result<Option<(PathBuf, Member)>,
                 continue;
             }
             ParseEvent::End { .. } => return Ok(None),
-            ParseEvent::NeedData { .. }
-                if headers.len() == wanted && wanted < MOST_HEADER_BYTES =>
-            {
+            ParseEvent::NeedData { .. } if headers.len() == wanted && wanted < MAX_HEADER_BYTES => {
                 wanted *= 4;
                 continue;
             }

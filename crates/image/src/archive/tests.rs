@@ -9,7 +9,7 @@ use crate::testing::{blob, index, seeded, tar};
 
 fn unpacked(bytes: &[u8], most: u64) -> Result<Vec<u8>, ArchiveError> {
     let mut output = Vec::new();
-    unpack(&blob(bytes), &Allowance::new(most), &mut output, drop).map(|()| output)
+    unpack(&blob(bytes), &UnpackBudget::new(most), &mut output, drop).map(|()| output)
 }
 
 fn refusal(bytes: &[u8]) -> String {
@@ -62,15 +62,15 @@ fn a_bomb_is_refused_before_it_is_written_but_a_large_blank_file_is_not() {
     assert_eq!(unpacked(&piece, u64::MAX).unwrap().len(), 32 << 20);
 
     let mut output = Vec::new();
-    let error = unpack(&blob(&piece.repeat(4096)), &Allowance::new(u64::MAX), &mut output, drop);
+    let error = unpack(&blob(&piece.repeat(4096)), &UnpackBudget::new(u64::MAX), &mut output, drop);
     assert!(matches!(error, Err(ArchiveError::Bomb { .. })), "{error:?}");
     assert!(output.len() <= 32 << 20);
 }
 
 #[test]
 fn streams_draw_on_one_allowance() {
-    let allowance = Allowance::new(1500);
-    let attempt = || unpack(&blob(&[1; 1000]), &allowance.clone(), &mut io::sink(), drop);
+    let budget = UnpackBudget::new(1500);
+    let attempt = || unpack(&blob(&[1; 1000]), &budget.clone(), &mut io::sink(), drop);
     attempt().unwrap();
     assert!(matches!(attempt(), Err(ArchiveError::TooLarge(1500))));
 }

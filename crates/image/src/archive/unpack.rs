@@ -22,12 +22,12 @@ const WINDOW_LOG: u32 = 27;
 
 /// How much some streams may unpack to in all. Clones draw on the same amount.
 #[derive(Clone)]
-pub(crate) struct Allowance {
+pub(crate) struct UnpackBudget {
     most: u64,
     used: Arc<AtomicU64>,
 }
 
-impl Allowance {
+impl UnpackBudget {
     pub(crate) fn new(most: u64) -> Self {
         Self { most, used: Arc::default() }
     }
@@ -105,7 +105,7 @@ fn open<'a>(blob: &Blob, count: &'a Cell<u64>) -> io::Result<Box<dyn Read + 'a>>
 /// Writes `blob` to `output`, decompressed if need be. `progress` hears how much of it is read.
 pub(crate) fn unpack(
     blob: &Blob,
-    allowance: &Allowance,
+    budget: &UnpackBudget,
     output: &mut dyn Write,
     mut progress: impl FnMut(u64),
 ) -> Result<(), ArchiveError> {
@@ -118,7 +118,7 @@ pub(crate) fn unpack(
         if count == 0 {
             return Ok(());
         }
-        allowance.spend(count as u64)?;
+        budget.spend(count as u64)?;
         unpacked += count as u64;
         if !measured && unpacked > SAMPLE_BYTES.max(packed.get() * BOMB_RATIO) {
             refuse_bomb(blob)?;

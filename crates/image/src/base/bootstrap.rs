@@ -12,7 +12,7 @@ use ortet_store::Stack;
 use ortet_util::Digest;
 use reqwest::Url;
 
-use super::{E2B_USER, OPEN_UP, TOOLS};
+use super::{ALLOW_USER_INSTALLS, E2B_USER, TOOLS};
 use crate::draft::DraftDisk;
 use crate::error::BootstrapError;
 use crate::error::Result;
@@ -63,7 +63,7 @@ pub(super) async fn disk(draft: &DraftDisk<'_>) -> Result<Stack> {
         let lock = File::create(&path).map_err(at(&path))?;
         let _lock = blocking(move || lock.lock().map(|()| lock).map_err(at(&path))).await?;
         if !image.exists() {
-            draft.say(&format!("Bootstrapping {release} from the host's package mirror"));
+            draft.info(&format!("Bootstrapping {release} from the host's package mirror"));
             let work = cache.join(format!("{name}.work"));
             // An earlier attempt may have been killed.
             remove(&work).await?;
@@ -141,7 +141,7 @@ fn setup_script() -> String {
         "useradd --create-home --shell /bin/bash --groups sudo {E2B_USER}
          echo '{E2B_USER} ALL=(ALL:ALL) NOPASSWD: ALL' > /etc/sudoers.d/{E2B_USER}
          chmod 0440 /etc/sudoers.d/{E2B_USER}
-         {OPEN_UP}
+         {ALLOW_USER_INSTALLS}
          rm -f /var/cache/debconf/*-old /var/lib/dpkg/*-old"
     )
 }

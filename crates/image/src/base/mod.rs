@@ -16,20 +16,20 @@ use crate::oci::{DEFAULT_PATH, Image};
 const TOOLS: &str = "ca-certificates curl git iproute2 mount netbase procps sudo tmux";
 
 /// As on E2B, `user` installs packages with a plain `pip install`.
-const OPEN_UP: &str = "rm -f /usr/lib/python3*/EXTERNALLY-MANAGED && mkdir -p /code \
+const ALLOW_USER_INSTALLS: &str = "rm -f /usr/lib/python3*/EXTERNALLY-MANAGED && mkdir -p /code \
     && chmod -R a+rwX /code /usr/local";
 
 pub(crate) async fn make(draft: &mut DraftDisk<'_>) -> Result<()> {
     let config = &draft.job.node.config.base;
-    draft.is_operators = true;
+    draft.is_from_operator = true;
     match (&config.tar, &config.image) {
         (Some(_), Some(_)) => {
             return Err(Error::Invalid("set image.base.tar or image.base.image, not both".into()));
         }
         (Some(tar), None) => {
-            let (blob, allowance) = (Blob::open(tar)?, draft.job.allowance());
+            let (blob, budget) = (Blob::open(tar)?, draft.job.budget());
             let name = tar.display().to_string();
-            draft.convert(blocking(move || Image::of_tree(name, blob, &allowance)).await?).await?;
+            draft.convert(blocking(move || Image::of_tree(name, blob, &budget)).await?).await?;
         }
         (None, Some(image)) => drop(draft.pull(image, None).await?),
         (None, None) => match bootstrap::disk(draft).await {
@@ -56,7 +56,7 @@ async fn complete(draft: &mut DraftDisk<'_>, image: &str) -> Result<()> {
     draft.pull(image, None).await?;
     let script = format!(
         "apt-get update -q && apt-get install -qy --no-install-recommends {TOOLS} \
-         && rm -rf /var/lib/apt/lists/* && {OPEN_UP}"
+         && rm -rf /var/lib/apt/lists/* && {ALLOW_USER_INSTALLS}"
     );
     draft
         .run(Run {

@@ -6,9 +6,9 @@ use std::collections::BTreeMap;
 
 use super::SyntaxError;
 use super::lines::{Heredoc, Line, opener, split, words};
-use crate::steps::MOST_STEPS;
+use crate::steps::MAX_STEPS;
 
-const MOST_BYTES: usize = 1 << 20;
+const MAX_BYTES: usize = 1 << 20;
 
 /// Its words still have their quotes and variables.
 #[derive(Debug)]
@@ -44,8 +44,8 @@ pub(super) enum Instruction {
     Entrypoint(Form),
     Expose(Vec<String>),
     Volume(Vec<String>),
-    /// It changes nothing that a sandbox can see.
-    Inert,
+    /// An instruction that changes nothing that a sandbox can see.
+    NoEffect,
 }
 
 #[derive(Debug, PartialEq)]
@@ -68,7 +68,7 @@ pub(super) struct Copy {
 
 pub(super) fn parse(text: &str) -> Result<Dockerfile, SyntaxError> {
     let at_start = |problem: &str| SyntaxError { line: 1, problem: problem.into() };
-    if text.len() > MOST_BYTES {
+    if text.len() > MAX_BYTES {
         return Err(at_start("the file is larger than 1 MiB"));
     }
     if text.contains('\0') {
@@ -79,7 +79,7 @@ pub(super) fn parse(text: &str) -> Result<Dockerfile, SyntaxError> {
     for (index, line) in lines.into_iter().enumerate() {
         let number = line.number;
         let outcome = match index {
-            MOST_STEPS => Err(format!("there are more than {MOST_STEPS} instructions")),
+            MAX_STEPS => Err(format!("there are more than {MAX_STEPS} instructions")),
             _ => file.add(line),
         };
         outcome.map_err(|problem| SyntaxError { line: number, problem })?;
@@ -130,7 +130,7 @@ fn stage(line: &Line, escape: char) -> Result<Stage, String> {
 fn instruction(line: Line, escape: char) -> Result<Instruction, String> {
     let keyword = line.keyword.as_str();
     let known_flags: &[&str] = match keyword {
-        "HEALTHCHECK" | "MAINTAINER" | "STOPSIGNAL" => return Ok(Instruction::Inert),
+        "HEALTHCHECK" | "MAINTAINER" | "STOPSIGNAL" => return Ok(Instruction::NoEffect),
         "ONBUILD" => return Err("ONBUILD is not supported".into()),
         "RUN" => &["network", "security"],
         "COPY" => &["from", "chown", "chmod", "link"],

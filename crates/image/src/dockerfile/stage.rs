@@ -129,7 +129,7 @@ impl Scope {
                     config.volumes.insert(absolute("/", &expansion.word(path)?));
                 }
             }
-            Instruction::Inert => draft.warn("This instruction has no effect on a sandbox"),
+            Instruction::NoEffect => draft.warn("This instruction has no effect on a sandbox"),
         }
         Ok(())
     }

@@ -14,16 +14,17 @@ use self::room::SPARE;
 use crate::config::E2B_USER;
 use crate::config::gib;
 use crate::error::blocking;
-use crate::error::{Error, Place, Result};
+use crate::error::{Error, Result, StepLabel};
 use crate::job::Job;
 use crate::job::{Slot, Vm};
 use crate::{BuildError, Built, Claim, DiskSize, ImageConfig, Level};
 
-/// Changes whenever the same inputs would give another disk, which retires what is cached.
+/// Raise this whenever the same inputs would give another disk. All older cache entries are then
+/// ignored.
 const CACHE_VERSION: u32 = 1;
 
 /// A stack this deep is compacted between steps. The format holds 255 layers.
-const DEEP: usize = 224;
+const COMPACT_AT_LAYERS: usize = 224;
 
 /// How often a build looks whether another node has finished a layer.
 const CLAIM_POLL: Duration = Duration::from_millis(500);
@@ -38,14 +39,14 @@ pub(crate) struct DraftDisk<'a> {
     /// Whether cached steps run again.
     pub(crate) force: bool,
     /// Whether the steps and the image are the operator's own, so that they keep a disk trusted.
-    pub(crate) is_operators: bool,
+    pub(crate) is_from_operator: bool,
     /// The step that log lines belong to.
     pub(crate) step: String,
     vm: &'a Slot,
 }
 
 /// A step that has to run, and that no other build will run meanwhile.
-pub(crate) struct Work {
+pub(crate) struct PendingStep {
     pub(crate) agent: Agent,
     key: String,
     _guard: KeyGuard<String>,
@@ -62,26 +63,26 @@ impl<'a> DraftDisk<'a> {
             job,
             built: Built::default(),
             force: false,
-            is_operators: false,
+            is_from_operator: false,
             step: "base".into(),
             vm,
         }
     }
 
-    pub(crate) fn enter_base(&mut self) -> Place {
+    pub(crate) fn enter_base(&mut self) -> StepLabel {
         self.step = "base".into();
-        Place { id: self.step.clone(), title: None }
+        StepLabel { id: self.step.clone(), title: None }
     }
 
     /// Announces step `number` of `count`.
-    pub(crate) fn enter(&mut self, number: usize, count: usize, instruction: &str) -> Place {
+    pub(crate) fn enter(&mut self, number: usize, count: usize, instruction: &str) -> StepLabel {
         let title = title(instruction);
         self.step = number.to_string();
-        self.say(&format!("[{number}/{count}] {title}"));
-        Place { id: self.step.clone(), title: Some(title) }
+        self.info(&format!("[{number}/{count}] {title}"));
+        StepLabel { id: self.step.clone(), title: Some(title) }
     }
 
-    pub(crate) fn say(&self, message: &str) {
+    pub(crate) fn info(&self, message: &str) {
         self.job.log.line(Level::Info, Some(&self.step), message);
     }
 
@@ -107,25 +108,26 @@ impl<'a> DraftDisk<'a> {
 
     /// Starts a step that depends on the disk, the commands' defaults and `inputs`. If it is in the
     /// cache the draft takes its result, and there is no work.
-    pub(crate) async fn begin(&mut self, inputs: Value) -> Result<Option<Work>> {
-        self.built.trusted &= self.is_operators || self.job.workshop.has_containers();
-        self.begin_own(inputs).await
+    pub(crate) async fn begin(&mut self, inputs: Value) -> Result<Option<PendingStep>> {
+        self.built.trusted &= self.is_from_operator || self.job.workshop.has_containers();
+        self.begin_trusted(inputs).await
     }
 
-    /// The same for a step that only grows the disk and makes folders, and so keeps its trust.
-    async fn begin_own(&mut self, inputs: Value) -> Result<Option<Work>> {
+    /// Like [`Self::begin`], for a step that only grows the disk and makes folders, and so leaves
+    /// the disk trusted.
+    async fn begin_trusted(&mut self, inputs: Value) -> Result<Option<PendingStep>> {
         let key = self.key(&inputs);
         let guard = self.lock(&key).await;
         if !self.force
             && let Some(found) = self.cached(&key).await?
         {
-            self.say("CACHED");
+            self.info("CACHED");
             self.take_disk(&found);
             self.built.config.env = found.config.env;
             self.built.config.workdir = found.config.workdir;
             return Ok(None);
         }
-        Ok(Some(Work { agent: self.agent_with_room(SPARE).await?, key, _guard: guard }))
+        Ok(Some(PendingStep { agent: self.agent_with_room(SPARE).await?, key, _guard: guard }))
     }
 
     /// Goes on from a disk that the cache had.
@@ -135,7 +137,7 @@ impl<'a> DraftDisk<'a> {
     }
 
     /// Seals a step that succeeded, and caches it.
-    pub(crate) async fn finish(&mut self, work: Work) -> Result<()> {
+    pub(crate) async fn finish(&mut self, work: PendingStep) -> Result<()> {
         self.seal(&work.agent).await?;
         self.remember(&work.key).await
     }
@@ -169,7 +171,8 @@ impl<'a> DraftDisk<'a> {
         Ok(Box::new(guard))
     }
 
-    /// What the cache has under `key`, unless that would needlessly cost the disk its trust.
+    /// What the cache has under `key`. An untrusted entry is ignored if running the step again
+    /// would give a trusted disk and the node wants one.
     pub(crate) async fn cached(&self, key: &str) -> Result<Option<Built>> {
         let found = self.job.workshop.cached(key).await.map_err(Error::Workshop)?;
         let must_be_trusted = self.built.trusted && self.job.workshop.wants_trusted_disks();
@@ -191,15 +194,15 @@ impl<'a> DraftDisk<'a> {
         let fits = |vm: &&mut Vm| vm.at == at && vm.size == size && (vm.trusted || !trusted);
         if let Some(vm) = slot.as_mut().filter(fits) {
             vm.trusted = trusted;
-            return Ok(vm.bench.agent().clone());
+            return Ok(vm.machine.agent().clone());
         }
         if let Some(stale) = slot.take() {
-            stale.bench.stop().await;
+            stale.machine.stop().await;
         }
         let device = Stack { layers: self.built.disk.layers.clone(), size };
-        let bench =
+        let machine =
             self.job.queue(workshop.start(&device, trusted)).await.map_err(Error::Workshop)?;
-        Ok(slot.insert(Vm { bench, at, size, trusted }).bench.agent().clone())
+        Ok(slot.insert(Vm { machine, at, size, trusted }).machine.agent().clone())
     }
 
     /// Makes what `agent`'s VM has written the present disk.
@@ -210,11 +213,11 @@ impl<'a> DraftDisk<'a> {
         };
         let mut slot = self.vm.lock().await;
         let Some(vm) = &mut *slot else { unreachable!("an agent comes with a VM") };
-        let sealed = vm.bench.seal().await.map_err(Error::Workshop)?;
+        let sealed = vm.machine.seal().await.map_err(Error::Workshop)?;
         vm.at = sealed.record().layers;
-        // A RUN step can make the guest say anything.
+        // A RUN step can make the guest report any size, so the host's own size is the limit.
         self.built.disk = Stack { size: size.min(sealed.size), layers: sealed.layers };
-        if self.built.disk.layers.len() >= DEEP {
+        if self.built.disk.layers.len() >= COMPACT_AT_LAYERS {
             let (layers, deep) = (self.job.node.layers.clone(), self.built.disk.clone());
             self.built.disk = blocking(move || Ok::<_, Error>(layers.compacted(&deep))).await?;
         }
@@ -237,13 +240,13 @@ impl<'a> DraftDisk<'a> {
     }
 
     /// Finalizes the disk if all went well, and stops the VMs either way.
-    pub(crate) async fn conclude(
+    pub(crate) async fn finish_build(
         mut self,
         mut outcome: Result<(), BuildError>,
     ) -> Result<Built, BuildError> {
         if outcome.is_ok() {
             self.step = "finalize".into();
-            let place = Place { id: self.step.clone(), title: None };
+            let place = StepLabel { id: self.step.clone(), title: None };
             outcome = self.job.step(place, self.finalize().boxed()).await;
         }
         self.job.stop_vms().await;
@@ -261,8 +264,8 @@ impl<'a> DraftDisk<'a> {
         let grow = total.map_or(Grow::Free(min_free), Grow::To);
         let inputs = json!(["finalize", grow, volumes]);
         self.force = false;
-        self.say("Sizing the disk");
-        let Some(mut work) = self.begin_own(inputs.clone()).await? else { return Ok(()) };
+        self.info("Sizing the disk");
+        let Some(mut work) = self.begin_trusted(inputs.clone()).await? else { return Ok(()) };
         for folder in workdir.iter().chain(&volumes) {
             let made = work.agent.make_workdir(folder, "0").await;
             made.map_err(|error| Error::from(error).about(format_args!("cannot make {folder}")))?;

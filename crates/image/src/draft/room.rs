@@ -1,4 +1,4 @@
-//! Room on a disk under construction.
+//! Free space on a disk under construction.
 //!
 //! A VM's agent grows its filesystem whenever it needs to. A container's filesystem grows only
 //! when the container starts, which takes a few milliseconds. So a container is started again on a
@@ -6,11 +6,11 @@
 
 use ortet_agent_client::{Agent, Error as AgentError, Grow};
 
-use super::{DraftDisk, Work};
+use super::{DraftDisk, PendingStep};
 use crate::config::gib;
 use crate::error::{Error, Result};
 
-/// What a step can count on without asking.
+/// The free space that every step has when it starts.
 pub(crate) const SPARE: u64 = 64 << 20;
 
 /// ext4 grows by block groups, which are this large.
@@ -33,7 +33,7 @@ impl DraftDisk<'_> {
     }
 
     /// Grows the disk during a step, which may then have another agent.
-    pub(crate) async fn grow(&mut self, work: &mut Work, grow: Grow) -> Result<()> {
+    pub(crate) async fn grow(&mut self, work: &mut PendingStep, grow: Grow) -> Result<()> {
         if !self.job.workshop.has_containers() {
             return Ok(work.agent.grow_disk(grow).await.map(drop)?);
         }
@@ -62,7 +62,7 @@ impl DraftDisk<'_> {
         let can_help = is_full && self.job.workshop.has_containers() && size < most;
         if can_help {
             self.built.disk.size = size.saturating_mul(2).min(most);
-            self.say(&format!("Trying again on a disk of {} MiB", self.built.disk.size >> 20));
+            self.info(&format!("Trying again on a disk of {} MiB", self.built.disk.size >> 20));
         }
         can_help
     }

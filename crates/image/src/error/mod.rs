@@ -16,20 +16,20 @@ pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 /// A failed build. It displays as the step, the cause and, for a command, the end of its output.
 #[derive(Debug)]
 pub struct BuildError {
-    place: Option<Place>,
+    place: Option<StepLabel>,
     cause: Box<Error>,
 }
 
 /// A step of a build.
 #[derive(Clone, Debug)]
-pub(crate) struct Place {
+pub(crate) struct StepLabel {
     /// `base`, a number or `finalize`.
     pub(crate) id: String,
     /// The instruction, for a numbered step.
     pub(crate) title: Option<String>,
 }
 
-impl Place {
+impl StepLabel {
     pub(crate) fn blame(self, cause: Error) -> BuildError {
         BuildError { place: Some(self), cause: Box::new(cause) }
     }
@@ -62,7 +62,7 @@ impl BuildError {
 
 impl fmt::Display for BuildError {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if let Some(Place { id, title: Some(title) }) = &self.place {
+        if let Some(StepLabel { id, title: Some(title) }) = &self.place {
             write!(formatter, "step {id} ({title}): ")?;
         }
         self.cause.fmt(formatter)

@@ -6,7 +6,7 @@ use std::path::Path;
 use async_trait::async_trait;
 use serde::Deserialize;
 
-use super::manifest::{Descriptor, Document, MOST_DOCUMENT_BYTES, Origin, parse, resolve};
+use super::manifest::{Descriptor, Document, MAX_DOCUMENT_BYTES, Origin, parse, resolve};
 use super::{Image, ManifestError, OciDigest, Reference, Stored};
 use crate::archive::{Blob, Tarball};
 use crate::error::ArchiveError;
@@ -91,8 +91,8 @@ fn file(archive: &Tarball, name: &str) -> Result<Blob, ManifestError> {
 
 fn small_file(archive: &Tarball, name: &str) -> Result<Vec<u8>> {
     let (mut blob, mut bytes) = (file(archive, name)?, Vec::new());
-    if blob.len() > MOST_DOCUMENT_BYTES {
-        return Err(ManifestError::TooLarge { most_bytes: MOST_DOCUMENT_BYTES }.into());
+    if blob.len() > MAX_DOCUMENT_BYTES {
+        return Err(ManifestError::TooLarge { most_bytes: MAX_DOCUMENT_BYTES }.into());
     }
     blob.read_to_end(&mut bytes).map_err(ArchiveError::Damaged)?;
     Ok(bytes)

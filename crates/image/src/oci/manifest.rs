@@ -10,7 +10,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 
 use super::OciDigest;
 use crate::ImageConfig;
-use crate::archive::{Allowance, Blob, unpack};
+use crate::archive::{Blob, UnpackBudget, unpack};
 use crate::error::ArchiveError;
 use crate::error::ManifestError;
 use crate::error::Result;
@@ -20,15 +20,15 @@ pub(crate) const DEFAULT_PATH: &str =
     "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// The largest index, manifest or config.
-pub(super) const MOST_DOCUMENT_BYTES: u64 = 4 << 20;
+pub(super) const MAX_DOCUMENT_BYTES: u64 = 4 << 20;
 
 /// Docker itself stops at 127.
-const MOST_LAYERS: usize = 200;
+const MAX_LAYERS: usize = 200;
 
 /// What the annotations of overlaybd layers begin with.
 pub(crate) const OVERLAYBD: &str = "containerd.io/snapshot/overlaybd/";
 
-const MOST_NESTED_INDEXES: usize = 4;
+const MAX_NESTED_INDEXES: usize = 4;
 
 /// An image for this platform, whose layers are yet to be read.
 pub(crate) struct Image {
@@ -165,7 +165,7 @@ pub(super) async fn resolve(
     name: String,
     mut document: Document,
 ) -> Result<Image> {
-    for _ in 0..MOST_NESTED_INDEXES {
+    for _ in 0..MAX_NESTED_INDEXES {
         let Some(manifests) = &document.manifests else { break };
         document = parse("manifest", &verified(origin, "manifests", choose(manifests)?).await?)?;
     }
@@ -228,9 +228,9 @@ impl Image {
         if !file.platform.fits() {
             return Err(ManifestError::Platform(file.platform.name()).into());
         }
-        if stored.len() > MOST_LAYERS {
+        if stored.len() > MAX_LAYERS {
             return Err(
-                ManifestError::TooManyLayers { count: stored.len(), most: MOST_LAYERS }.into()
+                ManifestError::TooManyLayers { count: stored.len(), most: MAX_LAYERS }.into()
             );
         }
         if stored.len() != diff_ids.len() {
@@ -266,10 +266,10 @@ impl Image {
     pub(crate) fn of_tree(
         name: String,
         blob: Blob,
-        allowance: &Allowance,
+        budget: &UnpackBudget,
     ) -> Result<Self, ArchiveError> {
         let mut hashing = Hashing::new(io::sink());
-        unpack(&blob, allowance, &mut hashing, drop)?;
+        unpack(&blob, budget, &mut hashing, drop)?;
         let stored = Stored::Local { blob, digest: None };
         let layers = vec![Layer { diff_id: OciDigest(hashing.finish().0), stored }];
         Ok(Self { name, layers, ..Self::scratch() })

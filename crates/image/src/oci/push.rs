@@ -29,8 +29,9 @@ impl Session {
             .send(Method::POST, "blobs/uploads/", |request| request.header(CONTENT_LENGTH, 0))
             .await?;
         let target = header(&begun, LOCATION).and_then(|location| begun.url().join(location).ok());
-        let mut target =
-            self.vetted(target.ok_or_else(|| self.breach("names no place to upload to"))?)?;
+        let mut target = self.check_target(
+            target.ok_or_else(|| self.protocol_error("names no place to upload to"))?,
+        )?;
         target.query_pairs_mut().append_pair("digest", &digest.to_string());
 
         let own = target.origin() == self.root.origin();
@@ -38,7 +39,7 @@ impl Session {
         let request =
             request.header(CONTENT_TYPE, "application/octet-stream").header(CONTENT_LENGTH, size);
         let limit = 10 * self.transport.stall + Duration::from_secs(size / SLOWEST_UPLOAD);
-        let sent = self.prove(request, own).body(body).timeout(limit).send().await;
+        let sent = self.authorize(request, own).body(body).timeout(limit).send().await;
         self.accepted(sent.map_err(|error| failure(self.host(), error))?).await.map(drop)
     }
 
@@ -64,8 +65,8 @@ impl Session {
         url.set_path(&format!("/v2/{}/{path}", self.repository));
         let client = self.transport.client(&url)?;
         let attempt = || {
-            self.patiently(
-                self.prove(fill(client.request(method.clone(), url.clone())), true).send(),
+            self.with_stall_timeout(
+                self.authorize(fill(client.request(method.clone(), url.clone())), true).send(),
             )
         };
         let mut response = attempt().await?;

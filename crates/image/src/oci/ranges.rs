@@ -21,11 +21,11 @@ use super::{OciDigest, RegistryError, Session};
 use crate::Credentials;
 
 const STALL: Duration = Duration::from_secs(20);
-const MOST_SESSIONS: usize = 1024;
+const MAX_SESSIONS: usize = 1024;
 
 /// All that it takes to open a session again, in another process or on another node.
 #[derive(Serialize, Deserialize)]
-struct Place {
+struct SessionRecord {
     origin: String,
     repository: String,
     /// A name and a password, or a refresh token alone.
@@ -44,7 +44,7 @@ impl Session {
         });
         let origin = self.root.origin().ascii_serialization();
         let (repository, guarded) = (self.repository.clone(), self.transport.boundary.is_some());
-        serde_json::json!(Place { origin, repository, login, guarded }).to_string()
+        serde_json::json!(SessionRecord { origin, repository, login, guarded }).to_string()
     }
 
     /// A part of a blob, or `None` from a registry that only sends whole ones.
@@ -58,7 +58,7 @@ impl Session {
         if response.status() != StatusCode::PARTIAL_CONTENT {
             return Ok(None);
         }
-        let wrong = || self.breach("sent another range than was asked for");
+        let wrong = || self.protocol_error("sent another range than was asked for");
         if !header(&response, CONTENT_RANGE)
             .is_some_and(|sent| sent.starts_with(&format!("bytes {wanted}/")))
         {
@@ -94,14 +94,15 @@ impl BlobReader {
         if let Some(session) = sessions.get(place) {
             return Some(session.clone());
         }
-        let Place { origin, repository, login, guarded } = serde_json::from_str(place).ok()?;
+        let SessionRecord { origin, repository, login, guarded } =
+            serde_json::from_str(place).ok()?;
         let login = login.map(|login| match login {
             (Some(username), password) => Login::Password(Credentials { username, password }),
             (None, token) => Login::Refresh(token),
         });
         let transport = transports[usize::from(guarded)].clone();
         let session = Arc::new(Session::new(transport, &origin.parse().ok()?, &repository, login));
-        if sessions.len() >= MOST_SESSIONS {
+        if sessions.len() >= MAX_SESSIONS {
             sessions.clear();
         }
         sessions.insert(place.into(), session.clone());
@@ -124,7 +125,7 @@ impl ortet_store::Registry for BlobReader {
         })?;
         match runtime.block_on(session.read_range(OciDigest(ortet_util::Digest(digest.0)), range)) {
             Ok(Some(bytes)) => Ok(bytes.into()),
-            Ok(None) => Err(io::Error::other(session.breach("did not send a range"))),
+            Ok(None) => Err(io::Error::other(session.protocol_error("did not send a range"))),
             Err(error) => {
                 let kind = match &error {
                     RegistryError::Status { status, .. } => match status.as_u16() {

@@ -8,7 +8,7 @@ use crate::error::ReferenceError;
 
 pub(super) const DOCKER_HUB: &str = "docker.io";
 
-const MOST_BYTES: usize = 512;
+const MAX_BYTES: usize = 512;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Reference {
@@ -53,10 +53,10 @@ impl FromStr for Reference {
 
     fn from_str(text: &str) -> Result<Self, ReferenceError> {
         let require = |holds: bool, problem| {
-            let name = || text.chars().take(MOST_BYTES).collect();
+            let name = || text.chars().take(MAX_BYTES).collect();
             holds.then_some(()).ok_or_else(|| ReferenceError::Name { name: name(), problem })
         };
-        require(text.len() <= MOST_BYTES, "it is longer than 512 bytes")?;
+        require(text.len() <= MAX_BYTES, "it is longer than 512 bytes")?;
         require(!text.contains("://"), "leave out the scheme")?;
         let (name, digest) = match text.split_once('@') {
             Some((name, digest)) => (name, Some(OciDigest::try_from(digest.to_owned())?)),

@@ -15,13 +15,13 @@ use serde_json::Value;
 use tokio::sync::watch;
 
 use super::auth::{Challenge, Login};
-use super::manifest::{MOST_DOCUMENT_BYTES, Origin, parse, resolve};
+use super::manifest::{MAX_DOCUMENT_BYTES, Origin, parse, resolve};
 use super::registries::may_follow;
 use super::retry::Retries;
 use super::transport::{Transport, failure};
 use super::{Image, ManifestError, OciDigest, Reference, RegistryError, Stored};
 use crate::Credentials;
-use crate::archive::Arrival;
+use crate::archive::DownloadProgress;
 use crate::error::blocking;
 use crate::error::{Error, Result};
 
@@ -30,10 +30,10 @@ const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, \
     application/vnd.docker.distribution.manifest.v2+json, */*;q=0.1";
 
-const MOST_REDIRECTS: usize = 10;
+const MAX_REDIRECTS: usize = 10;
 
 /// The largest token or error reply.
-const MOST_REPLY_BYTES: u64 = 256 << 10;
+const MAX_REPLY_BYTES: u64 = 256 << 10;
 
 pub(crate) struct Session {
     pub(super) transport: Arc<Transport>,
@@ -42,11 +42,11 @@ pub(crate) struct Session {
     pub(super) login: Option<Login>,
     /// What its tokens are asked to allow.
     pub(super) actions: &'static str,
-    proof: Mutex<Option<Proof>>,
+    authorization: Mutex<Option<Authorization>>,
 }
 
-/// What answered the registry's last challenge.
-enum Proof {
+/// The credentials or token that answered the registry's last challenge.
+enum Authorization {
     Basic(Credentials),
     Bearer(String),
 }
@@ -66,7 +66,7 @@ impl Session {
             repository,
             login,
             actions: "pull",
-            proof: Mutex::new(None),
+            authorization: Mutex::new(None),
         }
     }
 
@@ -80,15 +80,16 @@ impl Session {
         Ok(Image { digest: Some(digest), ..image })
     }
 
-    /// Writes a blob to `file`, telling `arrival` as it goes, and verifies it.
+    /// Writes a blob to `file`, telling `download_progress` as it goes, and verifies it.
     pub(crate) async fn download(
         &self,
         digest: OciDigest,
         size: u64,
         file: Arc<File>,
-        arrival: watch::Sender<Arrival>,
+        download_progress: watch::Sender<DownloadProgress>,
     ) -> Result<()> {
-        let mut download = Download { size, file, arrival, hashing: Hashing::new(io::sink()) };
+        let mut download =
+            Download { size, file, download_progress, hashing: Hashing::new(io::sink()) };
         let mut retries = Retries::new();
         loop {
             let before = download.bytes();
@@ -104,7 +105,9 @@ impl Session {
             }
         }
         digest.check(download.hashing.finish().0)?;
-        download.arrival.send_modify(|arrival| arrival.verified = true);
+        download
+            .download_progress
+            .send_modify(|download_progress| download_progress.verified = true);
         Ok(())
     }
 
@@ -120,16 +123,18 @@ impl Session {
         if response.status() == StatusCode::PARTIAL_CONTENT {
             let range = header(&response, CONTENT_RANGE).unwrap_or_default();
             if !range.starts_with(&format!("bytes {have}-")) {
-                return Err(self.breach("sent another range than was asked for").into());
+                return Err(self.protocol_error("sent another range than was asked for").into());
             }
             position = have;
         }
-        while let Some(chunk) = self.patiently(response.chunk()).await? {
+        while let Some(chunk) = self.with_stall_timeout(response.chunk()).await? {
             let known = usize::try_from(have.saturating_sub(position)).unwrap_or(usize::MAX);
             position += chunk.len() as u64;
             if position > download.size {
                 let problem = format!("sent more than the {} bytes of {digest}", download.size);
-                return Err(self.breach(&format!("{problem}: wrong digest or size")).into());
+                return Err(self
+                    .protocol_error(&format!("{problem}: wrong digest or size"))
+                    .into());
             }
             if known < chunk.len() {
                 download.append(chunk.slice(known..)).await?;
@@ -146,13 +151,12 @@ impl Session {
     async fn fetch(&self, kind: &str, version: &str) -> Result<Vec<u8>> {
         let mut retries = Retries::new();
         loop {
-            let attempt = async {
-                self.read(self.get(kind, version, None).await?, MOST_DOCUMENT_BYTES).await
-            };
+            let attempt =
+                async { self.read(self.get(kind, version, None).await?, MAX_DOCUMENT_BYTES).await };
             match attempt.await {
                 Ok(bytes) => {
                     return Ok(
-                        bytes.ok_or(ManifestError::TooLarge { most_bytes: MOST_DOCUMENT_BYTES })?
+                        bytes.ok_or(ManifestError::TooLarge { most_bytes: MAX_DOCUMENT_BYTES })?
                     );
                 }
                 Err(error) => retries.wait(error).await?,
@@ -170,7 +174,7 @@ impl Session {
         let mut url = self.root.clone();
         url.set_path(&format!("/v2/{}/{kind}/{version}", self.repository));
         let mut answered = false;
-        for _ in 0..MOST_REDIRECTS {
+        for _ in 0..MAX_REDIRECTS {
             let mut request = self.transport.client(&url)?.get(url.clone());
             if kind == "manifests" {
                 request = request.header(ACCEPT, MANIFEST_TYPES);
@@ -179,12 +183,14 @@ impl Session {
                 request = request.header(RANGE, format!("bytes={range}"));
             }
             let own = url.origin() == self.root.origin();
-            let response = self.patiently(self.prove(request, own).send()).await?;
+            let response = self.with_stall_timeout(self.authorize(request, own).send()).await?;
             match (response.status(), header(&response, LOCATION)) {
                 (status, _) if status.is_success() => return Ok(response),
                 (status, Some(location)) if status.is_redirection() => {
                     let target = url.join(location);
-                    url = self.vetted(target.map_err(|_| self.breach("redirects to no URL"))?)?;
+                    url = self.check_target(
+                        target.map_err(|_| self.protocol_error("redirects to no URL"))?,
+                    )?;
                 }
                 (StatusCode::UNAUTHORIZED, _) if own && !answered => {
                     answered = true;
@@ -193,32 +199,38 @@ impl Session {
                 _ => return Err(self.refusal(response).await),
             }
         }
-        Err(self.breach("redirects without end"))
+        Err(self.protocol_error("redirects without end"))
     }
 
     /// Answers the challenge of a 401, for the requests that follow.
     pub(super) async fn log_in(&self, response: Response) -> Result<(), RegistryError> {
-        let Some(proof) = self.answer(Challenge::find(response.headers())).await? else {
+        let Some(authorization) = self.answer(Challenge::find(response.headers())).await? else {
             return Err(self.refusal(response).await);
         };
-        *self.proof.lock() = Some(proof);
+        *self.authorization.lock() = Some(authorization);
         Ok(())
     }
 
-    /// Only the registry itself sees the proof, and not a store that it redirects to.
-    pub(super) fn prove(&self, request: RequestBuilder, own: bool) -> RequestBuilder {
-        match self.proof.lock().as_ref().filter(|_| own) {
-            Some(Proof::Basic(login)) => request.basic_auth(&login.username, Some(&login.password)),
-            Some(Proof::Bearer(token)) => request.bearer_auth(token),
+    /// Adds the `Authorization` header, but only for the registry itself, and not for a host that
+    /// it redirects to.
+    pub(super) fn authorize(&self, request: RequestBuilder, own: bool) -> RequestBuilder {
+        match self.authorization.lock().as_ref().filter(|_| own) {
+            Some(Authorization::Basic(login)) => {
+                request.basic_auth(&login.username, Some(&login.password))
+            }
+            Some(Authorization::Bearer(token)) => request.bearer_auth(token),
             None => request,
         }
     }
 
-    async fn answer(&self, challenge: Option<Challenge>) -> Result<Option<Proof>, RegistryError> {
+    async fn answer(
+        &self,
+        challenge: Option<Challenge>,
+    ) -> Result<Option<Authorization>, RegistryError> {
         let (realm, service) = match (challenge, &self.login) {
-            (Some(Challenge::Bearer { realm, service }), _) => (self.vetted(realm)?, service),
+            (Some(Challenge::Bearer { realm, service }), _) => (self.check_target(realm)?, service),
             (Some(Challenge::Basic), Some(Login::Password(login))) => {
-                return Ok(Some(Proof::Basic(login.clone())));
+                return Ok(Some(Authorization::Basic(login.clone())));
             }
             _ => return Ok(None),
         };
@@ -237,25 +249,27 @@ impl Session {
                 client.post(realm).form(&fields)
             }
         };
-        let response = self.patiently(request.send()).await?;
+        let response = self.with_stall_timeout(request.send()).await?;
         if !response.status().is_success() {
             return Err(self.refusal(response).await);
         }
         let reply = self.json(response).await;
         let token = reply["token"].as_str().or(reply["access_token"].as_str());
-        let token = token.ok_or_else(|| self.breach("has a token service that gave no token"))?;
-        Ok(Some(Proof::Bearer(token.into())))
+        let token =
+            token.ok_or_else(|| self.protocol_error("has a token service that gave no token"))?;
+        Ok(Some(Authorization::Bearer(token.into())))
     }
 
-    pub(super) fn vetted(&self, target: Url) -> Result<Url, RegistryError> {
+    pub(super) fn check_target(&self, target: Url) -> Result<Url, RegistryError> {
         if may_follow(&self.root, &target) {
             return Ok(target);
         }
         let place = format!("{}://{}", target.scheme(), target.host_str().unwrap_or_default());
-        Err(self.breach(&format!("sent the node to {place:.256}, which is not HTTPS")))
+        Err(self.protocol_error(&format!("sent the node to {place:.256}, which is not HTTPS")))
     }
 
-    /// Repeats only the message of a registry's own error format, as the server may be anything.
+    /// The error for a failed response. Only a message in the registry's own error format is
+    /// repeated, since the server may not be a registry at all.
     pub(super) async fn refusal(&self, response: Response) -> RegistryError {
         let status = response.status();
         let retry_after = header(&response, RETRY_AFTER).and_then(|seconds| seconds.parse().ok());
@@ -271,7 +285,7 @@ impl Session {
 
     /// The body, or null if it is not a small JSON document.
     async fn json(&self, response: Response) -> Value {
-        let body = self.read(response, MOST_REPLY_BYTES).await.ok().flatten();
+        let body = self.read(response, MAX_REPLY_BYTES).await.ok().flatten();
         body.and_then(|body| serde_json::from_slice(&body).ok()).unwrap_or_default()
     }
 
@@ -282,7 +296,7 @@ impl Session {
         most: u64,
     ) -> Result<Option<Vec<u8>>, RegistryError> {
         let mut body = Vec::new();
-        while let Some(chunk) = self.patiently(response.chunk()).await? {
+        while let Some(chunk) = self.with_stall_timeout(response.chunk()).await? {
             body.extend_from_slice(&chunk);
             if body.len() as u64 > most {
                 return Ok(None);
@@ -291,7 +305,7 @@ impl Session {
         Ok(Some(body))
     }
 
-    pub(super) async fn patiently<T>(
+    pub(super) async fn with_stall_timeout<T>(
         &self,
         exchange: impl Future<Output = reqwest::Result<T>>,
     ) -> Result<T, RegistryError> {
@@ -306,7 +320,7 @@ impl Session {
         self.root.authority().into()
     }
 
-    pub(super) fn breach(&self, problem: &str) -> RegistryError {
+    pub(super) fn protocol_error(&self, problem: &str) -> RegistryError {
         RegistryError::Protocol { host: self.host(), problem: problem.into() }
     }
 }
@@ -330,19 +344,19 @@ struct Download {
     size: u64,
     file: Arc<File>,
     hashing: Hashing<io::Sink>,
-    arrival: watch::Sender<Arrival>,
+    download_progress: watch::Sender<DownloadProgress>,
 }
 
 impl Download {
     fn bytes(&self) -> u64 {
-        self.arrival.borrow().bytes
+        self.download_progress.borrow().bytes
     }
 
     async fn append(&mut self, chunk: bytes::Bytes) -> Result<()> {
         let (file, offset, count) = (self.file.clone(), self.bytes(), chunk.len() as u64);
         self.hashing.write_all(&chunk)?;
         blocking(move || file.write_all_at(&chunk, offset)).await?;
-        self.arrival.send_modify(|arrival| arrival.bytes += count);
+        self.download_progress.send_modify(|download_progress| download_progress.bytes += count);
         Ok(())
     }
 }

@@ -12,7 +12,7 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 
 use super::*;
-use crate::archive::{Arrival, Blob};
+use crate::archive::{Blob, DownloadProgress};
 use crate::error::Result;
 use crate::testing::seeded;
 use crate::{Config, Credentials};
@@ -103,9 +103,9 @@ async fn pull_as(
     let registries = Registries::new(&config)?;
     let image = registries.resolve(&name.parse()?, login.as_ref(), team, |_| {}).await?;
     let Stored::Remote { session, digest, size } = &image.layers[0].stored else { unreachable!() };
-    let (file, (sender, arrival)) =
-        (Arc::new(tempfile::tempfile()?), watch::channel(Arrival::default()));
-    let mut blob = Blob::arriving(file.clone(), *size, arrival);
+    let (file, (sender, download_progress)) =
+        (Arc::new(tempfile::tempfile()?), watch::channel(DownloadProgress::default()));
+    let mut blob = Blob::arriving(file.clone(), *size, download_progress);
     let reader = tokio::task::spawn_blocking(move || {
         let mut text = String::new();
         blob.read_to_string(&mut text).map(|_| text)

@@ -43,7 +43,8 @@ const UDP: u8 = 17;
 /// Installs the rules, unless an earlier server has.
 pub(crate) fn install(attachment: Attachment) -> io::Result<()> {
     let netlink = Netlink::netfilter()?;
-    // Asking first spares an adoption the RCU wait of a batch that is rolled back.
+    // Check first whether the table exists. A batch that fails is rolled back, which waits for RCU
+    // and would slow every adoption.
     if netlink.call(&[TABLE.find()]).is_ok() {
         return Ok(());
     }

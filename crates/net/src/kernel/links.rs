@@ -29,9 +29,9 @@ const SYSCTLS: [(&str, &str); 7] = [
     ("ipv4/conf/default/rp_filter", "1"),
     ("ipv4/conf/all/route_localnet", "0"),
     ("ipv4/conf/default/route_localnet", "0"),
-    // Every address is local here, and none of them should seem to answer.
+    // Every address is local in this namespace, and none of them should answer pings.
     ("ipv4/icmp_echo_ignore_all", "1"),
-    // A refusal that is held back is a hang.
+    // No rate limit on ICMP errors: a guest that does not get its refusal would hang.
     ("ipv4/icmp_ratemask", "0"),
 ];
 
@@ -55,7 +55,7 @@ impl Attachment {
 }
 
 /// Turns a new namespace into a sandbox's.
-pub(crate) fn furnish(attachment: Attachment) -> Result<()> {
+pub(crate) fn configure_namespace(attachment: Attachment) -> Result<()> {
     for (name, value) in SYSCTLS {
         sysctl(name, value).doing("set the network namespace's kernel parameters")?;
     }

@@ -9,12 +9,12 @@ use nix::sched::{CloneFlags, setns, unshare};
 pub(crate) struct Namespace(OwnedFd);
 
 /// Takes the thread back to the namespace it came from.
-struct Return(Namespace);
+struct NamespaceGuard(Namespace);
 
-impl Drop for Return {
+impl Drop for NamespaceGuard {
     fn drop(&mut self) {
         if let Err(error) = setns(&self.0.0, CloneFlags::CLONE_NEWNET) {
-            // Going on would put other sandboxes' sockets in this one's namespace.
+            // Continuing would create other sandboxes' sockets in this sandbox's namespace.
             tracing::error!(%error, "a thread cannot leave a sandbox's network namespace");
             std::process::abort();
         }
@@ -25,7 +25,7 @@ impl Namespace {
     pub fn new() -> io::Result<Self> {
         let own = Self::current()?;
         unshare(CloneFlags::CLONE_NEWNET)?;
-        let _back = Return(own);
+        let _back = NamespaceGuard(own);
         Self::current()
     }
 
@@ -54,7 +54,7 @@ impl From<OwnedFd> for Namespace {
 pub(crate) fn enter<T>(namespace: BorrowedFd, work: impl FnOnce() -> T) -> io::Result<T> {
     let own = Namespace::current()?;
     setns(namespace, CloneFlags::CLONE_NEWNET)?;
-    let _back = Return(own);
+    let _back = NamespaceGuard(own);
     Ok(work())
 }
 

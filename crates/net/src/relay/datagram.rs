@@ -20,11 +20,11 @@ use tokio_util::sync::CancellationToken;
 
 use super::packet::{self, Key, Unreachable};
 use super::permit::{Permit, Slot};
-use super::{Pace, Relay, dns, with_buffer};
+use super::{RateLimiter, Relay, dns, with_buffer};
 use crate::kernel::filter::RESOLVER;
 use crate::rules::Greeting;
 
-/// Nothing says when a flow is over, so past this many the longest idle one makes way.
+/// UDP has no end of a flow, so above this many flows the one that has been idle longest is closed.
 const MAX_FLOWS: usize = 256;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -44,7 +44,8 @@ struct Flow {
     _port: OwnedSemaphorePermit,
 }
 
-/// Whether a datagram took more than passing on, and so counts against the guest's pace.
+/// Whether a datagram needed more work than forwarding, and so counts against the guest's rate
+/// limit.
 #[derive(PartialEq)]
 pub(super) enum Effort {
     Routine,
@@ -53,7 +54,7 @@ pub(super) enum Effort {
 
 /// Reads every datagram that the guest sends.
 pub(super) async fn receive(relay: Arc<Relay>, socket: AsyncFd<OwnedFd>) {
-    let mut pace = Pace::default();
+    let mut rate_limiter = RateLimiter::default();
     loop {
         let effort = match socket.async_io(Interest::READABLE, receive_one).await {
             Ok(Some((key, body))) if key.to() == RESOLVER => {
@@ -64,7 +65,7 @@ pub(super) async fn receive(relay: Arc<Relay>, socket: AsyncFd<OwnedFd>) {
             Ok(None) | Err(_) => Effort::Costly,
         };
         if effort == Effort::Costly {
-            pace.step().await;
+            rate_limiter.step().await;
         }
     }
 }
@@ -143,7 +144,7 @@ fn open(relay: &Arc<Relay>, key: Key) -> Result<Arc<Flow>, &'static str> {
         oldest.evicted.cancel();
     }
     table.insert(key, Arc::downgrade(&flow));
-    relay.spawn(flow.clone().bring_replies(relay.clone()));
+    relay.spawn(flow.clone().forward_replies(relay.clone()));
     Ok(flow)
 }
 
@@ -162,14 +163,15 @@ impl Flow {
         }
     }
 
-    /// Passes on the host's word that nothing listens there. Any other failure is a lost datagram.
+    /// Tells the guest that nothing listens at the destination. Any other failure is treated as a
+    /// lost datagram.
     fn report(&self, relay: &Relay, error: &io::Error) {
         if error.kind() == io::ErrorKind::ConnectionRefused {
             relay.send(&self.key.refusal(&[], Unreachable::Port));
         }
     }
 
-    async fn bring_replies(self: Arc<Self>, relay: Arc<Relay>) {
+    async fn forward_replies(self: Arc<Self>, relay: Arc<Relay>) {
         let replies = async {
             loop {
                 match self

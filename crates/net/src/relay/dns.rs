@@ -57,8 +57,8 @@ pub(super) struct Resolver {
     /// Newest first.
     answers: Mutex<VecDeque<Answer>>,
     in_flight: Semaphore,
-    /// The rules whose names `recall` last looked up.
-    recalled: tokio::sync::Mutex<Weak<Rules>>,
+    /// The rules whose names `resolve_allowed_names` last looked up.
+    resolved_for: tokio::sync::Mutex<Weak<Rules>>,
 }
 
 impl Default for Resolver {
@@ -66,7 +66,7 @@ impl Default for Resolver {
         Self {
             answers: Mutex::default(),
             in_flight: Semaphore::new(MAX_IN_FLIGHT),
-            recalled: Weak::new().into(),
+            resolved_for: Weak::new().into(),
         }
     }
 }
@@ -107,23 +107,23 @@ pub(super) fn serve_datagram(relay: &Arc<Relay>, key: Key, query: Vec<u8>) {
 
 /// Answers the queries on a TCP connection, one at a time.
 pub(super) async fn serve_stream(relay: &Relay, mut guest: TcpStream) {
-    let mut pace = super::Pace::default();
+    let mut rate_limiter = super::RateLimiter::default();
     let mut exchange = async || {
         let query = read_message(&mut guest, MAX_QUERY).await.ok()?;
         write_message(&mut guest, &answer(relay, &query, Transport::Tcp).await?).await.ok()
     };
     while let Ok(Some(())) = timeout(STREAM_TIMEOUT, exchange()).await {
-        pace.step().await;
+        rate_limiter.step().await;
     }
     // Messages carry their length, so an orderly close cannot pass a cut one off as whole.
     drop(stream::reset_on_close(&guest, false));
 }
 
 /// Looks up the policy's exact names as if the guest had, once for each policy.
-pub(super) async fn recall(relay: &Relay) {
+pub(super) async fn resolve_allowed_names(relay: &Relay) {
     let rules = relay.rules();
-    let mut recalled = relay.resolver.recalled.lock().await;
-    if recalled.ptr_eq(&Arc::downgrade(&rules)) {
+    let mut resolved_for = relay.resolver.resolved_for.lock().await;
+    if resolved_for.ptr_eq(&Arc::downgrade(&rules)) {
         return;
     }
     let lookups = rules.exact_names().take(MAX_IN_FLIGHT).map(|name| async move {
@@ -133,7 +133,7 @@ pub(super) async fn recall(relay: &Relay) {
         answer(relay, &query_for(question, true)?, Transport::Udp).await
     });
     join_all(lookups.collect::<Vec<_>>()).await;
-    *recalled = Arc::downgrade(&rules);
+    *resolved_for = Arc::downgrade(&rules);
 }
 
 /// The reply to a guest's query, or `None` if it is not one.

@@ -9,7 +9,7 @@ const MAX_HEADERS: usize = 256;
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Reading {
     Done(Greeting),
-    /// More bytes may tell more. This is what the greeting counts as if none come.
+    /// More bytes are needed to be sure. The value is the result if no more come.
     Partial(Greeting),
 }
 

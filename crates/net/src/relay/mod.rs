@@ -46,7 +46,8 @@ const DATAGRAM_BUFFER: usize = 1 << 20;
 
 /// The relay's sockets inside a sandbox's namespace.
 pub(crate) struct Sockets {
-    /// Hears held packets. Only with egress off can it be missing, on a kernel without the modules.
+    /// Receives the packets that the filter holds back. It can be missing only with egress off, on
+    /// a kernel without the netfilter modules.
     log: Option<OwnedFd>,
     listener: TcpListener,
     datagrams: OwnedFd,
@@ -193,7 +194,7 @@ impl Relay {
 
 /// Acts on the packets that the filter holds back.
 async fn receive_held(relay: Arc<Relay>, log: AsyncFd<OwnedFd>) {
-    let mut pace = Pace::default();
+    let mut rate_limiter = RateLimiter::default();
     loop {
         let read = log.async_io(Interest::READABLE, |log| {
             with_buffer(|buffer| {
@@ -214,7 +215,7 @@ async fn receive_held(relay: Arc<Relay>, log: AsyncFd<OwnedFd>) {
                 }
             }
         }
-        pace.step().await;
+        rate_limiter.step().await;
     }
 }
 
@@ -227,9 +228,9 @@ fn with_buffer<T>(work: impl FnOnce(&mut [u8]) -> T) -> T {
 /// Bounds the work that a guest can start: a thousand steps a second, after a burst of two thousand.
 /// What comes faster waits in a socket's buffer, or is dropped by the kernel when that is full.
 #[derive(Default)]
-struct Pace(Option<Instant>);
+struct RateLimiter(Option<Instant>);
 
-impl Pace {
+impl RateLimiter {
     const STEP: Duration = Duration::from_millis(1);
     const BURST: Duration = Duration::from_secs(2);
 

@@ -1,4 +1,4 @@
-//! Leave for a flow to exist, which lasts only while the policy agrees.
+//! Permission for a flow to exist, which lasts only while the policy allows it.
 
 use std::net::SocketAddrV4;
 use std::sync::Arc;
@@ -34,7 +34,7 @@ pub(super) struct Permit {
 }
 
 impl Permit {
-    /// Gives leave to go to `to`, or the reason why not.
+    /// Gives a permit for a flow to `to`, or the reason why not.
     pub fn ask(
         relay: &Arc<Relay>,
         to: SocketAddrV4,
@@ -56,7 +56,7 @@ impl Permit {
         self.relay.rules().permits(&self.target.lock())
     }
 
-    /// Whether the greeting can decide this flow's fate.
+    /// Whether the server name in the flow's first bytes can change the decision.
     pub fn asks_name(&self) -> bool {
         self.relay.rules().asks_name(*self.target.lock().to.ip())
     }

@@ -20,8 +20,8 @@ const CHUNK: usize = 64 << 10;
 /// the start of one may be a whole message of some other protocol.
 const WEB_GREETING_TIMEOUT: Duration = Duration::from_secs(30);
 const GREETING_TIMEOUT: Duration = Duration::from_secs(2);
-/// How long a peer's last words may take to pass after it has stopped listening.
-const LAST_WORDS: Duration = Duration::from_secs(2);
+/// After a peer has stopped reading, how long its remaining data may take to be forwarded.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Chooses how the connection ends if the socket is closed, by us or by our death. Anything short of
 /// both sides finishing must be a reset, or a download that was cut off would look complete.
@@ -36,19 +36,19 @@ fn limit_unsent(socket: &TcpStream) -> io::Result<()> {
 
 /// Copies both ways until both sides have finished or either fails.
 pub(super) async fn carry(guest: TcpStream, host: TcpStream, permit: &Permit) {
-    let carrier = Carrier { permit, broken: AtomicBool::new(false) };
-    if let Err(error) = carrier.run(guest, host).await {
+    let forwarder = Forwarder { permit, broken: AtomicBool::new(false) };
+    if let Err(error) = forwarder.run(guest, host).await {
         tracing::trace!(%error, "reset a guest's connection");
     }
 }
 
-struct Carrier<'a> {
+struct Forwarder<'a> {
     permit: &'a Permit,
     /// Set when a write fails, after which an end of file no longer means that all was sent.
     broken: AtomicBool,
 }
 
-impl Carrier<'_> {
+impl Forwarder<'_> {
     async fn run(&self, mut guest: TcpStream, mut host: TcpStream) -> io::Result<()> {
         reset_on_close(&host, true)?;
         limit_unsent(&host)?;
@@ -121,7 +121,7 @@ impl Carrier<'_> {
             // The peer may have said why it hung up, as with an upload that is too large. The other
             // direction passes that on, and then ends the connection.
             self.broken.store(true, Ordering::Relaxed);
-            tokio::time::sleep(LAST_WORDS).await;
+            tokio::time::sleep(DRAIN_TIMEOUT).await;
         }
         result
     }

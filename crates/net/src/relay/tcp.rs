@@ -36,13 +36,13 @@ struct Entry {
 }
 
 /// A connection's entry in the table.
-struct Listed {
+struct EntryGuard {
     relay: Arc<Relay>,
     syn: Syn,
     _slot: Slot,
 }
 
-impl Drop for Listed {
+impl Drop for EntryGuard {
     fn drop(&mut self) {
         let mut table = self.relay.connections.0.lock();
         let key = (self.syn.port, self.syn.to);
@@ -66,7 +66,7 @@ pub(super) fn open(relay: &Arc<Relay>, syn: Syn) {
     let (arrival, arrived) = oneshot::channel();
     table.insert(key, Entry { sequence: syn.sequence, arrival: Some(arrival) });
     drop(table);
-    let listed = Listed { relay: relay.clone(), syn, _slot: slot };
+    let listed = EntryGuard { relay: relay.clone(), syn, _slot: slot };
     relay.spawn(async move {
         if serve(&listed.relay, &listed.syn, arrived).await.is_none() {
             listed.relay.send(&listed.syn.reset());
@@ -109,7 +109,7 @@ async fn ask(relay: &Arc<Relay>, to: SocketAddrV4) -> Result<Permit, &'static st
         return first;
     }
     // A restored guest may remember an address that this relay never gave it.
-    dns::recall(relay).await;
+    dns::resolve_allowed_names(relay).await;
     Permit::ask(relay, to, Greeting::Silent)
 }
 

@@ -13,7 +13,7 @@ use ortet_agent_proto::link::{AGENT, USER};
 use super::guest::{Nic, echo};
 use super::hosts::{ONE, TWO};
 use super::isolation::start_connecting;
-use super::lab::{Lab, PATIENCE, Server, eventually, ip};
+use super::lab::{Lab, Server, TIMEOUT, eventually, ip};
 use super::policy;
 use crate::hold::CRIU_MARK;
 use crate::kernel::ip_socket;
@@ -152,7 +152,7 @@ fn only_crius_packets_arrive_during_a_hold_and_connections_go_on_after_it() {
     let _net = plug(&server, &guest, &Policy::default());
     let mut outward: TcpStream = guest.connect(ONE, 7).unwrap();
     let receiver = guest.namespace.enter(|| UdpSocket::bind("[::]:9")).unwrap().unwrap();
-    receiver.set_read_timeout(Some(PATIENCE)).unwrap();
+    receiver.set_read_timeout(Some(TIMEOUT)).unwrap();
     let next = || {
         let mut bytes = [0; 16];
         receiver.recv(&mut bytes).map(|length| bytes[..length].to_vec()).unwrap()

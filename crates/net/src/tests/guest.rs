@@ -12,7 +12,7 @@ use ortet_agent_proto::link::{AGENT, Link, USER};
 use simple_dns::rdata::RData;
 use simple_dns::{CLASS, Name, Packet, Question, RCODE, TYPE};
 
-use super::lab::{PATIENCE, ip, namespace};
+use super::lab::{TIMEOUT, ip, namespace};
 use crate::SandboxNet;
 use crate::kernel::ip_socket;
 use crate::kernel::links::open_tap;
@@ -75,8 +75,8 @@ impl Nic {
 
     pub fn connect(&self, address: &str, port: u16) -> io::Result<TcpStream> {
         let to = SocketAddr::new(address.parse().unwrap(), port);
-        let stream = self.namespace.enter(|| TcpStream::connect_timeout(&to, PATIENCE))??;
-        stream.set_read_timeout(Some(PATIENCE))?;
+        let stream = self.namespace.enter(|| TcpStream::connect_timeout(&to, TIMEOUT))??;
+        stream.set_read_timeout(Some(TIMEOUT))?;
         stream.set_nodelay(true)?;
         Ok(stream)
     }
@@ -84,7 +84,7 @@ impl Nic {
     pub fn udp_socket(&self, address: &str, port: u16) -> UdpSocket {
         let socket = self.namespace.enter(|| UdpSocket::bind("0.0.0.0:0")).unwrap().unwrap();
         socket.connect((address, port)).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         socket
     }
 
@@ -112,7 +112,7 @@ impl Nic {
         setsockopt(&socket, sockopt::Ipv4RecvErr, &true).unwrap();
         let socket = UdpSocket::from(socket);
         socket.set_nonblocking(false).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         socket.connect((address, 0)).unwrap();
         let reply = exchange(&socket, &echo_request(7, b"\0\x01odd"));
         passed(reply.map(|reply| assert_eq!(echo_reply(&reply, 7), Some(&b"\0\x01odd"[..]))))

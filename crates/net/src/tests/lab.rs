@@ -13,7 +13,7 @@ use crate::kernel::namespace::Namespace;
 use crate::{Config, Network, Policy, SandboxNet};
 
 /// Reached only when a test is about to fail.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 /// The node's addresses, which look public so that no range closes them.
 pub const NODE: [&str; 2] = ["198.51.100.1", "198.51.100.2"];
 
@@ -101,7 +101,7 @@ pub fn ip(namespace: &Namespace, lines: &str) -> String {
 }
 
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while !holds() {
         assert!(Instant::now() < deadline, "it never came about that {what}");
         std::thread::sleep(Duration::from_millis(10));

@@ -6,15 +6,15 @@ const HARMLESS: &str = "Can't setup RLIMIT_NOFILE for self";
 /// Words that show that CRIU itself works, in a dump and in a restore.
 const BEGINNINGS: [&str; 2] = [") Dumping processes ", "Restoring namespaces "];
 
-const MOST_ERRORS: usize = 3;
-const MOST_ERROR_CHARS: usize = 300;
+const MAX_ERRORS: usize = 3;
+const MAX_ERROR_CHARS: usize = 300;
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Failure {
     /// The host's pid of the process that was being dumped.
     pub(crate) pid: Option<u32>,
-    /// Whether CRIU got as far as the container. The cause is then what that holds. The reason
-    /// decides nothing, since it can have any file name in it.
+    /// Whether CRIU got as far as working on the container. If so, the cause of the failure is in
+    /// the container. `reason` is never used for decisions, since it can contain any file name.
     pub(crate) began: bool,
     pub(crate) reason: String,
 }
@@ -25,7 +25,7 @@ impl Failure {
         for line in log.lines().filter(|line| !line.contains(HARMLESS)) {
             if let Some((_, error)) = line.split_once("Error (") {
                 let text = error.split_once("): ").map_or(error, |(_, text)| text);
-                errors.push(text.trim().chars().take(MOST_ERROR_CHARS).collect::<String>());
+                errors.push(text.trim().chars().take(MAX_ERROR_CHARS).collect::<String>());
             } else if let (true, Some((_, rest))) =
                 (errors.is_empty(), line.split_once("Dumping task (pid: "))
             {
@@ -33,7 +33,7 @@ impl Failure {
             }
             began |= errors.is_empty() && BEGINNINGS.iter().any(|words| line.contains(words));
         }
-        errors.truncate(MOST_ERRORS);
+        errors.truncate(MAX_ERRORS);
         errors.retain(|error| !error.ends_with("FAILED."));
         (!errors.is_empty()).then(|| Self { pid, began, reason: errors.join("; ") })
     }

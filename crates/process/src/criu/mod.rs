@@ -26,10 +26,10 @@ pub(crate) const LOG: &str = "criu.log";
 const LOG_LEVEL: i32 = 3;
 
 /// A dump holds the content of each open file that has no name any more, up to this size.
-const MOST_UNLINKED_BYTES: u32 = 1 << 30;
+const MAX_UNLINKED_BYTES: u32 = 1 << 30;
 
 /// How long CRIU may be silent. Copying 64 GiB takes less.
-const PATIENCE: Duration = Duration::from_secs(600);
+const TIMEOUT: Duration = Duration::from_secs(600);
 
 pub(crate) struct Criu {
     argv: Vec<OsString>,
@@ -85,7 +85,7 @@ impl Criu {
 
     fn start(&self, launcher: &Launcher, site: Site) -> io::Result<Session> {
         let (socket, theirs) = packet_sockets()?;
-        set_socket_timeout(&socket, Timeout::Recv, Some(PATIENCE))?;
+        set_socket_timeout(&socket, Timeout::Recv, Some(TIMEOUT))?;
         let task = Task::Criu { argv: self.argv.clone(), kernel_facts: self.kernel_facts.clone() };
         let process = launcher.launch(&Plan { site, task }, theirs)?;
         Ok(Session { socket, process, images: None, waiting: false })
@@ -106,7 +106,7 @@ impl Criu {
             leave_running: Some(true),
             freeze_cgroup: Some(cgroup.to_string_lossy().into_owned()),
             link_remap: Some(true),
-            ghost_limit: Some(MOST_UNLINKED_BYTES),
+            ghost_limit: Some(MAX_UNLINKED_BYTES),
             external: external.map(|(position, path)| format!("mnt[{path}]:m{position}")).collect(),
             ..common_options()
         };

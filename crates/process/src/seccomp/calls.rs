@@ -97,8 +97,9 @@ pub const FORBIDDEN: &[&str] = &[
      clock_settime",
 ];
 
-/// Said to succeed, and not made. `sync` would wait for every disk of the host and of all other
-/// sandboxes. It is not needed, since the host flushes a sandbox's disks whenever it keeps them.
+/// Calls that return success without being made. `sync` would wait for every disk of the host and
+/// of all other sandboxes. It is not needed, since the host flushes a sandbox's disks whenever it
+/// stores them.
 pub const SKIPPED: &[&str] = &["sync"];
 
 /// The names in a list.

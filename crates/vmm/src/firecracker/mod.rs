@@ -116,7 +116,7 @@ impl Backend for Firecracker {
             vmm: vmm.handle().clone(),
             memory_bytes: spec.memory_bytes(),
             limited: spec.disks.iter().any(|disk| disk.limit.is_some()),
-            lost_track: false,
+            tracking_incomplete: false,
         };
         match start {
             // This is answered once the configured machine runs.
@@ -129,7 +129,12 @@ impl Backend for Firecracker {
 
 /// Takes over a Firecracker that an earlier server started.
 pub(crate) fn adopted(vmm: &Process, memory_bytes: u64) -> Box<dyn Driver> {
-    Box::new(Running { vmm: vmm.handle().clone(), memory_bytes, limited: true, lost_track: true })
+    Box::new(Running {
+        vmm: vmm.handle().clone(),
+        memory_bytes,
+        limited: true,
+        tracking_incomplete: true,
+    })
 }
 
 struct Running {
@@ -138,7 +143,7 @@ struct Running {
     /// Whether a disk may have a rate limit.
     limited: bool,
     /// Whether an earlier server took diffs, so that the next one alone would not be enough.
-    lost_track: bool,
+    tracking_incomplete: bool,
 }
 
 impl Running {
@@ -198,12 +203,12 @@ impl Driver for Running {
 
     async fn capture(&mut self, _: HeadStart) -> Result<Capture> {
         // What differs from the RAM image is then read from the process, or failing that, all is.
-        let memory = match self.lost_track {
+        let memory = match self.tracking_incomplete {
             true => self.memory().doing("read Firecracker's mappings")?,
             false => None,
         };
         let create = json!({
-            "snapshot_type": if self.lost_track && memory.is_none() { "Full" } else { "Diff" },
+            "snapshot_type": if self.tracking_incomplete && memory.is_none() { "Full" } else { "Diff" },
             "snapshot_path": format!("/{CAPTURED_STATE}"),
             "mem_file_path": format!("/{CAPTURED_PAGES}"),
         });
@@ -224,11 +229,11 @@ impl Driver for Running {
     }
 
     fn commit(&mut self) {
-        self.lost_track = false;
-        // A file that stays only makes the next capture larger.
+        self.tracking_incomplete = false;
+        // If the file cannot be removed, the next capture is merely larger.
         let file = self.vmm.locate(CAPTURED_PAGES);
         let _ = self.vmm.remove_output(CAPTURED_PAGES);
-        // Closing it last frees its pages, which takes a while.
+        // Closing the file's last descriptor frees its pages, which takes a while.
         if let Ok(runtime) = tokio::runtime::Handle::try_current() {
             runtime.spawn_blocking(move || drop(file));
         }

@@ -38,7 +38,8 @@ impl Bundle {
         files: Vec<PathBuf>,
         made: &[(&str, &[u8])],
     ) -> Result<Self> {
-        // The loader answers this in place of the program. A static program prints its version.
+        // With this variable, the dynamic loader lists the libraries and does not run the program.
+        // A static program prints its version.
         let listing =
             host::output(program.command().arg("--version").env("LD_TRACE_LOADED_OBJECTS", "1"))?;
         let LoadedObjects { files: libraries, loader } = loaded_objects(&listing);

@@ -104,7 +104,8 @@ impl Jailer {
     }
 
     fn scratch_bytes(&self, spec: &VmSpec) -> u64 {
-        // One state to restore from, one being captured, and small change.
+        // Room for the state that is restored, for one that is being captured, and for a few small
+        // files.
         3 * MAX_STATE_BYTES + if self.captures_in_jail { spec.memory_bytes() } else { 0 }
     }
 }

@@ -25,7 +25,7 @@ const DENIED: &[libc::c_long] = &[
     libc::SYS_add_key,
     libc::SYS_bpf,
     libc::SYS_chroot,
-    // Its flags are out of a filter's sight. libc falls back to `clone`.
+    // A filter cannot read its flags, which are in memory. libc falls back to `clone`.
     libc::SYS_clone3,
     libc::SYS_fsopen,
     libc::SYS_io_uring_setup,

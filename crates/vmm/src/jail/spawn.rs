@@ -173,7 +173,7 @@ fn become_parent(context: &mut ChildContext<'_>) -> Result<Infallible, Errno> {
         tasks.iter().try_for_each(|tasks| rustix::io::write(tasks, b"0").map(drop))?;
     }
     context.step = "create the VMM's process";
-    // Its own session, so that what ends the server does not reach it.
+    // A new session, so that a Ctrl-C or hang-up that ends the server does not reach the VMM.
     process::setsid()?;
     // If SIGCHLD were ignored, the kernel would reap the VMM at once.
     // SAFETY: the default action runs none of our code, and this process has its own handlers.
@@ -223,8 +223,9 @@ fn become_vmm(context: &mut ChildContext<'_>) -> Result<Infallible, Errno> {
     Err(last_errno())
 }
 
-/// `getpid` says 1 here, but the host's `/proc` knows better. No two live processes share the
-/// answer, so a uid made from it needs no agreement between nodes.
+/// `getpid` gives 1 in the new pid namespace, so this reads the host's pid from the host's `/proc`.
+/// No two live processes share that pid, so nodes need not coordinate the uids that they derive
+/// from it.
 fn host_pid() -> Result<u32, Errno> {
     let mut buffer = [0; 16];
     let length = rustix::fs::readlinkat_raw(CWD, c"/proc/self", &mut buffer[..])?;
@@ -250,7 +251,8 @@ fn renumber<'a>(fds: impl ExactSizeIterator<Item = &'a OwnedFd>) -> Result<(), E
     let (count, mut copies) = (fds.len(), [-1; MAX_FDS]);
     // SAFETY: the child has its own table of descriptors, and uses none of the old ones after this.
     unsafe {
-        // Out of the way first, since a source may sit on another's target.
+        // Move all descriptors to high numbers first, since one's current number may be another's
+        // target.
         for (copy, fd) in copies.iter_mut().zip(fds) {
             *copy = libc::fcntl(fd.as_raw_fd(), libc::F_DUPFD, MAX_FDS);
             check((*copy).into())?;
@@ -262,7 +264,8 @@ fn renumber<'a>(fds: impl ExactSizeIterator<Item = &'a OwnedFd>) -> Result<(), E
     }
 }
 
-/// libc's own calls would signal the server's threads to follow, so these are the per-thread ones.
+/// This uses the per-thread system calls. libc's wrappers would signal the server's threads to
+/// change their ids too.
 fn drop_privileges(id: u32) -> Result<(), Errno> {
     process::setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })?;
     for bit in 0..u64::BITS {

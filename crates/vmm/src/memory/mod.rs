@@ -156,7 +156,8 @@ impl Memory {
         if missing > 0 {
             return Err(io::Error::other("a part of the guest's RAM is unreadable"));
         }
-        // Otherwise its pid, and so these bytes, might have been another process's.
+        // If the VMM had ended, its pid might have been reused, and these bytes might be another
+        // process's.
         if !self.vmm.is_running() {
             return Err(io::Error::other("the VMM has ended"));
         }

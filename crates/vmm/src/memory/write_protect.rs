@@ -52,7 +52,7 @@ struct Scan {
 pub(crate) struct WriteProtector {
     registered: bool,
     /// Whether pages are protected that no stored capture is known to hold.
-    lost_track: bool,
+    tracking_incomplete: bool,
     /// Written, protected again, and not yet committed.
     pending: Runs,
     /// How many searches have begun.
@@ -62,7 +62,12 @@ pub(crate) struct WriteProtector {
 impl WriteProtector {
     /// `adopted` says that an earlier server may have protected pages.
     pub(crate) fn new(adopted: bool) -> Self {
-        Self { registered: false, lost_track: adopted, pending: Runs::default(), searches: 0 }
+        Self {
+            registered: false,
+            tracking_incomplete: adopted,
+            pending: Runs::default(),
+            searches: 0,
+        }
     }
 }
 
@@ -78,14 +83,14 @@ impl Tracker for WriteProtector {
             self.registered = true;
         }
         // A scan that fails half-way has protected pages without telling us which.
-        let was_lost = std::mem::replace(&mut self.lost_track, true);
+        let was_lost = std::mem::replace(&mut self.tracking_incomplete, true);
         let mut written = if was_lost { memory.anonymous()? } else { Runs::default() };
         let pagemap = memory.pagemap()?;
         for region in &memory.regions {
             written.add(memory.anonymous_among(&pagemap, &scan(&pagemap, region)?)?);
         }
         self.pending.add(written.clone());
-        self.lost_track = false;
+        self.tracking_incomplete = false;
         head_start.lacking.add(written);
         head_start.search = self.searches;
         Ok(())

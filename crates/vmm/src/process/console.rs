@@ -69,7 +69,7 @@ impl Console {
     }
 }
 
-/// Makes a VMM's words safe for a log or a terminal.
+/// Makes a VMM's output safe for a log or a terminal.
 pub(crate) fn printable(text: &str) -> String {
     text.chars().filter(|character| !character.is_control()).take(500).collect()
 }

@@ -38,7 +38,8 @@ pub(crate) const CAPTURED_STATE: &str = "run/state";
 
 /// Long enough to capture all of a large guest on a busy host.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(300);
-/// How long after a broken connection the process's end is still taken for the cause.
+/// After the connection to a VMM breaks, how long to wait for the process to exit. If it does, the
+/// exit is reported as the cause.
 const EXIT_GRACE: Duration = Duration::from_secs(5);
 const KILL_TIMEOUT: Timespec = Timespec { tv_sec: 60, tv_nsec: 0 };
 const MAX_PROC_FILE_BYTES: u64 = 32 << 20;
@@ -47,12 +48,12 @@ const MAX_PROC_FILE_BYTES: u64 = 32 << 20;
 pub(crate) struct Process {
     handle: Arc<Handle>,
     /// Changes with each output, and holds the exit once the process and its cgroup are gone.
-    news: watch::Receiver<Option<Exit>>,
+    updates: watch::Receiver<Option<Exit>>,
     watcher: AbortHandle,
     detached: bool,
 }
 
-/// Reaches into a VMM's process, and never into a later one with its pid.
+/// Gives access to a VMM's process, and never to a later process that reuses its pid.
 pub(crate) struct Handle {
     pid: u32,
     start_time: u64,
@@ -95,10 +96,10 @@ impl Process {
 
     fn new(handle: Handle, parent: Option<Parent>, console: Console, cgroup: Cgroup) -> Self {
         let handle = Arc::new(handle);
-        let (sender, news) = watch::channel(None);
+        let (sender, updates) = watch::channel(None);
         let follow = follow(handle.clone(), parent, console, cgroup, sender);
         let watcher = tokio::spawn(follow).abort_handle();
-        Self { handle, news, watcher, detached: false }
+        Self { handle, updates, watcher, detached: false }
     }
 
     pub(crate) fn handle(&self) -> &Arc<Handle> {
@@ -107,13 +108,13 @@ impl Process {
 
     /// Is marked as changed whenever the VMM prints something.
     pub(crate) fn output(&self) -> watch::Receiver<impl Sized + Send + Sync + use<>> {
-        self.news.clone()
+        self.updates.clone()
     }
 
     pub(crate) fn exited(&self) -> BoxFuture<'static, Exit> {
-        let mut news = self.news.clone();
+        let mut updates = self.updates.clone();
         Box::pin(async move {
-            let exit = news.wait_for(Option::is_some).await.ok().and_then(|exit| exit.clone());
+            let exit = updates.wait_for(Option::is_some).await.ok().and_then(|exit| exit.clone());
             match exit {
                 Some(exit) => exit,
                 // It was detached.
@@ -122,7 +123,8 @@ impl Process {
         })
     }
 
-    /// Runs a conversation with the VMM, and blames the process's end for it if that is the cause.
+    /// Runs requests to the VMM. If they fail because the process has ended, the error is that
+    /// exit.
     pub(crate) async fn ask<T>(&self, exchange: impl Future<Output = Result<T>>) -> Result<T> {
         let outcome = tokio::select! {
             outcome = tokio::time::timeout(REPLY_TIMEOUT, exchange) => outcome,
@@ -162,13 +164,13 @@ async fn follow(
     parent: Option<Parent>,
     mut console: Console,
     cgroup: Cgroup,
-    news: watch::Sender<Option<Exit>>,
+    updates: watch::Sender<Option<Exit>>,
 ) {
     // SAFETY: the descriptor is borrowed, so it stays open and the same.
     match unsafe { AsyncFd::register_with_interest(handle.pidfd.as_fd(), Interest::READABLE) } {
         Ok(ended) => loop {
             tokio::select! {
-                () = console.read() => news.send_modify(|_| ()),
+                () = console.read() => updates.send_modify(|_| ()),
                 _ = ended.readable() => break,
             }
         },
@@ -183,7 +185,7 @@ async fn follow(
         let exit = handle.exit(console);
         parent.inspect(Parent::release);
         cgroup.remove();
-        news.send_replace(Some(exit));
+        updates.send_replace(Some(exit));
     })
     .await;
 }
@@ -222,7 +224,7 @@ impl Handle {
         (Parent::runs_as(parent.pid) && parent_pid()? == parent.pid).then_some(parent)
     }
 
-    /// How a process that has ended did.
+    /// The exit status of a process that has ended.
     fn exit(&self, console: String) -> Exit {
         let (code, signal) = self.exit_status().map_or((None, None), |it| (it.code(), it.signal()));
         Exit { code, signal, console }

@@ -24,7 +24,7 @@ use self::processor::Processor;
 use self::qmp::Qmp;
 use crate::error::Context;
 use crate::error::blocking;
-use crate::host::{self, Program, Stopwatch};
+use crate::host::{self, Program, TscMeter};
 use crate::jail::{Bundle, Command, Root};
 use crate::machine::{Backend, Driver, Start};
 use crate::memory::{Comparer, Memory, Tracker, WriteProtector};
@@ -41,20 +41,21 @@ const EMULATED_SECURITY_MODULES: &str =
 
 /// Copying less than this ahead stops the guest for longer than it saves.
 const MIN_ROUND_BYTES: u64 = 2 << 20;
-/// A VMM or a disk that hangs is left to the capture itself, whose caller can tell why it does.
-const DRAIN_PATIENCE: Duration = Duration::from_secs(2);
+/// How long to wait for disk requests before copying ahead is given up. The capture itself then
+/// meets the hung VMM or disk, and its caller can find the cause.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
 const SHIM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/shim.so"));
 
 pub(crate) struct Qemu {
     pub(crate) processor: Processor,
     write_protect: bool,
-    stopwatch: Stopwatch,
+    stopwatch: TscMeter,
 }
 
 impl Qemu {
     pub(crate) fn new(processor: Processor, write_protect: bool) -> Self {
-        Self { processor, write_protect, stopwatch: Stopwatch::start() }
+        Self { processor, write_protect, stopwatch: TscMeter::start() }
     }
 
     pub(crate) fn bundle(program: &Program, data_dir: &Path) -> Result<Bundle> {
@@ -184,7 +185,7 @@ impl Running {
             self.qmp.reply("stop", stop).await?;
             self.qmp.reply("cont", cont).await
         };
-        let replied = tokio::time::timeout(DRAIN_PATIENCE, replies).await;
+        let replied = tokio::time::timeout(DRAIN_TIMEOUT, replies).await;
         replied.map_or(Ok(false), |reply| reply.map(|_| true))
     }
 
@@ -214,7 +215,8 @@ impl Driver for Running {
         self.qmp.call("stop", json!({})).await.map(drop)
     }
 
-    /// Copies in rounds, each what was written during the last, for as long as they halve.
+    /// Copies in rounds. Each round copies what the guest wrote during the one before. It stops
+    /// when a round is no longer half the size of the last.
     async fn copy_ahead(&mut self) -> Result<HeadStart> {
         let (mut ahead, mut last_bytes) = (HeadStart::default(), u64::MAX);
         loop {

@@ -18,7 +18,7 @@ pub(crate) struct Qmp {
     /// Kept here, like `last_id`, so that a cancelled call does not confuse the next.
     partial_line: Vec<u8>,
     last_id: u64,
-    /// Whether the guest has been said to resume on this connection.
+    /// Whether QEMU has sent its `RESUME` event on this connection.
     resumed: bool,
 }
 

@@ -18,7 +18,7 @@ use tempfile::TempDir;
 
 pub const MIB: u64 = 1 << 20;
 const MEMORY_MIB: u32 = 256;
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 
 /// One node's worth of VMM.
 pub struct Rig {
@@ -205,7 +205,7 @@ impl Guest {
     /// What a script that succeeds prints.
     pub async fn run(&self, script: &str) -> String {
         let mut stream = self.start(script).await;
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         let mut output = String::new();
         let read = move || stream.read_to_string(&mut output).map(|_| output).unwrap();
         let output = tokio::select! {
@@ -231,7 +231,7 @@ pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
         if let Some(found) = probe() {
             return found;
         }
-        assert!(started.elapsed() < PATIENCE, "gave up waiting for {what}");
+        assert!(started.elapsed() < TIMEOUT, "gave up waiting for {what}");
         std::thread::sleep(Duration::from_millis(50));
     }
 }

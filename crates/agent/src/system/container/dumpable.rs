@@ -1,7 +1,8 @@
-//! Keeps the agent fit for a dump, although its children share its memory until they `exec`.
+//! Keeps the agent dumpable by CRIU, although its children share its memory until they `exec`.
 //!
-//! When such a child changes its user, Linux marks the memory as not dumpable, which keeps that user
-//! out of it. CRIU cannot dump a restored PID 1 with that mark, so the last child takes it along.
+//! When such a child changes its user, Linux marks the shared memory as not dumpable, so that the
+//! user cannot read it. CRIU cannot dump a restored PID 1 that has this mark. So the mark is
+//! cleared when the last child stops sharing the memory.
 
 use std::sync::{Mutex, PoisonError};
 

@@ -46,7 +46,8 @@ pub fn check_owner(owner: Owner, path: &Path) -> Result<()> {
 
 /// Readies a new child of the agent's to run a command. It neither allocates nor locks.
 pub fn become_command(step: Option<u64>) -> bool {
-    // When memory runs out, any command goes before the agent. It may have no descriptor to spare.
+    // The OOM killer should pick any command before the agent. A failure is ignored, since the
+    // child may have no free descriptor.
     let flags = OFlags::WRONLY | OFlags::CLOEXEC;
     let _ = rustix::fs::open(c"/proc/self/oom_score_adj", flags, Mode::empty())
         .and_then(|score| rustix::io::write(score, b"1000"));

@@ -1,4 +1,4 @@
-//! Has a restored container number its new processes from where its original had got to.
+//! Makes a restored container continue its pids from the last pid of the original.
 //!
 //! CRIU leaves the count at the last pid that it restored. Pids that clients still hold, of
 //! commands that have ended, would then soon be given to others.
@@ -20,8 +20,8 @@ impl Pids {
         self.0.fetch_max(last_pid().unwrap_or(0), Relaxed);
     }
 
-    /// Without this the container still works, so a failure is let pass.
-    pub fn carry_on(&self) {
+    /// The container also works without this, so a failure is ignored.
+    pub fn continue_numbering(&self) {
         let noted = self.0.load(Relaxed);
         if last_pid().is_some_and(|last| last < noted) {
             let _ = fs::write(LAST_PID, noted.to_string());

@@ -14,7 +14,8 @@ use crate::error::{Context, Result, blocking, on_file};
 /// Far above any real number of locks.
 const FIRST_MARK: u64 = 1 << 40;
 
-/// How long the killed have before they are looked for again. No event tells of their end.
+/// How long to wait before looking again for processes that were killed. No event reports their
+/// exit.
 const PAUSE: Duration = Duration::from_millis(2);
 
 #[derive(Default)]

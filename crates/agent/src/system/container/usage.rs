@@ -9,7 +9,7 @@ use rustix::time::{ClockId, clock_gettime};
 
 use crate::error::{Context, Result, on_file};
 use crate::system::metrics::CpuTime;
-use crate::system::mounts::OWN;
+use crate::system::mounts::AGENT_DIR;
 
 const CGROUPS: &str = "/sys/fs/cgroup";
 
@@ -75,11 +75,11 @@ impl Usage {
         let used = read(self.names.used)?.trim().parse().unwrap_or(0);
         let text =
             meminfo(self.size.memory_bytes, used, &read(self.names.memory_stat)?, self.names);
-        // A user who has removed the file, or has filled its tmpfs, does without.
+        // If a user has removed the file or filled its tmpfs, the update is skipped.
         let file = File::options()
             .write(true)
             .custom_flags(libc::O_NONBLOCK)
-            .open(Path::new(OWN).join("meminfo"));
+            .open(Path::new(AGENT_DIR).join("meminfo"));
         let _ = file.and_then(|file| file.write_all_at(text.as_bytes(), 0));
         Ok(())
     }

@@ -21,20 +21,21 @@ use crate::tracee::{Tracee, failure, on_tracer_thread};
 /// The number of `close` for a 32-bit thread. It has had its effect even if it gives `EINTR`.
 const CLOSE_32: u64 = 6;
 
-/// Mends every thread that it can, even after an obstacle, since the freeze has woken them all.
-pub fn mend(
+/// Fixes up every thread that it can, even after an obstacle, since the freeze has interrupted them
+/// all.
+pub fn fix_up(
     group: Group,
     survey: &Survey,
-    patience: Duration,
+    timeout: Duration,
 ) -> Result<(Calls, Option<Obstacle>)> {
     on_tracer_thread(|| {
-        let mut mender = Mender { group, survey, thawed: false, obstacle: None, failure: None };
+        let mut fixer = Fixer { group, survey, thawed: false, obstacle: None, failure: None };
         let mut clocks = Clocks::new(Instant::now());
         group.set_frozen(true)?;
-        let settled = group.wait_until_frozen(patience)?;
-        let mut processes = mender.seize_all(settled, &mut clocks)?;
+        let settled = group.wait_until_frozen(timeout)?;
+        let mut processes = fixer.seize_all(settled, &mut clocks)?;
         for threads in processes.values_mut() {
-            mender.mend_process(threads);
+            fixer.fix_up_process(threads);
         }
         let mut calls = Calls::default();
         for Held { tracee, status, .. } in processes.values().flatten() {
@@ -46,15 +47,15 @@ pub fn mend(
         {
             calls.locks.extend(Lock::all(tracee.thread, status));
         }
-        if mender.thawed {
+        if fixer.thawed {
             group.set_frozen(true)?;
         }
         drop(processes);
-        mender.failure.map_or(Ok((calls, mender.obstacle)), Err)
+        fixer.failure.map_or(Ok((calls, fixer.obstacle)), Err)
     })
 }
 
-struct Mender<'a> {
+struct Fixer<'a> {
     group: Group<'a>,
     survey: &'a Survey,
     /// Whether only our tracing holds the threads now, so that one can make a call for us.
@@ -71,7 +72,7 @@ struct Held {
     stopped: bool,
 }
 
-impl Mender<'_> {
+impl Fixer<'_> {
     /// Gives the threads of each process. `settled` tells whether all of them reached the freezer.
     fn seize_all(
         &mut self,
@@ -114,12 +115,12 @@ impl Mender<'_> {
         Ok(processes)
     }
 
-    fn mend_process(&mut self, threads: &mut [Held]) {
+    fn fix_up_process(&mut self, threads: &mut [Held]) {
         let memory = Memory::of(threads[0].tracee.thread);
         let mut free_slots = None;
         for held in &mut *threads {
             // The thread has stopped for us, so what fails now is in its own memory.
-            if let Err(error) = self.mend_thread(held, &memory, &mut free_slots)
+            if let Err(error) = self.fix_up_thread(held, &memory, &mut free_slots)
                 && let Some(error) = failure(held.tracee.thread, error)
             {
                 self.refuse(&held.status, Reason::Unmendable(error));
@@ -145,7 +146,7 @@ impl Mender<'_> {
         }
     }
 
-    fn mend_thread(
+    fn fix_up_thread(
         &mut self,
         held: &mut Held,
         memory: &Memory,
@@ -162,7 +163,8 @@ impl Mender<'_> {
             Plan::Leave => return Ok(()),
             Plan::Repeat => (call, returns),
             Plan::Finish(rest) => match Slot::at(returns, memory) {
-                // To wait for a socket is another call, which returns to this one.
+                // Waiting for a socket takes a separate call, `poll`, after which the original call
+                // is made again.
                 Some(slot) if rest.ending != Ending::WhenReady => {
                     (slot.go_on(memory, &rest)?, returns)
                 }
@@ -176,7 +178,8 @@ impl Mender<'_> {
                             self.refuse(&held.status, Reason::NoStub(error));
                             return Ok(());
                         }
-                        // A timeout that starts over is late, but not wrong.
+                        // Without a stub the timeout starts over. The call then ends late, which is
+                        // still correct.
                         Err(_) => (call, returns),
                     }
                 }
@@ -186,7 +189,8 @@ impl Mender<'_> {
         held.tracee.set_registers(&registers)
     }
 
-    /// The call that the thread is coming out of, seen through any `restart_syscall`.
+    /// The call that the thread is coming out of. For `restart_syscall`, it is the call that is
+    /// being restarted.
     fn interrupted<'a>(
         &mut self,
         held: &Held,
@@ -236,7 +240,7 @@ impl Mender<'_> {
         }
     }
 
-    /// Keeps the obstacle that is least likely to pass.
+    /// Of all obstacles, keeps the one that is least likely to go away by itself.
     fn refuse(&mut self, status: &Status, reason: Reason) {
         if self.obstacle.as_ref().is_none_or(|it| it.reason.may_pass() && !reason.may_pass()) {
             self.obstacle = Some(Obstacle::new(status, reason));

@@ -9,7 +9,7 @@ use super::mounts;
 use crate::error::Result;
 
 #[derive(Clone)]
-pub enum Enclosure {
+pub enum Isolation {
     /// The agent has a kernel to itself, and keeps users in cgroups.
     Machine(Arc<Cgroups>),
     /// The host limits the agent and the users together.
@@ -29,7 +29,7 @@ pub enum Place<'a> {
     Container { step: Option<u64> },
 }
 
-impl Enclosure {
+impl Isolation {
     pub fn begin_step(&self) -> Result<Step> {
         match self {
             Self::Machine(cgroups) => cgroups.begin_step().map(Step::Cgroup),
@@ -55,7 +55,8 @@ impl Enclosure {
         }
     }
 
-    /// Counts the `bytes` that the agent holds for users as theirs, as a container does anyway.
+    /// Counts the `bytes` of memory that the agent holds for users against their limit. In a
+    /// container, the agent and the users share one limit anyway.
     pub fn charge(&self, bytes: u64) -> Result<()> {
         match self {
             Self::Machine(cgroups) => cgroups.charge(bytes),
@@ -72,7 +73,7 @@ impl Enclosure {
     }
 
     /// Mounts again what an archive has replaced.
-    pub fn mend_mounts(&self) -> Result<()> {
+    pub fn restore_mounts(&self) -> Result<()> {
         match self {
             Self::Machine(_) => mounts::ensure(),
             Self::Container(_) => {
