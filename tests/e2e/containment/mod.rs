@@ -181,7 +181,9 @@ async fn assert_sees_nothing_of_the_host(node: &Node, guest: &Guest) {
                 "/dev/full /dev/null /dev/pts/ptmx /dev/random /dev/tty /dev/urandom /dev/zero",
             ),
             ("ls /sys/class/net", "agent0 eth0 lo"),
-            ("ps -o comm | grep -vxE 'COMMAND|sh|ps|grep'", "init sleep"),
+            // `ps` ends before `grep` starts. BusyBox's shell runs `grep` as `/proc/self/exe`, so in
+            // a pipeline `ps` could list it as `exe`, just before it renames itself.
+            (r#"all=$(ps -o comm) && echo "$all" | grep -vxE 'COMMAND|sh|ps'"#, "init sleep"),
             (&format!("! grep {name} /proc/net/unix && ! nc 127.0.0.1 {port} </dev/null"), ""),
             (&format!("! test -e {}", node.data_dir().display()), ""),
             ("cut -d: -f3 /proc/self/cgroup | sort -u", "/"),
