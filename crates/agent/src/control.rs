@@ -14,11 +14,11 @@ use serde::de::DeserializeOwned;
 use tokio::net::TcpStream;
 
 use crate::accounts;
-use crate::archive::{self, Fidelity, Merge, Rules};
+use crate::archive::{self, ExportMode, Merge, Rules};
 use crate::connections::Peer;
 use crate::error::{Code, Context, Result, blocking, invalid};
 use crate::guest::Guest;
-use crate::system::{disk::Room, listeners, mounts};
+use crate::system::{disk::SpaceReserver, listeners, mounts};
 use crate::users::{self, Users};
 use crate::web::{self, Body, BodyReader, Request, Response, json, read_json};
 
@@ -122,7 +122,7 @@ async fn unpack(
     let (disk, mut tar) = (guest.system.disk.clone(), BodyReader::new(request.into_body()));
     let isolation = guest.system.isolation.clone();
     blocking(move || {
-        let (rules, mut room) = (rules()?, Room::new(&disk));
+        let (rules, mut room) = (rules()?, SpaceReserver::new(&disk));
         let unpacked = mounts::on_bare_root(|| {
             archive::unpack(&mut tar, &rules, &mut |bytes| room.reserve(bytes))
         });
@@ -141,7 +141,7 @@ async fn export(path: PathBuf) -> Result<Response> {
             .ok()
             .filter(|name| *name != Path::new(""))
             .unwrap_or(Path::new("."));
-        mounts::on_bare_root(|| archive::pack(&path, name, Fidelity::Exact, tar))
+        mounts::on_bare_root(|| archive::pack(&path, name, ExportMode::Exact, tar))
     });
     Ok(web::reply(StatusCode::OK, "application/x-tar", body))
 }

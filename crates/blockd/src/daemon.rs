@@ -22,8 +22,8 @@ use crate::prefetch::Prefetcher;
 use crate::protocol::{Failure, MAX_REQUEST_BYTES, RECEIPT, Request, VERSION, encode};
 use crate::ram::RamImages;
 use crate::relay::Relay;
-use crate::room::Room;
-use crate::troubles::Troubles;
+use crate::room::SpaceGate;
+use crate::troubles::TroubleFeed;
 use crate::ublk::Driver;
 use crate::workers::Workers;
 use crate::{Error, Options, Result, Stats};
@@ -38,8 +38,8 @@ struct Daemon {
     holders: Holders,
     images: Arc<Images>,
     notes: Notes,
-    troubles: Arc<Troubles>,
-    room: Arc<Room>,
+    troubles: Arc<TroubleFeed>,
+    room: Arc<SpaceGate>,
     generation: u64,
     life: Mutex<Lifecycle>,
     changed: Condvar,
@@ -84,9 +84,9 @@ pub(crate) fn serve(
     let prefetcher = Arc::new(Prefetcher::new(images.clone()));
     let ublk = Driver::new(home.path(), workers).map_err(failed)?;
     let files = Files::new(home.mount_point(), table, invalidator, session.notifier());
-    let (files, troubles) = (Arc::new(files), Arc::<Troubles>::default());
+    let (files, troubles) = (Arc::new(files), Arc::<TroubleFeed>::default());
     let ram = RamImages::new(images.clone(), prefetcher.clone(), files.clone());
-    let room = fs::File::open(home.path()).and_then(Room::start).map_err(failed)?;
+    let room = fs::File::open(home.path()).and_then(SpaceGate::start).map_err(failed)?;
     let disks = Disks::new(
         images.clone(),
         prefetcher,

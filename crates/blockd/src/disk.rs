@@ -14,8 +14,8 @@ use crate::drive::Drive;
 use crate::files::{Files, MountedFile};
 use crate::notes::{DiskState, Note, Notes};
 use crate::prefetch::Prefetcher;
-use crate::room::Room;
-use crate::troubles::Troubles;
+use crate::room::SpaceGate;
+use crate::troubles::TroubleFeed;
 use crate::ublk::{self, Device, Driver};
 use crate::{Error, Frontend, Result};
 
@@ -37,8 +37,8 @@ pub(crate) struct Disks {
     files: Arc<Files>,
     ublk: Driver,
     use_ublk: AtomicBool,
-    troubles: Arc<Troubles>,
-    room: Arc<Room>,
+    troubles: Arc<TroubleFeed>,
+    room: Arc<SpaceGate>,
     uppers: PathBuf,
 }
 
@@ -62,8 +62,8 @@ impl Disks {
         prefetcher: Arc<Prefetcher>,
         files: Arc<Files>,
         ublk: Driver,
-        troubles: Arc<Troubles>,
-        room: Arc<Room>,
+        troubles: Arc<TroubleFeed>,
+        room: Arc<SpaceGate>,
         uppers: PathBuf,
     ) -> Self {
         Self { images, prefetcher, files, ublk, use_ublk: false.into(), troubles, room, uppers }

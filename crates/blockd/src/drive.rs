@@ -9,8 +9,8 @@ use ortet_overlaybd::{Error, Result, Volume};
 use ortet_store::Trace;
 use parking_lot::Mutex;
 
-use crate::room::Room;
-use crate::troubles::Troubles;
+use crate::room::SpaceGate;
+use crate::troubles::TroubleFeed;
 use crate::{Trouble, Urgency};
 
 /// The least time between two reports for one disk. One failure tends to come with thousands like
@@ -22,13 +22,13 @@ pub(crate) struct Drive {
     /// Whether a read may have to wait for a network.
     pub is_remote: bool,
     readers: Readers,
-    room: Arc<Room>,
+    room: Arc<SpaceGate>,
     /// Writes that wait for room.
     writers: AtomicUsize,
     closing: AtomicBool,
     trace: Option<Arc<Trace>>,
     holder: String,
-    troubles: Arc<Troubles>,
+    troubles: Arc<TroubleFeed>,
     /// When a failure was last reported, and when a wait was.
     reported: Mutex<[Option<Instant>; 2]>,
 }
@@ -55,8 +55,8 @@ impl Drive {
         volume: Volume,
         trace: Option<Arc<Trace>>,
         holder: &str,
-        troubles: Arc<Troubles>,
-        room: Arc<Room>,
+        troubles: Arc<TroubleFeed>,
+        room: Arc<SpaceGate>,
     ) -> Self {
         let (is_remote, holder) = (volume.base().is_remote(), holder.into());
         let (readers, writers, closing, reported) = Default::default();

@@ -25,7 +25,7 @@ const HURRY_TIME: Duration = Duration::from_secs(1);
 /// Gives whether it is done.
 type Attempt = Box<dyn FnMut() -> bool + Send>;
 
-pub(crate) struct Room {
+pub(crate) struct SpaceGate {
     /// A folder on the filesystem that takes the writes.
     folder: File,
     reserve_bytes: AtomicU64,
@@ -34,7 +34,7 @@ pub(crate) struct Room {
     queued: Condvar,
 }
 
-impl Room {
+impl SpaceGate {
     /// Starts the one thread that retries all waiting writes, so that they hold no other.
     pub fn start(folder: File) -> io::Result<Arc<Self>> {
         let (reserve_bytes, hurried, waiting, queued) = Default::default();

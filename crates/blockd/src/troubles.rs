@@ -16,7 +16,7 @@ const MAX_UNSENT: usize = 4096;
 const TIMEOUT: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
-pub(crate) struct Troubles(Mutex<State>);
+pub(crate) struct TroubleFeed(Mutex<State>);
 
 #[derive(Default)]
 struct State {
@@ -24,7 +24,7 @@ struct State {
     unsent: VecDeque<Trouble>,
 }
 
-impl Troubles {
+impl TroubleFeed {
     /// Sends reports to `server` from now on, starting with those that are still queued.
     pub fn tell(&self, server: UnixStream) {
         let mut state = self.0.lock();

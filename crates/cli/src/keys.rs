@@ -37,7 +37,7 @@ impl Key {
     pub(crate) async fn run(self, client: &Client) -> Result<()> {
         match self {
             Self::Create { team, name, format } => {
-                format.one(&Issued(client.create_key(&NewKey { team, name }).await?))?;
+                format.one(&CreatedKey(client.create_key(&NewKey { team, name }).await?))?;
                 note("Keep the key now: the node stores only its hash.");
                 Ok(())
             }
@@ -54,9 +54,9 @@ impl Key {
 
 /// A key that was just made, and so can be shown.
 #[derive(Serialize)]
-struct Issued(api::Key);
+struct CreatedKey(api::Key);
 
-impl Row for Issued {
+impl Row for CreatedKey {
     const COLUMNS: &[&str] = &["KEY", "ID", "TEAM"];
 
     fn cells(&self) -> Vec<String> {

@@ -13,7 +13,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use crate::confine::{CPU_SECONDS, MEMORY_MIB};
-use crate::wire::{self, BYTES, CHUNK_BYTES, Inode, Job, Message, Place};
+use crate::wire::{self, BYTES, CHUNK_BYTES, EntryLocation, Inode, Job, Message};
 use crate::{Attributes, Disk, Entry, Error, Kind, Query, Result, TarWriter};
 
 /// The longest path that Linux takes.
@@ -46,11 +46,11 @@ pub struct Reader<'a> {
     linked: HashMap<u32, PathBuf>,
     /// What is left of the current file's content.
     unread: u64,
-    used: Used,
+    used: Usage,
 }
 
 #[derive(Default)]
-struct Used {
+struct Usage {
     entries: u64,
     content_bytes: u64,
     text_bytes: u64,
@@ -96,7 +96,7 @@ impl<'a> Reader<'a> {
             folders: Vec::new(),
             linked: HashMap::new(),
             unread: 0,
-            used: Used::default(),
+            used: Usage::default(),
         };
         let names = |path: &PathBuf| path.iter().skip(1).map(|it| it.as_bytes().into()).collect();
         let job = Job {
@@ -201,7 +201,12 @@ impl<'a> Reader<'a> {
         }
     }
 
-    fn check(&mut self, place: Place, inode: Inode, attributes: Attributes) -> Result<Entry> {
+    fn check(
+        &mut self,
+        place: EntryLocation,
+        inode: Inode,
+        attributes: Attributes,
+    ) -> Result<Entry> {
         spend(&mut self.used.entries, 1, self.query.limits.entries, "files and folders")?;
         let path = self.path_of(place)?;
         let kind = match inode {
@@ -239,16 +244,16 @@ impl<'a> Reader<'a> {
     }
 
     /// Names must rise within a folder, so no path comes twice, and none leads through a link.
-    fn path_of(&mut self, place: Place) -> Result<PathBuf> {
+    fn path_of(&mut self, place: EntryLocation) -> Result<PathBuf> {
         let misplaced = || damaged("a file is outside its folder");
         match place {
-            Place::Asked(index) => {
+            EntryLocation::Asked(index) => {
                 let path = self.query.paths.get(index).filter(|_| index >= self.next_asked);
                 self.next_asked = index.saturating_add(1);
                 self.folders.clear();
                 path.cloned().ok_or_else(misplaced)
             }
-            Place::Inside { depth, name } => {
+            EntryLocation::Inside { depth, name } => {
                 self.folders.truncate(depth.saturating_add(1));
                 let (folder, latest) = self.folders.get_mut(depth).ok_or_else(misplaced)?;
                 let is_plain = name.len() <= MAX_NAME_BYTES

@@ -15,7 +15,7 @@ use fs_ext4::inode::{self, Inode as RawInode};
 use fs_ext4::path::EXT4_ROOT_INODE;
 use fs_ext4::{Filesystem, acl, extent, file_io, xattr};
 
-use crate::wire::{self, BYTES, CHUNK_BYTES, Inode, Job, Message, Place};
+use crate::wire::{self, BYTES, CHUNK_BYTES, EntryLocation, Inode, Job, Message};
 use crate::{Attributes, Special, confine};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
@@ -80,7 +80,8 @@ struct Walk<'a> {
 impl Walk<'_> {
     fn tree(&mut self, index: usize) -> Result<()> {
         let Some(top) = self.find(&self.job.paths[index])? else { return Ok(()) };
-        let (mut pending, mut folders) = (vec![(Place::Asked(index), 0, top)], HashSet::new());
+        let (mut pending, mut folders) =
+            (vec![(EntryLocation::Asked(index), 0, top)], HashSet::new());
         while let Some((place, depth, number)) = pending.pop() {
             if !self.report(place, number)? || !self.job.recursive {
                 continue;
@@ -91,7 +92,7 @@ impl Walk<'_> {
             let mut inside = self.fs.read_dir_ino(number)?;
             inside.retain(|entry| entry.name != b"." && entry.name != b"..");
             inside.sort_unstable_by(|a, b| b.name.cmp(&a.name));
-            let place = |name| Place::Inside { depth, name };
+            let place = |name| EntryLocation::Inside { depth, name };
             pending.extend(inside.into_iter().map(|it| (place(it.name), depth + 1, it.inode)));
         }
         Ok(())
@@ -109,7 +110,7 @@ impl Walk<'_> {
     }
 
     /// Sends one entry with its content, and gives whether it is a folder.
-    fn report(&mut self, place: Place, number: u32) -> Result<bool> {
+    fn report(&mut self, place: EntryLocation, number: u32) -> Result<bool> {
         let (found, raw) = self.fs.read_inode_verified(number)?;
         if found.links_count == 0 {
             return Err("a folder lists a file that was deleted".into());

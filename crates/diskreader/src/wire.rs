@@ -33,7 +33,7 @@ pub(crate) enum Message {
         offset: u64,
         length: usize,
     },
-    Found(Place, Inode, Attributes),
+    Found(EntryLocation, Inode, Attributes),
     Failed(String),
     Done,
 }
@@ -41,7 +41,7 @@ pub(crate) enum Message {
 /// Where an entry is. The process never sends a whole path, so it cannot name one that was not
 /// asked for.
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Place {
+pub(crate) enum EntryLocation {
     /// At the job's path with this index.
     Asked(usize),
     /// In the latest folder that is `depth` levels below the latest of the job's paths.

@@ -38,12 +38,13 @@ pub fn fix_up(
             fixer.fix_up_process(threads);
         }
         let mut calls = Calls::default();
-        for Held { tracee, status, .. } in processes.values().flatten() {
+        for StoppedThread { tracee, status, .. } in processes.values().flatten() {
             if let Ok(registers) = tracee.registers() {
                 calls.note(status.inner_thread, &registers);
             }
         }
-        for Held { tracee, status, .. } in processes.values().filter_map(|threads| threads.first())
+        for StoppedThread { tracee, status, .. } in
+            processes.values().filter_map(|threads| threads.first())
         {
             calls.locks.extend(Lock::all(tracee.thread, status));
         }
@@ -65,7 +66,7 @@ struct Fixer<'a> {
 }
 
 /// A thread that has stopped for us.
-struct Held {
+struct StoppedThread {
     tracee: Tracee,
     status: Status,
     slept: Option<Duration>,
@@ -78,7 +79,7 @@ impl Fixer<'_> {
         &mut self,
         settled: bool,
         clocks: &mut Clocks,
-    ) -> Result<BTreeMap<i32, Vec<Held>>> {
+    ) -> Result<BTreeMap<i32, Vec<StoppedThread>>> {
         let mut seized = Vec::new();
         for thread in self.group.threads()? {
             let Some(status) = Status::of(thread)? else { continue };
@@ -91,7 +92,9 @@ impl Fixer<'_> {
                     let sleeper = self.survey.sleepers.get(&thread);
                     let slept = sleeper.and_then(|sleeper| sleeper.slept(thread, clocks));
                     match Tracee::seize(thread) {
-                        Ok(tracee) => seized.push(Held { tracee, status, slept, stopped: false }),
+                        Ok(tracee) => {
+                            seized.push(StoppedThread { tracee, status, slept, stopped: false })
+                        }
                         Err(error) => self.fail(thread, error),
                     }
                 }
@@ -104,7 +107,7 @@ impl Fixer<'_> {
                     processes
                         .entry(held.status.process)
                         .or_default()
-                        .push(Held { stopped, ..held });
+                        .push(StoppedThread { stopped, ..held });
                 }
                 Err(error) if error.kind() == io::ErrorKind::TimedOut => {
                     self.refuse(&held.status, Reason::DoesNotStop);
@@ -115,7 +118,7 @@ impl Fixer<'_> {
         Ok(processes)
     }
 
-    fn fix_up_process(&mut self, threads: &mut [Held]) {
+    fn fix_up_process(&mut self, threads: &mut [StoppedThread]) {
         let memory = Memory::of(threads[0].tracee.thread);
         let mut free_slots = None;
         for held in &mut *threads {
@@ -126,7 +129,7 @@ impl Fixer<'_> {
                 self.refuse(&held.status, Reason::Unmendable(error));
             }
         }
-        let is_in_call = |held: &&mut Held| {
+        let is_in_call = |held: &&mut StoppedThread| {
             let registers = held.tracee.registers().ok().filter(call::is_64_bit);
             registers.is_some_and(|registers| Call::ending_in(&registers).is_some())
         };
@@ -148,7 +151,7 @@ impl Fixer<'_> {
 
     fn fix_up_thread(
         &mut self,
-        held: &mut Held,
+        held: &mut StoppedThread,
         memory: &Memory,
         free_slots: &mut Option<Vec<Slot>>,
     ) -> io::Result<()> {
@@ -193,11 +196,11 @@ impl Fixer<'_> {
     /// being restarted.
     fn interrupted<'a>(
         &mut self,
-        held: &Held,
+        held: &StoppedThread,
         memory: &'a Memory,
         registers: &mut Registers,
     ) -> Option<Interrupted<'a>> {
-        let Held { ref tracee, ref status, slept, stopped } = *held;
+        let StoppedThread { ref tracee, ref status, slept, stopped } = *held;
         if call::is_about_to_repeat(registers, libc::SYS_restart_syscall) {
             registers.orig_rax = registers.rax;
             (registers.rip, registers.rax) = (registers.rcx, ERESTART_RESTARTBLOCK.cast_unsigned());
@@ -253,7 +256,7 @@ impl Fixer<'_> {
 }
 
 /// There is no stub for a 32-bit thread, but it can at least be spared an `EINTR`.
-fn repeat_32_bit_call(held: &Held, mut registers: Registers) -> io::Result<()> {
+fn repeat_32_bit_call(held: &StoppedThread, mut registers: Registers) -> io::Result<()> {
     let in_call = registers.orig_rax.cast_signed() >= 0 && registers.orig_rax != CLOSE_32;
     if in_call && !held.stopped && registers.rax.cast_signed() == EINTR {
         registers.rax = ERESTARTNOHAND.cast_unsigned();

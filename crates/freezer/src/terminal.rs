@@ -20,7 +20,7 @@ const TIOCGDEV: libc::Ioctl = 0x8004_5432;
 const PTS_MAJOR: u32 = 136;
 
 /// A descriptor for `/dev/tty`.
-pub struct Alias {
+pub struct TtyDescriptor {
     number: i32,
     /// The terminal's number in `/dev/pts`.
     terminal: u32,
@@ -28,7 +28,7 @@ pub struct Alias {
 }
 
 /// Those of a process that can be replaced without its noticing. CRIU refuses the others.
-pub fn aliases(process: i32, thread: i32) -> Vec<Alias> {
+pub fn aliases(process: i32, thread: i32) -> Vec<TtyDescriptor> {
     if !procfs::has_terminal(thread) {
         return Vec::new();
     }
@@ -48,7 +48,8 @@ pub fn aliases(process: i32, thread: i32) -> Vec<Alias> {
         let mut flags = fcntl_getfl(&copy).ok().filter(|it| !it.contains(OFlags::ASYNC))?;
         let closes = procfs::descriptor_flags(thread, number)? & libc::O_CLOEXEC != 0;
         flags.set(OFlags::CLOEXEC, closes);
-        Some(Alias { number, terminal: terminal_of(&copy)?, flags }).filter(|_| !is_watched(number))
+        Some(TtyDescriptor { number, terminal: terminal_of(&copy)?, flags })
+            .filter(|_| !is_watched(number))
     };
     numbers.iter().filter_map(alias).collect()
 }
@@ -60,7 +61,7 @@ fn terminal_of(file: &OwnedFd) -> Option<u32> {
     (known && major(device.into()) == PTS_MAJOR).then(|| minor(device.into()))
 }
 
-impl Alias {
+impl TtyDescriptor {
     /// The thread must be coming out of a call, and its cgroup must be thawed.
     pub fn replace(&self, tracee: &mut Tracee, memory: &Memory) -> io::Result<()> {
         let Registers { rsp: place, .. } = tracee.registers()?;

@@ -51,13 +51,13 @@ impl Range {
     }
 }
 
-/// The ranges that are closed.
-pub struct Boundary {
+/// The address ranges that no guest may reach.
+pub struct ClosedRanges {
     open: Vec<Range>,
     closed: Vec<Range>,
 }
 
-impl Boundary {
+impl ClosedRanges {
     /// The built-in ranges, with the operator's changes.
     pub fn new(config: &Config) -> Result<Self> {
         let parse = |key, entries: &[String], usable: fn(&Range) -> bool, expected| {

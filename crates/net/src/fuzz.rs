@@ -1,7 +1,7 @@
 //! The fuzzer's entry point.
 
 use crate::relay::dns;
-use crate::relay::greeting::{self, Reading};
+use crate::relay::greeting::{self, ParseResult};
 use crate::relay::packet::{Held, Unreachable};
 use crate::rules::Greeting;
 
@@ -16,6 +16,6 @@ pub fn fuzz_packets(bytes: &[u8]) -> bool {
         }
     });
     let name = dns::parse_query(bytes).and_then(|(question, _)| dns::plain_name(&question.qname));
-    let greeted = matches!(greeting::read(bytes), Reading::Done(Greeting::Web(Some(_))));
+    let greeted = matches!(greeting::read(bytes), ParseResult::Done(Greeting::Web(Some(_))));
     answered.is_some() || name.is_some() || greeted
 }

@@ -32,7 +32,7 @@ mod sandbox;
 mod tests;
 mod uplink;
 
-pub use boundary::Boundary;
+pub use boundary::ClosedRanges;
 pub use config::Config;
 pub use error::{Error, Result};
 pub use fuzz::fuzz_packets;

@@ -11,7 +11,7 @@ use nix::sys::socket::{SockProtocol, SockType, SockaddrIn, connect};
 use tokio::net::{TcpStream, UdpSocket};
 use tokio::sync::Semaphore;
 
-use crate::boundary::Boundary;
+use crate::boundary::ClosedRanges;
 use crate::error::Context;
 use crate::kernel::{self, links};
 use crate::{Config, Error, Result};
@@ -21,7 +21,7 @@ pub(crate) const DNS_PORT: u16 = 53;
 const MAX_NODE_FLOWS: usize = 8192;
 
 pub(crate) struct Uplink {
-    boundary: Boundary,
+    boundary: ClosedRanges,
     pub resolvers: Vec<SocketAddr>,
     /// Connections left for all sandboxes together.
     pub slots: Arc<Semaphore>,
@@ -32,7 +32,7 @@ pub(crate) struct Uplink {
 impl Uplink {
     /// Checks the settings, and gives an uplink if they turn egress on.
     pub fn new(config: &Config) -> Result<Option<Self>> {
-        let boundary = Boundary::new(config)?;
+        let boundary = ClosedRanges::new(config)?;
         let mut resolvers =
             config.resolvers.iter().map(|text| parse_resolver(text)).collect::<Result<Vec<_>>>()?;
         if !config.egress {

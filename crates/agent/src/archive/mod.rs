@@ -14,7 +14,7 @@ use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::Path;
 
-pub use pack::{Fidelity, check_source, pack};
+pub use pack::{ExportMode, check_source, pack};
 pub use unpack::{Merge, Rules, unpack};
 
 const BLOCK_BYTES: u64 = 512;

@@ -23,7 +23,7 @@ const MAX_PROBLEM_BYTES: usize = 4096;
 const MAX_KERNEL_FILE_BYTES: u64 = 64 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Fidelity {
+pub enum ExportMode {
     /// For another image: also hard links, devices, FIFOs, extended attributes and nanoseconds.
     Exact,
     /// For a user's own machine: only files, folders and symbolic links.
@@ -43,8 +43,8 @@ pub fn check_source(path: &Path) -> Result<()> {
 /// Writes the tree at `top` under `name`, in order of names. Only a link at `top` is followed.
 ///
 /// A portable copy goes on past what it cannot read, as `tar` does, and ends with [`PROBLEMS`].
-pub fn pack(top: &Path, name: &Path, fidelity: Fidelity, out: &mut dyn Write) -> Result<()> {
-    let mut packer = Packer { fidelity, out, linked: HashMap::new(), problems: String::new() };
+pub fn pack(top: &Path, name: &Path, export_mode: ExportMode, out: &mut dyn Write) -> Result<()> {
+    let mut packer = Packer { export_mode, out, linked: HashMap::new(), problems: String::new() };
     let mut pending = vec![(fs::canonicalize(top).doing(on_file("read", top))?, name.to_owned())];
     while let Some((path, name)) = pending.pop() {
         let Some(found) = packer.read(&path, fs::symlink_metadata(&path))? else { continue };
@@ -76,7 +76,7 @@ fn open(path: &Path) -> io::Result<(File, u64)> {
 }
 
 struct Packer<'a> {
-    fidelity: Fidelity,
+    export_mode: ExportMode,
     out: &'a mut dyn Write,
     /// The first name of each file that has several, by device and inode.
     linked: HashMap<(u64, u64), PathBuf>,
@@ -87,7 +87,7 @@ impl Packer<'_> {
     /// What a read of `path` gave, or `None` if the copy goes on without it.
     fn read<T>(&mut self, path: &Path, outcome: io::Result<T>) -> Result<Option<T>> {
         match outcome.doing(on_file("read", path)) {
-            Err(error) if self.fidelity == Fidelity::Portable => {
+            Err(error) if self.export_mode == ExportMode::Portable => {
                 if self.problems.len() < MAX_PROBLEM_BYTES {
                     self.problems += &format!("{error}\n");
                 }
@@ -98,7 +98,7 @@ impl Packer<'_> {
     }
 
     fn add(&mut self, path: &Path, name: &Path, found: &Metadata) -> Result<()> {
-        let exact = self.fidelity == Fidelity::Exact;
+        let exact = self.export_mode == ExportMode::Exact;
         let first_name = (exact && found.nlink() > 1 && !found.is_dir())
             .then(|| {
                 self.linked.entry((found.dev(), found.ino())).or_insert_with(|| name.into()).clone()

@@ -6,7 +6,7 @@ use std::path::Path;
 use http::StatusCode;
 
 use super::{Caller, query};
-use crate::archive::{self, Fidelity, Merge, Rules};
+use crate::archive::{self, ExportMode, Merge, Rules};
 use crate::error::{Result, blocking};
 use crate::web::{self, Body, BodyReader, Request, Response};
 
@@ -19,8 +19,9 @@ pub(super) async fn download(caller: Caller, request: Request) -> Result<Respons
         archive::check_source(&path).map(|()| path)
     })
     .await?;
-    let body =
-        Body::written_by(move |tar| archive::pack(&path, Path::new(TOP), Fidelity::Portable, tar));
+    let body = Body::written_by(move |tar| {
+        archive::pack(&path, Path::new(TOP), ExportMode::Portable, tar)
+    });
     Ok(web::reply(StatusCode::OK, "application/x-tar", body))
 }
 

@@ -12,7 +12,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::sync::{Mutex, Notify};
 
 use super::Selector;
-use super::launch::{Ends, Size};
+use super::launch::{ParentEnds, Size};
 use super::log::{Log, Piece, ReaderId, Stream};
 use crate::error::{Code, Context, Result, invalid};
 
@@ -45,23 +45,27 @@ pub struct Process {
 }
 
 impl Process {
-    pub(super) fn new(pid: u32, tag: Option<String>, ends: Ends) -> Result<(Rc<Self>, Outputs)> {
+    pub(super) fn new(
+        pid: u32,
+        tag: Option<String>,
+        ends: ParentEnds,
+    ) -> Result<(Rc<Self>, Outputs)> {
         let watch = |fd, interest| {
             let channel = crate::system::register(fd, interest)
                 .map(Rc::new)
                 .doing("watch the command's output");
             channel.inspect_err(|_| kill(pid, Signal::KILL))
         };
-        let terminal = matches!(ends, Ends::Terminal(_));
+        let terminal = matches!(ends, ParentEnds::Terminal(_));
         let (input, outputs) = match ends {
-            Ends::Pipes { stdin, stdout, stderr } => (
+            ParentEnds::Pipes { stdin, stdout, stderr } => (
                 stdin.map(|stdin| watch(stdin, Interest::WRITABLE)).transpose()?,
                 [
                     Some((Stream::Stdout, watch(stdout, Interest::READABLE)?)),
                     Some((Stream::Stderr, watch(stderr, Interest::READABLE)?)),
                 ],
             ),
-            Ends::Terminal(master) => {
+            ParentEnds::Terminal(master) => {
                 let master = watch(master, Interest::READABLE | Interest::WRITABLE)?;
                 (Some(master.clone()), [Some((Stream::Pty, master)), None])
             }

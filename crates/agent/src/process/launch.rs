@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 use super::spawn::Spawn;
 use crate::error::{Code, Context, Result, invalid};
 use crate::login::{self, Login};
-use crate::system::{Place, mounts};
+use crate::system::{Placement, mounts};
 use crate::users::{User, Users};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -59,7 +59,7 @@ pub enum StdioSetup {
 }
 
 /// The agent's ends of a process's pipes or terminal. They are non-blocking.
-pub enum Ends {
+pub enum ParentEnds {
     Pipes { stdin: Option<OwnedFd>, stdout: OwnedFd, stderr: OwnedFd },
     Terminal(OwnedFd),
 }
@@ -69,8 +69,8 @@ pub fn launch(
     user: &str,
     identity: &Identity,
     stdio_setup: StdioSetup,
-    place: Place<'_>,
-) -> Result<(u32, Ends)> {
+    place: Placement<'_>,
+) -> Result<(u32, ParentEnds)> {
     if config.cmd.is_empty() {
         return Err(invalid("the command is empty"));
     }
@@ -185,7 +185,7 @@ fn c_strings(texts: impl IntoIterator<Item = String>) -> Result<Vec<CString>> {
 }
 
 /// Gives the agent's ends and the child's. They belong to the user, or `/dev/stdout` would not open.
-fn connect(stdio_setup: StdioSetup, user: &User) -> io::Result<(Ends, [OwnedFd; 3])> {
+fn connect(stdio_setup: StdioSetup, user: &User) -> io::Result<(ParentEnds, [OwnedFd; 3])> {
     let hand_over = |theirs: &OwnedFd| {
         if user.owner.uid == 0 { Ok(()) } else { fchown(theirs, Some(user.owner.uid), None) }
     };
@@ -203,7 +203,7 @@ fn connect(stdio_setup: StdioSetup, user: &User) -> io::Result<(Ends, [OwnedFd; 
                 (None, File::open("/dev/null")?.into())
             };
             let ((stdout, output), (stderr, errors)) = (pipe(false)?, pipe(false)?);
-            Ok((Ends::Pipes { stdin, stdout, stderr }, [input, output, errors]))
+            Ok((ParentEnds::Pipes { stdin, stdout, stderr }, [input, output, errors]))
         }
         StdioSetup::Terminal(size) => {
             let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
@@ -216,7 +216,7 @@ fn connect(stdio_setup: StdioSetup, user: &User) -> io::Result<(Ends, [OwnedFd; 
             settings.input_modes |= InputModes::IUTF8;
             rustix::termios::tcsetattr(&theirs, OptionalActions::Now, &settings)?;
             hand_over(&theirs)?;
-            Ok((Ends::Terminal(ours), [theirs.try_clone()?, theirs.try_clone()?, theirs]))
+            Ok((ParentEnds::Terminal(ours), [theirs.try_clone()?, theirs.try_clone()?, theirs]))
         }
     }
 }

@@ -9,7 +9,7 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::atomic::{AtomicI32, Ordering};
 
-use crate::system::Place;
+use crate::system::Placement;
 use crate::system::container;
 use crate::users::User;
 
@@ -29,7 +29,7 @@ pub struct Spawn<'a> {
     pub stdio: [BorrowedFd<'a>; 3],
     /// Whether `stdio` is to be the controlling terminal.
     pub terminal: bool,
-    pub place: Place<'a>,
+    pub place: Placement<'a>,
 }
 
 /// What the child reads from the memory that it shares with its suspended parent.
@@ -60,17 +60,17 @@ impl Spawn<'_> {
         arguments.flags = CLONE_VM | CLONE_VFORK | CLONE_CLEAR_SIGHAND | CLONE_INTO_CGROUP;
         arguments.exit_signal = libc::SIGCHLD.unsigned_abs().into();
         let (call, first, second) = match self.place {
-            Place::Cgroup(cgroup) => {
+            Placement::Cgroup(cgroup) => {
                 arguments.cgroup = cgroup.as_raw_fd().unsigned_abs().into();
                 (libc::SYS_clone3, (&raw const arguments) as u64, size_of_val(&arguments))
             }
             // A container's filter refuses `clone3`, whose flags it cannot see.
-            Place::Container { .. } => {
+            Placement::Container { .. } => {
                 (libc::SYS_clone, CLONE_VM | CLONE_VFORK | arguments.exit_signal, 0)
             }
         };
         let _sharing =
-            matches!(self.place, Place::Container { .. }).then(container::DumpableGuard::begin);
+            matches!(self.place, Placement::Container { .. }).then(container::DumpableGuard::begin);
         let returned: i64;
         // SAFETY: this is vfork. The calling thread is suspended until the child execs or exits, so
         // the child may use its stack, and does so only below the stack pointer: it never returns
@@ -111,7 +111,7 @@ extern "C" fn child(context: &ChildContext<'_>) -> ! {
 
 fn prepare(spawn: &Spawn<'_>) -> bool {
     let User { owner, groups, .. } = spawn.user;
-    if let Place::Container { step } = spawn.place
+    if let Placement::Container { step } = spawn.place
         && !container::become_command(step)
     {
         return false;

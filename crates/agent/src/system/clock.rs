@@ -6,14 +6,14 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
 #[derive(Clone, Copy)]
-enum Reading {
+enum ClockState {
     /// It has run this long, and stands still.
     Stopped(Duration),
     /// It had run this long at that instant.
     Running(Duration, Instant),
 }
 
-impl Reading {
+impl ClockState {
     fn now(self) -> Duration {
         match self {
             Self::Stopped(run) => run,
@@ -24,11 +24,11 @@ impl Reading {
 
 /// A clock that stands still while user processes are held or the VM is paused.
 #[derive(Clone)]
-pub struct RunningClock(watch::Sender<Reading>);
+pub struct RunningClock(watch::Sender<ClockState>);
 
 impl RunningClock {
     pub fn new() -> Self {
-        Self(watch::Sender::new(Reading::Running(Duration::ZERO, Instant::now())))
+        Self(watch::Sender::new(ClockState::Running(Duration::ZERO, Instant::now())))
     }
 
     pub fn now(&self) -> Duration {
@@ -36,11 +36,11 @@ impl RunningClock {
     }
 
     pub fn stop(&self) {
-        self.0.send_modify(|reading| *reading = Reading::Stopped(reading.now()));
+        self.0.send_modify(|reading| *reading = ClockState::Stopped(reading.now()));
     }
 
     pub fn start(&self) {
-        self.0.send_modify(|reading| *reading = Reading::Running(reading.now(), Instant::now()));
+        self.0.send_modify(|reading| *reading = ClockState::Running(reading.now(), Instant::now()));
     }
 
     pub async fn sleep_until(&self, time: Duration) {
@@ -51,7 +51,7 @@ impl RunningClock {
             tokio::select! {
                 biased;
                 Ok(()) = readings.changed() => {}
-                () = sleep(left), if matches!(reading, Reading::Running(..)) => return,
+                () = sleep(left), if matches!(reading, ClockState::Running(..)) => return,
                 else => return,
             }
         }

@@ -109,13 +109,13 @@ impl Disk {
 }
 
 /// Grows the filesystem as an archive is unpacked, without checking the free space for every entry.
-pub struct Room<'a> {
+pub struct SpaceReserver<'a> {
     disk: &'a Disk,
     bytes: u64,
     inodes: u64,
 }
 
-impl<'a> Room<'a> {
+impl<'a> SpaceReserver<'a> {
     pub fn new(disk: &'a Disk) -> Self {
         Self { disk, bytes: 0, inodes: 0 }
     }

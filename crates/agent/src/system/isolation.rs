@@ -24,7 +24,7 @@ pub enum Step {
 
 /// Where a new process goes.
 #[derive(Clone, Copy)]
-pub enum Place<'a> {
+pub enum Placement<'a> {
     Cgroup(BorrowedFd<'a>),
     Container { step: Option<u64> },
 }
@@ -37,12 +37,12 @@ impl Isolation {
         }
     }
 
-    pub fn place<'a>(&'a self, step: Option<&'a Step>) -> Place<'a> {
+    pub fn place<'a>(&'a self, step: Option<&'a Step>) -> Placement<'a> {
         match (self, step) {
-            (_, Some(Step::Cgroup(step))) => Place::Cgroup(step.cgroup.as_fd()),
-            (_, Some(Step::Numbered(step))) => Place::Container { step: Some(*step) },
-            (Self::Machine(cgroups), None) => Place::Cgroup(cgroups.commands.as_fd()),
-            (Self::Container(_), None) => Place::Container { step: None },
+            (_, Some(Step::Cgroup(step))) => Placement::Cgroup(step.cgroup.as_fd()),
+            (_, Some(Step::Numbered(step))) => Placement::Container { step: Some(*step) },
+            (Self::Machine(cgroups), None) => Placement::Cgroup(cgroups.commands.as_fd()),
+            (Self::Container(_), None) => Placement::Container { step: None },
         }
     }
 

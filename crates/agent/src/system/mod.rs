@@ -26,7 +26,7 @@ use rustix::fs::{Timespec, Timestamps};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-pub use isolation::{Isolation, Place, Step};
+pub use isolation::{Isolation, Placement, Step};
 pub use network::Listeners;
 
 use crate::error::{Context, Result, invalid, on_file};

@@ -246,14 +246,14 @@ mod tests {
     }
 
     /// A folder with `outside/precious`, beside which a tar is unpacked as `copy`.
-    struct Scene(TempDir);
+    struct Fixture(TempDir);
 
-    impl Scene {
+    impl Fixture {
         fn new() -> Self {
-            let scene = Self(tempfile::tempdir().unwrap());
-            fs::create_dir(scene.path("outside")).unwrap();
-            fs::write(scene.path("outside/precious"), "mine").unwrap();
-            scene
+            let fixture = Self(tempfile::tempdir().unwrap());
+            fs::create_dir(fixture.path("outside")).unwrap();
+            fs::write(fixture.path("outside/precious"), "mine").unwrap();
+            fixture
         }
 
         fn path(&self, name: &str) -> PathBuf {
@@ -280,23 +280,23 @@ mod tests {
 
     #[test]
     fn a_tree_keeps_its_modes_times_and_links() {
-        let scene = Scene::new();
+        let fixture = Fixture::new();
         let long = format!("{}/.//x", "l".repeat(200));
-        fs::set_permissions(scene.path("outside/precious"), PermissionsExt::from_mode(0o751))
+        fs::set_permissions(fixture.path("outside/precious"), PermissionsExt::from_mode(0o751))
             .unwrap();
-        File::open(scene.path("outside/precious"))
+        File::open(fixture.path("outside/precious"))
             .unwrap()
             .set_modified(SystemTime::UNIX_EPOCH)
             .unwrap();
-        symlink("/etc//./passwd", scene.path("outside/link")).unwrap();
-        symlink(&long, scene.path("outside/long")).unwrap();
+        symlink("/etc//./passwd", fixture.path("outside/link")).unwrap();
+        symlink(&long, fixture.path("outside/long")).unwrap();
         let mut tar = Vec::new();
-        Packer::new(&mut tar).tree(&scene.path("outside"), Path::new(ROOT)).unwrap();
-        scene.unpack(&tar).unwrap();
-        let copy = scene.path("copy/precious").metadata().unwrap();
+        Packer::new(&mut tar).tree(&fixture.path("outside"), Path::new(ROOT)).unwrap();
+        fixture.unpack(&tar).unwrap();
+        let copy = fixture.path("copy/precious").metadata().unwrap();
         assert_eq!((copy.mode() & 0o7777, copy.mtime(), copy.len()), (0o751, 0, 4));
-        assert_eq!(fs::read_link(scene.path("copy/link")).unwrap().as_os_str(), "/etc//./passwd");
-        assert_eq!(fs::read_link(scene.path("copy/long")).unwrap().as_os_str(), long.as_str());
+        assert_eq!(fs::read_link(fixture.path("copy/link")).unwrap().as_os_str(), "/etc//./passwd");
+        assert_eq!(fs::read_link(fixture.path("copy/long")).unwrap().as_os_str(), long.as_str());
     }
 
     #[test]
@@ -312,32 +312,32 @@ mod tests {
             &[TOP, (EntryType::Char, "root/device", "")],
         ];
         for entries in attempts {
-            let scene = Scene::new();
-            assert!(scene.unpack(&tar_of(entries)).is_err(), "{entries:?}");
-            scene.assert_untouched();
+            let fixture = Fixture::new();
+            assert!(fixture.unpack(&tar_of(entries)).is_err(), "{entries:?}");
+            fixture.assert_untouched();
         }
     }
 
     #[test]
     fn a_link_from_an_earlier_download_is_replaced_and_set_id_bits_are_dropped() {
-        let scene = Scene::new();
-        scene
+        let fixture = Fixture::new();
+        fixture
             .unpack(&tar_of(&[TOP, (EntryType::Symlink, "root/a", "../outside/precious")]))
             .unwrap();
-        scene.unpack(&tar_of(&[TOP, (EntryType::Regular, "root/a", "")])).unwrap();
-        assert_eq!(scene.path("copy/a").symlink_metadata().unwrap().mode(), 0o100_777);
-        scene.assert_untouched();
+        fixture.unpack(&tar_of(&[TOP, (EntryType::Regular, "root/a", "")])).unwrap();
+        assert_eq!(fixture.path("copy/a").symlink_metadata().unwrap().mode(), 0o100_777);
+        fixture.assert_untouched();
     }
 
     #[test]
     fn a_file_that_is_cut_short_or_damaged_leaves_the_old_one() {
-        let scene = Scene::new();
-        fs::write(scene.path("copy"), "old").unwrap();
-        assert!(scene.unpack(&tar_of(&[(EntryType::Regular, "root", "")])[..514]).is_err());
+        let fixture = Fixture::new();
+        fs::write(fixture.path("copy"), "old").unwrap();
+        assert!(fixture.unpack(&tar_of(&[(EntryType::Regular, "root", "")])[..514]).is_err());
         let damaged = ["root", DAMAGED, PROBLEMS].map(|name| (EntryType::Regular, name, ""));
-        assert!(scene.unpack(&tar_of(&damaged)).is_err());
-        assert_eq!(fs::read(scene.path("copy")).unwrap(), b"old");
-        scene.assert_untouched();
+        assert!(fixture.unpack(&tar_of(&damaged)).is_err());
+        assert_eq!(fs::read(fixture.path("copy")).unwrap(), b"old");
+        fixture.assert_untouched();
     }
 
     #[test]
@@ -349,7 +349,7 @@ mod tests {
             header.set_cksum();
             let endless = header.as_bytes().chain(io::repeat(b'a'));
             let error =
-                unpack(endless, Scene::new().0.path(), OsStr::new("copy"), 1 << 20).unwrap_err();
+                unpack(endless, Fixture::new().0.path(), OsStr::new("copy"), 1 << 20).unwrap_err();
             assert!(error.to_string().contains(cause), "{error}");
         }
     }
@@ -363,9 +363,9 @@ mod tests {
             prop::sample::select(vec!["root", "root/a", "root/b", "root/a/precious", "root/b/new", "root/a/.."]),
             prop::sample::select(vec!["../outside", "../outside/precious", "..", "a", "root/a", "root/a/precious"]),
         ), 0..6)) {
-            let scene = Scene::new();
-            let _ = scene.unpack(&tar_of(&[&[TOP], &rest[..]].concat()));
-            scene.assert_untouched();
+            let fixture = Fixture::new();
+            let _ = fixture.unpack(&tar_of(&[&[TOP], &rest[..]].concat()));
+            fixture.assert_untouched();
         }
     }
 }

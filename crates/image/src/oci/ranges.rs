@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::CONTENT_RANGE;
-use ortet_net::Boundary;
+use ortet_net::ClosedRanges;
 use parking_lot::Mutex;
 use reqwest::StatusCode;
 use serde::{Deserialize, Serialize};
@@ -84,7 +84,7 @@ fn start_network() -> io::Result<(Handle, Transports)> {
     let handle = runtime.handle().clone();
     let drive = move || runtime.block_on(std::future::pending::<()>());
     std::thread::Builder::new().name("registry".into()).spawn(drive)?;
-    let boundary = Boundary::new(&ortet_net::Config::default()).map_err(io::Error::other)?;
+    let boundary = ClosedRanges::new(&ortet_net::Config::default()).map_err(io::Error::other)?;
     Ok((handle, [None, Some(boundary)].map(|boundary| Transport::new(STALL, boundary))))
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::TryFutureExt;
-use ortet_net::Boundary;
+use ortet_net::ClosedRanges;
 use ortet_util::docker_login;
 use reqwest::Url;
 
@@ -37,7 +37,7 @@ impl Registries {
     pub(crate) fn new(config: &Config) -> Result<Self, RegistryError> {
         let names = |list: &Vec<String>| list.iter().map(|name| canonical(name)).collect();
         let stall = Duration::from_secs(config.stall_timeout_seconds);
-        let boundary = Boundary::new(&config.network);
+        let boundary = ClosedRanges::new(&config.network);
         let boundary = boundary.map_err(|error| RegistryError::Client(error.to_string()))?;
         let mut registries = Self {
             allowed: config.allowed_registries.as_ref().map(names),

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use ortet_net::Boundary;
+use ortet_net::ClosedRanges;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use reqwest::{Client, Url};
 
@@ -17,12 +17,12 @@ const PROXY_VARIABLES: [&str; 6] =
 pub(super) struct Transport {
     pub(super) stall: Duration,
     /// With one, only public addresses are reached.
-    pub(super) boundary: Option<Arc<Boundary>>,
+    pub(super) boundary: Option<Arc<ClosedRanges>>,
     clients: [OnceLock<Result<Client, String>>; 2],
 }
 
 impl Transport {
-    pub(super) fn new(stall: Duration, boundary: Option<Boundary>) -> Arc<Self> {
+    pub(super) fn new(stall: Duration, boundary: Option<ClosedRanges>) -> Arc<Self> {
         Arc::new(Self { stall, boundary: boundary.map(Arc::new), clients: Default::default() })
     }
 
@@ -55,7 +55,7 @@ impl Transport {
 }
 
 /// Checks the very addresses that are connected to, so a name cannot change its answer afterwards.
-struct PublicNames(Arc<Boundary>);
+struct PublicNames(Arc<ClosedRanges>);
 
 impl Resolve for PublicNames {
     fn resolve(&self, name: Name) -> Resolving {

@@ -47,7 +47,7 @@ struct Flow {
 /// Whether a datagram needed more work than forwarding, and so counts against the guest's rate
 /// limit.
 #[derive(PartialEq)]
-pub(super) enum Effort {
+pub(super) enum PacketCost {
     Routine,
     Costly,
 }
@@ -56,15 +56,15 @@ pub(super) enum Effort {
 pub(super) async fn receive(relay: Arc<Relay>, socket: AsyncFd<OwnedFd>) {
     let mut rate_limiter = RateLimiter::default();
     loop {
-        let effort = match socket.async_io(Interest::READABLE, receive_one).await {
+        let cost = match socket.async_io(Interest::READABLE, receive_one).await {
             Ok(Some((key, body))) if key.to() == RESOLVER => {
                 dns::serve_datagram(&relay, key, body);
-                Effort::Costly
+                PacketCost::Costly
             }
             Ok(Some((key, body))) => forward(&relay, key, &body),
-            Ok(None) | Err(_) => Effort::Costly,
+            Ok(None) | Err(_) => PacketCost::Costly,
         };
-        if effort == Effort::Costly {
+        if cost == PacketCost::Costly {
             rate_limiter.step().await;
         }
     }
@@ -95,11 +95,11 @@ fn receive_one(socket: &OwnedFd) -> io::Result<Option<(Key, Vec<u8>)>> {
 }
 
 /// Passes one of the guest's datagrams on, or tells the guest that it may not.
-pub(super) fn forward(relay: &Arc<Relay>, key: Key, body: &[u8]) -> Effort {
+pub(super) fn forward(relay: &Arc<Relay>, key: Key, body: &[u8]) -> PacketCost {
     let known = relay.flows.0.lock().get(&key).and_then(std::sync::Weak::upgrade);
     if let Some(flow) = known.filter(|flow| flow.permit.holds()) {
         flow.send(relay, body);
-        return Effort::Routine;
+        return PacketCost::Routine;
     }
     match open(relay, key) {
         Ok(flow) => flow.send(relay, body),
@@ -108,7 +108,7 @@ pub(super) fn forward(relay: &Arc<Relay>, key: Key, body: &[u8]) -> Effort {
             relay.send(&key.refusal(body, Unreachable::Prohibited));
         }
     }
-    Effort::Costly
+    PacketCost::Costly
 }
 
 fn open(relay: &Arc<Relay>, key: Key) -> Result<Arc<Flow>, &'static str> {

@@ -218,12 +218,13 @@ fn empty_reply(id: u16, question: Option<&Question<'_>>, code: RCODE) -> Option<
 /// Asks each of the node's resolvers in turn, until one gives an answer or says there is none.
 async fn ask(uplink: &Uplink, query: &[u8], transport: Transport) -> Option<Vec<u8>> {
     for (index, resolver) in uplink.resolvers.iter().enumerate() {
-        let patience = if index + 1 == uplink.resolvers.len() {
+        let time_limit = if index + 1 == uplink.resolvers.len() {
             LAST_RESOLVER_TIMEOUT
         } else {
             RESOLVER_TIMEOUT
         };
-        if let Ok(Ok(reply)) = timeout(patience, ask_one(uplink, *resolver, query, transport)).await
+        if let Ok(Ok(reply)) =
+            timeout(time_limit, ask_one(uplink, *resolver, query, transport)).await
             && matches!(header_buffer::rcode(&reply), Ok(RCODE::NoError | RCODE::NameError))
         {
             return Some(reply);

@@ -7,13 +7,13 @@ const TLS_HANDSHAKE: u8 = 0x16;
 const MAX_HEADERS: usize = 256;
 
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Reading {
+pub(crate) enum ParseResult {
     Done(Greeting),
     /// More bytes are needed to be sure. The value is the result if no more come.
     Partial(Greeting),
 }
 
-pub(crate) fn read(bytes: &[u8]) -> Reading {
+pub(crate) fn read(bytes: &[u8]) -> ParseResult {
     match bytes {
         [TLS_HANDSHAKE] | [TLS_HANDSHAKE, 3, ..] => read_tls(bytes),
         _ => read_http(bytes),
@@ -22,7 +22,7 @@ pub(crate) fn read(bytes: &[u8]) -> Reading {
 
 /// A TLS library would refuse the hellos of old and small clients, such as BusyBox's, which the
 /// real server may well accept.
-fn read_tls(bytes: &[u8]) -> Reading {
+fn read_tls(bytes: &[u8]) -> ParseResult {
     const CLIENT_HELLO: u8 = 1;
     let (mut records, mut handshake) = (Fields(bytes), vec![]);
     // A hello may be spread over any number of records.
@@ -32,13 +32,13 @@ fn read_tls(bytes: &[u8]) -> Reading {
         handshake.extend(record.0);
         let mut message = Fields(&handshake);
         if header[0] != TLS_HANDSHAKE || message.take(1) != Some(&[CLIENT_HELLO]) {
-            return Reading::Done(Greeting::Web(None));
+            return ParseResult::Done(Greeting::Web(None));
         }
         if let Some(hello) = message.counted(3) {
-            return Reading::Done(Greeting::Web(server_name(hello)));
+            return ParseResult::Done(Greeting::Web(server_name(hello)));
         }
     }
-    Reading::Partial(Greeting::Web(None))
+    ParseResult::Partial(Greeting::Web(None))
 }
 
 /// The hello's server name, unless it has two: servers differ on which one they would obey.
@@ -77,16 +77,16 @@ impl<'a> Fields<'a> {
     }
 }
 
-fn read_http(bytes: &[u8]) -> Reading {
+fn read_http(bytes: &[u8]) -> ParseResult {
     let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
     let mut request = httparse::Request::new(&mut headers);
     let status = request.parse(bytes);
     // Once a request line has been seen, nothing that follows makes this another protocol.
     let nameless = if request.version.is_some() { Greeting::Web(None) } else { Greeting::Other };
     match status {
-        Ok(httparse::Status::Complete(_)) => Reading::Done(Greeting::Web(host(&request))),
-        Ok(httparse::Status::Partial) => Reading::Partial(nameless),
-        Err(_) => Reading::Done(nameless),
+        Ok(httparse::Status::Complete(_)) => ParseResult::Done(Greeting::Web(host(&request))),
+        Ok(httparse::Status::Partial) => ParseResult::Partial(nameless),
+        Err(_) => ParseResult::Done(nameless),
     }
 }
 

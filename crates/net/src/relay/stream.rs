@@ -11,7 +11,7 @@ use tokio::net::TcpStream;
 use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::time::{Instant, timeout_at};
 
-use super::greeting::{self, Reading};
+use super::greeting::{self, ParseResult};
 use super::permit::Permit;
 use crate::kernel::set_option;
 
@@ -74,17 +74,17 @@ impl Forwarder<'_> {
         if bytes.is_empty() {
             return Ok(bytes);
         }
-        let patience = if self.permit.target.lock().is_web_port() {
+        let time_limit = if self.permit.target.lock().is_web_port() {
             WEB_GREETING_TIMEOUT
         } else {
             GREETING_TIMEOUT
         };
-        let deadline = Instant::now() + patience;
+        let deadline = Instant::now() + time_limit;
         let mut reads = 1;
         let greeting = loop {
             let so_far = match greeting::read(&bytes) {
-                Reading::Done(greeting) => break greeting,
-                Reading::Partial(greeting) => greeting,
+                ParseResult::Done(greeting) => break greeting,
+                ParseResult::Partial(greeting) => greeting,
             };
             // Each read parses everything again, so their number is bounded as well as the size.
             if !self.permit.asks_name() || bytes.len() >= CHUNK || reads == 64 {

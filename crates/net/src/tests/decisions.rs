@@ -1,12 +1,12 @@
 //! Validation and the operator's boundary. These tests send nothing.
 
 use super::{policy, strings};
-use crate::boundary::Boundary;
+use crate::boundary::ClosedRanges;
 use crate::uplink::{Uplink, host_resolvers};
 use crate::{Config, PolicyError};
 
 fn admits(open: &[&str], to: &str) -> bool {
-    Boundary::new(&Config { open: strings(open), ..Config::default() })
+    ClosedRanges::new(&Config { open: strings(open), ..Config::default() })
         .unwrap()
         .admits(to.parse().unwrap(), |_| false)
 }

@@ -11,7 +11,7 @@ use super::hosts::framed;
 use super::policy;
 use crate::policy::normal_name;
 use crate::relay::dns::{parse_query, plain_name};
-use crate::relay::greeting::{self, Reading};
+use crate::relay::greeting::{self, ParseResult};
 use crate::relay::packet::Held;
 use crate::rules::Greeting;
 
@@ -50,7 +50,7 @@ fn a_hello_names_a_server_only_if_it_names_exactly_one() {
         (&[&["one.test"], &["two.test"]], None),
         (&[&["two.test\0.one.test"]], None),
     ] {
-        assert_eq!(greeting::read(&bare_hello(lists, 999)), Reading::Done(Greeting::Web(name)));
+        assert_eq!(greeting::read(&bare_hello(lists, 999)), ParseResult::Done(Greeting::Web(name)));
     }
 }
 
@@ -60,16 +60,16 @@ proptest! {
     #[test]
     fn a_greeting_gives_its_name_when_whole_and_none_before(name in NAME, record in 1..99usize, cut: Index) {
         for bytes in [http(&format!("{name}:80")), tls(&name), bare_hello(&[&[&name]], record)] {
-            prop_assert_eq!(greeting::read(&bytes), Reading::Done(Greeting::Web(Some(name.to_lowercase()))));
+            prop_assert_eq!(greeting::read(&bytes), ParseResult::Done(Greeting::Web(Some(name.to_lowercase()))));
             let part = greeting::read(&bytes[..cut.index(bytes.len())]);
-            prop_assert!(matches!(part, Reading::Partial(Greeting::Other | Greeting::Web(None))));
+            prop_assert!(matches!(part, ParseResult::Partial(Greeting::Other | Greeting::Web(None))));
         }
     }
 
     #[test]
     fn a_damaged_greeting_gives_at_most_a_plain_name(edits in vec(any::<(Index, u8)>(), 0..4), cut: Option<Index>) {
         for bytes in [http("one.test"), tls("one.test")] {
-            if let Reading::Done(Greeting::Web(Some(name))) = greeting::read(&damage(bytes, &edits, cut)) {
+            if let ParseResult::Done(Greeting::Web(Some(name))) = greeting::read(&damage(bytes, &edits, cut)) {
                 prop_assert_eq!(normal_name(&name), Some(name));
             }
         }

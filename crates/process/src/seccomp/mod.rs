@@ -13,7 +13,7 @@ use std::sync::LazyLock;
 use libc::c_int;
 
 use self::program::Field::{Architecture, Argument, Number};
-use self::program::{Place, Program};
+use self::program::{Label, Program};
 
 // From the kernel's audit.h. An x32 call is an x86-64 one with a number beyond all that we list.
 const X86_64: i32 = 0xc000_003e_u32.cast_signed();
@@ -28,8 +28,8 @@ pub(crate) fn filter() -> Vec<u8> {
 
 struct Builder {
     program: Program,
-    allow: Place,
-    forbid: Place,
+    allow: Label,
+    forbid: Label,
 }
 
 impl Builder {
@@ -62,16 +62,16 @@ impl Builder {
 
     fn table(
         &mut self,
-        answers: &[(&str, Place)],
+        answers: &[(&str, Label)],
         number: fn(&str) -> Option<i32>,
-        unknown: Place,
-    ) -> Place {
-        let cases = answers.iter().filter_map(|(name, place)| Some((number(name)?, *place)));
+        unknown: Label,
+    ) -> Label {
+        let cases = answers.iter().filter_map(|(name, label)| Some((number(name)?, *label)));
         self.program.select(Number, WHOLE, cases, unknown)
     }
 
     /// Asking for any other family or protocol would have the host load a module for it.
-    fn socket(&mut self) -> Place {
+    fn socket(&mut self) -> Label {
         const TYPE: u32 = 0xf;
         let no_protocol = self.program.fail(libc::EPROTONOSUPPORT);
         let mut protocols = |allowed: &[c_int]| {
@@ -108,7 +108,7 @@ impl Builder {
     }
 
     /// Requests are told apart by type and number alone, which 32-bit and 64-bit programs share.
-    fn ioctl(&mut self) -> Place {
+    fn ioctl(&mut self) -> Label {
         const TYPE_AND_NUMBER: u32 = 0xffff;
         let forbidden = [
             // TIOCSTI and TIOCLINUX type into a terminal, and TIOCSETD loads a line discipline.
@@ -130,7 +130,7 @@ impl Builder {
     }
 
     /// A new user namespace would give every capability back, and CRIU cannot dump nested ones.
-    fn clone_flags(&mut self) -> Place {
+    fn clone_flags(&mut self) -> Label {
         const NAMESPACES: c_int = libc::CLONE_NEWUSER
             | libc::CLONE_NEWNS
             | libc::CLONE_NEWPID
@@ -142,13 +142,13 @@ impl Builder {
     }
 
     /// The agent makes mount namespaces. A command lacks the capability for one.
-    fn unshare_flags(&mut self) -> Place {
+    fn unshare_flags(&mut self) -> Label {
         const PLAIN: c_int = libc::CLONE_FS | libc::CLONE_FILES | libc::CLONE_SYSVSEM;
         self.program.if_any(Argument(0), !(PLAIN | libc::CLONE_NEWNS), self.forbid, self.allow)
     }
 
     /// What `setarch` and debuggers ask for. Other flags map page zero or make all data executable.
-    fn personality(&mut self) -> Place {
+    fn personality(&mut self) -> Label {
         const QUERY: c_int = -1;
         const LINUX32: c_int = 0x8;
         const UNAME26: c_int = 0x2_0000;

@@ -6,7 +6,7 @@ use std::process::Command;
 use tempfile::{TempDir, tempdir};
 
 use super::{inside, names, run, survey, tar, unpack_into};
-use crate::archive::{Fidelity, Merge, Rules, pack};
+use crate::archive::{ExportMode, Merge, Rules, pack};
 use crate::users::Owner;
 
 fn image() -> TempDir {
@@ -30,9 +30,9 @@ fn uid_and_mode(root: &TempDir, path: &str) -> (u32, u32) {
     (found.uid(), found.mode() & 0o7777)
 }
 
-fn packed(root: &Path, path: &str, fidelity: Fidelity) -> Vec<u8> {
+fn packed(root: &Path, path: &str, export_mode: ExportMode) -> Vec<u8> {
     let mut archive = Vec::new();
-    inside(root, || pack(Path::new(path), Path::new("root"), fidelity, &mut archive)).unwrap();
+    inside(root, || pack(Path::new(path), Path::new("root"), export_mode, &mut archive)).unwrap();
     archive
 }
 
@@ -107,7 +107,7 @@ fn an_exact_export_unpacks_to_the_same_tree() {
     let merge = Merge { top: Some("root"), owner: None, ..to("/copy") };
     unpack_into(
         target.path(),
-        &packed(source.path(), "/link", Fidelity::Exact),
+        &packed(source.path(), "/link", ExportMode::Exact),
         Rules::Merge(merge),
     )
     .unwrap();
@@ -119,7 +119,7 @@ fn gnu_tar_reads_a_portable_export() {
     let (source, target) = (tempdir().unwrap(), tempdir().unwrap());
     unpack_into(source.path(), &tar(&["d/", "d/a=1", "d/b=>d/a"]), Rules::Layer).unwrap();
     run(Command::new("mkfifo").arg(source.path().join("d/pipe")));
-    fs::write(source.path().join("out.tar"), packed(source.path(), "/d", Fidelity::Portable))
+    fs::write(source.path().join("out.tar"), packed(source.path(), "/d", ExportMode::Portable))
         .unwrap();
     run(Command::new("tar")
         .arg("-xf")
@@ -151,7 +151,7 @@ fn a_file_that_shrinks_during_a_portable_export_is_named_and_the_rest_still_come
     let mut out = Shrinking(Vec::new(), source.path().join("a"));
     fs::write(&out.1, vec![1; 1 << 20]).unwrap();
     fs::write(source.path().join("b"), "whole").unwrap();
-    crate::archive::pack(source.path(), "root".as_ref(), Fidelity::Portable, &mut out).unwrap();
+    crate::archive::pack(source.path(), "root".as_ref(), ExportMode::Portable, &mut out).unwrap();
     fs::write(target.path().join("out.tar"), out.0).unwrap();
     run(Command::new("tar").args(["-xf", "out.tar"]).current_dir(target.path()));
     let read = |name| fs::read_to_string(target.path().join(name)).unwrap();
