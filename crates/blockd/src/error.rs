@@ -1,7 +1,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use serde::{Deserialize, Serialize};
+use ortet_store::Fault;
 
 /// What can go wrong in the storage daemon, or on the way to it.
 #[derive(Debug, thiserror::Error)]
@@ -25,8 +25,9 @@ pub enum Error {
     /// The daemon answered with an error.
     #[error("the storage daemon: {message}")]
     Daemon {
-        /// The kind that the error had inside the daemon.
-        kind: ErrorKind,
+        /// What kind of failure it was. A refusal of the protocol version has none, and neither has
+        /// any error of a daemon before version 4.
+        fault: Option<Fault>,
         /// The cause.
         message: String,
     },
@@ -35,38 +36,20 @@ pub enum Error {
     NotStarted(String),
 }
 
-/// What a caller can tell apart about an [`Error`], on either side of the daemon's socket.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum ErrorKind {
-    /// The request makes no sense in the daemon's present state.
-    BadRequest,
-    /// A layer is not on this node, neither as a file nor as a pointer.
-    MissingLayer,
-    /// A layer is truncated or corrupt, or is of a format that cannot be read.
-    BadLayer,
-    /// The host's disk has no room.
-    DiskFull,
-    /// A request to the repository failed.
-    Repository,
-    /// No daemon runs, and none could be started.
-    NotStarted,
-    /// Any other failure. A daemon older than protocol version 4 gives no other kind.
-    #[serde(other)]
-    Other,
-}
-
 /// The result of an operation on the storage daemon.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
-    /// What kind of failure this is.
-    pub fn kind(&self) -> ErrorKind {
+    /// What kind of failure this is, on either side of the daemon's socket.
+    pub fn fault(&self) -> Fault {
         match self {
-            Self::File { cause, .. } => ErrorKind::of_io(cause),
-            Self::Store(error) => ErrorKind::of_store(error),
-            Self::BadRequest(_) => ErrorKind::BadRequest,
-            Self::Daemon { kind, .. } => *kind,
-            Self::NotStarted(_) => ErrorKind::NotStarted,
+            Self::File { cause, .. } => match cause.kind() {
+                io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Fault::DiskFull,
+                _ => Fault::Other,
+            },
+            Self::Store(error) => error.fault(),
+            Self::Daemon { fault, .. } => fault.unwrap_or(Fault::Other),
+            Self::BadRequest(_) | Self::NotStarted(_) => Fault::Other,
         }
     }
 
@@ -75,33 +58,6 @@ impl Error {
         path: &Path,
     ) -> impl FnOnce(E) -> Self {
         move |cause| Self::File { action, path: path.to_owned(), cause: cause.into() }
-    }
-}
-
-impl ErrorKind {
-    fn of_store(error: &ortet_store::Error) -> Self {
-        use ortet_overlaybd::Error as Format;
-        use ortet_store::Error as Store;
-        match error {
-            Store::Missing(_) => Self::MissingLayer,
-            Store::Repository { .. } => Self::Repository,
-            Store::Layer { cause: Format::Corrupt(_) | Format::Unsupported(_), .. } => {
-                Self::BadLayer
-            }
-            Store::File { cause, .. } | Store::Layer { cause: Format::Io(cause), .. } => {
-                Self::of_io(cause)
-            }
-            _ => Self::Other,
-        }
-    }
-
-    fn of_io(error: &io::Error) -> Self {
-        match error.kind() {
-            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Self::DiskFull,
-            _ => {
-                error.get_ref().and_then(|it| it.downcast_ref()).map_or(Self::Other, Self::of_store)
-            }
-        }
     }
 }
 

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use crate::options::DaemonDir;
 use crate::protocol::{Failure, Request, encode};
-use crate::{Error, ErrorKind, Options, Result};
+use crate::{Error, Options, Result};
 
 #[derive(Debug)]
 pub(crate) struct Launcher {
@@ -87,7 +87,7 @@ impl Launcher {
         let mut outcome = Ok(false);
         for hello in &self.greetings {
             outcome = self.send_hello(hello);
-            if !matches!(outcome, Err(Error::Daemon { kind: ErrorKind::Other, .. })) {
+            if !matches!(outcome, Err(Error::Daemon { fault: None, .. })) {
                 break;
             }
         }

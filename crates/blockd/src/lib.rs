@@ -41,7 +41,7 @@ mod workers;
 
 pub use client::{Client, Watch};
 pub use disk::probe_frontend;
-pub use error::{Error, ErrorKind, Result};
+pub use error::{Error, Result};
 pub use keeper::run;
 pub use options::{Frontend, Options};
 pub use protocol::{Holding, Stats, Trouble, Urgency};

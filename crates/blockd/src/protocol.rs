@@ -6,14 +6,14 @@
 //! | Version | Change |
 //! |---|---|
 //! | 3 | Writes wait for room: `reserve_bytes`, `Hurry` and `Unsealed` |
-//! | 4 | A [`Failure`] has a kind. Only a `Seal` whose reply gets a [`RECEIPT`] hands layers over |
+//! | 4 | A [`Failure`] has a [`Fault`]. Only a `Seal` whose reply gets a [`RECEIPT`] hands layers over |
 
 use std::path::PathBuf;
 
-use ortet_store::StackRecord;
+use ortet_store::{Fault, StackRecord};
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, ErrorKind, Frontend};
+use crate::{Error, Frontend};
 
 /// The version that this server prefers, and the only one that this daemon speaks.
 pub(crate) const VERSION: u32 = 4;
@@ -85,7 +85,7 @@ pub(crate) enum Request {
 #[serde(untagged)]
 pub(crate) enum Failure {
     Typed {
-        kind: ErrorKind,
+        fault: Fault,
         message: String,
     },
     /// The refusal of a version, which every server must be able to read, or any error of a daemon
@@ -95,15 +95,15 @@ pub(crate) enum Failure {
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        Self::Typed { kind: error.kind(), message: error.to_string() }
+        Self::Typed { fault: error.fault(), message: error.to_string() }
     }
 }
 
 impl From<Failure> for Error {
     fn from(failure: Failure) -> Self {
         match failure {
-            Failure::Typed { kind, message } => Self::Daemon { kind, message },
-            Failure::Text(message) => Self::Daemon { kind: ErrorKind::Other, message },
+            Failure::Typed { fault, message } => Self::Daemon { fault: Some(fault), message },
+            Failure::Text(message) => Self::Daemon { fault: None, message },
         }
     }
 }

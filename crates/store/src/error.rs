@@ -43,7 +43,7 @@ pub enum Error {
 }
 
 /// What kind of failure an [`Error`] is, for callers that act on it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Fault {
     /// The repository, or a registry that holds a layer, gave no usable answer. Waiting may help.
     RepositoryAway,

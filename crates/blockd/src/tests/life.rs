@@ -1,8 +1,10 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use ortet_store::Fault;
+
 use super::*;
-use crate::{ErrorKind, Holding};
+use crate::Holding;
 
 #[tokio::test]
 async fn the_daemon_outlives_its_client_while_images_are_open_and_then_cleans_up() {
@@ -95,16 +97,16 @@ async fn bad_requests_name_their_cause_and_hold_nothing() {
     let stack = node.stack(1);
     fs::remove_file(stack.layers[0].path_in(node.layers.dir())).unwrap();
     let missing = client.open_ram("a", &stack).await.unwrap_err();
-    assert_eq!(missing.kind(), ErrorKind::MissingLayer);
+    assert_eq!(missing.fault(), Fault::Missing);
     let missing = missing.to_string();
     assert!(missing.contains(&format!("{} is missing", stack.layers[0])), "{missing}");
     let odd = StackRecord { layers: vec![], size: 1000 };
     assert!(client.open_disk("a", 0, &odd, false).await.unwrap_err().to_string().contains("1000"));
     assert!(client.cut("a").await.unwrap_err().to_string().contains("no open image"));
-    assert_eq!(client.seal("a").await.unwrap_err().kind(), ErrorKind::BadRequest);
+    assert_eq!(client.seal("a").await.unwrap_err().fault(), Fault::Other);
     let cut_short = node.stack(1);
     open_rw(&cut_short.layers[0].path_in(node.layers.dir())).set_len(5000).unwrap();
-    assert_eq!(client.open_ram("a", &cut_short).await.unwrap_err().kind(), ErrorKind::BadLayer);
+    assert_eq!(client.open_ram("a", &cut_short).await.unwrap_err().fault(), Fault::Damaged);
     assert_eq!(client.holders().await.unwrap(), []);
 }
 
