@@ -53,7 +53,7 @@ impl Serve {
             let drained = async {
                 drain.recv().await;
                 tracing::info!("draining, and then stopping");
-                for (sandbox, error) in stopping.drain().await.failed {
+                for (sandbox, error) in stopping.drain.run().await.failed {
                     tracing::warn!(sandbox, %error, "cannot drain a sandbox");
                 }
             };

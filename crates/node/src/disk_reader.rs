@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
 
@@ -9,10 +10,9 @@ use ortet_diskreader::{Disk, Error as ReadError, Limits, Query, Reader, TarWrite
 use ortet_store::{Layers, Stack};
 use tokio::sync::Semaphore;
 
-use crate::Node;
-use crate::admission::host_cpus;
+use crate::capacity::{Capacity, host_cpus};
 use crate::download::{Spool, Spooled};
-use crate::error::{Doing, Error, Result, blocking};
+use crate::error::{Context, Error, Result, blocking};
 
 /// In a layer, a name that starts so deletes a file.
 pub(crate) const WHITEOUT: &str = ".wh.";
@@ -24,11 +24,25 @@ pub(crate) struct DiskReaders {
     pub program: fn() -> Command,
     /// Each reader may use a CPU, and much memory.
     pub turns: Arc<Semaphore>,
+    layers: Layers,
+    capacity: Arc<Capacity>,
+    data_dir: PathBuf,
 }
 
 impl DiskReaders {
-    pub(crate) fn new(program: fn() -> Command) -> Self {
-        Self { program, turns: Arc::new(Semaphore::new(2 * host_cpus())) }
+    pub(crate) fn new(
+        program: fn() -> Command,
+        layers: &Layers,
+        capacity: &Arc<Capacity>,
+        data_dir: &Path,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            program,
+            turns: Arc::new(Semaphore::new(2 * host_cpus())),
+            layers: layers.clone(),
+            capacity: capacity.clone(),
+            data_dir: data_dir.into(),
+        })
     }
 }
 
@@ -55,19 +69,19 @@ impl Disk for SealedDisk {
     }
 }
 
-impl Node {
+impl DiskReaders {
     /// All files of a disk, as one OCI layer. What was deleted or overwritten is not in it.
-    pub(crate) async fn files_of(&self, disk: &Stack) -> Result<Spooled> {
-        let turns = self.0.disk_readers.turns.clone();
+    pub(crate) async fn files_of(self: &Arc<Self>, disk: &Stack) -> Result<Spooled> {
+        let turns = self.turns.clone();
         let turn = turns.acquire_owned().await.doing("wait for a disk reader")?;
-        let (node, disk) = (self.clone(), disk.clone());
+        let (readers, disk) = (self.clone(), disk.clone());
         blocking(move || {
-            let (_turn, host) = (turn, &node.0.host);
+            let _turn = turn;
             let limits = Limits { entries: MOST_FILES_OF_A_DISK, bytes: disk.size };
             let query = Query { paths: vec!["/".into()], recursive: true, content: true, limits };
-            let disk = SealedDisk::open(&host.layers, &disk)?;
-            let tar = TarWriter::new(Spool::new(host, &node.0.data_dir)?);
-            let reader = Reader::start((node.0.disk_readers.program)(), &disk, &query);
+            let disk = SealedDisk::open(&readers.layers, &disk)?;
+            let tar = TarWriter::new(Spool::new(&readers.capacity, &readers.data_dir)?);
+            let reader = Reader::start((readers.program)(), &disk, &query);
             match reader.and_then(|reader| write_layer(reader, tar)) {
                 Ok(spool) => spool.finish(),
                 Err(ReadError::Disk(why)) => {

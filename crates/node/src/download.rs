@@ -12,8 +12,8 @@ use ortet_store::{Digest, Hashing};
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio_util::io::ReaderStream;
 
-use crate::error::{Doing, Error, Result};
-use crate::machine::Host;
+use crate::capacity::Capacity;
+use crate::error::{Context, Error, Result};
 
 const BUFFER_BYTES: usize = 256 << 10;
 const TAR_BLOCK: u64 = 512;
@@ -39,18 +39,18 @@ pub(crate) struct Spooled {
 
 /// Writes a [`Spooled`] file, and stops at the disk's reserve.
 pub(crate) struct Spool {
-    host: Arc<Host>,
+    capacity: Arc<Capacity>,
     file: File,
     out: BufWriter<Hashing<File>>,
     unchecked_bytes: usize,
 }
 
 impl Spool {
-    pub(crate) fn new(host: &Arc<Host>, data_dir: &Path) -> Result<Self> {
+    pub(crate) fn new(capacity: &Arc<Capacity>, data_dir: &Path) -> Result<Self> {
         let file = tempfile::tempfile_in(data_dir.join("scratch")).map_err(Self::error)?;
         let out = Hashing::new(file.try_clone().map_err(Self::error)?);
         let out = BufWriter::with_capacity(BUFFER_BYTES, out);
-        Ok(Self { host: host.clone(), file, out, unchecked_bytes: ROOM_STEP_BYTES })
+        Ok(Self { capacity: capacity.clone(), file, out, unchecked_bytes: ROOM_STEP_BYTES })
     }
 
     pub(crate) fn finish(mut self) -> Result<Spooled> {
@@ -70,7 +70,7 @@ impl Write for Spool {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         if self.unchecked_bytes >= ROOM_STEP_BYTES {
             self.unchecked_bytes = 0;
-            self.host.disk.check_room(ROOM_STEP_BYTES as u64).map_err(io::Error::other)?;
+            self.capacity.disk.check_room(ROOM_STEP_BYTES as u64).map_err(io::Error::other)?;
         }
         self.out.write(bytes).inspect(|written| self.unchecked_bytes += written)
     }

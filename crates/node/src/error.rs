@@ -1,7 +1,11 @@
-//! What can go wrong, sorted by what the caller should do about it.
+//! What can go wrong, and the one table of what each error means: see [`Error::meaning`].
 
 use std::fmt::Display;
 
+use hyper::StatusCode;
+use ortet_util::Wrap;
+
+use crate::RuntimeName;
 use crate::events::{Blame, Event, EventKind};
 
 /// The result of a node operation.
@@ -25,7 +29,7 @@ pub enum Error {
         /// What the operator would have to set.
         message: String,
         /// The runtime that the request needs.
-        runtime: crate::RuntimeName,
+        runtime: RuntimeName,
     },
     /// The thing is in a state that does not allow the request.
     #[error("{0}")]
@@ -56,12 +60,15 @@ pub enum Error {
     Unfit {
         /// What differs.
         message: String,
-        /// The [class](crate::Node::class) of the node that made it.
+        /// The [class](crate::Monitor::class) of the node that made it.
         class: String,
     },
     /// The rest of the cluster cannot be reached. Trying again later can succeed.
     #[error("{0}")]
     Unavailable(String),
+    /// The repository does not answer. Trying again later can succeed.
+    #[error("{0}")]
+    RepositoryAway(String),
     /// An upload is over its limit.
     #[error("{0}")]
     TooLarge(String),
@@ -86,35 +93,112 @@ pub enum Error {
     },
 }
 
+/// What an error means for the client, for a gateway, and for the sandbox's events.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Meaning {
+    /// The status of the answer.
+    pub status: StatusCode,
+    /// What failed and whose doing that was. A request that was only refused has no cause.
+    pub cause: Option<(EventKind, Blame)>,
+    /// Present if another node might do what this one has refused.
+    pub elsewhere: Option<Elsewhere>,
+    /// Whether the same request may work with `memory: false`, because the guest did not answer.
+    pub guest_unresponsive: bool,
+}
+
+/// What another node needs in order to do what this one has refused.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Elsewhere {
+    /// Room for a sandbox.
+    Room,
+    /// This class.
+    Class(String),
+    /// Permission for the team to use this runtime.
+    Runtime(RuntimeName),
+}
+
 impl Error {
+    /// The status, the blame and the advice to a gateway all come from here.
+    pub fn meaning(&self) -> Meaning {
+        use Blame::*;
+        use EventKind::*;
+        use StatusCode as Status;
+        let (status, cause, elsewhere) = match self {
+            Self::Invalid(_) => (Status::BAD_REQUEST, None, None),
+            Self::NotFound(_) => (Status::NOT_FOUND, None, None),
+            Self::Forbidden(_) => (Status::FORBIDDEN, None, None),
+            Self::NotAllowed { runtime, .. } => {
+                (Status::FORBIDDEN, None, Some(Elsewhere::Runtime(*runtime)))
+            }
+            Self::Conflict(_) => (Status::CONFLICT, None, None),
+            Self::Unfit { class, .. } => {
+                (Status::CONFLICT, None, Some(Elsewhere::Class(class.clone())))
+            }
+            Self::TooLarge(_) => (Status::PAYLOAD_TOO_LARGE, None, None),
+            Self::Exhausted(_) => (Status::TOO_MANY_REQUESTS, None, None),
+            Self::NoRoom(_) => (Status::TOO_MANY_REQUESTS, None, Some(Elsewhere::Room)),
+            Self::NotPaused(_) | Self::Unavailable(_) => (Status::SERVICE_UNAVAILABLE, None, None),
+            Self::ShuttingDown | Self::Draining => {
+                (Status::SERVICE_UNAVAILABLE, None, Some(Elsewhere::Room))
+            }
+            Self::GuestUnresponsive(_) => (Status::CONFLICT, Some((GuestError, Guest)), None),
+            Self::NotCapturable { blame: Guest, .. } => {
+                (Status::CONFLICT, Some((CaptureRefused, Guest)), None)
+            }
+            Self::NotCapturable { blame, .. } => {
+                (Status::INTERNAL_SERVER_ERROR, Some((VmmError, *blame)), None)
+            }
+            Self::RepositoryAway(_) => {
+                (Status::SERVICE_UNAVAILABLE, Some((StorageError, Platform)), None)
+            }
+            Self::Platform(_) => {
+                (Status::INTERNAL_SERVER_ERROR, Some((StorageError, Platform)), None)
+            }
+            Self::Machine { kind, blame, .. } => {
+                (Status::INTERNAL_SERVER_ERROR, Some((*kind, *blame)), None)
+            }
+        };
+        let guest_unresponsive = matches!(self, Self::GuestUnresponsive(_) | Self::NotPaused(_));
+        Meaning { status, cause, elsewhere, guest_unresponsive }
+    }
+
+    /// Whether another node might start what this one has refused to. A node that is shutting
+    /// down hands nothing over by itself.
+    pub(crate) fn is_about_this_node(&self) -> bool {
+        self.meaning().elsewhere.is_some() && !matches!(self, Self::ShuttingDown)
+    }
+
+    /// See [`Meaning::cause`].
+    pub(crate) fn cause(&self) -> Option<(EventKind, Blame)> {
+        self.meaning().cause
+    }
+
+    /// A failure of storage with this message. It is an outage if `cause` is one.
+    pub(crate) fn of_storage(cause: &(dyn std::error::Error + 'static), message: String) -> Self {
+        let is_outage = |cause: &(dyn std::error::Error + 'static)| {
+            matches!(cause.downcast_ref(), Some(Self::RepositoryAway(_)))
+                || matches!(cause.downcast_ref(), Some(ortet_store::Error::Repository { .. }))
+        };
+        match std::iter::successors(Some(cause), |cause| cause.source()).any(is_outage) {
+            true => Self::RepositoryAway(message),
+            false => Self::Platform(message),
+        }
+    }
+
+    /// Says that `team` has `limit` of `what` running already.
+    pub fn at_quota(team: &str, what: &str, limit: u64) -> Self {
+        Self::Exhausted(format!(
+            "team {team:?} has reached its maximum number of concurrent {what} ({limit}); pause or \
+             delete a sandbox first"
+        ))
+    }
+
     pub(crate) fn not_capturable(blame: Blame, why: &dyn Display) -> Self {
         let message = format!(
             "cannot capture the sandbox's memory: {why}. With memory set to false, its disks are \
              captured alone"
         );
         Self::NotCapturable { blame, message }
-    }
-
-    /// Whether another node might start what this one has refused to.
-    pub(crate) fn is_about_this_node(&self) -> bool {
-        matches!(
-            self,
-            Self::NoRoom(_) | Self::Draining | Self::Unfit { .. } | Self::NotAllowed { .. }
-        )
-    }
-
-    /// What failed and whose doing that was, unless the request was only refused.
-    pub(crate) fn cause(&self) -> Option<(EventKind, Blame)> {
-        match self {
-            Self::GuestUnresponsive(_) => Some((EventKind::GuestError, Blame::Guest)),
-            Self::NotCapturable { blame: Blame::Guest, .. } => {
-                Some((EventKind::CaptureRefused, Blame::Guest))
-            }
-            Self::NotCapturable { blame, .. } => Some((EventKind::VmmError, *blame)),
-            Self::Platform(_) => Some((EventKind::StorageError, Blame::Platform)),
-            Self::Machine { kind, blame, .. } => Some((*kind, *blame)),
-            _ => None,
-        }
     }
 
     /// The error of work that the end of a machine has cut short.
@@ -139,23 +223,19 @@ impl Error {
     }
 }
 
-/// Turns a lower layer's error into [`Error::Platform`].
-pub(crate) trait Doing<T> {
-    /// `what` completes the sentence "cannot ...".
-    fn doing(self, what: &str) -> Result<T>;
-}
+ortet_util::error_helpers!(Error);
 
-impl<T, E: Display> Doing<T> for Result<T, E> {
-    fn doing(self, what: &str) -> Result<T> {
-        self.map_err(|error| Error::Platform(format!("cannot {what}: {error}")))
+impl<Cause: Into<Box<dyn std::error::Error>>> Wrap<Cause> for Error {
+    fn wrap(action: String, cause: Cause) -> Self {
+        let cause = cause.into();
+        Self::of_storage(&*cause, format!("cannot {action}: {cause}"))
     }
 }
 
-/// Runs blocking work off the async threads.
-pub(crate) async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.doing("finish a background task")?
+impl From<ortet_store::Error> for Error {
+    fn from(cause: ortet_store::Error) -> Self {
+        Self::of_storage(&cause, cause.to_string())
+    }
 }
 
 /// Runs `work` to its end even if the caller stops waiting, so that nothing is left half-way.

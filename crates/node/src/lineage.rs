@@ -4,28 +4,16 @@
 //! together when members in the middle are deleted, and is gone with its last member.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
 
-use jiff::Timestamp;
 use ortet_store::Stack;
 
-use crate::Node;
+use crate::catalog::Catalog;
 use crate::error::{Error, Result};
-
-/// A longer list keeps the first ancestor and the nearest ones.
-const MOST_ANCESTORS: usize = 256;
-
-/// Where a member of a family stands.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Standing {
-    /// A snapshot that exists.
-    Stored,
-    /// A sandbox that is paused.
-    Paused,
-    /// A sandbox that runs.
-    Running,
-    /// It is known only as an ancestor.
-    Deleted,
-}
+use crate::machine::Machines;
+use crate::model::family::{Member, MemberState};
+use crate::sandbox::SandboxTable;
+use crate::templates::Templates;
 
 /// A member of a family, as its owner sees it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -36,46 +24,34 @@ pub struct Relative {
     pub parent: Option<String>,
     /// A snapshot's build. A sandbox has none.
     pub build_id: Option<uuid::Uuid>,
-    /// Where it stands.
-    pub standing: Standing,
+    /// Whether it runs, is stored, or is gone.
+    pub state: MemberState,
     /// The size of the layers that it was the first to have.
     pub stored_bytes: u64,
     /// A sandbox's labels, or those that a snapshot's sandbox had.
     pub metadata: BTreeMap<String, String>,
 }
 
-pub(crate) struct Member {
-    /// How its descendants name it, which unlike a snapshot's name never changes.
-    pub key: String,
-    pub id: String,
-    pub standing: Standing,
-    pub since: Timestamp,
-    pub ancestors: Vec<String>,
-    pub metadata: BTreeMap<String, String>,
-    pub stacks: Vec<Stack>,
+/// Lists families.
+pub struct Lineage {
+    pub(crate) sandboxes: Arc<SandboxTable>,
+    pub(crate) templates: Arc<Templates>,
+    pub(crate) catalog: Arc<Catalog>,
+    pub(crate) machines: Arc<Machines>,
 }
 
-/// The ancestors of what comes from `parent`, given that one's own.
-pub(crate) fn below(ancestors: &[String], parent: &str) -> Vec<String> {
-    let mut all = [ancestors, &[parent.to_owned()]].concat();
-    if all.len() > MOST_ANCESTORS {
-        all.remove(1);
-    }
-    all
-}
-
-impl Node {
+impl Lineage {
     /// The family of the sandbox `id`, or all of the team's families. Each comes after its parent.
-    pub fn lineage(&self, team: &str, id: Option<&str>) -> Result<Vec<Relative>> {
-        let mut members = self.snapshot_members(team);
-        let sandboxes: Vec<_> = self.0.sandboxes.read().values().cloned().collect();
+    pub fn list(&self, team: &str, id: Option<&str>) -> Result<Vec<Relative>> {
+        let mut members = self.templates.snapshot_members(team);
+        let sandboxes = self.sandboxes.handles();
         for (sandbox, info) in
             sandboxes.iter().map(|it| (it, it.info())).filter(|it| it.1.team == team)
         {
             members.push(Member {
                 key: info.id.clone(),
                 id: info.id.clone(),
-                standing: info.paused.map_or(Standing::Running, |_| Standing::Paused),
+                state: info.paused.map_or(MemberState::Running, |_| MemberState::Paused),
                 since: info.started_at,
                 ancestors: info.ancestors.clone(),
                 metadata: info.settings.metadata.clone(),
@@ -89,15 +65,15 @@ impl Node {
             let wanted = root(members.iter().find(of_it).ok_or_else(|| Error::no_sandbox(id))?);
             members.retain(|member| root(member) == wanted);
         }
-        let mut given = self.plain_stacks();
-        given.extend(self.0.host.runtimes.own_stacks());
+        let mut given = self.catalog.plain_stacks();
+        given.extend(self.machines.runtimes.own_stacks());
         Ok(relatives(members, &given))
     }
 }
 
 /// The layers of `given` cost nothing.
 fn relatives(mut members: Vec<Member>, given: &[Stack]) -> Vec<Relative> {
-    members.sort_by_key(|member| (member.standing, member.since));
+    members.sort_by_key(|member| (member.state, member.since));
     let mut counted: HashSet<_> = given.iter().flat_map(|stack| stack.record().layers).collect();
     let mut cost = |member: &Member| -> u64 {
         let layers = member.stacks.iter().flat_map(|stack| &stack.layers);
@@ -118,25 +94,11 @@ fn relatives(mut members: Vec<Member>, given: &[Stack]) -> Vec<Relative> {
                 id: id(key),
                 parent: depth.checked_sub(1).map(|above| id(line[above])),
                 build_id: uuid::Uuid::try_parse(key).ok(),
-                standing: found.map_or(Standing::Deleted, |(member, _)| member.standing),
+                state: found.map_or(MemberState::Deleted, |(member, _)| member.state),
                 stored_bytes: found.map_or(0, |(_, bytes)| *bytes),
                 metadata: found.map(|(member, _)| member.metadata.clone()).unwrap_or_default(),
             });
         }
     }
     all
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_very_long_line_keeps_its_first_and_its_nearest_ancestors() {
-        let line = (0..1000).fold(Vec::new(), |line, number| below(&line, &number.to_string()));
-        assert_eq!(
-            (line.len(), &*line[0], &*line[MOST_ANCESTORS - 1]),
-            (MOST_ANCESTORS, "0", "999")
-        );
-    }
 }

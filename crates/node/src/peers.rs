@@ -1,6 +1,7 @@
 //! Layers from other nodes of a cluster. `docs/peers.md` describes how.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,8 +11,8 @@ use parking_lot::Mutex;
 use serde::Deserialize;
 use tokio::time::timeout;
 
-use crate::Node;
-use crate::error::{Doing, Result, blocking};
+use crate::error::{Context, Result, blocking};
+use crate::machine::Machines;
 
 /// How long a report waits for the storage daemon, and a shutdown for peers to hear of it.
 const PATIENCE: Duration = Duration::from_millis(500);
@@ -39,35 +40,38 @@ impl Default for PeersConfig {
     }
 }
 
-pub(crate) struct Peers {
+/// Reads layers from other nodes, and serves them.
+pub struct Peers {
+    machines: Arc<Machines>,
+    cache_dir: PathBuf,
     config: PeersConfig,
-    pub swarm: tokio::sync::OnceCell<Swarm>,
+    pub(crate) swarm: tokio::sync::OnceCell<Swarm>,
     /// What the storage daemon last said of its cache.
     cached: Mutex<Vec<(u64, u64)>>,
 }
 
 impl Peers {
-    pub(crate) fn new(config: PeersConfig) -> Self {
-        Self { config, swarm: tokio::sync::OnceCell::new(), cached: Mutex::default() }
+    pub(crate) fn new(config: PeersConfig, machines: &Arc<Machines>, data_dir: &Path) -> Arc<Self> {
+        let (swarm, cached) = Default::default();
+        let (machines, cache_dir) = (machines.clone(), data_dir.join("cache"));
+        Arc::new(Self { config, machines, cache_dir, swarm, cached })
     }
-}
 
-impl Node {
     /// Begins to read from peers and to serve them, unless peers are off or it has begun already.
     /// `ip` is where other nodes reach this one.
-    pub async fn join_peers(
+    pub async fn join(
         &self,
         cluster_secret: &str,
         ip: IpAddr,
         directory: Arc<dyn PeerDirectory>,
     ) -> Result<()> {
-        let (host, PeersConfig { enabled, listen, timeout_ms }) =
-            (&self.0.host, self.0.peers.config.clone());
+        let (machines, PeersConfig { enabled, listen, timeout_ms }) =
+            (&self.machines, self.config.clone());
         if !enabled {
             return Ok(());
         }
         let join = || async {
-            let provider = Provider::new(host.layers.clone(), &self.0.data_dir.join("cache"));
+            let provider = Provider::new(machines.layers.clone(), &self.cache_dir);
             let options = Options {
                 secret: cluster_secret,
                 listen,
@@ -77,29 +81,29 @@ impl Node {
             let swarm = Swarm::join(options, provider, directory).await;
             let swarm = swarm.doing("serve peers (see peers.listen)")?;
             let reader = swarm.clone();
-            let relay = host.blockd.relay_peers(move |blob, chunks| {
+            let relay = machines.blockd.relay_peers(move |blob, chunks| {
                 let swarm = reader.clone();
                 async move { swarm.read(blob, chunks).await }
             });
             let relay = relay.doing("offer peers to the storage daemon")?;
-            let (stopping, closer) = (self.0.stopping.clone(), swarm.clone());
-            host.tasks.spawn(async move {
+            let (stopping, closer) = (self.machines.lifetime.stopping.clone(), swarm.clone());
+            machines.lifetime.tasks.spawn(async move {
                 stopping.run_until_cancelled(relay).await;
                 let _ = timeout(PATIENCE, closer.close()).await;
             });
             Ok(swarm)
         };
-        self.0.peers.swarm.get_or_try_init(join).await.map(drop)
+        self.swarm.get_or_try_init(join).await.map(drop)
     }
 
     /// What the directory should know of this node, while it serves peers.
-    pub async fn peer_report(&self) -> Option<Holder> {
-        let peers = &self.0.peers;
-        let swarm = peers.swarm.get().filter(|_| !self.0.stopping.is_cancelled())?.clone();
-        if let Ok(Ok(cached)) = timeout(PATIENCE, self.0.host.blockd.cached()).await {
-            *peers.cached.lock() = cached;
+    pub async fn report(&self) -> Option<Holder> {
+        let swarm =
+            self.swarm.get().filter(|_| !self.machines.lifetime.stopping.is_cancelled())?.clone();
+        if let Ok(Ok(cached)) = timeout(PATIENCE, self.machines.blockd.cached()).await {
+            *self.cached.lock() = cached;
         }
-        let cached = peers.cached.lock().clone();
+        let cached = self.cached.lock().clone();
         blocking(move || Ok(swarm.report(&cached))).await.ok()
     }
 }

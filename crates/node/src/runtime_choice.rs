@@ -2,34 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
-use crate::Node;
+use crate::RuntimeName;
 use crate::error::{Error, Result};
-
-/// What keeps a sandbox apart from its host.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    Default,
-    PartialEq,
-    Eq,
-    Hash,
-    Serialize,
-    Deserialize,
-    strum::Display,
-    strum::IntoStaticStr,
-)]
-#[serde(rename_all = "snake_case")]
-#[strum(serialize_all = "snake_case")]
-pub enum RuntimeName {
-    /// A microVM, with a kernel of its own.
-    #[default]
-    Vm,
-    /// Namespaces on the host's kernel.
-    Process,
-}
 
 /// Which runtimes the operator allows.
 #[derive(Clone, Debug, Deserialize)]
@@ -91,6 +67,12 @@ impl RuntimeConfig {
         Err(Error::NotAllowed { message, runtime })
     }
 
+    /// The runtime that was `chosen`, or else the default, if `team` may use it.
+    pub(crate) fn choose(&self, team: &str, chosen: Option<RuntimeName>) -> Result<RuntimeName> {
+        let runtime = chosen.unwrap_or(self.default);
+        self.check(team, runtime).map(|()| runtime)
+    }
+
     /// Refuses a default that the node does not allow. Only a member of a cluster can have one,
     /// since it leaves such requests to other nodes.
     pub fn check_default_is_allowed(&self) -> Result<()> {
@@ -114,23 +96,6 @@ impl RuntimeConfig {
             ))),
             None => Ok(()),
         }
-    }
-}
-
-impl Node {
-    /// Which runtimes it allows to whom.
-    pub fn runtime_rules(&self) -> &RuntimeConfig {
-        &self.0.runtime_rules
-    }
-
-    /// The runtime that was `chosen`, or else the default, if `team` may use it.
-    pub(crate) fn runtime_for(
-        &self,
-        team: &str,
-        chosen: Option<RuntimeName>,
-    ) -> Result<RuntimeName> {
-        let runtime = chosen.unwrap_or(self.runtime_rules().default);
-        self.runtime_rules().check(team, runtime).map(|()| runtime)
     }
 }
 

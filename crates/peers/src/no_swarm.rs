@@ -1,5 +1,6 @@
 //! What stands for the swarm in a build without iroh. The type has no values, so only `join` can run.
 
+use std::convert::Infallible;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -10,7 +11,7 @@ use crate::{Counters, Error, Holder, Options, PeerDirectory};
 
 /// A node among its peers, which this build cannot be.
 #[derive(Clone)]
-pub enum Swarm {}
+pub struct Swarm(Infallible);
 
 #[allow(missing_docs, reason = "the real `Swarm` documents them")]
 impl Swarm {
@@ -23,18 +24,18 @@ impl Swarm {
     }
 
     pub fn report(&self, _: &[(u64, u64)]) -> Holder {
-        match *self {}
+        match self.0 {}
     }
 
     pub async fn read(&self, _: SharedBlob, _: Range<u64>) -> Vec<Option<Bytes>> {
-        match *self {}
+        match self.0 {}
     }
 
     pub fn counters(&self) -> Counters {
-        match *self {}
+        match self.0 {}
     }
 
     pub async fn close(&self) {
-        match *self {}
+        match self.0 {}
     }
 }

@@ -6,6 +6,7 @@ use http::header::RETRY_AFTER;
 use http::{HeaderValue, StatusCode};
 use ortet_api::ErrorBody;
 use ortet_cluster::CallError;
+use ortet_node::{Elsewhere, Meaning};
 use serde::Serialize;
 
 use crate::cluster::{HINT, Hint};
@@ -100,33 +101,17 @@ impl IntoResponse for ApiError {
 
 impl From<ortet_node::Error> for ApiError {
     fn from(error: ortet_node::Error) -> Self {
-        use ortet_node::{Blame, Error};
-        let with = |status| Self::new(status, error.to_string());
-        match &error {
-            Error::Invalid(_) => with(StatusCode::BAD_REQUEST),
-            Error::NotFound(_) => with(StatusCode::NOT_FOUND),
-            Error::Forbidden(_) => with(StatusCode::FORBIDDEN),
-            Error::NotAllowed { runtime, .. } => {
-                with(StatusCode::FORBIDDEN).with_hint(Hint::Runtime(runtime.to_string()))
-            }
-            Error::Conflict(_) => with(StatusCode::CONFLICT),
-            Error::GuestUnresponsive(_) => with(StatusCode::CONFLICT).with_code(UNRESPONSIVE),
-            Error::NotCapturable { blame: Blame::Guest, .. } => with(StatusCode::CONFLICT),
-            Error::NotPaused(_) => with(StatusCode::SERVICE_UNAVAILABLE).with_code(UNRESPONSIVE),
-            Error::Exhausted(_) => with(StatusCode::TOO_MANY_REQUESTS),
-            Error::NoRoom(_) => with(StatusCode::TOO_MANY_REQUESTS).with_hint(Hint::Full),
-            Error::Unfit { class, .. } => {
-                with(StatusCode::CONFLICT).with_hint(Hint::Class(class.clone()))
-            }
-            Error::Unavailable(_) => with(StatusCode::SERVICE_UNAVAILABLE),
-            Error::TooLarge(_) => with(StatusCode::PAYLOAD_TOO_LARGE),
-            Error::ShuttingDown | Error::Draining => {
-                with(StatusCode::SERVICE_UNAVAILABLE).with_hint(Hint::Full)
-            }
-            Error::Platform(_) | Error::Machine { .. } | Error::NotCapturable { .. } => {
-                Self::internal(&error)
-            }
+        let Meaning { status, elsewhere, guest_unresponsive, cause: _ } = error.meaning();
+        if status == StatusCode::INTERNAL_SERVER_ERROR {
+            return Self::internal(error);
         }
+        let hint = elsewhere.map(|elsewhere| match elsewhere {
+            Elsewhere::Room => Hint::Full,
+            Elsewhere::Class(class) => Hint::Class(class),
+            Elsewhere::Runtime(runtime) => Hint::Runtime(runtime.to_string()),
+        });
+        let code = guest_unresponsive.then_some(UNRESPONSIVE);
+        Self { status, message: error.to_string(), code, hint }
     }
 }
 

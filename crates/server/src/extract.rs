@@ -96,10 +96,10 @@ impl FromRequestParts<App> for Operator {
 
     async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self, ApiError> {
         Admin::from_request_parts(parts, app).await?;
-        if parse_query::<NodeQuery>(&parts.uri)?.node.is_none_or(|node| node == app.node.id()) {
+        if parse_query::<NodeQuery>(&parts.uri)?.node.is_none_or(|node| node == app.node.id) {
             return Ok(Self);
         }
-        let message = format!("This is node {}; ask a gateway about another", app.node.id());
+        let message = format!("This is node {}; ask a gateway about another", app.node.id);
         Err(ApiError::new(StatusCode::NOT_FOUND, message))
     }
 }

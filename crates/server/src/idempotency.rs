@@ -11,7 +11,8 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, Method, StatusCode};
-use ortet_node::{Child, Node, Receipt, Repeat, Reply};
+use ortet_node::{Child, IdempotencyKey, Node, Receipt, Reply};
+use ortet_util::Digest;
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
@@ -19,7 +20,6 @@ use crate::App;
 use crate::error::ApiError;
 use crate::extract::read_body;
 use crate::keys::Caller;
-use crate::secret::Digest;
 
 const KEPT_FOR: Duration = Duration::from_secs(24 * 60 * 60);
 /// For each team, so that one cannot push out another's.
@@ -56,22 +56,22 @@ fn mismatch() -> ApiError {
 }
 
 /// How the node knows a request by its key and its own hash.
-pub(crate) fn repeat((key, request): (Digest, Digest)) -> Repeat {
-    Repeat { key: hex::encode(key.0), request: hex::encode(request.0) }
+pub(crate) fn repeat((key, request): (Digest, Digest)) -> IdempotencyKey {
+    IdempotencyKey { key: hex::encode(key.0), request: hex::encode(request.0) }
 }
 
 /// The sandboxes that this request has made already.
 pub(crate) fn made_earlier(
     node: &Node,
     team: &str,
-    repeat: Option<&Repeat>,
+    repeat: Option<&IdempotencyKey>,
 ) -> Result<Option<Vec<Child>>, ApiError> {
     let Some(repeat) = repeat else { return Ok(None) };
     Ok(receipt(node, team, repeat)?.map(|receipt| receipt.sandboxes))
 }
 
-fn receipt(node: &Node, team: &str, repeat: &Repeat) -> Result<Option<Receipt>, ApiError> {
-    match node.receipt(team, &repeat.key)? {
+fn receipt(node: &Node, team: &str, repeat: &IdempotencyKey) -> Result<Option<Receipt>, ApiError> {
+    match node.receipts.get(team, &repeat.key)? {
         Some(receipt) if receipt.request != repeat.request => Err(mismatch()),
         receipt => Ok(receipt),
     }
@@ -120,7 +120,7 @@ pub(crate) async fn run_once(
                 return Ok(reply);
             }
             let reply = reply_of(handler.await).await?;
-            if let Err(error) = app.node.keep_reply(&team, &repeat, reply.clone()).await {
+            if let Err(error) = app.node.receipts.keep_reply(&team, &repeat, reply.clone()).await {
                 tracing::warn!(%error, "an answer will be forgotten at a restart");
             }
             Ok(reply)

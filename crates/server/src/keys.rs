@@ -12,10 +12,11 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use ortet_cluster::protocol::{Key as KeyRecord, MAX_KEYS};
 use ortet_node::ADMIN_TEAM;
+use ortet_util::Digest;
 use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 
-use crate::secret::{Digest, random};
+use crate::secret::random;
 
 /// Older SDKs refuse a key without it.
 pub(crate) const KEY_PREFIX: &str = "e2b_";
@@ -171,7 +172,7 @@ pub(crate) fn mint(team: &str, name: Option<String>) -> Result<(String, KeyRecor
         team: team.to_owned(),
         name,
         created_at: Timestamp::now(),
-        sha256: hex::encode(Digest::of(&key).0),
+        sha256: Digest::of(&key).to_string(),
     };
     Ok((key, record))
 }

@@ -75,7 +75,7 @@ pub enum Error {
 }
 
 /// What every request shares.
-struct Shared {
+struct AppState {
     config: Config,
     node: Node,
     keys: keys::Keys,
@@ -87,7 +87,7 @@ struct Shared {
     upload_key: ring::hmac::Key,
 }
 
-type App = Arc<Shared>;
+type App = Arc<AppState>;
 
 /// A server that is listening, and answers once it is [run](Server::run).
 pub struct Server {
@@ -135,7 +135,7 @@ impl Server {
             Some(link) => Some(cluster::Member::start(&node, link).await),
             None => None,
         };
-        let app = Arc::new(Shared {
+        let app = Arc::new(AppState {
             config: self.config,
             node,
             keys: self.keys,

@@ -75,7 +75,8 @@ impl Images {
         self.has_file(id) || Pointer::path(&self.dir, id).exists()
     }
 
-    pub(crate) fn has_file(&self, id: LayerId) -> bool {
+    /// Whether the layer can be read without the repository or a registry.
+    pub fn has_file(&self, id: LayerId) -> bool {
         id.path_in(&self.dir).exists()
     }
 

@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use ortet_agent_client::Command;
 
-use super::{Host, Launch, Machine};
-use crate::error::{Doing, Result};
+use super::start::new_holder;
+use super::{Launch, Machine, Machines};
+use crate::error::{Context, Result};
 use crate::meters::Operation;
-use crate::snapshot::Snapshot;
+use crate::model::snapshot::Snapshot;
 
 /// Takes the paths that a first command takes, and reads no profile, which could change something.
 const REHEARSAL: [&str; 5] = ["/bin/bash", "--noprofile", "-l", "-c", "x=$(id -u)"];
@@ -15,15 +16,16 @@ const REHEARSAL: [&str; 5] = ["/bin/bash", "--noprofile", "-l", "-c", "x=$(id -u
 impl Machine {
     /// Starts a guest and warms it up. It has no way out. One that has processes from a snapshot is
     /// left suspended, so that none of their time passes until it is claimed.
-    pub(crate) async fn ahead(host: &Arc<Host>, from: &Snapshot, id: &str) -> Result<Self> {
+    pub(crate) async fn ahead(machines: &Arc<Machines>, from: &Snapshot, id: &str) -> Result<Self> {
         let mut launch = Launch { id: id.into(), operation: Operation::Pool, ..Launch::default() };
         launch.egress.allow_internet = false;
-        let mut stopwatch = host.meters.stopwatch(launch.operation);
-        let mut machine = Self::spawn(host, from, &launch, &mut stopwatch).await?;
+        let mut stopwatch = machines.meters.stopwatch(launch.operation);
+        let holder = new_holder(&launch);
+        let mut machine = Self::spawn(machines, from, &launch, &holder, &mut stopwatch).await?;
         stopwatch.lap("vmm");
         if from.memory.is_none() {
             machine.await_boot().await?;
-            machine.introduce(&launch).await?;
+            machine.initialize_guest(&launch).await?;
             machine.rehearse().await?;
         } else if !machine.suspended {
             // Its agent runs, and keeps the other processes frozen.
@@ -50,11 +52,11 @@ impl Machine {
 
     /// Makes such a machine what [`Self::start`] would have.
     pub(crate) async fn claim(&mut self, from: &Snapshot, launch: &Launch) -> Result<()> {
-        let mut stopwatch = self.host.meters.stopwatch(launch.operation);
+        let mut stopwatch = self.machines.meters.stopwatch(launch.operation);
         self.layout = from.layout.clone();
         self.link.net.set_policy(&launch.egress).doing("set the sandbox's network policy")?;
         self.resume().await?;
-        self.introduce(launch).await?;
+        self.initialize_guest(launch).await?;
         stopwatch.lap("claim");
         Ok(())
     }

@@ -19,12 +19,12 @@ use ortet_store::{MAX_LAYERS, Stack};
 
 use super::{Machine, disk_slots};
 use crate::CaptureCost;
-use crate::admission::unless_slow;
-use crate::error::{Doing, Error, Result, blocking};
+use crate::capacity::releasing_turn_if_slow;
+use crate::error::{Context, Error, Result, blocking};
 use crate::events::Blame;
 use crate::meters::Operation;
+use crate::model::snapshot::{DeviceState, Memory, Snapshot, stack_pages};
 use crate::runtime::{Copied, HeadStart, Scope};
-use crate::snapshot::{DeviceState, Memory, Snapshot, stack_pages};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Capture {
@@ -59,7 +59,7 @@ pub(crate) enum Freezing {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Afterwards {
     Run,
-    /// The caller stops the machine, or calls [`Machine::carry_on`].
+    /// The caller stops the machine, or calls [`Machine::resume_after_capture`].
     Hold,
 }
 
@@ -72,18 +72,20 @@ pub(crate) struct Captured {
 
 impl Machine {
     pub(crate) async fn capture(&mut self, how: Capture) -> Result<Captured> {
-        let (host, holder) = (self.host.clone(), self.images.holder.clone());
-        host.disk.check_not_full()?;
-        host.hurrying(&holder, Urgency::Capture, Box::pin(self.try_capture(how))).await
+        let (machines, holder) = (self.machines.clone(), self.images.holder.clone());
+        machines.capacity.disk.check_not_full()?;
+        machines
+            .without_waiting_for_room(&holder, Urgency::Capture, Box::pin(self.try_capture(how)))
+            .await
     }
 
     async fn try_capture(&mut self, how: Capture) -> Result<Captured> {
         self.make_room().await?;
-        let host = self.host.clone();
-        let mut stopwatch = host.meters.stopwatch(how.operation);
+        let machines = self.machines.clone();
+        let mut stopwatch = machines.meters.stopwatch(how.operation);
         let turn = match how.disk_only {
             true => None,
-            false => Some(host.admission.capture_turn().await?),
+            false => Some(machines.capacity.capture_turn().await?),
         };
         stopwatch.lap("queue");
         // The copy is given up with the turn, which is what bounds the memory that copies take.
@@ -96,7 +98,7 @@ impl Machine {
         let began = Instant::now();
         let scope = how.scope();
         // A guest that must flush its disks may have all of its RAM to write.
-        let config = &self.host.config;
+        let config = &self.machines.config;
         let limit = Duration::from_secs(match how.disk_only {
             true => config.boot_timeout_seconds,
             false => config.agent_timeout_seconds,
@@ -108,7 +110,7 @@ impl Machine {
             let freeze = self.instance.freeze(self.agent(), scope);
             self.within(limit, "freeze", freeze).await.map(|()| true)
         };
-        let frozen = match unless_slow(&mut ahead, freezing).await {
+        let frozen = match releasing_turn_if_slow(&mut ahead, freezing).await {
             Ok(frozen) => frozen,
             Err(error) if how.freezing == Freezing::Required => {
                 self.await_thaw(self.instance.thaw(self.agent(), scope)).await;
@@ -122,14 +124,14 @@ impl Machine {
         let (mut turn, mut head_start) = ahead.unzip();
         if turn.is_none() && !how.disk_only {
             head_start = Some(HeadStart::default());
-            turn = host.admission.capture_turn().await.ok();
+            turn = machines.capacity.capture_turn().await.ok();
         }
         stopwatch.lap("freeze");
         let copied = self.copy(head_start).await;
         stopwatch.lap("copy");
         let held = copied.is_ok() && how.afterwards == Afterwards::Hold;
         if !held {
-            self.carry_on(how).await?;
+            self.resume_after_capture(how).await?;
             stopwatch.lap("thaw");
         }
         let mut cost = CaptureCost { frozen: stopped + began.elapsed(), ..CaptureCost::default() };
@@ -138,18 +140,18 @@ impl Machine {
         stopwatch.lap("store");
         // A fork's children are its trial, and their parent runs on.
         if let (Ok(snapshot), false) = (&stored, is_fork) {
-            stored = self.prove_restorable(snapshot).await.and(stored);
+            stored = self.prove_restorable(snapshot, &mut turn).await.and(stored);
         }
         drop(turn);
         if stored.is_err() && held {
-            self.carry_on(how).await?;
+            self.resume_after_capture(how).await?;
         }
         Ok(Captured { snapshot: stored?, frozen, cost })
     }
 
     /// Lets a captured guest run again. One that cannot is killed, so that its owner learns of
     /// it like any other death rather than keeping a sandbox that only seems to run.
-    pub(crate) async fn carry_on(&mut self, after: Capture) -> Result<()> {
+    pub(crate) async fn resume_after_capture(&mut self, after: Capture) -> Result<()> {
         if self.suspended {
             return self.suspend().await;
         }
@@ -172,8 +174,10 @@ impl Machine {
     /// The disks of a machine that has ended, with every write that reached them.
     pub(crate) async fn last_disks(&mut self) -> Result<Snapshot> {
         let holder = &self.images.holder;
-        self.host.hurrying(holder, Urgency::End, self.instance.kill_and_flush()).await;
-        self.host.blockd.cut(holder).await.doing("cut the disks")?;
+        self.machines
+            .without_waiting_for_room(holder, Urgency::End, self.instance.kill_and_flush())
+            .await;
+        self.machines.blockd.cut(holder).await.doing("cut the disks")?;
         self.store(None, false, false, &mut CaptureCost::default()).await
     }
 
@@ -185,7 +189,7 @@ impl Machine {
             return Ok(());
         }
         self.seal_disks().await?;
-        let (layers, ram) = (self.host.layers.clone(), self.own.ram.clone());
+        let (layers, ram) = (self.machines.layers.clone(), self.own.ram.clone());
         self.own.ram = blocking(move || Ok(ram.map(|ram| layers.compacted(&ram)))).await?;
         if full(self) {
             let why = "cannot merge the sandbox's layers; the node's volume may be full";
@@ -203,7 +207,7 @@ impl Machine {
     async fn copy_ahead(&mut self, how: Capture) -> Result<HeadStart> {
         let copied = self.instance.copy_ahead().await;
         if copied.is_err() {
-            self.carry_on(how).await?;
+            self.resume_after_capture(how).await?;
         }
         copied
     }
@@ -211,7 +215,7 @@ impl Machine {
     /// Without a head start, RAM is left out.
     async fn copy(&mut self, head_start: Option<HeadStart>) -> Result<Option<Copied>> {
         self.link.entry.held.store(true, Relaxed);
-        let (blockd, holder) = (&self.host.blockd, &self.images.holder);
+        let (blockd, holder) = (&self.machines.blockd, &self.images.holder);
         let cut = async { blockd.cut(holder).await.doing("cut the disks") };
         let mut copied = self.instance.copy(head_start, Box::pin(cut)).await;
         // A process that waits for its disk does not stop, and that need not be its own doing.
@@ -232,7 +236,8 @@ impl Machine {
     ) -> Result<Snapshot> {
         let whole_size = copied.as_ref().and_then(|copied| copied.pages.whole_size());
         let empty = whole_size.map(|size| Stack { layers: Vec::new(), size });
-        let (layers, below) = (self.host.layers.clone(), empty.or_else(|| self.own.ram.clone()));
+        let (layers, below) =
+            (self.machines.layers.clone(), empty.or_else(|| self.own.ram.clone()));
         let write_ram = blocking(move || {
             let Some(Copied { state, pages }) = copied else { return Ok(None) };
             let below = below.ok_or("it has no RAM image").doing("store the guest's RAM")?;
@@ -262,17 +267,17 @@ impl Machine {
 
     /// Brings `self.disks` up to the last cut, and gives the bytes that this added.
     async fn seal_disks(&mut self) -> Result<u64> {
-        let (blockd, holder) = (&self.host.blockd, &self.images.holder);
+        let (blockd, holder) = (&self.machines.blockd, &self.images.holder);
         let sealed = blockd.seal(holder).await.doing("seal the disks")?;
         self.link.entry.unsealed_bytes.store(0, Relaxed);
         let mut added = 0;
         for (slot, disk) in disk_slots().zip(&mut self.disks) {
             let Some((_, record)) = sealed.iter().find(|(s, _)| *s == slot) else { continue };
-            let stack = self.host.layers.load(record).doing("open a sealed disk")?;
+            let stack = self.machines.layers.load(record).doing("open a sealed disk")?;
             added += added_bytes(disk, &stack);
             *disk = stack.clone();
 
-            let layers = self.host.layers.clone();
+            let layers = self.machines.layers.clone();
             let compact = blocking(move || Ok(layers.compacted(&stack))).await?;
             if compact.record() != *record {
                 blockd.restack(holder, slot, &compact.record()).await.doing("compact a disk")?;

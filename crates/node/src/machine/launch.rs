@@ -6,7 +6,7 @@ use ortet_net::Policy;
 use ortet_vmm::RateLimit;
 
 use crate::meters::Operation;
-use crate::snapshot::Snapshot;
+use crate::model::snapshot::Snapshot;
 use crate::{SandboxInfo, random};
 
 #[derive(Clone, Default)]

@@ -5,9 +5,12 @@
 
 mod ahead;
 mod capture;
+mod flush;
 mod launch;
 mod roster;
 mod start;
+#[cfg(test)]
+mod tests;
 mod trial;
 
 use std::sync::Arc;
@@ -20,20 +23,20 @@ use ortet_blockd::Urgency;
 use ortet_net::{Network, SandboxNet};
 use ortet_store::{Layers, Stack};
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
 
 pub(crate) use self::capture::{Afterwards, Capture, Captured, Freezing};
 pub(crate) use self::launch::Launch;
-use self::roster::{Entry, Roster};
+use self::roster::Entry;
+pub(crate) use self::roster::Roster;
 use crate::SandboxConfig;
-use crate::admission::Admission;
-use crate::disk_space::DiskSpace;
+use crate::capacity::{Capacity, Charge, KeepsLayers};
 use crate::error::{Error, Result};
 use crate::events::Event;
+use crate::lifetime::Lifetime;
 use crate::meters::Meters;
+use crate::model::snapshot::{Layout, Origin};
 use crate::records::{MachineRecord, Record};
 use crate::runtime::{Instance, OwnImages, Runtimes};
-use crate::snapshot::{Layout, Origin};
 
 /// A module disk sits between the root disk and the attached ones.
 const MODULES_SLOT: u32 = 1;
@@ -43,19 +46,49 @@ fn disk_slots() -> impl Iterator<Item = u32> {
     (0..).filter(|slot| *slot != MODULES_SLOT)
 }
 
-/// What all machines on this node share.
-pub(crate) struct Host {
+/// Well within the second for which the storage daemon heeds one request to hurry.
+const HURRY_INTERVAL: Duration = Duration::from_millis(250);
+
+/// Starts machines, and knows which of them run.
+pub(crate) struct Machines {
     pub runtimes: Runtimes,
     pub blockd: ortet_blockd::Client,
-    pub roster: Roster,
-    pub meters: Meters,
     pub layers: Layers,
     pub network: Network,
-    pub admission: Admission,
-    pub disk: DiskSpace,
+    pub roster: Arc<Roster>,
+    pub capacity: Arc<Capacity>,
     pub config: SandboxConfig,
-    /// Work that a shutdown waits for.
-    pub tasks: TaskTracker,
+    pub meters: Meters,
+    pub lifetime: Lifetime,
+}
+
+impl Machines {
+    /// Does `work`, during which the writes of the VM `holder` do not wait for room.
+    pub(crate) async fn without_waiting_for_room<T>(
+        &self,
+        holder: &str,
+        urgency: Urgency,
+        work: impl Future<Output = T>,
+    ) -> T {
+        let hurry = async {
+            loop {
+                tokio::time::sleep(HURRY_INTERVAL).await;
+                // The last release's daemon refuses this, and has no write that waits.
+                let _ = self.blockd.hurry(holder, urgency).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            outcome = work => outcome,
+            never = hurry => never,
+        }
+    }
+}
+
+impl KeepsLayers for Machines {
+    fn charge(&self, _: &str) -> Charge {
+        Charge { free: self.runtimes.own_stacks(), ..Charge::default() }
+    }
 }
 
 /// The way into a running guest.
@@ -82,29 +115,29 @@ impl Link {
 
 /// The images that the storage daemon has open for one machine, released when dropped.
 struct Images {
-    host: Arc<Host>,
+    machines: Arc<Machines>,
     /// New for each machine, so that a late release can never close a successor's images.
     holder: String,
     held: bool,
 }
 
 impl Images {
-    fn new(host: &Arc<Host>, holder: String) -> Self {
-        Self { host: host.clone(), holder, held: true }
+    fn new(machines: &Arc<Machines>, holder: String) -> Self {
+        Self { machines: machines.clone(), holder, held: true }
     }
 
     /// Puts the machine on the roster, once all its images are open.
-    fn enrol(&self, disks: &[Stack], own: &OwnImages<Stack>) -> Arc<Entry> {
+    fn register(&self, disks: &[Stack], own: &OwnImages<Stack>) -> Arc<Entry> {
         let count = disks.iter().chain(&own.ram).chain(&own.modules).count();
         let entry = Arc::new(Entry::new(&self.holder, count));
-        self.host.roster.lock().insert(self.holder.clone(), entry.clone());
+        self.machines.roster.0.lock().insert(self.holder.clone(), entry.clone());
         entry
     }
 
     fn release(&mut self) -> impl Future<Output = ()> + use<> {
         self.held = false;
-        self.host.roster.lock().remove(&self.holder);
-        let (blockd, holder) = (self.host.blockd.clone(), self.holder.clone());
+        self.machines.roster.0.lock().remove(&self.holder);
+        let (blockd, holder) = (self.machines.blockd.clone(), self.holder.clone());
         async move {
             if let Err(error) = blockd.release(&holder).await {
                 tracing::warn!(holder, %error, "cannot release a machine's images");
@@ -117,14 +150,14 @@ impl Drop for Images {
     fn drop(&mut self) {
         if self.held {
             let release = self.release();
-            self.host.tasks.spawn(release);
+            self.machines.lifetime.tasks.spawn(release);
         }
     }
 }
 
 /// Dropping a machine kills it.
 pub(crate) struct Machine {
-    host: Arc<Host>,
+    machines: Arc<Machines>,
     // Declared before `images`, so that the instance is gone before its files are.
     instance: Box<dyn Instance>,
     /// Whether nothing in it is to run until [`Self::resume`]. A capture leaves it so.
@@ -160,7 +193,7 @@ impl Machine {
         Box::pin(async move {
             tokio::select! {
                 biased;
-                cause = entry.doomed() => cause,
+                cause = entry.ended_by_node() => cause,
                 end = exited => end,
             }
         })
@@ -207,7 +240,9 @@ impl Machine {
     }
 
     async fn kill(&mut self) {
-        self.host.hurrying(&self.images.holder, Urgency::End, self.instance.kill()).await;
+        self.machines
+            .without_waiting_for_room(&self.images.holder, Urgency::End, self.instance.kill())
+            .await;
     }
 
     /// Leaves it running, for the next server to adopt.
@@ -234,7 +269,7 @@ impl Machine {
                 false => Error::GuestUnresponsive(failed(&error)),
             }),
             end = self.exited() => Err(Error::of_end(&end, &failed(&end.detail))),
-            () = self.host.guest_time(&self.link.entry, limit) => {
+            () = self.machines.guest_time(&self.link.entry, limit) => {
                 let why = format!("no answer in {} s", limit.as_secs());
                 Err(Error::GuestUnresponsive(failed(&why)))
             }
@@ -247,6 +282,7 @@ impl Machine {
         what: &str,
         call: impl Future<Output = ortet_agent_client::Result<T>>,
     ) -> Result<T> {
-        self.within(Duration::from_secs(self.host.config.agent_timeout_seconds), what, call).await
+        self.within(Duration::from_secs(self.machines.config.agent_timeout_seconds), what, call)
+            .await
     }
 }

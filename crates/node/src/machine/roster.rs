@@ -2,7 +2,8 @@
 //! memory and of guests that have gone silent.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -10,8 +11,9 @@ use ortet_blockd::Holding;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::Host;
-use crate::error::{Doing, Result};
+use super::Machines;
+use crate::capacity::MachineUse;
+use crate::error::{Context, Result};
 use crate::events::{Blame, Event, EventKind};
 use crate::runtime::Probe;
 
@@ -21,7 +23,8 @@ const TICK: Duration = Duration::from_secs(1);
 const STOPPED_TICKS: u32 = 5;
 
 /// By the name under which the storage daemon knows each.
-pub(crate) type Roster = Mutex<HashMap<String, Arc<Entry>>>;
+#[derive(Default)]
+pub(crate) struct Roster(pub(super) Mutex<HashMap<String, Arc<Entry>>>);
 
 #[derive(Default)]
 pub(crate) struct Entry {
@@ -35,7 +38,7 @@ pub(crate) struct Entry {
     /// What it has written since its last capture. This is followed only if a quota needs it.
     pub unsealed_bytes: AtomicU64,
     cause: OnceLock<Event>,
-    doomed: CancellationToken,
+    ended_by_node: CancellationToken,
 }
 
 impl Entry {
@@ -44,14 +47,14 @@ impl Entry {
     }
 
     /// Ends the machine, with `cause` as the reason that its owner is given.
-    pub(crate) fn doom(&self, cause: Event) {
+    pub(crate) fn end_with(&self, cause: Event) {
         self.cause.get_or_init(|| cause);
-        self.doomed.cancel();
+        self.ended_by_node.cancel();
         self.probe.get().inspect(|probe| probe.kill());
     }
 
-    pub(super) async fn doomed(&self) -> Event {
-        self.doomed.cancelled().await;
+    pub(super) async fn ended_by_node(&self) -> Event {
+        self.ended_by_node.cancelled().await;
         self.cause.wait().clone()
     }
 
@@ -60,31 +63,33 @@ impl Entry {
     }
 }
 
-impl Host {
+impl Roster {
     fn entries(&self) -> Vec<Arc<Entry>> {
-        self.roster.lock().values().cloned().collect()
+        self.0.lock().values().cloned().collect()
     }
 
     pub(crate) fn entry(&self, holder: &str) -> Option<Arc<Entry>> {
-        self.roster.lock().get(holder).cloned()
+        self.0.lock().get(holder).cloned()
     }
+}
 
-    /// The memory that all machines take, apart from what they share.
-    pub(crate) fn private_bytes(&self) -> u64 {
+impl MachineUse for Roster {
+    fn private_bytes(&self) -> u64 {
         self.entries().iter().map(|entry| entry.private_bytes()).sum()
     }
 
-    /// See [`Probe::surplus_threads`].
-    pub(crate) fn surplus_threads(&self) -> u32 {
+    fn surplus_threads(&self) -> u32 {
         let probes = self.entries().into_iter();
         let all = probes.filter_map(|entry| Some(entry.probe.get()?.surplus_threads()));
         all.sum::<usize>().try_into().unwrap_or(u32::MAX)
     }
+}
 
+impl Machines {
     /// Ends the machines whose images the storage daemon no longer has. A guest whose pages are all
     /// cached would not notice, and would seem to run on with dead disks.
     pub(crate) async fn end_machines_without_images(&self) -> Result<()> {
-        let entries = self.entries();
+        let entries = self.roster.entries();
         let holdings =
             self.blockd.holders().await.doing("ask the storage daemon for its images")?;
         let count = |holding: &Holding| holding.disks.len() + usize::from(holding.ram.is_some());
@@ -96,7 +101,7 @@ impl Host {
 
     /// Ends every machine, since no storage daemon runs and none can be started.
     pub(crate) fn end_all_machines(&self) {
-        self.entries().iter().for_each(|entry| lose(entry));
+        self.roster.entries().iter().for_each(|entry| lose(entry));
     }
 
     /// Returns once a guest has had `limit` of time in which it could have run. Time does not
@@ -115,7 +120,7 @@ impl Host {
             stopped_ticks = if stopped { stopped_ticks + 1 } else { 0 };
             if stopped_ticks == STOPPED_TICKS {
                 let detail = "its machine was stopped from outside, and did not go on";
-                entry.doom(Event::now(EventKind::VmmExit, Blame::Platform, detail));
+                entry.end_with(Event::now(EventKind::VmmExit, Blame::Platform, detail));
             }
             if !stopped && matches!(waiting, Ok(Ok(false))) && !entry.held.load(Relaxed) {
                 let since = |(thread, now): (_, Duration)| now.checked_sub(*starved.get(&thread)?);
@@ -128,5 +133,5 @@ impl Host {
 }
 
 fn lose(entry: &Entry) {
-    entry.doom(Event::now(EventKind::StorageError, Blame::Platform, "the storage daemon died"));
+    entry.end_with(Event::now(EventKind::StorageError, Blame::Platform, "the storage daemon died"));
 }

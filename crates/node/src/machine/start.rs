@@ -8,18 +8,19 @@ use futures_util::future::{OptionFuture, join_all};
 use ortet_agent_client::{Agent, Identity, Mount};
 use ortet_blockd::Holding;
 use ortet_net::{Policy, SandboxNet};
-use ortet_store::Stack;
+use ortet_store::{Layer, Stack};
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::{Entry, Host, Images, Launch, Link, MODULES_SLOT, Machine, disk_slots};
-use crate::admission::unless_slow;
-use crate::error::{Doing, Error, Result};
+use super::{Entry, Images, Launch, Link, MODULES_SLOT, Machine, Machines, disk_slots};
+use crate::capacity::releasing_turn_when;
+use crate::error::{Context, Error, Result};
 use crate::events::Blame;
 use crate::meters::Stopwatch;
+use crate::model::snapshot::{MIB, Memory, Origin, Snapshot};
 use crate::random;
 use crate::records::{MachineRecord, Record};
 use crate::runtime::{OwnImages, Runtime, Spec, Started};
-use crate::snapshot::{MIB, Memory, Origin, Snapshot};
 
 /// The same in every guest, so that a fork changes nothing under a running program.
 const HOSTNAME: &str = "sandbox";
@@ -27,7 +28,39 @@ const HOSTNAME: &str = "sandbox";
 /// How long the storage daemon's word of a failed read may take to come.
 const STORAGE_NEWS_TIME: Duration = Duration::from_millis(250);
 
-impl Host {
+/// A start that takes longer gives up its turn, so that a guest which does not answer cannot hold
+/// up the queue behind it.
+const LONGEST_TURN: Duration = Duration::from_secs(5);
+
+/// How often a start is asked whether it waits for the repository.
+const STALL_CHECK_INTERVAL: Duration = Duration::from_millis(100);
+
+/// The name under which the storage daemon is to know a new machine.
+pub(super) fn new_holder(launch: &Launch) -> String {
+    format!("{}-{}", launch.id, &random::id()[..6])
+}
+
+impl Machines {
+    /// Completes once the start of `holder` waits for the repository, or has taken very long.
+    /// Turns share out the CPUs, so such a start must not keep one.
+    pub(super) async fn stalled(&self, holder: &str, from: &Snapshot) {
+        let waits_for_repository = async {
+            tokio::time::sleep(STALL_CHECK_INTERVAL).await;
+            let is_local = |layer: &Layer| self.layers.images().has_file(layer.id());
+            if from.stacks().all(|stack| stack.layers.iter().all(is_local)) {
+                return std::future::pending().await;
+            }
+            // A machine is on the roster once its images are open.
+            while self.roster.entry(holder).is_some()
+                && let Ok(Ok(false)) =
+                    timeout(STALL_CHECK_INTERVAL, self.blockd.is_waiting(holder)).await
+            {
+                tokio::time::sleep(STALL_CHECK_INTERVAL).await;
+            }
+        };
+        let _ = timeout(LONGEST_TURN, waits_for_repository).await;
+    }
+
     pub(crate) fn check_can_restore(&self, memory: &Memory) -> Result<()> {
         self.runtimes.restored_origin(&memory.origin).map(drop)
     }
@@ -38,7 +71,8 @@ impl Host {
         let restored = from.memory.as_ref().map(|it| self.runtimes.restored_origin(&it.origin));
         let (restored, runtime) = (restored.transpose()?, self.runtimes.get(from.layout.runtime)?);
         let agent_protocol = ortet_agent_proto::VERSION;
-        let origin = restored.unwrap_or_else(|| Origin { maker: runtime.maker(), agent_protocol });
+        let origin =
+            restored.unwrap_or_else(|| Origin { capturer: runtime.capturer(), agent_protocol });
         Ok((&**runtime, origin))
     }
 
@@ -89,59 +123,68 @@ impl Link {
 
 impl Machine {
     /// Returns once the guest has its identity, clock and entropy, and its processes run.
-    pub(crate) async fn start(host: &Arc<Host>, from: &Snapshot, launch: &Launch) -> Result<Self> {
-        let mut stopwatch = host.meters.stopwatch(launch.operation);
+    pub(crate) async fn start(
+        machines: &Arc<Machines>,
+        from: &Snapshot,
+        launch: &Launch,
+    ) -> Result<Self> {
+        let mut stopwatch = machines.meters.stopwatch(launch.operation);
         // What can never start here does not wait for its turn.
-        host.runtime_for(from)?;
-        from.check_present(&host.layers)?;
-        let (_ticket, mut turn) = host.admit(from.memory.is_some() || from.boots_quickly()).await?;
+        machines.runtime_for(from)?;
+        from.check_present(&machines.layers)?;
+        let (_ticket, mut turn) =
+            machines.capacity.admit(from.memory.is_some() || from.boots_quickly()).await?;
         stopwatch.lap("admission");
-        let spawn = Box::pin(Self::spawn(host, from, launch, &mut stopwatch));
-        // The host reads a container's disk as it starts, which may have to wait for the repository.
-        let mut machine = match from.boots_quickly() {
-            true => unless_slow(&mut turn, spawn).await?,
-            false => spawn.await?,
-        };
+        let holder = new_holder(launch);
+        let start = Box::pin(Self::start_admitted(machines, from, launch, &holder, stopwatch));
+        releasing_turn_when(&mut turn, machines.stalled(&holder, from), start).await
+    }
+
+    async fn start_admitted(
+        machines: &Arc<Machines>,
+        from: &Snapshot,
+        launch: &Launch,
+        holder: &str,
+        mut stopwatch: Stopwatch,
+    ) -> Result<Self> {
+        let mut machine = Self::spawn(machines, from, launch, holder, &mut stopwatch).await?;
         machine.resume().await?;
         stopwatch.lap("vmm");
         if from.memory.is_none() {
             machine.await_boot().await?;
             stopwatch.lap("boot");
         }
-        let wake = async {
-            if launch.without_processes {
-                machine.ask("kill its processes", machine.agent().kill_processes()).await?;
-            }
-            machine.introduce(launch).await
-        };
-        unless_slow(&mut turn, wake).await?;
+        if launch.without_processes {
+            machine.ask("kill its processes", machine.agent().kill_processes()).await?;
+        }
+        machine.initialize_guest(launch).await?;
         stopwatch.lap("agent");
         Ok(machine)
     }
 
     pub(super) async fn await_boot(&self) -> Result<()> {
-        let limit = Duration::from_secs(self.host.config.boot_timeout_seconds);
+        let limit = Duration::from_secs(self.machines.config.boot_timeout_seconds);
         self.within(limit, "boot", self.instance.booted(self.agent())).await
     }
 
     pub(super) async fn spawn(
-        host: &Arc<Host>,
+        machines: &Arc<Machines>,
         from: &Snapshot,
         launch: &Launch,
+        holder: &str,
         stopwatch: &mut Stopwatch,
     ) -> Result<Self> {
-        let (runtime, origin) = host.runtime_for(from)?;
+        let (runtime, origin) = machines.runtime_for(from)?;
         let own = runtime.own_images(from);
-        let holder = format!("{}-{}", launch.id, &random::id()[..6]);
-        let images = Images::new(host, holder.clone());
-        let spec = host.prepare(runtime, &holder, (from, &own), launch).await?;
-        let (net, entry) = (spec.net.clone(), images.enrol(&from.disks, &own));
+        let images = Images::new(machines, holder.into());
+        let spec = machines.prepare(runtime, holder, (from, &own), launch).await?;
+        let (net, entry) = (spec.net.clone(), images.register(&from.disks, &own));
         stopwatch.lap("images");
         let start = async {
             let started = runtime.start(spec).await;
             // A VMM that cannot read its images exits as it does for a state that it refuses.
             if let Err(Error::Machine { blame: Blame::Unknown, .. }) = started {
-                host.end_machines_without_images().await?;
+                machines.end_machines_without_images().await?;
                 tokio::time::sleep(STORAGE_NEWS_TIME).await;
             }
             started
@@ -149,10 +192,10 @@ impl Machine {
         // An instance that loses its images while it starts may never answer. Giving up kills it.
         let started = tokio::select! {
             started = start => started?,
-            cause = entry.doomed() => return Err(cause.detail).doing("start the machine"),
+            cause = entry.ended_by_node() => return Err(cause.detail).doing("start the machine"),
         };
         Ok(Self {
-            host: host.clone(),
+            machines: machines.clone(),
             link: Link::new(runtime, &started, net, entry, origin.agent_protocol),
             instance: started.instance,
             suspended: started.suspended,
@@ -167,29 +210,29 @@ impl Machine {
 
     /// Takes over a machine that an earlier server left, even if it has ended since. The guest is
     /// not spoken to, so one that hangs cannot hold up the node's start: [`Self::resume`] and
-    /// [`Self::introduce`] are to follow.
+    /// [`Self::initialize_guest`] are to follow.
     pub(crate) async fn adopt(
-        host: &Arc<Host>,
+        machines: &Arc<Machines>,
         record: MachineRecord,
         holding: &Holding,
         egress: &Policy,
     ) -> Result<Self> {
         let disk = |slot| {
             let (_, stack) = holding.disks.iter().find(|(held, _)| *held == slot)?;
-            Some(host.layers.hold(stack))
+            Some(machines.layers.hold(stack))
         };
         let disks: Option<Vec<_>> =
             disk_slots().take(1 + record.layout.mounts.len()).map(disk).collect();
         let disks = disks.ok_or("the storage daemon has lost it").doing("find an image")?;
-        let ram = holding.ram.as_ref().map(|ram| host.layers.hold(ram));
+        let ram = holding.ram.as_ref().map(|ram| machines.layers.hold(ram));
         let own = OwnImages { ram, modules: disk(MODULES_SLOT) };
 
-        let runtime = &**host.runtimes.get(record.layout.runtime())?;
+        let runtime = &**machines.runtimes.get(record.layout.runtime())?;
         let (started, net) = runtime.adopt(&record.instance, holding, egress).await?;
-        let (images, origin) = (Images::new(host, record.holder), record.origin.value());
-        let entry = images.enrol(&disks, &own);
+        let (images, origin) = (Images::new(machines, record.holder), record.origin.value());
+        let entry = images.register(&disks, &own);
         Ok(Self {
-            host: host.clone(),
+            machines: machines.clone(),
             link: Link::new(runtime, &started, net, entry, origin.agent_protocol),
             instance: started.instance,
             suspended: started.suspended,
@@ -203,7 +246,7 @@ impl Machine {
     }
 
     /// Tells the guest who it is and what time it is, and thaws it.
-    pub(crate) async fn introduce(&self, launch: &Launch) -> Result<()> {
+    pub(crate) async fn initialize_guest(&self, launch: &Launch) -> Result<()> {
         let config = &self.layout.config;
         let mut env = config.env.clone();
         env.extend(launch.env.clone());
@@ -218,7 +261,7 @@ impl Machine {
             mounts: mounts
                 .map(|(slot, m)| Mount { slot, path: m.path.clone(), read_only: m.read_only })
                 .collect(),
-            output_limit_bytes: u64::from(self.host.config.output_limit_mb) * MIB,
+            output_limit_bytes: u64::from(self.machines.config.output_limit_mb) * MIB,
         };
         self.ask("take its identity", self.agent().init(&identity)).await
     }

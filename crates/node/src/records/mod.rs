@@ -1,7 +1,7 @@
-//! All that a node stores or sends to another node: rows of `node.db`, records in the repository,
-//! and requests between nodes.
+//! The node's database ([`Records`]), and the formats of all that a node stores or sends to another
+//! node: rows of `node.db`, records in the repository, and requests between nodes.
 //!
-//! These types are apart from the structs in memory, which cannot be serialized, so that no change
+//! The formats are apart from the structs in memory, which cannot be serialized, so that no change
 //! to those alters a format by accident. A record holds only plain values, other records, and the
 //! few types that their own crates declare as stored forms, such as
 //! [`StackRecord`](ortet_store::StackRecord) and [`VmRecord`](ortet_vmm::VmRecord). The tests pin
@@ -16,9 +16,12 @@
 //! - Raise [`VERSION`] if an older node would do harm by ignoring what is new.
 //! - Never rename or remove what a release has written, nor change its meaning.
 
+mod checkpoints;
 mod convert;
+mod database;
 mod event;
 mod offer;
+mod pruning;
 mod sandbox;
 mod setting;
 mod snapshot;
@@ -28,11 +31,12 @@ mod tests;
 mod version;
 
 pub use self::convert::Record;
+pub(crate) use self::database::{Change, Kind, Records};
 pub(crate) use self::event::EventRecord;
 pub use self::offer::AdoptionRecord;
 pub(crate) use self::offer::{Offer, Offered, Standing};
 pub use self::sandbox::SandboxInfoRecord;
-pub(crate) use self::sandbox::{ReceiptRecord, SandboxRecord, Seed, StartRecord, StateRecord};
+pub(crate) use self::sandbox::{ForkRecord, ReceiptRecord, SandboxRecord, StateRecord};
 pub(crate) use self::setting::ModuleDiskRecord;
 pub(crate) use self::snapshot::{InstanceRecord, MachineRecord, SnapshotRecord};
 #[cfg(test)]

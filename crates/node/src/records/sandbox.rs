@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 use super::convert::record;
 use super::snapshot::{SizeRecord, is_zero};
 use super::{MachineRecord, Record, SnapshotRecord};
-use crate::sandbox::Descent;
-use crate::snapshot::Origin;
-use crate::{Ingress, Paused, Retention, RuntimeName, SandboxInfo, Settings};
+use crate::model::Provenance;
+use crate::model::snapshot::Origin;
+use crate::{Ingress, Paused, Retention, RuntimeName, SandboxInfo, Settings, StartingState};
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct SandboxRecord {
@@ -65,7 +65,18 @@ record! {
     }
 }
 
-/// The stored form of a [`StartingState`](crate::StartingState).
+impl SandboxInfoRecord {
+    /// Takes away an expiry that neither the sandbox nor the node's config asks for, and gives
+    /// whether there was one. The first release gave one to every sandbox that paused at its deadline.
+    pub(crate) fn lift_default_expiry(&mut self, configured_retention: Option<u64>) -> bool {
+        let is_unasked = configured_retention.is_none()
+            && self.pauses_at_deadline
+            && self.settings.retention == RetentionRecord::Default;
+        is_unasked && self.paused.as_mut().and_then(|paused| paused.expires_at.take()).is_some()
+    }
+}
+
+/// The stored form of a [`StartingState`].
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct StartRecord {
     /// What the create called it.
@@ -75,6 +86,26 @@ pub(crate) struct StartRecord {
     /// False for a snapshot that an agent may have had a hand in.
     pub trusted: bool,
     pub snapshot: SnapshotRecord,
+}
+
+impl Record for StartRecord {
+    type Value = StartingState;
+
+    fn of(value: &StartingState) -> Self {
+        let StartingState { name, build, trusted, snapshot, stacks: _ } = value;
+        let snapshot = Record::of(&**snapshot);
+        Self { name: name.clone(), build: build.clone(), trusted: *trusted, snapshot }
+    }
+
+    fn value(&self) -> StartingState {
+        StartingState {
+            name: self.name.clone(),
+            build: self.build.clone(),
+            trusted: self.trusted,
+            snapshot: self.snapshot.value().into(),
+            stacks: Vec::new(),
+        }
+    }
 }
 
 record! {
@@ -165,15 +196,16 @@ pub(crate) struct ReceiptRecord {
 
 /// A fork's capture in the repository, from which other nodes start its children.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Seed {
-    pub descent: DescentRecord,
+pub(crate) struct ForkRecord {
+    #[serde(rename = "descent")]
+    pub provenance: ProvenanceRecord,
     pub settings: SettingsRecord,
     pub timeout: Duration,
     pub snapshot: SnapshotRecord,
 }
 
 record! {
-    pub(crate) struct DescentRecord for Descent {
+    pub(crate) struct ProvenanceRecord for Provenance {
         team: String,
         template_id: String,
         alias: Option<String>,

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::Record;
 use super::convert::record;
 use crate::error::Result;
-use crate::snapshot::{DeviceState, Layout, Maker, Memory, Mount, Origin, Snapshot};
+use crate::model::snapshot::{Capturer, DeviceState, Layout, Memory, Mount, Origin, Snapshot};
 use crate::{RuntimeName, Size};
 
 /// A [`Snapshot`] that only names its layers, and so does not keep them alive.
@@ -62,20 +62,37 @@ impl InstanceRecord {
     }
 }
 
+impl Record for SnapshotRecord {
+    type Value = Snapshot<StackRecord>;
+
+    fn of(snapshot: &Self::Value) -> Self {
+        let Snapshot { layout, disks, memory } = snapshot;
+        let memory = memory.as_ref().map(|memory| MemoryRecord {
+            ram: memory.ram.clone(),
+            modules: memory.modules.clone(),
+            devices: memory.devices.0.clone(),
+            origin: Record::of(&memory.origin),
+            frozen: memory.frozen,
+        });
+        Self { layout: Record::of(layout), disks: disks.clone(), memory }
+    }
+
+    fn value(&self) -> Self::Value {
+        let memory = self.memory.as_ref().map(|memory| Memory {
+            ram: memory.ram.clone(),
+            unstored: None,
+            modules: memory.modules.clone(),
+            devices: DeviceState(memory.devices.clone()),
+            origin: memory.origin.value(),
+            frozen: memory.frozen,
+        });
+        Snapshot { layout: self.layout.value(), disks: self.disks.clone(), memory }
+    }
+}
+
 impl Snapshot {
     pub(crate) fn record(&self) -> SnapshotRecord {
-        let Self { layout, disks, memory } = self;
-        SnapshotRecord {
-            layout: Record::of(layout),
-            disks: disks.iter().map(Stack::record).collect(),
-            memory: memory.as_ref().map(|memory| MemoryRecord {
-                ram: memory.ram.record(),
-                modules: memory.modules.as_ref().map(Stack::record),
-                devices: memory.devices.0.clone(),
-                origin: Record::of(&memory.origin),
-                frozen: memory.frozen,
-            }),
-        }
+        Record::of(&self.map(Stack::record))
     }
 }
 
@@ -98,16 +115,7 @@ impl SnapshotRecord {
 
     /// The same even if layers are missing, so that the others are kept until those are back.
     pub(crate) fn hold(&self, layers: &Layers) -> Snapshot {
-        let memory = self.memory.as_ref().map(|memory| Memory {
-            unstored: None,
-            ram: layers.hold(&memory.ram),
-            modules: memory.modules.as_ref().map(|modules| layers.hold(modules)),
-            devices: DeviceState(memory.devices.clone()),
-            origin: memory.origin.value(),
-            frozen: memory.frozen,
-        });
-        let disks = self.disks.iter().map(|disk| layers.hold(disk)).collect();
-        Snapshot { layout: self.layout.value(), disks, memory }
+        self.value().map(|stack| layers.hold(stack))
     }
 }
 
@@ -198,32 +206,32 @@ record! {
 record! {
     pub(crate) struct OriginRecord for Origin {
         #[serde(flatten)]
-        maker: MakerRecord,
+        capturer: CapturerRecord,
         agent_protocol: u32,
     }
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum MakerRecord {
+pub(crate) enum CapturerRecord {
     Vmm(FingerprintRecord),
     Process(ProcessOriginRecord),
 }
 
-impl Record for MakerRecord {
-    type Value = Maker;
+impl Record for CapturerRecord {
+    type Value = Capturer;
 
-    fn of(value: &Maker) -> Self {
+    fn of(value: &Capturer) -> Self {
         match value {
-            Maker::Vmm(vmm) => Self::Vmm(Record::of(vmm)),
-            Maker::Process(origin) => Self::Process(Record::of(origin)),
+            Capturer::Vmm(vmm) => Self::Vmm(Record::of(vmm)),
+            Capturer::Process(origin) => Self::Process(Record::of(origin)),
         }
     }
 
-    fn value(&self) -> Maker {
+    fn value(&self) -> Capturer {
         match self {
-            Self::Vmm(vmm) => Maker::Vmm(vmm.value()),
-            Self::Process(origin) => Maker::Process(origin.value()),
+            Self::Vmm(vmm) => Capturer::Vmm(vmm.value()),
+            Self::Process(origin) => Capturer::Process(origin.value()),
         }
     }
 }

@@ -12,8 +12,8 @@ use super::convert::record;
 use super::sandbox::PolicyRecord;
 use super::snapshot::{ImageConfigRecord, SizeRecord};
 use super::{Record, SnapshotRecord};
-use crate::snapshot::Snapshot;
-use crate::templates::{Build, Head, Setback, SourceSettings, Startup, Template, Warm};
+use crate::model::snapshot::Snapshot;
+use crate::model::{Build, Head, PlatformCause, SourceSettings, Startup, Template, Warm};
 use crate::{BuildInfo, BuildState, Failure, LogEntry, RuntimeName};
 
 /// A [`Template`] that only names its layers.
@@ -168,13 +168,13 @@ record! {
     pub(crate) struct FailureRecord for Failure {
         message: String,
         step: Option<String>,
-        #[serde(default)]
-        setback: Option<SetbackRecord>,
+        #[serde(rename = "setback")]
+        platform_cause: Option<PlatformCauseRecord>,
     }
 }
 
 record! {
-    pub(crate) enum SetbackRecord for Setback {
+    pub(crate) enum PlatformCauseRecord for PlatformCause {
         NoRoom,
         Unavailable,
         Platform,

@@ -133,7 +133,7 @@ fn what_released_nodes_tell_each_other_is_read() {
         r#"{"node":"n","sandbox":{"info":INFO,"state":{"paused":SNAPSHOT}},"held":true}"#,
     );
     read::<AdoptionRecord>(r#"{"id":"i","team":"a","from":"n","run_for":{"secs":5,"nanos":0}}"#);
-    read::<Seed>(
+    read::<ForkRecord>(
         r#"{"descent":{"team":"a","template_id":"t","alias":"tiny","parent":"i","ancestors":["i"]},
             "settings":SETTINGS,"timeout":{"secs":300,"nanos":0},"snapshot":SNAPSHOT}"#,
     );

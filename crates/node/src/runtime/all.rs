@@ -11,17 +11,16 @@ use ortet_vmm::{Fingerprint, Needs};
 use super::Runtime;
 use super::process::ProcessRuntime;
 use super::vm::VmRuntime;
-use crate::db::{Db, Kind};
 use crate::error::{Error, Result};
-use crate::records::{InstanceRecord, SandboxRecord, StateRecord, TemplateRecord};
-use crate::snapshot::{Maker, Origin};
+use crate::model::snapshot::{Capturer, Origin};
+use crate::records::{InstanceRecord, Kind, Records, SandboxRecord, StateRecord, TemplateRecord};
 use crate::{Config, RuntimeName};
 
 /// What runtimes are made from.
-pub(crate) struct Supplies<'a> {
+pub(crate) struct Dependencies<'a> {
     pub config: &'a Config,
     pub data_dir: &'a Path,
-    pub db: &'a Db,
+    pub records: &'a Records,
     pub layers: &'a Layers,
     pub network: &'a Network,
     /// The guest agent, a static executable.
@@ -41,9 +40,9 @@ struct InUse {
 }
 
 impl InUse {
-    fn read(db: &Db) -> Result<Self> {
-        let sandboxes: Vec<SandboxRecord> = db.all(Kind::Sandbox)?;
-        let templates: Vec<TemplateRecord> = db.all(Kind::Template)?;
+    fn read(records: &Records) -> Result<Self> {
+        let sandboxes: Vec<SandboxRecord> = records.all(Kind::Sandbox)?;
+        let templates: Vec<TemplateRecord> = records.all(Kind::Template)?;
         let mut in_use = Self::default();
         for SandboxRecord { info, state } in &sandboxes {
             match state {
@@ -58,8 +57,8 @@ impl InUse {
         let starts = sandboxes.iter().filter_map(|it| Some(&it.info.start.as_ref()?.snapshot));
         let snapshots = images.chain(starts).filter_map(|it| it.origin());
         for origin in sandboxes.iter().filter_map(SandboxRecord::origin).chain(snapshots) {
-            in_use.stored_for.insert(origin.maker.runtime());
-            if let Maker::Vmm(vmm) = origin.maker {
+            in_use.stored_for.insert(origin.capturer.runtime());
+            if let Capturer::Vmm(vmm) = origin.capturer {
                 in_use.vmms.insert(vmm);
             }
         }
@@ -68,23 +67,23 @@ impl InUse {
 }
 
 impl Runtimes {
-    pub(crate) async fn open(supplies: Supplies<'_>) -> Result<Self> {
-        let InUse { running_on, stored_for, vmms } = InUse::read(supplies.db)?;
+    pub(crate) async fn open(dependencies: Dependencies<'_>) -> Result<Self> {
+        let InUse { running_on, stored_for, vmms } = InUse::read(dependencies.records)?;
         let mut all = Vec::new();
         for name in [RuntimeName::Vm, RuntimeName::Process] {
             let is_required =
-                supplies.config.runtime.allows_anywhere(name) || running_on.contains(&name);
+                dependencies.config.runtime.allows_anywhere(name) || running_on.contains(&name);
             if !is_required && !stored_for.contains(&name) {
                 continue;
             }
             let opened = match name {
                 RuntimeName::Vm => {
-                    let unknown_snapshots = supplies.has_repository;
+                    let unknown_snapshots = dependencies.has_repository;
                     let needs = Needs { made_on: vmms.clone(), unknown_snapshots };
-                    VmRuntime::open(&supplies, needs).await.map(|it| Arc::new(it) as _)
+                    VmRuntime::open(&dependencies, needs).await.map(|it| Arc::new(it) as _)
                 }
                 RuntimeName::Process => {
-                    ProcessRuntime::open(&supplies).await.map(|it| Arc::new(it) as _)
+                    ProcessRuntime::open(&dependencies).await.map(|it| Arc::new(it) as _)
                 }
             };
             match opened {
@@ -115,10 +114,10 @@ impl Runtimes {
 
     /// What memory from `origin` depends on once it is restored here, or why it cannot be.
     pub(crate) fn restored_origin(&self, origin: &Origin) -> Result<Origin> {
-        let Origin { maker, agent_protocol } = origin;
+        let Origin { capturer, agent_protocol } = origin;
         let refuse = |why| Error::Unfit {
             message: format!("this node cannot restore the snapshot: {why}"),
-            class: maker.class(),
+            class: capturer.class(),
         };
         if *agent_protocol > ortet_agent_proto::VERSION {
             return Err(refuse(format!(
@@ -126,9 +125,9 @@ impl Runtimes {
                 ortet_agent_proto::VERSION
             )));
         }
-        let runtime = self.get(maker.runtime()).map_err(|error| refuse(error.to_string()))?;
-        let maker = runtime.restorer(maker).map_err(refuse)?;
-        Ok(Origin { maker, agent_protocol: *agent_protocol })
+        let runtime = self.get(capturer.runtime()).map_err(|error| refuse(error.to_string()))?;
+        let capturer = runtime.restorer(capturer).map_err(refuse)?;
+        Ok(Origin { capturer, agent_protocol: *agent_protocol })
     }
 
     /// The VMM that guests boot on, if the node has VMs.

@@ -36,11 +36,11 @@ use ortet_store::Stack;
 use ortet_vmm::{Fingerprint, RateLimit};
 use tokio::net::TcpStream;
 
-pub(crate) use self::all::{Runtimes, Supplies};
+pub(crate) use self::all::{Dependencies, Runtimes};
 use crate::error::Result;
 use crate::events::Event;
+use crate::model::snapshot::{Capturer, Pages, Snapshot, Visit};
 use crate::records::InstanceRecord;
-use crate::snapshot::{Maker, Snapshot};
 
 /// A smaller file cache is not worth dropping.
 const LARGE_CACHE_BYTES: u64 = 64 << 20;
@@ -52,13 +52,13 @@ pub(crate) trait Runtime: Send + Sync {
     fn guest_id(&self) -> &str;
 
     /// What would capture the memory of a sandbox that booted now.
-    fn maker(&self) -> Maker;
+    fn capturer(&self) -> Capturer;
 
     /// The classes of memory that it can restore.
     fn classes(&self) -> Vec<String>;
 
     /// What would restore memory that `made_by` has captured, or why nothing here can.
-    fn restorer(&self, made_by: &Maker) -> Result<Maker, String>;
+    fn restorer(&self, made_by: &Capturer) -> Result<Capturer, String>;
 
     /// The VMM that its guests boot on, if they have one.
     fn vmm(&self) -> Option<&Fingerprint> {
@@ -237,19 +237,6 @@ pub(crate) struct Copied {
     /// A few bytes that only the runtime can read, and that a restore gets back.
     pub state: Vec<u8>,
     pub pages: Arc<dyn Pages>,
-}
-
-pub(crate) type Visit<'a> = &'a mut dyn FnMut(u64, &[u8]) -> io::Result<()>;
-
-pub(crate) trait Pages: Any + Send + Sync {
-    /// The size of the image, if these are all of it. Otherwise they are laid over the last one.
-    fn whole_size(&self) -> Option<u64>;
-
-    /// Visits each run of pages with its offset, in order. This blocks.
-    fn for_each(&self, visit: Visit<'_>) -> io::Result<()>;
-
-    /// How much of the guest's memory has been read for them.
-    fn bytes_read(&self) -> u64;
 }
 
 struct AgentLink(Arc<SandboxNet>);

@@ -24,15 +24,15 @@ use futures_util::future::BoxFuture;
 use jiff::Timestamp;
 use tokio::sync::{mpsc, watch};
 
+use super::Services;
 use super::handle::{Access, Handle, View};
-use crate::db::{Change, Kind};
+use crate::capacity::Lease;
 use crate::error::{Error, Result};
 use crate::events::{Event, EventKind};
 use crate::machine::Machine;
-use crate::quota::Lease;
-use crate::records::{Record, SandboxRecord, StateRecord};
-use crate::snapshot::Snapshot;
-use crate::{Node, Pause, Retention, SandboxInfo, Shutdown};
+use crate::model::snapshot::Snapshot;
+use crate::records::{Change, StateRecord};
+use crate::{Pause, Retention, SandboxInfo, Shutdown};
 
 /// How long a sandbox runs on when the pause at its deadline fails.
 pub(super) const PAUSE_RETRY: Duration = Duration::from_secs(60);
@@ -45,12 +45,12 @@ pub(super) type Request = Box<dyn for<'a> FnOnce(&'a mut Actor) -> BoxFuture<'a,
 pub(super) enum State {
     /// A rollback's new machine shares the lease of the one that it replaces.
     Running(Box<Machine>, Arc<Lease>),
-    Paused(Box<Snapshot>),
+    Paused(Arc<Snapshot>),
     Gone,
 }
 
 pub(super) struct Actor {
-    pub node: Node,
+    pub services: Arc<Services>,
     pub info: Arc<SandboxInfo>,
     pub state: State,
     /// Whether it is on its way to or from another node, so that traffic waits.
@@ -59,7 +59,7 @@ pub(super) struct Actor {
 }
 
 impl State {
-    fn record(&self) -> Option<StateRecord> {
+    pub(super) fn record(&self) -> Option<StateRecord> {
         match self {
             Self::Running(machine, _) => Some(StateRecord::Running(machine.record())),
             Self::Paused(snapshot) => Some(StateRecord::Paused(snapshot.record())),
@@ -76,51 +76,8 @@ impl State {
             Self::Paused(snapshot) => (Access::Closed, snapshot.stacks().cloned().collect()),
             Self::Gone => (Access::Closed, Vec::new()),
         };
-        View { info: info.clone(), access, stacks }
-    }
-}
-
-impl Node {
-    /// The transaction that stores a sandbox in `state`, or ends it.
-    pub(super) fn changes(
-        &self,
-        info: &SandboxInfo,
-        state: &State,
-        event: Option<Event>,
-    ) -> Vec<Change> {
-        let record = match state.record() {
-            Some(state) => Change::put(
-                Kind::Sandbox,
-                &info.id,
-                &SandboxRecord { info: Record::of(info), state },
-            ),
-            None => Change::End(info.id.clone()),
-        };
-        [record].into_iter().chain(event.map(|event| self.logged(info, event))).collect()
-    }
-
-    /// Writes [`Self::changes`].
-    pub(super) async fn record(
-        &self,
-        info: &SandboxInfo,
-        state: &State,
-        event: Option<Event>,
-    ) -> Result<()> {
-        self.0.db.write(self.changes(info, state, event)).await
-    }
-
-    /// Adds an event that changes nothing. Failing to is no reason to fail what it tells of.
-    pub(super) async fn note(&self, info: &SandboxInfo, event: Event) {
-        if let Err(error) = self.0.db.write(vec![self.logged(info, event)]).await {
-            tracing::warn!(sandbox = info.id, %error, "cannot record an event");
-        }
-    }
-
-    fn logged(&self, info: &SandboxInfo, event: Event) -> Change {
-        let (kind, blame): (&str, &str) = (event.kind.into(), event.blame.into());
-        tracing::info!(sandbox = info.id, team = info.team, kind, blame, detail = event.detail);
-        self.0.host.meters.count(&event);
-        Change::Event { sandbox: info.id.clone(), team: info.team.clone(), event }
+        let pause = if let Self::Paused(snapshot) = self { Some(snapshot.clone()) } else { None };
+        View { info: info.clone(), access, stacks, pause }
     }
 }
 
@@ -132,25 +89,30 @@ pub(super) fn from_now(duration: Duration) -> Timestamp {
 impl Actor {
     /// Makes a stored sandbox visible and gives it its task. An `adopted` guest may have been
     /// left frozen, and is introduced again before anything else reaches it.
-    pub(super) fn spawn(node: &Node, info: Arc<SandboxInfo>, state: State, adopted: bool) {
+    pub(super) fn spawn(
+        services: &Arc<Services>,
+        info: Arc<SandboxInfo>,
+        state: State,
+        adopted: bool,
+    ) {
         let (requests, queue) = mpsc::channel(QUEUE);
         let (view, watcher) = watch::channel(state.view(&info));
         let handle = Arc::new(Handle::new(requests, watcher));
-        let actor = Self { node: node.clone(), info, state, moving: false, view };
+        let actor = Self { services: services.clone(), info, state, moving: false, view };
         if adopted {
             actor.hold_traffic();
         }
-        node.0.sandboxes.write().insert(actor.info.id.clone(), handle);
-        node.report_change(&actor.info.id);
-        node.0.host.tasks.spawn(actor.run(queue, adopted));
+        services.table.insert(handle);
+        services.summaries.report_change(&actor.info.id);
+        services.lifetime.tasks.spawn(actor.run(queue, adopted));
     }
 
     async fn run(mut self, mut queue: mpsc::Receiver<Request>, adopted: bool) {
         if adopted {
-            Box::pin(self.take_up()).await;
+            Box::pin(self.continue_adopted()).await;
         }
         self.watch_guest();
-        let stopping = self.node.0.stopping.clone();
+        let stopping = self.services.lifetime.stopping.clone();
         while !matches!(self.state, State::Gone) {
             let exited = self.exited();
             // Boxed, so that the thousands of sandboxes at rest do not each hold room for these.
@@ -165,7 +127,7 @@ impl Actor {
     }
 
     /// Has an adopted guest run on, or stay frozen.
-    async fn take_up(&mut self) {
+    async fn continue_adopted(&mut self) {
         let State::Running(machine, _) = &self.state else { return };
         let cut = machine.link().net.connections_cut_by_restart();
         self.note_cut(cut, "the node restarted").await;
@@ -197,8 +159,9 @@ impl Actor {
             view.access = Access::Changing;
         }
         self.view.send_replace(view);
-        self.node.report_change(&self.info.id);
-        self.node.offer_soon(&self.info.id, matches!(self.state, State::Paused(_)));
+        self.services.summaries.report_change(&self.info.id);
+        let is_paused = matches!(self.state, State::Paused(_));
+        self.services.table.changes.send(&(self.info.id.clone(), is_paused));
     }
 
     /// Has new traffic wait until the next [`Self::show`].
@@ -210,7 +173,7 @@ impl Actor {
     pub(super) async fn update(&mut self, change: impl FnOnce(&mut SandboxInfo)) -> Result<()> {
         let mut info = SandboxInfo::clone(&self.info);
         change(&mut info);
-        self.node.record(&info, &self.state, None).await?;
+        self.services.journal.record(&info, self.state.record(), None).await?;
         self.info = Arc::new(info);
         self.show();
         Ok(())
@@ -221,7 +184,7 @@ impl Actor {
         self.info = Arc::new(info);
         let left = std::mem::replace(&mut self.state, state);
         if matches!(self.state, State::Gone) {
-            self.node.0.sandboxes.write().remove(&self.info.id);
+            self.services.table.remove(&self.info.id);
         }
         self.show();
         self.watch_guest();
@@ -231,15 +194,16 @@ impl Actor {
     }
 
     pub(super) async fn note(&self, event: Event) {
-        self.node.note(&self.info, event).await;
+        self.services.journal.note(&self.info, event).await;
     }
 
     /// Ends the sandbox. This works on a full disk too, since it is how room is made.
     pub(super) async fn end(&mut self, event: impl Into<Option<Event>>) {
-        let stored = self.node.record(&self.info, &State::Gone, event.into()).await;
+        let stored = self.services.journal.record(&self.info, None, event.into()).await;
         self.enter(SandboxInfo::clone(&self.info), State::Gone).await;
         if stored.is_err()
-            && let Err(error) = self.node.0.db.write(vec![Change::End(self.info.id.clone())]).await
+            && let Err(error) =
+                self.services.journal.records.write(vec![Change::End(self.info.id.clone())]).await
         {
             tracing::warn!(sandbox = self.info.id, %error, "cannot record a sandbox's end");
         }
@@ -250,7 +214,7 @@ impl Actor {
             return self.end(Event::asked(EventKind::Expired, "its retention ran out")).await;
         }
         if !self.info.pauses_at_deadline {
-            self.hear_last_words().await;
+            self.collect_incidents().await;
             return self.end(Event::asked(EventKind::Expired, "it reached its deadline")).await;
         }
         let how = Pause { disk_only: self.info.settings.auto_pause_disk_only, ..Pause::default() };
@@ -267,7 +231,7 @@ impl Actor {
 
     /// How long it is kept after a pause that no request asked for.
     pub(super) fn unasked_retention(&self) -> Retention {
-        let configured = self.node.0.host.config.auto_pause_retention_seconds;
+        let configured = self.services.machines.config.auto_pause_retention_seconds;
         match (self.info.settings.retention, self.info.settings.auto_pause, configured) {
             (Retention::Default, None, Some(seconds)) => Retention::Seconds(seconds),
             (retention, ..) => retention,
@@ -275,7 +239,7 @@ impl Actor {
     }
 
     async fn shut_down(mut self) {
-        if self.node.0.shutdown.get() == Some(&Shutdown::PauseSandboxes)
+        if self.services.lifetime.shutdown() == Some(Shutdown::PauseSandboxes)
             && self.info.paused.is_none()
             && let Err(error) = self.pause_for_shutdown().await
         {

@@ -11,16 +11,17 @@ use hyper::Request;
 use ortet_agent_client::{Body, Error as AgentError, full};
 use tokio::sync::mpsc;
 
+use super::Sandboxes;
 use super::actor::State;
-use crate::error::{Doing, Error, Result};
+use crate::Download;
+use crate::error::{Context, Error, Result};
 use crate::machine::{Launch, Machine};
 use crate::meters::Operation;
-use crate::snapshot::Snapshot;
-use crate::{Download, Node};
+use crate::model::snapshot::Snapshot;
 
 const MOST_ERROR_BYTES: usize = 64 << 10;
 
-impl Node {
+impl Sandboxes {
     /// The tree at `path` as the agent's `GET /tree` gives it.
     pub async fn download(
         &self,
@@ -52,9 +53,9 @@ impl Node {
             })
         });
         let (info, snapshot) = paused.await?;
-        let lease = self.lease(&info)?;
+        let lease = self.services.capacity.lease(&info.team, info.size)?;
         let launch = Launch::sandbox(&info, Operation::Download).inert(&snapshot);
-        let machine = Machine::start(&self.0.host, &snapshot, &launch).await?;
+        let machine = Machine::start(&self.services.machines, &snapshot, &launch).await?;
         let body = match open_tree(&machine, path, user).await {
             Ok(body) => body,
             Err(error) => {
@@ -64,8 +65,8 @@ impl Node {
         };
 
         let (sender, mut chunks) = mpsc::channel(4);
-        let stopping = self.0.stopping.clone();
-        let copy = self.0.host.tasks.spawn(async move {
+        let stopping = self.services.lifetime.stopping.clone();
+        let copy = self.services.lifetime.tasks.spawn(async move {
             let copied = stopping.run_until_cancelled(pass_on(&machine, body, sender)).await;
             machine.stop().await;
             drop((lease, snapshot));

@@ -1,5 +1,6 @@
 //! What becomes of a sandbox when something goes wrong, and the events that say whose doing it was.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -8,52 +9,17 @@ use jiff::Timestamp;
 use super::actor::{Actor, State};
 use crate::error::{Error, Result};
 use crate::events::{Blame, Event, EventKind};
-use crate::{Node, Paused, Retention, SandboxInfo};
-
-impl Node {
-    /// Records that `what` failed for a sandbox. A request that was only refused leaves no event.
-    pub(super) async fn note_failure(&self, info: &SandboxInfo, what: &str, error: &Error) {
-        if let Some((kind, blame)) = error.cause() {
-            self.note(info, Event::now(kind, blame, format!("{what} failed: {error}"))).await;
-        }
-    }
-}
-
-impl SandboxInfo {
-    /// Why it no longer runs and where to read more, if it was paused for a failure.
-    pub fn failure(&self) -> Option<String> {
-        let (id, paused) = (&self.id, self.paused?);
-        let what = match paused {
-            Paused { crashed: true, .. } => "its VM ended, and only its disk is kept",
-            Paused { unresponsive: true, .. } => "its guest did not answer, and it is paused",
-            _ => return None,
-        };
-        Some(format!("{what}; `ortet events {id}` says why"))
-    }
-
-    /// Refuses to treat a crashed sandbox as a paused one. Its processes are gone, and so are the
-    /// files that they had not synced, so only a request for its disk alone can be met.
-    pub(super) fn check_not_crashed(&self) -> Result<()> {
-        match self.failure().filter(|_| self.paused.is_some_and(|paused| paused.crashed)) {
-            Some(failure) => Err(Error::Conflict(format!(
-                "sandbox {:?} has crashed: {failure}. To get at its files, resume or fork it with \
-                 memory set to false",
-                self.id
-            ))),
-            None => Ok(()),
-        }
-    }
-}
+use crate::{Paused, Retention, SandboxInfo};
 
 impl Actor {
     /// Says whose doing it was that `what` failed. If the VM has ended, that is the cause, and its
     /// own event follows.
-    pub(super) async fn account_for<T>(&self, outcome: Result<T>, what: &str) -> Result<T> {
+    pub(super) async fn with_blame<T>(&self, outcome: Result<T>, what: &str) -> Result<T> {
         let Err(error) = &outcome else { return outcome };
         match self.exited().now_or_never() {
             Some(end) if error.cause().is_some() => return Err(Error::of_end(&end, &end.detail)),
             Some(_) => {}
-            None => self.node.note_failure(&self.info, what, error).await,
+            None => self.services.journal.note_failure(&self.info, what, error).await,
         }
         outcome
     }
@@ -79,7 +45,7 @@ impl Actor {
     /// a guest could escape grading by a panic, and a user would lose files to our failure.
     pub(super) async fn keep_last_disk(&mut self, end: Event) {
         self.hold_traffic();
-        let (node, now) = (self.node.clone(), Timestamp::now());
+        let (services, now) = (self.services.clone(), Timestamp::now());
         let expires_at = self.retention_after_failure().expiry(now);
         let paused = Paused {
             disk_only: true,
@@ -98,10 +64,10 @@ impl Actor {
         self.note(end).await;
         let keep = async {
             let snapshot = self.machine()?.last_disks().await?;
-            snapshot.sync(&node.0.host.layers).await?;
-            let state = State::Paused(Box::new(snapshot));
-            node.record(&info, &state, Some(kept)).await?;
-            node.0.db.sync().await.map(|()| state)
+            snapshot.sync(&services.machines.layers).await?;
+            let state = State::Paused(Arc::new(snapshot));
+            services.journal.record(&info, state.record(), Some(kept)).await?;
+            services.journal.records.sync().await.map(|()| state)
         };
         match keep.await {
             Ok(state) => self.enter(info, state).await,

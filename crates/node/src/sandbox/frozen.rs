@@ -23,7 +23,8 @@ impl Actor {
         let frozen = async {
             self.machine()?.suspend().await?;
             let event = Event::now(EventKind::Paused, blame, detail);
-            let recorded = self.node.record(&info, &self.state, Some(event)).await;
+            let recorded =
+                self.services.journal.record(&info, self.state.record(), Some(event)).await;
             let machine = self.machine()?;
             match recorded {
                 // As after a pause, nobody is left waiting for its answers.
@@ -37,7 +38,7 @@ impl Actor {
             self.info = info.into();
         }
         self.show();
-        self.account_for(frozen, "a freeze").await
+        self.with_blame(frozen, "a freeze").await
     }
 
     /// Resumes a frozen sandbox.
@@ -45,12 +46,12 @@ impl Actor {
         let mut info = SandboxInfo { frozen: false, ..(*self.info).clone() };
         info.restart_clock(&how);
         let event = Event::asked(EventKind::Resumed, "from where it was frozen");
-        self.node.record(&info, &self.state, Some(event)).await?;
+        self.services.journal.record(&info, self.state.record(), Some(event)).await?;
         self.info = info.into();
         self.hold_traffic();
         let thawed = self.freeze_or_run().await;
         self.show();
-        self.account_for(thawed, "a resume").await
+        self.with_blame(thawed, "a resume").await
     }
 
     /// Brings the machine into line with the sandbox's record.
@@ -61,7 +62,7 @@ impl Actor {
             return machine.suspend().await;
         }
         machine.resume().await?;
-        machine.introduce(&launch).await
+        machine.initialize_guest(&launch).await
     }
 }
 

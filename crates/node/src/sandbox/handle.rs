@@ -12,6 +12,8 @@ use tokio::sync::{mpsc, oneshot, watch};
 use super::actor::{Actor, Request};
 use crate::error::{Error, Result};
 use crate::machine::Link;
+use crate::model::snapshot::Snapshot;
+use crate::ownership::Shown;
 use crate::{Sample, SandboxInfo};
 
 pub(crate) struct Handle {
@@ -26,6 +28,8 @@ pub(super) struct View {
     pub access: Access,
     /// The layers that it keeps alive.
     pub stacks: Vec<Stack>,
+    /// Its stored state, while it is paused.
+    pub pause: Option<Arc<Snapshot>>,
 }
 
 pub(super) enum Access {
@@ -53,6 +57,11 @@ impl Handle {
 
     pub(crate) fn info(&self) -> Arc<SandboxInfo> {
         self.view.borrow().info.clone()
+    }
+
+    pub(super) fn shown(&self) -> Shown {
+        let View { info, pause, .. } = &*self.view.borrow();
+        pause.as_ref().map_or(Shown::Running, |pause| Shown::Paused(info.clone(), pause.clone()))
     }
 
     pub(crate) fn stacks(&self) -> Vec<Stack> {
@@ -83,6 +92,22 @@ impl Handle {
             Access::Open(link) | Access::Frozen(link) => Some(link.clone()),
             _ => None,
         }
+    }
+
+    /// Has the sandbox's task pause it with `how`. Gives whether it was still running.
+    pub(super) async fn pause_if_running(
+        &self,
+        how: impl for<'a> FnOnce(&'a mut Actor) -> BoxFuture<'a, Result<()>> + Send + 'static,
+    ) -> Result<bool> {
+        let paused = self.ask(move |actor| {
+            Box::pin(async move {
+                if actor.info.paused.is_some() {
+                    return Ok(false);
+                }
+                how(actor).await.map(|()| true)
+            })
+        });
+        paused.await.unwrap_or(Ok(false))
     }
 
     /// Has the sandbox's task do `work` in its turn. `None` if the task ended first.

@@ -1,29 +1,24 @@
-//! Requests about existing sandboxes. Each is handed to the sandbox's own task (see [`actor`]).
+//! The node's sandboxes. Each has a task of its own (see [`actor`]), and every request about a
+//! sandbox is handed to that task.
 
 mod actor;
-mod create;
-mod crowd;
+mod claims;
 mod download;
+mod drain;
 mod failures;
-mod flush;
-mod fresh;
 mod frozen;
 mod handle;
 mod launch;
+mod memory_guard;
 mod moving;
-mod pool;
-mod receipts;
 mod recover;
 mod rollback;
-mod shared;
-mod spread;
-mod starting;
-mod takeover;
+mod storage_watch;
+mod summaries;
+mod table;
 #[cfg(test)]
 mod tests;
 mod transitions;
-mod types;
-mod upkeep;
 mod watch;
 
 use std::sync::Arc;
@@ -31,35 +26,61 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use ortet_net::{Denials, Policy};
-use ortet_store::Stack;
 
 use self::actor::{Actor, from_now};
-pub(crate) use self::create::{Descent, mounts};
-pub use self::crowd::multiply_paused;
-pub(crate) use self::handle::Handle;
-pub(crate) use self::pool::Pool;
-pub use self::receipts::{Receipt, Repeat, Reply};
-pub(crate) use self::shared::Offers;
-pub use self::starting::StartingState;
-pub use self::types::*;
-pub use self::upkeep::Drained;
+pub use self::drain::{Drain, Drained};
+use self::handle::Handle;
+pub(crate) use self::launch::NewSandboxes;
+pub(crate) use self::memory_guard::MemoryGuard;
+pub(crate) use self::storage_watch::watch_storage;
+pub use self::summaries::Summaries;
+pub use self::table::SandboxTable;
+use crate::capacity::Capacity;
+use crate::cluster::Membership;
 use crate::error::{Error, Result};
 use crate::events::{Blame, Event, EventKind};
+use crate::journal::Journal;
+use crate::lifetime::Lifetime;
+use crate::machine::Machines;
 use crate::meters::Operation;
-use crate::templates::NewSnapshot;
-use crate::{Node, SnapshotInfo};
+use crate::model::snapshot::Snapshot;
+use crate::model::{
+    Pause, Retention, Route, Sample, SandboxInfo, SnapshotInfo, StartingPoint, Wake,
+};
+use crate::ownership::{Ownership, Purpose};
+use crate::pool::Pool;
 
 /// The least time that a sandbox woken by traffic runs for.
 const AUTO_RESUME_TIME: Duration = Duration::from_secs(300);
 
-impl Node {
-    fn handle(&self, id: &str) -> Option<Arc<Handle>> {
-        self.0.sandboxes.read().get(id).cloned()
+/// What a sandbox's task uses.
+pub(crate) struct Services {
+    pub node_id: String,
+    pub table: Arc<SandboxTable>,
+    pub journal: Journal,
+    pub capacity: Arc<Capacity>,
+    pub machines: Arc<Machines>,
+    pub summaries: Summaries,
+    pub cluster: Membership,
+    /// Present if other nodes can take over pauses.
+    pub ownership: Option<Arc<dyn Ownership>>,
+    pub lifetime: Lifetime,
+}
+
+/// Takes requests about a node's sandboxes.
+pub struct Sandboxes {
+    services: Arc<Services>,
+    pool: Arc<Pool>,
+}
+
+impl Sandboxes {
+    pub(crate) fn new(services: Services, pool: &Arc<Pool>) -> Arc<Self> {
+        Arc::new(Self { services: Arc::new(services), pool: pool.clone() })
     }
 
     fn owned(&self, team: &str, id: &str) -> Result<Arc<Handle>> {
-        let own = self.handle(id).filter(|sandbox| sandbox.info().team == team);
-        own.ok_or_else(|| match self.0.db.last_event(team, id) {
+        let own = self.services.table.handle(id).filter(|sandbox| sandbox.info().team == team);
+        own.ok_or_else(|| match self.services.journal.records.last_event(team, id) {
             Some(Event { time, detail, .. }) => Error::NotFound(format!(
                 "{}: it ended here at {time:.0} ({}); `ortet events {id}` has its history",
                 Error::no_sandbox(id),
@@ -92,46 +113,22 @@ impl Node {
 
     /// A stopping node must not say that a sandbox is gone.
     fn unreachable(&self, id: &str) -> Error {
-        self.check_running().err().unwrap_or_else(|| Error::no_sandbox(id))
+        self.services.lifetime.check_running().err().unwrap_or_else(|| Error::no_sandbox(id))
     }
 
     /// One of the team's sandboxes, running or paused.
-    pub fn sandbox(&self, team: &str, id: &str) -> Result<Arc<SandboxInfo>> {
+    pub fn get(&self, team: &str, id: &str) -> Result<Arc<SandboxInfo>> {
         Ok(self.owned(team, id)?.info())
-    }
-
-    /// All of the team's sandboxes, in no order.
-    pub fn sandboxes(&self, team: &str) -> Vec<Arc<SandboxInfo>> {
-        let all = self.0.sandboxes.read();
-        all.values().map(|sandbox| sandbox.info()).filter(|info| info.team == team).collect()
-    }
-
-    /// The stacks of all paused sandboxes, or of all running ones.
-    pub(crate) fn sandbox_stacks(&self, paused: bool) -> Vec<Stack> {
-        let all = self.0.sandboxes.read();
-        let chosen = all.values().filter(|sandbox| sandbox.info().paused.is_some() == paused);
-        chosen.flat_map(|sandbox| sandbox.stacks()).collect()
     }
 
     /// Why a sandbox cannot be resumed or captured at present, if one of its layers is missing.
     pub fn unavailable(&self, id: &str) -> Option<String> {
-        self.handle(id)?.missing_layer(&self.0.host.layers)
-    }
-
-    /// Any team's sandbox, for a caller that will check its tokens.
-    pub fn peek(&self, id: &str) -> Option<Arc<SandboxInfo>> {
-        self.handle(id).map(|sandbox| sandbox.info())
-    }
-
-    /// Some sandbox, of any team, that `matches`.
-    pub fn find(&self, mut matches: impl FnMut(&SandboxInfo) -> bool) -> Option<Arc<SandboxInfo>> {
-        let all: Vec<_> = self.0.sandboxes.read().values().map(|sandbox| sandbox.info()).collect();
-        all.into_iter().find(|info| matches(info))
+        self.services.table.handle(id)?.missing_layer(&self.services.machines.layers)
     }
 
     /// The way into a sandbox. A paused one is resumed if it asked for that, and else not found.
     pub async fn route(&self, id: &str) -> Result<Route> {
-        let sandbox = self.handle(id).ok_or_else(|| Error::no_sandbox(id))?;
+        let sandbox = self.services.table.handle(id).ok_or_else(|| Error::no_sandbox(id))?;
         let mut link = sandbox.link().await;
         let info = sandbox.info();
         if link.is_none()
@@ -151,14 +148,14 @@ impl Node {
     pub async fn kill(&self, team: &str, id: &str) -> Result<()> {
         self.ask(team, id, |actor| {
             Box::pin(async move {
-                let _claim = actor.claim().await?;
-                actor.hear_last_words().await;
+                let _claim = actor.claim(Purpose::Delete).await?;
+                actor.collect_incidents().await;
                 actor.end(Event::asked(EventKind::Killed, "it was deleted")).await;
                 Ok(())
             })
         })
         .await?;
-        self.report_room(team).await;
+        self.services.summaries.report_room(team).await;
         Ok(())
     }
 
@@ -193,13 +190,13 @@ impl Node {
             })
         })
         .await?;
-        self.report_room(team).await;
+        self.services.summaries.report_room(team).await;
         Ok(())
     }
 
     /// Has a sandbox running, and tells whether that took a resume.
     pub async fn wake(&self, team: &str, id: &str, how: Wake) -> Result<(Arc<SandboxInfo>, bool)> {
-        let was_here = self.handle(id).is_some();
+        let was_here = self.services.table.handle(id).is_some();
         let wake = || self.ask_unchecked(team, id, move |actor| Box::pin(actor.wake_anywhere(how)));
         match wake().await {
             // The copy here was stale, and the node that took it over may have paused it again.
@@ -208,58 +205,65 @@ impl Node {
         }
     }
 
-    /// Stores a sandbox's present state as a template, durably. The sandbox goes on as it was.
-    pub async fn snapshot(
+    /// Describes a sandbox, and captures it if `wanted` says so. The sandbox goes on as it was.
+    pub(crate) async fn capture_if(
         &self,
-        team: &str,
-        id: &str,
-        name: Option<&str>,
-        disk_only: bool,
-        repeat: Option<Repeat>,
-    ) -> Result<SnapshotInfo> {
-        let new = NewSnapshot::parse(team, name, repeat.as_ref())?;
-        if let Some(earlier) = self.made_earlier(&new).await? {
-            return Ok(earlier);
-        }
-        self.check_storage(team)?;
-        let stored = self
-            .ask(team, id, move |actor| {
-                Box::pin(async move {
-                    let (snapshot, cost) =
-                        actor.clone_source(disk_only, Operation::Snapshot).await?;
-                    let mut stopwatch = actor.node.0.host.meters.stopwatch(Operation::Snapshot);
-                    let stored = actor.node.keep_snapshot_of(&actor.info, new, snapshot).await;
-                    let stored = actor.account_for(stored, "a snapshot").await?;
-                    stopwatch.lap("flush");
-                    actor.note(Event::asked(EventKind::Snapshotted, &stored.id)).await;
-                    Ok(SnapshotInfo { cost: Some(cost), ..stored })
-                })
+        (team, id): (&str, &str),
+        (disk_only, operation): (bool, Operation),
+        wanted: impl FnOnce(&SandboxInfo) -> Result<bool> + Send + 'static,
+    ) -> Result<(Arc<SandboxInfo>, Option<Snapshot>)> {
+        self.ask(team, id, move |actor| {
+            Box::pin(async move {
+                let captured = match wanted(&actor.info)? {
+                    true => Some(actor.clone_source(disk_only, operation).await?.0),
+                    false => None,
+                };
+                Ok((actor.info.clone(), captured))
             })
-            .await?;
-        // Outside the sandbox's task, which is free for forks and pauses meanwhile.
-        let mut stopwatch = self.0.host.meters.stopwatch(Operation::Snapshot);
-        self.publish_snapshot(team, &stored.id).await?;
-        stopwatch.lap("publish");
-        Ok(stored)
+        })
+        .await
     }
 
-    /// Has a sandbox run on from a snapshot, with its own id, tokens and settings. One that was
-    /// paused then has `timeout` to run. After a failure it is as it was.
-    pub async fn rollback(
+    /// A sandbox's disks as they are now. The sandbox goes on as it was.
+    pub(crate) async fn capture_disks(
         &self,
         team: &str,
         id: &str,
-        reference: &str,
+        why: Operation,
+    ) -> Result<Snapshot> {
+        Ok(self.ask(team, id, move |actor| Box::pin(actor.clone_source(true, why))).await?.0)
+    }
+
+    /// Captures a sandbox and has `keep` store that, even if the caller stops waiting.
+    pub(crate) async fn snapshot<Kept: Future<Output = Result<SnapshotInfo>> + Send + 'static>(
+        &self,
+        team: &str,
+        id: &str,
+        disk_only: bool,
+        keep: impl FnOnce(Arc<SandboxInfo>, Snapshot) -> Kept + Send + 'static,
+    ) -> Result<SnapshotInfo> {
+        self.ask(team, id, move |actor| {
+            Box::pin(async move {
+                let (snapshot, cost) = actor.clone_source(disk_only, Operation::Snapshot).await?;
+                let mut stopwatch = actor.services.machines.meters.stopwatch(Operation::Snapshot);
+                let stored = keep(actor.info.clone(), snapshot).await;
+                let stored = actor.with_blame(stored, "a snapshot").await?;
+                stopwatch.lap("flush");
+                actor.note(Event::asked(EventKind::Snapshotted, &stored.id)).await;
+                Ok(SnapshotInfo { cost: Some(cost), ..stored })
+            })
+        })
+        .await
+    }
+
+    /// See [`Snapshots::roll_back`](crate::Snapshots::roll_back). `name` is what the caller called `to`.
+    pub(crate) async fn roll_back(
+        &self,
+        (team, id): (&str, &str),
+        (name, to): (&str, StartingPoint),
         timeout: Duration,
     ) -> Result<Arc<SandboxInfo>> {
-        self.take_over(team, id).await?;
-        let runtime = self.owned(team, id)?.info().runtime;
-        self.look_for(team, reference).await;
-        if self.snapshots(team, None, Some(reference)).is_empty() {
-            return Err(Error::NotFound(format!("snapshot {reference:?} was not found")));
-        }
-        let to = self.startable(team, reference, SizeRequest::default(), Some(runtime)).await?;
-        let event = Event::asked(EventKind::RolledBack, format!("to {reference}"));
+        let event = Event::asked(EventKind::RolledBack, format!("to {name}"));
         self.ask(team, id, move |actor| Box::pin(actor.roll_back(to, event, timeout))).await
     }
 
@@ -277,10 +281,24 @@ impl Node {
     /// What has happened to a sandbox, oldest first. This works for a day after it has ended.
     pub async fn events(&self, team: &str, id: &str) -> Result<Vec<Event>> {
         if let Ok(sandbox) = self.owned(team, id) {
-            self.catch_up(&sandbox).await;
+            self.services.watcher().catch_up(&sandbox).await;
         }
-        let events = self.0.db.events(team, id).await?;
+        let events = self.services.journal.records.events(team, id).await?;
         if events.is_empty() { Err(Error::no_sandbox(id)) } else { Ok(events) }
+    }
+
+    /// The sandbox's recent samples, oldest first. They are kept in memory only.
+    pub async fn metrics(&self, team: &str, id: &str) -> Result<Vec<Sample>> {
+        let sandbox = self.owned(team, id)?;
+        if sandbox.samples.lock().is_empty() {
+            self.services.watcher().catch_up(&sandbox).await;
+        }
+        Ok(sandbox.samples.lock().iter().cloned().collect())
+    }
+
+    /// Whether a paused sandbox would outlive this node. `None` if it runs, or there is no repository.
+    pub fn is_published(&self, info: &SandboxInfo) -> Option<bool> {
+        info.paused.and(self.services.ownership.as_ref()).map(|it| it.is_published(info))
     }
 
     /// What the network policy has refused since the sandbox last started; `None` while paused.

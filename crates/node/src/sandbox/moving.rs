@@ -4,20 +4,17 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
 
+use super::Sandboxes;
 use super::actor::{Actor, State};
-use super::upkeep::{DRAINED, Drained};
+use super::drain::DRAINED;
 use crate::error::{Error, Result};
 use crate::events::{Blame, Event, EventKind};
-use crate::{Adoption, Needs, Node, SandboxInfo, Wake};
-
-/// A sandbox stands still from its pause until it is published, so few move at once.
-const MOVES_AT_ONCE: usize = 8;
+use crate::{Adoption, Needs, SandboxInfo, Wake};
 
 /// What became of a sandbox that was to move.
-enum Outcome {
+pub(super) enum Outcome {
     /// Another node has it, in the state that it was in.
     Moved,
     /// It ran, and now is paused: no node had room.
@@ -26,12 +23,12 @@ enum Outcome {
     Stayed,
 }
 
-impl Node {
+impl Sandboxes {
     /// Takes over a sandbox that another node has paused and published. Gives the node that has it
     /// now, which is another if that was quicker.
     pub async fn adopt(&self, adoption: Adoption) -> Result<String> {
         let Adoption { id, team, run_for, .. } = adoption.clone();
-        if self.is_draining() {
+        if self.services.capacity.is_draining() {
             return Err(Error::Draining);
         }
         self.drop_if_taken(&team, &id).await;
@@ -42,22 +39,22 @@ impl Node {
         if let Some(timeout) = run_for {
             self.ask_unchecked(&team, &id, move |actor| Box::pin(actor.arrive(timeout))).await?;
         }
-        if let Some(cluster) = self.cluster() {
+        if let Some(cluster) = self.services.cluster.get() {
             cluster.flush().await;
         }
-        Ok(self.id().into())
+        Ok(self.services.node_id.clone())
     }
 
     /// Ends this node's copy of a sandbox, if the repository confirms that another has taken it.
     pub async fn check_still_own(&self, id: &str) {
-        if let Some(info) = self.peek(id) {
+        if let Some(info) = self.services.table.peek(id) {
             self.drop_if_taken(&info.team, id).await;
         }
     }
 
     /// Ends a running sandbox whose client may have been told that it was lost.
     pub async fn end_lost(&self, id: &str) {
-        let Some(sandbox) = self.handle(id) else { return };
+        let Some(sandbox) = self.services.table.handle(id) else { return };
         let ended = sandbox.ask(|actor| {
             Box::pin(async move {
                 if actor.info.paused.is_none() {
@@ -69,31 +66,6 @@ impl Node {
         });
         ended.await;
     }
-
-    /// One pass over all sandboxes of a node that is draining.
-    pub(super) async fn move_all_away(&self, drained: &mut Drained) {
-        let mut all: Vec<_> = self.0.sandboxes.read().values().cloned().collect();
-        all.sort_by_cached_key(|sandbox| sandbox.info().paused.is_some());
-        let mut moves = Vec::new();
-        for sandbox in all {
-            moves.push(async move {
-                let outcome = match self.is_draining() {
-                    true => sandbox.ask(|actor| Box::pin(actor.move_away())).await,
-                    false => None,
-                };
-                (sandbox.info().id.clone(), outcome)
-            });
-        }
-        let outcomes: Vec<_> = stream::iter(moves).buffer_unordered(MOVES_AT_ONCE).collect().await;
-        for (id, outcome) in outcomes {
-            match outcome {
-                Some(Ok(Outcome::Moved)) => drained.moved.push(id),
-                Some(Ok(Outcome::Paused)) => drained.paused.push(id),
-                Some(Err(error)) => drained.failed.push((id, error)),
-                Some(Ok(Outcome::Stayed)) | None => {}
-            }
-        }
-    }
 }
 
 impl Actor {
@@ -102,7 +74,7 @@ impl Actor {
     pub(super) async fn wake_anywhere(&mut self, how: Wake) -> Result<(Arc<SandboxInfo>, bool)> {
         let woken = self.wake(how).await;
         if woken.as_ref().is_err_and(Error::is_about_this_node)
-            && self.node.cluster().is_some()
+            && self.services.cluster.get().is_some()
             && matches!(self.move_away().await, Ok(Outcome::Moved))
         {
             return Err(Error::no_sandbox(&self.info.id));
@@ -118,13 +90,13 @@ impl Actor {
         self.show();
         if woken.is_err() {
             // The next node that is asked must find it on offer.
-            self.node.offer_now(&self.info.id).await?;
+            self.publish().await?;
         }
         woken.map(drop)
     }
 
     /// Requests and traffic wait meanwhile, and never see the pause.
-    async fn move_away(&mut self) -> Result<Outcome> {
+    pub(super) async fn move_away(&mut self) -> Result<Outcome> {
         self.moving = true;
         let outcome = self.try_move().await;
         self.moving = false;
@@ -139,25 +111,27 @@ impl Actor {
         let mut _counted = None;
         if run_for.is_some() {
             // Without a scheduler it can still be paused and published.
-            _counted = self.node.keep_counted(&self.info).await.ok();
+            _counted = self.services.summaries.keep_counted(&self.info).await.ok();
             self.pause_for_node(DRAINED).await?;
         }
         self.hold_traffic();
-        let (node, id, team) = (self.node.clone(), self.info.id.clone(), self.info.team.clone());
-        let (State::Paused(snapshot), Some(cluster)) = (&self.state, node.cluster()) else {
+        let (services, id, team) =
+            (self.services.clone(), self.info.id.clone(), self.info.team.clone());
+        let (State::Paused(snapshot), Some(cluster)) = (&self.state, services.cluster.get()) else {
             return Ok(Outcome::Stayed);
         };
         let needs = Needs::of(&team, snapshot);
         let mut handed = Ok(());
-        if !node.offer_now(&id).await? {
-            let adoption = Adoption { id: id.clone(), team, from: Some(node.id().into()), run_for };
+        if !self.publish().await? {
+            let adoption =
+                Adoption { id: id.clone(), team, from: Some(services.node_id.clone()), run_for };
             handed = cluster.hand_over(adoption, needs).await;
         }
         if let Err(error) = &handed {
             tracing::warn!(sandbox = id, %error, "no other node runs it");
         }
         // Whatever the answer was, the repository knows who has it.
-        let taken = node.offer_now(&id).await?;
+        let taken = self.publish().await?;
         if taken {
             self.give_up().await;
         }

@@ -11,13 +11,14 @@ use crate::error::{Error, Result};
 use crate::events::Event;
 use crate::machine::{Launch, Machine};
 use crate::meters::Operation;
-use crate::templates::Startable;
+use crate::model::StartingPoint;
+use crate::ownership::Purpose;
 
 impl Actor {
     /// The old machine is stopped only once the new one answers and is recorded.
     pub(super) async fn roll_back(
         &mut self,
-        Startable { snapshot: to, source, .. }: Startable,
+        StartingPoint { snapshot: to, source, .. }: StartingPoint,
         event: Event,
         timeout: Duration,
     ) -> Result<Arc<SandboxInfo>> {
@@ -35,28 +36,31 @@ impl Actor {
             disk_mib: to.disk_mib(),
             ..(*self.info).clone()
         };
-        source.hand_down_env(&mut info.settings);
+        source.pass_env_to(&mut info.settings);
         if self.info.is_at_rest() {
             (info.started_at, info.end_at) = (Timestamp::now(), from_now(timeout));
         }
         let (lease, _claim) = match &self.state {
             State::Running(_, lease) => (lease.clone(), None),
             _ => (
-                self.node.lease(&info)?,
-                Some((self.node.admit(&info).await?, self.claim().await?)),
+                self.services.capacity.lease(&info.team, info.size)?,
+                Some((
+                    self.services.summaries.admit(&info).await?,
+                    self.claim(Purpose::Run).await?,
+                )),
             ),
         };
-        self.hear_last_words().await;
+        self.collect_incidents().await;
         self.hold_traffic();
         let launch = Launch::sandbox(&info, Operation::Rollback);
         let replaced = async {
-            let machine = Machine::start(&self.node.0.host, &to, &launch).await?;
+            let machine = Machine::start(&self.services.machines, &to, &launch).await?;
             let state = State::Running(Box::new(machine), lease);
             let event = Event { time: Timestamp::now(), ..event };
-            self.node.record(&info, &state, Some(event)).await.map(|()| state)
+            self.services.journal.record(&info, state.record(), Some(event)).await.map(|()| state)
         };
         let replaced = replaced.await.inspect_err(|_| self.show());
-        let state = self.account_for(replaced, "a rollback").await?;
+        let state = self.with_blame(replaced, "a rollback").await?;
         self.enter(info, state).await;
         Ok(self.info.clone())
     }

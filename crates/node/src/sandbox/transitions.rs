@@ -1,18 +1,18 @@
 //! Pausing, resuming and capturing, as a sandbox's own task does them.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use jiff::Timestamp;
 use ortet_net::Policy;
 
 use super::actor::{Actor, State, from_now};
+use crate::capacity::Lease;
 use crate::error::{Error, Result};
 use crate::events::{Event, EventKind};
 use crate::machine::{Afterwards, Capture, Captured, Freezing, Launch, Machine};
 use crate::meters::Operation;
-use crate::quota::Lease;
-use crate::snapshot::Snapshot;
+use crate::model::snapshot::Snapshot;
+use crate::ownership::Purpose;
 use crate::{CaptureCost, Pause, Paused, Retention, SandboxInfo, Wake};
 
 /// How a pause counts the connections that it ends.
@@ -24,19 +24,10 @@ enum Cuts {
     Blamed,
 }
 
-impl Retention {
-    pub(super) fn expiry(self, paused_at: Timestamp) -> Option<Timestamp> {
-        match self {
-            Self::Default | Self::Forever => None,
-            Self::Seconds(seconds) => paused_at.checked_add(Duration::from_secs(seconds)).ok(),
-        }
-    }
-}
-
 impl Actor {
     /// Returns once the pause is durable and the machine is gone. After a failure the guest runs on.
     pub(super) async fn pause(&mut self, how: Pause, keep: Retention, event: Event) -> Result<()> {
-        self.hear_last_words().await;
+        self.collect_incidents().await;
         let freezing = if how.require_healthy_guest { Freezing::Required } else { Freezing::Tried };
         if how.disk_only {
             let flushed =
@@ -52,7 +43,7 @@ impl Actor {
 
     /// Pauses it because the node is stopping or being drained, which `why` says.
     pub(super) async fn pause_for_node(&mut self, why: &str) -> Result<()> {
-        self.hear_last_words().await;
+        self.collect_incidents().await;
         let (keep, event) = (self.info.settings.retention, Event::asked(EventKind::Paused, why));
         self.pause_with(false, Freezing::Tried, keep, event, Cuts::Blamed).await
     }
@@ -87,7 +78,7 @@ impl Actor {
         let how = Capture { disk_only, freezing, afterwards, operation };
         let paused = self.try_pause(how, keep, event, cuts).await;
         self.show();
-        self.account_for(paused, "a pause").await
+        self.with_blame(paused, "a pause").await
     }
 
     async fn try_pause(
@@ -99,8 +90,8 @@ impl Actor {
     ) -> Result<()> {
         let Captured { snapshot, frozen, .. } = self.machine()?.capture(how).await?;
         let why = event.detail.clone();
-        let (disk_only, node) = (how.disk_only, self.node.clone());
-        let mut stopwatch = node.0.host.meters.stopwatch(how.operation);
+        let (disk_only, services) = (how.disk_only, self.services.clone());
+        let mut stopwatch = services.machines.meters.stopwatch(how.operation);
 
         let now = Timestamp::now();
         let (expires_at, time_left) = (keep.expiry(now), self.info.time_left());
@@ -112,14 +103,17 @@ impl Actor {
             frozen: false,
             ..(*self.info).clone()
         };
-        let state = State::Paused(Box::new(snapshot.clone()));
+        let state = State::Paused(Arc::new(snapshot.clone()));
         let stored = async {
-            snapshot.sync(&node.0.host.layers).await?;
-            node.record(&info, &state, Some(Event { time: Timestamp::now(), ..event })).await?;
-            node.0.db.sync().await
+            snapshot.sync(&services.machines.layers).await?;
+            services
+                .journal
+                .record(&info, state.record(), Some(Event { time: Timestamp::now(), ..event }))
+                .await?;
+            services.journal.records.sync().await
         };
         if let Err(error) = stored.await {
-            self.machine()?.carry_on(how).await?;
+            self.machine()?.resume_after_capture(how).await?;
             // The record may say "paused" without being durable.
             let _ = self.update(|_| {}).await;
             return Err(error);
@@ -136,7 +130,7 @@ impl Actor {
 
     /// Gives the running sandbox, and whether it had to be resumed.
     pub(super) async fn wake(&mut self, how: Wake) -> Result<(Arc<SandboxInfo>, bool)> {
-        let size = self.node.size(how.size, self.info.size)?;
+        let size = self.services.capacity.size(how.size, self.info.size)?;
         let resized = size != self.info.size;
         if self.info.frozen && how.disk_only {
             let event = Event::asked(EventKind::Paused, "to be resumed from its disk");
@@ -154,7 +148,7 @@ impl Actor {
             self.set_deadline(from_now(how.timeout).max(self.info.end_at)).await?;
             return Ok((self.info.clone(), false));
         };
-        self.node.runtime_rules().check(&self.info.team, self.info.runtime)?;
+        self.services.capacity.runtimes.check(&self.info.team, self.info.runtime)?;
         if !how.disk_only {
             self.info.check_not_crashed()?;
         }
@@ -167,16 +161,16 @@ impl Actor {
         let snapshot = Snapshot::clone(snapshot);
         let info = SandboxInfo { size, paused: None, ..(*self.info).clone() };
         // These come first, so that a refusal leaves the pause published.
-        let lease = self.node.lease(&info)?;
+        let lease = self.services.capacity.lease(&info.team, info.size)?;
         let _admitted = match self.moving {
-            true => self.node.keep_counted(&info).await?,
-            false => self.node.admit(&info).await?,
+            true => self.services.summaries.keep_counted(&info).await?,
+            false => self.services.summaries.admit(&info).await?,
         };
-        let _claim = self.claim().await?;
+        let _claim = self.claim(Purpose::Run).await?;
         self.hold_traffic();
         let resumed = self.resume(snapshot, info, lease, how).await;
         self.show();
-        self.account_for(resumed, "a resume").await.map(|()| (self.info.clone(), true))
+        self.with_blame(resumed, "a resume").await.map(|()| (self.info.clone(), true))
     }
 
     async fn resume(
@@ -188,7 +182,8 @@ impl Actor {
     ) -> Result<()> {
         let launch = Launch::sandbox(&info, Operation::Resume);
         if how.disk_only {
-            let (disks, is_whole) = self.node.flush_disks(from, launch.clone()).await?;
+            let (disks, is_whole) =
+                self.services.machines.flush_disks(from, launch.clone()).await?;
             if !is_whole && !how.accept_loss {
                 return Err(Error::Conflict(format!(
                     "sandbox {:?} cannot flush its disk, so files that it had not synced would be \
@@ -200,13 +195,13 @@ impl Actor {
             from = disks;
         }
         from.layout.size = info.size;
-        let machine = Machine::start(&self.node.0.host, &from, &launch).await?;
-        let mut stopwatch = self.node.0.host.meters.stopwatch(launch.operation);
+        let machine = Machine::start(&self.services.machines, &from, &launch).await?;
+        let mut stopwatch = self.services.machines.meters.stopwatch(launch.operation);
         info.restart_clock(&how);
         let state = State::Running(Box::new(machine), lease);
         let detail = if from.memory.is_some() { "with its memory" } else { "from its disk" };
         let event = Event::asked(EventKind::Resumed, detail);
-        self.node.record(&info, &state, Some(event)).await?;
+        self.services.journal.record(&info, state.record(), Some(event)).await?;
         stopwatch.lap("record");
         self.enter(info, state).await;
         Ok(())
@@ -222,8 +217,8 @@ impl Actor {
             let snapshot = Snapshot::clone(snapshot);
             if disk_only {
                 let who = Launch::sandbox(&self.info, operation);
-                let disks = self.node.without_memory(snapshot, who).await;
-                return Ok((self.account_for(disks, "a flush").await?, CaptureCost::default()));
+                let disks = self.services.machines.without_memory(snapshot, who).await;
+                return Ok((self.with_blame(disks, "a flush").await?, CaptureCost::default()));
             }
             self.info.check_not_crashed()?;
             if snapshot.memory.as_ref().is_some_and(|memory| !memory.frozen) {
@@ -238,7 +233,7 @@ impl Actor {
         let (freezing, afterwards) = (Freezing::Required, Afterwards::Run);
         let captured =
             self.machine()?.capture(Capture { disk_only, freezing, afterwards, operation }).await;
-        let Captured { snapshot, cost, .. } = self.account_for(captured, "a capture").await?;
+        let Captured { snapshot, cost, .. } = self.with_blame(captured, "a capture").await?;
         self.show();
         Ok((snapshot, cost))
     }
@@ -255,7 +250,7 @@ impl Actor {
     }
 
     pub(super) async fn set_retention(&mut self, retention: Retention) -> Result<()> {
-        let _claim = self.claim_for_change().await?;
+        let _claim = self.claim(Purpose::Change).await?;
         self.update(|info| {
             info.settings.retention = retention;
             if let Some(paused) = &mut info.paused {
@@ -263,15 +258,17 @@ impl Actor {
             }
         })
         .await?;
-        self.node.0.db.sync().await
+        self.services.journal.records.sync().await
     }
 
     /// Stored first: if the server dies in between, the next one applies it.
     pub(super) async fn set_egress(&mut self, policy: Policy) -> Result<()> {
-        let _claim = self.claim_for_change().await?;
+        let _claim = self.claim(Purpose::Change).await?;
         let before = self.info.settings.egress.clone();
         self.update(|info| info.settings.egress = policy).await?;
-        let State::Running(machine, _) = &self.state else { return self.node.0.db.sync().await };
+        let State::Running(machine, _) = &self.state else {
+            return self.services.journal.records.sync().await;
+        };
         let applied = machine.link().net.set_policy(&self.info.settings.egress);
         if applied.is_err() {
             self.update(|info| info.settings.egress = before).await?;

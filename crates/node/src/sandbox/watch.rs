@@ -8,12 +8,14 @@ use jiff::Timestamp;
 use ortet_agent_client::Incidents;
 use tokio::time::{Instant, sleep, timeout};
 
+use super::Services;
 use super::actor::{Actor, State};
 use super::handle::Handle;
+use crate::Sample;
 use crate::error::Result;
 use crate::events::{Blame, Event, EventKind};
-use crate::machine::Link;
-use crate::{Node, Sample};
+use crate::journal::Journal;
+use crate::machine::{Link, Machines};
 
 /// An hour's worth at the default interval.
 const SAMPLES_KEPT: usize = 720;
@@ -22,7 +24,7 @@ const SAMPLES_KEPT: usize = 720;
 const ASK_PATIENCE: Duration = Duration::from_secs(5);
 
 /// How long a pause or a deletion waits for them.
-const LAST_WORDS_PATIENCE: Duration = Duration::from_millis(500);
+const FINAL_SAMPLE_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// How late a sample may be during a burst of starts.
 const SAMPLE_DELAY: Duration = Duration::from_secs(30);
@@ -42,16 +44,28 @@ fn events(Incidents { oom_kills, forks_refused, disk_filled }: Incidents) -> Vec
     happened.map(|(_, kind, detail)| Event::now(kind, Blame::Guest, detail)).collect()
 }
 
-impl Node {
+#[derive(Clone)]
+pub(super) struct Watcher {
+    machines: Arc<Machines>,
+    journal: Journal,
+}
+
+impl Services {
+    pub(super) fn watcher(&self) -> Watcher {
+        Watcher { machines: self.machines.clone(), journal: self.journal.clone() }
+    }
+}
+
+impl Watcher {
     /// Gives whether the guest answered. The guest tells of each incident once, so the exchange is
     /// finished even if the caller stops waiting.
     async fn sample(&self, sandbox: &Arc<Handle>, link: &Arc<Link>) -> bool {
-        let (node, sandbox, link) = (self.clone(), sandbox.clone(), link.clone());
+        let (journal, sandbox, link) = (self.journal.clone(), sandbox.clone(), link.clone());
         let exchange = link.closed.clone().run_until_cancelled_owned(async move {
             let _one_at_a_time = sandbox.sampling.lock().await;
             let metrics = link.agent.metrics().await.ok()?;
             for event in events(metrics.incidents) {
-                node.note(&sandbox.info(), event).await;
+                journal.note(&sandbox.info(), event).await;
             }
             let mut samples = sandbox.samples.lock();
             if samples.len() == SAMPLES_KEPT {
@@ -71,12 +85,12 @@ impl Node {
 
     /// Returns when the guest has stopped answering.
     async fn follow(&self, sandbox: &Arc<Handle>, link: &Arc<Link>) {
-        let host = &self.0.host;
-        let patience = Duration::from_secs(host.config.frozen_after_seconds);
+        let machines = &self.machines;
+        let patience = Duration::from_secs(machines.config.frozen_after_seconds);
         let mut idle_since = Instant::now();
         loop {
-            sleep(Duration::from_secs(host.config.metrics_interval_seconds)).await;
-            host.admission.after_queued_starts(SAMPLE_DELAY).await;
+            sleep(Duration::from_secs(machines.config.metrics_interval_seconds)).await;
+            machines.capacity.after_queued_starts(SAMPLE_DELAY).await;
             let answered = async {
                 while !self.sample(sandbox, link).await {
                     sleep(RETRY).await;
@@ -86,7 +100,7 @@ impl Node {
             let silent = async {
                 let mut received = None;
                 while received.replace(link.agent.bytes_received()) != received {
-                    host.guest_time(&link.entry, patience).await;
+                    machines.guest_time(&link.entry, patience).await;
                 }
             };
             tokio::select! {
@@ -99,52 +113,45 @@ impl Node {
             if metrics.cpu_used_pct >= IDLE_PERCENT {
                 idle_since = Instant::now();
             }
-            if (1..=idle_since.elapsed().as_secs()).contains(&host.config.reclaim_after_seconds) {
+            if (1..=idle_since.elapsed().as_secs()).contains(&machines.config.reclaim_after_seconds)
+            {
                 idle_since = Instant::now();
                 let _ = timeout(patience, link.reclaim(&metrics)).await;
             }
         }
-    }
-
-    /// The sandbox's recent samples, oldest first. They are kept in memory only.
-    pub async fn metrics(&self, team: &str, id: &str) -> Result<Vec<Sample>> {
-        let sandbox = self.owned(team, id)?;
-        if sandbox.samples.lock().is_empty() {
-            self.catch_up(&sandbox).await;
-        }
-        Ok(sandbox.samples.lock().iter().cloned().collect())
     }
 }
 
 impl Actor {
     fn watched(&self) -> Option<(Arc<Handle>, Arc<Link>)> {
         let State::Running(machine, _) = &self.state else { return None };
-        Some((self.node.handle(&self.info.id)?, machine.link().clone()))
+        Some((self.services.table.handle(&self.info.id)?, machine.link().clone()))
     }
 
     /// Watches the guest, if one runs, until it stops.
     pub(super) fn watch_guest(&self) {
         let Some((sandbox, link)) = self.watched() else { return };
-        let node = self.node.clone();
+        let watcher = self.services.watcher();
         tokio::spawn(link.closed.clone().run_until_cancelled_owned(async move {
-            node.follow(&sandbox, &link).await;
-            sandbox.ask(|actor| Box::pin(actor.set_aside(link))).await
+            watcher.follow(&sandbox, &link).await;
+            sandbox.ask(|actor| Box::pin(actor.pause_unresponsive(link))).await
         }));
     }
 
     /// Records what the guest has not told yet, before its VM is stopped.
-    pub(super) async fn hear_last_words(&self) {
+    pub(super) async fn collect_incidents(&self) {
         if let Some((sandbox, link)) = self.watched().filter(|_| !self.info.frozen) {
-            let _ = timeout(LAST_WORDS_PATIENCE, self.node.sample(&sandbox, &link)).await;
+            let _ = timeout(FINAL_SAMPLE_TIMEOUT, self.services.watcher().sample(&sandbox, &link))
+                .await;
         }
     }
 
-    /// Pauses a frozen guest, so that its files can still be had.
-    async fn set_aside(&mut self, link: Arc<Link>) -> Result<()> {
+    /// Pauses a guest that has stopped answering, so that its files can still be had.
+    async fn pause_unresponsive(&mut self, link: Arc<Link>) -> Result<()> {
         if link.closed.is_cancelled() {
             return Ok(());
         }
-        let seconds = self.node.0.host.config.frozen_after_seconds;
+        let seconds = self.services.machines.config.frozen_after_seconds;
         let detail = format!("it had {seconds} s to run, and did not answer");
         let event = Event::now(EventKind::GuestFrozen, Blame::Guest, detail);
         self.note(event).await;

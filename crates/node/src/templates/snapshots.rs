@@ -1,15 +1,16 @@
 //! Builds that are snapshots of sandboxes: filing them, and finding them again.
 
 use jiff::{SignedDuration, Timestamp};
-use ortet_store::{Digest, Stack};
+use ortet_store::Digest;
 use uuid::Uuid;
 
-use super::catalog::Target;
-use super::names::{BASE, DEFAULT_TAG, OwnName};
-use super::{Build, Head, SourceSettings, Template};
+use super::Templates;
+use crate::catalog::{BASE, OwnName, Target};
 use crate::error::{Error, Result};
-use crate::snapshot::Snapshot;
-use crate::{ADMIN_TEAM, Node, Repeat, SandboxInfo, SnapshotInfo, Standing, lineage};
+use crate::model::family::{self, Member};
+use crate::model::snapshot::Snapshot;
+use crate::model::{Build, DEFAULT_TAG, Head, SourceSettings, Template};
+use crate::{ADMIN_TEAM, IdempotencyKey, MemberState, SandboxInfo, SnapshotInfo};
 
 const DAY: SignedDuration = SignedDuration::from_hours(24);
 
@@ -23,9 +24,13 @@ pub(crate) struct NewSnapshot {
 }
 
 impl NewSnapshot {
-    pub(crate) fn parse(team: &str, name: Option<&str>, repeat: Option<&Repeat>) -> Result<Self> {
+    pub(crate) fn parse(
+        team: &str,
+        name: Option<&str>,
+        repeat: Option<&IdempotencyKey>,
+    ) -> Result<Self> {
         let today = Timestamp::now().as_second() / DAY.as_secs();
-        let ids = repeat.into_iter().flat_map(|Repeat { key, request }| {
+        let ids = repeat.into_iter().flat_map(|IdempotencyKey { key, request }| {
             [today, today - 1].map(|day| {
                 let hash = Digest::of(format!("{team}/{key}/{request}/{day}"));
                 uuid::Builder::from_random_bytes(hash.0.as_chunks().0[0]).into_uuid()
@@ -56,7 +61,7 @@ fn describe_snapshot(template: &Template, build: &Build) -> Option<SnapshotInfo>
     })
 }
 
-impl Node {
+impl Templates {
     /// The team's snapshots, newest first; only those of one sandbox, name or id if that is given.
     pub fn snapshots(
         &self,
@@ -64,8 +69,8 @@ impl Node {
         sandbox_id: Option<&str>,
         name: Option<&str>,
     ) -> Vec<SnapshotInfo> {
-        let (templates, tag) = match name.map(|name| self.catalog().lookup(team, name)) {
-            None => (self.catalog().all(), None),
+        let (templates, tag) = match name.map(|name| self.catalog.lookup(team, name)) {
+            None => (self.catalog.all(), None),
             Some(Ok((template, tag))) => (vec![template], tag),
             Some(Err(_)) => return Vec::new(),
         };
@@ -83,14 +88,14 @@ impl Node {
     }
 
     /// The team's snapshots, as members of their families.
-    pub(crate) fn snapshot_members(&self, team: &str) -> Vec<lineage::Member> {
-        let all = self.catalog().all();
+    pub(crate) fn snapshot_members(&self, team: &str) -> Vec<Member> {
+        let all = self.catalog.all();
         let own = all.iter().filter(|template| template.head.team == team);
         let member = |template: &Template, build: &Build| {
-            Some(lineage::Member {
+            Some(Member {
                 key: build.info.id.to_string(),
                 id: describe_snapshot(template, build)?.id,
-                standing: Standing::Stored,
+                state: MemberState::Stored,
                 since: build.info.created_at,
                 ancestors: build.ancestors.clone(),
                 metadata: build.source_for(team, &template.head).metadata,
@@ -100,17 +105,10 @@ impl Node {
         own.flat_map(|it| it.builds.iter().filter_map(|build| member(it, build))).collect()
     }
 
-    /// The stacks of all teams' snapshots.
-    pub(crate) fn snapshot_stacks(&self) -> Vec<Stack> {
-        let all = self.catalog().all();
-        let builds = all.iter().flat_map(|template| &template.builds);
-        builds.filter(|it| it.info.sandbox_id.is_some()).flat_map(Build::stacks).cloned().collect()
-    }
-
     /// The snapshot that an earlier try of the same request made, once it is published.
     pub(crate) async fn made_earlier(&self, new: &NewSnapshot) -> Result<Option<SnapshotInfo>> {
         let find = |&id| {
-            let all = self.catalog().all();
+            let all = self.catalog.all();
             let found = all.iter().find_map(|it| describe_snapshot(it, it.build(id).ok()?));
             found.filter(|snapshot| Timestamp::now().duration_since(snapshot.created_at) < DAY)
         };
@@ -130,20 +128,20 @@ impl Node {
     ) -> Result<SnapshotInfo> {
         let describe = |build: &mut Build| {
             build.info.sandbox_id = Some(source.id.clone());
-            build.ancestors = lineage::below(&source.ancestors, &source.id);
+            build.ancestors = family::below(&source.ancestors, &source.id);
             build.source = Some(SourceSettings::of(&source.settings));
         };
         self.keep_snapshot(new, snapshot, describe).await
     }
 
     /// `describe` must say which sandbox it comes from.
-    pub(super) async fn keep_snapshot(
+    pub(crate) async fn keep_snapshot(
         &self,
         NewSnapshot { team, name, ids }: NewSnapshot,
         snapshot: Snapshot,
         describe: impl FnOnce(&mut Build),
     ) -> Result<SnapshotInfo> {
-        snapshot.sync(&self.0.host.layers).await?;
+        snapshot.sync(&self.layers).await?;
         let id = ids.first().copied();
         let (name, tag) = name.map_or((None, None), |own| (Some(own.name), own.tag));
         let add = |template: &mut Template| {
@@ -171,6 +169,6 @@ impl Node {
             let described = describe_snapshot(template, template.build(id)?);
             Ok(described.expect("the build is a snapshot"))
         };
-        self.catalog().change(Target::Named(&team, name.as_deref()), add).await
+        self.catalog.change(Target::Named(&team, name.as_deref()), add).await
     }
 }

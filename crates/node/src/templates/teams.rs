@@ -2,9 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use super::{Build, Head, Template, import};
+use super::Templates;
+use crate::TemplateInfo;
 use crate::error::{Error, Result};
-use crate::{Node, TemplateInfo};
+use crate::model::{Build, IMPORTED, Template};
 
 /// A change to who may start from a template, by its id or as `<team>/<name>`.
 #[derive(Clone, Debug, Default)]
@@ -17,21 +18,15 @@ pub struct Share {
     pub with_memory: bool,
 }
 
-impl Head {
-    pub(super) fn is_open_to(&self, team: &str) -> bool {
-        self.team == team || self.public || self.shared_with.contains(team)
-    }
-}
-
 impl Build {
     /// Whether it holds more of a sandbox than its files. A disk that was imported alone does not.
     fn has_traces(&self) -> bool {
         let has_memory = self.image.as_ref().is_some_and(|image| image.memory.is_some());
-        self.info.sandbox_id.as_ref().is_some_and(|id| has_memory || id != import::SOURCE)
+        self.info.sandbox_id.as_ref().is_some_and(|id| has_memory || id != IMPORTED)
     }
 }
 
-impl Node {
+impl Templates {
     /// Changes who may use one of the team's templates.
     pub async fn share(&self, team: &str, reference: &str, share: Share) -> Result<TemplateInfo> {
         let (template, tag) = self.changeable(team, reference).await?;
@@ -56,7 +51,7 @@ impl Node {
             }
             head.public = public.unwrap_or(head.public);
             head.shared_with = teams.unwrap_or_else(|| head.shared_with.clone());
-            Ok(self.catalog().describe(template))
+            Ok(self.catalog.describe(template))
         };
         self.amend(&template.head.id, change).await
     }

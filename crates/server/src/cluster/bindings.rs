@@ -11,7 +11,7 @@ use ortet_cluster::protocol::{
     Audit, Bind, Binding, BindingState, Change, MAX_CHANGES, Refusal, VM,
 };
 use ortet_cluster::{CallError, Client, protocol};
-use ortet_node::{Admitted, Error, Node, Quota, Result, Tenant};
+use ortet_node::{Admitted, Error, Node, Quota, Result, SandboxSummary};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot, watch};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
@@ -32,14 +32,14 @@ pub(super) struct Bindings {
 struct Pending {
     changed: HashSet<String>,
     /// Sandboxes that have been admitted and do not run yet.
-    starting: HashMap<String, Tenant>,
+    starting: HashMap<String, SandboxSummary>,
     admissions: VecDeque<AdmissionRequest>,
     flushes: Vec<oneshot::Sender<()>>,
 }
 
 /// A sandbox that is about to run, and waits to be counted against its team's quota.
 struct AdmissionRequest {
-    summary: Tenant,
+    summary: SandboxSummary,
     quota: Quota,
     reply: oneshot::Sender<Result<Admitted>>,
 }
@@ -60,7 +60,7 @@ impl Bindings {
         self.wake.notify_one();
     }
 
-    pub async fn admit(&self, summary: Tenant, quota: Quota) -> Result<Admitted> {
+    pub async fn admit(&self, summary: SandboxSummary, quota: Quota) -> Result<Admitted> {
         let (reply, verdict) = oneshot::channel();
         {
             let admissions = &mut self.pending.lock().admissions;
@@ -92,7 +92,7 @@ pub(super) struct BindingSender {
 
 impl BindingSender {
     pub fn new(node: Node, client: Client, bindings: Arc<Bindings>) -> Self {
-        bindings.pending.lock().changed.extend(node.tenants());
+        bindings.pending.lock().changed.extend(node.summaries.ids());
         Self { node, client, bindings, sent: HashMap::new(), digest: 0 }
     }
 
@@ -113,9 +113,9 @@ impl BindingSender {
         }
     }
 
-    fn binding(&self, summary: Tenant) -> Binding {
+    fn binding(&self, summary: SandboxSummary) -> Binding {
         Binding {
-            node: self.node.id().into(),
+            node: self.node.id.clone(),
             team: summary.team,
             state: if summary.running { BindingState::Running } else { BindingState::Paused },
             vcpus: summary.size.vcpus.into(),
@@ -133,11 +133,11 @@ impl BindingSender {
     }
 
     async fn audit(&mut self) -> Result<(), CallError> {
-        let audit = Audit { node: self.node.id().into(), digest: self.digest };
+        let audit = Audit { node: self.node.id.clone(), digest: self.digest };
         if let Some(theirs) = self.client.call(audit).await? {
             (self.sent, self.digest) = (HashMap::new(), 0);
             theirs.into_iter().for_each(|(id, binding)| self.record_sent(&id, Some(binding)));
-            let all = self.sent.keys().cloned().chain(self.node.tenants());
+            let all = self.sent.keys().cloned().chain(self.node.summaries.ids());
             let pending = &mut *self.bindings.pending.lock();
             pending.changed.extend(all.chain(pending.starting.keys().cloned()));
         }
@@ -152,7 +152,8 @@ impl BindingSender {
         let admissions: Vec<_> = pending.admissions.drain(..count).collect();
         let is_being_admitted = |id: &String| admissions.iter().any(|it| it.summary.id == *id);
         let change = |id: String| {
-            let summary = pending.starting.get(&id).cloned().or_else(|| self.node.tenant(&id));
+            let summary =
+                pending.starting.get(&id).cloned().or_else(|| self.node.summaries.get(&id));
             let binding = summary.map(|summary| self.binding(summary));
             (binding.as_ref() != self.sent.get(&id)).then_some(Change { id, binding, quota: None })
         };
@@ -179,7 +180,7 @@ impl BindingSender {
         if changes.is_empty() {
             return Ok(false);
         }
-        let bind = Bind { node: self.node.id().into(), changes: changes.clone() };
+        let bind = Bind { node: self.node.id.clone(), changes: changes.clone() };
         let refusals: HashMap<_, _> = match self.client.call(bind).await {
             Ok(refusals) => refusals.into_iter().collect(),
             Err(error) => {
@@ -200,9 +201,11 @@ impl BindingSender {
             match refusals.get(&id) {
                 None => self.record_sent(&id, binding),
                 Some(Refusal::Moved) => {
-                    drop(tokio::spawn(async move { node.check_still_own(&id).await }));
+                    drop(tokio::spawn(async move { node.sandboxes.check_still_own(&id).await }));
                 }
-                Some(Refusal::Lost) => drop(tokio::spawn(async move { node.end_lost(&id).await })),
+                Some(Refusal::Lost) => {
+                    drop(tokio::spawn(async move { node.sandboxes.end_lost(&id).await }))
+                }
                 Some(Refusal::Quota { .. }) => {}
             }
         }

@@ -15,7 +15,7 @@ use ortet_cluster::{CallError, Client, Secret};
 use ortet_node::records::{AdoptionRecord, Record, SandboxInfoRecord, Versioned};
 use ortet_node::{
     Admitted, Adoption, Child, Cluster, Error, Holder, Needs, Node, PeerDirectory, Quota, Result,
-    Tenant,
+    SandboxSummary,
 };
 use parking_lot::Mutex;
 use serde::Serialize;
@@ -60,16 +60,16 @@ impl Member {
     pub async fn start(node: &Node, Link { client, secret, address }: Link) -> Arc<Self> {
         let member = Arc::new(Self {
             node: node.clone(),
-            endpoint: NodeEndpoint { node: node.id().into(), address },
+            endpoint: NodeEndpoint { node: node.id.clone(), address },
             client: client.clone(),
             node_client: NodeClient::new(secret.clone()),
             bindings: Arc::default(),
             templates: Mutex::default(),
             repository: OnceLock::new(),
         });
-        node.join(member.clone());
+        node.cluster.join(member.clone());
         if let Err(error) =
-            node.join_peers(&secret.proof("peers"), address.ip(), member.clone()).await
+            node.peers.join(&secret.proof("peers"), address.ip(), member.clone()).await
         {
             tracing::error!(%error, "going on without peers");
         }
@@ -97,7 +97,7 @@ impl Member {
     /// Apart from the heartbeat, which must go on while the repository is down.
     async fn learn_repository(self: Arc<Self>) {
         loop {
-            match self.node.repository_id().await {
+            match self.node.monitor.repository_id().await {
                 Ok(id) => return drop(id.map(|id| self.repository.set(id))),
                 Err(_) => sleep(OPTIONAL_CALL_TIMEOUT).await,
             }
@@ -134,7 +134,7 @@ impl Member {
 
     async fn heartbeat(&self, known_holdings: u64) -> Result<HeartbeatReply, CallError> {
         let node = self.node.clone();
-        let room = tokio::task::spawn_blocking(move || node.headroom()).await;
+        let room = tokio::task::spawn_blocking(move || node.monitor.headroom()).await;
         let small = |number: u64| u32::try_from(number).unwrap_or(u32::MAX);
         let load = match room {
             Ok(Ok(room)) => Load {
@@ -147,10 +147,10 @@ impl Member {
             _ => Load { draining: true, ..Load::default() },
         };
         let holdings = Some(self.holdings().await).filter(|now| now.digest() != known_holdings);
-        let (endpoint, class) = (self.endpoint.clone(), self.node.class());
+        let (endpoint, class) = (self.endpoint.clone(), self.node.monitor.class());
         let repository = self.repository.get().cloned();
-        let other_classes = self.node.other_classes();
-        let runtimes = runtimes::advertised(self.node.runtime_rules());
+        let other_classes = self.node.monitor.other_classes();
+        let runtimes = runtimes::advertised(self.node.monitor.runtime_rules());
         let heartbeat =
             Heartbeat { endpoint, class, other_classes, runtimes, repository, load, holdings };
         self.client.call(heartbeat).await
@@ -158,7 +158,7 @@ impl Member {
 
     async fn holdings(&self) -> Holdings {
         let mut holdings = Holdings::default();
-        if let Ok(Some(holder)) = timeout(RETRY, self.node.peer_report()).await {
+        if let Ok(Some(holder)) = timeout(RETRY, self.node.peers.report()).await {
             (holdings.peer_address, holdings.layers) = (Some(holder.address), holder.layers);
             holdings.layers.truncate(MAX_HOLDINGS);
         }
@@ -205,7 +205,7 @@ async fn adopt_all(node: Node, orphans: Vec<(String, Binding)>) {
         let (node, sandbox) = (node.clone(), id.clone());
         let adoption = Adoption { id, team: binding.team, from: Some(binding.node), run_for: None };
         async move {
-            if let Err(error) = node.adopt(adoption).await {
+            if let Err(error) = node.sandboxes.adopt(adoption).await {
                 tracing::info!(sandbox, %error, "cannot take over from a node that is away");
             }
         }
@@ -215,7 +215,7 @@ async fn adopt_all(node: Node, orphans: Vec<(String, Binding)>) {
 
 #[async_trait::async_trait]
 impl Cluster for Member {
-    async fn admit(&self, summary: Tenant, quota: Quota) -> Result<Admitted> {
+    async fn admit(&self, summary: SandboxSummary, quota: Quota) -> Result<Admitted> {
         self.bindings.admit(summary, quota).await
     }
 

@@ -8,6 +8,7 @@ use axum::response::{IntoResponse, Response};
 use http::{Method, StatusCode};
 use ortet_api::NewKey;
 use ortet_cluster::protocol::{AddKey, FindKey, ListKeys, RevokeKey};
+use ortet_util::Digest;
 use parking_lot::RwLock;
 
 use super::forward::ApiRequest;
@@ -15,7 +16,6 @@ use super::{Dispatcher, Result};
 use crate::error::ApiError;
 use crate::extract::{parse_request, unknown_key};
 use crate::keys::{self, Caller, KEY_PREFIX};
-use crate::secret::Digest;
 
 /// So a revoked key works on another gateway for at most this long, while a scheduler answers.
 const TRUSTED_FOR: Duration = Duration::from_secs(1);

@@ -134,7 +134,7 @@ pub(crate) fn signer(
     let signed = Signed::parse(method, uri)?;
     let signs =
         |it: &SandboxInfo| it.access_token.as_ref().is_some_and(|token| signed.is_by(token));
-    node.find(signs).ok_or_else(bad_signature)
+    node.table.find(signs).ok_or_else(bad_signature)
 }
 
 /// Streams a node's response, until `closed`.
@@ -171,7 +171,7 @@ impl Proxy {
     ) -> Result<Response, ApiError> {
         let node = &self.app.node;
         let sandbox = match id {
-            Some(id) => node.peek(id).ok_or_else(gone)?,
+            Some(id) => node.table.peek(id).ok_or_else(gone)?,
             None => signer(node, request.method(), request.uri())?,
         };
         match port {
@@ -180,7 +180,7 @@ impl Proxy {
             _ => admit_to_port(&sandbox, &request)?,
         }
         headers::remove_credentials(request.headers_mut(), &sandbox, &self.app.keys);
-        let route = node.route(&sandbox.id).await.map_err(|error| match error {
+        let route = node.sandboxes.route(&sandbox.id).await.map_err(|error| match error {
             ortet_node::Error::NotFound(_) => self.explain(gone(), &sandbox.id),
             error => ApiError::from(error),
         })?;
@@ -199,7 +199,7 @@ impl Proxy {
 
     /// Adds to the error of a sandbox that does not run, if it still exists.
     fn explain(&self, mut gone: ApiError, id: &str) -> ApiError {
-        if let Some(sandbox) = self.app.node.peek(id).filter(|it| it.is_at_rest()) {
+        if let Some(sandbox) = self.app.node.table.peek(id).filter(|it| it.is_at_rest()) {
             let paused = || format!("it is paused; connect to it, or run `ortet resume {id}`");
             gone.message =
                 format!("{}: {}", gone.message, sandbox.failure().unwrap_or_else(paused));

@@ -5,9 +5,10 @@ use std::borrow::Cow;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD_NO_PAD;
 use http::{Method, Uri};
+use ortet_util::Digest;
 use ring::digest::{Context, SHA256};
 
-use crate::secret::{self, Digest};
+use crate::secret;
 
 /// Why a request is not let in. The SDKs' tests compare the wording of `Expired`.
 #[derive(Debug, PartialEq, thiserror::Error)]

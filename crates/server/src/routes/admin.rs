@@ -36,7 +36,7 @@ async fn health() -> StatusCode {
 #[utoipa::path(get, path = "/nodes", tag = "node",
     responses((status = 200, description = "The nodes", body = [NodeInfo])))]
 async fn list_nodes(_: Admin, State(app): AppState) -> Result<Json<[NodeInfo; 1]>> {
-    Ok(Json([views::node(app.node.status()?)]))
+    Ok(Json([views::node(app.node.monitor.status()?)]))
 }
 
 /// Get the node's metrics, for Prometheus. Admin key only.
@@ -44,7 +44,7 @@ async fn list_nodes(_: Admin, State(app): AppState) -> Result<Json<[NodeInfo; 1]
     description = "OpenMetrics text", body = String, content_type = "application/openmetrics-text")))]
 async fn node_metrics(_: Operator, State(app): AppState) -> Result<impl IntoResponse> {
     const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-    Ok(([(CONTENT_TYPE, OPENMETRICS)], app.node.prometheus().await?))
+    Ok(([(CONTENT_TYPE, OPENMETRICS)], app.node.monitor.prometheus().await?))
 }
 
 /// Stop starting sandboxes, and pause all that run, or in a cluster move all away. Admin key only.
@@ -52,7 +52,7 @@ async fn node_metrics(_: Operator, State(app): AppState) -> Result<impl IntoResp
     responses((status = 200, description = "What became of the sandboxes", body = DrainReport)))]
 async fn drain(_: Operator, State(app): AppState) -> Result<Json<DrainReport>> {
     // It goes on if the client goes away.
-    let drained = tokio::spawn(async move { app.node.drain().await });
+    let drained = tokio::spawn(async move { app.node.drain.run().await });
     let drained = drained.await.map_err(ApiError::internal)?;
     let failed = drained.failed.into_iter().map(|(id, error)| (id, error.to_string())).collect();
     Ok(Json(DrainReport { paused: drained.paused, moved: drained.moved, failed }))
@@ -62,7 +62,7 @@ async fn drain(_: Operator, State(app): AppState) -> Result<Json<DrainReport>> {
 #[utoipa::path(delete, path = "/drain", tag = "node", params(NodeQuery),
     responses((status = 204, description = "The node takes work")))]
 async fn end_drain(_: Operator, State(app): AppState) -> StatusCode {
-    app.node.end_drain();
+    app.node.drain.undo();
     StatusCode::NO_CONTENT
 }
 

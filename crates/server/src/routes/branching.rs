@@ -10,7 +10,8 @@ use ortet_api::{
     ForkRequest, ForkResult, NetworkUpdate, Relative, RelativeKind, RelativeState, RollbackRequest,
     Sandbox,
 };
-use ortet_node::{Child, Error, Fork, Fresh, Repeat, Settings, Standing};
+use ortet_node::{Child, Error, Fork, Fresh, IdempotencyKey, MemberState, Settings};
+use ortet_util::Digest;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
@@ -20,7 +21,6 @@ use super::{AppState, Result, views};
 use crate::error::ApiError;
 use crate::extract::{JsonBody, Origin, Own};
 use crate::keys::Caller;
-use crate::secret::Digest;
 use crate::{App, idempotency, limits, metadata};
 
 pub(super) fn routes() -> OpenApiRouter<App> {
@@ -112,7 +112,7 @@ async fn fork(
     Own { app, team, id }: Own,
     origin: Origin,
     body: ForkRequest,
-    repeat: Option<Repeat>,
+    repeat: Option<IdempotencyKey>,
 ) -> Result<Vec<ForkResult>> {
     let count = body.count.unwrap_or(1);
     let children = match idempotency::made_earlier(&app.node, &team, repeat.as_ref())? {
@@ -122,7 +122,7 @@ async fn fork(
         }
         None => {
             // A pause that another node published is not known here yet.
-            let known = app.node.sandbox(&team, &id).map(|parent| parent.settings.clone());
+            let known = app.node.sandboxes.get(&team, &id).map(|parent| parent.settings.clone());
             check(&body, known.unwrap_or_default())?;
             let fresh = body.fresh.clone();
             let fork = Fork {
@@ -133,7 +133,7 @@ async fn fork(
                 runtime: options::chosen_runtime(body.runtime, body.metadata.as_ref())?,
                 repeat,
             };
-            app.node.fork(&team, &id, fork, |settings| adjust(settings, &body)).await?
+            app.node.launcher.fork(&team, &id, fork, |settings| adjust(settings, &body)).await?
         }
     };
     let results = children.into_iter().map(|child| ForkResult {
@@ -156,8 +156,11 @@ async fn roll_back_sandbox(
     JsonBody(body): JsonBody<RollbackRequest>,
 ) -> Result<Json<Sandbox>> {
     limits::reference("snapshotID", &body.snapshot_id)?;
-    let info =
-        app.node.rollback(&team, &id, &body.snapshot_id, Generation::V2.timeout(None)).await?;
+    let info = app
+        .node
+        .snapshots
+        .roll_back(&team, &id, &body.snapshot_id, Generation::V2.timeout(None))
+        .await?;
     Ok(Json(views::sandbox(&app, &origin, &info)))
 }
 
@@ -166,25 +169,25 @@ async fn roll_back_sandbox(
     params(("sandboxID" = String, Path)),
     responses((status = 200, description = "Each after its parent", body = [Relative])))]
 async fn get_lineage(Own { app, team, id }: Own) -> Result<Json<Vec<Relative>>> {
-    Ok(Json(app.node.lineage(&team, Some(&id))?.into_iter().map(view).collect()))
+    Ok(Json(app.node.lineage.list(&team, Some(&id))?.into_iter().map(view).collect()))
 }
 
 /// Get the families of all sandboxes and snapshots.
 #[utoipa::path(get, path = "/lineage", tag = "sandboxes",
     responses((status = 200, description = "Each after its parent", body = [Relative])))]
 async fn list_lineages(caller: Caller, State(app): AppState) -> Result<Json<Vec<Relative>>> {
-    app.node.catch_up_with_cluster().await;
-    Ok(Json(app.node.lineage(&caller.team, None)?.into_iter().map(view).collect()))
+    app.node.templates.catch_up_with_cluster().await;
+    Ok(Json(app.node.lineage.list(&caller.team, None)?.into_iter().map(view).collect()))
 }
 
 fn view(relative: ortet_node::Relative) -> Relative {
-    let ortet_node::Relative { id, parent, build_id, standing, stored_bytes, metadata } = relative;
+    let ortet_node::Relative { id, parent, build_id, state, stored_bytes, metadata } = relative;
     let kind = if build_id.is_some() { RelativeKind::Snapshot } else { RelativeKind::Sandbox };
-    let state = match standing {
-        Standing::Running => RelativeState::Running,
-        Standing::Paused => RelativeState::Paused,
-        Standing::Stored => RelativeState::Stored,
-        Standing::Deleted => RelativeState::Deleted,
+    let state = match state {
+        MemberState::Running => RelativeState::Running,
+        MemberState::Paused => RelativeState::Paused,
+        MemberState::Stored => RelativeState::Stored,
+        MemberState::Deleted => RelativeState::Deleted,
     };
     let build_id = build_id.map(|id| id.to_string());
     Relative { id, parent, kind, state, stored_bytes, build_id, metadata }

@@ -83,7 +83,7 @@ async fn create_build(
     };
     limits::reference("name", &request.name)?;
     limits::at_most("tags", "entries", request.tags.len(), limits::TAGS)?;
-    let (template, build) = app.node.new_build(&caller.team, request).await?;
+    let (template, build) = app.node.builds.new_build(&caller.team, request).await?;
     let created = CreatedBuild {
         names: templates::names(&template),
         template_id: template.id,
@@ -104,15 +104,15 @@ async fn start_build(
     body: Result<JsonBody<StartBuild>>,
 ) -> Result<StatusCode> {
     let upload = |hash: &str| {
-        app.node.upload(&team, hash)?.ok_or_else(|| {
+        app.node.uploads.find(&team, hash)?.ok_or_else(|| {
             ApiError::invalid(format!("The files with hash {hash} have not been uploaded"))
         })
     };
     let plan = body.and_then(|JsonBody(body)| recipe::plan(body, upload));
     if let Err(refusal) = &plan {
-        app.node.refuse_build(&team, &template_id, build_id, &refusal.message).await;
+        app.node.builds.refuse_build(&team, &template_id, build_id, &refusal.message).await;
     }
-    app.node.start_build(&team, &template_id, build_id, plan?).await?;
+    app.node.builds.start_build(&team, &template_id, build_id, plan?).await?;
     Ok(StatusCode::ACCEPTED)
 }
 
@@ -128,7 +128,7 @@ async fn get_build_status(
     let limit = query.limit.unwrap_or(limits::LOG_ENTRIES).min(limits::LOG_ENTRIES) as usize;
     // With a level, the offset counts only the entries that pass it.
     let (first, most) = query.level.map_or((offset, limit), |_| (0, usize::MAX));
-    let found = app.node.build_status(&team, &template_id, build_id, first, most)?;
+    let found = app.node.builds.build_status(&team, &template_id, build_id, first, most)?;
     let entries = found.log.into_iter().map(log_entry);
     let entries = entries.filter(|entry| Some(entry.level) >= query.level);
     Ok(Json(BuildInfo {
@@ -157,7 +157,7 @@ async fn get_build_status(
 async fn list_builds(own: Own, Query(query): Query<BuildQuery>) -> Result<Page<TemplateBuild>> {
     let statuses: Vec<BuildStatus> = variants("statuses", query.statuses.as_deref())?;
     let tags: Vec<_> = commas(query.tags.as_deref()).collect();
-    let template = own.app.node.template(&own.team, &own.id).await?;
+    let template = own.app.node.templates.get(&own.team, &own.id).await?;
     let builds = template.builds.iter().map(view).filter(|build| {
         (statuses.is_empty() || statuses.contains(&build.status))
             && (tags.is_empty() || build.tags.iter().any(|tag| tags.contains(&tag.as_str())))

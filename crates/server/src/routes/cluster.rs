@@ -33,7 +33,7 @@ async fn adopt(
     ClusterBody(Versioned(adoption)): ClusterBody<Versioned<AdoptionRecord>>,
 ) -> Result<Json<String>> {
     // A move that has begun must end, even if the node that it comes from does not wait.
-    let adopted = tokio::spawn(async move { app.node.adopt(adoption.value()).await });
+    let adopted = tokio::spawn(async move { app.node.sandboxes.adopt(adoption.value()).await });
     Ok(Json(adopted.await.map_err(ApiError::internal)??))
 }
 
@@ -49,7 +49,7 @@ async fn await_build(
     State(app): AppState,
     body: ClusterBody<Awaited>,
 ) -> Result<StatusCode> {
-    let ready = app.node.await_published(&body.0.team, &body.0.reference);
+    let ready = app.node.builds.await_published(&body.0.team, &body.0.reference);
     let Ok(ready) = tokio::time::timeout(BUILD_POLL, ready).await else {
         return Ok(StatusCode::ACCEPTED);
     };
@@ -66,7 +66,7 @@ async fn grow(
     State(app): AppState,
     body: ClusterBody<Grow>,
 ) -> Result<Json<Versioned<SandboxInfoRecord>>> {
-    Ok(Json(Versioned(Record::of(&*app.node.grow(body.0.seed).await?))))
+    Ok(Json(Versioned(Record::of(&*app.node.launcher.start_spread_child(body.0.seed).await?))))
 }
 
 #[derive(Deserialize)]

@@ -6,7 +6,8 @@ use axum::Json;
 use axum::extract::{FromRequest, FromRequestParts, Request, State};
 use http::StatusCode;
 use ortet_api::{NewColdSandbox, NewSandbox, Sandbox, SandboxOptions};
-use ortet_node::{AttachedDrive, ColdStart, Create, Repeat, SandboxInfo};
+use ortet_node::{AttachedDrive, ColdStart, Create, IdempotencyKey, SandboxInfo};
+use ortet_util::Digest;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use utoipa::{IntoParams, ToSchema};
@@ -18,7 +19,6 @@ use super::{AppState, Result, recipe, views};
 use crate::error::ApiError;
 use crate::extract::{Origin, RawBody, check_fields, parse_json};
 use crate::keys::Caller;
-use crate::secret::Digest;
 use crate::{App, idempotency, limits};
 
 pub(super) fn routes() -> OpenApiRouter<App> {
@@ -29,7 +29,7 @@ pub(super) fn routes() -> OpenApiRouter<App> {
 }
 
 type Created = Result<(StatusCode, Json<Sandbox>)>;
-type Start<T, F> = fn(App, Arc<str>, T, Option<Repeat>) -> F;
+type Start<T, F> = fn(App, Arc<str>, T, Option<IdempotencyKey>) -> F;
 
 /// The hashes of a request's idempotency key and of the request itself.
 #[derive(IntoParams)]
@@ -96,12 +96,12 @@ async fn from_template(
     app: App,
     team: Arc<str>,
     body: NewSandbox,
-    repeat: Option<Repeat>,
+    repeat: Option<IdempotencyKey>,
     generation: Generation,
 ) -> Result<Arc<SandboxInfo>> {
     limits::reference("templateID", &body.template_id)?;
     let request = Create { repeat, ..options::create(body.options, generation)? };
-    let created = app.node.create(&team, &body.template_id, request).await?;
+    let created = app.node.launcher.create(&team, &body.template_id, request).await?;
     app.member.as_ref().inspect(|member| member.has_cached(&team, &body.template_id, None));
     Ok(created)
 }
@@ -110,7 +110,7 @@ async fn from_images(
     app: App,
     team: Arc<str>,
     body: NewColdSandbox,
-    repeat: Option<Repeat>,
+    repeat: Option<IdempotencyKey>,
 ) -> Result<Arc<SandboxInfo>> {
     limits::reference("image", &body.image)?;
     let drive = |drive: ortet_api::AttachedDrive| {
@@ -130,7 +130,7 @@ async fn from_images(
         drives: body.attached_drives.into_iter().flatten().map(drive).collect::<Result<_>>()?,
     };
     let request = Create { repeat, ..options::create(body.options, Generation::V2)? };
-    let created = app.node.create_cold(&team, images, request).await?;
+    let created = app.node.launcher.create_cold(&team, images, request).await?;
     app.member.as_ref().inspect(|member| member.has_cached(&team, &body.image, None));
     Ok(created)
 }

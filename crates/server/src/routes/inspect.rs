@@ -33,9 +33,9 @@ fn matching(app: &App, team: &str, query: &SandboxQuery) -> Result<Vec<Arc<Sandb
     let states: Vec<SandboxState> = variants("state", query.state.as_deref())?;
     // A deleted template's sandboxes can still be found by its id.
     let template = query.template.as_ref().map(|reference| {
-        app.node.template_id(team, reference).unwrap_or_else(|| reference.clone())
+        app.node.templates.id_of(team, reference).unwrap_or_else(|| reference.clone())
     });
-    let mut sandboxes = app.node.sandboxes(team);
+    let mut sandboxes = app.node.table.of_team(team);
     sandboxes.retain(|sandbox| {
         (states.is_empty() || states.contains(&views::state(sandbox)))
             && template.as_ref().is_none_or(|id| *id == sandbox.template_id)
@@ -82,10 +82,10 @@ async fn list_running_sandboxes(
     responses((status = 200, description = "The sandbox", body = SandboxDetail)))]
 async fn get_sandbox(Own { app, team, id }: Own, origin: Origin) -> Result<Json<SandboxDetail>> {
     // The counts are an extra, and their absence must not hide the sandbox.
-    let denials = app.node.denials(&team, &id).await.ok().flatten();
+    let denials = app.node.sandboxes.denials(&team, &id).await.ok().flatten();
     let network_denials = denials
         .map(|denials| NetworkDenials { packets: denials.packets, lookups: denials.lookups });
-    let detail = views::detail(&app, &origin, &*app.node.sandbox(&team, &id)?);
+    let detail = views::detail(&app, &origin, &*app.node.sandboxes.get(&team, &id)?);
     Ok(Json(SandboxDetail { network_denials, ..detail }))
 }
 
@@ -98,7 +98,8 @@ async fn get_metrics(
     Query(query): Query<MetricsQuery>,
 ) -> Result<Json<Vec<SandboxMetric>>> {
     let range = query.start.unwrap_or(i64::MIN)..=query.end.unwrap_or(i64::MAX);
-    let samples = own.app.node.metrics(&own.team, &own.id).await?.into_iter().map(views::metric);
+    let samples =
+        own.app.node.sandboxes.metrics(&own.team, &own.id).await?.into_iter().map(views::metric);
     Ok(Json(samples.filter(|sample| range.contains(&sample.timestamp_unix)).collect()))
 }
 
@@ -108,7 +109,7 @@ async fn get_metrics(
     responses((status = 200, description = "Oldest first", body = SandboxLogs)))]
 async fn get_logs(own: Own, Query(query): Query<LogsQuery>) -> Result<Json<SandboxLogs>> {
     let limit = query.limit.unwrap_or(limits::LOG_ENTRIES).min(limits::LOG_ENTRIES);
-    let events = own.app.node.events(&own.team, &own.id).await?.into_iter();
+    let events = own.app.node.sandboxes.events(&own.team, &own.id).await?.into_iter();
     let events = events.filter(|event| Some(event.time.as_millisecond()) >= query.start);
     let (logs, log_entries) = events.take(limit as usize).map(views::log).unzip();
     Ok(Json(SandboxLogs { logs, log_entries }))
@@ -119,6 +120,6 @@ async fn get_logs(own: Own, Query(query): Query<LogsQuery>) -> Result<Json<Sandb
     params(("sandboxID" = String, Path)),
     responses((status = 200, description = "Oldest first", body = [SandboxEvent])))]
 async fn get_events(own: Own) -> Result<Json<Vec<SandboxEvent>>> {
-    let events = own.app.node.events(&own.team, &own.id).await?;
+    let events = own.app.node.sandboxes.events(&own.team, &own.id).await?;
     Ok(Json(events.into_iter().map(views::event).collect()))
 }

@@ -34,7 +34,7 @@ pub(super) fn routes() -> OpenApiRouter<App> {
 #[utoipa::path(delete, path = "/sandboxes/{sandboxID}", tag = "sandboxes",
     params(("sandboxID" = String, Path)), responses((status = 204, description = "Deleted")))]
 async fn kill_sandbox(own: Own) -> Result<StatusCode> {
-    own.app.node.kill(&own.team, &own.id).await?;
+    own.app.node.sandboxes.kill(&own.team, &own.id).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -43,7 +43,11 @@ async fn kill_sandbox(own: Own) -> Result<StatusCode> {
     params(("sandboxID" = String, Path)), request_body = TimeoutRequest,
     responses((status = 204, description = "Moved")))]
 async fn set_timeout(own: Own, JsonBody(body): JsonBody<TimeoutRequest>) -> Result<StatusCode> {
-    own.app.node.set_timeout(&own.team, &own.id, Duration::from_secs(body.timeout.into())).await?;
+    own.app
+        .node
+        .sandboxes
+        .set_timeout(&own.team, &own.id, Duration::from_secs(body.timeout.into()))
+        .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -52,7 +56,11 @@ async fn set_timeout(own: Own, JsonBody(body): JsonBody<TimeoutRequest>) -> Resu
     params(("sandboxID" = String, Path)), request_body = RefreshRequest,
     responses((status = 204, description = "Refreshed")))]
 async fn refresh_sandbox(own: Own, JsonBody(body): JsonBody<RefreshRequest>) -> Result<StatusCode> {
-    own.app.node.refresh(&own.team, &own.id, Generation::V1.timeout(body.duration)).await?;
+    own.app
+        .node
+        .sandboxes
+        .refresh(&own.team, &own.id, Generation::V1.timeout(body.duration))
+        .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -65,7 +73,7 @@ async fn pause_sandbox(own: Own, JsonBody(body): JsonBody<PauseRequest>) -> Resu
         disk_only: body.memory == Some(false),
         require_healthy_guest: body.require_healthy_guest == Some(true),
     };
-    own.app.node.pause(&own.team, &own.id, how).await?;
+    own.app.node.sandboxes.pause(&own.team, &own.id, how).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -83,7 +91,7 @@ fn wake_request(body: &ConnectRequest, generation: Generation) -> Wake {
 }
 
 async fn wake(own: Own, origin: Origin, how: Wake) -> Woken {
-    let (info, resumed) = own.app.node.wake(&own.team, &own.id, how).await?;
+    let (info, resumed) = own.app.node.sandboxes.wake(&own.team, &own.id, how).await?;
     let status = if resumed { StatusCode::CREATED } else { StatusCode::OK };
     Ok((status, Json(views::sandbox(&own.app, &origin, &info))))
 }
@@ -119,7 +127,7 @@ async fn resume_sandbox(own: Own, origin: Origin, body: JsonBody<ConnectRequest>
     params(("sandboxID" = String, Path)), request_body = NetworkUpdate,
     responses((status = 204, description = "In force")))]
 async fn set_network(own: Own, JsonBody(body): JsonBody<NetworkUpdate>) -> Result<StatusCode> {
-    own.app.node.set_egress(&own.team, &own.id, options::egress(body)?).await?;
+    own.app.node.sandboxes.set_egress(&own.team, &own.id, options::egress(body)?).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -129,6 +137,6 @@ async fn set_network(own: Own, JsonBody(body): JsonBody<NetworkUpdate>) -> Resul
     responses((status = 204, description = "Set")))]
 async fn set_retention(own: Own, JsonBody(body): JsonBody<RetentionRequest>) -> Result<StatusCode> {
     let retention = options::retention(body.paused_retention_seconds)?;
-    own.app.node.set_retention(&own.team, &own.id, retention).await?;
+    own.app.node.sandboxes.set_retention(&own.team, &own.id, retention).await?;
     Ok(StatusCode::NO_CONTENT)
 }

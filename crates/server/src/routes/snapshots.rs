@@ -4,7 +4,7 @@ use axum::extract::State;
 use axum::{Extension, Json};
 use http::StatusCode;
 use ortet_api::{CaptureStats, Order, SnapshotInfo, SnapshotQuery, SnapshotRequest};
-use ortet_node::Repeat;
+use ortet_node::IdempotencyKey;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
@@ -24,12 +24,13 @@ pub(super) fn routes() -> OpenApiRouter<App> {
     responses((status = 201, description = "Stored", body = SnapshotInfo)))]
 async fn create_snapshot(
     Own { app, team, id }: Own,
-    repeat: Option<Extension<Repeat>>,
+    repeat: Option<Extension<IdempotencyKey>>,
     JsonBody(body): JsonBody<SnapshotRequest>,
 ) -> Result<(StatusCode, Json<SnapshotInfo>)> {
     let disk_only = body.memory == Some(false);
     let repeat = repeat.map(|Extension(repeat)| repeat);
-    let snapshot = app.node.snapshot(&team, &id, body.name.as_deref(), disk_only, repeat).await?;
+    let snapshot =
+        app.node.snapshots.take(&team, &id, body.name.as_deref(), disk_only, repeat).await?;
     if let Some(member) = &app.member {
         for reference in snapshot.names.iter().chain([&snapshot.id]) {
             member.has_cached(&team, reference, Some(!disk_only));
@@ -47,8 +48,8 @@ async fn list_snapshots(
     State(app): AppState,
     Query(SnapshotQuery { sandbox_id, name, next_token, limit }): Query<SnapshotQuery>,
 ) -> Result<Page<SnapshotInfo>> {
-    app.node.catch_up_with_cluster().await;
-    let all = app.node.snapshots(&caller.team, sandbox_id.as_deref(), name.as_deref());
+    app.node.templates.catch_up_with_cluster().await;
+    let all = app.node.templates.snapshots(&caller.team, sandbox_id.as_deref(), name.as_deref());
     let paging = Paging { limit, next_token };
     Ok(paging.cut(all, Order::Desc, |snapshot| (snapshot.created_at, &snapshot.id))?.map(view))
 }

@@ -21,7 +21,7 @@ pub(super) fn routes() -> OpenApiRouter<App> {
 #[utoipa::path(get, path = "/storage", tag = "storage", params(NodeQuery),
     responses((status = 200, description = "One line for each use", body = [StorageLine])))]
 async fn get_storage(_: Operator, State(app): AppState) -> Result<Json<Vec<StorageLine>>> {
-    let used = app.node.storage_use().await?;
+    let used = app.node.storage.usage().await?;
     let places =
         [("node", used.node), ("repository", used.repository), ("reclaimable", used.reclaimable)];
     let lines = places.into_iter().flat_map(|(place, all)| {
@@ -43,7 +43,7 @@ async fn collect_garbage(
     State(app): AppState,
     JsonBody(body): JsonBody<GcRequest>,
 ) -> Result<Json<GcReport>> {
-    let done = app.node.collect_garbage(body.dry_run).await?;
+    let done = app.node.storage.collect_garbage(body.dry_run).await?;
     Ok(Json(GcReport {
         layers: done.layers,
         bytes: done.bytes,
@@ -56,6 +56,6 @@ async fn collect_garbage(
 #[utoipa::path(post, path = "/storage/fsck", tag = "storage", params(NodeQuery),
     responses((status = 200, description = "What was found", body = FsckReport)))]
 async fn check_storage(_: Operator, State(app): AppState) -> Result<Json<FsckReport>> {
-    let found = app.node.check_layers().await?;
+    let found = app.node.storage.check_layers().await?;
     Ok(Json(FsckReport { records: found.records, layers: found.layers, problems: found.problems }))
 }

@@ -64,8 +64,8 @@ fn view(template: TemplateInfo) -> Template {
 
 /// Snapshots have a list of their own.
 async fn built(app: &App, team: &str) -> Vec<TemplateInfo> {
-    app.node.catch_up_with_cluster().await;
-    app.node.templates(team).into_iter().filter(|template| !template.is_snapshot).collect()
+    app.node.templates.catch_up_with_cluster().await;
+    app.node.templates.list(team).into_iter().filter(|template| !template.is_snapshot).collect()
 }
 
 /// List the team's templates and the public ones, newest first, a page at a time.
@@ -95,7 +95,7 @@ async fn list_all_templates(caller: Caller, State(app): AppState) -> Json<Vec<Te
     params(("templateID" = String, Path)),
     responses((status = 200, description = "The template", body = TemplateDetail)))]
 async fn get_template(own: Own) -> Result<Json<TemplateDetail>> {
-    let template = own.app.node.template(&own.team, &own.id).await?;
+    let template = own.app.node.templates.get(&own.team, &own.id).await?;
     let build = builds::view(template.main_build());
     Ok(Json(TemplateDetail {
         names: names(&template),
@@ -131,9 +131,9 @@ async fn update_template(
     let template = if public.is_some() || shared_with.is_some() {
         let (teams, with_memory) = (shared_with.map(Vec::into_iter), share_memory == Some(true));
         let share = Share { public, teams: teams.map(Iterator::collect), with_memory };
-        app.node.share(&team, &id, share).await?
+        app.node.templates.share(&team, &id, share).await?
     } else {
-        app.node.template(&team, &id).await?
+        app.node.templates.get(&team, &id).await?
     };
     Ok(Json(TemplateNames { names: names(&template) }))
 }
@@ -142,7 +142,7 @@ async fn update_template(
 #[utoipa::path(delete, path = "/templates/{templateID}", tag = "templates",
     params(("templateID" = String, Path)), responses((status = 204, description = "Deleted")))]
 async fn delete_template(own: Own) -> Result<StatusCode> {
-    own.app.node.delete_template(&own.team, &own.id).await?;
+    own.app.node.templates.delete(&own.team, &own.id).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -151,7 +151,7 @@ async fn delete_template(own: Own) -> Result<StatusCode> {
     params(("alias" = String, Path)),
     responses((status = 200, description = "It is", body = TemplateAlias)))]
 async fn get_alias(own: Own) -> Result<Json<TemplateAlias>> {
-    let template = own.app.node.named_template(&own.team, &own.id).await?;
+    let template = own.app.node.templates.get_named(&own.team, &own.id).await?;
     Ok(Json(TemplateAlias { template_id: template.id, public: template.public }))
 }
 
@@ -160,10 +160,8 @@ async fn get_alias(own: Own) -> Result<Json<TemplateAlias>> {
     params(("templateID" = String, Path)),
     responses((status = 200, description = "The tags", body = [TemplateTag])))]
 async fn list_tags(own: Own) -> Result<Json<Vec<TemplateTag>>> {
-    let tags = own.app.node.tags(&own.team, &own.id).await?.into_iter().map(|tag| TemplateTag {
-        tag: tag.tag,
-        build_id: tag.build_id,
-        created_at: tag.created_at,
+    let tags = own.app.node.templates.tags(&own.team, &own.id).await?.into_iter().map(|tag| {
+        TemplateTag { tag: tag.tag, build_id: tag.build_id, created_at: tag.created_at }
     });
     Ok(Json(tags.collect()))
 }
@@ -177,7 +175,7 @@ async fn assign_tags(
     JsonBody(AssignTags { target, tags }): JsonBody<AssignTags>,
 ) -> Result<(StatusCode, Json<AssignedTags>)> {
     limits::within("the number of tags", tags.len(), 1..=limits::TAGS)?;
-    let build = app.node.assign_tags(&caller.team, &target, &tags).await?;
+    let build = app.node.templates.assign_tags(&caller.team, &target, &tags).await?;
     Ok((StatusCode::CREATED, Json(AssignedTags { tags, build_id: build.id })))
 }
 
@@ -190,6 +188,6 @@ async fn delete_tags(
     JsonBody(DeleteTags { name, tags }): JsonBody<DeleteTags>,
 ) -> Result<StatusCode> {
     limits::within("the number of tags", tags.len(), 1..=limits::TAGS)?;
-    app.node.remove_tags(&caller.team, &name, &tags).await?;
+    app.node.templates.remove_tags(&caller.team, &name, &tags).await?;
     Ok(StatusCode::NO_CONTENT)
 }

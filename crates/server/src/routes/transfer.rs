@@ -11,6 +11,7 @@ use ortet_api::{
     DownloadRequest, ExportRequest, ImportQuery, PushedImage, RegistryImage, SnapshotInfo,
 };
 use ortet_node::{Download, Export};
+use ortet_util::Digest;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
@@ -18,7 +19,6 @@ use super::{AppState, Result, recipe, snapshots};
 use crate::error::ApiError;
 use crate::extract::{Admin, JsonBody, Own, Query, chunks_of};
 use crate::keys::Caller;
-use crate::secret::Digest;
 use crate::{App, idempotency, limits};
 
 pub(super) fn routes() -> OpenApiRouter<App> {
@@ -40,7 +40,7 @@ async fn push_template(
 ) -> Result<Json<PushedImage>> {
     limits::reference("image", &image)?;
     let login = recipe::credentials(username, password)?;
-    let pushed = Box::pin(app.node.push(&team, &id, &image, login)).await?;
+    let pushed = Box::pin(app.node.transfers.push(&team, &id, &image, login)).await?;
     Ok(Json(PushedImage { image: pushed.image, digest: pushed.digest }))
 }
 
@@ -58,7 +58,8 @@ async fn export_template(own: Own, JsonBody(body): JsonBody<ExportRequest>) -> R
             limits::reference("image", &name).map(|()| Export::Image(name))?
         }
     };
-    let mut response = tar(Box::pin(own.app.node.export(&own.team, &own.id, what)).await?);
+    let mut response =
+        tar(Box::pin(own.app.node.transfers.export(&own.team, &own.id, what)).await?);
     response.extensions_mut().insert(crate::listener::Unhurried);
     Ok(response)
 }
@@ -75,13 +76,14 @@ async fn import_snapshot(
     body: Body,
 ) -> Result<Response> {
     let key = idempotency::key(&headers)?;
-    app.node.check_upload_size(&team, body.size_hint().lower())?;
-    let file = app.node.receive(&team, chunks_of(&app.config, body).boxed()).await?;
+    app.node.uploads.check_size(&team, body.size_hint().lower())?;
+    let file = app.node.transfers.receive(&team, chunks_of(&app.config, body).boxed()).await?;
     let request = Digest::of(format!("{is_admin} import {name:?} {}", file.digest()));
     let repeat = key.map(|key| idempotency::repeat((key, request)));
     let (node, owner) = (app.node.clone(), team.clone());
     let import = Box::pin(async move {
-        let made = node.import(&owner, name.as_deref(), is_admin, repeat.as_ref(), file).await;
+        let made =
+            node.transfers.import(&owner, name.as_deref(), is_admin, repeat.as_ref(), file).await;
         let answer = |made| (StatusCode::CREATED, Json(snapshots::view(made)));
         made.map(answer).map_err(ApiError::from).into_response()
     });
@@ -99,7 +101,7 @@ async fn download_files(own: Own, JsonBody(body): JsonBody<DownloadRequest>) -> 
     let DownloadRequest { path, username } = body;
     limits::at_most("path", "bytes", path.len(), limits::PATH_BYTES)?;
     username.iter().try_for_each(|name| limits::reference("username", name))?;
-    let download = own.app.node.download(&own.team, &own.id, &path, username.as_deref());
+    let download = own.app.node.sandboxes.download(&own.team, &own.id, &path, username.as_deref());
     Ok(tar(Box::pin(download).await?))
 }
 

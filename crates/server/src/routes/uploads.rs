@@ -49,10 +49,10 @@ async fn get_upload_url(
     Own { app, team, id: (template_id, hash) }: Own<(String, String)>,
     origin: Origin,
 ) -> Result<(StatusCode, Json<FileUpload>)> {
-    let template = app.node.template(&team, &template_id).await?.id;
-    app.node.keep_waiting(&template);
+    let template = app.node.templates.get(&team, &template_id).await?.id;
+    app.node.builds.keep_waiting(&template);
     // This also checks the hash's form. Like a team's name, it then needs no escaping.
-    let present = app.node.upload(&team, &hash)?.is_some();
+    let present = app.node.uploads.find(&team, &hash)?.is_some();
     let expires = Timestamp::now().as_second() + VALID_SECONDS;
     let (server, signature) =
         (origin.url(&app.config), sign(&app, &team, &template, &hash, expires));
@@ -79,15 +79,15 @@ async fn upload_files(
     let Some(Query(Permit { team, template, .. })) = permit else {
         return Err(ApiError::bad_upload_url());
     };
-    let announced = app.node.check_upload_size(&team, body.size_hint().lower());
+    let announced = app.node.uploads.check_size(&team, body.size_hint().lower());
     let client_failed = AtomicBool::new(false);
     let chunks = chunks_of(&app.config, body).inspect(|chunk| {
         client_failed.fetch_or(chunk.is_err(), Ordering::Relaxed);
-        app.node.keep_waiting(&template);
+        app.node.builds.keep_waiting(&template);
     });
     let stored = async {
         announced?;
-        app.node.store_upload(&team, &hash, chunks).await
+        app.node.uploads.store(&team, &hash, chunks).await
     };
     match stored.await {
         Ok(()) => Ok(StatusCode::OK),
@@ -95,7 +95,7 @@ async fn upload_files(
         Err(error) => {
             // The other refusals may pass if the client tries again.
             if matches!(error, ortet_node::Error::TooLarge(_)) {
-                app.node.refuse_upload(&team, &template, &error.to_string()).await;
+                app.node.builds.refuse_upload(&team, &template, &error.to_string()).await;
             }
             Err(error.into())
         }

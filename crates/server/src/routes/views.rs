@@ -16,7 +16,7 @@ pub(super) fn sandbox(app: &App, origin: &Origin, info: &SandboxInfo) -> Sandbox
     Sandbox {
         template_id: info.template_id.clone(),
         sandbox_id: info.id.clone(),
-        client_id: app.node.id().to_owned(),
+        client_id: app.node.id.clone(),
         envd_version: ENVD_VERSION.to_owned(),
         alias: info.alias.clone(),
         envd_access_token: info.access_token.clone(),
@@ -44,7 +44,7 @@ pub(super) fn listed(app: &App, info: &SandboxInfo) -> ListedSandbox {
     ListedSandbox {
         template_id: info.template_id.clone(),
         sandbox_id: info.id.clone(),
-        client_id: app.node.id().to_owned(),
+        client_id: app.node.id.clone(),
         started_at: info.started_at,
         end_at: info.end_at,
         cpu_count: info.size.vcpus,
@@ -61,7 +61,7 @@ pub(super) fn listed(app: &App, info: &SandboxInfo) -> ListedSandbox {
         alias: info.alias.clone(),
         metadata: Some(info.settings.metadata.clone()),
         envd_unresponsive_at_pause: info.paused.map(|paused| paused.unresponsive),
-        unavailable: app.node.unavailable(&info.id),
+        unavailable: app.node.sandboxes.unavailable(&info.id),
     }
 }
 
@@ -90,7 +90,7 @@ pub(super) fn detail(app: &App, origin: &Origin, info: &SandboxInfo) -> SandboxD
         lifecycle: Some(Lifecycle { auto_resume: info.settings.auto_resume, on_timeout }),
         pause_mode: info.paused.map(|paused| pause_mode(paused.disk_only)),
         network_denials: None,
-        published: app.node.is_published(info),
+        published: app.node.sandboxes.is_published(info),
     }
 }
 

@@ -30,8 +30,8 @@ use super::{
 use crate::RuntimeName;
 use crate::error::{Error, Result};
 use crate::events::{Blame, Event, EventKind};
+use crate::model::snapshot::{Capturer, Snapshot};
 use crate::records::InstanceRecord;
-use crate::snapshot::{Maker, Snapshot};
 
 const PAGE: usize = 4096;
 
@@ -124,16 +124,16 @@ impl Runtime for FakeRuntime {
         "fake"
     }
 
-    fn maker(&self) -> Maker {
+    fn capturer(&self) -> Capturer {
         let (criu, cpu_model) = (Some("0.0".into()), "fake".into());
-        Maker::Process(ortet_process::Origin { criu, cpu_model, cgroup_version: 2 })
+        Capturer::Process(ortet_process::Origin { criu, cpu_model, cgroup_version: 2 })
     }
 
     fn classes(&self) -> Vec<String> {
-        vec![self.maker().class()]
+        vec![self.capturer().class()]
     }
 
-    fn restorer(&self, made_by: &Maker) -> Result<Maker, String> {
+    fn restorer(&self, made_by: &Capturer) -> Result<Capturer, String> {
         Ok(made_by.clone())
     }
 

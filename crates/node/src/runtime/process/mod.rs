@@ -16,11 +16,11 @@ use ortet_store::{Digest, Stack};
 
 use self::instance::{ProcessInstance, failed, of_exit};
 use super::ended::Ended;
-use super::{OwnImages, Runtime, Spec, Started, Supplies};
-use crate::error::{Doing, Error, Result, blocking};
+use super::{Dependencies, OwnImages, Runtime, Spec, Started};
+use crate::error::{Context, Error, Result, blocking};
 use crate::events::{Blame, Event};
+use crate::model::snapshot::{Capturer, Snapshot};
 use crate::records::InstanceRecord;
-use crate::snapshot::{Maker, Snapshot};
 
 const NO_CRIU: &str = "this node has no working CRIU; run `ortet setup` on it, and restart it";
 
@@ -32,8 +32,8 @@ pub(super) struct ProcessRuntime {
 }
 
 impl ProcessRuntime {
-    pub(super) async fn open(supplies: &Supplies<'_>) -> Result<Self> {
-        let &Supplies { config, data_dir, network, agent, .. } = supplies;
+    pub(super) async fn open(dependencies: &Dependencies<'_>) -> Result<Self> {
+        let &Dependencies { config, data_dir, network, agent, .. } = dependencies;
         let (guest_config, data_dir) = (config.guest.clone(), data_dir.to_owned());
         let open = blocking(move || {
             let criu = ortet_boot::criu::find(&guest_config, &data_dir);
@@ -70,21 +70,23 @@ impl Runtime for ProcessRuntime {
         &self.guest_id
     }
 
-    fn maker(&self) -> Maker {
-        Maker::Process(self.containers.origin().clone())
+    fn capturer(&self) -> Capturer {
+        Capturer::Process(self.containers.origin().clone())
     }
 
     fn classes(&self) -> Vec<String> {
-        Vec::from_iter(self.has_criu().then(|| self.maker().class()))
+        Vec::from_iter(self.has_criu().then(|| self.capturer().class()))
     }
 
-    fn restorer(&self, made_by: &Maker) -> Result<Maker, String> {
-        let Maker::Process(made_on) = made_by else { return Err("it is not a container's".into()) };
+    fn restorer(&self, made_by: &Capturer) -> Result<Capturer, String> {
+        let Capturer::Process(made_on) = made_by else {
+            return Err("it is not a container's".into());
+        };
         if !self.has_criu() {
             return Err(NO_CRIU.into());
         }
         self.containers.check_can_restore(made_on).map_err(|error| error.to_string())?;
-        Ok(self.maker())
+        Ok(self.capturer())
     }
 
     fn own_images(&self, from: &Snapshot) -> OwnImages<Stack> {

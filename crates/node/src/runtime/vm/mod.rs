@@ -17,11 +17,10 @@ use ortet_vmm::{Disk, Exit, Fingerprint, Folders, Needs, Nic, VmSpec, Vmm, Vmms}
 
 use self::instance::VmInstance;
 use super::ended::Ended;
-use super::{OwnImages, Runtime, Spec, Started, Supplies};
-use crate::db::{Change, Db, Kind};
-use crate::error::{Doing, Error, Result, blocking};
-use crate::records::{InstanceRecord, ModuleDiskRecord};
-use crate::snapshot::{MIB, Maker, Snapshot};
+use super::{Dependencies, OwnImages, Runtime, Spec, Started};
+use crate::error::{Context, Error, Result, blocking};
+use crate::model::snapshot::{Capturer, MIB, Snapshot};
+use crate::records::{Change, InstanceRecord, Kind, ModuleDiskRecord, Records};
 
 pub(super) struct VmRuntime {
     vmms: Vmms,
@@ -33,12 +32,12 @@ pub(super) struct VmRuntime {
 
 impl VmRuntime {
     /// Gets the guest's kernel ready, the default VMM, and the VMMs in `needs`.
-    pub(super) async fn open(supplies: &Supplies<'_>, needs: Needs) -> Result<Self> {
-        let &Supplies { config, data_dir, db, layers, network, agent, .. } = supplies;
+    pub(super) async fn open(dependencies: &Dependencies<'_>, needs: Needs) -> Result<Self> {
+        let &Dependencies { config, data_dir, records, layers, network, agent, .. } = dependencies;
         let (guest_config, guest_dir) = (config.guest.clone(), data_dir.join("guest"));
         let prepare = move || ortet_boot::prepare(&guest_config, &guest_dir, agent);
         let guest = blocking(move || prepare().doing("prepare the guest")).await?;
-        let modules = module_disk(db, layers, &guest).await?;
+        let modules = module_disk(records, layers, &guest).await?;
         modules.mark_resident();
         let (config, folders) = (config.vmm.clone(), Folders::new(data_dir, &config.guest));
         let vmms = blocking(move || Vmms::open(&config, &folders, &needs).doing("find a VMM"));
@@ -48,8 +47,8 @@ impl VmRuntime {
         Ok(Self { vmms, guest, modules, network: network.clone() })
     }
 
-    fn restoring(&self, made_by: &Maker) -> Result<&Arc<dyn Vmm>, String> {
-        let Maker::Vmm(taken_on) = made_by else { return Err("it is not a VM's".into()) };
+    fn restoring(&self, made_by: &Capturer) -> Result<&Arc<dyn Vmm>, String> {
+        let Capturer::Vmm(taken_on) = made_by else { return Err("it is not a VM's".into()) };
         self.vmms.restoring(taken_on).map_err(|mismatch| mismatch.to_string())
     }
 }
@@ -60,8 +59,8 @@ impl Runtime for VmRuntime {
         &self.guest.id
     }
 
-    fn maker(&self) -> Maker {
-        Maker::Vmm(self.vmms.default_vmm().fingerprint().clone())
+    fn capturer(&self) -> Capturer {
+        Capturer::Vmm(self.vmms.default_vmm().fingerprint().clone())
     }
 
     fn classes(&self) -> Vec<String> {
@@ -69,8 +68,8 @@ impl Runtime for VmRuntime {
     }
 
     /// Its patch level may differ from the snapshot's.
-    fn restorer(&self, made_by: &Maker) -> Result<Maker, String> {
-        self.restoring(made_by).map(|vmm| Maker::Vmm(vmm.fingerprint().clone()))
+    fn restorer(&self, made_by: &Capturer) -> Result<Capturer, String> {
+        self.restoring(made_by).map(|vmm| Capturer::Vmm(vmm.fingerprint().clone()))
     }
 
     fn vmm(&self) -> Option<&Fingerprint> {
@@ -99,7 +98,7 @@ impl Runtime for VmRuntime {
         let spec = vm_spec(spec)?;
         let vm = match memory {
             Some(memory) => {
-                let vmm = self.restoring(&memory.origin.maker).doing("restore the VM")?;
+                let vmm = self.restoring(&memory.origin.capturer).doing("restore the VM")?;
                 vmm.restore(spec, &memory.devices.unpack()?).await.map_err(blame::of_restore)?
             }
             None => {
@@ -164,10 +163,15 @@ fn vm_spec(Spec { holder, from, disks, own, net, disk_limit: limit }: Spec<'_>) 
 }
 
 /// The guest's module disk as a layer, which snapshots can hold on to like any other.
-async fn module_disk(db: &Db, layers: &Layers, guest: &ortet_boot::Guest) -> Result<Stack> {
+async fn module_disk(
+    records: &Records,
+    layers: &Layers,
+    guest: &ortet_boot::Guest,
+) -> Result<Stack> {
     const KEY: &str = "module_disk";
-    let known =
-        db.get::<ModuleDiskRecord>(Kind::Setting, KEY)?.filter(|known| known.guest == guest.id);
+    let known = records
+        .get::<ModuleDiskRecord>(Kind::Setting, KEY)?
+        .filter(|known| known.guest == guest.id);
     if let Some(disk) = known.and_then(|known| layers.load(&known.disk).ok()) {
         return Ok(disk);
     }
@@ -175,6 +179,6 @@ async fn module_disk(db: &Db, layers: &Layers, guest: &ortet_boot::Guest) -> Res
     let import = move || layers.import(&image).and_then(|disk| layers.sync(&disk).map(|()| disk));
     let disk = blocking(move || import().doing("store the guest's modules")).await?;
     let imported = ModuleDiskRecord { guest: guest.id.clone(), disk: disk.record() };
-    db.write(vec![Change::put(Kind::Setting, KEY, &imported)]).await?;
+    records.write(vec![Change::put(Kind::Setting, KEY, &imported)]).await?;
     Ok(disk)
 }

@@ -1,0 +1,65 @@
+use super::*;
+use crate::node::Base;
+use crate::testing::{Site, TEAM, until};
+
+fn open(site: &Site, Base { records, machines, .. }: &Base) -> Arc<Builds> {
+    let Machines { layers, capacity, lifetime, .. } = &**machines;
+    let catalog = Catalog::open(records, layers, false).unwrap();
+    let cache = DiskCache::open(records.clone(), layers.clone(), None, &site.config.templates);
+    let services = BuildServices {
+        templates: Templates::new(&catalog, layers, None),
+        catalog,
+        cache: Arc::new(cache.unwrap()),
+        records: records.clone(),
+        capacity: capacity.clone(),
+        storage_quota: StorageQuota::new(capacity, Vec::new()),
+        machines: machines.clone(),
+        cluster: Membership::default(),
+        lifetime: lifetime.clone(),
+    };
+    Builds::open(&site.config, site.dir.path(), services).unwrap()
+}
+
+async fn add(builds: &Arc<Builds>) -> BuildInfo {
+    let runtime = Some(RuntimeName::Process);
+    let new = NewBuild { name: "tools".into(), runtime, ..NewBuild::default() };
+    builds.new_build(TEAM, new).await.unwrap().1
+}
+
+fn status(builds: &Builds, build: &BuildInfo) -> BuildInfo {
+    builds.build_status(TEAM, &build.template_id, build.id, 0, 100).unwrap().build
+}
+
+#[test]
+fn a_build_from_a_missing_template_fails_with_its_name_and_starts_only_once() {
+    let site = Site::new();
+    site.with_machines(async |base| {
+        let builds = open(&site, base);
+        let build = add(&builds).await;
+        assert_eq!(status(&builds, &build).state, BuildState::Waiting);
+        let recipe = Recipe::Pull(Source::Template("missing".into()));
+        let plan = BuildPlan { recipe, start_cmd: None, ready_cmd: None };
+        let start = |team| builds.start_build(team, &build.template_id, build.id, plan.clone());
+        assert!(matches!(start("other").await, Err(Error::NotFound(_))));
+        start(TEAM).await.unwrap();
+        assert!(matches!(start(TEAM).await, Err(Error::Invalid(_))));
+
+        until("it has failed", || status(&builds, &build).state == BuildState::Failed).await;
+        let failure = status(&builds, &build).failure.unwrap();
+        assert!(failure.message.contains("\"missing\""), "{}", failure.message);
+        assert!(failure.platform_cause.is_none());
+    });
+}
+
+#[test]
+fn a_build_that_a_restart_cut_off_is_the_platforms_failure() {
+    let site = Site::new();
+    let build = site.with_machines(async |base| add(&open(&site, base)).await);
+    site.with_machines(async |base| {
+        let builds = open(&site, base);
+        builds.tidy(false).await.unwrap();
+        assert_eq!(status(&builds, &build).state, BuildState::Waiting);
+        builds.tidy(true).await.unwrap();
+        assert!(status(&builds, &build).failure.unwrap().platform_cause.is_some());
+    });
+}

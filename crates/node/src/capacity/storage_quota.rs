@@ -1,0 +1,76 @@
+//! Counts what each team stores, and refuses more once that has reached its quota.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use ortet_store::{LayerId, Stack};
+
+use super::Capacity;
+use crate::error::{Error, Result};
+use crate::model::snapshot::MIB;
+
+pub(crate) fn layer_sizes(stacks: &[Stack]) -> HashMap<LayerId, u64> {
+    let layers = stacks.iter().flat_map(|stack| &stack.layers);
+    layers.map(|layer| (layer.id(), layer.stored_bytes())).collect()
+}
+
+/// What a component keeps, as one team's quota sees it.
+#[derive(Default)]
+pub(crate) struct Charge {
+    /// The team's stacks.
+    pub own: Vec<Stack>,
+    /// What its guests have written since their last captures.
+    pub unsealed_bytes: u64,
+    /// Stacks whose layers cost no team anything.
+    pub free: Vec<Stack>,
+}
+
+/// A component that keeps layers alive.
+pub(crate) trait KeepsLayers: Send + Sync {
+    fn charge(&self, team: &str) -> Charge;
+}
+
+pub(crate) struct StorageQuota {
+    capacity: Arc<Capacity>,
+    keepers: Vec<Arc<dyn KeepsLayers>>,
+}
+
+impl StorageQuota {
+    pub(crate) fn new(capacity: &Arc<Capacity>, keepers: Vec<Arc<dyn KeepsLayers>>) -> Arc<Self> {
+        Arc::new(Self { capacity: capacity.clone(), keepers })
+    }
+
+    /// Refuses work that stores more when the disk is short, or the team is at its storage quota.
+    /// Each layer counts once, and those of the operator's public templates do not count. A pause
+    /// is never refused, since the sandbox would be lost at its deadline.
+    pub(crate) fn check(&self, team: &str) -> Result<()> {
+        self.bytes_left(team).map(drop)
+    }
+
+    /// [`Self::check`], which also gives the bytes that the team's quota has left.
+    pub(crate) fn bytes_left(&self, team: &str) -> Result<u64> {
+        if let Some(why) = self.capacity.disk.shortage()? {
+            self.capacity.meters.refusals.inc();
+            return Err(Error::NoRoom(format!(
+                "the node has reached its maximum number of concurrent MiB stored: {why}"
+            )));
+        }
+        let Some(limit) = self.capacity.quotas.of(team).storage_mb else { return Ok(u64::MAX) };
+        let (mut stacks, mut free, mut unsealed) = (Vec::new(), Vec::new(), 0);
+        for charge in self.keepers.iter().map(|keeper| keeper.charge(team)) {
+            stacks.extend(charge.own);
+            free.extend(charge.free);
+            unsealed += charge.unsealed_bytes;
+        }
+        let free = layer_sizes(&free);
+        let counted = layer_sizes(&stacks).into_iter().filter(|(id, _)| !free.contains_key(id));
+        let used = (counted.map(|(_, bytes)| bytes).sum::<u64>() + unsealed) / MIB;
+        if used >= limit {
+            return Err(Error::Exhausted(format!(
+                "team {team:?} has reached its maximum number of concurrent MiB stored ({used} of \
+                 {limit}); delete a sandbox, snapshot or template first"
+            )));
+        }
+        Ok((limit - used).saturating_mul(MIB))
+    }
+}

@@ -1,0 +1,249 @@
+//! All templates, by id and by name. Reads come from memory; each change is one durable record.
+
+mod index;
+mod names;
+#[cfg(test)]
+mod tests;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use ortet_store::{Layers, Stack};
+use parking_lot::{Mutex, RwLock};
+use tokio::sync::watch;
+use uuid::Uuid;
+
+use self::index::Index;
+pub(crate) use self::names::{BASE, OwnName, Reference, checked_tags, shortened};
+use crate::capacity::{Charge, KeepsLayers};
+use crate::error::{Error, Result, to_completion};
+use crate::feed::Feed;
+use crate::model::snapshot::Snapshot;
+use crate::model::{Build, Template};
+use crate::records::{Change, Kind, Records, TemplateRecord};
+use crate::{ADMIN_TEAM, TemplateInfo, random};
+
+pub(crate) struct Catalog {
+    records: Records,
+    /// Whether other nodes make templates too.
+    shared: bool,
+    index: Arc<RwLock<Index>>,
+    /// Held from reading a template to showing its successor.
+    writing: Arc<tokio::sync::Mutex<()>>,
+    changed: watch::Sender<()>,
+    /// The id of each template that has changed.
+    pub changes: Arc<Feed<String>>,
+    spawns: Mutex<HashMap<String, (u64, Timestamp)>>,
+}
+
+/// Which template a change is for.
+pub(crate) enum Target<'a> {
+    Id(&'a str),
+    /// The template of this id, or else a blank one whose head the change fills in.
+    IdOrNew(&'a str),
+    /// The team's template of this name, or a new one. Without a name, always a new one.
+    Named(&'a str, Option<&'a str>),
+}
+
+fn blank(team: &str, name: Option<&str>, id: Option<String>) -> Arc<Template> {
+    let mut template = Template::new(team, name.map(Into::into));
+    template.head.id = id.unwrap_or(template.head.id);
+    Arc::new(template)
+}
+
+pub(crate) fn no_template(reference: &str) -> Error {
+    Error::NotFound(format!("template {:?} was not found", shortened(reference)))
+}
+
+impl Catalog {
+    pub(crate) fn open(records: &Records, layers: &Layers, shared: bool) -> Result<Arc<Self>> {
+        let mut index = Index::default();
+        for record in records.all::<TemplateRecord>(Kind::Template)? {
+            index.put(record.hold(layers));
+        }
+        Ok(Arc::new(Self {
+            records: records.clone(),
+            shared,
+            index: Arc::new(RwLock::new(index)),
+            writing: Arc::default(),
+            changed: watch::Sender::default(),
+            changes: Arc::default(),
+            spawns: Mutex::default(),
+        }))
+    }
+
+    pub(crate) fn all(&self) -> Vec<Arc<Template>> {
+        self.index.read().by_id.values().cloned().collect()
+    }
+
+    pub(crate) fn get(&self, id: &str) -> Result<Arc<Template>> {
+        self.index.read().by_id.get(id).cloned().ok_or_else(|| no_template(id))
+    }
+
+    pub(crate) fn has_build(&self, template_id: &str, build: Uuid) -> bool {
+        self.get(template_id).is_ok_and(|template| template.build(build).is_ok())
+    }
+
+    /// What `text` means to `team`, and the tag in it. A bare name is the team's own template or
+    /// else a public one of the operator's, so no team can put its own in the place of `base`.
+    pub(crate) fn lookup(&self, team: &str, text: &str) -> Result<(Arc<Template>, Option<String>)> {
+        let index = self.index.read();
+        let own_image = text.strip_prefix(team).and_then(|rest| rest.strip_prefix('/'));
+        let image = [Some(text), own_image].into_iter().flatten();
+        if let Some(template) = image
+            .filter(|name| ortet_image::is_image_name(name))
+            .find_map(|name| index.named(team, name))
+        {
+            return Ok((template.clone(), None));
+        }
+        let Reference { team: owner, name, tag } = Reference::parse(text);
+        let build = tag.as_deref().and_then(|tag| Uuid::try_parse(tag).ok());
+        let named = |team| index.holding(team, &name, build);
+        let candidates = match &owner {
+            Some(owner) => [named(owner), None, None],
+            None => [index.by_id.get(&name), named(team), named(ADMIN_TEAM)],
+        };
+        let visible = candidates.into_iter().flatten();
+        let visible = visible.filter(|template| template.head.is_open_to(team));
+        let best = visible.min_by_key(|template| !template.exists());
+        Ok((best.ok_or_else(|| no_template(text))?.clone(), tag))
+    }
+
+    /// Like [`Self::lookup`], but not a template whose builds have all failed.
+    pub(crate) fn existing(
+        &self,
+        team: &str,
+        reference: &str,
+    ) -> Result<(Arc<Template>, Option<String>)> {
+        let found = self.lookup(team, reference)?;
+        if found.0.exists() { Ok(found) } else { Err(no_template(reference)) }
+    }
+
+    /// One of the team's own templates, even if all its builds have failed.
+    pub(crate) fn with_builds(&self, team: &str, reference: &str) -> Result<Arc<Template>> {
+        let (template, _) = self.lookup(team, reference)?;
+        if template.head.team == team { Ok(template) } else { Err(no_template(reference)) }
+    }
+
+    /// Whether the template still has this snapshot.
+    pub(crate) fn still_offers(&self, template_id: &str, snapshot: &Snapshot) -> bool {
+        let Ok(template) = self.get(template_id) else { return false };
+        let held: Vec<_> = template.stacks().map(Stack::record).collect();
+        snapshot.stacks().all(|stack| held.contains(&stack.record()))
+    }
+
+    /// The stacks of the templates that `counts`, given each one's team and whether it is public.
+    pub(crate) fn stacks(&self, counts: impl Fn(&str, bool) -> bool) -> Vec<Stack> {
+        let all = self.all();
+        let chosen =
+            all.iter().filter(|template| counts(&template.head.team, template.head.public));
+        chosen.flat_map(|template| template.stacks()).cloned().collect()
+    }
+
+    /// The stacks of every template that is not a snapshot.
+    pub(crate) fn plain_stacks(&self) -> Vec<Stack> {
+        let all = self.all();
+        let plain = all.iter().filter(|template| !template.head.is_snapshot);
+        plain.flat_map(|template| template.stacks()).cloned().collect()
+    }
+
+    /// The stacks of all teams' snapshots.
+    pub(crate) fn snapshot_stacks(&self) -> Vec<Stack> {
+        let all = self.all();
+        let builds = all.iter().flat_map(|template| &template.builds);
+        builds.filter(|it| it.info.sandbox_id.is_some()).flat_map(Build::stacks).cloned().collect()
+    }
+
+    /// Wakes after each change.
+    pub(crate) fn subscribe(&self) -> watch::Receiver<()> {
+        self.changed.subscribe()
+    }
+
+    /// Applies `change` to a template, all or nothing, and returns once that is durable. Layers
+    /// that it adds must be durable already. Taking every build away deletes the template.
+    pub(crate) async fn change<T>(
+        &self,
+        target: Target<'_>,
+        change: impl FnOnce(&mut Template) -> Result<T>,
+    ) -> Result<T> {
+        let writing = self.writing.clone().lock_owned().await;
+        // Kept to the end, so that no layer is deleted while a durable record still names it.
+        let before = match target {
+            Target::Id(id) => self.get(id)?,
+            Target::IdOrNew(id) => {
+                self.get(id).unwrap_or_else(|_| blank("", None, Some(id.into())))
+            }
+            Target::Named(team, name) => {
+                let known = name.and_then(|name| self.index.read().named(team, name).cloned());
+                // Nodes that make one name at the same time are then making one template.
+                let id = name
+                    .filter(|_| self.shared)
+                    .map(|name| random::id_of(&format!("{team}/{name}")));
+                known.unwrap_or_else(|| blank(team, name, id))
+            }
+        };
+        let mut after = Template::clone(&before);
+        let result = change(&mut after)?;
+
+        let id = &before.head.id;
+        let dropped = before.builds.iter().filter(|build| after.build(build.info.id).is_err());
+        let mut changes: Vec<_> = dropped
+            .map(|build| Change::Delete(Kind::BuildLog, build.info.id.to_string()))
+            .collect();
+        if after.builds.is_empty() {
+            changes.push(Change::Delete(Kind::Template, id.clone()));
+            self.spawns.lock().remove(id);
+        } else {
+            changes.push(Change::put(Kind::Template, id, &after.record()));
+        }
+        let (records, index, changed) =
+            (self.records.clone(), self.index.clone(), self.changed.clone());
+        let (feed, id) = (self.changes.clone(), id.clone());
+        to_completion(async move {
+            records.write(changes).await?;
+            index.write().put(after);
+            drop(writing);
+            changed.send_replace(());
+            feed.send(&id);
+            records.sync().await.inspect(|()| drop(before))
+        })
+        .await?;
+        Ok(result)
+    }
+
+    pub(crate) fn count_spawn(&self, id: &str) {
+        let mut spawns = self.spawns.lock();
+        let count = spawns.get(id).map_or(0, |(count, _)| *count);
+        spawns.insert(id.to_owned(), (count + 1, Timestamp::now()));
+    }
+
+    pub(crate) fn describe(&self, template: &Template) -> TemplateInfo {
+        let head = template.head.clone();
+        let spawns = self.spawns.lock().get(&head.id).copied();
+        TemplateInfo {
+            id: head.id,
+            team: head.team,
+            name: head.name,
+            public: head.public,
+            shared_with: head.shared_with.into_iter().collect(),
+            is_snapshot: head.is_snapshot,
+            created_at: head.created_at,
+            spawn_count: spawns.map_or(0, |(count, _)| count),
+            last_spawned_at: spawns.map(|(_, time)| time),
+            builds: template.builds.iter().map(|build| build.info.clone()).collect(),
+        }
+    }
+}
+
+impl KeepsLayers for Catalog {
+    fn charge(&self, team: &str) -> Charge {
+        let all = self.all();
+        let own = all.iter().filter(|template| template.head.team == team);
+        Charge {
+            own: own.flat_map(|template| template.charged_stacks()).cloned().collect(),
+            unsealed_bytes: 0,
+            free: self.stacks(|owner, public| public && owner == ADMIN_TEAM),
+        }
+    }
+}

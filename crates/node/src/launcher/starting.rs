@@ -1,0 +1,81 @@
+//! Finds the state in which a fresh fork begins.
+
+use super::Launcher;
+use crate::RuntimeName;
+use crate::error::{Error, Result};
+use crate::model::{SandboxInfo, SizeRequest, StartingState};
+
+impl Launcher {
+    /// Where a fresh fork of `parent` begins. The name that it was created by still means what it
+    /// meant then.
+    pub(super) async fn starting_state(
+        &self,
+        parent: &SandboxInfo,
+        named: Option<&str>,
+        runtime: RuntimeName,
+    ) -> Result<StartingState> {
+        let id = &parent.id;
+        let own = match (&parent.start, named) {
+            (Some(own), Some(name)) if own.name == name => own.clone().trusted(),
+            (_, Some(name)) => {
+                let build = self
+                    .builds
+                    .starting_point(&parent.team, name, SizeRequest::default(), Some(runtime))
+                    .await?;
+                StartingState::of_build(name, &build).trusted()
+            }
+            (Some(own), None) if own.trusted => own.clone(),
+            (Some(own), None) => {
+                return Err(Error::Invalid(format!(
+                    "sandbox {id:?} comes from the snapshot {:?}, which may hold an agent's \
+                     changes. If it was taken before any agent ran, give that name as the start. \
+                     Otherwise give the template or snapshot that the episode began with",
+                    own.name
+                )));
+            }
+            (None, None) => {
+                return Err(Error::Invalid(format!(
+                    "sandbox {id:?} comes from a version of ortet that did not record starting \
+                     states; give the template or snapshot that it began with as the start"
+                )));
+            }
+        };
+        self.restorable(&parent.team, own, runtime).await
+    }
+
+    /// If the state's RAM was made by another runtime or kind of node, its build is booted again.
+    async fn restorable(
+        &self,
+        team: &str,
+        start: StartingState,
+        runtime: RuntimeName,
+    ) -> Result<StartingState> {
+        let mut snapshot = start.load(&self.machines.layers)?;
+        let is_own_runtime = snapshot.layout.runtime == runtime;
+        snapshot.layout.runtime = runtime;
+        let fits = match &snapshot.memory {
+            None => snapshot.layout.check_mountable(),
+            Some(memory) if is_own_runtime => self.machines.check_can_restore(memory),
+            Some(_) => Err(Error::Invalid(format!(
+                "the starting state {:?} has memory that the {runtime} runtime cannot restore, and \
+                 its template is gone; give a template as the start",
+                start.name
+            ))),
+        };
+        let (Err(unfit), Some(build)) = (fits, &start.build) else {
+            let StartingState { name, build, trusted, .. } = &start;
+            return Ok(StartingState::new(name, build.clone(), *trusted, &snapshot));
+        };
+        let layout = snapshot.layout;
+        let (vcpus, memory_mib) = (Some(layout.size.vcpus), Some(layout.size.memory_mib));
+        match self
+            .builds
+            .starting_point(team, build, SizeRequest { vcpus, memory_mib }, Some(runtime))
+            .await
+        {
+            Ok(build) => Ok(StartingState::of_build(&start.name, &build).trusted()),
+            Err(Error::NotFound(_)) => Err(unfit),
+            Err(error) => Err(error),
+        }
+    }
+}

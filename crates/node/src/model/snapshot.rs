@@ -1,0 +1,254 @@
+//! A stopped machine: layer stacks for its disks and RAM, and a little device state.
+
+use std::any::Any;
+use std::io;
+use std::iter::once;
+use std::sync::Arc;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use ortet_image::{Built, ImageConfig};
+use ortet_store::{Layers, Stack};
+use ortet_vmm::Fingerprint;
+
+use crate::error::{Context, Error, Result, blocking};
+use crate::{RuntimeName, Size};
+
+pub(crate) const MIB: u64 = 1 << 20;
+
+/// A VMM's state has well under 1 MiB, unless an imported snapshot is hostile.
+const MOST_DEVICE_STATE_BYTES: usize = 16 << 20;
+
+/// What stays the same from one capture of a machine to the next.
+#[derive(Clone, Debug)]
+pub(crate) struct Layout {
+    pub size: Size,
+    pub config: ImageConfig,
+    /// One for each disk after the root.
+    pub mounts: Vec<Mount>,
+    /// What it ran on, or is to be started on.
+    pub runtime: RuntimeName,
+    /// Whether no untrusted code could ever write these disks block by block. A filesystem that
+    /// such code has crafted can attack the kernel that mounts it.
+    pub trusted: bool,
+}
+
+impl Layout {
+    /// The layout of a capture of a machine that started with this one. Root in a VM can write any
+    /// bytes to its disks.
+    pub(crate) fn captured(&self) -> Self {
+        Self { trusted: self.trusted && self.runtime == RuntimeName::Process, ..self.clone() }
+    }
+
+    /// Whether each disk is read-only, the root first.
+    pub(crate) fn read_only_flags(&self) -> impl Iterator<Item = bool> {
+        once(false).chain(self.mounts.iter().map(|mount| mount.read_only))
+    }
+
+    /// Refuses a start in which the host's kernel would mount an untrusted disk.
+    pub(crate) fn check_mountable(&self) -> Result<()> {
+        if self.runtime == RuntimeName::Process && !self.trusted {
+            return Err(Error::Invalid(
+                "the process runtime cannot mount an untrusted disk".into(),
+            ));
+        }
+        Ok(())
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Mount {
+    pub path: String,
+    pub read_only: bool,
+}
+
+/// With a [`StackRecord`](ortet_store::StackRecord) for `S`, it only names its layers.
+#[derive(Clone)]
+pub(crate) struct Snapshot<S = Stack> {
+    pub layout: Layout,
+    /// The root disk, then the attached ones.
+    pub disks: Vec<S>,
+    /// Without it, the machine can only be booted.
+    pub memory: Option<Memory<S>>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Memory<S = Stack> {
+    pub ram: S,
+    /// A whole copy that is in no layer yet, so that `ram` is empty. Only a fork makes one, for its
+    /// children on this node. See [`Snapshot::stored`].
+    pub unstored: Option<Arc<dyn Pages>>,
+    /// The module disk that a VM's kernel has mounted. It outlives an upgrade of the node's.
+    pub modules: Option<S>,
+    pub devices: DeviceState,
+    pub origin: Origin,
+    /// Whether user processes were frozen. Only then can clones be made distinct before they run.
+    pub frozen: bool,
+}
+
+/// What a running guest depends on.
+#[derive(Clone, Debug)]
+pub(crate) struct Origin {
+    pub capturer: Capturer,
+    pub agent_protocol: u32,
+}
+
+/// What captures a guest's memory. Only its like can restore that.
+#[derive(Clone, Debug)]
+pub(crate) enum Capturer {
+    Vmm(Fingerprint),
+    Process(ortet_process::Origin),
+}
+
+impl Capturer {
+    pub(crate) fn runtime(&self) -> RuntimeName {
+        match self {
+            Self::Vmm(_) => RuntimeName::Vm,
+            Self::Process(_) => RuntimeName::Process,
+        }
+    }
+
+    /// The same for nodes that can restore each other's memory.
+    pub(crate) fn class(&self) -> String {
+        match self {
+            Self::Vmm(vmm) => vmm.class(),
+            Self::Process(origin) => origin.class(),
+        }
+    }
+}
+
+/// The runtime's own state, kept compressed because every paused sandbox holds one in memory.
+#[derive(Clone)]
+pub(crate) struct DeviceState(pub String);
+
+impl DeviceState {
+    pub(crate) fn pack(state: &[u8]) -> Result<Self> {
+        let packed = zstd::bulk::compress(state, 1).doing("compress device state")?;
+        Ok(Self(BASE64_STANDARD.encode(packed)))
+    }
+
+    pub(crate) fn unpack(&self) -> Result<Vec<u8>> {
+        let packed = BASE64_STANDARD.decode(&self.0).doing("decode device state")?;
+        zstd::bulk::decompress(&packed, MOST_DEVICE_STATE_BYTES).doing("decompress device state")
+    }
+}
+
+pub(crate) type Visit<'a> = &'a mut dyn FnMut(u64, &[u8]) -> io::Result<()>;
+
+pub(crate) trait Pages: Any + Send + Sync {
+    /// The size of the image, if these are all of it. Otherwise they are laid over the last one.
+    fn whole_size(&self) -> Option<u64>;
+
+    /// Visits each run of pages with its offset, in order. This blocks.
+    fn for_each(&self, visit: Visit<'_>) -> io::Result<()>;
+
+    /// How much of the guest's memory has been read for them.
+    fn bytes_read(&self) -> u64;
+}
+
+impl<S> Snapshot<S> {
+    pub(crate) fn stacks(&self) -> impl Iterator<Item = &S> {
+        let memory = self.memory.iter().flat_map(|it| once(&it.ram).chain(&it.modules));
+        self.disks.iter().chain(memory)
+    }
+
+    /// The same with each stack converted, and without memory that is in no layer.
+    pub(crate) fn map<T>(&self, convert: impl Fn(&S) -> T) -> Snapshot<T> {
+        let memory = self.memory.as_ref().map(|memory| Memory {
+            ram: convert(&memory.ram),
+            unstored: None,
+            modules: memory.modules.as_ref().map(&convert),
+            devices: memory.devices.clone(),
+            origin: memory.origin.clone(),
+            frozen: memory.frozen,
+        });
+        let disks = self.disks.iter().map(&convert).collect();
+        Snapshot { layout: self.layout.clone(), disks, memory }
+    }
+}
+
+impl Snapshot {
+    /// The class of node that can start it, unless any can.
+    pub(crate) fn class(&self) -> Option<String> {
+        let of_memory = self.memory.as_ref().map(|memory| memory.origin.capturer.class());
+        of_memory.or_else(|| boot_class(self.layout.runtime))
+    }
+
+    /// Whether a boot is as quick as a restore, so that memory is worth having only for the
+    /// processes in it.
+    pub(crate) fn boots_quickly(&self) -> bool {
+        self.layout.runtime == RuntimeName::Process
+    }
+
+    /// The least of it that has all of its files. A VM's RAM holds those that it had not synced,
+    /// but the host flushes a container's disks for every capture.
+    pub(crate) fn files_only(self) -> Self {
+        match self.layout.runtime {
+            RuntimeName::Vm => self,
+            RuntimeName::Process => Self { memory: None, ..self },
+        }
+    }
+
+    /// A machine that has only a root disk and has never run.
+    pub(crate) fn of_disk(built: Built, size: Size, runtime: RuntimeName) -> Self {
+        let Built { disk, config, trusted } = built;
+        let layout = Layout { size, config, mounts: Vec::new(), runtime, trusted };
+        Self { layout, disks: vec![disk], memory: None }
+    }
+
+    /// Its root disk, to build on.
+    pub(crate) fn into_root(mut self) -> Built {
+        let Layout { config, trusted, .. } = self.layout;
+        Built { disk: self.disks.swap_remove(0), config, trusted }
+    }
+
+    pub(crate) fn disk_mib(&self) -> u64 {
+        self.disks[0].size / MIB
+    }
+
+    pub(crate) fn check_present(&self, layers: &Layers) -> Result<()> {
+        let present = self.stacks().try_for_each(|stack| layers.check_present(stack));
+        present.doing("open a snapshot's layers")
+    }
+
+    /// The same with all of its memory in layers, as it must be to be recorded.
+    pub(crate) async fn stored(mut self, layers: &Layers) -> Result<Self> {
+        let layers = layers.clone();
+        blocking(move || {
+            if let Some(memory) = &mut self.memory
+                && let Some(pages) = memory.unstored.take()
+            {
+                memory.ram = stack_pages(&layers, &memory.ram, &*pages)?;
+            }
+            Ok(self)
+        })
+        .await
+    }
+
+    /// Makes every layer durable.
+    pub(crate) async fn sync(&self, layers: &Layers) -> Result<()> {
+        sync_stacks(layers, self.stacks().cloned().collect()).await
+    }
+}
+
+/// The class of node that can boot a disk under `runtime`. VMs have none, because nodes of the
+/// first release do not say that they have that runtime.
+pub(crate) fn boot_class(runtime: RuntimeName) -> Option<String> {
+    (runtime != RuntimeName::Vm).then(|| runtime.to_string())
+}
+
+/// Lays `pages` over `below`. This blocks.
+pub(crate) fn stack_pages(layers: &Layers, below: &Stack, pages: &dyn Pages) -> Result<Stack> {
+    const STORE: &str = "store the guest's RAM";
+    let mut layer = layers.create(below.size).doing(STORE)?;
+    pages
+        .for_each(&mut |offset, data| layer.write(offset, data).map_err(std::io::Error::other))
+        .doing(STORE)?;
+    Ok(below.with(layer.finish().doing(STORE)?))
+}
+
+pub(crate) async fn sync_stacks(layers: &Layers, stacks: Vec<Stack>) -> Result<()> {
+    let layers = layers.clone();
+    blocking(move || stacks.iter().try_for_each(|s| layers.sync(s)).doing("flush layers to disk"))
+        .await
+}

@@ -1,0 +1,56 @@
+//! The settings of the sandbox that a snapshot was taken of.
+//!
+//! They are kept beside the snapshot's image and not in it, so that no push, build or other team
+//! gets the variables, which often hold secrets.
+
+use std::collections::BTreeMap;
+
+use ortet_net::Policy;
+
+use super::Head;
+use super::template::Build;
+use crate::{Create, Settings};
+
+#[derive(Clone, Default)]
+pub(crate) struct SourceSettings {
+    pub env: BTreeMap<String, String>,
+    pub metadata: BTreeMap<String, String>,
+    pub egress: Policy,
+}
+
+impl SourceSettings {
+    pub(crate) fn of(settings: &Settings) -> Self {
+        let Settings { env, metadata, egress, .. } = settings.clone();
+        Self { env, metadata, egress }
+    }
+
+    /// Adds the source's variables, under those that `settings` has.
+    pub(crate) fn pass_env_to(&self, settings: &mut Settings) {
+        settings.env = self.env.clone().into_iter().chain(settings.env.clone()).collect();
+    }
+
+    /// Also gives the source's network policy to a request that has no rule of its own.
+    pub(crate) fn pass_on_to(&self, request: &mut Create) {
+        self.pass_env_to(&mut request.settings);
+        if request.settings.egress == Policy::default() {
+            let allow_internet = self.egress.allow_internet || request.asks_for_internet;
+            request.settings.egress = Policy { allow_internet, ..self.egress.clone() };
+        }
+    }
+}
+
+impl Build {
+    /// What `team` inherits from it.
+    pub(crate) fn source_for(&self, team: &str, head: &Head) -> SourceSettings {
+        let source = self.source.clone().unwrap_or_default();
+        match head.team == team {
+            true => source,
+            false => SourceSettings { egress: source.egress, ..SourceSettings::default() },
+        }
+    }
+
+    /// The first release stored a snapshot's `envVars` among its image's variables.
+    pub(crate) fn has_env_vars_in_its_image(&self) -> bool {
+        self.info.sandbox_id.is_some() && self.source.is_none()
+    }
+}

@@ -1,0 +1,108 @@
+//! Opens a data directory: its records, its layers, and the machines that run on them.
+
+use std::fs::{File, TryLockError};
+use std::path::Path;
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use ortet_net::Network;
+use ortet_store::{Layers, Repository};
+
+use super::Programs;
+use crate::capacity::Capacity;
+use crate::error::{Context, Error, Result};
+use crate::lifetime::Lifetime;
+use crate::machine::{Machines, Roster};
+use crate::meters::Meters;
+use crate::records::{Change, Kind, Records};
+use crate::repository::RepositoryClient;
+use crate::runtime::{Dependencies, Runtimes};
+use crate::{Config, random};
+
+/// The components that all others stand on.
+pub(crate) struct Base {
+    pub id: String,
+    pub records: Records,
+    pub repository: Option<RepositoryClient>,
+    pub machines: Arc<Machines>,
+    pub frontend: ortet_blockd::Frontend,
+    pub lock: File,
+}
+
+impl Base {
+    pub(crate) async fn open(
+        config: &Config,
+        data_dir: &Path,
+        programs: &Programs,
+        open_runtimes: impl FnOnce(Dependencies<'_>) -> BoxFuture<'_, Result<Runtimes>>,
+    ) -> Result<Self> {
+        let lock = lock_data_dir(data_dir)?;
+        let records = Records::open(&data_dir.join("node.records"))?;
+        let layers = Layers::open(&data_dir.join("layers")).doing("open the layers")?;
+        let id = node_id(&records).await?;
+        let store = config.store().with_environment();
+        let repository = Repository::open(&store, &layers, &id).doing("use the repository")?;
+        let network = Network::start(&config.network).await.doing("set up networking")?;
+        let dependencies = Dependencies {
+            config,
+            data_dir,
+            records: &records,
+            layers: &layers,
+            network: &network,
+            agent: programs.agent,
+            has_repository: repository.is_some(),
+        };
+        let runtimes = open_runtimes(dependencies).await?;
+        let (frontend, frontend_why) = ortet_blockd::probe_frontend(config.storage.frontend);
+        tracing::info!("serving disks over {frontend} ({frontend_why})");
+
+        let (roster, meters, lifetime) =
+            (Arc::new(Roster::default()), Meters::new(), Lifetime::default());
+        let capacity = Capacity::open(config, data_dir, roster.clone(), &meters, &lifetime)?;
+        let options = ortet_blockd::Options {
+            dir: data_dir.join("blockd"),
+            layers: layers.dir().into(),
+            frontend,
+            cache: data_dir.join("cache"),
+            reserve_bytes: capacity.disk.reserve_bytes,
+            store,
+        };
+        let daemon = (programs.storage_daemon)(&options);
+        let blockd = ortet_blockd::Client::connect_or_spawn(&options, daemon).await;
+        let machines = Arc::new(Machines {
+            runtimes,
+            blockd: blockd.doing("start the storage daemon")?,
+            layers,
+            network,
+            roster,
+            capacity,
+            config: config.sandbox.clone(),
+            meters,
+            lifetime,
+        });
+        let repository = repository.map(RepositoryClient::new);
+        Ok(Self { id, records, repository, machines, frontend, lock })
+    }
+}
+
+fn lock_data_dir(dir: &Path) -> Result<File> {
+    let what = format!("use the data directory {}", dir.display());
+    let lock = File::create(dir.join("lock")).doing(&what)?;
+    match lock.try_lock() {
+        Err(TryLockError::WouldBlock) => Err(Error::Conflict(format!(
+            "another node is using {}; stop it, or give this one its own --data-dir",
+            dir.display()
+        ))),
+        other => other.map(|()| lock).doing(&what),
+    }
+}
+
+async fn node_id(records: &Records) -> Result<String> {
+    const KEY: &str = "node_id";
+    if let Some(id) = records.get(Kind::Setting, KEY)? {
+        return Ok(id);
+    }
+    let id = random::id();
+    records.write(vec![Change::put(Kind::Setting, KEY, &id)]).await?;
+    Ok(id)
+}

@@ -1,0 +1,193 @@
+//! Hands each component the others that it uses.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::base::Base;
+use super::{Node, Programs};
+use crate::builds::{BuildServices, Builds, DiskCache};
+use crate::capacity::StorageQuota;
+use crate::catalog::Catalog;
+use crate::cluster::Membership;
+use crate::disk_reader::DiskReaders;
+use crate::error::Result;
+use crate::journal::Journal;
+use crate::launcher::Launcher;
+use crate::lineage::Lineage;
+use crate::machine::Machines;
+use crate::monitor::Monitor;
+use crate::peers::Peers;
+use crate::pool::Pool;
+use crate::receipts::Receipts;
+use crate::replication::{PauseServices, Pauses, Replication, TemplateMirror};
+use crate::sandbox::{Drain, SandboxTable, Sandboxes, Services, Summaries};
+use crate::snapshots::Snapshots;
+use crate::storage::Storage;
+use crate::templates::Templates;
+use crate::transfers::{SnapshotTransfers, TransferTurns};
+use crate::uploads::Uploads;
+use crate::{Config, ownership};
+
+impl Node {
+    /// Makes each component from those below it. Also gives the feed of pauses that come and go.
+    pub(super) fn wire(
+        Base { id, records, repository, machines, frontend, lock }: Base,
+        config: &Config,
+        data_dir: &Path,
+        programs: &Programs,
+    ) -> Result<(Self, ownership::Transfers)> {
+        let Machines { layers, capacity, meters, lifetime, .. } = &*machines;
+        let (cluster, table) = (Membership::default(), Arc::new(SandboxTable::default()));
+        let journal = Journal { records: records.clone(), meters: meters.clone() };
+        let catalog = Catalog::open(&records, layers, repository.is_some())?;
+        let storage_quota =
+            StorageQuota::new(capacity, vec![catalog.clone(), table.clone(), machines.clone()]);
+        let offered = catalog.clone();
+        let pool =
+            Pool::new(&machines, Box::new(move |id, snapshot| offered.still_offers(id, snapshot)));
+
+        let (transfer_sender, transfer_feed) = ownership::transfers();
+        let replication = match &repository {
+            None => None,
+            Some(repository) => Some(Replication {
+                repository: repository.clone(),
+                templates: TemplateMirror::new(repository, &catalog, &records, layers, &cluster),
+                pauses: Pauses::open(PauseServices {
+                    node_id: id.clone(),
+                    repository: repository.clone(),
+                    sandboxes: table.clone(),
+                    transfers: transfer_sender,
+                    journal: journal.clone(),
+                    layers: layers.clone(),
+                    capacity: capacity.clone(),
+                    cluster: cluster.clone(),
+                    lifetime: lifetime.clone(),
+                    default_retention: config.sandbox.auto_pause_retention_seconds,
+                })?,
+            }),
+        };
+
+        let summaries = Summaries {
+            table: table.clone(),
+            records: records.clone(),
+            machines: machines.clone(),
+            cluster: cluster.clone(),
+        };
+        let services = Services {
+            node_id: id.clone(),
+            table: table.clone(),
+            journal: journal.clone(),
+            capacity: capacity.clone(),
+            machines: machines.clone(),
+            summaries: summaries.clone(),
+            cluster: cluster.clone(),
+            ownership: replication.as_ref().map(|it| Arc::new(it.pauses.clone()) as _),
+            lifetime: lifetime.clone(),
+        };
+        let sandboxes = Sandboxes::new(services, &pool);
+
+        let templates =
+            Templates::new(&catalog, layers, replication.as_ref().map(|it| it.templates.clone()));
+        let cache =
+            DiskCache::open(records.clone(), layers.clone(), repository.clone(), &config.templates);
+        let build_cache = Arc::new(cache?);
+        let services = BuildServices {
+            catalog: catalog.clone(),
+            templates: templates.clone(),
+            cache: build_cache.clone(),
+            records: records.clone(),
+            capacity: capacity.clone(),
+            storage_quota: storage_quota.clone(),
+            machines: machines.clone(),
+            cluster: cluster.clone(),
+            lifetime: lifetime.clone(),
+        };
+        let builds = Builds::open(config, data_dir, services)?;
+        let uploads = Uploads::open(config, data_dir, &storage_quota)?;
+        let disk_readers = DiskReaders::new(programs.disk_reader, layers, capacity, data_dir);
+        let peers = Peers::new(config.peers.clone(), &machines, data_dir);
+
+        let node = Self {
+            launcher: Arc::new(Launcher {
+                node_id: id.clone(),
+                sandboxes: sandboxes.clone(),
+                templates: templates.clone(),
+                builds: builds.clone(),
+                disk_readers: disk_readers.clone(),
+                machines: machines.clone(),
+                capacity: capacity.clone(),
+                storage_quota: storage_quota.clone(),
+                journal,
+                cluster: cluster.clone(),
+                repository: repository.clone(),
+            }),
+            snapshots: Arc::new(Snapshots {
+                sandboxes: sandboxes.clone(),
+                templates: templates.clone(),
+                builds: builds.clone(),
+                storage_quota: storage_quota.clone(),
+                meters: meters.clone(),
+            }),
+            lineage: Arc::new(Lineage {
+                sandboxes: table.clone(),
+                templates: templates.clone(),
+                catalog: catalog.clone(),
+                machines: machines.clone(),
+            }),
+            transfers: Arc::new(SnapshotTransfers {
+                turns: TransferTurns::new(),
+                templates: templates.clone(),
+                builds: builds.clone(),
+                uploads: uploads.clone(),
+                disk_readers,
+                machines: machines.clone(),
+                capacity: capacity.clone(),
+                storage_quota,
+                cluster: cluster.clone(),
+                data_dir: data_dir.into(),
+            }),
+            receipts: Arc::new(Receipts(records.clone())),
+            storage: Arc::new(Storage {
+                catalog,
+                sandboxes: table.clone(),
+                build_cache,
+                pool: pool.clone(),
+                machines: machines.clone(),
+                replication: replication.clone(),
+                data_dir: data_dir.into(),
+                failed_copies: Default::default(),
+            }),
+            drain: Arc::new(Drain {
+                table: table.clone(),
+                capacity: capacity.clone(),
+                pool: pool.clone(),
+                cluster: cluster.clone(),
+            }),
+            monitor: Arc::new(Monitor {
+                node_id: id.clone(),
+                frontend,
+                sandboxes: table.clone(),
+                capacity: capacity.clone(),
+                machines: machines.clone(),
+                pool: pool.clone(),
+                peers: peers.clone(),
+                repository,
+            }),
+            id,
+            sandboxes,
+            table,
+            templates,
+            builds,
+            uploads,
+            cluster,
+            summaries,
+            peers,
+            records,
+            pool,
+            machines,
+            replication,
+            _lock: Arc::new(lock),
+        };
+        Ok((node, transfer_feed))
+    }
+}

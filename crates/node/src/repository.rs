@@ -1,0 +1,136 @@
+//! The workers that make the node's calls to the repository.
+//!
+//! The store's calls block, and take a long time while the repository is away. A caller that finds
+//! all workers busy waits without a thread, so local work always has threads left.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ortet_store::Repository;
+use tokio::sync::Semaphore;
+
+use crate::error::{Context, Error, Result, blocking, to_completion};
+
+/// How long a request waits for an answer that it needs from the repository.
+pub(crate) const LOOKUP_LIMIT: Duration = Duration::from_secs(20);
+
+/// Workers for calls that only read or write a few records.
+const RECORD_WORKERS: usize = 32;
+/// Workers for calls that move layers or read the whole repository. These are apart from the
+/// others, so that a resume never queues behind uploads.
+const BULK_WORKERS: usize = 16;
+
+/// Clones share their workers.
+#[derive(Clone)]
+pub(crate) struct RepositoryClient {
+    repository: Arc<Repository>,
+    record_workers: Arc<Semaphore>,
+    bulk_workers: Arc<Semaphore>,
+}
+
+impl RepositoryClient {
+    pub(crate) fn new(repository: Repository) -> Self {
+        Self {
+            repository: Arc::new(repository),
+            record_workers: Arc::new(Semaphore::new(RECORD_WORKERS)),
+            bulk_workers: Arc::new(Semaphore::new(BULK_WORKERS)),
+        }
+    }
+
+    /// Its folder or bucket.
+    pub(crate) fn place(&self) -> String {
+        self.repository.place()
+    }
+
+    /// Does work that takes only a few small requests.
+    pub(crate) async fn call<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Repository) -> ortet_store::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.run_on(&self.record_workers, work).await
+    }
+
+    /// Does work that may upload layers, or that reads many objects.
+    pub(crate) async fn call_bulk<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Repository) -> ortet_store::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.run_on(&self.bulk_workers, work).await
+    }
+
+    /// Deletes at least `bytes` of the node's copies of published layers. This sends no request,
+    /// so it needs no worker.
+    pub(crate) async fn evict_local_copies(&self, bytes: u64) -> Result<()> {
+        let repository = self.repository.clone();
+        blocking(move || Ok(repository.evict_local_copies(bytes)?)).await
+    }
+
+    async fn run_on<T: Send + 'static>(
+        &self,
+        workers: &Arc<Semaphore>,
+        work: impl FnOnce(&Repository) -> ortet_store::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let worker = workers.clone().acquire_owned().await.doing("wait for the repository")?;
+        let repository = self.repository.clone();
+        blocking(move || {
+            // Held here, since the call goes on even if its caller stops waiting.
+            let _worker = worker;
+            Ok(work(&repository)?)
+        })
+        .await
+    }
+}
+
+/// Waits for `work` for at most `limit`. It goes on to its end in any case.
+pub(crate) async fn at_most<T: Send + 'static>(
+    limit: Duration,
+    work: impl Future<Output = Result<T>> + Send + 'static,
+) -> Result<T> {
+    let late =
+        || Error::RepositoryAway(format!("the repository did not answer in {} s", limit.as_secs()));
+    tokio::time::timeout(limit, to_completion(work)).await.unwrap_or_else(|_| Err(late()))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::AtomicUsize;
+    use std::sync::atomic::Ordering::SeqCst;
+
+    use futures_util::future::join_all;
+    use parking_lot::RwLock;
+
+    use super::*;
+    use crate::testing::Parts;
+
+    #[test]
+    fn calls_that_hang_take_few_threads_and_hold_up_neither_records_nor_local_work() {
+        let parts = Parts::new();
+        let (client, outage) = (parts.repository("node"), Arc::new(RwLock::new(())));
+        let (runtime, begun) =
+            (tokio::runtime::Runtime::new().unwrap(), Arc::new(AtomicUsize::new(0)));
+        let away = outage.write();
+        let upload = |_| {
+            let (client, outage, begun) = (client.clone(), outage.clone(), begun.clone());
+            runtime.spawn(async move {
+                let hang = move |_: &Repository| {
+                    begun.fetch_add(1, SeqCst);
+                    drop(outage.read());
+                    Ok(())
+                };
+                client.call_bulk(hang).await
+            })
+        };
+        let uploads: Vec<_> = (0..600).map(upload).collect();
+        runtime.block_on(async {
+            while begun.load(SeqCst) < BULK_WORKERS {
+                tokio::task::yield_now().await;
+            }
+            blocking(|| Ok(())).await.unwrap();
+            client.call(Repository::id).await.unwrap();
+        });
+        assert_eq!(begun.load(SeqCst), BULK_WORKERS);
+        drop(away);
+        runtime.block_on(join_all(uploads));
+        assert_eq!(begun.load(SeqCst), 600);
+    }
+}
