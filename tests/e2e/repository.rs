@@ -1,6 +1,7 @@
 //! Nodes that share a repository, and load from it on demand.
 
 use std::fs;
+use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -182,6 +183,50 @@ async fn a_pause_outlives_a_crash_in_the_middle_of_its_withdrawal() {
     // Dropping a node would block this thread, and with it the way to the store.
     moved.kill().await;
     tokio::join!(first.stop(Stop::PauseSandboxes), second.stop(Stop::PauseSandboxes));
+}
+
+#[tokio::test]
+async fn a_pause_that_is_resumed_on_two_nodes_runs_once_though_its_own_is_cut_off() {
+    let (shared, links) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    let config = |path: &Path| format!("backend.posix_fs.snapshot_store = {path:?}");
+    // Without this link the first node has lost the share, which the second still reaches.
+    let link = links.path().join("share");
+    symlink(shared.path(), &link).unwrap();
+    let first = Node::with_config(&config(&link)).await;
+    let second = Node::empty(&config(shared.path())).await;
+    let [guest, killed, local] =
+        [first.sandbox().await, first.sandbox().await, first.sandbox().await];
+    let pid = guest.spawn("exec sleep 100000").await;
+    pause_and_publish(&first, &guest).await;
+    pause_and_publish(&first, &killed).await;
+    fs::remove_file(&link).unwrap();
+
+    // No other node can have a pause that was never published, so it needs no repository.
+    for _ in 0..2 {
+        local.pause().await;
+        local.resume().await;
+    }
+    local.pause().await;
+    local.kill().await;
+
+    let (key, path) = (first.key(), format!("/sandboxes/{}", killed.id()));
+    let resume_on_first = async || {
+        let resumed = first.client().connect(guest.id(), &Default::default()).await;
+        resumed.map(drop).map_err(|error| error.status())
+    };
+    let moved = guest.on(&second);
+    let (resumed, kill, ()) = tokio::join!(
+        resume_on_first(),
+        first.call(&key, Method::DELETE, &path, json!(null)),
+        moved.resume(),
+    );
+    assert_eq!((resumed, kill.status), (Err(Some(503)), 503), "{kill:?}");
+    moved.sh(&format!("kill -0 {pid}")).await;
+
+    symlink(shared.path(), &link).unwrap();
+    assert_eq!(resume_on_first().await, Err(Some(404)));
+    // The kill failed, so that sandbox is still there.
+    killed.resume().await;
 }
 
 #[tokio::test]
