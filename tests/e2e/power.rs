@@ -70,10 +70,10 @@ async fn a_pause_outlives_a_power_cut_just_after_a_resume_has_withdrawn_it() {
     until("the pause is published", async || published().await == Some(true)).await;
     sh("sync -f data");
 
-    store.traffic.set_fault(Some(Fault::SilenceAfter("DELETE /snapshots/records/sandboxes/")));
+    store.traffic.set_fault(Some(Fault::SilenceAfter("PUT /snapshots/records/sandboxes/")));
     let resume = node.http(Method::POST, &format!("/sandboxes/{}/resume", guest.id()));
     tokio::spawn(resume.header("x-api-key", node.key()).send());
-    until("the record is deleted", async || store.traffic.fault() == Some(Fault::Silence)).await;
+    until("the record is withdrawn", async || store.traffic.fault() == Some(Fault::Silence)).await;
     node.stop(Stop::Crash).await;
     sh("cp --sparse=always disk cut");
     until("all of the node's processes end", async || {

@@ -162,13 +162,21 @@ async fn a_pause_outlives_a_crash_in_the_middle_of_its_withdrawal() {
     let pid = guest.spawn("exec sleep 100000").await;
     pause_and_publish(&first, &guest).await;
 
-    for moment in ["PUT /snapshots/records/sandboxes/", "DELETE /snapshots/records/sandboxes/"] {
-        traffic.set_fault(Some(Fault::SilenceAfter(moment)));
+    let after_a_write = Some(Fault::SilenceAfter("PUT /snapshots/records/sandboxes/"));
+    let is_silent = async || traffic.fault() == Some(Fault::Silence);
+    for crashes_again in [false, true] {
+        traffic.set_fault(after_a_write);
         let change = first.http(Method::PUT, &format!("/sandboxes/{}/network", guest.id()));
         let change = tokio::spawn(change.header("x-api-key", first.key()).json(&json!({})).send());
-        until(moment, async || traffic.fault() == Some(Fault::Silence)).await;
+        until("the record is withdrawn", is_silent).await;
         first.stop(Stop::Crash).await;
         assert!(change.await.unwrap().is_err(), "it had finished before the kill");
+        if crashes_again {
+            traffic.set_fault(after_a_write);
+            first.serve().await;
+            until("the record is opened again", is_silent).await;
+            first.stop(Stop::Crash).await;
+        }
         traffic.set_fault(None);
         first.serve().await;
         until_published(&first, &guest).await;

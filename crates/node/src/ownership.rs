@@ -1,44 +1,40 @@
 //! What the sandboxes need to know about who owns a paused one.
 //!
 //! A pause that is published in the repository can be taken over by another node. The sandboxes
-//! ask through [`Ownership`] before they act on a pause, and hear through a feed of [`Transfer`]s
-//! which pauses have come and gone. Replication answers, and knows the sandboxes only from a
-//! [`SandboxView`] and their feed of changes.
+//! ask through [`PauseSharing`] before they act on a pause, and hear through a feed of
+//! [`Transfer`]s which pauses have come and gone. Replication answers, and knows the sandboxes only
+//! from a [`SandboxView`] and their feed of changes. The protocol is in [`ortet_ownership`].
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
+use ortet_ownership::{PauseId, Sandbox};
+use ortet_store::{Layers, Stack};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::cluster::Adoption;
 use crate::error::Result;
 use crate::model::SandboxInfo;
 use crate::model::snapshot::Snapshot;
+use crate::records::{Record, SandboxRecord, StateRecord};
 
 /// Keeps a pause from being offered to other nodes, until it is dropped.
 pub(crate) type Claim = Box<dyn Send + Sync>;
 
-/// Why a sandbox's task wants a pause to itself.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Purpose {
-    /// To resume it, or to roll it back.
-    Run,
-    /// To change its settings.
-    Change,
-    Delete,
-}
-
+/// What the sandboxes can ask of replication.
 #[async_trait]
-pub(crate) trait Ownership: Send + Sync {
-    /// Makes sure that no other node can take the sandbox. `None` if one has taken it already.
-    async fn claim(&self, sandbox: &SandboxInfo, purpose: Purpose) -> Result<Option<Claim>>;
+pub(crate) trait PauseSharing: Send + Sync {
+    /// Makes sure that no other node can take the sandbox, before it runs, changes or ends. Gives
+    /// `None` if one has taken it already. For a published pause this needs the repository.
+    async fn claim(&self, id: &str) -> Result<Option<Claim>>;
 
     /// Asks whether another node has taken the sandbox, and waits until that [`Transfer`] is done.
     /// Without an answer it returns soon. A sandbox's own task must not call this.
-    async fn check(&self, sandbox: &SandboxInfo);
+    async fn check(&self, id: &str);
 
-    /// Publishes a pause, and gives whether another node has taken it.
+    /// Publishes a pause, and gives whether another node has taken it. The caller must not hold
+    /// the sandbox's [`Claim`].
     async fn publish(&self, id: &str) -> Result<bool>;
 
     /// Takes over a pause that the repository has for this team, and waits until that [`Transfer`]
@@ -46,7 +42,7 @@ pub(crate) trait Ownership: Send + Sync {
     async fn take_over(&self, adoption: Adoption) -> Result<Option<String>>;
 
     /// Whether the sandbox's present pause would outlive this node.
-    fn is_published(&self, sandbox: &SandboxInfo) -> bool;
+    fn is_published(&self, id: &str) -> bool;
 }
 
 /// What replication can see of the sandboxes. It cannot change them.
@@ -57,17 +53,54 @@ pub(crate) trait SandboxView: Send + Sync {
     fn shown(&self, id: &str) -> Shown;
 }
 
+#[derive(Clone)]
 pub(crate) enum Shown {
     Absent,
     Running,
-    #[expect(dead_code, reason = "replication does not read a pause from here yet")]
-    Paused(Arc<SandboxInfo>, Arc<Snapshot>),
+    Paused(PausedSandbox),
+}
+
+impl Shown {
+    pub(crate) fn pause(&self) -> Option<&PausedSandbox> {
+        if let Self::Paused(pause) = self { Some(pause) } else { None }
+    }
+
+    /// As much of it as the protocol needs.
+    pub(crate) fn sandbox(&self) -> Sandbox {
+        match self {
+            Self::Absent => Sandbox::Absent,
+            Self::Running => Sandbox::Running,
+            Self::Paused(pause) => Sandbox::Paused(pause.pause_id()),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct PausedSandbox {
+    pub info: Arc<SandboxInfo>,
+    pub snapshot: Arc<Snapshot>,
+}
+
+impl PausedSandbox {
+    pub(crate) fn pause_id(&self) -> PauseId {
+        PauseId(self.info.end_at.as_nanosecond())
+    }
+
+    pub(crate) fn record(&self) -> SandboxRecord {
+        let state = StateRecord::Paused(self.snapshot.record());
+        SandboxRecord { info: Record::of(&*self.info), state }
+    }
+
+    /// What another node needs of it.
+    pub(crate) fn stacks(&self, layers: &Layers) -> Vec<Stack> {
+        self.snapshot.stacks().chain(self.info.whole_start_stacks(layers)).cloned().collect()
+    }
 }
 
 /// A paused sandbox that has changed its node.
 pub(crate) enum Transfer {
     /// It is this node's now, and is in its records already.
-    Arrived(Box<(SandboxInfo, Snapshot)>),
+    Arrived(PausedSandbox),
     /// Another node has taken over the pause of this time.
     Left { id: String, paused_at: Timestamp },
 }
@@ -77,17 +110,26 @@ pub(crate) type Transfers = mpsc::UnboundedReceiver<(Transfer, oneshot::Sender<(
 
 pub(crate) struct TransferSender(mpsc::UnboundedSender<(Transfer, oneshot::Sender<()>)>);
 
+/// Lets a sender wait for the follower.
+pub(crate) struct TransferDone(oneshot::Receiver<()>);
+
 pub(crate) fn transfers() -> (TransferSender, Transfers) {
     let (sender, receiver) = mpsc::unbounded_channel();
     (TransferSender(sender), receiver)
 }
 
 impl TransferSender {
-    /// Returns once the follower has acted on it, or has gone.
-    pub(crate) async fn send(&self, transfer: Transfer) {
+    /// The follower gets transfers in the order of these calls.
+    pub(crate) fn send(&self, transfer: Transfer) -> TransferDone {
         let (done, acted) = oneshot::channel();
-        if self.0.send((transfer, done)).is_ok() {
-            let _ = acted.await;
-        }
+        let _ = self.0.send((transfer, done));
+        TransferDone(acted)
+    }
+}
+
+impl TransferDone {
+    /// Returns once the follower has acted on the transfer, or has gone.
+    pub(crate) async fn wait(self) {
+        let _ = self.0.await;
     }
 }

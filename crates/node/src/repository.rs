@@ -15,7 +15,7 @@ use crate::error::{Context, Error, Result, blocking, to_completion};
 pub(crate) const LOOKUP_LIMIT: Duration = Duration::from_secs(20);
 
 /// Workers for calls that only read or write a few records.
-const RECORD_WORKERS: usize = 32;
+pub(crate) const RECORD_WORKERS: usize = 32;
 /// Workers for calls that move layers or read the whole repository. These are apart from the
 /// others, so that a resume never queues behind uploads.
 const BULK_WORKERS: usize = 16;

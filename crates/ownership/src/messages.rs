@@ -101,6 +101,8 @@ pub enum Answer<V> {
 pub enum Effect<V> {
     /// Store this state, with which the node starts after a crash.
     Store(Ownership<V>),
+    /// The same if the disk allows it. The step goes on in any case.
+    TryStore(Ownership<V>),
     /// Store this state and the pause that was taken, both or neither. The sandbox is then here.
     Adopt(Ownership<V>),
     /// Make all earlier writes survive a power cut, those of the sandbox itself too.

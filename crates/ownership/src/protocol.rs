@@ -52,7 +52,7 @@
 //! - Only one goal at a time makes calls. A goal whose first step makes none need not wait.
 //! - Steps do not overlap with each other, nor with the work that a claim was made for.
 
-use crate::Effect::{Adopt, Store, Sync};
+use crate::Effect::{Adopt, Store, Sync, TryStore};
 use crate::{Answer, Call, Effect, Goal, Next, Offer, PauseId, Record, Sandbox, Stage, Step};
 
 /// What one node knows about who may have one sandbox.
@@ -158,7 +158,9 @@ impl<V: Clone + Eq> Ownership<V> {
         };
         // Without the sync, a taker could lose its copy of a pause that nobody else may take.
         let write = Call::Write(Stage::Withdrawn, Some(version));
-        Self::Offering(offer.clone()).after(vec![Sync], Next::Call(write))
+        // The state is stored only so that, after a crash, the pause is not called published.
+        let state = Self::Offering(offer.clone());
+        state.clone().after(vec![TryStore(state), Sync], Next::Call(write))
     }
 
     /// Deletes this node's record of a sandbox that is no longer paused here.

@@ -59,7 +59,7 @@ impl Node {
                     transfers: transfer_sender,
                     journal: journal.clone(),
                     layers: layers.clone(),
-                    capacity: capacity.clone(),
+                    runtimes: config.runtime.clone(),
                     cluster: cluster.clone(),
                     lifetime: lifetime.clone(),
                     default_retention: config.sandbox.auto_pause_retention_seconds,

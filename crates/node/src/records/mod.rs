@@ -34,7 +34,7 @@ pub use self::convert::Record;
 pub(crate) use self::database::{Change, Kind, Records};
 pub(crate) use self::event::EventRecord;
 pub use self::offer::AdoptionRecord;
-pub(crate) use self::offer::{Offer, Offered, Standing};
+pub(crate) use self::offer::{OfferRecord, Offered, OwnershipRecord};
 pub use self::sandbox::SandboxInfoRecord;
 pub(crate) use self::sandbox::{ForkRecord, ReceiptRecord, SandboxRecord, StateRecord};
 pub(crate) use self::setting::ModuleDiskRecord;

@@ -1,4 +1,4 @@
-//! How paused sandboxes are offered to other nodes and taken over. See `sandbox::shared`.
+//! How paused sandboxes are offered to other nodes and taken over. See [`ortet_ownership`].
 
 use std::time::Duration;
 
@@ -11,19 +11,21 @@ use super::SandboxRecord;
 use super::convert::record;
 use crate::Adoption;
 
-/// Says that the repository may hold a record of this node's. It is stored before the record is written.
+/// The stored form of an [`Ownership`](ortet_ownership::Ownership). `Local` has no row.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Offer {
+pub(crate) struct OwnershipRecord {
     pub id: String,
-    /// Set while the record is known to be there, unless another node has taken it.
-    pub standing: Option<Standing>,
+    /// Without it, the state is `Recorded`.
+    #[serde(rename = "standing")]
+    pub offer: Option<OfferRecord>,
 }
 
 /// What this node last wrote to the repository about a pause.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Standing {
+pub(crate) struct OfferRecord {
     pub repository: Uuid,
     pub version: Version,
+    /// Whether the state is `Offering`, and not `Offered`.
     pub held: bool,
     pub paused_at: Timestamp,
     /// The digest of the [`SandboxRecord`].
@@ -37,6 +39,9 @@ pub(crate) struct Offered {
     pub sandbox: SandboxRecord,
     /// No other node may take it.
     pub held: bool,
+    /// It is held because it is about to be offered, and not because it was withdrawn.
+    #[serde(default)]
+    pub reserved: bool,
 }
 
 record! {

@@ -124,7 +124,7 @@ fn released_events_are_read() {
 
 #[test]
 fn what_released_nodes_tell_each_other_is_read() {
-    read::<Offer>(
+    read::<OwnershipRecord>(
         r#"{"id":"ichild","standing":{"repository":UUID,"version":"1-2","held":false,
             "content":"1499f583131bfa88bc09320b9789bdd38d420e7468768c6de454c53a6b4a24f1",
             "paused_at":TIME}}"#,

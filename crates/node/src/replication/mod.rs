@@ -36,7 +36,7 @@ impl Replication {
     pub(crate) async fn start(
         &self,
         config: &SnapshotConfig,
-        sandbox_changes: Arc<Follower<(String, bool)>>,
+        sandbox_changes: Arc<Follower<String>>,
         lifetime: &Lifetime,
     ) {
         tracing::info!("using the repository {}", self.repository.place());

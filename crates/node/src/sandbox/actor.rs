@@ -55,6 +55,8 @@ pub(super) struct Actor {
     pub state: State,
     /// Whether it is on its way to or from another node, so that traffic waits.
     pub moving: bool,
+    /// Its pause does not expire before this, since the repository was away at the last attempt.
+    pub expiry_put_off_until: Timestamp,
     view: watch::Sender<View>,
 }
 
@@ -98,7 +100,14 @@ impl Actor {
         let (requests, queue) = mpsc::channel(QUEUE);
         let (view, watcher) = watch::channel(state.view(&info));
         let handle = Arc::new(Handle::new(requests, watcher));
-        let actor = Self { services: services.clone(), info, state, moving: false, view };
+        let actor = Self {
+            services: services.clone(),
+            info,
+            state,
+            moving: false,
+            expiry_put_off_until: Timestamp::MIN,
+            view,
+        };
         if adopted {
             actor.hold_traffic();
         }
@@ -146,7 +155,7 @@ impl Actor {
 
     fn deadline(&self) -> Option<Timestamp> {
         match &self.info.paused {
-            Some(paused) => paused.expires_at,
+            Some(paused) => paused.expires_at.map(|time| time.max(self.expiry_put_off_until)),
             None if self.info.frozen => self.unasked_retention().expiry(self.info.end_at),
             None => Some(self.info.end_at),
         }
@@ -160,8 +169,7 @@ impl Actor {
         }
         self.view.send_replace(view);
         self.services.summaries.report_change(&self.info.id);
-        let is_paused = matches!(self.state, State::Paused(_));
-        self.services.table.changes.send(&(self.info.id.clone(), is_paused));
+        self.services.table.changes.send(&self.info.id);
     }
 
     /// Has new traffic wait until the next [`Self::show`].
@@ -211,7 +219,7 @@ impl Actor {
 
     async fn expire(&mut self) {
         if self.info.is_at_rest() {
-            return self.end(Event::asked(EventKind::Expired, "its retention ran out")).await;
+            return self.end_retention().await;
         }
         if !self.info.pauses_at_deadline {
             self.collect_incidents().await;

@@ -2,13 +2,19 @@
 //! here, and one that this node has taken gets its task.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::Sandboxes;
-use super::actor::{Actor, State};
+use super::actor::{Actor, State, from_now};
+use crate::capacity::Lease;
 use crate::cluster::Adoption;
 use crate::error::{Error, Result};
 use crate::events::{Event, EventKind};
-use crate::ownership::{Claim, Purpose, Transfer, Transfers};
+use crate::model::SandboxInfo;
+use crate::ownership::{Claim, PausedSandbox, Transfer, Transfers};
+
+/// How long an expired pause stays when it cannot be withdrawn from the repository.
+const EXPIRY_RETRY: Duration = Duration::from_secs(10);
 
 impl Sandboxes {
     /// Acts on each pause that comes to this node or leaves it.
@@ -16,10 +22,8 @@ impl Sandboxes {
         while let Some((transfer, done)) = transfers.recv().await {
             let (id, paused_at) = match transfer {
                 Transfer::Left { id, paused_at } => (id, paused_at),
-                Transfer::Arrived(arrived) => {
-                    let (info, snapshot) = *arrived;
-                    let state = State::Paused(Arc::new(snapshot));
-                    Actor::spawn(&self.services, info.into(), state, false);
+                Transfer::Arrived(PausedSandbox { info, snapshot }) => {
+                    Actor::spawn(&self.services, info, State::Paused(snapshot), false);
                     continue;
                 }
             };
@@ -42,9 +46,9 @@ impl Sandboxes {
     /// Ends this node's copy of a published pause, if another node has taken the sandbox over.
     pub(super) async fn drop_if_taken(&self, team: &str, id: &str) {
         if let Some(ownership) = &self.services.ownership
-            && let Some(info) = self.services.table.peek(id).filter(|info| info.team == team)
+            && self.services.table.peek(id).is_some_and(|info| info.team == team)
         {
-            ownership.check(&info).await;
+            ownership.check(id).await;
         }
     }
 
@@ -68,15 +72,46 @@ impl Sandboxes {
 
 impl Actor {
     /// Keeps other nodes from taking the sandbox. If one has taken it already, it ends here.
-    pub(super) async fn claim(&mut self, purpose: Purpose) -> Result<Option<Claim>> {
+    pub(super) async fn claim(&mut self) -> Result<Option<Claim>> {
         let Some(ownership) = self.services.ownership.clone() else { return Ok(None) };
-        // A claim that fails may have withdrawn the pause, which is then offered again.
-        let claim = ownership.claim(&self.info, purpose).await.inspect_err(|_| self.show())?;
+        let claim = ownership.claim(&self.info.id).await?;
         if claim.is_none() {
             self.give_up().await;
             return Err(Error::no_sandbox(&self.info.id));
         }
         Ok(claim)
+    }
+
+    /// Gets all that a paused sandbox needs in order to run as `info`.
+    pub(super) async fn claim_to_run(&mut self, info: &SandboxInfo) -> Result<(Arc<Lease>, Claim)> {
+        let services = self.services.clone();
+        let lease = || services.capacity.lease(&info.team, info.size);
+        // Refusals come first, so that they leave the pause published. This lease is not kept,
+        // since local creates need the room while the claim waits for the repository.
+        drop(lease()?);
+        let admitted = match self.moving {
+            true => services.summaries.keep_counted(info).await?,
+            false => services.summaries.admit(info).await?,
+        };
+        let claim = self.claim().await?;
+        Ok((lease()?, Box::new((claim, admitted))))
+    }
+
+    /// Ends a sandbox whose retention has run out. A published one waits for the repository, or
+    /// another node could still resume it.
+    pub(super) async fn end_retention(&mut self) {
+        let claim = match &self.services.ownership {
+            Some(ownership) => ownership.claim(&self.info.id).await,
+            None => Ok(None),
+        };
+        match claim {
+            // A collection deletes an expired record, so a missing one need not be a takeover.
+            Ok(_claim) => self.end(Event::asked(EventKind::Expired, "its retention ran out")).await,
+            Err(error) => {
+                tracing::warn!(sandbox = self.info.id, %error, "cannot delete an expired pause yet");
+                self.expiry_put_off_until = from_now(EXPIRY_RETRY);
+            }
+        }
     }
 
     /// Publishes its pause, and gives whether another node has taken it.

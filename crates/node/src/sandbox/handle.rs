@@ -13,7 +13,7 @@ use super::actor::{Actor, Request};
 use crate::error::{Error, Result};
 use crate::machine::Link;
 use crate::model::snapshot::Snapshot;
-use crate::ownership::Shown;
+use crate::ownership::{PausedSandbox, Shown};
 use crate::{Sample, SandboxInfo};
 
 pub(crate) struct Handle {
@@ -61,7 +61,8 @@ impl Handle {
 
     pub(super) fn shown(&self) -> Shown {
         let View { info, pause, .. } = &*self.view.borrow();
-        pause.as_ref().map_or(Shown::Running, |pause| Shown::Paused(info.clone(), pause.clone()))
+        let paused = |snapshot| Shown::Paused(PausedSandbox { info: info.clone(), snapshot });
+        pause.clone().map_or(Shown::Running, paused)
     }
 
     pub(crate) fn stacks(&self) -> Vec<Stack> {

@@ -47,7 +47,7 @@ use crate::model::snapshot::Snapshot;
 use crate::model::{
     Pause, Retention, Route, Sample, SandboxInfo, SnapshotInfo, StartingPoint, Wake,
 };
-use crate::ownership::{Ownership, Purpose};
+use crate::ownership::PauseSharing;
 use crate::pool::Pool;
 
 /// The least time that a sandbox woken by traffic runs for.
@@ -63,7 +63,7 @@ pub(crate) struct Services {
     pub summaries: Summaries,
     pub cluster: Membership,
     /// Present if other nodes can take over pauses.
-    pub ownership: Option<Arc<dyn Ownership>>,
+    pub ownership: Option<Arc<dyn PauseSharing>>,
     pub lifetime: Lifetime,
 }
 
@@ -148,7 +148,7 @@ impl Sandboxes {
     pub async fn kill(&self, team: &str, id: &str) -> Result<()> {
         self.ask(team, id, |actor| {
             Box::pin(async move {
-                let _claim = actor.claim(Purpose::Delete).await?;
+                let _claim = actor.claim().await?;
                 actor.collect_incidents().await;
                 actor.end(Event::asked(EventKind::Killed, "it was deleted")).await;
                 Ok(())
@@ -298,7 +298,7 @@ impl Sandboxes {
 
     /// Whether a paused sandbox would outlive this node. `None` if it runs, or there is no repository.
     pub fn is_published(&self, info: &SandboxInfo) -> Option<bool> {
-        info.paused.and(self.services.ownership.as_ref()).map(|it| it.is_published(info))
+        info.paused.and(self.services.ownership.as_ref()).map(|it| it.is_published(&info.id))
     }
 
     /// What the network policy has refused since the sandbox last started; `None` while paused.

@@ -12,7 +12,6 @@ use crate::events::Event;
 use crate::machine::{Launch, Machine};
 use crate::meters::Operation;
 use crate::model::StartingPoint;
-use crate::ownership::Purpose;
 
 impl Actor {
     /// The old machine is stopped only once the new one answers and is recorded.
@@ -42,13 +41,7 @@ impl Actor {
         }
         let (lease, _claim) = match &self.state {
             State::Running(_, lease) => (lease.clone(), None),
-            _ => (
-                self.services.capacity.lease(&info.team, info.size)?,
-                Some((
-                    self.services.summaries.admit(&info).await?,
-                    self.claim(Purpose::Run).await?,
-                )),
-            ),
+            _ => self.claim_to_run(&info).await.map(|(lease, claim)| (lease, Some(claim)))?,
         };
         self.collect_incidents().await;
         self.hold_traffic();

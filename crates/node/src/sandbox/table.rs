@@ -16,8 +16,8 @@ use crate::ownership::{SandboxView, Shown};
 #[derive(Default)]
 pub struct SandboxTable {
     by_id: RwLock<HashMap<String, Arc<Handle>>>,
-    /// The id of each sandbox that has changed, and whether it was then paused.
-    pub(crate) changes: Feed<(String, bool)>,
+    /// The id of each sandbox that has changed.
+    pub(crate) changes: Feed<String>,
 }
 
 impl SandboxTable {

@@ -30,7 +30,7 @@ fn each_change_is_in_the_history_and_in_the_feed() {
         let feed = sandboxes.services.table.changes.follow();
         let id = sandboxes.launch(new_sandboxes(blank_image())).await.unwrap().id.clone();
         sandboxes.pause(TEAM, &id, Pause::default()).await.unwrap();
-        while !feed.next().await.contains(&(id.clone(), true)) {}
+        while !feed.next().await.contains(&id) {}
         sandboxes.wake(TEAM, &id, Wake { timeout: HOUR, ..Wake::default() }).await.unwrap();
         sandboxes.kill(TEAM, &id).await.unwrap();
 

@@ -12,7 +12,6 @@ use crate::events::{Event, EventKind};
 use crate::machine::{Afterwards, Capture, Captured, Freezing, Launch, Machine};
 use crate::meters::Operation;
 use crate::model::snapshot::Snapshot;
-use crate::ownership::Purpose;
 use crate::{CaptureCost, Pause, Paused, Retention, SandboxInfo, Wake};
 
 /// How a pause counts the connections that it ends.
@@ -160,13 +159,7 @@ impl Actor {
         }
         let snapshot = Snapshot::clone(snapshot);
         let info = SandboxInfo { size, paused: None, ..(*self.info).clone() };
-        // These come first, so that a refusal leaves the pause published.
-        let lease = self.services.capacity.lease(&info.team, info.size)?;
-        let _admitted = match self.moving {
-            true => self.services.summaries.keep_counted(&info).await?,
-            false => self.services.summaries.admit(&info).await?,
-        };
-        let _claim = self.claim(Purpose::Run).await?;
+        let (lease, _claim) = self.claim_to_run(&info).await?;
         self.hold_traffic();
         let resumed = self.resume(snapshot, info, lease, how).await;
         self.show();
@@ -250,7 +243,7 @@ impl Actor {
     }
 
     pub(super) async fn set_retention(&mut self, retention: Retention) -> Result<()> {
-        let _claim = self.claim(Purpose::Change).await?;
+        let _claim = self.claim().await?;
         self.update(|info| {
             info.settings.retention = retention;
             if let Some(paused) = &mut info.paused {
@@ -263,7 +256,7 @@ impl Actor {
 
     /// Stored first: if the server dies in between, the next one applies it.
     pub(super) async fn set_egress(&mut self, policy: Policy) -> Result<()> {
-        let _claim = self.claim(Purpose::Change).await?;
+        let _claim = self.claim().await?;
         let before = self.info.settings.egress.clone();
         self.update(|info| info.settings.egress = policy).await?;
         let State::Running(machine, _) = &self.state else {

@@ -129,7 +129,10 @@ impl World {
             Progress::Performing(mut step) if !step.effects.is_empty() => {
                 match (step.effects.remove(0), node.read) {
                     (Effect::Sync, _) => node.sync(),
-                    (Effect::Store(state), _) => node.write(|disk| disk.ownership = state),
+                    (Effect::TryStore(_), _) if self.random.bool() => {}
+                    (Effect::Store(state) | Effect::TryStore(state), _) => {
+                        node.write(|disk| disk.ownership = state);
+                    }
                     (Effect::Adopt(state), read) => {
                         let pause = Held::Paused(read.expect("a takeover has read a pause"));
                         node.write(|disk| (disk.ownership, disk.sandbox) = (state, pause));
