@@ -83,7 +83,7 @@ pub(crate) struct Parts {
 impl Parts {
     pub(crate) fn new() -> Self {
         let dir = TempDir::new().unwrap();
-        let records = Records::open(&dir.path().join("node.records")).unwrap();
+        let records = Records::open(&dir.path().join("node.db")).unwrap();
         Self { records, layers: Layers::open(&dir.path().join("layers")).unwrap(), dir }
     }
 

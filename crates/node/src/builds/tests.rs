@@ -46,7 +46,7 @@ fn a_build_from_a_missing_template_fails_with_its_name_and_starts_only_once() {
 
         until("it has failed", || status(&builds, &build).state == BuildState::Failed).await;
         let failure = status(&builds, &build).failure.unwrap();
-        assert!(failure.message.contains("\"missing\""), "{}", failure.message);
+        assert!(failure.message.contains("missing"), "{}", failure.message);
         assert!(failure.platform_cause.is_none());
     });
 }

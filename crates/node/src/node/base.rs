@@ -37,7 +37,7 @@ impl Base {
         open_runtimes: impl FnOnce(Dependencies<'_>) -> BoxFuture<'_, Result<Runtimes>>,
     ) -> Result<Self> {
         let lock = lock_data_dir(data_dir)?;
-        let records = Records::open(&data_dir.join("node.records"))?;
+        let records = Records::open(&data_dir.join("node.db"))?;
         let layers = Layers::open(&data_dir.join("layers")).doing("open the layers")?;
         let id = node_id(&records).await?;
         let store = config.store().with_environment();
