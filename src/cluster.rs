@@ -34,7 +34,7 @@ impl Component {
         let scheme = config.server.scheme();
         let (gateway, stop) = (Gateway::bind(config.server, &config.cluster)?, stop_signal()?);
         announce(scheme, gateway.local_addr());
-        gateway.run(async { _ = stop.await }).await;
+        gateway.run(Box::pin(async { _ = stop.await })).await;
         Ok(())
     }
 

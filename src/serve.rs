@@ -63,7 +63,7 @@ impl Serve {
             };
             stopping.shutdown(how_to(&stop)).await;
         };
-        server.run(node, shutdown).await;
+        server.run(node, Box::pin(shutdown)).await;
         Ok(())
     }
 }

@@ -10,6 +10,8 @@ use ortet_store::{Provider, SharedBlob};
 use crate::{Counters, Error, Holder, Options, PeerDirectory};
 
 /// A node among its peers, which this build cannot be.
+///
+/// The field is private, because callers that could see that it has no values would get warnings.
 #[derive(Clone)]
 pub struct Swarm(Infallible);
 

@@ -30,6 +30,7 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::response::{IntoResponse, Response};
+use futures_util::future::LocalBoxFuture;
 use hyper::body::Incoming;
 use ortet_node::Node;
 use tower_service::Service;
@@ -130,7 +131,14 @@ impl Server {
     }
 
     /// Serves `node` until `shutdown`, then gives requests in flight a few seconds to finish.
-    pub async fn run(self, node: Node, shutdown: impl Future<Output = ()>) {
+    ///
+    /// The futures are boxed because an `async fn` is compiled anew in each crate that awaits it,
+    /// along with all that it calls, and this one calls most of the program.
+    pub fn run(self, node: Node, shutdown: LocalBoxFuture<'_, ()>) -> LocalBoxFuture<'_, ()> {
+        Box::pin(self.serve(node, shutdown))
+    }
+
+    async fn serve(self, node: Node, shutdown: LocalBoxFuture<'_, ()>) {
         let member = match self.link {
             Some(link) => Some(cluster::Member::start(&node, link).await),
             None => None,

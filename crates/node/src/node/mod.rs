@@ -11,7 +11,7 @@ use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, LocalBoxFuture};
 use jiff::Timestamp;
 
 pub(crate) use self::base::Base;
@@ -100,8 +100,14 @@ pub struct Node {
 impl Node {
     /// Opens `data_dir`, which may be empty, adopts the sandboxes that run from it, and begins to build
     /// `base` if that is missing.
-    pub async fn start(config: Config, data_dir: &Path, programs: Programs) -> Result<Self> {
-        Self::start_on(config, data_dir, programs, |it| Box::pin(Runtimes::open(it))).await
+    ///
+    /// The future is boxed so that the tasks that it starts are not compiled again in the caller's crate.
+    pub fn start(
+        config: Config,
+        data_dir: &Path,
+        programs: Programs,
+    ) -> LocalBoxFuture<'_, Result<Self>> {
+        Box::pin(Self::start_on(config, data_dir, programs, |it| Box::pin(Runtimes::open(it))))
     }
 
     pub(crate) async fn start_on(

@@ -20,6 +20,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use axum::response::{IntoResponse, Response};
+use futures_util::future::LocalBoxFuture;
 use hyper::body::Incoming;
 use ortet_cluster::{Client, ConfigError, Secret};
 use tokio::sync::Semaphore;
@@ -81,7 +82,13 @@ impl Gateway {
     }
 
     /// Serves until `shutdown`, then gives requests in flight a few seconds to finish.
-    pub async fn run(self, shutdown: impl Future<Output = ()>) {
+    ///
+    /// The futures are boxed for the same reason as those of [`Server::run`](crate::Server::run).
+    pub fn run(self, shutdown: LocalBoxFuture<'_, ()>) -> LocalBoxFuture<'_, ()> {
+        Box::pin(self.serve(shutdown))
+    }
+
+    async fn serve(self, shutdown: LocalBoxFuture<'_, ()>) {
         tokio::select! {
             () = self.dispatcher.follow_nodes() => {}
             () = self.listener.run(|| RequestHandler(self.dispatcher.clone()), shutdown) => {}
