@@ -204,10 +204,23 @@ impl Node {
         points.filter(|point| point.starts_with(self.dir.path())).map(Path::to_owned).collect()
     }
 
+    /// Resets the test's connections to the server. The test's runtime cannot close them while it is
+    /// blocked in `drop`, and a server that is stopping would give them three seconds.
+    fn reset_connections(&self) {
+        let address = self.url.rsplit('/').next().unwrap();
+        if !address.ends_with(":0") {
+            // Without `ss` the test is only slower.
+            let _ = Command::new("ss").args(["--tcp", "--kill", "dst", address]).output();
+        }
+    }
+
     /// Asks the node to stop everything, and gives it time to.
     fn shut_down(&mut self) {
         if let Some(Ok(Some(_))) = self.server.as_mut().map(Child::try_wait) {
             self.server = None;
+        }
+        if self.server.is_some() {
+            self.reset_connections();
         }
         // Only a server knows how to take down what an earlier one left.
         if self.server.is_none() && !self.processes().is_empty() {
