@@ -28,6 +28,7 @@ def test_the_deb_and_the_tarball_install_the_same_working_files(tmp_path):
     assert installed == files(tmp_path / "from-deb/usr") | {
         f"lib/{name}" for name in files(tmp_path / "from-deb/lib")
     }
+    assert {"bin/ortet-bench", "share/doc/ortet/CHANGELOG.md"} < installed
     assert {"share/man/man1/ortet.1.gz", "share/bash-completion/completions/ortet"} < installed
     unit = (root / "usr/local/lib/systemd/system/ortet.service").read_text()
     assert "ExecStart=/usr/local/bin/ortet serve" in unit
