@@ -2,10 +2,11 @@
 #                RUNTIME=process runs its sandboxes on the host's kernel, in place of VMs
 #                FEATURES=peers adds the exchange of layers between a cluster's nodes
 # make stop      pauses that node's sandboxes and stops it
-# make test      runs the tests, with real VMs and containers
-# make test-all  runs the slow suites too
+# make test      runs the tests in containers, and in VMs those that concern a VM
+# make test-all  runs every test on both runtimes, and the slow suites too
 # make lint      checks formatting, lints and types
 # make bench     builds ortet and ortet-bench, for `sudo target/release/ortet bench`
+# make bench-repository  measures the repository; PARTS="restore cache" chooses some parts
 # make dist      builds a .deb, a tarball and the Python wheel, in target/dist
 #
 # Each installs what it needs, and uses sudo where that takes root.
@@ -38,20 +39,25 @@ TYPED_PYTHON = $(shell find . -name '*.py' -not -path './tests/*' -not -path './
 SLOW_RUST_TESTS := builds::sixteen_clients layers::random_stacks lifecycle::a_hundred \
 	speed::the_quick_benchmark s3::an_s3_store whole::points files::a_slow_upload
 SLOW_SDK_TESTS := $(addprefix tests/sdk/,test_cluster.py test_harbor.py test_kubernetes.py test_real_work.py)
-# The end-to-end tests that `make test` also runs in containers.
-PROCESS_TESTS := core:: captures:: containment:: faults:: grading:: guest:: network:: runtimes:: terminal::
+# Which end-to-end tests `make test` runs in VMs, and which of those it leaves out in containers.
+VM_TESTS := $(shell sed -nE 's/^(vm|both) //p' tests/e2e/runtimes.txt)
+VM_ONLY_TESTS := $(shell sed -n 's/^vm //p' tests/e2e/runtimes.txt)
 PYTEST = $(WITH_TOOLS) ORTET_TEST_BINARY="$${ORTET_TEST_BINARY:-$(TARGET)/debug/ortet}" \
 	as-root python -B -m pytest -p no:cacheprovider
-CARGO_TEST := $(WITH_TOOLS) CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER=as-root \
-	cargo test --locked --workspace --no-fail-fast
+# Cargo builds as the user, and only what it runs is root.
+CARGO_AS_ROOT := $(WITH_TOOLS) CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER=as-root cargo
+CARGO_TEST := $(CARGO_AS_ROOT) test --locked --workspace --no-fail-fast
 COMPARE := $(WITH_TOOLS) "$(TARGET)/debug/xtask" compare --binary "$${ORTET_TEST_BINARY:-$(TARGET)/debug/ortet}"
+# Tells an inner make that these targets are done.
+MADE := -o test-packages -o test-tools -o sdk-tools -o test-build
 # The last release, whose pauses, snapshots and running sandboxes this tree must take over.
 RELEASE := e3b0ada
 RELEASED := $(TARGET)/released-$(RELEASE)
 
-.PHONY: run stop bench dist test test-all test-build test-rust test-sdk test-compare lint
+.PHONY: run stop bench bench-repository dist test test-all test-build test-rust test-sdk test-compare lint
 .PHONY: test-rust-slow test-sdk-slow test-compare-all test-nested test-upgrade
-.PHONY: test-process test-process-all
+.PHONY: test-process test-process-all quick-rust-process quick-rust-vm quick-others
+.PHONY: quick-sdk-process quick-sdk-vm quick-compare-process quick-compare-vm
 .PHONY: host-packages test-packages test-tools sdk-tools
 .NOTPARALLEL:
 
@@ -80,6 +86,11 @@ stop:
 bench: host-packages
 	$(BUILD_PROGRAMS)
 
+# It measures the release build. What drives it is built with the tests, whose harness it shares.
+bench-repository: bench test-tools
+	ORTET_TEST_BINARY="$(ORTET)" $(CARGO_AS_ROOT) bench --locked --workspace --profile dev \
+		--bench repository -- $(PARTS)
+
 dist:
 	@scripts/install-packages binutils gcc libc6-dev python3-venv
 	$(BUILD_PROGRAMS)
@@ -87,19 +98,42 @@ dist:
 	@test -x "$(VENV)/bin/pip" || python3 -m venv "$(VENV)"
 	"$(VENV)/bin/pip" wheel --quiet --no-deps --wheel-dir "$(TARGET)/dist" ./python
 
-# The SDK tests run one at a time and leave a core idle, which CI fills with the target MEANWHILE.
-test: MADE := -o test-packages -o test-tools -o sdk-tools -o test-build
+# It goes on after a failure, so that one run shows them all.
 test: test-build sdk-tools
-	$(MAKE) $(MADE) test-rust test-compare test-process
-	scripts/side-by-side "$(MADE) test-sdk" "$(MADE) $(or $(MEANWHILE),test-build)"
+	$(MAKE) --keep-going $(MADE) quick-rust-process quick-rust-vm quick-others
 
-test-all: test test-rust-slow test-sdk-slow test-upgrade test-nested test-compare-all test-process-all
+test-all: test-rust test-rust-slow test-sdk test-sdk-slow test-upgrade test-nested \
+	test-compare-all test-process-all
+
+# The parts of `make test`.
+quick-%-process: export ORTET_TEST_RUNTIME := process
+quick-%-vm: export ORTET_TEST_RUNTIME := vm
+
+quick-rust-process: test-build test-tools
+	$(CARGO_TEST) -- $(SLOW_RUST_TESTS:%=--skip=%) $(VM_ONLY_TESTS:%=--skip=%)
+
+quick-rust-vm: test-build test-tools
+	$(CARGO_TEST) --test e2e -- $(SLOW_RUST_TESTS:%=--skip=%) $(VM_TESTS)
+
+# These leave a core idle, which CI fills with the target MEANWHILE.
+quick-others:
+	scripts/side-by-side "$(MADE) quick-sdk-process quick-sdk-vm quick-compare-process quick-compare-vm" \
+		"$(MADE) $(or $(MEANWHILE),test-build)"
+
+quick-sdk-process: test-build sdk-tools
+	$(PYTEST) $(SLOW_SDK_TESTS:%=--ignore=%) -m 'not vm'
+
+quick-sdk-vm: test-build sdk-tools
+	$(PYTEST) $(SLOW_SDK_TESTS:%=--ignore=%) -m vm
+
+quick-compare-process quick-compare-vm: test-build test-tools
+	$(COMPARE) --short
 
 # With xtask, since `cargo xtask` would give its dependencies other features and compile them again.
 test-build: test-packages
 	cargo build --locked --workspace --tests --bin xtask --bin ortet-bench
 
-# Cargo builds as the user, and only the tests themselves run as root.
+# These use the one runtime that ORTET_TEST_RUNTIME names, by default `vm`.
 test-rust: test-build test-tools
 	$(CARGO_TEST) -- $(SLOW_RUST_TESTS:%=--skip=%)
 
@@ -122,7 +156,7 @@ test-compare-all: test-build test-tools
 test-process test-process-all: export ORTET_TEST_RUNTIME := process
 
 test-process: test-build test-tools
-	$(CARGO_TEST) --test e2e -- $(PROCESS_TESTS)
+	$(CARGO_TEST) --test e2e -- $(SLOW_RUST_TESTS:%=--skip=%)
 	$(COMPARE) --short
 
 test-process-all: test-build sdk-tools
@@ -148,7 +182,8 @@ lint: test-tools
 	$(if $(TYPED_PYTHON),$(VENV)/bin/mypy $(TYPED_PYTHON))
 	@$(WITH_TOOLS); if command -v actionlint >/dev/null; then actionlint .github/workflows/*.yml; \
 		else echo "SKIPPED: the workflows' check, which needs actionlint or micromamba"; fi
-	nice cargo clippy --locked --workspace --all-targets --features ortet-cli/standalone -- -D warnings
+	@# Clippy links nothing, so any path spares it from compiling libFuzzer's C++.
+	CUSTOM_LIBFUZZER_PATH=/dev/null nice cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
 
 host-packages:
 	@scripts/install-packages $(HOST_PACKAGES)

@@ -92,6 +92,7 @@ def test_async_rollback_lineage_and_blame(node):
     asyncio.run(main())
 
 
+@pytest.mark.vm
 def test_an_async_fresh_fork_starts_from_a_named_snapshot_and_drops_file_capabilities(node):
     # The attribute that `setcap cap_setuid=ep` writes.
     mark = "os.setxattr('/opt/a', 'security.capability', bytes.fromhex('0100000280' + '00' * 15))"

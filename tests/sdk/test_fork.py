@@ -5,8 +5,11 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from e2b import Sandbox, SandboxState
 from harness import PATIENCE, until
+
+pytestmark = pytest.mark.vm
 
 # Keeps a count in RAM only, and adds one for each question.
 COUNTER = """

@@ -17,6 +17,7 @@ from e2b import (
 from harness import PATIENCE, until
 
 
+@pytest.mark.vm
 def test_base_has_its_tools_and_a_user_with_sudo(sandbox):
     script = """set -e
         python -c 'import pip'; python3 -c 'import ssl, sqlite3'; command -v pip git curl >/dev/null
@@ -44,6 +45,7 @@ def test_commands_take_input_and_report_failure(sandbox):
     assert cat.wait().stdout == "typed"
 
 
+@pytest.mark.vm
 def test_a_terminal_has_the_size_that_was_asked_for(sandbox):
     terminal = sandbox.pty.create(PtySize(rows=31, cols=97))
     sandbox.pty.send_stdin(terminal.pid, b"stty size; exit\n")
@@ -88,6 +90,7 @@ def test_sandboxes_are_found_by_metadata_and_gone_once_killed(sandbox):
     assert not labelled.kill()
 
 
+@pytest.mark.vm
 def test_a_template_is_built_on_base_with_its_start_command_running(node, tmp_path):
     (tmp_path / "greeting").write_text("hello")
     template = (

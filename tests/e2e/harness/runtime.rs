@@ -1,8 +1,12 @@
 //! Which runtime a run of the tests uses, and how a test says that it needs the other.
+//!
+//! One run uses one runtime. `make test` makes a run with each, and `runtimes.txt` says which tests
+//! are in which.
 
 use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::sync::Once;
 
 use super::{cache, setting, sha256};
@@ -59,7 +63,22 @@ pub fn drop_caches() -> &'static str {
 /// Whether to leave out the rest of a test, or a part of it, that needs a VM for the reason given.
 #[must_use]
 pub fn needs_vm(reason: &str) -> bool {
+    let thread = std::thread::current();
+    // Unless tests run one at a time, each has a thread of its name.
+    if let Some(test) = thread.name().filter(|name| name.contains("::")) {
+        assert!(
+            listed().any(|(_, name)| test.starts_with(name)),
+            "add {test} to tests/e2e/runtimes.txt, or `make test` never runs it in a VM"
+        );
+    }
     skip_if(in_containers(), reason)
+}
+
+/// The runtime and the name on each line of `runtimes.txt`.
+fn listed() -> impl Iterator<Item = (&'static str, &'static str)> {
+    let lines = include_str!("../runtimes.txt").lines();
+    let entries = lines.filter(|line| !line.is_empty() && !line.starts_with('#'));
+    entries.map(|line| line.split_once(' ').expect("a line has a runtime and a name"))
 }
 
 /// The same for a test of what only containers have.
@@ -77,4 +96,20 @@ pub fn skip_if(skip: bool, reason: &str) -> bool {
         std::io::stderr().write_all(note.as_bytes()).unwrap();
     }
     skip
+}
+
+#[test]
+fn every_line_of_the_list_of_runtimes_names_a_test() {
+    let list = Command::new(std::env::current_exe().unwrap()).arg("--list").output().unwrap();
+    let list = String::from_utf8(list.stdout).unwrap();
+    let tests = || list.lines().filter_map(|line| line.strip_suffix(": test"));
+    for (runtime, name) in listed() {
+        let found = match runtime {
+            "both" => tests().any(|test| test.starts_with(name)),
+            // The name of a module would also skip a crate's own tests in a module of that name.
+            "vm" => tests().any(|test| test == name),
+            other => panic!("{other:?} is neither `both` nor `vm`"),
+        };
+        assert!(found, "runtimes.txt lists {name}, which is not a test");
+    }
 }
