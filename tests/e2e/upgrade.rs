@@ -77,7 +77,13 @@ async fn the_released_data_directory_and_repository_open_whole() {
     let mut tar = Command::new("tar");
     tar.arg("-xzf").arg(fixtures.join("released/e3b0ada.tar.gz")).arg("-C").arg(node.path(""));
     assert!(tar.status().unwrap().success());
-    node.configure(&format!("backend.posix_fs.snapshot_store = {:?}", node.path("repository")));
+    let config = format!("backend.posix_fs.snapshot_store = {:?}", node.path("repository"));
+    // A node that has only the repository finds its templates, in a list and by name.
+    let newcomer = Node::empty(&config).await;
+    assert!(newcomer.cli(&["template", "ls"]).await.ok().contains("tiny"));
+    newcomer.client().template("tiny").await.unwrap();
+    drop(newcomer);
+    node.configure(&config);
     node.serve().await;
     let client = node.client();
 

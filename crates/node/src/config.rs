@@ -236,6 +236,11 @@ impl Quota {
 }
 
 impl QuotasConfig {
+    /// Whether any team has a storage quota.
+    pub(crate) fn limit_storage(&self) -> bool {
+        self.teams.values().chain([&self.default]).any(|quota| quota.storage_mb.is_some())
+    }
+
     pub(crate) fn of(&self, team: &str) -> Quota {
         let own = self.teams.get(team).copied().unwrap_or_default();
         Quota {

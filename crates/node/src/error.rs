@@ -3,6 +3,7 @@
 use std::fmt::Display;
 
 use hyper::StatusCode;
+use ortet_store::Fault;
 use ortet_util::Wrap;
 
 use crate::RuntimeName;
@@ -177,7 +178,8 @@ impl Error {
     pub(crate) fn of_storage(cause: &(dyn std::error::Error + 'static), message: String) -> Self {
         let is_outage = |cause: &(dyn std::error::Error + 'static)| {
             matches!(cause.downcast_ref(), Some(Self::RepositoryAway(_)))
-                || matches!(cause.downcast_ref(), Some(ortet_store::Error::Repository { .. }))
+                || cause.downcast_ref().map(ortet_store::Error::fault)
+                    == Some(Fault::RepositoryAway)
         };
         match std::iter::successors(Some(cause), |cause| cause.source()).any(is_outage) {
             true => Self::RepositoryAway(message),

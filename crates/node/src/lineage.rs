@@ -6,12 +6,11 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
-use ortet_store::Stack;
-
 use crate::catalog::Catalog;
 use crate::error::{Error, Result};
 use crate::machine::Machines;
 use crate::model::family::{Member, MemberState};
+use crate::model::{LayerSizes, layer_sizes};
 use crate::sandbox::SandboxTable;
 use crate::templates::Templates;
 
@@ -42,7 +41,8 @@ pub struct Lineage {
 
 impl Lineage {
     /// The family of the sandbox `id`, or all of the team's families. Each comes after its parent.
-    pub fn list(&self, team: &str, id: Option<&str>) -> Result<Vec<Relative>> {
+    pub async fn list(&self, team: &str, id: Option<&str>) -> Result<Vec<Relative>> {
+        self.templates.prepare_list().await;
         let mut members = self.templates.snapshot_members(team);
         let sandboxes = self.sandboxes.handles();
         for (sandbox, info) in
@@ -55,7 +55,7 @@ impl Lineage {
                 since: info.started_at,
                 ancestors: info.ancestors.clone(),
                 metadata: info.settings.metadata.clone(),
-                stacks: sandbox.stacks(),
+                layers: layer_sizes(&sandbox.stacks()),
             });
         }
         if let Some(id) = id {
@@ -65,19 +65,18 @@ impl Lineage {
             let wanted = root(members.iter().find(of_it).ok_or_else(|| Error::no_sandbox(id))?);
             members.retain(|member| root(member) == wanted);
         }
-        let mut given = self.catalog.plain_stacks();
-        given.extend(self.machines.runtimes.own_stacks());
+        let mut given = self.catalog.template_layers();
+        given.extend(layer_sizes(&self.machines.runtimes.own_stacks()));
         Ok(relatives(members, &given))
     }
 }
 
 /// The layers of `given` cost nothing.
-fn relatives(mut members: Vec<Member>, given: &[Stack]) -> Vec<Relative> {
+fn relatives(mut members: Vec<Member>, given: &LayerSizes) -> Vec<Relative> {
     members.sort_by_key(|member| (member.state, member.since));
-    let mut counted: HashSet<_> = given.iter().flat_map(|stack| stack.record().layers).collect();
+    let mut counted: HashSet<_> = given.keys().copied().collect();
     let mut cost = |member: &Member| -> u64 {
-        let layers = member.stacks.iter().flat_map(|stack| &stack.layers);
-        layers.filter(|layer| counted.insert(layer.id())).map(|layer| layer.stored_bytes()).sum()
+        member.layers.iter().filter(|(id, _)| counted.insert(**id)).map(|(_, bytes)| bytes).sum()
     };
     let living: HashMap<_, _> = members.iter().map(|it| (&it.key, (it, cost(it)))).collect();
     let id = |key: &String| living.get(key).map_or(key, |(member, _)| &member.id).clone();

@@ -18,6 +18,11 @@ pub(crate) fn id_of(text: &str) -> String {
     spell(&ortet_store::Digest::of(text).0[..20])
 }
 
+/// Whether `text` has the form of an id.
+pub(crate) fn is_id(text: &str) -> bool {
+    text.len() == 20 && text.bytes().all(|byte| byte.is_ascii_alphanumeric())
+}
+
 fn spell(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| char::from(ALPHABET[usize::from(byte % 32)])).collect()
 }

@@ -2,6 +2,7 @@
 //! are real, and the runtime is the [fake one](crate::runtime::fake).
 
 use std::fs;
+use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -87,12 +88,24 @@ impl Parts {
         Self { records, layers: Layers::open(&dir.path().join("layers")).unwrap(), dir }
     }
 
+    /// A disk of one layer, which starts with `content`.
+    pub(crate) fn stack(&self, content: &[u8]) -> Stack {
+        let (mut layer, mut block) = (self.layers.create(MIB).unwrap(), content.to_vec());
+        block.resize(content.len().next_multiple_of(4096), 0);
+        layer.write(0, &block).unwrap();
+        Stack { layers: vec![layer.finish().unwrap()], size: MIB }
+    }
+
     /// A repository in a folder, as the node of this id uses it.
     pub(crate) fn repository(&self, node: &str) -> RepositoryClient {
+        self.repository_in(&self.dir.path().join("repository"), node)
+    }
+
+    /// The same in a folder that other nodes may share.
+    pub(crate) fn repository_in(&self, folder: &Path, node: &str) -> RepositoryClient {
         let mut config = ortet_store::Config::default();
-        let folder = self.dir.path().join("repository");
-        fs::create_dir_all(&folder).unwrap();
-        config.backend.posix_fs.snapshot_store = Some(folder);
+        fs::create_dir_all(folder).unwrap();
+        config.backend.posix_fs.snapshot_store = Some(folder.into());
         RepositoryClient::new(Repository::open(&config, &self.layers, node).unwrap().unwrap())
     }
 }

@@ -115,6 +115,7 @@ impl Builds {
         self.services.capacity.runtimes.choose(team, new.runtime)?;
         self.disk_size(None, new.min_free_disk_mib)?;
         self.services.storage_quota.check(team)?;
+        self.services.templates.look_briefly_for(team, &format!("{team}/{}", own.name)).await;
         let (builds, team) = (self.clone(), team.to_owned());
         to_completion(async move {
             let add = |template: &mut Template| {
@@ -166,7 +167,7 @@ impl Builds {
     }
 
     /// A build with up to `limit` lines of its log, from line `offset`.
-    pub fn build_status(
+    pub async fn build_status(
         &self,
         team: &str,
         template_id: &str,
@@ -174,6 +175,9 @@ impl Builds {
         offset: usize,
         limit: usize,
     ) -> Result<BuildStatus> {
+        if !self.services.catalog.has_build(template_id, build_id) {
+            self.services.templates.look_briefly_for(team, template_id).await;
+        }
         // Read before the log, so that a final state comes with every line.
         let mut build =
             self.services.catalog.with_builds(team, template_id)?.build(build_id)?.info.clone();
@@ -212,6 +216,10 @@ impl Builds {
     ) -> Result<Built> {
         let recipe = Recipe::Pull(match self.services.templates.get_named(team, image).await {
             Ok(_) if !ortet_image::is_image_name(image) => Source::Template(image.to_owned()),
+            // The name may be a template's, and must not be taken for an image's then.
+            Err(away @ Error::RepositoryAway(_)) if !ortet_image::is_image_name(image) => {
+                return Err(away);
+            }
             _ => Source::Image { reference: image.to_owned(), credentials },
         });
         let workshop =

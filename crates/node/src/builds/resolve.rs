@@ -96,7 +96,7 @@ impl Builds {
         asking: Option<&str>,
         runtime: Option<RuntimeName>,
     ) -> Result<Ready> {
-        self.services.templates.look_for(team, reference).await;
+        let looked = self.services.templates.look_for(team, reference).await;
         let is_base = Reference::parse(reference).name == BASE;
         if ortet_image::is_image_name(reference) {
             self.provide_image(
@@ -107,6 +107,10 @@ impl Builds {
             .await?;
         } else if is_base && self.services.catalog.existing(team, reference).is_err() {
             self.provide_base().await?;
+        }
+        // An image or `base` can be built here while the repository is away.
+        if self.services.catalog.lookup(team, reference).is_err() {
+            looked?;
         }
         let mut changes = self.services.catalog.subscribe();
         loop {

@@ -26,8 +26,8 @@ async fn add(builds: &Arc<Builds>) -> BuildInfo {
     builds.new_build(TEAM, new).await.unwrap().1
 }
 
-fn status(builds: &Builds, build: &BuildInfo) -> BuildInfo {
-    builds.build_status(TEAM, &build.template_id, build.id, 0, 100).unwrap().build
+async fn status(builds: &Builds, build: &BuildInfo) -> BuildInfo {
+    builds.build_status(TEAM, &build.template_id, build.id, 0, 100).await.unwrap().build
 }
 
 #[test]
@@ -36,7 +36,7 @@ fn a_build_from_a_missing_template_fails_with_its_name_and_starts_only_once() {
     site.with_machines(async |base| {
         let builds = open(&site, base);
         let build = add(&builds).await;
-        assert_eq!(status(&builds, &build).state, BuildState::Waiting);
+        assert_eq!(status(&builds, &build).await.state, BuildState::Waiting);
         let recipe = Recipe::Pull(Source::Template("missing".into()));
         let plan = BuildPlan { recipe, start_cmd: None, ready_cmd: None };
         let start = |team| builds.start_build(team, &build.template_id, build.id, plan.clone());
@@ -44,8 +44,10 @@ fn a_build_from_a_missing_template_fails_with_its_name_and_starts_only_once() {
         start(TEAM).await.unwrap();
         assert!(matches!(start(TEAM).await, Err(Error::Invalid(_))));
 
-        until("it has failed", || status(&builds, &build).state == BuildState::Failed).await;
-        let failure = status(&builds, &build).failure.unwrap();
+        let catalog = &builds.services.catalog;
+        until("it has failed", || !catalog.get(&build.template_id).unwrap().exists()).await;
+        assert_eq!(status(&builds, &build).await.state, BuildState::Failed);
+        let failure = status(&builds, &build).await.failure.unwrap();
         assert!(failure.message.contains("missing"), "{}", failure.message);
         assert!(failure.platform_cause.is_none());
     });
@@ -58,8 +60,8 @@ fn a_build_that_a_restart_cut_off_is_the_platforms_failure() {
     site.with_machines(async |base| {
         let builds = open(&site, base);
         builds.tidy(false).await.unwrap();
-        assert_eq!(status(&builds, &build).state, BuildState::Waiting);
+        assert_eq!(status(&builds, &build).await.state, BuildState::Waiting);
         builds.tidy(true).await.unwrap();
-        assert!(status(&builds, &build).failure.unwrap().platform_cause.is_some());
+        assert!(status(&builds, &build).await.failure.unwrap().platform_cause.is_some());
     });
 }

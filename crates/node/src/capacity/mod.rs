@@ -23,7 +23,7 @@ pub use self::host_memory::HostMemory;
 pub(crate) use self::ledger::Lease;
 use self::ledger::Ledger;
 pub use self::ledger::Usage;
-pub(crate) use self::storage_quota::{Charge, KeepsLayers, StorageQuota, layer_sizes};
+pub(crate) use self::storage_quota::{Charge, KeepsLayers, StorageQuota};
 use crate::error::{Error, Result};
 use crate::lifetime::Lifetime;
 use crate::meters::Meters;

@@ -1,28 +1,21 @@
 //! Counts what each team stores, and refuses more once that has reached its quota.
 
-use std::collections::HashMap;
 use std::sync::Arc;
-
-use ortet_store::{LayerId, Stack};
 
 use super::Capacity;
 use crate::error::{Error, Result};
+use crate::model::LayerSizes;
 use crate::model::snapshot::MIB;
-
-pub(crate) fn layer_sizes(stacks: &[Stack]) -> HashMap<LayerId, u64> {
-    let layers = stacks.iter().flat_map(|stack| &stack.layers);
-    layers.map(|layer| (layer.id(), layer.stored_bytes())).collect()
-}
 
 /// What a component keeps, as one team's quota sees it.
 #[derive(Default)]
 pub(crate) struct Charge {
-    /// The team's stacks.
-    pub own: Vec<Stack>,
+    /// The team's layers.
+    pub own: LayerSizes,
     /// What its guests have written since their last captures.
     pub unsealed_bytes: u64,
-    /// Stacks whose layers cost no team anything.
-    pub free: Vec<Stack>,
+    /// Layers that cost no team anything.
+    pub free: LayerSizes,
 }
 
 /// A component that keeps layers alive.
@@ -56,14 +49,13 @@ impl StorageQuota {
             )));
         }
         let Some(limit) = self.capacity.quotas.of(team).storage_mb else { return Ok(u64::MAX) };
-        let (mut stacks, mut free, mut unsealed) = (Vec::new(), Vec::new(), 0);
+        let (mut own, mut free, mut unsealed) = (LayerSizes::new(), LayerSizes::new(), 0);
         for charge in self.keepers.iter().map(|keeper| keeper.charge(team)) {
-            stacks.extend(charge.own);
+            own.extend(charge.own);
             free.extend(charge.free);
             unsealed += charge.unsealed_bytes;
         }
-        let free = layer_sizes(&free);
-        let counted = layer_sizes(&stacks).into_iter().filter(|(id, _)| !free.contains_key(id));
+        let counted = own.into_iter().filter(|(id, _)| !free.contains_key(id));
         let used = (counted.map(|(_, bytes)| bytes).sum::<u64>() + unsealed) / MIB;
         if used >= limit {
             return Err(Error::Exhausted(format!(

@@ -15,6 +15,8 @@ pub(super) struct Index {
     /// From team and name to ids. A template made before its node had a repository has a random
     /// id, so another node's can have the same name.
     by_name: HashMap<(String, String), BTreeSet<String>>,
+    /// By team and id, the outlines of templates that only other nodes hold.
+    pub outlines: HashMap<String, HashMap<String, Arc<Template>>>,
 }
 
 impl Index {
@@ -37,8 +39,13 @@ impl Index {
         })
     }
 
+    pub(super) fn remove_outline(&mut self, id: &str) {
+        self.outlines.values_mut().for_each(|of_team| drop(of_team.remove(id)));
+    }
+
     /// A template without builds is removed.
     pub(super) fn put(&mut self, template: Template) {
+        self.remove_outline(&template.head.id);
         // A snapshot's upper layers are its sandbox's own, and must stay open to compaction.
         if !template.head.is_snapshot {
             template.stacks().for_each(Stack::mark_shared);

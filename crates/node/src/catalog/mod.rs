@@ -1,6 +1,8 @@
-//! All templates, by id and by name. Reads come from memory; each change is one durable record.
+//! The templates that a node holds, by id and by name. Reads come from memory; each change is one
+//! durable record.
 
 mod index;
+mod listing;
 mod names;
 #[cfg(test)]
 mod tests;
@@ -15,14 +17,15 @@ use tokio::sync::watch;
 use uuid::Uuid;
 
 use self::index::Index;
-pub(crate) use self::names::{BASE, OwnName, Reference, checked_tags, shortened};
-use crate::capacity::{Charge, KeepsLayers};
+pub(crate) use self::names::{
+    BASE, OwnName, Place, Reference, checked_tags, id_for_name, places, shortened,
+};
 use crate::error::{Error, Result, to_completion};
 use crate::feed::Feed;
 use crate::model::snapshot::Snapshot;
 use crate::model::{Build, Template};
 use crate::records::{Change, Kind, Records, TemplateRecord};
-use crate::{ADMIN_TEAM, TemplateInfo, random};
+use crate::{ADMIN_TEAM, TemplateInfo};
 
 pub(crate) struct Catalog {
     records: Records,
@@ -81,12 +84,17 @@ impl Catalog {
         self.index.read().by_id.get(id).cloned().ok_or_else(|| no_template(id))
     }
 
+    pub(crate) fn holds(&self, id: &str) -> bool {
+        self.index.read().by_id.contains_key(id)
+    }
+
     pub(crate) fn has_build(&self, template_id: &str, build: Uuid) -> bool {
         self.get(template_id).is_ok_and(|template| template.build(build).is_ok())
     }
 
     /// What `text` means to `team`, and the tag in it. A bare name is the team's own template or
     /// else a public one of the operator's, so no team can put its own in the place of `base`.
+    /// [`places`] must name all that this looks at.
     pub(crate) fn lookup(&self, team: &str, text: &str) -> Result<(Arc<Template>, Option<String>)> {
         let index = self.index.read();
         let own_image = text.strip_prefix(team).and_then(|rest| rest.strip_prefix('/'));
@@ -133,22 +141,12 @@ impl Catalog {
         snapshot.stacks().all(|stack| held.contains(&stack.record()))
     }
 
-    /// The stacks of the templates that `counts`, given each one's team and whether it is public.
-    pub(crate) fn stacks(&self, counts: impl Fn(&str, bool) -> bool) -> Vec<Stack> {
-        let all = self.all();
-        let chosen =
-            all.iter().filter(|template| counts(&template.head.team, template.head.public));
-        chosen.flat_map(|template| template.stacks()).cloned().collect()
+    /// The stacks of all templates that the node holds.
+    pub(crate) fn stacks(&self) -> Vec<Stack> {
+        self.all().iter().flat_map(|template| template.stacks()).cloned().collect()
     }
 
-    /// The stacks of every template that is not a snapshot.
-    pub(crate) fn plain_stacks(&self) -> Vec<Stack> {
-        let all = self.all();
-        let plain = all.iter().filter(|template| !template.head.is_snapshot);
-        plain.flat_map(|template| template.stacks()).cloned().collect()
-    }
-
-    /// The stacks of all teams' snapshots.
+    /// The stacks of all snapshots that the node holds.
     pub(crate) fn snapshot_stacks(&self) -> Vec<Stack> {
         let all = self.all();
         let builds = all.iter().flat_map(|template| &template.builds);
@@ -177,9 +175,7 @@ impl Catalog {
             Target::Named(team, name) => {
                 let known = name.and_then(|name| self.index.read().named(team, name).cloned());
                 // Nodes that make one name at the same time are then making one template.
-                let id = name
-                    .filter(|_| self.shared)
-                    .map(|name| random::id_of(&format!("{team}/{name}")));
+                let id = name.filter(|_| self.shared).map(|name| id_for_name(team, name));
                 known.unwrap_or_else(|| blank(team, name, id))
             }
         };
@@ -232,18 +228,6 @@ impl Catalog {
             spawn_count: spawns.map_or(0, |(count, _)| count),
             last_spawned_at: spawns.map(|(_, time)| time),
             builds: template.builds.iter().map(|build| build.info.clone()).collect(),
-        }
-    }
-}
-
-impl KeepsLayers for Catalog {
-    fn charge(&self, team: &str) -> Charge {
-        let all = self.all();
-        let own = all.iter().filter(|template| template.head.team == team);
-        Charge {
-            own: own.flat_map(|template| template.charged_stacks()).cloned().collect(),
-            unsealed_bytes: 0,
-            free: self.stacks(|owner, public| public && owner == ADMIN_TEAM),
         }
     }
 }

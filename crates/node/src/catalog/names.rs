@@ -4,6 +4,7 @@ use uuid::Uuid;
 
 use crate::error::{Error, Result};
 use crate::model::MAX_TAGS;
+use crate::{ADMIN_TEAM, random};
 
 /// The template that every node has.
 pub(crate) const BASE: &str = "base";
@@ -31,6 +32,36 @@ impl Reference {
         };
         Self { team: team.map(Into::into), name: name.into(), tag: tag.map(Into::into) }
     }
+}
+
+/// Where the template that a reference means may be.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Place {
+    Id(String),
+    Name { team: String, name: String },
+}
+
+/// All that `text` may mean to `team`, in the order in which they win.
+pub(crate) fn places(team: &str, text: &str) -> Vec<Place> {
+    let named = |team: &str, name: &str| Place::Name { team: team.into(), name: name.into() };
+    let own_image = text.strip_prefix(team).and_then(|rest| rest.strip_prefix('/'));
+    let images = [Some(text), own_image].into_iter().flatten();
+    let images = images.filter(|name| ortet_image::is_image_name(name));
+    let mut places: Vec<_> = images.map(|name| named(team, name)).collect();
+    match Reference::parse(text) {
+        Reference { team: Some(owner), name, .. } => places.push(named(&owner, &name)),
+        Reference { team: None, name, .. } => {
+            places.extend(random::is_id(&name).then(|| Place::Id(name.clone())));
+            places.extend([named(team, &name), named(ADMIN_TEAM, &name)]);
+        }
+    }
+    places.dedup();
+    places
+}
+
+/// The id that nodes with a repository give the team's template of this name.
+pub(crate) fn id_for_name(team: &str, name: &str) -> String {
+    random::id_of(&format!("{team}/{name}"))
 }
 
 /// A valid name for a template that a team makes.

@@ -55,11 +55,11 @@ impl Launcher {
             None => {
                 let source = self.fresh_source(parent.clone(), fresh.unwrap_or_default(), runtime);
                 let FreshSource { snapshot, start, detail } = Box::pin(source).await?;
-                let inherited = start
-                    .build
-                    .as_deref()
-                    .and_then(|build| self.templates.source_settings(team, build));
-                inherited.inspect(|inherited| inherited.pass_env_to(&mut settings));
+                if let Some(build) = &start.build
+                    && let Some(inherited) = self.templates.source_settings(team, build).await
+                {
+                    inherited.pass_env_to(&mut settings);
+                }
                 (snapshot, Some(start), format!(", {detail}"))
             }
         };

@@ -34,6 +34,7 @@ use crate::error::{Error, Result};
 use crate::events::Event;
 use crate::lifetime::Lifetime;
 use crate::meters::Meters;
+use crate::model::layer_sizes;
 use crate::model::snapshot::{Layout, Origin};
 use crate::records::{MachineRecord, Record};
 use crate::runtime::{Instance, OwnImages, Runtimes};
@@ -87,7 +88,7 @@ impl Machines {
 
 impl KeepsLayers for Machines {
     fn charge(&self, _: &str) -> Charge {
-        Charge { free: self.runtimes.own_stacks(), ..Charge::default() }
+        Charge { free: layer_sizes(&self.runtimes.own_stacks()), ..Charge::default() }
     }
 }
 

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use ortet_store::Stack;
+
+use super::LayerSizes;
 
 /// A longer list keeps the first ancestor and the nearest ones.
 const MOST_ANCESTORS: usize = 256;
@@ -29,7 +30,7 @@ pub(crate) struct Member {
     pub since: Timestamp,
     pub ancestors: Vec<String>,
     pub metadata: BTreeMap<String, String>,
-    pub stacks: Vec<Stack>,
+    pub layers: LayerSizes,
 }
 
 /// The ancestors of what comes from `parent`, given that one's own.

@@ -7,7 +7,7 @@ use ortet_image::ImageConfig;
 use ortet_store::Stack;
 use uuid::Uuid;
 
-use super::SourceSettings;
+use super::{LayerUse, SourceSettings};
 use crate::error::{Error, Result};
 use crate::model::snapshot::Snapshot;
 use crate::{BuildInfo, BuildState, Failure, Size, TagInfo, random};
@@ -49,6 +49,8 @@ pub(crate) struct Build {
     pub image: Option<Snapshot>,
     /// RAM snapshots made from `image`, oldest first.
     pub warm: Vec<Warm>,
+    /// In the outline of a template that only other nodes hold, this replaces `image` and `warm`.
+    pub layers_elsewhere: Vec<LayerUse>,
     /// For a snapshot: the sandboxes and snapshots that it comes from, the first of them first.
     pub ancestors: Vec<String>,
     /// For a template that is named after an image's tag: the digest that the tag had.
@@ -97,6 +99,10 @@ pub(crate) fn trim_warm<W>(warm: &mut Vec<W>, has_other_size: impl Fn(&W) -> boo
 }
 
 impl Head {
+    pub(crate) fn is_shared(&self) -> bool {
+        self.public || !self.shared_with.is_empty()
+    }
+
     pub(crate) fn is_open_to(&self, team: &str) -> bool {
         self.team == team || self.public || self.shared_with.contains(team)
     }
@@ -118,14 +124,6 @@ impl Template {
 
     pub(crate) fn stacks(&self) -> impl Iterator<Item = &Stack> {
         self.builds.iter().flat_map(Build::stacks)
-    }
-
-    /// The stacks that count toward the owner's storage quota.
-    pub(crate) fn charged_stacks(&self) -> impl Iterator<Item = &Stack> {
-        self.builds.iter().flat_map(|build| {
-            let own = build.warm.iter().filter(|warm| !warm.for_others);
-            build.image.iter().chain(own.map(|warm| &warm.snapshot)).flat_map(Snapshot::stacks)
-        })
     }
 
     /// Spares the layers of built disks, and of their RAM snapshots, from compaction. Snapshots
@@ -177,6 +175,7 @@ impl Template {
             startup,
             image: None,
             warm: Vec::new(),
+            layers_elsewhere: Vec::new(),
             ancestors: Vec::new(),
             image_digest: None,
             source: None,
@@ -318,20 +317,20 @@ mod tests {
 
     #[test]
     fn other_teams_sizes_neither_evict_the_default_nor_are_charged_to_the_owner() {
+        let parts = crate::testing::Parts::new();
         let mut template = Template::new("a", None);
         let id = add(&mut template, &["default"]);
         finish(&mut template, id);
         let build = template.build_mut(id).unwrap();
         for more in 0..40 {
             let mut snapshot = build.image.clone().unwrap();
+            snapshot.disks = vec![parts.stack(b"a boot's writes")];
             snapshot.layout.size.memory_mib += more;
             build.add_warm(Warm { guest: String::new(), snapshot, for_others: more > 0 });
         }
         assert_eq!(build.warm[0].snapshot.layout.size, SIZE);
-        assert_eq!(
-            (template.stacks().count(), template.charged_stacks().count()),
-            (1 + MAX_WARM, 2)
-        );
+        let charged = template.layers().filter(|layer| layer.is_charged);
+        assert_eq!((template.layers().count(), charged.count()), (MAX_WARM, 1));
     }
 
     #[test]

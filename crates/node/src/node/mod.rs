@@ -137,7 +137,7 @@ impl Node {
         start_tasks();
         warn_if_untidy(self.builds.tidy(true).await);
         if let Some(replication) = &self.replication {
-            replication.start(&config.snapshot, self.table.changes.follow(), lifetime).await;
+            replication.start(config, self.table.changes.follow(), lifetime).await;
         }
         if let Err(error) = self.builds.provide_base().await {
             tracing::warn!(%error, "cannot begin to build the base template");

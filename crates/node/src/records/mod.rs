@@ -42,7 +42,7 @@ pub(crate) use self::snapshot::{InstanceRecord, MachineRecord, SnapshotRecord};
 #[cfg(test)]
 pub(crate) use self::template::WarmRecord;
 pub(crate) use self::template::{
-    BuildRecord, BuildStateRecord, CachedDiskRecord, ExportRecord, LogEntryRecord,
+    BuildRecord, BuildStateRecord, CachedDiskRecord, ExportRecord, HeadRecord, LogEntryRecord,
     PublishedTemplateRecord, TemplateRecord,
 };
 pub use self::version::{VERSION, Versioned};

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::iter::once;
 
 use ortet_image::ImageConfig;
-use ortet_store::{Layers, Stack, StackRecord};
+use ortet_store::{LayerId, Layers, Stack, StackRecord};
 use ortet_vmm::{Fingerprint, VmRecord};
 use serde::{Deserialize, Serialize};
 
@@ -101,6 +101,11 @@ impl SnapshotRecord {
     pub(crate) fn stacks_mut(&mut self) -> impl Iterator<Item = &mut StackRecord> {
         let memory = self.memory.iter_mut().flat_map(|it| once(&mut it.ram).chain(&mut it.modules));
         self.disks.iter_mut().chain(memory)
+    }
+
+    pub(crate) fn layers(&self) -> impl Iterator<Item = LayerId> {
+        let memory = self.memory.iter().flat_map(|it| once(&it.ram).chain(&it.modules));
+        self.disks.iter().chain(memory).flat_map(|stack| &stack.layers).copied()
     }
 
     /// What its memory depends on, if it has any.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use ortet_image::Level;
-use ortet_store::{Layers, StackRecord, Version};
+use ortet_store::{LayerId, Layers, StackRecord, Version};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -13,7 +13,9 @@ use super::sandbox::PolicyRecord;
 use super::snapshot::{ImageConfigRecord, SizeRecord};
 use super::{Record, SnapshotRecord};
 use crate::model::snapshot::Snapshot;
-use crate::model::{Build, Head, PlatformCause, SourceSettings, Startup, Template, Warm};
+use crate::model::{
+    Build, Head, LayerSizes, LayerUse, PlatformCause, SourceSettings, Startup, Template, Warm,
+};
 use crate::{BuildInfo, BuildState, Failure, LogEntry, RuntimeName};
 
 /// A [`Template`] that only names its layers.
@@ -104,16 +106,44 @@ impl TemplateRecord {
             Some(Warm { guest: warm.guest.clone(), snapshot, for_others: warm.for_others })
         };
         let build = |build: &BuildRecord| Build {
-            info: build.info.value(),
-            min_free_disk_mib: build.min_free_disk_mib,
-            startup: build.startup.value(),
             image: build.image.as_ref().map(|image| image.hold(layers)),
             warm: build.warm.iter().filter_map(warm).collect(),
-            ancestors: build.ancestors.clone(),
-            image_digest: build.image_digest.clone(),
-            source: build.source.value(),
+            ..build.without_layers()
         };
         Template { head: self.head.value(), builds: self.builds.iter().map(build).collect() }
+    }
+
+    /// The template as lists and quotas see it. It holds no layer, so nothing can start from it.
+    pub(crate) fn outline(&self, sizes: &LayerSizes) -> Template {
+        let layer = |(id, is_charged)| Some(LayerUse { id, bytes: *sizes.get(&id)?, is_charged });
+        let build = |build: &BuildRecord| Build {
+            layers_elsewhere: build.layers().filter_map(layer).collect(),
+            ..build.without_layers()
+        };
+        Template { head: self.head.value(), builds: self.builds.iter().map(build).collect() }
+    }
+}
+
+impl BuildRecord {
+    /// Each with whether it counts toward the owner's storage quota.
+    pub(crate) fn layers(&self) -> impl Iterator<Item = (LayerId, bool)> {
+        let warm = self.warm.iter().map(|warm| (&warm.snapshot, !warm.for_others));
+        let all = self.image.iter().map(|image| (image, true)).chain(warm);
+        all.flat_map(|(snapshot, is_charged)| snapshot.layers().map(move |id| (id, is_charged)))
+    }
+
+    fn without_layers(&self) -> Build {
+        Build {
+            info: self.info.value(),
+            min_free_disk_mib: self.min_free_disk_mib,
+            startup: self.startup.value(),
+            image: None,
+            warm: Vec::new(),
+            layers_elsewhere: Vec::new(),
+            ancestors: self.ancestors.clone(),
+            image_digest: self.image_digest.clone(),
+            source: self.source.value(),
+        }
     }
 }
 

@@ -11,10 +11,11 @@ mod templates;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ortet_store::{Repository, SnapshotConfig};
+use ortet_store::Repository;
 
 pub(crate) use self::pauses::{PauseServices, Pauses};
 pub(crate) use self::templates::TemplateMirror;
+use crate::Config;
 use crate::error::Result;
 use crate::feed::Follower;
 use crate::lifetime::Lifetime;
@@ -32,19 +33,20 @@ pub(crate) struct Replication {
 }
 
 impl Replication {
-    /// Learns the repository's templates, and from then on keeps in step with it.
+    /// Catches up with the repository, and from then on keeps in step with it.
     pub(crate) async fn start(
         &self,
-        config: &SnapshotConfig,
+        config: &Config,
         sandbox_changes: Arc<Follower<String>>,
         lifetime: &Lifetime,
     ) {
         tracing::info!("using the repository {}", self.repository.place());
-        self.templates.look_for_templates().await;
+        self.templates.start(config.quotas.limit_storage()).await;
         lifetime.spawn_until_stopped(self.pauses.clone().follow(sandbox_changes));
-        lifetime.spawn_until_stopped(self.templates.clone().follow_catalog());
+        lifetime.spawn_until_stopped(self.templates.clone().work_in_background());
 
-        let (replication, interval) = (self.clone(), Duration::from_secs(config.refresh_seconds));
+        let (replication, interval) =
+            (self.clone(), Duration::from_secs(config.snapshot.refresh_seconds));
         lifetime.spawn_until_stopped(async move {
             loop {
                 if let Err(error) = replication.refresh().await {
@@ -54,12 +56,13 @@ impl Replication {
             }
         });
         let (repository, interval) =
-            (self.repository.clone(), Duration::from_secs(config.gc_interval_seconds));
+            (self.repository.clone(), Duration::from_secs(config.snapshot.gc_interval_seconds));
         lifetime.spawn_until_stopped(async move {
             while !interval.is_zero() {
                 tokio::time::sleep(interval).await;
-                match repository.call_bulk(|repository| repository.collect(false, false)).await {
-                    Ok(collected) => tracing::info!(?collected, "collected garbage"),
+                match repository.call_bulk(move |it| it.collect_if_due(interval)).await {
+                    Ok(Some(collected)) => tracing::info!(?collected, "collected garbage"),
+                    Ok(None) => {}
                     Err(error) => tracing::warn!(%error),
                 }
             }

@@ -10,6 +10,7 @@ use super::handle::Handle;
 use crate::capacity::{Charge, KeepsLayers};
 use crate::feed::Feed;
 use crate::model::SandboxInfo;
+use crate::model::layer_sizes;
 use crate::ownership::{SandboxView, Shown};
 
 /// All sandboxes of a node, running or paused.
@@ -76,9 +77,9 @@ impl KeepsLayers for SandboxTable {
         let mut own = self.handles();
         own.retain(|sandbox| sandbox.info().team == team);
         Charge {
-            own: own.iter().flat_map(|sandbox| sandbox.stacks()).collect(),
+            own: own.iter().flat_map(|sandbox| layer_sizes(&sandbox.stacks())).collect(),
             unsealed_bytes: own.iter().map(|sandbox| sandbox.unsealed_bytes()).sum(),
-            free: Vec::new(),
+            ..Charge::default()
         }
     }
 }

@@ -16,8 +16,7 @@ impl Storage {
     /// Follows what running sandboxes have written, and makes room when the disk is short.
     pub(crate) async fn guard_disk(self: Arc<Self>) {
         let (machines, Capacity { quotas, disk, .. }) = (&self.machines, &*self.machines.capacity);
-        let has_quota =
-            quotas.teams.values().chain([&quotas.default]).any(|it| it.storage_mb.is_some());
+        let has_quota = quotas.limit_storage();
         let mut collected: Option<Instant> = None;
         loop {
             sleep(CHECK_INTERVAL).await;

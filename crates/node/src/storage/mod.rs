@@ -11,10 +11,10 @@ use ortet_store::{Checked, Collected, LayerId, Repository, Space};
 
 use self::registry_copies::FailedCopies;
 use crate::builds::DiskCache;
-use crate::capacity::layer_sizes;
 use crate::catalog::Catalog;
 use crate::error::{Result, blocking, to_completion};
 use crate::machine::Machines;
+use crate::model::layer_sizes;
 use crate::pool::Pool;
 use crate::replication::Replication;
 use crate::sandbox::SandboxTable;
@@ -56,7 +56,10 @@ impl Storage {
             Ok([&layers.space()[..], &folders].concat())
         });
         let repository = match &self.replication {
-            Some(replication) => replication.repository.call_bulk(Repository::space).await?,
+            Some(replication) => {
+                replication.templates.complete_outlines().await?;
+                replication.repository.call_bulk(Repository::space).await?
+            }
             None => Vec::new(),
         };
         let (mut reclaimable, garbage) = (self.held_alone(), self.collect_garbage(true).await?);
@@ -68,11 +71,13 @@ impl Storage {
     /// For each kind of thing that can be deleted, the layers that no other kind needs.
     fn held_alone(&self) -> Vec<Space> {
         let kinds = [
-            ("paused sandboxes: ortet rm --state paused", self.sandboxes.stacks(true)),
-            ("snapshots: ortet snapshot rm", self.catalog.snapshot_stacks()),
-            ("templates: ortet template rm", self.catalog.plain_stacks()),
+            (
+                "paused sandboxes: ortet rm --state paused",
+                layer_sizes(&self.sandboxes.stacks(true)),
+            ),
+            ("snapshots: ortet snapshot rm", self.catalog.snapshot_layers()),
+            ("templates: ortet template rm", self.catalog.template_layers()),
         ];
-        let kinds = kinds.map(|(what, stacks)| (what, layer_sizes(&stacks)));
         let mut in_use = layer_sizes(&self.sandboxes.stacks(false));
         in_use.extend(layer_sizes(&self.machines.runtimes.own_stacks()));
         let is_alone = |id: &LayerId| {
@@ -88,13 +93,15 @@ impl Storage {
     pub async fn check_layers(&self) -> Result<Checked> {
         let layers = self.machines.layers.clone();
         let mut checked = blocking(move || Ok(layers.check())).await?;
+        let mut uncopied = Vec::new();
         if let Some(replication) = &self.replication {
+            uncopied = replication.templates.uncopied_layers().await?;
             let Checked { records, layers, problems } =
                 replication.repository.call_bulk(Repository::check).await?;
             (checked.records, checked.layers) = (records, checked.layers + layers);
             checked.problems.extend(problems);
         }
-        checked.problems.extend(self.missing_registry_copies());
+        checked.problems.extend(self.missing_registry_copies(uncopied));
         Ok(checked)
     }
 
@@ -112,7 +119,7 @@ impl Storage {
                     .await;
             }
             // Without a repository a layer goes with its last user, so only the cache has garbage.
-            let mut stacks = storage.catalog.stacks(|_, _| true);
+            let mut stacks = storage.catalog.stacks();
             stacks.extend(storage.sandboxes.handles().iter().flat_map(|sandbox| sandbox.stacks()));
             let used: HashSet<_> = stacks.iter().flat_map(|stack| stack.record().layers).collect();
             storage.build_cache.forget_all_but(&used, dry_run).await

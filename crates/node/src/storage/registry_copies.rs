@@ -1,6 +1,6 @@
 //! Copies the layers that snapshots and pauses read from a registry, so that they outlive the image.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -40,15 +40,16 @@ impl Storage {
         }
     }
 
-    /// Names each layer that would be lost with its image.
-    pub(crate) fn missing_registry_copies(&self) -> Vec<String> {
-        let layers = self.layers_only_in_a_registry();
+    /// Names each layer that would be lost with its image: this node's, and `published` ones.
+    pub(crate) fn missing_registry_copies(&self, published: Vec<LayerId>) -> Vec<String> {
+        let own = self.layers_only_in_a_registry().into_keys();
+        let layers: BTreeSet<_> = own.chain(published).collect();
         let failed = self.failed_copies.lock();
         let describe = |id| {
             let why = failed.get(&id).map_or("its copy is not done yet", |(_, why)| why);
             format!("layer {id} of a snapshot or pause is still only in its registry: {why}")
         };
-        layers.into_keys().map(describe).collect()
+        layers.into_iter().map(describe).collect()
     }
 
     fn layers_only_in_a_registry(&self) -> HashMap<LayerId, Layer> {

@@ -48,16 +48,22 @@ impl Templates {
     }
 
     /// Asks the repository about a reference, unless the node is sure to know it.
-    pub(crate) async fn look_for(&self, team: &str, reference: &str) {
+    pub(crate) async fn look_for(&self, team: &str, reference: &str) -> Result<()> {
+        let Some(mirror) = &self.mirror else { return Ok(()) };
+        mirror.look_for(team, reference).await
+    }
+
+    /// The same, for a request that goes on just as well if there is no such template.
+    pub(crate) async fn look_briefly_for(&self, team: &str, reference: &str) {
         if let Some(mirror) = &self.mirror {
-            mirror.look_for(team, reference).await;
+            mirror.look_briefly_for(team, reference).await;
         }
     }
 
-    /// In a cluster, takes in all templates and snapshots of other nodes, ahead of listing them.
-    pub async fn catch_up_with_cluster(&self) {
+    /// Has the catalog list the templates and snapshots of other nodes too.
+    pub(crate) async fn prepare_list(&self) {
         if let Some(mirror) = &self.mirror {
-            mirror.catch_up_with_cluster().await;
+            mirror.prepare_list().await;
         }
     }
 
@@ -67,12 +73,6 @@ impl Templates {
         mirror.publish(id).await
     }
 
-    /// The same for a snapshot that was just stored.
-    pub(crate) async fn publish_snapshot(&self, team: &str, reference: &str) -> Result<()> {
-        let Some(mirror) = &self.mirror else { return Ok(()) };
-        mirror.publish_snapshot(team, reference).await
-    }
-
     /// Uploads layers ahead of the record that will name them.
     pub(crate) async fn publish_layers(&self, snapshots: [&Snapshot; 2]) -> Result<()> {
         let Some(mirror) = &self.mirror else { return Ok(()) };
@@ -80,7 +80,12 @@ impl Templates {
     }
 
     /// What `team` inherits from the snapshot `reference`, if that still exists.
-    pub(crate) fn source_settings(&self, team: &str, reference: &str) -> Option<SourceSettings> {
+    pub(crate) async fn source_settings(
+        &self,
+        team: &str,
+        reference: &str,
+    ) -> Option<SourceSettings> {
+        self.look_briefly_for(team, reference).await;
         let (template, tag) = self.catalog.existing(team, reference).ok()?;
         let build = template.find(tag.as_deref().unwrap_or(DEFAULT_TAG))?;
         Some(build.source_for(team, &template.head))
@@ -98,7 +103,7 @@ impl Templates {
         team: &str,
         reference: &str,
     ) -> Result<(Arc<Template>, Option<String>)> {
-        self.look_for(team, reference).await;
+        self.look_for(team, reference).await?;
         self.catalog.existing(team, reference)
     }
 
@@ -109,7 +114,7 @@ impl Templates {
         reference: &str,
     ) -> Result<(Arc<Template>, Option<String>)> {
         if let Some(mirror) = &self.mirror {
-            mirror.look_for_templates().await;
+            mirror.look_for_latest(team, reference).await?;
         }
         let found = self.catalog.existing(team, reference)?;
         if found.0.head.team != team {
@@ -137,8 +142,9 @@ impl Templates {
         Ok(self.catalog.describe(&self.found(team, reference).await?.0))
     }
 
-    /// The id of [`Self::get`], if this node knows it without asking the repository.
-    pub fn id_of(&self, team: &str, reference: &str) -> Option<String> {
+    /// The id of [`Self::get`], if the repository need not be waited for long.
+    pub async fn id_of(&self, team: &str, reference: &str) -> Option<String> {
+        self.look_briefly_for(team, reference).await;
         Some(self.catalog.existing(team, reference).ok()?.0.head.id.clone())
     }
 
@@ -154,13 +160,10 @@ impl Templates {
     }
 
     /// The team's templates and snapshots, and those that the operator shares with it, oldest first.
-    pub fn list(&self, team: &str) -> Vec<TemplateInfo> {
-        let mut all = self.catalog.all();
-        all.retain(|template| {
-            let head = &template.head;
-            template.exists()
-                && (head.team == team || head.is_open_to(team) && head.team == crate::ADMIN_TEAM)
-        });
+    pub async fn list(&self, team: &str) -> Vec<TemplateInfo> {
+        self.prepare_list().await;
+        let mut all = self.catalog.listed(|owner| owner == team || owner == crate::ADMIN_TEAM);
+        all.retain(|template| template.exists() && template.head.is_open_to(team));
         all.sort_by_key(|template| template.head.created_at);
         all.iter().map(|template| self.catalog.describe(template)).collect()
     }

@@ -9,7 +9,7 @@ use crate::catalog::{BASE, OwnName, Target};
 use crate::error::{Error, Result};
 use crate::model::family::{self, Member};
 use crate::model::snapshot::Snapshot;
-use crate::model::{Build, DEFAULT_TAG, Head, SourceSettings, Template};
+use crate::model::{Build, DEFAULT_TAG, Head, LayerUse, SourceSettings, Template};
 use crate::{ADMIN_TEAM, IdempotencyKey, MemberState, SandboxInfo, SnapshotInfo};
 
 const DAY: SignedDuration = SignedDuration::from_hours(24);
@@ -41,6 +41,14 @@ impl NewSnapshot {
     }
 }
 
+fn name_is_shared(head: &Head) -> Error {
+    Error::Conflict(format!(
+        "{:?} is a shared or public template, and other teams would get this sandbox's files and \
+         memory from it. Use another name, or unshare the template first",
+        head.name.as_deref().unwrap_or_default()
+    ))
+}
+
 fn describe_snapshot(template: &Template, build: &Build) -> Option<SnapshotInfo> {
     let head = &template.head;
     let tags = &build.info.tags;
@@ -63,14 +71,18 @@ fn describe_snapshot(template: &Template, build: &Build) -> Option<SnapshotInfo>
 
 impl Templates {
     /// The team's snapshots, newest first; only those of one sandbox, name or id if that is given.
-    pub fn snapshots(
+    pub async fn snapshots(
         &self,
         team: &str,
         sandbox_id: Option<&str>,
         name: Option<&str>,
     ) -> Vec<SnapshotInfo> {
+        match name {
+            Some(name) => self.look_briefly_for(team, name).await,
+            None => self.prepare_list().await,
+        }
         let (templates, tag) = match name.map(|name| self.catalog.lookup(team, name)) {
-            None => (self.catalog.all(), None),
+            None => (self.catalog.listed(|owner| owner == team), None),
             Some(Ok((template, tag))) => (vec![template], tag),
             Some(Err(_)) => return Vec::new(),
         };
@@ -89,8 +101,7 @@ impl Templates {
 
     /// The team's snapshots, as members of their families.
     pub(crate) fn snapshot_members(&self, team: &str) -> Vec<Member> {
-        let all = self.catalog.all();
-        let own = all.iter().filter(|template| template.head.team == team);
+        let own = self.catalog.listed(|owner| owner == team);
         let member = |template: &Template, build: &Build| {
             Some(Member {
                 key: build.info.id.to_string(),
@@ -99,14 +110,18 @@ impl Templates {
                 since: build.info.created_at,
                 ancestors: build.ancestors.clone(),
                 metadata: build.source_for(team, &template.head).metadata,
-                stacks: build.stacks().cloned().collect(),
+                layers: LayerUse::sizes(build.layers()),
             })
         };
-        own.flat_map(|it| it.builds.iter().filter_map(|build| member(it, build))).collect()
+        own.iter().flat_map(|it| it.builds.iter().filter_map(|build| member(it, build))).collect()
     }
 
     /// The snapshot that an earlier try of the same request made, once it is published.
     pub(crate) async fn made_earlier(&self, new: &NewSnapshot) -> Result<Option<SnapshotInfo>> {
+        // The name may be one that only other nodes have used so far.
+        if let Some(OwnName { name, .. }) = &new.name {
+            self.look_briefly_for(&new.team, &format!("{}/{name}", new.team)).await;
+        }
         let find = |&id| {
             let all = self.catalog.all();
             let found = all.iter().find_map(|it| describe_snapshot(it, it.build(id).ok()?));
@@ -117,6 +132,22 @@ impl Templates {
             self.publish_snapshot(&new.team, &snapshot.id).await?;
         }
         Ok(found)
+    }
+
+    /// Returns once a snapshot that was just stored is durable in the repository, if there is one.
+    pub(crate) async fn publish_snapshot(&self, team: &str, reference: &str) -> Result<()> {
+        let Ok((template, _)) = self.catalog.lookup(team, reference) else { return Ok(()) };
+        self.publish(&template.head.id).await.map_err(|error| {
+            let message = format!("snapshot {reference} is only on this node so far: {error}");
+            Error::of_storage(&error, message)
+        })?;
+        // Publishing drops a snapshot whose name another node turns out to have shared.
+        match self.catalog.lookup(team, reference) {
+            Ok((now, Some(tag))) if now.head.is_shared() && now.find(&tag).is_none() => {
+                Err(name_is_shared(&now.head))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Makes a capture of `source` durable and files it as a ready build.
@@ -148,15 +179,11 @@ impl Templates {
             if let Some(build) = id.and_then(|id| template.build(id).ok()) {
                 return Ok(describe_snapshot(template, build).expect("the build is a snapshot"));
             }
-            let Head { team, name, public, shared_with, .. } = &template.head;
+            let Head { team, name, .. } = &template.head;
             let is_base = team == ADMIN_TEAM && name.as_deref() == Some(BASE);
             // A `base` that is not built yet will be public.
-            if *public || !shared_with.is_empty() || is_base && !template.exists() {
-                return Err(Error::Conflict(format!(
-                    "{:?} is a shared or public template, and other teams would get this sandbox's \
-                     files and memory from it. Use another name, or unshare the template first",
-                    name.as_deref().unwrap_or_default()
-                )));
+            if template.head.is_shared() || is_base && !template.exists() {
+                return Err(name_is_shared(&template.head));
             }
             template.head.is_snapshot |= template.builds.is_empty();
             let tags = vec![tag.unwrap_or_else(|| DEFAULT_TAG.into())];

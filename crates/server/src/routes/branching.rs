@@ -169,15 +169,14 @@ async fn roll_back_sandbox(
     params(("sandboxID" = String, Path)),
     responses((status = 200, description = "Each after its parent", body = [Relative])))]
 async fn get_lineage(Own { app, team, id }: Own) -> Result<Json<Vec<Relative>>> {
-    Ok(Json(app.node.lineage.list(&team, Some(&id))?.into_iter().map(view).collect()))
+    Ok(Json(app.node.lineage.list(&team, Some(&id)).await?.into_iter().map(view).collect()))
 }
 
 /// Get the families of all sandboxes and snapshots.
 #[utoipa::path(get, path = "/lineage", tag = "sandboxes",
     responses((status = 200, description = "Each after its parent", body = [Relative])))]
 async fn list_lineages(caller: Caller, State(app): AppState) -> Result<Json<Vec<Relative>>> {
-    app.node.templates.catch_up_with_cluster().await;
-    Ok(Json(app.node.lineage.list(&caller.team, None)?.into_iter().map(view).collect()))
+    Ok(Json(app.node.lineage.list(&caller.team, None).await?.into_iter().map(view).collect()))
 }
 
 fn view(relative: ortet_node::Relative) -> Relative {

@@ -128,7 +128,7 @@ async fn get_build_status(
     let limit = query.limit.unwrap_or(limits::LOG_ENTRIES).min(limits::LOG_ENTRIES) as usize;
     // With a level, the offset counts only the entries that pass it.
     let (first, most) = query.level.map_or((offset, limit), |_| (0, usize::MAX));
-    let found = app.node.builds.build_status(&team, &template_id, build_id, first, most)?;
+    let found = app.node.builds.build_status(&team, &template_id, build_id, first, most).await?;
     let entries = found.log.into_iter().map(log_entry);
     let entries = entries.filter(|entry| Some(entry.level) >= query.level);
     Ok(Json(BuildInfo {

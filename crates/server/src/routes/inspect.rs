@@ -28,13 +28,16 @@ pub(super) fn routes() -> OpenApiRouter<App> {
         .routes(routes!(get_events))
 }
 
-fn matching(app: &App, team: &str, query: &SandboxQuery) -> Result<Vec<Arc<SandboxInfo>>> {
+async fn matching(app: &App, team: &str, query: &SandboxQuery) -> Result<Vec<Arc<SandboxInfo>>> {
     let pairs = metadata_pairs(query.metadata.as_deref())?;
     let states: Vec<SandboxState> = variants("state", query.state.as_deref())?;
     // A deleted template's sandboxes can still be found by its id.
-    let template = query.template.as_ref().map(|reference| {
-        app.node.templates.id_of(team, reference).unwrap_or_else(|| reference.clone())
-    });
+    let template = match &query.template {
+        Some(reference) => {
+            app.node.templates.id_of(team, reference).await.or(Some(reference.clone()))
+        }
+        None => None,
+    };
     let mut sandboxes = app.node.table.of_team(team);
     sandboxes.retain(|sandbox| {
         (states.is_empty() || states.contains(&views::state(sandbox)))
@@ -54,7 +57,7 @@ async fn list_sandboxes(
     State(app): AppState,
     Query(query): Query<SandboxQuery>,
 ) -> Result<Page<ListedSandbox>> {
-    let sandboxes = matching(&app, &caller.team, &query)?;
+    let sandboxes = matching(&app, &caller.team, &query).await?;
     let paging = Paging { limit: query.limit, next_token: query.next_token };
     let order = query.order.unwrap_or(Order::Desc);
     let page = paging.cut(sandboxes, order, |sandbox| (sandbox.started_at, &sandbox.id))?;
@@ -71,7 +74,7 @@ async fn list_running_sandboxes(
     Query(mut query): Query<SandboxQuery>,
 ) -> Result<Json<Vec<ListedSandbox>>> {
     query.state.get_or_insert_with(|| "running".to_owned());
-    let mut sandboxes = matching(&app, &caller.team, &query)?;
+    let mut sandboxes = matching(&app, &caller.team, &query).await?;
     sandboxes.sort_unstable_by_key(|sandbox| std::cmp::Reverse(sandbox.started_at));
     Ok(Json(sandboxes.iter().map(|sandbox| views::listed(&app, sandbox)).collect()))
 }

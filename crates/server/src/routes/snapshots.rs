@@ -48,8 +48,8 @@ async fn list_snapshots(
     State(app): AppState,
     Query(SnapshotQuery { sandbox_id, name, next_token, limit }): Query<SnapshotQuery>,
 ) -> Result<Page<SnapshotInfo>> {
-    app.node.templates.catch_up_with_cluster().await;
-    let all = app.node.templates.snapshots(&caller.team, sandbox_id.as_deref(), name.as_deref());
+    let all =
+        app.node.templates.snapshots(&caller.team, sandbox_id.as_deref(), name.as_deref()).await;
     let paging = Paging { limit, next_token };
     Ok(paging.cut(all, Order::Desc, |snapshot| (snapshot.created_at, &snapshot.id))?.map(view))
 }

@@ -64,8 +64,13 @@ fn view(template: TemplateInfo) -> Template {
 
 /// Snapshots have a list of their own.
 async fn built(app: &App, team: &str) -> Vec<TemplateInfo> {
-    app.node.templates.catch_up_with_cluster().await;
-    app.node.templates.list(team).into_iter().filter(|template| !template.is_snapshot).collect()
+    app.node
+        .templates
+        .list(team)
+        .await
+        .into_iter()
+        .filter(|template| !template.is_snapshot)
+        .collect()
 }
 
 /// List the team's templates and the public ones, newest first, a page at a time.

@@ -3,11 +3,14 @@
 use std::collections::{BTreeMap, HashSet};
 use std::io::{self, Write};
 
+use serde::de::DeserializeOwned;
+
 use super::collect::digests;
 use super::records::Envelope;
 use super::{REQUESTS_AT_ONCE, Repository};
 use crate::bucket::layer_key;
-use crate::{Checked, Digest, Hashing, Kind, Result, Space, parallel};
+use crate::pointer::Pointer;
+use crate::{Checked, Digest, Fault, Hashing, Kind, LayerId, Result, Space, parallel};
 
 const VERIFY_STEP: usize = 4 << 20;
 
@@ -69,6 +72,32 @@ impl Repository {
         checked.problems.extend(problems.into_iter().flatten());
         checked.layers = blobs.len() as u64;
         Ok(checked)
+    }
+
+    /// The layers of templates that are read from a registry and have no copy here. `chosen` gives
+    /// those of a template's layers that should have one.
+    pub fn uncopied_layers<T: DeserializeOwned>(
+        &self,
+        chosen: impl Fn(T) -> Vec<LayerId> + Sync,
+    ) -> Result<Vec<LayerId>> {
+        let (names, blobs) =
+            (Vec::from_iter(self.list(Kind::Template)?.into_keys()), self.blobs()?);
+        let uncopied = |name: &String| {
+            let record = match self.read::<Envelope>(&Kind::Template.key(name)) {
+                // `check` reports it.
+                Err(error) if error.fault() == Fault::Damaged => None,
+                read => read?,
+            };
+            let Some((Envelope { body: Some(body), layers, .. }, _)) = record else {
+                return Ok(Vec::new());
+            };
+            let lacks_copy =
+                |it: &Pointer| it.registry.is_some() && !blobs.contains_key(&it.name());
+            let mut ids = serde_json::from_value(body).map(&chosen).unwrap_or_default();
+            ids.retain(|id| layers.get(id).is_some_and(lacks_copy));
+            Ok(ids)
+        };
+        parallel::try_map(&names, REQUESTS_AT_ONCE, uncopied).map(|all| all.concat())
     }
 
     /// What is wrong with a blob, if anything.

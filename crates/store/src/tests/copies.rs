@@ -40,7 +40,11 @@ fn a_registrys_layer_outlives_it_on_every_node_and_one_with_a_wrong_digest_is_no
 
     let stack = Stack { layers: vec![link(digest)], size: source.size };
     first.try_put(Kind::Template, "t", &stack).unwrap();
+    let uncopied =
+        || second.repository.uncopied_layers(|it: crate::StackRecord| it.layers).unwrap();
+    assert_eq!(uncopied(), stack.record().layers);
     first.layers.copy_from_registry(&stack.layers[0], Some(&first.repository)).unwrap();
+    assert_eq!(uncopied(), []);
     registry.0.lock().take();
     drop(stack);
     first.repository.collect(false, true).unwrap();

@@ -1,7 +1,7 @@
 //! Combines what two nodes have done to one template.
 
 use crate::model::{Template, trim_warm};
-use crate::records::{BuildRecord, BuildStateRecord, TemplateRecord};
+use crate::records::{BuildRecord, BuildStateRecord, HeadRecord, TemplateRecord};
 
 /// A template as the repository has it: with its ready builds alone, and at least one.
 pub(super) type Published = TemplateRecord;
@@ -58,7 +58,13 @@ pub(super) fn merge(
         }
         merged.push(build);
     }
+    // No snapshot may be taken under a shared name, also where the node had not heard that it is.
+    let is_shared = |head: &HeadRecord| head.public || !head.shared_with.is_empty();
+    let refuses_snapshots = is_shared(&head) && !ours.iter().any(|ours| is_shared(&ours.head));
     for new in builds(ours).filter(|build| find(base, build).or(find(theirs, build)).is_none()) {
+        if refuses_snapshots && new.info.sandbox_id.is_some() {
+            continue;
+        }
         given.extend(new.info.tags.iter().map(|tag| (tag, new.info.id)));
         merged.push(new.clone());
     }
