@@ -180,6 +180,8 @@ impl Error {
             matches!(cause.downcast_ref(), Some(Self::RepositoryAway(_)))
                 || cause.downcast_ref().map(ortet_store::Error::fault)
                     == Some(Fault::RepositoryAway)
+                || cause.downcast_ref().map(ortet_blockd::Error::fault)
+                    == Some(Fault::RepositoryAway)
         };
         match std::iter::successors(Some(cause), |cause| cause.source()).any(is_outage) {
             true => Self::RepositoryAway(message),
