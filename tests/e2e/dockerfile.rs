@@ -1,7 +1,9 @@
 //! `ortet build`. What is expected here follows Docker's reference for the Dockerfile.
 
-use std::fs;
-use std::os::unix::fs::symlink;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{PermissionsExt, symlink};
+
+use serde_json::json;
 
 use crate::harness::{Image, Layer, Node, Registry, gzip};
 
@@ -87,4 +89,62 @@ async fn a_multi_stage_build_gives_dockers_files_users_and_variables() {
     assert!(again.stderr.contains("CACHED") && !again.stderr.contains("Converting"), "{again:?}");
     // The 14 steps that write, and the sizing of the disk.
     assert_eq!(again.stderr.matches("CACHED").count(), 15, "{}", again.stderr);
+}
+
+/// What is expected here follows BuildKit's source and its tests.
+const LATER_FEATURES: &str = r#"
+ARG B
+FROM ${B} AS tools
+RUN echo tool > /tool
+
+FROM ${B} AS parent
+ONBUILD COPY --from=tools /tool /tool
+ONBUILD RUN <<EOF
+echo inner >> /triggers
+EOF
+
+FROM parent AS child
+ARG V=18
+RUN echo $V > /versions
+WORKDIR /v$V
+ENV V=19 OLD=$V
+RUN echo $V $OLD >> /versions
+ARG V=17
+RUN echo $V >> /versions
+
+FROM child
+COPY --chmod=+x src/app/run.sh /run.sh
+COPY --chmod=u=rwX,go=rX --exclude=**/*.md src /tree
+COPY --parents src/./**/*.sh README.md /parents/
+COPY --from=child --exclude=p* --chmod=go= /etc /etc.copy
+"#;
+
+#[tokio::test]
+async fn triggers_copy_flags_and_an_arg_after_an_env_work_as_in_docker() {
+    let node = Node::start().await;
+    let registry = Registry::start_open(&node).await;
+    let config = json!({"Env": ["V=20"], "OnBuild": ["RUN echo outer $V >> /triggers"]});
+    let image = registry.push(&node, &Image::busybox().config(config), "start").await;
+    for (name, content) in [
+        ("Dockerfile", LATER_FEATURES),
+        ("src/app/run.sh", ""),
+        ("src/app/a.md", ""),
+        ("README.md", ""),
+    ] {
+        let path = node.path("context").join(name);
+        fs::create_dir_all(path.parent().unwrap())
+            .and_then(|()| fs::write(&path, content))
+            .unwrap();
+        fs::set_permissions(path, Permissions::from_mode(0o600)).unwrap();
+    }
+    node.cli(&["build", "context", "--name=built", &format!("--build-arg=B={image}")]).await.ok();
+
+    let expected = [
+        ("cat /triggers /tool", "outer 20 inner tool"),
+        ("cat /versions; pwd; echo $V", "18 19 18 17 /v18 19"),
+        ("stat -c %a /run.sh /tree/app /tree/app/*", "711 755 644"),
+        ("find /parents -type f | sort", "/parents/README.md /parents/app/run.sh"),
+        ("stat -c %a /etc.copy/group; ls /etc.copy/passwd 2>/dev/null || echo none", "600 none"),
+    ];
+    node.sandbox_from("built").await.expect(&expected).await;
 }

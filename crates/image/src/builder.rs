@@ -13,6 +13,7 @@ use tokio::sync::watch;
 
 use crate::archive::{Blob, feed};
 use crate::config::gib;
+use crate::convert::Start;
 use crate::draft::DraftDisk;
 use crate::error::ArchiveError;
 use crate::error::{Error, Result};
@@ -153,7 +154,9 @@ async fn follow(draft: &mut DraftDisk<'_>, recipe: Recipe) -> Result<(), BuildEr
     match recipe {
         Recipe::Pull(Source::Base) => job.step(draft.enter_base(), base::make(draft).boxed()).await,
         Recipe::Pull(source) => {
-            if job.step(draft.enter_base(), draft.start_from(&source).boxed()).await?.is_image() {
+            if job.step(draft.enter_base(), draft.start_from(&source).boxed()).await?
+                == Start::Image
+            {
                 draft.take_dockers_defaults();
             }
             Ok(())

@@ -29,7 +29,7 @@ pub(crate) struct Run {
     pub(crate) argv: Vec<String>,
     /// In place of the present user.
     pub(crate) user: Option<String>,
-    /// Variables for this command alone. The image's own win over them.
+    /// Variables for this command alone. They win over the image's own.
     pub(crate) env: BTreeMap<String, String>,
     /// What to put at [`SCRIPT_PATH`] first.
     pub(crate) script: Option<String>,
@@ -37,8 +37,8 @@ pub(crate) struct Run {
 
 impl DraftDisk<'_> {
     pub(crate) async fn run(&mut self, run: Run) -> Result<()> {
-        let Run { text, argv, user, mut env, script } = run;
-        let inputs = json!(["run", argv, user, env, script, self.room()]);
+        let Run { text, argv, user, env, script } = run;
+        let inputs = json!(["command", argv, user, env, script, self.room()]);
         let Some(mut work) = self.begin(inputs).await? else { return Ok(()) };
         self.grow(&mut work, self.room()).await?;
         let agent = &work.agent;
@@ -49,7 +49,7 @@ impl DraftDisk<'_> {
         if let Some(script) = script {
             guest::write(agent, SCRIPT_PATH, script).await?;
         }
-        env.extend(self.built.config.env.clone());
+        let env = self.built.config.env.clone().into_iter().chain(env).collect();
         let user = user.unwrap_or_else(|| self.user().into());
         let mut output = Output {
             log: &*self.job.log,

@@ -32,22 +32,6 @@ const FOREIGN_BLOCKS: &str = "it is an overlaybd image, whose filesystem was mad
 pub(crate) enum Start {
     Template,
     Image,
-    /// An image with `ONBUILD` instructions.
-    ImageWithTriggers,
-}
-
-impl Start {
-    pub(crate) fn is_image(self) -> bool {
-        self != Self::Template
-    }
-
-    /// Docker would run an image's triggers before any step that builds on it.
-    pub(crate) fn check_can_build_on(self, name: &str) -> Result<()> {
-        if self == Self::ImageWithTriggers {
-            return Err(Error::Invalid(format!("{name} uses ONBUILD, which is not supported")));
-        }
-        Ok(())
-    }
 }
 
 /// A layer that this build is to convert.
@@ -103,7 +87,7 @@ impl DraftDisk<'_> {
 
     /// Makes `image` the present disk, converting the layers that no earlier build has.
     pub(crate) async fn convert(&mut self, image: Image) -> Result<Start> {
-        let Image { name, config, has_triggers, is_block, layers, .. } = image;
+        let Image { name, config, is_block, layers, .. } = image;
         // The author of an overlaybd image controls each of its blocks, so the disk is untrusted.
         self.built = Built { trusted: !is_block, ..Built::default() };
         if is_block && self.job.workshop.has_containers() {
@@ -112,7 +96,7 @@ impl DraftDisk<'_> {
         let stacked = if is_block { self.link(layers).await } else { self.stack(layers).await };
         stacked.map_err(|error| error.about(name))?;
         self.built.config = config;
-        Ok(if has_triggers { Start::ImageWithTriggers } else { Start::Image })
+        Ok(Start::Image)
     }
 
     async fn stack(&mut self, layers: Vec<Layer>) -> Result<()> {

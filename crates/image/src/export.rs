@@ -152,6 +152,7 @@ fn defaults(config: &ImageConfig) -> Value {
         "Entrypoint": config.entrypoint,
         "Cmd": config.cmd,
         "Shell": config.shell,
+        "OnBuild": config.on_build,
         "ExposedPorts": set(&config.ports),
         "Volumes": set(&config.volumes),
         "Labels": config.labels,

@@ -28,6 +28,7 @@ mod export;
 mod guest;
 mod host;
 mod job;
+mod mode;
 mod oci;
 mod recipe;
 mod steps;

@@ -28,6 +28,8 @@ pub struct ImageConfig {
     pub labels: BTreeMap<String, String>,
     /// What runs the shell form of a Dockerfile's `RUN`. Empty means `/bin/sh -c`.
     pub shell: Vec<String>,
+    /// The `ONBUILD` instructions, which a Dockerfile runs first when it builds on the image.
+    pub on_build: Vec<String>,
 }
 
 /// A root disk with its defaults.

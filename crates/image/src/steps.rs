@@ -8,10 +8,12 @@ use serde_json::json;
 
 use crate::command::{Run, set_variables};
 use crate::config::E2B_USER;
-use crate::copy::{Part, Target, has_wildcard, parse_mode};
+use crate::convert::Start;
+use crate::copy::{Part, Target, has_wildcard};
 use crate::draft::{DraftDisk, title};
 use crate::error::{Error, Result, StepLabel};
 use crate::expand::{Syntax, expand};
+use crate::mode::parse_mode;
 use crate::oci::absolute;
 use crate::{BuildError, Source, Step, guest};
 
@@ -92,10 +94,12 @@ async fn start(draft: &mut DraftDisk<'_>, mut from: Source, actions: &[Action<'_
     }
     let start = draft.start_from(&from).await?;
     // Without steps the image is only run, as Harbor does with a prebuilt one.
-    if !actions.is_empty() {
-        start.check_can_build_on("the base image")?;
+    if start == Start::Image && !actions.is_empty() && !draft.built.config.on_build.is_empty() {
+        return Err(Error::Invalid(
+            "the base image uses ONBUILD, which needs a build context; use `ortet build`".into(),
+        ));
     }
-    if start.is_image() {
+    if start == Start::Image {
         draft.info(&format!("Adding the account {}", E2B_USER));
         draft.ensure_user(E2B_USER).await?;
         draft.built.config.user.get_or_insert_with(|| E2B_USER.into());

@@ -4,7 +4,7 @@
 //! - The feature `digest` adds `Digest`, a SHA-256 hash.
 //! - The feature `keyed` adds `KeyedLock` and `WeakCache`, which let one caller at a time work on
 //!   each key.
-//! - The features `docker-login` and `netlink` add the modules of those names.
+//! - The features `docker-login`, `netlink` and `patterns` add the modules of those names.
 
 #[cfg(feature = "digest")]
 mod digest;
@@ -15,6 +15,8 @@ mod error;
 mod keyed_lock;
 #[cfg(feature = "netlink")]
 pub mod netlink;
+#[cfg(feature = "patterns")]
+pub mod patterns;
 #[cfg(feature = "keyed")]
 mod weak_cache;
 

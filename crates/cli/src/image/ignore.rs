@@ -1,25 +1,15 @@
-//! `.dockerignore`, with Docker's meaning, which is not git's: a pattern starts at the context's
-//! root, it also covers all beneath what it matches, and the last one that matches decides.
+//! Which files of a build's context `.dockerignore` leaves out.
 
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
-use regex_lite::Regex;
+use anyhow::{Context, Result};
+use ortet_util::patterns::{Pattern, Patterns};
 
 use crate::files::pack::Choice;
 
-const WILDCARDS: [char; 4] = ['*', '?', '[', '\\'];
-
 #[derive(Default)]
-pub struct Ignore(Vec<Rule>);
-
-struct Rule {
-    pattern: String,
-    regex: Regex,
-    /// A `!` rule, which takes back what earlier ones left out.
-    exception: bool,
-}
+pub struct Ignore(Patterns);
 
 impl Ignore {
     /// Reads `<dockerfile>.dockerignore`, or else the context's `.dockerignore`.
@@ -38,93 +28,20 @@ impl Ignore {
         lines
             .filter(|(line, _)| !line.starts_with('#') && !line.trim().is_empty())
             .map(|(line, number)| {
-                Rule::parse(line.trim()).with_context(|| format!("line {number}, {line:?}"))
+                Pattern::parse(line).with_context(|| format!("line {number}, {line:?}"))
             })
             .collect::<Result<_>>()
-            .map(Self)
+            .map(|patterns| Self(Patterns(patterns)))
     }
 
     /// What to do with `path`, which is relative to the context.
     pub fn choose(&self, path: &Path) -> Choice {
-        let path = path.to_string_lossy();
-        match self.0.iter().rposition(|rule| rule.regex.is_match(&path)) {
-            Some(last) if !self.0[last].exception => {
-                let inside = format!("{path}/");
-                let rescued = self.0[last..]
-                    .iter()
-                    .any(|rule| rule.exception && rule.may_match_under(&inside));
-                if rescued { Choice::Search } else { Choice::Skip }
-            }
-            _ => Choice::Take,
+        match self.0.matches(path) {
+            false => Choice::Take,
+            true if self.0.may_spare_under(path) => Choice::Search,
+            true => Choice::Skip,
         }
     }
-}
-
-impl Rule {
-    fn parse(line: &str) -> Result<Self> {
-        let exception = line.starts_with('!');
-        let pattern = line.strip_prefix('!').unwrap_or(line).trim();
-        ensure!(!pattern.is_empty(), "a ! needs a pattern after it");
-        let pattern = clean(pattern);
-        let regex = Regex::new(&format!("(?s)^{}(/.*)?$", translate(&pattern))).ok();
-        Ok(Self { regex: regex.context("it is not a valid pattern")?, pattern, exception })
-    }
-
-    fn may_match_under(&self, folder: &str) -> bool {
-        match self.pattern.split_once(WILDCARDS) {
-            Some((fixed, _)) => fixed.starts_with(folder) || folder.starts_with(fixed),
-            None => self.pattern.starts_with(folder),
-        }
-    }
-}
-
-/// Drops `.`, `..` and spare slashes.
-fn clean(pattern: &str) -> String {
-    let mut parts = Vec::new();
-    for part in pattern.split('/') {
-        match part {
-            "" | "." => {}
-            ".." if parts.last().is_some_and(|last| *last != "..") => drop(parts.pop()),
-            ".." if pattern.starts_with('/') => {}
-            part => parts.push(part),
-        }
-    }
-    if parts.is_empty() { ".".to_owned() } else { parts.join("/") }
-}
-
-fn translate(pattern: &str) -> String {
-    // Docker takes `**name` for "ends in name", also in the middle of a file's name.
-    if let Some(end) =
-        pattern.strip_prefix("**").filter(|end| !end.starts_with('/') && !end.contains(WILDCARDS))
-    {
-        return format!(".*{}", regex_lite::escape(end));
-    }
-    let literal = |c: char| regex_lite::escape(c.encode_utf8(&mut [0; 4]));
-    let (mut regex, mut in_class) = (String::new(), false);
-    let mut chars = pattern.chars().peekable();
-    while let Some(c) = chars.next() {
-        match c {
-            '\\' => regex += &literal(chars.next().unwrap_or('\\')),
-            '[' if !in_class => {
-                in_class = true;
-                regex.push(c);
-            }
-            ']' if in_class => {
-                in_class = false;
-                regex.push(c);
-            }
-            '^' | '-' if in_class => regex.push(c),
-            _ if in_class => regex += &literal(c),
-            '*' if chars.next_if_eq(&'*').is_some() => {
-                chars.next_if_eq(&'/');
-                regex += if chars.peek().is_none() { ".*" } else { "(.*/)?" };
-            }
-            '*' => regex += "[^/]*",
-            '?' => regex += "[^/]",
-            _ => regex += &literal(c),
-        }
-    }
-    regex
 }
 
 #[cfg(test)]

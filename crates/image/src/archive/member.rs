@@ -17,7 +17,7 @@ pub(super) const BLOCK: u64 = 512;
 #[derive(Clone)]
 pub(crate) struct Member {
     pub(super) kind: EntryType,
-    mode: u32,
+    pub(crate) mode: u32,
     owner: (u64, u64),
     mtime: u64,
     device: (u32, u32),

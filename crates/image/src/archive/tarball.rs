@@ -83,6 +83,25 @@ impl Tarball {
         after.map_while(move |(path, member)| Some((path.strip_prefix(folder).ok()?, member)))
     }
 
+    /// A tar of what `keep` takes from under `folder`, and of the folders that lead to it.
+    pub(crate) fn select(&self, folder: &Path, keep: impl Fn(&Path) -> bool) -> Self {
+        let kept = self.under(folder).filter(|(path, _)| keep(path));
+        let mut members = BTreeMap::new();
+        for path in kept.flat_map(|(path, _)| path.ancestors()) {
+            if !path.as_os_str().is_empty()
+                && !members.contains_key(path)
+                && let Some(member) = self.get(&folder.join(path))
+            {
+                members.insert(path.to_owned(), member.clone());
+            }
+        }
+        Self(members)
+    }
+
+    pub(crate) fn members_mut(&mut self) -> impl Iterator<Item = &mut Member> {
+        self.0.values_mut()
+    }
+
     /// Follows the links in `path` as if the tar were the whole filesystem. `None` for a loop.
     pub(crate) fn resolve(&self, path: &Path) -> Option<PathBuf> {
         let mut ahead: Vec<_> = path.components().rev().collect();

@@ -44,7 +44,8 @@ pub(super) fn split(text: &str) -> Result<(char, Vec<Line>), SyntaxError> {
         let (keyword, rest) = joined.split_once(char::is_whitespace).unwrap_or((joined, ""));
         let (keyword, rest) = (keyword.to_ascii_uppercase(), rest.trim_start().to_owned());
         let mut heredocs = Vec::new();
-        if matches!(&*keyword, "RUN" | "COPY" | "ADD") {
+        let inner = rest.split_whitespace().next().filter(|_| keyword == "ONBUILD");
+        if matches!(&*inner.unwrap_or(&keyword).to_ascii_uppercase(), "RUN" | "COPY" | "ADD") {
             let fail = |problem| SyntaxError { line: number, problem };
             heredocs = read_heredocs(&rest, &mut lines).map_err(fail)?;
         }
@@ -100,6 +101,13 @@ pub(super) fn opener(word: &str) -> Option<&str> {
     let rest =
         word.trim_start_matches(|letter: char| letter.is_ascii_digit()).strip_prefix("<<")?;
     (!rest.contains('<')).then_some(rest)
+}
+
+/// An instruction's text, followed by its here-documents as a shell reads them.
+pub(super) fn with_heredocs(line: &str, heredocs: &[Heredoc]) -> String {
+    heredocs
+        .iter()
+        .fold(line.into(), |text, Heredoc { name, body, .. }| format!("{text}\n{body}{name}"))
 }
 
 fn read_heredocs(instruction: &str, lines: &mut Numbered) -> Result<Vec<Heredoc>, String> {

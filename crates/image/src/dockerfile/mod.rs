@@ -1,5 +1,6 @@
 //! Docker builds: which stages are needed, and in which order.
 
+mod flags;
 mod lines;
 mod parse;
 mod stage;
@@ -91,23 +92,36 @@ impl Plan {
             Some(name) => self.file.find(name).ok_or_else(|| missing(name))?,
             None => self.file.stages.len() - 1,
         };
-        let mut needed = BTreeSet::from([last]);
-        for index in (0..=last).rev() {
-            if !needed.contains(&index) {
-                continue;
-            }
-            let mut origins = vec![self.base(index)?];
-            for (_, instruction) in &self.file.stages[index].instructions {
-                if let Instruction::Copy(Copy { from: Some(from), .. }) = instruction {
-                    origins.push(self.source(index, from)?);
+        self.with_dependencies([last].into())
+    }
+
+    fn with_dependencies(&self, mut needed: BTreeSet<usize>) -> Result<BTreeSet<usize>> {
+        for index in (0..self.file.stages.len()).rev() {
+            if needed.contains(&index) {
+                if let Origin::Stage(earlier) = self.base(index)? {
+                    needed.insert(earlier);
                 }
+                needed.extend(self.copied_stages(index, &self.file.stages[index].instructions)?);
             }
-            needed.extend(origins.iter().filter_map(|origin| match origin {
-                Origin::Stage(earlier) => Some(*earlier),
-                Origin::Image(_) => None,
-            }));
         }
         Ok(needed)
+    }
+
+    /// The stages that these instructions of stage `index` copy from.
+    fn copied_stages(
+        &self,
+        index: usize,
+        instructions: &[(String, Instruction)],
+    ) -> Result<BTreeSet<usize>> {
+        let mut stages = BTreeSet::new();
+        for (_, instruction) in instructions {
+            if let Instruction::Copy(Copy { from: Some(from), .. }) = instruction
+                && let Origin::Stage(earlier) = self.source(index, from)?
+            {
+                stages.insert(earlier);
+            }
+        }
+        Ok(stages)
     }
 }
 
@@ -125,18 +139,17 @@ pub(crate) async fn build(
     let mut other = DraftDisk::new(draft.job, &draft.job.slots[1]);
     other.force = draft.force;
     let mut state = BuildState { plan: &plan, given, context, finished: BTreeMap::new(), other };
-    build_stages(draft, &mut state, &needed).await
+    build_stages(draft, &mut state, needed).await
 }
 
 async fn build_stages<'a>(
     draft: &mut DraftDisk<'a>,
     state: &mut BuildState<'_, 'a>,
-    needed: &BTreeSet<usize>,
+    mut waiting: BTreeSet<usize>,
 ) -> Result<(), BuildError> {
     let (job, plan) = (draft.job, state.plan);
-    let count = needed.iter().map(|&index| plan.file.stages[index].instructions.len()).sum();
     let (mut number, mut previous) = (0, None);
-    for &index in needed {
+    while let Some(&index) = waiting.first() {
         let base = plan.base(index)?;
         if previous.is_some_and(|previous| base != Origin::Stage(previous)) {
             // The last stage's VM is the likeliest to be copied from, so it is kept.
@@ -148,21 +161,30 @@ async fn build_stages<'a>(
             Origin::Stage(earlier) => (draft.built, scope.args) = state.finished[&earlier].clone(),
             Origin::Image(name) => job.step(place, start(draft, &name).boxed()).await?,
         }
-        for (text, instruction) in &plan.file.stages[index].instructions {
+        let triggers = std::mem::take(&mut draft.built.config.on_build);
+        let triggers = parse::parse_triggers(&triggers).map_err(Error::Invalid)?;
+        // Only now is it known which stages the triggers copy from. Those come first.
+        let copied = plan.with_dependencies(plan.copied_stages(index, &triggers)?)?;
+        waiting.extend(copied.into_iter().filter(|stage| !state.finished.contains_key(stage)));
+        if waiting.first() != Some(&index) {
+            continue;
+        }
+
+        let left: usize = waiting.iter().map(|&it| plan.file.stages[it].instructions.len()).sum();
+        let count = number + triggers.len() + left;
+        for (text, instruction) in triggers.iter().chain(&plan.file.stages[index].instructions) {
             number += 1;
             let place = draft.enter(number, count, text);
             job.step(place, scope.perform(draft, state, instruction).boxed()).await?;
         }
         state.finished.insert(index, (draft.built.clone(), scope.args));
-        previous = Some(index);
+        previous = waiting.pop_first();
     }
     Ok(())
 }
 
 async fn start(draft: &mut DraftDisk<'_>, name: &str) -> Result<()> {
-    let start = open(draft, name).await?;
-    start.check_can_build_on(name)?;
-    if !start.is_image() {
+    if open(draft, name).await? == Start::Template {
         // The image that `base` stands for runs as root.
         draft.built.config.user = None;
     }

@@ -2,10 +2,9 @@
 //!
 //! No published parser reads `RUN cat <<EOF > file`, the usual form of a here-document.
 
-use std::collections::BTreeMap;
-
 use super::SyntaxError;
-use super::lines::{Heredoc, Line, opener, split, words};
+use super::flags::{assignment, flags};
+use super::lines::{Heredoc, Line, opener, split, with_heredocs, words};
 use crate::steps::MAX_STEPS;
 
 const MAX_BYTES: usize = 1 << 20;
@@ -44,6 +43,8 @@ pub(super) enum Instruction {
     Entrypoint(Form),
     Expose(Vec<String>),
     Volume(Vec<String>),
+    /// The text of an instruction for the builds that start from this stage.
+    OnBuild(String),
     /// An instruction that changes nothing that a sandbox can see.
     NoEffect,
 }
@@ -61,6 +62,8 @@ pub(super) struct Copy {
     pub(super) from: Option<String>,
     pub(super) owner: Option<String>,
     pub(super) mode: Option<String>,
+    pub(super) exclude: Vec<String>,
+    pub(super) parents: bool,
     pub(super) sources: Vec<String>,
     pub(super) heredocs: Vec<Heredoc>,
     pub(super) destination: String,
@@ -90,6 +93,19 @@ pub(super) fn parse(text: &str) -> Result<Dockerfile, SyntaxError> {
     Ok(file)
 }
 
+/// Reads an image's `ONBUILD` instructions.
+pub(super) fn parse_triggers(triggers: &[String]) -> Result<Vec<(String, Instruction)>, String> {
+    let file = parse(&format!("FROM scratch\n{}", triggers.join("\n")));
+    let stages = file.map_err(|error| format!("ONBUILD: {}", error.problem))?.stages;
+    let Ok([Stage { instructions, .. }]) = <[Stage; 1]>::try_from(stages) else {
+        return Err("ONBUILD cannot hold FROM".into());
+    };
+    if instructions.iter().any(|(_, it)| matches!(it, Instruction::OnBuild(_))) {
+        return Err("ONBUILD cannot hold ONBUILD".into());
+    }
+    Ok(instructions.into_iter().map(|(text, it)| (format!("ONBUILD {text}"), it)).collect())
+}
+
 impl Dockerfile {
     fn add(&mut self, line: Line) -> Result<(), String> {
         if line.keyword == "FROM" {
@@ -99,6 +115,10 @@ impl Dockerfile {
             }
             self.stages.push(stage);
             return Ok(());
+        }
+        let inner = line.rest.split_whitespace().next().unwrap_or_default().to_ascii_uppercase();
+        if line.keyword == "ONBUILD" && matches!(&*inner, "ONBUILD" | "FROM" | "MAINTAINER") {
+            return Err(format!("ONBUILD cannot hold {inner}"));
         }
         let text = format!("{} {}", line.keyword, line.rest);
         match (instruction(line, self.escape)?, self.stages.last_mut()) {
@@ -123,7 +143,7 @@ fn stage(line: &Line, escape: char) -> Result<Stage, String> {
         [from, word, name] if word.eq_ignore_ascii_case("as") => (from, Some(name)),
         _ => return Err("FROM takes an image, and then perhaps AS and a name".into()),
     };
-    let (platform, name) = (flags.remove("platform"), name.map(str::to_ascii_lowercase));
+    let (platform, name) = (flags.take("platform"), name.map(str::to_ascii_lowercase));
     Ok(Stage { from: from.into(), platform, name, instructions: Vec::new() })
 }
 
@@ -131,15 +151,16 @@ fn instruction(line: Line, escape: char) -> Result<Instruction, String> {
     let keyword = line.keyword.as_str();
     let known_flags: &[&str] = match keyword {
         "HEALTHCHECK" | "MAINTAINER" | "STOPSIGNAL" => return Ok(Instruction::NoEffect),
-        "ONBUILD" => return Err("ONBUILD is not supported".into()),
+        "ONBUILD" if line.rest.is_empty() => return Err("ONBUILD needs an instruction".into()),
+        "ONBUILD" => return Ok(Instruction::OnBuild(with_heredocs(&line.rest, &line.heredocs))),
         "RUN" => &["network", "security"],
-        "COPY" => &["from", "chown", "chmod", "link"],
-        "ADD" => &["chown", "chmod", "link"],
+        "COPY" => &["from", "chown", "chmod", "link", "exclude", "parents"],
+        "ADD" => &["chown", "chmod", "link", "exclude"],
         _ => &[],
     };
     let (mut flags, rest) = flags(&line, known_flags)?;
     for (flag, default) in [("network", "default"), ("security", "sandbox")] {
-        if let Some(value) = flags.get(flag).filter(|value| *value != default) {
+        if let Some(value) = flags.take(flag).filter(|value| value != default) {
             return Err(format!("RUN --{flag}={value:.100} is not supported"));
         }
     }
@@ -161,11 +182,17 @@ fn instruction(line: Line, escape: char) -> Result<Instruction, String> {
                 return Err("write a here-document's name right after the <<".into());
             }
             sources.retain(|source| opener(source).is_none());
+            let (from, parents) = (flags.take("from"), flags.is_on("parents")?);
+            if parents && from.is_some() {
+                return Err("COPY --parents is not supported together with --from".into());
+            }
             Instruction::Copy(Copy {
                 unpacks: keyword == "ADD",
-                from: flags.remove("from"),
-                owner: flags.remove("chown"),
-                mode: flags.remove("chmod"),
+                from,
+                owner: flags.take("chown"),
+                mode: flags.take("chmod"),
+                exclude: flags.take_all("exclude"),
+                parents,
                 sources,
                 heredocs: line.heredocs.clone(),
                 destination,
@@ -189,32 +216,6 @@ fn instruction(line: Line, escape: char) -> Result<Instruction, String> {
         return Err(format!("{keyword} needs an argument"));
     }
     Ok(instruction)
-}
-
-/// The leading `--name[=value]` words, and what follows them.
-fn flags<'a>(
-    line: &'a Line,
-    known: &[&str],
-) -> Result<(BTreeMap<String, String>, &'a str), String> {
-    let (mut flags, mut rest) = (BTreeMap::new(), line.rest.as_str());
-    while let Some(flag) = rest.strip_prefix("--") {
-        let (flag, after) = flag.split_once(char::is_whitespace).unwrap_or((flag, ""));
-        rest = after.trim_start();
-        let (name, value) = assignment(flag);
-        if !known.contains(&name.as_str()) {
-            return Err(format!("{:.100} --{name:.100} is not supported", line.keyword));
-        }
-        if value.is_none() && name != "link" {
-            return Err(format!("--{name} needs a value, as in --{name}=value"));
-        }
-        flags.insert(name, value.unwrap_or_default());
-    }
-    Ok((flags, rest))
-}
-
-fn assignment(word: &str) -> (String, Option<String>) {
-    let split = word.split_once('=');
-    split.map_or((word.into(), None), |(name, value)| (name.into(), Some(value.into())))
 }
 
 /// `a=1 b=2`, or the older `a 1`.

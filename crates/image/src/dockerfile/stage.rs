@@ -5,17 +5,18 @@ use std::io::Write;
 use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
-use super::lines::{Heredoc, opener, words};
+use super::lines::{Heredoc, opener, with_heredocs, words};
 use super::parse::{Copy, Form, Instruction};
 use super::{Origin, Plan, Variables, open};
 use crate::archive::{Blob, Member, Tarball};
 use crate::command::{Run, SCRIPT_PATH, set_variables};
-use crate::copy::{Part, Target, parse_mode};
+use crate::copy::{Filter, Part, Target};
 use crate::draft::DraftDisk;
 use crate::error::blocking;
 use crate::error::{Error, Result};
 use crate::expand::{Syntax, expand};
 use crate::job::Job;
+use crate::mode::{ModeChanges, parse_mode};
 use crate::oci::absolute;
 use crate::{Built, ImageConfig};
 
@@ -37,6 +38,7 @@ pub(super) struct BuildState<'p, 'a> {
 /// What one stage knows beyond its image's config.
 pub(super) struct Scope {
     index: usize,
+    /// The `ARG`s that no later `ENV` has replaced. They hide the variables of the config.
     pub(super) args: Variables,
     has_own_cmd: bool,
 }
@@ -79,19 +81,27 @@ impl Scope {
         instruction: &Instruction,
     ) -> Result<()> {
         let config = &mut draft.built.config;
-        let variables = self.args.clone().into_iter().chain(config.env.clone()).collect();
+        let variables = config.env.clone().into_iter().chain(self.args.clone()).collect();
         let mut expansion = Expansion { variables, escape: state.plan.file.escape };
         match instruction {
             Instruction::Run(form, heredocs) => {
                 let mut env = state.given.clone();
-                env.retain(|name, _| PROXY_ARGS.contains(&&*name.to_ascii_lowercase()));
+                env.retain(|name, _| {
+                    PROXY_ARGS.contains(&&*name.to_ascii_lowercase())
+                        && !config.env.contains_key(name)
+                });
                 env.extend(self.args.clone());
                 let run = command(config, form, heredocs, env);
                 draft.run(run).await?;
             }
             Instruction::Copy(copy) => self.copy(draft, state, copy, &expansion).await?,
             Instruction::Workdir(path) => draft.change_folder(&expansion.word(path)?).await?,
-            Instruction::Env(pairs) => expansion.pairs(pairs, &mut config.env)?,
+            Instruction::Env(pairs) => {
+                expansion.pairs(pairs, &mut config.env)?;
+                for (name, _) in pairs {
+                    self.args.remove(&expansion.word(name)?);
+                }
+            }
             Instruction::Label(pairs) => expansion.pairs(pairs, &mut config.labels)?,
             Instruction::Arg(names) => {
                 for (name, default) in names {
@@ -104,7 +114,7 @@ impl Scope {
                         },
                     };
                     set_variables(&mut self.args, [Ok((name.clone(), value.clone()))])?;
-                    expansion.variables.entry(name.clone()).or_insert(value);
+                    expansion.variables.insert(name.clone(), value);
                 }
             }
             Instruction::User(user) => {
@@ -129,6 +139,7 @@ impl Scope {
                     config.volumes.insert(absolute("/", &expansion.word(path)?));
                 }
             }
+            Instruction::OnBuild(trigger) => config.on_build.push(trigger.clone()),
             Instruction::NoEffect => draft.warn("This instruction has no effect on a sandbox"),
         }
         Ok(())
@@ -144,11 +155,19 @@ impl Scope {
         let sources = copy.sources.iter().map(|source| expansion.word(source));
         let sources = sources.collect::<Result<Vec<_>>>()?;
         let owner = expansion.flag(copy.owner.as_ref())?;
+        let mut filter = Filter { exclude: copy.exclude.clone(), mode: None };
+        let mode = match expansion.flag(copy.mode.as_ref())? {
+            Some(text) if !text.starts_with(|first: char| first.is_ascii_digit()) => {
+                filter.mode = Some(ModeChanges::parse(&text)?);
+                None
+            }
+            octal => octal.as_deref().map(parse_mode).transpose()?,
+        };
         let mut target = Target {
             path: expansion.word(&copy.destination)?,
             archive_owner: owner.clone(),
             owner,
-            mode: expansion.flag(copy.mode.as_ref())?.as_deref().map(parse_mode).transpose()?,
+            mode,
             keep_folders: false,
         };
         if let Some(from) = &copy.from {
@@ -160,7 +179,7 @@ impl Scope {
                 Origin::Stage(earlier) => state.other.built = state.finished[&earlier].0.clone(),
                 Origin::Image(name) => drop(open(&mut state.other, &name).await?),
             }
-            return draft.copy_from(&state.other, &sources, &target).await;
+            return draft.copy_from(&state.other, &sources, filter, &target).await;
         }
 
         let is_remote = |source: &&String| source.contains("://") || source.starts_with("git@");
@@ -168,19 +187,22 @@ impl Scope {
             let problem = format!("{url} is remote, which is not supported; fetch it with RUN");
             return Err(Error::Invalid(problem));
         }
-        let (context, unpacks) = (state.context.clone(), copy.unpacks);
-        let mut parts = blocking(move || {
+        let inline = copy.heredocs.iter().map(|heredoc| inline_file(draft.job, heredoc, expansion));
+        let inline = inline.collect::<Result<Vec<_>>>()?;
+        let (context, unpacks, parents) = (state.context.clone(), copy.unpacks, copy.parents);
+        let parts = blocking(move || {
             let mut parts = Vec::new();
             for source in &sources {
-                let found = Part::in_context(&context, source)?.into_iter();
-                parts.extend(found.map(|part| if unpacks { part.unpacked() } else { part }));
+                let found = match parents {
+                    true => filter.with_parents(&context, source)?,
+                    false => Part::in_context(&context, source)?,
+                };
+                parts.extend(found.into_iter().map(|it| if unpacks { it.unpacked() } else { it }));
             }
-            Ok::<_, Error>(parts)
+            parts.extend(inline);
+            filter.apply(parts)
         })
         .await?;
-        for heredoc in &copy.heredocs {
-            parts.push(inline_file(draft.job, heredoc, expansion)?);
-        }
         target.owner.get_or_insert_with(|| "0:0".into());
         draft.copy(parts, &target).await
     }
@@ -221,9 +243,7 @@ pub(super) fn command(
         // A here-document by itself is the script.
         ([only], [word]) if opener(word).is_some() => only.body.clone(),
         ([only], ["<<" | "<<-", _]) => only.body.clone(),
-        _ => heredocs
-            .iter()
-            .fold(line.clone(), |text, Heredoc { name, body, .. }| format!("{text}\n{body}{name}")),
+        _ => with_heredocs(line, heredocs),
     };
     let shebang = text.strip_prefix("#!").and_then(|rest| rest.lines().next()).map(str::trim);
     let (argv, script) = match shebang {

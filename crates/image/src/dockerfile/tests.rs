@@ -56,6 +56,18 @@ fn both_forms_of_env_are_read_and_an_entrypoint_can_be_cleared() {
 }
 
 #[test]
+fn a_trigger_is_read_as_the_instruction_that_it_holds() {
+    let inner = "COPY --exclude=\"a b\" --exclude=c <<-'A' d /e\n\tFROM $y\n\tA";
+    let [Instruction::OnBuild(trigger)] = &instructions(&format!("onbuild {inner}"))[..] else {
+        panic!()
+    };
+    let (_, read) = parse::parse_triggers(std::slice::from_ref(trigger)).unwrap().remove(0);
+    assert!(matches!(&read, Instruction::Copy(copy) if copy.exclude == ["a b", "c"]));
+    assert_eq!([read], *instructions(inner));
+    assert!(parse::parse_triggers(&["RUN a\nFROM y".into()]).unwrap_err().contains("FROM"));
+}
+
+#[test]
 fn line_ends_and_a_byte_order_mark_change_nothing() {
     let text = "# escape=`\nFROM x\nRUN a `\n b\nCOPY <<EOF /c\nd\nEOF\n";
     let read = |text: &str| format!("{:?}", parse(text).unwrap());
@@ -72,9 +84,11 @@ fn what_is_wrong_or_not_implemented_is_refused_with_its_line() {
         ("RUN a", "line 1: only ARG may come before"),
         ("FROM x\n\nRUN --mount=type=cache,target=/a b", "line 3: RUN --mount is not supported"),
         ("FROM x\nRUN --network=none a", "line 2: RUN --network=none is not supported"),
-        ("FROM x\nCOPY --parents a b", "COPY --parents is not supported"),
+        ("FROM x\nADD --parents a b", "ADD --parents is not supported"),
+        ("FROM x\nCOPY --parents --from=y a b", "not supported together with --from"),
+        ("FROM x\nCOPY --parents=maybe a b", "--parents is either true or false"),
         ("FROM x\nCOPY a", "needs a source and a destination"),
-        ("FROM x\nONBUILD RUN a", "ONBUILD is not supported"),
+        ("FROM x\nONBUILD onbuild RUN a", "line 2: ONBUILD cannot hold ONBUILD"),
         ("FROM x\nRUM a", "RUM is not an instruction"),
         ("FROM x\nENV A", "A is not of the form name=value"),
         ("FROM x\nRUN <<EOF\na", "line 2: the here-document EOF does not end"),
@@ -105,7 +119,7 @@ proptest! {
 
     #[test]
     fn any_text_gives_stages_or_an_error_on_one_of_its_lines(
-        body in r#"((RUN|COPY|ENV|ARG|FROM|CMD|#)? ([ \t"'\\$=é{}\[\]:#%/A-]|<<|--from=|\$\{A){0,12}\n){0,4}"#,
+        body in r#"((RUN|COPY|ENV|ARG|FROM|CMD|ONBUILD|#)? ([ \t"'\\$=é{}\[\]:#%/A-]|<<|--from=|\$\{A){0,12}\n){0,4}"#,
     ) {
         let text = format!("ARG A=é.é\nFROM x\n{body}");
         match parse(&text) {

@@ -36,8 +36,6 @@ pub(crate) struct Image {
     /// The digest of its index or manifest, if it is from a registry.
     pub(crate) digest: Option<OciDigest>,
     pub(crate) config: ImageConfig,
-    /// Whether it has `ONBUILD` instructions.
-    pub(crate) has_triggers: bool,
     /// Whether its layers are overlaybd layers of a disk, and not tars of files.
     pub(crate) is_block: bool,
     /// Bottom first.
@@ -243,7 +241,6 @@ impl Image {
             name,
             digest: None,
             is_block: false,
-            has_triggers: defaults.on_build.as_ref().is_some_and(|list| !list.is_empty()),
             config: defaults.into(),
             layers: layers.map(|(diff_id, stored)| Layer { diff_id, stored }).collect(),
         })
@@ -252,14 +249,7 @@ impl Image {
     /// The image without layers.
     pub(crate) fn scratch() -> Self {
         let config = Defaults::default().into();
-        Self {
-            name: "scratch".into(),
-            digest: None,
-            config,
-            has_triggers: false,
-            is_block: false,
-            layers: Vec::new(),
-        }
+        Self { name: "scratch".into(), digest: None, config, is_block: false, layers: Vec::new() }
     }
 
     /// An image whose one layer is `blob`, which is read to find its digest.
@@ -294,6 +284,7 @@ impl From<Defaults> for ImageConfig {
             volumes: volumes.map(|path| absolute("/", &path)).collect(),
             labels: defaults.labels.unwrap_or_default(),
             shell: defaults.shell.unwrap_or_default(),
+            on_build: defaults.on_build.unwrap_or_default(),
         }
     }
 }

@@ -198,6 +198,8 @@ record! {
         volumes: BTreeSet<String>,
         labels: BTreeMap<String, String>,
         shell: Vec<String>,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        on_build: Vec<String>,
     }
 }
 

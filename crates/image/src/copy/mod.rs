@@ -1,5 +1,7 @@
 //! `COPY` and `ADD`: picks files out of a tar or another stage, and puts them on the disk.
 
+mod filter;
+
 use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -13,6 +15,7 @@ use serde::Serialize;
 use serde_json::json;
 use tokio::io::AsyncWriteExt;
 
+pub(crate) use self::filter::Filter;
 use crate::archive::{Blob, Member, Tarball, feed, holds_tar, unpack, write_members};
 use crate::draft::{DraftDisk, PendingStep};
 use crate::error::ArchiveError;
@@ -133,12 +136,6 @@ fn wildcard(component: &str) -> Result<Option<Pattern>> {
     Pattern::new(&pattern).map(Some).map_err(invalid)
 }
 
-/// Reads `--chmod`.
-pub(crate) fn parse_mode(text: &str) -> Result<u32> {
-    let mode = u32::from_str_radix(text, 8).ok().filter(|&mode| mode <= 0o7777);
-    mode.ok_or_else(|| Error::Invalid(format!("the mode {text:?} is not octal, as 0755 is")))
-}
-
 impl DraftDisk<'_> {
     /// Copies files that are at hand. It is cached by their content.
     pub(crate) async fn copy(&mut self, parts: Vec<Part>, target: &Target) -> Result<()> {
@@ -159,11 +156,13 @@ impl DraftDisk<'_> {
         &mut self,
         stage: &DraftDisk<'_>,
         sources: &[String],
+        filter: Filter,
         target: &Target,
     ) -> Result<()> {
-        let inputs = json!(["copy from", stage.layer_ids(), sources, target]);
+        let inputs = json!(["copy from", stage.layer_ids(), sources, filter, target]);
         if let Some(work) = self.begin(inputs).await? {
             let parts = export(self.job, &stage.agent().await?, sources).await?;
+            let parts = blocking(move || filter.apply(parts)).await?;
             self.finish_copy(work, parts, target).await?;
         }
         Ok(())
