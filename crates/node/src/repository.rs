@@ -19,6 +19,8 @@ pub(crate) const RECORD_WORKERS: usize = 32;
 /// Workers for calls that move layers or read the whole repository. These are apart from the
 /// others, so that a resume never queues behind uploads.
 const BULK_WORKERS: usize = 16;
+/// Workers for the uploads of forks and builds, which must not queue behind a backlog of snapshots.
+const PRIORITY_WORKERS: usize = 8;
 
 /// Clones share their workers.
 #[derive(Clone)]
@@ -26,6 +28,7 @@ pub(crate) struct RepositoryClient {
     repository: Arc<Repository>,
     record_workers: Arc<Semaphore>,
     bulk_workers: Arc<Semaphore>,
+    priority_workers: Arc<Semaphore>,
 }
 
 impl RepositoryClient {
@@ -34,6 +37,7 @@ impl RepositoryClient {
             repository: Arc::new(repository),
             record_workers: Arc::new(Semaphore::new(RECORD_WORKERS)),
             bulk_workers: Arc::new(Semaphore::new(BULK_WORKERS)),
+            priority_workers: Arc::new(Semaphore::new(PRIORITY_WORKERS)),
         }
     }
 
@@ -56,6 +60,14 @@ impl RepositoryClient {
         work: impl FnOnce(&Repository) -> ortet_store::Result<T> + Send + 'static,
     ) -> Result<T> {
         self.run_on(&self.bulk_workers, work).await
+    }
+
+    /// Does an upload that a fork or a build waits for.
+    pub(crate) async fn call_priority<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Repository) -> ortet_store::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.run_on(&self.priority_workers, work).await
     }
 
     /// Deletes at least `bytes` of the node's copies of published layers. This sends no request,
@@ -127,6 +139,7 @@ mod tests {
             }
             blocking(|| Ok(())).await.unwrap();
             client.call(Repository::id).await.unwrap();
+            client.call_priority(Repository::id).await.unwrap();
         });
         assert_eq!(begun.load(SeqCst), BULK_WORKERS);
         drop(away);

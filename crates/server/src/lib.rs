@@ -76,7 +76,7 @@ pub enum Error {
 }
 
 /// What every request shares.
-struct AppState {
+struct ServerState {
     config: Config,
     node: Node,
     keys: keys::Keys,
@@ -88,7 +88,7 @@ struct AppState {
     upload_key: ring::hmac::Key,
 }
 
-type App = Arc<AppState>;
+type App = Arc<ServerState>;
 
 /// A server that is listening, and answers once it is [run](Server::run).
 pub struct Server {
@@ -143,7 +143,7 @@ impl Server {
             Some(link) => Some(cluster::Member::start(&node, link).await),
             None => None,
         };
-        let app = Arc::new(AppState {
+        let app = Arc::new(ServerState {
             config: self.config,
             node,
             keys: self.keys,

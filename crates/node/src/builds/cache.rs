@@ -118,7 +118,7 @@ impl DiskCache {
                 ([built.disk.clone()], SystemTime::now().checked_add(self.retention));
             // If another node writes at this very moment, its result is as good.
             return repository
-                .call_bulk(move |repository| {
+                .call_priority(move |repository| {
                     let old =
                         repository.get::<IgnoredAny>(CACHED, &record.id)?.map(|old| old.version);
                     repository

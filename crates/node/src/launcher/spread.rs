@@ -48,7 +48,7 @@ impl Launcher {
         let (record_name, stacks) = (name.clone(), stacks.cloned().collect::<Vec<_>>());
         let expiry = Some(SystemTime::now() + RECORD_LIFE);
         let version = repository
-            .call_bulk(move |to| to.put(CLAIM, &record_name, None, &record, &stacks, expiry));
+            .call_priority(move |to| to.put(CLAIM, &record_name, None, &record, &stacks, expiry));
         let version = match version.await {
             Ok(version) => version,
             Err(error) => return tracing::warn!(%error, "cannot spread a fork"),

@@ -35,6 +35,9 @@ const LONGEST_TURN: Duration = Duration::from_secs(5);
 /// How often a start is asked whether it waits for the repository.
 const STALL_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
+/// How many checks in a row must find it waiting. On a busy host, one may catch a read from the cache.
+const STALL_CHECKS: u32 = 4;
+
 /// The name under which the storage daemon is to know a new machine.
 pub(super) fn new_holder(launch: &Launch) -> String {
     format!("{}-{}", launch.id, &random::id()[..6])
@@ -50,11 +53,15 @@ impl Machines {
             if from.stacks().all(|stack| stack.layers.iter().all(is_local)) {
                 return std::future::pending().await;
             }
-            // A machine is on the roster once its images are open.
-            while self.roster.entry(holder).is_some()
-                && let Ok(Ok(false)) =
-                    timeout(STALL_CHECK_INTERVAL, self.blockd.is_waiting(holder)).await
-            {
+            let mut in_a_row = 0;
+            loop {
+                // A machine is on the roster once its images are open.
+                let is_waiting = self.roster.entry(holder).is_none()
+                    || self.blockd.is_waiting(holder).await.unwrap_or(false);
+                in_a_row = if is_waiting { in_a_row + 1 } else { 0 };
+                if in_a_row == STALL_CHECKS {
+                    return;
+                }
                 tokio::time::sleep(STALL_CHECK_INTERVAL).await;
             }
         };

@@ -110,7 +110,8 @@ impl Pool {
     ) -> Result<Machine> {
         if let Some(mut machine) = pooled {
             // It needs no turn, but its guest will grow like any other.
-            if let Err(refusal) = self.machines.capacity.admit(false).await {
+            let admitted = self.machines.capacity.admit(false).await;
+            if let Err(refusal) = admitted {
                 self.put_back(launch, from, machine).await;
                 return Err(refusal);
             }

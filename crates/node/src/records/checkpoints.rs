@@ -11,7 +11,7 @@ use rusqlite::Connection;
 
 use super::database::{Database, set_aside};
 
-/// A checkpoint begins after this many pages. That is well within the disk space set aside for the log.
+/// A checkpoint begins after this many pages. They fit in the disk space set aside for the log.
 const DUE_PAGES: usize = 500;
 
 /// SQLite starts its log again only if no write has come since the last checkpoint began. A log of

@@ -142,11 +142,14 @@ impl Records {
                 )));
             }
         }
-        connection.execute_batch(LATER_INDEXES).doing(&what)?;
         let checkpoints = Checkpoints::new(connect(path).doing(&what)?);
         let mut log = path.as_os_str().to_owned();
         log.push("-wal");
         let log = File::options().write(true).open(log).doing(&what)?;
+        // A full disk must not keep the node from starting, and only pruning is slower without it.
+        if let Err(error) = connection.execute_batch(LATER_INDEXES) {
+            tracing::warn!(%error, "cannot add an index to the node's records");
+        }
         set_aside(&log);
         let (connection, with_new_events) = (Mutex::new(connection), Mutex::default());
         Ok(Self(Arc::new(Database { connection, checkpoints, with_new_events, log, file })))

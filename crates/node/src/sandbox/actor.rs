@@ -90,7 +90,7 @@ pub(super) fn from_now(duration: Duration) -> Timestamp {
 
 impl Actor {
     /// Makes a stored sandbox visible and gives it its task. An `adopted` guest may have been
-    /// left frozen, and is introduced again before anything else reaches it.
+    /// left frozen, and is initialized again before anything else reaches it.
     pub(super) fn spawn(
         services: &Arc<Services>,
         info: Arc<SandboxInfo>,

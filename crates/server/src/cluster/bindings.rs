@@ -11,7 +11,7 @@ use ortet_cluster::protocol::{
     Audit, Bind, Binding, BindingState, Change, MAX_CHANGES, Refusal, VM,
 };
 use ortet_cluster::{CallError, Client, protocol};
-use ortet_node::{Admitted, Error, Node, Quota, Result, SandboxSummary};
+use ortet_node::{Admitted, Error, Node, Quota, Result, SandboxSummary, Sandboxes, Summaries};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot, watch};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
@@ -82,7 +82,9 @@ impl Bindings {
 
 /// The task that sends the pending changes to the scheduler.
 pub(super) struct BindingSender {
-    node: Node,
+    node_id: String,
+    summaries: Summaries,
+    sandboxes: Arc<Sandboxes>,
     client: Client,
     bindings: Arc<Bindings>,
     /// What the cluster has, as far as this node knows.
@@ -91,9 +93,17 @@ pub(super) struct BindingSender {
 }
 
 impl BindingSender {
-    pub fn new(node: Node, client: Client, bindings: Arc<Bindings>) -> Self {
+    pub fn new(node: &Node, client: Client, bindings: Arc<Bindings>) -> Self {
         bindings.pending.lock().changed.extend(node.summaries.ids());
-        Self { node, client, bindings, sent: HashMap::new(), digest: 0 }
+        Self {
+            node_id: node.id.clone(),
+            summaries: node.summaries.clone(),
+            sandboxes: node.sandboxes.clone(),
+            client,
+            bindings,
+            sent: HashMap::new(),
+            digest: 0,
+        }
     }
 
     /// Never returns. It is silent unless the cluster has `accepted` this node.
@@ -115,7 +125,7 @@ impl BindingSender {
 
     fn binding(&self, summary: SandboxSummary) -> Binding {
         Binding {
-            node: self.node.id.clone(),
+            node: self.node_id.clone(),
             team: summary.team,
             state: if summary.running { BindingState::Running } else { BindingState::Paused },
             vcpus: summary.size.vcpus.into(),
@@ -133,11 +143,11 @@ impl BindingSender {
     }
 
     async fn audit(&mut self) -> Result<(), CallError> {
-        let audit = Audit { node: self.node.id.clone(), digest: self.digest };
+        let audit = Audit { node: self.node_id.clone(), digest: self.digest };
         if let Some(theirs) = self.client.call(audit).await? {
             (self.sent, self.digest) = (HashMap::new(), 0);
             theirs.into_iter().for_each(|(id, binding)| self.record_sent(&id, Some(binding)));
-            let all = self.sent.keys().cloned().chain(self.node.summaries.ids());
+            let all = self.sent.keys().cloned().chain(self.summaries.ids());
             let pending = &mut *self.bindings.pending.lock();
             pending.changed.extend(all.chain(pending.starting.keys().cloned()));
         }
@@ -152,8 +162,7 @@ impl BindingSender {
         let admissions: Vec<_> = pending.admissions.drain(..count).collect();
         let is_being_admitted = |id: &String| admissions.iter().any(|it| it.summary.id == *id);
         let change = |id: String| {
-            let summary =
-                pending.starting.get(&id).cloned().or_else(|| self.node.summaries.get(&id));
+            let summary = pending.starting.get(&id).cloned().or_else(|| self.summaries.get(&id));
             let binding = summary.map(|summary| self.binding(summary));
             (binding.as_ref() != self.sent.get(&id)).then_some(Change { id, binding, quota: None })
         };
@@ -180,7 +189,7 @@ impl BindingSender {
         if changes.is_empty() {
             return Ok(false);
         }
-        let bind = Bind { node: self.node.id.clone(), changes: changes.clone() };
+        let bind = Bind { node: self.node_id.clone(), changes: changes.clone() };
         let refusals: HashMap<_, _> = match self.client.call(bind).await {
             Ok(refusals) => refusals.into_iter().collect(),
             Err(error) => {
@@ -197,14 +206,14 @@ impl BindingSender {
             }
         };
         for Change { id, binding, .. } in changes {
-            let node = self.node.clone();
+            let sandboxes = self.sandboxes.clone();
             match refusals.get(&id) {
                 None => self.record_sent(&id, binding),
                 Some(Refusal::Moved) => {
-                    drop(tokio::spawn(async move { node.sandboxes.check_still_own(&id).await }));
+                    drop(tokio::spawn(async move { sandboxes.check_still_own(&id).await }));
                 }
                 Some(Refusal::Lost) => {
-                    drop(tokio::spawn(async move { node.sandboxes.end_lost(&id).await }))
+                    drop(tokio::spawn(async move { sandboxes.end_lost(&id).await }))
                 }
                 Some(Refusal::Quota { .. }) => {}
             }

@@ -14,8 +14,8 @@ use ortet_cluster::protocol::{
 use ortet_cluster::{CallError, Client, Secret};
 use ortet_node::records::{AdoptionRecord, Record, SandboxInfoRecord, Versioned};
 use ortet_node::{
-    Admitted, Adoption, Child, Cluster, Error, Holder, Needs, Node, PeerDirectory, Quota, Result,
-    SandboxSummary,
+    Admitted, Adoption, Child, Cluster, Error, Holder, Monitor, Needs, Node, PeerDirectory, Peers,
+    Quota, Result, SandboxSummary, Sandboxes,
 };
 use parking_lot::Mutex;
 use serde::Serialize;
@@ -45,7 +45,9 @@ pub(crate) struct Link {
 }
 
 pub(crate) struct Member {
-    node: Node,
+    monitor: Arc<Monitor>,
+    peers: Arc<Peers>,
+    sandboxes: Arc<Sandboxes>,
     endpoint: NodeEndpoint,
     client: Client,
     pub node_client: NodeClient,
@@ -59,7 +61,9 @@ impl Member {
     /// Joins, and stays a member until the process ends.
     pub async fn start(node: &Node, Link { client, secret, address }: Link) -> Arc<Self> {
         let member = Arc::new(Self {
-            node: node.clone(),
+            monitor: node.monitor.clone(),
+            peers: node.peers.clone(),
+            sandboxes: node.sandboxes.clone(),
             endpoint: NodeEndpoint { node: node.id.clone(), address },
             client: client.clone(),
             node_client: NodeClient::new(secret.clone()),
@@ -74,9 +78,7 @@ impl Member {
             tracing::error!(%error, "going on without peers");
         }
         let (accept, accepted) = watch::channel(false);
-        tokio::spawn(
-            BindingSender::new(node.clone(), client, member.bindings.clone()).run(accepted),
-        );
+        tokio::spawn(BindingSender::new(node, client, member.bindings.clone()).run(accepted));
         tokio::spawn(member.clone().learn_repository());
         tokio::spawn(member.clone().send_heartbeats(accept));
         member
@@ -97,7 +99,7 @@ impl Member {
     /// Apart from the heartbeat, which must go on while the repository is down.
     async fn learn_repository(self: Arc<Self>) {
         loop {
-            match self.node.monitor.repository_id().await {
+            match self.monitor.repository_id().await {
                 Ok(id) => return drop(id.map(|id| self.repository.set(id))),
                 Err(_) => sleep(OPTIONAL_CALL_TIMEOUT).await,
             }
@@ -119,7 +121,7 @@ impl Member {
                 Ok(HeartbeatReply { interval_ms, holdings, orphans }) => {
                     accept.send_replace(true);
                     known = holdings;
-                    tokio::spawn(adopt_all(self.node.clone(), orphans));
+                    tokio::spawn(adopt_all(self.sandboxes.clone(), orphans));
                     sleep(Duration::from_millis(interval_ms)).await;
                 }
                 Err(error) => {
@@ -133,8 +135,8 @@ impl Member {
     }
 
     async fn heartbeat(&self, known_holdings: u64) -> Result<HeartbeatReply, CallError> {
-        let node = self.node.clone();
-        let room = tokio::task::spawn_blocking(move || node.monitor.headroom()).await;
+        let monitor = self.monitor.clone();
+        let room = tokio::task::spawn_blocking(move || monitor.headroom()).await;
         let small = |number: u64| u32::try_from(number).unwrap_or(u32::MAX);
         let load = match room {
             Ok(Ok(room)) => Load {
@@ -147,10 +149,10 @@ impl Member {
             _ => Load { draining: true, ..Load::default() },
         };
         let holdings = Some(self.holdings().await).filter(|now| now.digest() != known_holdings);
-        let (endpoint, class) = (self.endpoint.clone(), self.node.monitor.class());
+        let (endpoint, class) = (self.endpoint.clone(), self.monitor.class());
         let repository = self.repository.get().cloned();
-        let other_classes = self.node.monitor.other_classes();
-        let runtimes = runtimes::advertised(self.node.monitor.runtime_rules());
+        let other_classes = self.monitor.other_classes();
+        let runtimes = runtimes::advertised(self.monitor.runtime_rules());
         let heartbeat =
             Heartbeat { endpoint, class, other_classes, runtimes, repository, load, holdings };
         self.client.call(heartbeat).await
@@ -158,7 +160,7 @@ impl Member {
 
     async fn holdings(&self) -> Holdings {
         let mut holdings = Holdings::default();
-        if let Ok(Some(holder)) = timeout(RETRY, self.node.peers.report()).await {
+        if let Ok(Some(holder)) = timeout(RETRY, self.peers.report()).await {
             (holdings.peer_address, holdings.layers) = (Some(holder.address), holder.layers);
             holdings.layers.truncate(MAX_HOLDINGS);
         }
@@ -200,12 +202,12 @@ impl Member {
     }
 }
 
-async fn adopt_all(node: Node, orphans: Vec<(String, Binding)>) {
+async fn adopt_all(sandboxes: Arc<Sandboxes>, orphans: Vec<(String, Binding)>) {
     let adopt = |(id, binding): (String, Binding)| {
-        let (node, sandbox) = (node.clone(), id.clone());
+        let (sandboxes, sandbox) = (sandboxes.clone(), id.clone());
         let adoption = Adoption { id, team: binding.team, from: Some(binding.node), run_for: None };
         async move {
-            if let Err(error) = node.sandboxes.adopt(adoption).await {
+            if let Err(error) = sandboxes.adopt(adoption).await {
                 tracing::info!(sandbox, %error, "cannot take over from a node that is away");
             }
         }
