@@ -39,7 +39,7 @@ pub trait Cluster: Send + Sync {
     async fn leave_with(&self, node: &str, sandbox: Adoption) -> Option<String>;
 
     /// Has another node [start](crate::Launcher::start_spread_child) one child of a fork.
-    async fn spread(&self, seed: &str, needs: Needs) -> Result<Child>;
+    async fn spread(&self, capture: &str, needs: Needs) -> Result<Child>;
 }
 
 /// What a node must have in order to start a sandbox from a snapshot.

@@ -12,6 +12,7 @@ use crate::RuntimeConfig;
 use crate::capacity::{Capacity, HostMemory, MachineUse, Usage, host_cpus, runnable_threads};
 use crate::error::{Context, Result};
 use crate::machine::Machines;
+use crate::meters::Meters;
 use crate::model::snapshot::MIB;
 use crate::peers::Peers;
 use crate::pool::Pool;
@@ -62,6 +63,7 @@ pub struct Monitor {
     pub(crate) sandboxes: Arc<SandboxTable>,
     pub(crate) capacity: Arc<Capacity>,
     pub(crate) machines: Arc<Machines>,
+    pub(crate) meters: Meters,
     pub(crate) pool: Arc<Pool>,
     pub(crate) peers: Arc<Peers>,
     pub(crate) repository: Option<RepositoryClient>,
@@ -123,7 +125,7 @@ impl Monitor {
     pub async fn prometheus(&self) -> Result<String> {
         let (machines, disk, status) = (&self.machines, &self.capacity.disk, self.status()?);
         let mut all = Registry::with_prefix("ortet");
-        machines.meters.register_in(&mut all);
+        self.meters.register_in(&mut all);
         let by_runtime = Family::<[(&str, &str); 1], Gauge>::default();
         for info in self.sandboxes.all() {
             let gauge = by_runtime.get_or_create(&[("runtime", info.runtime.into())]);

@@ -2,7 +2,7 @@
 //!
 //! A pause that is published in the repository can be taken over by another node. The sandboxes
 //! ask through [`PauseSharing`] before they act on a pause, and hear through a feed of
-//! [`Transfer`]s which pauses have come and gone. Replication answers, and knows the sandboxes only
+//! [`Handover`]s which pauses have come and gone. Replication answers, and knows the sandboxes only
 //! from a [`SandboxView`] and their feed of changes. The protocol is in [`ortet_ownership`].
 
 use std::sync::Arc;
@@ -29,7 +29,7 @@ pub(crate) trait PauseSharing: Send + Sync {
     /// `None` if one has taken it already. For a published pause this needs the repository.
     async fn claim(&self, id: &str) -> Result<Option<Claim>>;
 
-    /// Asks whether another node has taken the sandbox, and waits until that [`Transfer`] is done.
+    /// Asks whether another node has taken the sandbox, and waits until that [`Handover`] is done.
     /// Without an answer it returns soon. A sandbox's own task must not call this.
     async fn check(&self, id: &str);
 
@@ -37,7 +37,7 @@ pub(crate) trait PauseSharing: Send + Sync {
     /// the sandbox's [`Claim`].
     async fn publish(&self, id: &str) -> Result<bool>;
 
-    /// Takes over a pause that the repository has for this team, and waits until that [`Transfer`]
+    /// Takes over a pause that the repository has for this team, and waits until that [`Handover`]
     /// is done. Gives the node that keeps the sandbox instead, if one does.
     async fn take_over(&self, adoption: Adoption) -> Result<Option<String>>;
 
@@ -98,7 +98,7 @@ impl PausedSandbox {
 }
 
 /// A paused sandbox that has changed its node.
-pub(crate) enum Transfer {
+pub(crate) enum Handover {
     /// It is this node's now, and is in its records already.
     Arrived(PausedSandbox),
     /// Another node has taken over the pause of this time.
@@ -106,23 +106,23 @@ pub(crate) enum Transfer {
 }
 
 /// The follower drops the second part once it has acted on the first.
-pub(crate) type Transfers = mpsc::UnboundedReceiver<(Transfer, oneshot::Sender<()>)>;
+pub(crate) type Handovers = mpsc::UnboundedReceiver<(Handover, oneshot::Sender<()>)>;
 
-pub(crate) struct TransferSender(mpsc::UnboundedSender<(Transfer, oneshot::Sender<()>)>);
+pub(crate) struct HandoverSender(mpsc::UnboundedSender<(Handover, oneshot::Sender<()>)>);
 
 /// Lets a sender wait for the follower.
 pub(crate) struct TransferDone(oneshot::Receiver<()>);
 
-pub(crate) fn transfers() -> (TransferSender, Transfers) {
+pub(crate) fn handovers() -> (HandoverSender, Handovers) {
     let (sender, receiver) = mpsc::unbounded_channel();
-    (TransferSender(sender), receiver)
+    (HandoverSender(sender), receiver)
 }
 
-impl TransferSender {
+impl HandoverSender {
     /// The follower gets transfers in the order of these calls.
-    pub(crate) fn send(&self, transfer: Transfer) -> TransferDone {
+    pub(crate) fn send(&self, handover: Handover) -> TransferDone {
         let (done, acted) = oneshot::channel();
-        let _ = self.0.send((transfer, done));
+        let _ = self.0.send((handover, done));
         TransferDone(acted)
     }
 }

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ortet_peers::{Holder, Options, PeerDirectory, Swarm};
-use ortet_store::Provider;
+use ortet_store::{Layers, Provider};
 use parking_lot::Mutex;
 use serde::Deserialize;
 use tokio::time::timeout;
 
 use crate::error::{Context, Result, blocking};
-use crate::machine::Machines;
+use crate::lifetime::Lifetime;
 
 /// How long a report waits for the storage daemon, and a shutdown for peers to hear of it.
 const PATIENCE: Duration = Duration::from_millis(500);
@@ -42,7 +42,9 @@ impl Default for PeersConfig {
 
 /// Reads layers from other nodes, and serves them.
 pub struct Peers {
-    machines: Arc<Machines>,
+    blockd: ortet_blockd::Client,
+    layers: Layers,
+    lifetime: Lifetime,
     cache_dir: PathBuf,
     config: PeersConfig,
     pub(crate) swarm: tokio::sync::OnceCell<Swarm>,
@@ -51,10 +53,24 @@ pub struct Peers {
 }
 
 impl Peers {
-    pub(crate) fn new(config: PeersConfig, machines: &Arc<Machines>, data_dir: &Path) -> Arc<Self> {
+    pub(crate) fn new(
+        config: PeersConfig,
+        blockd: &ortet_blockd::Client,
+        layers: &Layers,
+        lifetime: &Lifetime,
+        data_dir: &Path,
+    ) -> Arc<Self> {
         let (swarm, cached) = Default::default();
-        let (machines, cache_dir) = (machines.clone(), data_dir.join("cache"));
-        Arc::new(Self { config, machines, cache_dir, swarm, cached })
+        let (blockd, layers, lifetime) = (blockd.clone(), layers.clone(), lifetime.clone());
+        Arc::new(Self {
+            config,
+            blockd,
+            layers,
+            lifetime,
+            cache_dir: data_dir.join("cache"),
+            swarm,
+            cached,
+        })
     }
 
     /// Begins to read from peers and to serve them, unless peers are off or it has begun already.
@@ -65,13 +81,12 @@ impl Peers {
         ip: IpAddr,
         directory: Arc<dyn PeerDirectory>,
     ) -> Result<()> {
-        let (machines, PeersConfig { enabled, listen, timeout_ms }) =
-            (&self.machines, self.config.clone());
+        let PeersConfig { enabled, listen, timeout_ms } = self.config.clone();
         if !enabled {
             return Ok(());
         }
         let join = || async {
-            let provider = Provider::new(machines.layers.clone(), &self.cache_dir);
+            let provider = Provider::new(self.layers.clone(), &self.cache_dir);
             let options = Options {
                 secret: cluster_secret,
                 listen,
@@ -81,13 +96,13 @@ impl Peers {
             let swarm = Swarm::join(options, provider, directory).await;
             let swarm = swarm.doing("serve peers (see peers.listen)")?;
             let reader = swarm.clone();
-            let relay = machines.blockd.relay_peers(move |blob, chunks| {
+            let relay = self.blockd.relay_peers(move |blob, chunks| {
                 let swarm = reader.clone();
                 async move { swarm.read(blob, chunks).await }
             });
             let relay = relay.doing("offer peers to the storage daemon")?;
-            let (stopping, closer) = (self.machines.lifetime.stopping.clone(), swarm.clone());
-            machines.lifetime.tasks.spawn(async move {
+            let (stopping, closer) = (self.lifetime.stopping.clone(), swarm.clone());
+            self.lifetime.tasks.spawn(async move {
                 stopping.run_until_cancelled(relay).await;
                 let _ = timeout(PATIENCE, closer.close()).await;
             });
@@ -98,9 +113,8 @@ impl Peers {
 
     /// What the directory should know of this node, while it serves peers.
     pub async fn report(&self) -> Option<Holder> {
-        let swarm =
-            self.swarm.get().filter(|_| !self.machines.lifetime.stopping.is_cancelled())?.clone();
-        if let Ok(Ok(cached)) = timeout(PATIENCE, self.machines.blockd.cached()).await {
+        let swarm = self.swarm.get().filter(|_| !self.lifetime.stopping.is_cancelled())?.clone();
+        if let Ok(Ok(cached)) = timeout(PATIENCE, self.blockd.cached()).await {
             *self.cached.lock() = cached;
         }
         let cached = self.cached.lock().clone();

@@ -64,9 +64,9 @@ impl Receipts {
     pub async fn keep_reply(
         &self,
         team: &str,
-        repeat: &IdempotencyKey,
+        idempotency_key: &IdempotencyKey,
         reply: Reply,
     ) -> Result<()> {
-        self.0.write(vec![repeat.stored(team, Vec::new(), Some(reply))]).await
+        self.0.write(vec![idempotency_key.stored(team, Vec::new(), Some(reply))]).await
     }
 }

@@ -28,9 +28,9 @@ impl Snapshots {
         id: &str,
         name: Option<&str>,
         disk_only: bool,
-        repeat: Option<IdempotencyKey>,
+        idempotency_key: Option<IdempotencyKey>,
     ) -> Result<SnapshotInfo> {
-        let new = NewSnapshot::parse(team, name, repeat.as_ref())?;
+        let new = NewSnapshot::parse(team, name, idempotency_key.as_ref())?;
         if let Some(earlier) = self.templates.made_earlier(&new).await? {
             return Ok(earlier);
         }

@@ -15,7 +15,8 @@ use tempfile::TempDir;
 
 use crate::model::Provenance;
 use crate::model::snapshot::{Layout, MIB, Snapshot};
-use crate::node::Base;
+use crate::node::Foundation;
+use crate::pool::{IsOffered, Pool};
 use crate::records::Records;
 use crate::repository::RepositoryClient;
 use crate::runtime::fake::Guests;
@@ -63,7 +64,7 @@ pub(crate) fn new_sandboxes(from: Snapshot) -> NewSandboxes {
         start: None,
     };
     let (from, settings) = (Arc::new(from), Settings::default());
-    NewSandboxes { provenance, from, settings, timeout: HOUR, repeat: None }
+    NewSandboxes { provenance, from, settings, timeout: HOUR, idempotency_key: None }
 }
 
 pub(crate) async fn until(what: &str, mut holds: impl FnMut() -> bool) {
@@ -140,17 +141,23 @@ impl Site {
     }
 
     /// Runs `test` with only the records and the machines.
-    pub(crate) fn with_machines<T>(&self, test: impl AsyncFnOnce(&Base) -> T) -> T {
+    pub(crate) fn with_machines<T>(&self, test: impl AsyncFnOnce(&Foundation) -> T) -> T {
         tokio::runtime::Runtime::new().unwrap().block_on(async {
             let guests = self.guests.clone();
-            let base = Base::open(&self.config, self.dir.path(), &PROGRAMS, |dependencies| {
-                Box::pin(async move { Ok(guests.runtimes(dependencies.network)) })
-            });
-            let base = base.await.unwrap();
-            let outcome = test(&base).await;
-            base.machines.lifetime.stop(Shutdown::LeaveSandboxes).await;
+            let foundation =
+                Foundation::open(&self.config, self.dir.path(), &PROGRAMS, |dependencies| {
+                    Box::pin(async move { Ok(guests.runtimes(dependencies.network)) })
+                });
+            let foundation = foundation.await.unwrap();
+            let outcome = test(&foundation).await;
+            foundation.lifetime.stop(Shutdown::LeaveSandboxes).await;
             outcome
         })
+    }
+
+    pub(crate) fn pool(&self, foundation: &Foundation, is_offered: IsOffered) -> Arc<Pool> {
+        let Foundation { machines, capacity, lifetime, .. } = foundation;
+        Pool::new(&self.config.sandbox, machines, capacity, lifetime, is_offered)
     }
 
     /// Starts a whole node, and stops it after `test`.

@@ -56,7 +56,7 @@ fn mismatch() -> ApiError {
 }
 
 /// How the node knows a request by its key and its own hash.
-pub(crate) fn repeat((key, request): (Digest, Digest)) -> IdempotencyKey {
+pub(crate) fn for_node((key, request): (Digest, Digest)) -> IdempotencyKey {
     IdempotencyKey { key: hex::encode(key.0), request: hex::encode(request.0) }
 }
 
@@ -64,15 +64,19 @@ pub(crate) fn repeat((key, request): (Digest, Digest)) -> IdempotencyKey {
 pub(crate) fn made_earlier(
     node: &Node,
     team: &str,
-    repeat: Option<&IdempotencyKey>,
+    idempotency_key: Option<&IdempotencyKey>,
 ) -> Result<Option<Vec<Child>>, ApiError> {
-    let Some(repeat) = repeat else { return Ok(None) };
-    Ok(receipt(node, team, repeat)?.map(|receipt| receipt.sandboxes))
+    let Some(idempotency_key) = idempotency_key else { return Ok(None) };
+    Ok(receipt(node, team, idempotency_key)?.map(|receipt| receipt.sandboxes))
 }
 
-fn receipt(node: &Node, team: &str, repeat: &IdempotencyKey) -> Result<Option<Receipt>, ApiError> {
-    match node.receipts.get(team, &repeat.key)? {
-        Some(receipt) if receipt.request != repeat.request => Err(mismatch()),
+fn receipt(
+    node: &Node,
+    team: &str,
+    idempotency_key: &IdempotencyKey,
+) -> Result<Option<Receipt>, ApiError> {
+    match node.receipts.get(team, &idempotency_key.key)? {
+        Some(receipt) if receipt.request != idempotency_key.request => Err(mismatch()),
         receipt => Ok(receipt),
     }
 }
@@ -102,7 +106,7 @@ pub(crate) async fn answer_once(
     let body = read_body(&app.config, body).await?;
     let line = format!("{} {} {}\n", caller.is_admin, head.method, head.uri);
     let hash = Digest::of([line.as_bytes(), &body].concat());
-    head.extensions.insert(repeat((key, hash)));
+    head.extensions.insert(for_node((key, hash)));
     run_once(app, caller.team, (key, hash), next.run(Request::from_parts(head, body.into()))).await
 }
 
@@ -113,14 +117,18 @@ pub(crate) async fn run_once(
     (key, hash): (Digest, Digest),
     handler: impl Future<Output = Response> + Send + 'static,
 ) -> Result<Response, ApiError> {
-    let repeat = repeat((key, hash));
+    let idempotency_key = for_node((key, hash));
     let answer = tokio::spawn(async move {
         let work = async {
-            if let Some(reply) = receipt(&app.node, &team, &repeat)?.and_then(|it| it.reply) {
+            if let Some(reply) =
+                receipt(&app.node, &team, &idempotency_key)?.and_then(|it| it.reply)
+            {
                 return Ok(reply);
             }
             let reply = reply_of(handler.await).await?;
-            if let Err(error) = app.node.receipts.keep_reply(&team, &repeat, reply.clone()).await {
+            if let Err(error) =
+                app.node.receipts.keep_reply(&team, &idempotency_key, reply.clone()).await
+            {
                 tracing::warn!(%error, "an answer will be forgotten at a restart");
             }
             Ok(reply)

@@ -114,7 +114,7 @@ impl Builds {
                     .await
                     .map_err(finalize)?
             };
-            image.sync(&self.services.machines.layers).await.map_err(finalize)?;
+            image.sync(&self.services.layers).await.map_err(finalize)?;
             let booted = warm.as_ref().map_or(&image, |warm| &warm.snapshot);
             self.services.templates.publish_layers([&image, booted]).await.map_err(finalize)?;
             Ok(Arc::new(Outcome { image, startup, warm }))

@@ -20,6 +20,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use ortet_image::{Builder, Built, Credentials, DiskSize, Recipe, Source};
+use ortet_store::Layers;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use uuid::Uuid;
@@ -59,6 +60,7 @@ pub(crate) struct BuildServices {
     pub capacity: Arc<Capacity>,
     pub storage_quota: Arc<StorageQuota>,
     pub machines: Arc<Machines>,
+    pub layers: Layers,
     pub cluster: Membership,
     pub lifetime: Lifetime,
 }
@@ -84,9 +86,8 @@ impl Builds {
         data_dir: &Path,
         services: BuildServices,
     ) -> Result<Arc<Self>> {
-        let BuildServices { catalog, templates, machines, .. } = &services;
         let builder =
-            Builder::new(config.image.clone(), machines.layers.clone(), data_dir.join("scratch"));
+            Builder::new(config.image.clone(), services.layers.clone(), data_dir.join("scratch"));
         Ok(Arc::new(Self {
             config: config.templates.clone(),
             builder: builder.doing("set up template builds")?,
@@ -94,7 +95,7 @@ impl Builds {
             jobs: jobs::Jobs::default(),
             active: Mutex::default(),
             waiting: waiting::Waiting::default(),
-            ram_snapshots: RamSnapshots::new(catalog, machines, templates.are_shared()),
+            ram_snapshots: RamSnapshots::new(&services),
             image_tags: images::ImageTags::default(),
             services,
         }))

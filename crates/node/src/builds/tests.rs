@@ -1,9 +1,9 @@
 use super::*;
-use crate::node::Base;
+use crate::node::Foundation;
 use crate::testing::{Site, TEAM, until};
 
-fn open(site: &Site, Base { records, machines, .. }: &Base) -> Arc<Builds> {
-    let Machines { layers, capacity, lifetime, .. } = &**machines;
+fn open(site: &Site, foundation: &Foundation) -> Arc<Builds> {
+    let Foundation { records, machines, layers, capacity, lifetime, .. } = foundation;
     let catalog = Catalog::open(records, layers, false).unwrap();
     let cache = DiskCache::open(records.clone(), layers.clone(), None, &site.config.templates);
     let services = BuildServices {
@@ -14,6 +14,7 @@ fn open(site: &Site, Base { records, machines, .. }: &Base) -> Arc<Builds> {
         capacity: capacity.clone(),
         storage_quota: StorageQuota::new(capacity, Vec::new()),
         machines: machines.clone(),
+        layers: layers.clone(),
         cluster: Membership::default(),
         lifetime: lifetime.clone(),
     };
@@ -33,8 +34,8 @@ async fn status(builds: &Builds, build: &BuildInfo) -> BuildInfo {
 #[test]
 fn a_build_from_a_missing_template_fails_with_its_name_and_starts_only_once() {
     let site = Site::new();
-    site.with_machines(async |base| {
-        let builds = open(&site, base);
+    site.with_machines(async |foundation| {
+        let builds = open(&site, foundation);
         let build = add(&builds).await;
         assert_eq!(status(&builds, &build).await.state, BuildState::Waiting);
         let recipe = Recipe::Pull(Source::Template("missing".into()));
@@ -56,9 +57,9 @@ fn a_build_from_a_missing_template_fails_with_its_name_and_starts_only_once() {
 #[test]
 fn a_build_that_a_restart_cut_off_is_the_platforms_failure() {
     let site = Site::new();
-    let build = site.with_machines(async |base| add(&open(&site, base)).await);
-    site.with_machines(async |base| {
-        let builds = open(&site, base);
+    let build = site.with_machines(async |foundation| add(&open(&site, foundation)).await);
+    site.with_machines(async |foundation| {
+        let builds = open(&site, foundation);
         builds.tidy(false).await.unwrap();
         assert_eq!(status(&builds, &build).await.state, BuildState::Waiting);
         builds.tidy(true).await.unwrap();

@@ -9,15 +9,19 @@ use std::time::Duration;
 use ortet_agent_client::{Command, Exit, Running};
 use ortet_image::{Level, Log};
 use ortet_net::Policy;
+use ortet_store::Layers;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, sleep_until};
 use uuid::Uuid;
 
+use super::BuildServices;
 use super::log::BuildLog;
 use super::resolve::Ready;
+use crate::capacity::Capacity;
 use crate::catalog::{Catalog, Target};
 use crate::error::{Error, Result, to_completion};
 use crate::flights::Flights;
+use crate::lifetime::Lifetime;
 use crate::machine::{Afterwards, Capture, Captured, Launch, Machine, Machines};
 use crate::model::snapshot::Snapshot;
 use crate::model::{Startup, Template, Warm};
@@ -40,6 +44,9 @@ const STEP: Option<&str> = Some("finalize");
 pub(super) struct RamSnapshots {
     catalog: Arc<Catalog>,
     machines: Arc<Machines>,
+    layers: Layers,
+    capacity: Arc<Capacity>,
+    lifetime: Lifetime,
     /// Whether other nodes start from the same templates.
     is_shared: bool,
     under_way: Flights<(Uuid, Size, RuntimeName), Result<Arc<Snapshot>>>,
@@ -48,15 +55,14 @@ pub(super) struct RamSnapshots {
 }
 
 impl RamSnapshots {
-    pub(super) fn new(
-        catalog: &Arc<Catalog>,
-        machines: &Arc<Machines>,
-        is_shared: bool,
-    ) -> Arc<Self> {
+    pub(super) fn new(services: &BuildServices) -> Arc<Self> {
         Arc::new(Self {
-            catalog: catalog.clone(),
-            machines: machines.clone(),
-            is_shared,
+            catalog: services.catalog.clone(),
+            machines: services.machines.clone(),
+            layers: services.layers.clone(),
+            capacity: services.capacity.clone(),
+            lifetime: services.lifetime.clone(),
+            is_shared: services.templates.are_shared(),
             under_way: Flights::default(),
             last_purge: Mutex::new(Instant::now()),
         })
@@ -71,7 +77,7 @@ impl RamSnapshots {
         size: Size,
         runtime: RuntimeName,
     ) -> Result<Arc<Snapshot>> {
-        let (machines, build) = (&self.machines, ready.build());
+        let build = ready.build();
         let fits = |warm: &&Warm| {
             let layout = &warm.snapshot.layout;
             (layout.size, layout.runtime) == (size, runtime) && self.is_current(warm)
@@ -85,14 +91,14 @@ impl RamSnapshots {
             return Ok(Arc::new(image));
         }
         // This boots a machine of a size that the team chose, so it counts as one of the team's.
-        let lease = machines.capacity.lease_for_build(team, size)?;
+        let lease = self.capacity.lease_for_build(team, size)?;
         let (snapshots, template_id) = (self.clone(), ready.template.head.id.clone());
         let (id, startup) = (build.info.id, build.startup.clone());
         let for_others = team != ready.template.head.team;
         let make = async move {
             let log = BuildLog::default();
             let warm_up = snapshots.make(&template_id, &image, &startup, &log);
-            let warm = snapshots.machines.lifetime.stopping.run_until_cancelled(warm_up).await;
+            let warm = snapshots.lifetime.stopping.run_until_cancelled(warm_up).await;
             let Some(warm) = warm.ok_or(Error::ShuttingDown)?? else { return Ok(Arc::new(image)) };
             let warm = Warm { for_others, ..warm };
             let snapshot = Arc::new(warm.snapshot.clone());
@@ -108,7 +114,7 @@ impl RamSnapshots {
             let _lease = lease;
             run.await
         };
-        to_completion(machines.lifetime.tasks.track_future(run)).await
+        to_completion(self.lifetime.tasks.track_future(run)).await
     }
 
     /// Whether new sandboxes on this node would have this RAM snapshot's kernel, agent and VMM.
@@ -188,7 +194,7 @@ impl RamSnapshots {
         let captured = captured.await;
         machine.stop().await;
         let Some(Captured { snapshot, .. }) = captured? else { return Ok(None) };
-        snapshot.sync(&machines.layers).await?;
+        snapshot.sync(&self.layers).await?;
         let guest = machines.runtimes.get(image.layout.runtime)?.guest_id().into();
         Ok(Some(Warm { guest, snapshot, for_others: false }))
     }

@@ -34,7 +34,7 @@ pub(crate) struct Catalog {
     index: Arc<RwLock<Index>>,
     /// Held from reading a template to showing its successor.
     writing: Arc<tokio::sync::Mutex<()>>,
-    changed: watch::Sender<()>,
+    any_change: watch::Sender<()>,
     /// The id of each template that has changed.
     pub changes: Arc<Feed<String>>,
     spawns: Mutex<HashMap<String, (u64, Timestamp)>>,
@@ -70,7 +70,7 @@ impl Catalog {
             shared,
             index: Arc::new(RwLock::new(index)),
             writing: Arc::default(),
-            changed: watch::Sender::default(),
+            any_change: watch::Sender::default(),
             changes: Arc::default(),
             spawns: Mutex::default(),
         }))
@@ -155,7 +155,7 @@ impl Catalog {
 
     /// Wakes after each change.
     pub(crate) fn subscribe(&self) -> watch::Receiver<()> {
-        self.changed.subscribe()
+        self.any_change.subscribe()
     }
 
     /// Applies `change` to a template, all or nothing, and returns once that is durable. Layers
@@ -193,14 +193,14 @@ impl Catalog {
         } else {
             changes.push(Change::put(Kind::Template, id, &after.record()));
         }
-        let (records, index, changed) =
-            (self.records.clone(), self.index.clone(), self.changed.clone());
+        let (records, index, any_change) =
+            (self.records.clone(), self.index.clone(), self.any_change.clone());
         let (feed, id) = (self.changes.clone(), id.clone());
         to_completion(async move {
             records.write(changes).await?;
             index.write().put(after);
             drop(writing);
-            changed.send_replace(());
+            any_change.send_replace(());
             feed.send(&id);
             records.sync().await.inspect(|()| drop(before))
         })

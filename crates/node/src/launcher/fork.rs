@@ -28,7 +28,7 @@ impl Launcher {
         request: Fork,
         adjust: impl Fn(&mut Settings),
     ) -> Result<Vec<Result<Child>>> {
-        let Fork { count, timeout, disk_only, fresh, runtime, repeat } = request;
+        let Fork { count, timeout, disk_only, fresh, runtime, idempotency_key } = request;
         if !(1..=MAX_FORKS).contains(&count) {
             return Err(Error::Invalid(format!("count is {count}; it must be 1 to {MAX_FORKS}")));
         }
@@ -72,11 +72,16 @@ impl Launcher {
             start,
         };
         let launcher = self.clone();
-        let order =
-            NewSandboxes { provenance, from: Arc::new(snapshot), settings, timeout, repeat };
+        let new = NewSandboxes {
+            provenance,
+            from: Arc::new(snapshot),
+            settings,
+            timeout,
+            idempotency_key,
+        };
         // The event says what became of the fork, even if nobody waits for it.
         to_completion(async move {
-            let children = launcher.launch_children(order, count).await;
+            let children = launcher.launch_children(new, count).await;
             let started = children.iter().flatten().count();
             if started > 0 {
                 let detail = format!("into {started}{how}");
@@ -127,15 +132,15 @@ impl Launcher {
         Ok(())
     }
 
-    async fn launch_children(&self, order: NewSandboxes, count: u32) -> Vec<Result<Child>> {
-        let order = Arc::new(order);
-        let launched = self.sandboxes.launch_many(order.clone(), count).await;
+    async fn launch_children(&self, new: NewSandboxes, count: u32) -> Vec<Result<Child>> {
+        let new = Arc::new(new);
+        let launched = self.sandboxes.launch_many(new.clone(), count).await;
         let mut children = launched.unwrap_or_else(|error| vec![Err(error); count as usize]);
-        self.spread(&order, &mut children).await;
-        if let Some(repeat) = &order.repeat
+        self.spread(&new, &mut children).await;
+        if let Some(idempotency_key) = &new.idempotency_key
             && children.iter().flatten().any(|child| child.node != self.node_id)
         {
-            let receipt = repeat.receipt(&order.provenance.team, children.iter().flatten());
+            let receipt = idempotency_key.receipt(&new.provenance.team, children.iter().flatten());
             if let Err(error) = self.journal.records.write(vec![receipt]).await {
                 tracing::warn!(%error, "a fork's receipt lacks the children on other nodes");
             }

@@ -9,13 +9,17 @@ mod starting;
 
 use std::sync::Arc;
 
+use ortet_store::Layers;
+
 use crate::builds::Builds;
 use crate::capacity::{Capacity, StorageQuota};
 use crate::cluster::Membership;
 use crate::disk_reader::DiskReaders;
 use crate::error::{Error, Result};
 use crate::journal::Journal;
+use crate::lifetime::Lifetime;
 use crate::machine::Machines;
+use crate::meters::Meters;
 use crate::model::snapshot::Snapshot;
 use crate::model::{ColdStart, Create, Provenance, SandboxInfo, Settings, StartingState, mounts};
 use crate::repository::RepositoryClient;
@@ -30,6 +34,9 @@ pub struct Launcher {
     pub(crate) builds: Arc<Builds>,
     pub(crate) disk_readers: Arc<DiskReaders>,
     pub(crate) machines: Arc<Machines>,
+    pub(crate) layers: Layers,
+    pub(crate) meters: Meters,
+    pub(crate) lifetime: Lifetime,
     pub(crate) capacity: Arc<Capacity>,
     pub(crate) storage_quota: Arc<StorageQuota>,
     pub(crate) journal: Journal,
@@ -59,9 +66,15 @@ impl Launcher {
             parent: None,
             ancestors: start.ancestors,
         };
-        let Create { settings, timeout, repeat, .. } = request;
+        let Create { settings, timeout, idempotency_key, .. } = request;
         self.sandboxes
-            .launch(NewSandboxes { provenance, from: start.snapshot, settings, timeout, repeat })
+            .launch(NewSandboxes {
+                provenance,
+                from: start.snapshot,
+                settings,
+                timeout,
+                idempotency_key,
+            })
             .await
     }
 
@@ -102,14 +115,14 @@ impl Launcher {
             ancestors: Vec::new(),
             start,
         };
-        let Create { settings, timeout, repeat, .. } = request;
+        let Create { settings, timeout, idempotency_key, .. } = request;
         self.sandboxes
             .launch(NewSandboxes {
                 provenance,
                 from: Arc::new(snapshot),
                 settings,
                 timeout,
-                repeat,
+                idempotency_key,
             })
             .await
     }

@@ -33,7 +33,7 @@ impl Launcher {
         else {
             return;
         };
-        let snapshot = match Snapshot::clone(from).stored(&self.machines.layers).await {
+        let snapshot = match Snapshot::clone(from).stored(&self.layers).await {
             Ok(snapshot) => snapshot,
             Err(error) => return tracing::warn!(%error, "cannot spread a fork"),
         };
@@ -73,12 +73,12 @@ impl Launcher {
             .await?;
         let ortet_store::Record { body: Versioned(body), layers: _layers, .. } =
             found.ok_or_else(missing)?;
-        let from = Arc::new(body.snapshot.load(&self.machines.layers)?);
+        let from = Arc::new(body.snapshot.load(&self.layers)?);
         let mut provenance = body.provenance.value();
-        provenance.start.iter_mut().for_each(|start| start.hold(&self.machines.layers));
+        provenance.start.iter_mut().for_each(|start| start.hold(&self.layers));
         let (settings, timeout) = (body.settings.value(), body.timeout);
         self.sandboxes
-            .launch(NewSandboxes { provenance, from, settings, timeout, repeat: None })
+            .launch(NewSandboxes { provenance, from, settings, timeout, idempotency_key: None })
             .await
     }
 }

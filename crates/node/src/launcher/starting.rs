@@ -50,7 +50,7 @@ impl Launcher {
         start: StartingState,
         runtime: RuntimeName,
     ) -> Result<StartingState> {
-        let mut snapshot = start.load(&self.machines.layers)?;
+        let mut snapshot = start.load(&self.layers)?;
         let is_own_runtime = snapshot.layout.runtime == runtime;
         snapshot.layout.runtime = runtime;
         let fits = match &snapshot.memory {

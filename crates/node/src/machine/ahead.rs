@@ -19,7 +19,7 @@ impl Machine {
     pub(crate) async fn ahead(machines: &Arc<Machines>, from: &Snapshot, id: &str) -> Result<Self> {
         let mut launch = Launch { id: id.into(), operation: Operation::Pool, ..Launch::default() };
         launch.egress.allow_internet = false;
-        let mut stopwatch = machines.meters.stopwatch(launch.operation);
+        let mut stopwatch = machines.services.meters.stopwatch(launch.operation);
         let holder = new_holder(&launch);
         let mut machine = Self::spawn(machines, from, &launch, &holder, &mut stopwatch).await?;
         stopwatch.lap("vmm");
@@ -52,7 +52,7 @@ impl Machine {
 
     /// Makes such a machine what [`Self::start`] would have.
     pub(crate) async fn claim(&mut self, from: &Snapshot, launch: &Launch) -> Result<()> {
-        let mut stopwatch = self.machines.meters.stopwatch(launch.operation);
+        let mut stopwatch = self.machines.services.meters.stopwatch(launch.operation);
         self.layout = from.layout.clone();
         self.link.net.set_policy(&launch.egress).doing("set the sandbox's network policy")?;
         self.resume().await?;

@@ -73,7 +73,7 @@ pub(crate) struct Captured {
 impl Machine {
     pub(crate) async fn capture(&mut self, how: Capture) -> Result<Captured> {
         let (machines, holder) = (self.machines.clone(), self.images.holder.clone());
-        machines.capacity.disk.check_not_full()?;
+        machines.services.capacity.disk.check_not_full()?;
         machines
             .without_waiting_for_room(&holder, Urgency::Capture, Box::pin(self.try_capture(how)))
             .await
@@ -82,10 +82,10 @@ impl Machine {
     async fn try_capture(&mut self, how: Capture) -> Result<Captured> {
         self.make_room().await?;
         let machines = self.machines.clone();
-        let mut stopwatch = machines.meters.stopwatch(how.operation);
+        let mut stopwatch = machines.services.meters.stopwatch(how.operation);
         let turn = match how.disk_only {
             true => None,
-            false => Some(machines.capacity.capture_turn().await?),
+            false => Some(machines.services.capacity.capture_turn().await?),
         };
         stopwatch.lap("queue");
         // The copy is given up with the turn, which is what bounds the memory that copies take.
@@ -98,7 +98,7 @@ impl Machine {
         let began = Instant::now();
         let scope = how.scope();
         // A guest that must flush its disks may have all of its RAM to write.
-        let config = &self.machines.config;
+        let config = &self.machines.services.config;
         let limit = Duration::from_secs(match how.disk_only {
             true => config.boot_timeout_seconds,
             false => config.agent_timeout_seconds,
@@ -124,7 +124,7 @@ impl Machine {
         let (mut turn, mut head_start) = ahead.unzip();
         if turn.is_none() && !how.disk_only {
             head_start = Some(HeadStart::default());
-            turn = machines.capacity.capture_turn().await.ok();
+            turn = machines.services.capacity.capture_turn().await.ok();
         }
         stopwatch.lap("freeze");
         let copied = self.copy(head_start).await;
@@ -189,7 +189,7 @@ impl Machine {
             return Ok(());
         }
         self.seal_disks().await?;
-        let (layers, ram) = (self.machines.layers.clone(), self.own.ram.clone());
+        let (layers, ram) = (self.machines.services.layers.clone(), self.own.ram.clone());
         self.own.ram = blocking(move || Ok(ram.map(|ram| layers.compacted(&ram)))).await?;
         if full(self) {
             let why = "cannot merge the sandbox's layers; the node's volume may be full";
@@ -237,7 +237,7 @@ impl Machine {
         let whole_size = copied.as_ref().and_then(|copied| copied.pages.whole_size());
         let empty = whole_size.map(|size| Stack { layers: Vec::new(), size });
         let (layers, below) =
-            (self.machines.layers.clone(), empty.or_else(|| self.own.ram.clone()));
+            (self.machines.services.layers.clone(), empty.or_else(|| self.own.ram.clone()));
         let write_ram = blocking(move || {
             let Some(Copied { state, pages }) = copied else { return Ok(None) };
             let below = below.ok_or("it has no RAM image").doing("store the guest's RAM")?;
@@ -273,11 +273,11 @@ impl Machine {
         let mut added = 0;
         for (slot, disk) in disk_slots().zip(&mut self.disks) {
             let Some((_, record)) = sealed.iter().find(|(s, _)| *s == slot) else { continue };
-            let stack = self.machines.layers.load(record).doing("open a sealed disk")?;
+            let stack = self.machines.services.layers.load(record).doing("open a sealed disk")?;
             added += added_bytes(disk, &stack);
             *disk = stack.clone();
 
-            let layers = self.machines.layers.clone();
+            let layers = self.machines.services.layers.clone();
             let compact = blocking(move || Ok(layers.compacted(&stack))).await?;
             if compact.record() != *record {
                 blockd.restack(holder, slot, &compact.record()).await.doing("compact a disk")?;

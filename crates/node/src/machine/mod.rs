@@ -50,20 +50,35 @@ fn disk_slots() -> impl Iterator<Item = u32> {
 /// Well within the second for which the storage daemon heeds one request to hurry.
 const HURRY_INTERVAL: Duration = Duration::from_millis(250);
 
-/// Starts machines, and knows which of them run.
-pub(crate) struct Machines {
-    pub runtimes: Runtimes,
-    pub blockd: ortet_blockd::Client,
+/// What machines are handed.
+pub(crate) struct MachineServices {
     pub layers: Layers,
-    pub network: Network,
-    pub roster: Arc<Roster>,
     pub capacity: Arc<Capacity>,
     pub config: SandboxConfig,
     pub meters: Meters,
     pub lifetime: Lifetime,
 }
 
+/// What all of a node's machines run on, and the list of those that run.
+pub(crate) struct Machines {
+    pub runtimes: Runtimes,
+    pub blockd: ortet_blockd::Client,
+    pub network: Network,
+    pub roster: Arc<Roster>,
+    services: MachineServices,
+}
+
 impl Machines {
+    pub(crate) fn new(
+        runtimes: Runtimes,
+        blockd: ortet_blockd::Client,
+        network: Network,
+        roster: Arc<Roster>,
+        services: MachineServices,
+    ) -> Arc<Self> {
+        Arc::new(Self { runtimes, blockd, network, roster, services })
+    }
+
     /// Does `work`, during which the writes of the VM `holder` do not wait for room.
     pub(crate) async fn without_waiting_for_room<T>(
         &self,
@@ -151,7 +166,7 @@ impl Drop for Images {
     fn drop(&mut self) {
         if self.held {
             let release = self.release();
-            self.machines.lifetime.tasks.spawn(release);
+            self.machines.services.lifetime.tasks.spawn(release);
         }
     }
 }
@@ -283,7 +298,11 @@ impl Machine {
         what: &str,
         call: impl Future<Output = ortet_agent_client::Result<T>>,
     ) -> Result<T> {
-        self.within(Duration::from_secs(self.machines.config.agent_timeout_seconds), what, call)
-            .await
+        self.within(
+            Duration::from_secs(self.machines.services.config.agent_timeout_seconds),
+            what,
+            call,
+        )
+        .await
     }
 }

@@ -49,7 +49,7 @@ impl Machines {
     pub(super) async fn stalled(&self, holder: &str, from: &Snapshot) {
         let waits_for_repository = async {
             tokio::time::sleep(STALL_CHECK_INTERVAL).await;
-            let is_local = |layer: &Layer| self.layers.images().has_file(layer.id());
+            let is_local = |layer: &Layer| self.services.layers.images().has_file(layer.id());
             if from.stacks().all(|stack| stack.layers.iter().all(is_local)) {
                 return std::future::pending().await;
             }
@@ -135,12 +135,12 @@ impl Machine {
         from: &Snapshot,
         launch: &Launch,
     ) -> Result<Self> {
-        let mut stopwatch = machines.meters.stopwatch(launch.operation);
+        let mut stopwatch = machines.services.meters.stopwatch(launch.operation);
         // What can never start here does not wait for its turn.
         machines.runtime_for(from)?;
-        from.check_present(&machines.layers)?;
+        from.check_present(&machines.services.layers)?;
         let (_ticket, mut turn) =
-            machines.capacity.admit(from.memory.is_some() || from.boots_quickly()).await?;
+            machines.services.capacity.admit(from.memory.is_some() || from.boots_quickly()).await?;
         stopwatch.lap("admission");
         let holder = new_holder(launch);
         let start = Box::pin(Self::start_admitted(machines, from, launch, &holder, stopwatch));
@@ -170,7 +170,7 @@ impl Machine {
     }
 
     pub(super) async fn await_boot(&self) -> Result<()> {
-        let limit = Duration::from_secs(self.machines.config.boot_timeout_seconds);
+        let limit = Duration::from_secs(self.machines.services.config.boot_timeout_seconds);
         self.within(limit, "boot", self.instance.booted(self.agent())).await
     }
 
@@ -226,12 +226,12 @@ impl Machine {
     ) -> Result<Self> {
         let disk = |slot| {
             let (_, stack) = holding.disks.iter().find(|(held, _)| *held == slot)?;
-            Some(machines.layers.hold(stack))
+            Some(machines.services.layers.hold(stack))
         };
         let disks: Option<Vec<_>> =
             disk_slots().take(1 + record.layout.mounts.len()).map(disk).collect();
         let disks = disks.ok_or("the storage daemon has lost it").doing("find an image")?;
-        let ram = holding.ram.as_ref().map(|ram| machines.layers.hold(ram));
+        let ram = holding.ram.as_ref().map(|ram| machines.services.layers.hold(ram));
         let own = OwnImages { ram, modules: disk(MODULES_SLOT) };
 
         let runtime = &**machines.runtimes.get(record.layout.runtime())?;
@@ -268,7 +268,7 @@ impl Machine {
             mounts: mounts
                 .map(|(slot, m)| Mount { slot, path: m.path.clone(), read_only: m.read_only })
                 .collect(),
-            output_limit_bytes: u64::from(self.machines.config.output_limit_mb) * MIB,
+            output_limit_bytes: u64::from(self.machines.services.config.output_limit_mb) * MIB,
         };
         self.ask("take its identity", self.agent().init(&identity)).await
     }

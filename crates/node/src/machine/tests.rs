@@ -4,9 +4,9 @@ use crate::testing::{Site, blank_image};
 #[test]
 fn a_capture_starts_again_with_its_memory_and_disk_and_a_stop_releases_the_images() {
     let site = Site::new();
-    site.with_machines(async |base| {
+    site.with_machines(async |foundation| {
         let (machines, first, second) =
-            (&base.machines, Launch::builder("t"), Launch::builder("t"));
+            (&foundation.machines, Launch::builder("t"), Launch::builder("t"));
         let mut machine = Machine::start(machines, &blank_image(), &first).await.unwrap();
         site.guests.of(&first.id).unwrap().write((1, 2));
         let captured = machine.capture(Capture::of_builder(false, Afterwards::Run)).await.unwrap();

@@ -27,13 +27,13 @@ impl Machine {
         let Some(memory) = snapshot.memory.as_ref().filter(|_| needs_trial) else { return Ok(()) };
         let mut launch = Launch { operation: Operation::Trial, ..Launch::builder("") };
         launch.egress.allow_internet = false;
-        let mut stopwatch = self.machines.meters.stopwatch(launch.operation);
+        let mut stopwatch = self.machines.services.meters.stopwatch(launch.operation);
         let holder = new_holder(&launch);
         let copy =
             Box::pin(Self::spawn(&self.machines, snapshot, &launch, &holder, &mut stopwatch));
         let copy = releasing_turn_when(turn, self.machines.stalled(&holder, snapshot), copy);
-        let seconds =
-            self.machines.config.agent_timeout_seconds + memory.ram.size / BYTES_PER_SECOND;
+        let seconds = self.machines.services.config.agent_timeout_seconds
+            + memory.ram.size / BYTES_PER_SECOND;
         let Ok(copy) = timeout(Duration::from_secs(seconds), copy).await else {
             tracing::warn!(vm = self.images.holder, "a capture is kept untried");
             return Ok(());

@@ -95,7 +95,7 @@ pub struct Create {
     /// Whether the request itself allows the Internet, which a snapshot's source may not have had.
     pub asks_for_internet: bool,
     /// Present if the client may send it again.
-    pub repeat: Option<IdempotencyKey>,
+    pub idempotency_key: Option<IdempotencyKey>,
 }
 
 /// The images of a sandbox that boots without a template.
@@ -166,7 +166,7 @@ pub struct Fork {
     /// What the children run on, if that is not the parent's runtime.
     pub runtime: Option<RuntimeName>,
     /// Present if the client may send it again.
-    pub repeat: Option<IdempotencyKey>,
+    pub idempotency_key: Option<IdempotencyKey>,
 }
 
 /// What the children of a fresh fork are made of.

@@ -1,6 +1,6 @@
 //! Starts and stops a node, which is only its components wired together.
 
-mod base;
+mod foundation;
 #[cfg(test)]
 mod tests;
 mod wiring;
@@ -13,17 +13,20 @@ use std::time::Duration;
 
 use futures_util::future::{BoxFuture, LocalBoxFuture};
 use jiff::Timestamp;
+use ortet_store::Layers;
 
-pub(crate) use self::base::Base;
+pub(crate) use self::foundation::Foundation;
 use crate::Config;
 use crate::builds::Builds;
+use crate::capacity::Capacity;
 use crate::cluster::Membership;
 use crate::error::{Context, Result};
 use crate::journal::Journal;
 use crate::launcher::Launcher;
-use crate::lifetime::Shutdown;
+use crate::lifetime::{Lifetime, Shutdown};
 use crate::lineage::Lineage;
 use crate::machine::Machines;
+use crate::meters::Meters;
 use crate::monitor::Monitor;
 use crate::peers::Peers;
 use crate::pool::Pool;
@@ -92,6 +95,10 @@ pub struct Node {
     records: Records,
     pool: Arc<Pool>,
     machines: Arc<Machines>,
+    layers: Layers,
+    capacity: Arc<Capacity>,
+    meters: Meters,
+    lifetime: Lifetime,
     replication: Option<Replication>,
     /// Keeps a second server out of the data directory.
     _lock: Arc<File>,
@@ -119,16 +126,16 @@ impl Node {
         config.validate()?;
         let what = format!("use the data directory {}", data_dir.display());
         let data_dir = data_dir.canonicalize().doing(what)?;
-        let base = Base::open(&config, &data_dir, &programs, open_runtimes).await?;
-        let (node, transfers) = Self::wire(base, &config, &data_dir, &programs)?;
-        tokio::spawn(node.sandboxes.clone().follow_transfers(transfers));
-        node.set_going(&config).await?;
+        let foundation = Foundation::open(&config, &data_dir, &programs, open_runtimes).await?;
+        let (node, handovers) = Self::wire(foundation, &config, &data_dir, &programs)?;
+        tokio::spawn(node.sandboxes.clone().follow_handovers(handovers));
+        node.start_background_work(&config).await?;
         Ok(node)
     }
 
     /// Adopts the sandboxes of the last server, and starts the work that goes on in the background.
-    async fn set_going(&self, config: &Config) -> Result<()> {
-        let Machines { layers, capacity, meters, lifetime, .. } = &*self.machines;
+    async fn start_background_work(&self, config: &Config) -> Result<()> {
+        let Self { layers, capacity, meters, lifetime, .. } = self;
         let start_tasks = self.sandboxes.recover_all().await?;
         // Sandboxes are running now, so nothing below may stop the node.
         if let Err(error) = layers.sweep() {
@@ -160,8 +167,8 @@ impl Node {
     /// process should exit afterwards.
     pub async fn shutdown(&self, how: Shutdown) {
         // First, since a machine that is left running drops its layers, and still needs them.
-        self.machines.layers.close();
-        self.machines.lifetime.stop(how).await;
+        self.layers.close();
+        self.lifetime.stop(how).await;
         if let Some(replication) = &self.replication {
             replication.stop().await;
         }

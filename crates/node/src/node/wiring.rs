@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::base::Base;
+use super::foundation::Foundation;
 use super::{Node, Programs};
 use crate::builds::{BuildServices, Builds, DiskCache};
 use crate::capacity::StorageQuota;
@@ -14,7 +14,6 @@ use crate::error::Result;
 use crate::journal::Journal;
 use crate::launcher::Launcher;
 use crate::lineage::Lineage;
-use crate::machine::Machines;
 use crate::monitor::Monitor;
 use crate::peers::Peers;
 use crate::pool::Pool;
@@ -31,32 +30,48 @@ use crate::{Config, ownership};
 impl Node {
     /// Makes each component from those below it. Also gives the feed of pauses that come and go.
     pub(super) fn wire(
-        Base { id, records, repository, machines, frontend, lock }: Base,
+        foundation: Foundation,
         config: &Config,
         data_dir: &Path,
         programs: &Programs,
-    ) -> Result<(Self, ownership::Transfers)> {
-        let Machines { layers, capacity, meters, lifetime, .. } = &*machines;
+    ) -> Result<(Self, ownership::Handovers)> {
+        let Foundation {
+            id,
+            records,
+            repository,
+            layers,
+            capacity,
+            machines,
+            meters,
+            lifetime,
+            frontend,
+            lock,
+        } = foundation;
         let (cluster, table) = (Membership::default(), Arc::new(SandboxTable::default()));
         let journal = Journal { records: records.clone(), meters: meters.clone() };
-        let catalog = Catalog::open(&records, layers, repository.is_some())?;
+        let catalog = Catalog::open(&records, &layers, repository.is_some())?;
         let storage_quota =
-            StorageQuota::new(capacity, vec![catalog.clone(), table.clone(), machines.clone()]);
+            StorageQuota::new(&capacity, vec![catalog.clone(), table.clone(), machines.clone()]);
         let offered = catalog.clone();
-        let pool =
-            Pool::new(&machines, Box::new(move |id, snapshot| offered.still_offers(id, snapshot)));
+        let pool = Pool::new(
+            &config.sandbox,
+            &machines,
+            &capacity,
+            &lifetime,
+            Box::new(move |id, snapshot| offered.still_offers(id, snapshot)),
+        );
 
-        let (transfer_sender, transfer_feed) = ownership::transfers();
+        let (handover_sender, handovers) = ownership::handovers();
         let replication = match &repository {
             None => None,
             Some(repository) => Some(Replication {
                 repository: repository.clone(),
-                templates: TemplateMirror::new(repository, &catalog, &records, layers, &cluster),
+                templates: TemplateMirror::new(repository, &catalog, &records, &layers, &cluster),
                 pauses: Pauses::open(PauseServices {
                     node_id: id.clone(),
                     repository: repository.clone(),
                     sandboxes: table.clone(),
-                    transfers: transfer_sender,
+                    handovers: handover_sender,
                     journal: journal.clone(),
                     layers: layers.clone(),
                     runtimes: config.runtime.clone(),
@@ -71,6 +86,7 @@ impl Node {
             table: table.clone(),
             records: records.clone(),
             machines: machines.clone(),
+            capacity: capacity.clone(),
             cluster: cluster.clone(),
         };
         let services = Services {
@@ -79,6 +95,9 @@ impl Node {
             journal: journal.clone(),
             capacity: capacity.clone(),
             machines: machines.clone(),
+            layers: layers.clone(),
+            config: config.sandbox.clone(),
+            meters: meters.clone(),
             summaries: summaries.clone(),
             cluster: cluster.clone(),
             ownership: replication.as_ref().map(|it| Arc::new(it.pauses.clone()) as _),
@@ -87,7 +106,7 @@ impl Node {
         let sandboxes = Sandboxes::new(services, &pool);
 
         let templates =
-            Templates::new(&catalog, layers, replication.as_ref().map(|it| it.templates.clone()));
+            Templates::new(&catalog, &layers, replication.as_ref().map(|it| it.templates.clone()));
         let cache =
             DiskCache::open(records.clone(), layers.clone(), repository.clone(), &config.templates);
         let build_cache = Arc::new(cache?);
@@ -99,13 +118,15 @@ impl Node {
             capacity: capacity.clone(),
             storage_quota: storage_quota.clone(),
             machines: machines.clone(),
+            layers: layers.clone(),
             cluster: cluster.clone(),
             lifetime: lifetime.clone(),
         };
         let builds = Builds::open(config, data_dir, services)?;
         let uploads = Uploads::open(config, data_dir, &storage_quota)?;
-        let disk_readers = DiskReaders::new(programs.disk_reader, layers, capacity, data_dir);
-        let peers = Peers::new(config.peers.clone(), &machines, data_dir);
+        let disk_readers = DiskReaders::new(programs.disk_reader, &layers, &capacity, data_dir);
+        let peers =
+            Peers::new(config.peers.clone(), &machines.blockd, &layers, &lifetime, data_dir);
 
         let node = Self {
             launcher: Arc::new(Launcher {
@@ -115,6 +136,9 @@ impl Node {
                 builds: builds.clone(),
                 disk_readers: disk_readers.clone(),
                 machines: machines.clone(),
+                layers: layers.clone(),
+                meters: meters.clone(),
+                lifetime: lifetime.clone(),
                 capacity: capacity.clone(),
                 storage_quota: storage_quota.clone(),
                 journal,
@@ -136,11 +160,14 @@ impl Node {
             }),
             transfers: Arc::new(SnapshotTransfers {
                 turns: TransferTurns::new(),
+                lifetime: lifetime.clone(),
                 templates: templates.clone(),
                 builds: builds.clone(),
                 uploads: uploads.clone(),
                 disk_readers,
                 machines: machines.clone(),
+                layers: layers.clone(),
+                meters: meters.clone(),
                 capacity: capacity.clone(),
                 storage_quota,
                 cluster: cluster.clone(),
@@ -153,6 +180,8 @@ impl Node {
                 build_cache,
                 pool: pool.clone(),
                 machines: machines.clone(),
+                layers: layers.clone(),
+                capacity: capacity.clone(),
                 replication: replication.clone(),
                 data_dir: data_dir.into(),
                 failed_copies: Default::default(),
@@ -169,6 +198,7 @@ impl Node {
                 sandboxes: table.clone(),
                 capacity: capacity.clone(),
                 machines: machines.clone(),
+                meters: meters.clone(),
                 pool: pool.clone(),
                 peers: peers.clone(),
                 repository,
@@ -185,9 +215,13 @@ impl Node {
             records,
             pool,
             machines,
+            layers,
+            capacity,
+            meters,
+            lifetime,
             replication,
             _lock: Arc::new(lock),
         };
-        Ok((node, transfer_feed))
+        Ok((node, handovers))
     }
 }

@@ -12,11 +12,13 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
+use crate::capacity::Capacity;
 use crate::error::Result;
+use crate::lifetime::Lifetime;
 use crate::machine::{Launch, Machine, Machines};
 use crate::meters::Operation;
 use crate::model::snapshot::Snapshot;
-use crate::{RuntimeName, Size, random};
+use crate::{RuntimeName, SandboxConfig, Size, random};
 
 /// A template is in demand from this many creates on, with no long gap between them.
 const DEMAND: u32 = 3;
@@ -40,6 +42,9 @@ pub(crate) struct Pool {
     stocks: Mutex<HashMap<Key, Stock>>,
     asked: Notify,
     machines: Arc<Machines>,
+    config: SandboxConfig,
+    capacity: Arc<Capacity>,
+    lifetime: Lifetime,
     is_offered: IsOffered,
 }
 
@@ -60,9 +65,22 @@ fn key(template_id: &str, from: &Snapshot) -> Key {
 }
 
 impl Pool {
-    pub(crate) fn new(machines: &Arc<Machines>, is_offered: IsOffered) -> Arc<Self> {
-        let (stocks, asked) = Default::default();
-        Arc::new(Self { stocks, asked, machines: machines.clone(), is_offered })
+    pub(crate) fn new(
+        config: &SandboxConfig,
+        machines: &Arc<Machines>,
+        capacity: &Arc<Capacity>,
+        lifetime: &Lifetime,
+        is_offered: IsOffered,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            stocks: Mutex::default(),
+            asked: Notify::new(),
+            machines: machines.clone(),
+            config: config.clone(),
+            capacity: capacity.clone(),
+            lifetime: lifetime.clone(),
+            is_offered,
+        })
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -74,7 +92,7 @@ impl Pool {
     pub(crate) fn take(&self, launch: &mut Launch, from: &Arc<Snapshot>) -> Option<Machine> {
         let is_usual = matches!(launch.operation, Operation::Create) && launch.disk_limit.is_none();
         let can_wait = from.memory.as_ref().map_or(from.boots_quickly(), |memory| memory.frozen);
-        if self.machines.config.pool_size == 0 || !is_usual || !can_wait {
+        if self.config.pool_size == 0 || !is_usual || !can_wait {
             return None;
         }
         let mut stocks = self.stocks.lock();
@@ -110,7 +128,7 @@ impl Pool {
     ) -> Result<Machine> {
         if let Some(mut machine) = pooled {
             // It needs no turn, but its guest will grow like any other.
-            let admitted = self.machines.capacity.admit(false).await;
+            let admitted = self.capacity.admit(false).await;
             if let Err(refusal) = admitted {
                 self.put_back(launch, from, machine).await;
                 return Err(refusal);
@@ -129,7 +147,7 @@ impl Pool {
 
     /// Stops the machines of templates that are gone, or no longer in demand.
     pub(crate) async fn prune(&self) {
-        let idle = Duration::from_secs(self.machines.config.pool_idle_seconds);
+        let idle = Duration::from_secs(self.config.pool_idle_seconds);
         let unwanted = |(template_id, _): &Key, stock: &Stock| {
             let gone =
                 stock.snapshot.as_ref().is_some_and(|it| !(self.is_offered)(template_id, it));
@@ -158,7 +176,7 @@ impl Pool {
                 self.prune().await;
                 match self.lowest_stock() {
                     Some((key, snapshot))
-                        if self.machines.capacity.has_slack(short_since.elapsed() < IDLE_WAIT) =>
+                        if self.capacity.has_slack(short_since.elapsed() < IDLE_WAIT) =>
                     {
                         self.stocks.lock().entry(key.clone()).and_modify(|it| it.refilling = true);
                         refills.spawn(self.clone().refill(key, snapshot));
@@ -172,13 +190,13 @@ impl Pool {
                 tokio::time::sleep(TICK).await;
             }
         };
-        self.machines.lifetime.stopping.run_until_cancelled(keep).await;
+        self.lifetime.stopping.run_until_cancelled(keep).await;
         refills.shutdown().await;
         self.empty().await;
     }
 
     fn lowest_stock(&self) -> Option<(Key, Arc<Snapshot>)> {
-        let (stocks, size) = (self.stocks.lock(), self.machines.config.pool_size);
+        let (stocks, size) = (self.stocks.lock(), self.config.pool_size);
         let is_low = |it: &Stock| it.snapshot.is_some() && it.ready.len() < size && !it.refilling;
         let low = stocks.iter().filter(|(_, stock)| is_low(stock));
         let (key, stock) = low.min_by_key(|(_, stock)| stock.ready.len())?;

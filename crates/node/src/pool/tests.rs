@@ -29,12 +29,12 @@ fn site() -> Site {
 #[test]
 fn a_template_in_demand_has_a_machine_waiting_until_the_template_goes() {
     let site = site();
-    site.with_machines(async |base| {
+    site.with_machines(async |foundation| {
         let (from, offered) =
-            (snapshot(&site, &base.machines).await, Arc::new(AtomicBool::new(true)));
+            (snapshot(&site, &foundation.machines).await, Arc::new(AtomicBool::new(true)));
         let asked = offered.clone();
-        let pool = Pool::new(&base.machines, Box::new(move |_, _| asked.load(SeqCst)));
-        base.machines.lifetime.tasks.spawn(pool.clone().keep_filled());
+        let pool = site.pool(foundation, Box::new(move |_, _| asked.load(SeqCst)));
+        foundation.lifetime.tasks.spawn(pool.clone().keep_filled());
         for _ in 0..DEMAND {
             assert!(pool.lowest_stock().is_none());
             assert!(pool.take(&mut launch(), &from).is_none());
@@ -61,16 +61,16 @@ fn a_template_in_demand_has_a_machine_waiting_until_the_template_goes() {
 fn on_a_full_host_a_waiting_machine_is_refused_and_stays_in_the_pool() {
     let mut site = site();
     site.config.sandbox.memory_budget_mb = Some(1000);
-    site.with_machines(async |base| {
-        let from = snapshot(&site, &base.machines).await;
-        let pool = Pool::new(&base.machines, Box::new(|_, _| true));
+    site.with_machines(async |foundation| {
+        let from = snapshot(&site, &foundation.machines).await;
+        let pool = site.pool(foundation, Box::new(|_, _| true));
         (0..DEMAND).for_each(|_| drop(pool.take(&mut launch(), &from)));
         let (key, from) = pool.lowest_stock().unwrap();
         pool.clone().refill(key, from.clone()).await;
 
         // Starts that are under way use up the budget.
         let mut starts = Vec::new();
-        while let Ok(start) = base.machines.capacity.admit(false).await {
+        while let Ok(start) = foundation.capacity.admit(false).await {
             starts.push(start);
         }
         let mut launch = launch();

@@ -239,7 +239,7 @@ impl Actor {
 
     /// How long it is kept after a pause that no request asked for.
     pub(super) fn unasked_retention(&self) -> Retention {
-        let configured = self.services.machines.config.auto_pause_retention_seconds;
+        let configured = self.services.config.auto_pause_retention_seconds;
         match (self.info.settings.retention, self.info.settings.auto_pause, configured) {
             (Retention::Default, None, Some(seconds)) => Retention::Seconds(seconds),
             (retention, ..) => retention,

@@ -11,18 +11,18 @@ use crate::cluster::Adoption;
 use crate::error::{Error, Result};
 use crate::events::{Event, EventKind};
 use crate::model::SandboxInfo;
-use crate::ownership::{Claim, PausedSandbox, Transfer, Transfers};
+use crate::ownership::{Claim, Handover, Handovers, PausedSandbox};
 
 /// How long an expired pause stays when it cannot be withdrawn from the repository.
 const EXPIRY_RETRY: Duration = Duration::from_secs(10);
 
 impl Sandboxes {
     /// Acts on each pause that comes to this node or leaves it.
-    pub(crate) async fn follow_transfers(self: Arc<Self>, mut transfers: Transfers) {
-        while let Some((transfer, done)) = transfers.recv().await {
-            let (id, paused_at) = match transfer {
-                Transfer::Left { id, paused_at } => (id, paused_at),
-                Transfer::Arrived(PausedSandbox { info, snapshot }) => {
+    pub(crate) async fn follow_handovers(self: Arc<Self>, mut handovers: Handovers) {
+        while let Some((handover, done)) = handovers.recv().await {
+            let (id, paused_at) = match handover {
+                Handover::Left { id, paused_at } => (id, paused_at),
+                Handover::Arrived(PausedSandbox { info, snapshot }) => {
                     Actor::spawn(&self.services, info, State::Paused(snapshot), false);
                     continue;
                 }

@@ -64,7 +64,7 @@ impl Actor {
         self.note(end).await;
         let keep = async {
             let snapshot = self.machine()?.last_disks().await?;
-            snapshot.sync(&services.machines.layers).await?;
+            snapshot.sync(&services.layers).await?;
             let state = State::Paused(Arc::new(snapshot));
             services.journal.record(&info, state.record(), Some(kept)).await?;
             services.journal.records.sync().await.map(|()| state)

@@ -25,7 +25,7 @@ pub(crate) struct NewSandboxes {
     pub from: Arc<Snapshot>,
     pub settings: Settings,
     pub timeout: Duration,
-    pub repeat: Option<IdempotencyKey>,
+    pub idempotency_key: Option<IdempotencyKey>,
 }
 
 /// A sandbox that runs, and that no record names yet.
@@ -51,30 +51,30 @@ impl NewSandboxes {
 }
 
 impl Sandboxes {
-    pub(crate) async fn launch(self: &Arc<Self>, order: NewSandboxes) -> Result<Arc<SandboxInfo>> {
-        self.launch_many(Arc::new(order), 1).await?.remove(0).map(|child| child.info)
+    pub(crate) async fn launch(self: &Arc<Self>, new: NewSandboxes) -> Result<Arc<SandboxInfo>> {
+        self.launch_many(Arc::new(new), 1).await?.remove(0).map(|child| child.info)
     }
 
     /// Each start succeeds or fails by itself. One transaction records all that succeeded.
     pub(crate) async fn launch_many(
         self: &Arc<Self>,
-        order: Arc<NewSandboxes>,
+        new: Arc<NewSandboxes>,
         count: u32,
     ) -> Result<Vec<Result<Child>>> {
         let (sandboxes, services) = (self.clone(), self.services.clone());
         to_completion(self.services.lifetime.tasks.track_future(async move {
-            let start = |_| to_completion(Box::pin(sandboxes.clone().start_new(order.clone())));
+            let start = |_| to_completion(Box::pin(sandboxes.clone().start_new(new.clone())));
             let mut started = join_all((0..count).map(start)).await;
-            let mut stopwatch = services.machines.meters.stopwatch(order.operation());
+            let mut stopwatch = services.meters.stopwatch(new.operation());
 
             let (mut changes, mut children) = (Vec::new(), Vec::new());
             for outcome in &mut started {
                 let child = |Started { info, state, .. }: &mut Started| {
-                    (info.started_at, info.end_at) = (Timestamp::now(), from_now(order.timeout));
+                    (info.started_at, info.end_at) = (Timestamp::now(), from_now(new.timeout));
                     changes.extend(services.journal.changes(
                         info,
                         state.record(),
-                        Some(order.event()),
+                        Some(new.event()),
                     ));
                     Child { info: Arc::new(info.clone()), node: services.node_id.clone() }
                 };
@@ -83,8 +83,9 @@ impl Sandboxes {
             if changes.is_empty() {
                 return Ok(children);
             }
-            if let Some(repeat) = &order.repeat {
-                changes.push(repeat.receipt(&order.provenance.team, children.iter().flatten()));
+            if let Some(idempotency_key) = &new.idempotency_key {
+                changes
+                    .push(idempotency_key.receipt(&new.provenance.team, children.iter().flatten()));
             }
             services.journal.records.write(changes).await?;
             stopwatch.lap("record");
@@ -96,8 +97,8 @@ impl Sandboxes {
         .await
     }
 
-    async fn start_new(self: Arc<Self>, order: Arc<NewSandboxes>) -> Result<Started> {
-        let (provenance, settings, from) = (order.provenance.clone(), &order.settings, &order.from);
+    async fn start_new(self: Arc<Self>, new: Arc<NewSandboxes>) -> Result<Started> {
+        let (provenance, settings, from) = (new.provenance.clone(), &new.settings, &new.from);
         self.services.capacity.runtimes.check(&provenance.team, from.layout.runtime)?;
         let private = settings.ingress.allow_public_traffic == Some(false);
         let mut info = SandboxInfo {
@@ -114,9 +115,7 @@ impl Sandboxes {
             end_at: Timestamp::now(),
             access_token: (!settings.no_access_token).then(random::token),
             traffic_token: private.then(random::token),
-            pauses_at_deadline: settings
-                .auto_pause
-                .unwrap_or(self.services.machines.config.auto_pause),
+            pauses_at_deadline: settings.auto_pause.unwrap_or(self.services.config.auto_pause),
             settings: settings.clone(),
             paused: None,
             frozen: false,
@@ -124,7 +123,7 @@ impl Sandboxes {
             start: provenance.start,
         };
         let lease = self.services.capacity.lease(&info.team, info.size)?;
-        let mut launch = Launch::sandbox(&info, order.operation());
+        let mut launch = Launch::sandbox(&info, new.operation());
         let pooled = self.pool.take(&mut launch, from);
         info.id.clone_from(&launch.id);
         let (admitted, pooled) = match (self.services.summaries.admit(&info).await, pooled) {

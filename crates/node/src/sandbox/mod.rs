@@ -26,6 +26,7 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use ortet_net::{Denials, Policy};
+use ortet_store::Layers;
 
 use self::actor::{Actor, from_now};
 pub use self::drain::{Drain, Drained};
@@ -35,6 +36,7 @@ pub(crate) use self::memory_guard::MemoryGuard;
 pub(crate) use self::storage_watch::watch_storage;
 pub use self::summaries::Summaries;
 pub use self::table::SandboxTable;
+use crate::SandboxConfig;
 use crate::capacity::Capacity;
 use crate::cluster::Membership;
 use crate::error::{Error, Result};
@@ -42,7 +44,7 @@ use crate::events::{Blame, Event, EventKind};
 use crate::journal::Journal;
 use crate::lifetime::Lifetime;
 use crate::machine::Machines;
-use crate::meters::Operation;
+use crate::meters::{Meters, Operation};
 use crate::model::snapshot::Snapshot;
 use crate::model::{
     Pause, Retention, Route, Sample, SandboxInfo, SnapshotInfo, StartingPoint, Wake,
@@ -60,6 +62,9 @@ pub(crate) struct Services {
     pub journal: Journal,
     pub capacity: Arc<Capacity>,
     pub machines: Arc<Machines>,
+    pub layers: Layers,
+    pub config: SandboxConfig,
+    pub meters: Meters,
     pub summaries: Summaries,
     pub cluster: Membership,
     /// Present if other nodes can take over pauses.
@@ -123,7 +128,7 @@ impl Sandboxes {
 
     /// Why a sandbox cannot be resumed or captured at present, if one of its layers is missing.
     pub fn unavailable(&self, id: &str) -> Option<String> {
-        self.services.table.handle(id)?.missing_layer(&self.services.machines.layers)
+        self.services.table.handle(id)?.missing_layer(&self.services.layers)
     }
 
     /// The way into a sandbox. A paused one is resumed if it asked for that, and else not found.
@@ -245,7 +250,7 @@ impl Sandboxes {
         self.ask(team, id, move |actor| {
             Box::pin(async move {
                 let (snapshot, cost) = actor.clone_source(disk_only, Operation::Snapshot).await?;
-                let mut stopwatch = actor.services.machines.meters.stopwatch(Operation::Snapshot);
+                let mut stopwatch = actor.services.meters.stopwatch(Operation::Snapshot);
                 let stored = keep(actor.info.clone(), snapshot).await;
                 let stored = actor.with_blame(stored, "a snapshot").await?;
                 stopwatch.lap("flush");

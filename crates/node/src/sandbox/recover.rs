@@ -20,7 +20,7 @@ impl Sandboxes {
         let mut records: Vec<SandboxRecord> = self.services.journal.records.all(Kind::Sandbox)?;
         let lift = |record: &mut SandboxRecord| {
             let lifted =
-                record.info.lift_default_expiry(machines.config.auto_pause_retention_seconds);
+                record.info.lift_default_expiry(self.services.config.auto_pause_retention_seconds);
             lifted.then(|| Change::put(Kind::Sandbox, &record.info.id, record))
         };
         let lifted = records.iter_mut().filter_map(lift).collect();
@@ -35,7 +35,7 @@ impl Sandboxes {
         };
         let mut recovered = Vec::new();
         for (SandboxRecord { info, .. }, state) in records.into_iter().zip(states) {
-            let info = info.value().holding_start(&machines.layers);
+            let info = info.value().holding_start(&self.services.layers);
             match state {
                 Ok(state) => recovered.push((Arc::new(info), state)),
                 Err(error) => {
@@ -73,7 +73,7 @@ impl Sandboxes {
         let machines = &self.services.machines;
         match state {
             StateRecord::Paused(snapshot) => {
-                Ok(State::Paused(Arc::new(snapshot.hold(&machines.layers))))
+                Ok(State::Paused(Arc::new(snapshot.hold(&self.services.layers))))
             }
             StateRecord::Running(machine) => {
                 let holding = holdings.iter().find(|holding| holding.holder == machine.holder);

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::SandboxTable;
 use crate::Quota;
+use crate::capacity::Capacity;
 use crate::cluster::{Admitted, Membership, SandboxSummary};
 use crate::error::Result;
 use crate::machine::Machines;
@@ -18,6 +19,7 @@ pub struct Summaries {
     pub(crate) table: Arc<SandboxTable>,
     pub(crate) records: Records,
     pub(crate) machines: Arc<Machines>,
+    pub(crate) capacity: Arc<Capacity>,
     pub(crate) cluster: Membership,
 }
 
@@ -61,7 +63,7 @@ impl Summaries {
     /// Counts a sandbox that is about to run against its team's quota in the whole cluster.
     pub(super) async fn admit(&self, info: &SandboxInfo) -> Result<Option<Admitted>> {
         let Some(cluster) = self.cluster.get() else { return Ok(None) };
-        let quota = self.machines.capacity.quotas.of(&info.team);
+        let quota = self.capacity.quotas.of(&info.team);
         cluster.admit(self.summary_of(info), quota).await.map(Some)
     }
 
@@ -78,7 +80,7 @@ impl Summaries {
     /// A client that has made room in its quota may use it at once, on any node.
     pub(super) async fn report_room(&self, team: &str) {
         if let Some(cluster) = self.cluster.get()
-            && self.machines.capacity.quotas.of(team).limits_running()
+            && self.capacity.quotas.of(team).limits_running()
         {
             cluster.flush().await;
         }

@@ -9,8 +9,7 @@ use parking_lot::RwLock;
 use super::handle::Handle;
 use crate::capacity::{Charge, KeepsLayers};
 use crate::feed::Feed;
-use crate::model::SandboxInfo;
-use crate::model::layer_sizes;
+use crate::model::{SandboxInfo, layer_sizes};
 use crate::ownership::{SandboxView, Shown};
 
 /// All sandboxes of a node, running or paused.

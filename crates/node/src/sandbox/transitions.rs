@@ -90,7 +90,7 @@ impl Actor {
         let Captured { snapshot, frozen, .. } = self.machine()?.capture(how).await?;
         let why = event.detail.clone();
         let (disk_only, services) = (how.disk_only, self.services.clone());
-        let mut stopwatch = services.machines.meters.stopwatch(how.operation);
+        let mut stopwatch = services.meters.stopwatch(how.operation);
 
         let now = Timestamp::now();
         let (expires_at, time_left) = (keep.expiry(now), self.info.time_left());
@@ -104,7 +104,7 @@ impl Actor {
         };
         let state = State::Paused(Arc::new(snapshot.clone()));
         let stored = async {
-            snapshot.sync(&services.machines.layers).await?;
+            snapshot.sync(&services.layers).await?;
             services
                 .journal
                 .record(&info, state.record(), Some(Event { time: Timestamp::now(), ..event }))
@@ -189,7 +189,7 @@ impl Actor {
         }
         from.layout.size = info.size;
         let machine = Machine::start(&self.services.machines, &from, &launch).await?;
-        let mut stopwatch = self.services.machines.meters.stopwatch(launch.operation);
+        let mut stopwatch = self.services.meters.stopwatch(launch.operation);
         info.restart_clock(&how);
         let state = State::Running(Box::new(machine), lease);
         let detail = if from.memory.is_some() { "with its memory" } else { "from its disk" };

@@ -11,11 +11,12 @@ use tokio::time::{Instant, sleep, timeout};
 use super::Services;
 use super::actor::{Actor, State};
 use super::handle::Handle;
-use crate::Sample;
+use crate::capacity::Capacity;
 use crate::error::Result;
 use crate::events::{Blame, Event, EventKind};
 use crate::journal::Journal;
 use crate::machine::{Link, Machines};
+use crate::{Sample, SandboxConfig};
 
 /// An hour's worth at the default interval.
 const SAMPLES_KEPT: usize = 720;
@@ -47,12 +48,19 @@ fn events(Incidents { oom_kills, forks_refused, disk_filled }: Incidents) -> Vec
 #[derive(Clone)]
 pub(super) struct Watcher {
     machines: Arc<Machines>,
+    config: SandboxConfig,
+    capacity: Arc<Capacity>,
     journal: Journal,
 }
 
 impl Services {
     pub(super) fn watcher(&self) -> Watcher {
-        Watcher { machines: self.machines.clone(), journal: self.journal.clone() }
+        Watcher {
+            machines: self.machines.clone(),
+            config: self.config.clone(),
+            capacity: self.capacity.clone(),
+            journal: self.journal.clone(),
+        }
     }
 }
 
@@ -85,12 +93,11 @@ impl Watcher {
 
     /// Returns when the guest has stopped answering.
     async fn follow(&self, sandbox: &Arc<Handle>, link: &Arc<Link>) {
-        let machines = &self.machines;
-        let patience = Duration::from_secs(machines.config.frozen_after_seconds);
+        let patience = Duration::from_secs(self.config.frozen_after_seconds);
         let mut idle_since = Instant::now();
         loop {
-            sleep(Duration::from_secs(machines.config.metrics_interval_seconds)).await;
-            machines.capacity.after_queued_starts(SAMPLE_DELAY).await;
+            sleep(Duration::from_secs(self.config.metrics_interval_seconds)).await;
+            self.capacity.after_queued_starts(SAMPLE_DELAY).await;
             let answered = async {
                 while !self.sample(sandbox, link).await {
                     sleep(RETRY).await;
@@ -100,7 +107,7 @@ impl Watcher {
             let silent = async {
                 let mut received = None;
                 while received.replace(link.agent.bytes_received()) != received {
-                    machines.guest_time(&link.entry, patience).await;
+                    self.machines.guest_time(&link.entry, patience).await;
                 }
             };
             tokio::select! {
@@ -113,8 +120,7 @@ impl Watcher {
             if metrics.cpu_used_pct >= IDLE_PERCENT {
                 idle_since = Instant::now();
             }
-            if (1..=idle_since.elapsed().as_secs()).contains(&machines.config.reclaim_after_seconds)
-            {
+            if (1..=idle_since.elapsed().as_secs()).contains(&self.config.reclaim_after_seconds) {
                 idle_since = Instant::now();
                 let _ = timeout(patience, link.reclaim(&metrics)).await;
             }
@@ -151,7 +157,7 @@ impl Actor {
         if link.closed.is_cancelled() {
             return Ok(());
         }
-        let seconds = self.services.machines.config.frozen_after_seconds;
+        let seconds = self.services.config.frozen_after_seconds;
         let detail = format!("it had {seconds} s to run, and did not answer");
         let event = Event::now(EventKind::GuestFrozen, Blame::Guest, detail);
         self.note(event).await;

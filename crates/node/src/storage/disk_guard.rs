@@ -15,7 +15,7 @@ const COLLECT_INTERVAL: Duration = Duration::from_secs(60);
 impl Storage {
     /// Follows what running sandboxes have written, and makes room when the disk is short.
     pub(crate) async fn guard_disk(self: Arc<Self>) {
-        let (machines, Capacity { quotas, disk, .. }) = (&self.machines, &*self.machines.capacity);
+        let (machines, Capacity { quotas, disk, .. }) = (&self.machines, &*self.capacity);
         let has_quota = quotas.limit_storage();
         let mut collected: Option<Instant> = None;
         loop {

@@ -7,10 +7,11 @@ use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use ortet_store::{Checked, Collected, LayerId, Repository, Space};
+use ortet_store::{Checked, Collected, LayerId, Layers, Repository, Space};
 
 use self::registry_copies::FailedCopies;
 use crate::builds::DiskCache;
+use crate::capacity::Capacity;
 use crate::catalog::Catalog;
 use crate::error::{Result, blocking, to_completion};
 use crate::machine::Machines;
@@ -37,6 +38,8 @@ pub struct Storage {
     pub(crate) build_cache: Arc<DiskCache>,
     pub(crate) pool: Arc<Pool>,
     pub(crate) machines: Arc<Machines>,
+    pub(crate) layers: Layers,
+    pub(crate) capacity: Arc<Capacity>,
     pub(crate) replication: Option<Replication>,
     pub(crate) data_dir: PathBuf,
     pub(crate) failed_copies: FailedCopies,
@@ -45,7 +48,7 @@ pub struct Storage {
 impl Storage {
     /// Where the node's and the repository's space goes.
     pub async fn usage(self: &Arc<Self>) -> Result<StorageUse> {
-        let (layers, dir) = (self.machines.layers.clone(), self.data_dir.clone());
+        let (layers, dir) = (self.layers.clone(), self.data_dir.clone());
         let node = blocking(move || {
             let folders = [
                 ("writes of running sandboxes", "blockd/uppers"),
@@ -91,7 +94,7 @@ impl Storage {
 
     /// Reads all layers of the node and of the repository, and says what is wrong with them.
     pub async fn check_layers(&self) -> Result<Checked> {
-        let layers = self.machines.layers.clone();
+        let layers = self.layers.clone();
         let mut checked = blocking(move || Ok(layers.check())).await?;
         let mut uncopied = Vec::new();
         if let Some(replication) = &self.replication {

@@ -53,7 +53,7 @@ impl Storage {
     }
 
     fn layers_only_in_a_registry(&self) -> HashMap<LayerId, Layer> {
-        if !self.machines.layers.uses_a_registry() {
+        if !self.layers.uses_a_registry() {
             return HashMap::new();
         }
         let stacks = [self.catalog.snapshot_stacks(), self.sandboxes.stacks(true)].concat();
@@ -62,8 +62,8 @@ impl Storage {
     }
 
     async fn copy_layer(&self, layer: Layer) -> Result<()> {
-        self.machines.capacity.disk.check_room(layer.stored_bytes())?;
-        let layers = self.machines.layers.clone();
+        self.capacity.disk.check_room(layer.stored_bytes())?;
+        let layers = self.layers.clone();
         match &self.replication {
             Some(replication) => {
                 replication

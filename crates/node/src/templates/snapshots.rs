@@ -27,10 +27,10 @@ impl NewSnapshot {
     pub(crate) fn parse(
         team: &str,
         name: Option<&str>,
-        repeat: Option<&IdempotencyKey>,
+        idempotency_key: Option<&IdempotencyKey>,
     ) -> Result<Self> {
         let today = Timestamp::now().as_second() / DAY.as_secs();
-        let ids = repeat.into_iter().flat_map(|IdempotencyKey { key, request }| {
+        let ids = idempotency_key.into_iter().flat_map(|IdempotencyKey { key, request }| {
             [today, today - 1].map(|day| {
                 let hash = Digest::of(format!("{team}/{key}/{request}/{day}"));
                 uuid::Builder::from_random_bytes(hash.0.as_chunks().0[0]).into_uuid()

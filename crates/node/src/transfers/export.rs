@@ -136,7 +136,7 @@ impl SnapshotTransfers {
     async fn export_image(&self, ready: &Ready, name: &str) -> Result<Download> {
         ortet_image::check_new_image_name(name)?;
         let Snapshot { disks, layout, .. } = self.disks_of(ready).await?;
-        let mut stopwatch = self.machines.meters.stopwatch(Operation::Export);
+        let mut stopwatch = self.meters.stopwatch(Operation::Export);
         let layer = self.disk_readers.files_of(&disks[0]).await?;
         stopwatch.lap("read");
         let texts =
@@ -147,7 +147,7 @@ impl SnapshotTransfers {
     /// A build without its RAM, but with the files that were only there.
     async fn disks_of(&self, ready: &Ready) -> Result<Snapshot> {
         let image = ready.image().clone().files_only();
-        image.check_present(&self.machines.layers)?;
+        image.check_present(&self.layers)?;
         image.memory.iter().try_for_each(|memory| self.machines.check_can_restore(memory))?;
         let launch =
             Launch { operation: Operation::Export, ..Launch::builder(&ready.template.head.id) };
@@ -166,7 +166,7 @@ impl SnapshotTransfers {
     /// A new disk with the same files as this one of the build's, and nothing else.
     async fn repack(&self, team: &str, ready: &Ready, disk: &Stack) -> Result<Stack> {
         let runtime = self.capacity.runtimes.choose(team, ready.build().info.default_runtime())?;
-        let mut stopwatch = self.machines.meters.stopwatch(Operation::Export);
+        let mut stopwatch = self.meters.stopwatch(Operation::Export);
         let files = self.disk_readers.files_of(disk).await?;
         stopwatch.lap("read");
         self.capacity.disk.check_room(files.bytes)?;
@@ -174,13 +174,8 @@ impl SnapshotTransfers {
             TeamWorkshop::new(&self.builds, team, "", self.capacity.default_size(), runtime);
         let builder = &self.builds.builder;
         let made = builder.disk_of_files(team, files.file, disk.size, workshop.clone());
-        let made = self
-            .machines
-            .lifetime
-            .stopping
-            .run_until_cancelled(made)
-            .await
-            .ok_or(Error::ShuttingDown)?;
+        let made =
+            self.lifetime.stopping.run_until_cancelled(made).await.ok_or(Error::ShuttingDown)?;
         stopwatch.lap("repack");
         made.map_err(|error| workshop.explain(error))
     }
@@ -190,8 +185,8 @@ impl SnapshotTransfers {
         const WHAT: &str = "pack a snapshot's layers";
         // The merged layer, its compressed form, and that in its wrapper.
         self.capacity.disk.check_room(3 * stack.stored_bytes())?;
-        let mut stopwatch = self.machines.meters.stopwatch(Operation::Export);
-        let (layers, stack) = (self.machines.layers.clone(), stack.clone());
+        let mut stopwatch = self.meters.stopwatch(Operation::Export);
+        let (layers, stack) = (self.layers.clone(), stack.clone());
         blocking(move || {
             let merged = layers.merge(&stack.record().layers).doing(WHAT)?;
             let (mut file, digest, bytes) = layers.export(&merged).doing(WHAT)?;

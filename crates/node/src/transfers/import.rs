@@ -136,17 +136,17 @@ impl SnapshotTransfers {
         team: &str,
         name: Option<&str>,
         is_trusted: bool,
-        repeat: Option<&IdempotencyKey>,
-        arrival: ReceivedFile,
+        idempotency_key: Option<&IdempotencyKey>,
+        received: ReceivedFile,
     ) -> Result<SnapshotInfo> {
-        let new = NewSnapshot::parse(team, name, repeat)?;
+        let new = NewSnapshot::parse(team, name, idempotency_key)?;
         if let Some(earlier) = self.templates.made_earlier(&new).await? {
             return Ok(earlier);
         }
         let turn = self.turns.unpack().await?;
-        let mut stopwatch = self.machines.meters.stopwatch(Operation::Import);
+        let mut stopwatch = self.meters.stopwatch(Operation::Import);
         let (transfers, owner) = (self.clone(), team.to_owned());
-        let read = move || Ok((transfers.read_export(&owner, is_trusted, &arrival)?, turn));
+        let read = move || Ok((transfers.read_export(&owner, is_trusted, &received)?, turn));
         let ((record, snapshot), turn) = blocking(read).await?;
         stopwatch.lap("read");
         let describe = |build: &mut Build| {
@@ -163,10 +163,10 @@ impl SnapshotTransfers {
         &self,
         team: &str,
         is_trusted: bool,
-        arrival: &ReceivedFile,
+        received: &ReceivedFile,
     ) -> Result<(ExportRecord, Snapshot)> {
         let quota = self.storage_quota.bytes_left(team)?;
-        let mut tar = tar::Archive::new(&arrival.file.file);
+        let mut tar = tar::Archive::new(&received.file.file);
         let mut files = Files::open(&mut tar)?;
         let mut record = files.description()?;
         if record.snapshot.memory.is_some() && !is_trusted {
@@ -188,7 +188,7 @@ impl SnapshotTransfers {
 
             let stored = layers.iter().map(Layer::stored_bytes).sum();
             let room = self.capacity.disk.room_bytes()?.min(quota.saturating_sub(stored));
-            let converted = self.machines.layers.convert(spooled.file, room.min(stack.size));
+            let converted = self.layers.convert(spooled.file, room.min(stack.size));
             let (layer, _) = converted.map_err(|error| match error {
                 ortet_store::Error::Layer { cause, .. } if !is_the_hosts(&cause) => {
                     Error::Invalid(format!("cannot import {name} of the file: {cause}"))
@@ -198,13 +198,13 @@ impl SnapshotTransfers {
             stack.layers.push(layer.id());
             layers.push(layer);
         }
-        let snapshot = record.snapshot.load(&self.machines.layers)?;
+        let snapshot = record.snapshot.load(&self.layers)?;
         Ok((record, snapshot))
     }
 
     /// Refuses a machine that no request could have asked for, or that this node cannot run.
     fn check_described(&self, record: &SnapshotRecord) -> Result<()> {
-        let Snapshot { layout, disks, memory } = record.hold(&self.machines.layers);
+        let Snapshot { layout, disks, memory } = record.hold(&self.layers);
         let (vcpus, memory_mib) = (Some(layout.size.vcpus), Some(layout.size.memory_mib));
         self.capacity.size(SizeRequest { vcpus, memory_mib }, layout.size)?;
         let drives = layout.mounts.iter().enumerate().map(|(index, mount)| AttachedDrive {

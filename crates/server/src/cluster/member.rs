@@ -274,10 +274,10 @@ impl Cluster for Member {
         timeout(KEEPER_TIMEOUT, kept).await.ok()?
     }
 
-    async fn spread(&self, seed: &str, needs: Needs) -> Result<Child> {
+    async fn spread(&self, capture: &str, needs: Needs) -> Result<Child> {
         // So that siblings gather where the capture has been fetched already.
-        let place = Place { template: Some(template_key("", seed)), ..runtimes::place(needs) };
-        let body = serde_json::json!({ "seed": seed });
+        let place = Place { template: Some(template_key("", capture)), ..runtimes::place(needs) };
+        let body = serde_json::json!({ "capture": capture });
         let (NodeEndpoint { node, .. }, answer) =
             self.ask_other_nodes(place, path::GROW, &body).await?;
         let Versioned::<SandboxInfoRecord>(info) =

@@ -97,7 +97,7 @@ async fn fork_sandbox(
     let key = idempotency::key(&headers)?.map(|key| (key, request()));
     let (app, team) = (own.app.clone(), own.team.clone());
     // Boxed, since each future that wraps it would hold copies of it on the stack.
-    let work = Box::pin(fork(own, origin, body, key.map(idempotency::repeat)));
+    let work = Box::pin(fork(own, origin, body, key.map(idempotency::for_node)));
     // The fork is finished even if the client hangs up.
     let results = tokio::spawn(async move {
         match key {
@@ -112,10 +112,10 @@ async fn fork(
     Own { app, team, id }: Own,
     origin: Origin,
     body: ForkRequest,
-    repeat: Option<IdempotencyKey>,
+    idempotency_key: Option<IdempotencyKey>,
 ) -> Result<Vec<ForkResult>> {
     let count = body.count.unwrap_or(1);
-    let children = match idempotency::made_earlier(&app.node, &team, repeat.as_ref())? {
+    let children = match idempotency::made_earlier(&app.node, &team, idempotency_key.as_ref())? {
         Some(made) => {
             let failed = Error::Conflict("it did not start when this fork was first made".into());
             made.into_iter().map(Ok).chain(iter::repeat(Err(failed))).take(count as usize).collect()
@@ -131,7 +131,7 @@ async fn fork(
                 disk_only: body.memory == Some(false),
                 fresh: fresh.map(|fresh| Fresh { paths: fresh.paths, start: fresh.start }),
                 runtime: options::chosen_runtime(body.runtime, body.metadata.as_ref())?,
-                repeat,
+                idempotency_key,
             };
             app.node.launcher.fork(&team, &id, fork, |settings| adjust(settings, &body)).await?
         }

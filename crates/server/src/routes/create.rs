@@ -71,13 +71,13 @@ impl<T: Send + 'static> Creation<T> {
         F: Future<Output = Result<Arc<SandboxInfo>>> + Send + 'static,
     {
         let Self { body, repeatable, origin } = self;
-        let repeat = repeatable.key.map(idempotency::repeat);
-        let earlier = idempotency::made_earlier(&app.node, &team, repeat.as_ref())?;
+        let idempotency_key = repeatable.key.map(idempotency::for_node);
+        let earlier = idempotency::made_earlier(&app.node, &team, idempotency_key.as_ref())?;
         if let Some(child) = earlier.iter().flatten().next() {
             return Ok((StatusCode::CREATED, Json(views::sandbox(&app, &origin, &child.info))));
         }
         let (started, shared) =
-            (Box::pin(start(app.clone(), team.clone(), body, repeat)), app.clone());
+            (Box::pin(start(app.clone(), team.clone(), body, idempotency_key)), app.clone());
         let work = async move { Ok(views::sandbox(&shared, &origin, &*started.await?)) };
         let sandbox = match repeatable.key {
             None => work.await,
@@ -96,11 +96,11 @@ async fn from_template(
     app: App,
     team: Arc<str>,
     body: NewSandbox,
-    repeat: Option<IdempotencyKey>,
+    idempotency_key: Option<IdempotencyKey>,
     generation: Generation,
 ) -> Result<Arc<SandboxInfo>> {
     limits::reference("templateID", &body.template_id)?;
-    let request = Create { repeat, ..options::create(body.options, generation)? };
+    let request = Create { idempotency_key, ..options::create(body.options, generation)? };
     let created = app.node.launcher.create(&team, &body.template_id, request).await?;
     app.member.as_ref().inspect(|member| member.has_cached(&team, &body.template_id, None));
     Ok(created)
@@ -110,7 +110,7 @@ async fn from_images(
     app: App,
     team: Arc<str>,
     body: NewColdSandbox,
-    repeat: Option<IdempotencyKey>,
+    idempotency_key: Option<IdempotencyKey>,
 ) -> Result<Arc<SandboxInfo>> {
     limits::reference("image", &body.image)?;
     let drive = |drive: ortet_api::AttachedDrive| {
@@ -129,7 +129,7 @@ async fn from_images(
         disk_mib: body.disk_size_mb,
         drives: body.attached_drives.into_iter().flatten().map(drive).collect::<Result<_>>()?,
     };
-    let request = Create { repeat, ..options::create(body.options, Generation::V2)? };
+    let request = Create { idempotency_key, ..options::create(body.options, Generation::V2)? };
     let created = app.node.launcher.create_cold(&team, images, request).await?;
     app.member.as_ref().inspect(|member| member.has_cached(&team, &body.image, None));
     Ok(created)
@@ -143,8 +143,8 @@ async fn create_sandbox(
     State(app): AppState,
     new: Creation<NewSandbox>,
 ) -> Created {
-    new.run(app, caller.team, |app, team, body, repeat| {
-        from_template(app, team, body, repeat, Generation::V2)
+    new.run(app, caller.team, |app, team, body, idempotency_key| {
+        from_template(app, team, body, idempotency_key, Generation::V2)
     })
     .await
 }
@@ -157,8 +157,8 @@ async fn create_sandbox_v1(
     State(app): AppState,
     new: Creation<NewSandbox>,
 ) -> Created {
-    new.run(app, caller.team, |app, team, body, repeat| {
-        from_template(app, team, body, repeat, Generation::V1)
+    new.run(app, caller.team, |app, team, body, idempotency_key| {
+        from_template(app, team, body, idempotency_key, Generation::V1)
     })
     .await
 }

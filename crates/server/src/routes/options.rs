@@ -105,7 +105,7 @@ pub(super) fn create(options: SandboxOptions, generation: Generation) -> Result<
     // The SDKs that use the first generation send `true` when their user has said nothing.
     let asks_for_internet =
         generation == Generation::V2 && options.allow_internet_access == Some(true);
-    Ok(Create { timeout, size, runtime, settings, asks_for_internet, repeat: None })
+    Ok(Create { timeout, size, runtime, settings, asks_for_internet, idempotency_key: None })
 }
 
 /// The runtime that a create or a fork names, in its field or in its metadata.

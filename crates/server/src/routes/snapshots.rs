@@ -24,13 +24,16 @@ pub(super) fn routes() -> OpenApiRouter<App> {
     responses((status = 201, description = "Stored", body = SnapshotInfo)))]
 async fn create_snapshot(
     Own { app, team, id }: Own,
-    repeat: Option<Extension<IdempotencyKey>>,
+    idempotency_key: Option<Extension<IdempotencyKey>>,
     JsonBody(body): JsonBody<SnapshotRequest>,
 ) -> Result<(StatusCode, Json<SnapshotInfo>)> {
     let disk_only = body.memory == Some(false);
-    let repeat = repeat.map(|Extension(repeat)| repeat);
-    let snapshot =
-        app.node.snapshots.take(&team, &id, body.name.as_deref(), disk_only, repeat).await?;
+    let idempotency_key = idempotency_key.map(|Extension(idempotency_key)| idempotency_key);
+    let snapshot = app
+        .node
+        .snapshots
+        .take(&team, &id, body.name.as_deref(), disk_only, idempotency_key)
+        .await?;
     if let Some(member) = &app.member {
         for reference in snapshot.names.iter().chain([&snapshot.id]) {
             member.has_cached(&team, reference, Some(!disk_only));

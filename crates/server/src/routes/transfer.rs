@@ -79,11 +79,13 @@ async fn import_snapshot(
     app.node.uploads.check_size(&team, body.size_hint().lower())?;
     let file = app.node.transfers.receive(&team, chunks_of(&app.config, body).boxed()).await?;
     let request = Digest::of(format!("{is_admin} import {name:?} {}", file.digest()));
-    let repeat = key.map(|key| idempotency::repeat((key, request)));
+    let idempotency_key = key.map(|key| idempotency::for_node((key, request)));
     let (node, owner) = (app.node.clone(), team.clone());
     let import = Box::pin(async move {
-        let made =
-            node.transfers.import(&owner, name.as_deref(), is_admin, repeat.as_ref(), file).await;
+        let made = node
+            .transfers
+            .import(&owner, name.as_deref(), is_admin, idempotency_key.as_ref(), file)
+            .await;
         let answer = |made| (StatusCode::CREATED, Json(snapshots::view(made)));
         made.map(answer).map_err(ApiError::from).into_response()
     });

@@ -66,26 +66,25 @@ impl Launcher {
         self.capacity.runtimes.check(&parent.team, runtime)?;
         let start = self.starting_state(&parent, request.start.as_deref(), runtime).await;
         let start = self.blame(&parent, start).await?;
-        let from = start.load(&self.machines.layers)?;
+        let from = start.load(&self.layers)?;
         // Where a boot will do, grading never depends on a capture of memory.
         let disk_only = from.memory.is_none() && from.boots_quickly();
         let groups = paths::by_disk(paths.clone(), &from.layout.mounts)?;
         // The machine is as large as a sandbox, so it counts as one of the team's.
         let lease = self.capacity.lease(&parent.team, from.layout.size)?;
         let launcher = self.clone();
-        let (snapshot, left_out) =
-            to_completion(self.machines.lifetime.tasks.track_future(async move {
-                let _lease = lease;
-                let egress = Policy { allow_internet: false, ..Policy::default() };
-                let launch = Launch { egress, ..Launch::sandbox(&parent, Operation::Fresh) };
-                let machine = Machine::start(&launcher.machines, &from, &launch).await;
-                let mut machine = launcher.blame(&parent, machine).await?;
-                let fill = launcher.fill(&mut machine, &parent, groups, disk_only);
-                let filled = launcher.machines.lifetime.stopping.run_until_cancelled(fill).await;
-                machine.stop().await;
-                launcher.blame(&parent, filled.ok_or(Error::ShuttingDown)?).await
-            }))
-            .await?;
+        let (snapshot, left_out) = to_completion(self.lifetime.tasks.track_future(async move {
+            let _lease = lease;
+            let egress = Policy { allow_internet: false, ..Policy::default() };
+            let launch = Launch { egress, ..Launch::sandbox(&parent, Operation::Fresh) };
+            let machine = Machine::start(&launcher.machines, &from, &launch).await;
+            let mut machine = launcher.blame(&parent, machine).await?;
+            let fill = launcher.fill(&mut machine, &parent, groups, disk_only);
+            let filled = launcher.lifetime.stopping.run_until_cancelled(fill).await;
+            machine.stop().await;
+            launcher.blame(&parent, filled.ok_or(Error::ShuttingDown)?).await
+        }))
+        .await?;
         let mut detail = format!("fresh from {} with {}", start.name, some_of(&paths));
         if !left_out.is_empty() {
             detail += &format!(", without the links and special files {}", some_of(&left_out));
@@ -111,7 +110,7 @@ impl Launcher {
         let start = machine.capture(capture(true, Afterwards::Run)).await?.snapshot;
         let theirs = self.sandboxes.capture_disks(&parent.team, &parent.id, Operation::Fresh);
         let theirs = theirs.await.map_err(Failure::Recorded)?;
-        let mut stopwatch = self.machines.meters.stopwatch(Operation::Fresh);
+        let mut stopwatch = self.meters.stopwatch(Operation::Fresh);
         let mut left_out = Vec::new();
         for group in groups {
             let disks = (group.disk_in(&start)?, group.disk_in(&theirs)?);
@@ -128,7 +127,7 @@ impl Launcher {
         group: Group,
         (start, parent): (Stack, Stack),
     ) -> Result<Vec<PathBuf>, Failure> {
-        let (readers, layers) = (&self.disk_readers, self.machines.layers.clone());
+        let (readers, layers) = (&self.disk_readers, self.layers.clone());
         let disks = if group.is_on_root_disk() { Disks::Root } else { Disks::Drives };
         let turn = readers.turns.clone().acquire_owned().await.doing("wait for a disk reader")?;
         let program = readers.program;

@@ -16,7 +16,7 @@ use super::calls::Calls;
 use super::states::States;
 use crate::error::{Error, Result};
 use crate::events::Event;
-use crate::ownership::{PausedSandbox, Shown, Transfer, TransferDone};
+use crate::ownership::{Handover, PausedSandbox, Shown, TransferDone};
 use crate::records::Offered;
 
 pub(super) struct Driver {
@@ -106,8 +106,8 @@ impl Driver {
                 Next::Done => return Ok(Outcome::Reached(no_other_steps)),
                 Next::Taken => {
                     let pause = shown.pause().expect("only a pause can be taken");
-                    let left = Transfer::Left { id: id.to_owned(), paused_at: pause.info.end_at };
-                    return Ok(Outcome::Taken(self.services.transfers.send(left)));
+                    let left = Handover::Left { id: id.to_owned(), paused_at: pause.info.end_at };
+                    return Ok(Outcome::Taken(self.services.handovers.send(left)));
                 }
             };
             drop(no_other_steps);
@@ -133,7 +133,7 @@ impl Driver {
         shown: &Shown,
         arrival: &mut Option<Arrival>,
     ) -> Result<()> {
-        let PauseServices { journal, transfers, .. } = &*self.services;
+        let PauseServices { journal, handovers, .. } = &*self.services;
         let store = async |state| {
             journal.records.write(vec![States::change(id, &state, shown.pause())?]).await
         };
@@ -151,7 +151,7 @@ impl Driver {
                 journal.records.write(changes).await?;
                 // Before the sandbox is shown, or it would look as if it had no offer.
                 self.states.set(id, state);
-                transfers.send(Transfer::Arrived(pause)).wait().await;
+                handovers.send(Handover::Arrived(pause)).wait().await;
             }
         }
         Ok(())

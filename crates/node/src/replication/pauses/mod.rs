@@ -30,7 +30,7 @@ use crate::error::{Result, to_completion};
 use crate::feed::{Feed, Follower};
 use crate::journal::Journal;
 use crate::lifetime::Lifetime;
-use crate::ownership::{Claim, PauseSharing, SandboxView, Shown, TransferSender};
+use crate::ownership::{Claim, HandoverSender, PauseSharing, SandboxView, Shown};
 use crate::repository::{LOOKUP_LIMIT, RepositoryClient, at_most};
 
 /// How many pauses are published at once, when nobody waits for them.
@@ -43,7 +43,7 @@ pub(crate) struct PauseServices {
     pub node_id: String,
     pub repository: RepositoryClient,
     pub sandboxes: Arc<dyn SandboxView>,
-    pub transfers: TransferSender,
+    pub handovers: HandoverSender,
     pub journal: Journal,
     pub layers: Layers,
     pub runtimes: RuntimeConfig,

@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 use std::path::Path;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 
 use jiff::Timestamp;
 use ortet_store::Version;
@@ -11,7 +12,7 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::meters::Meters;
-use crate::ownership::{PausedSandbox, Transfer, transfers};
+use crate::ownership::{Handover, PausedSandbox, handovers};
 use crate::records::{Change, Kind as Row, SandboxRecord};
 use crate::repository::RECORD_WORKERS;
 use crate::testing::{Parts, SIZE, TEAM, blank_image, config, until};
@@ -62,13 +63,13 @@ impl TestNode {
         let mut store = ortet_store::Config::default();
         store.backend.posix_fs.snapshot_store = Some(share.into());
         let repository = Repository::open(&store, &parts.layers, name).unwrap().unwrap();
-        let (repository, (sender, mut feed)) = (RepositoryClient::new(repository), transfers());
+        let (repository, (sender, mut feed)) = (RepositoryClient::new(repository), handovers());
         let sandboxes = table.clone();
         tokio::spawn(async move {
-            while let Some((transfer, _done)) = feed.recv().await {
-                sandboxes.show(match transfer {
-                    Transfer::Arrived(pause) => Shown::Paused(pause),
-                    Transfer::Left { .. } => Shown::Absent,
+            while let Some((handover, _done)) = feed.recv().await {
+                sandboxes.show(match handover {
+                    Handover::Arrived(pause) => Shown::Paused(pause),
+                    Handover::Left { .. } => Shown::Absent,
                 });
             }
         });
@@ -76,7 +77,7 @@ impl TestNode {
             node_id: name.into(),
             repository: repository.clone(),
             sandboxes: table.clone(),
-            transfers: sender,
+            handovers: sender,
             journal: Journal { records: parts.records.clone(), meters: Meters::new() },
             layers: parts.layers.clone(),
             runtimes: config().runtime,

@@ -8,7 +8,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
-use ortet_store::{Kind::Template as TEMPLATE, Layers, Repository, Stack, Version};
+use ortet_store::Kind::Template as TEMPLATE;
+use ortet_store::{Layers, Repository, Stack, Version};
 
 use super::merge::{Published, merge, ready_part};
 use super::names::NameIndex;

@@ -12,7 +12,7 @@ use super::Programs;
 use crate::capacity::Capacity;
 use crate::error::{Context, Error, Result};
 use crate::lifetime::Lifetime;
-use crate::machine::{Machines, Roster};
+use crate::machine::{MachineServices, Machines, Roster};
 use crate::meters::Meters;
 use crate::records::{Change, Kind, Records};
 use crate::repository::RepositoryClient;
@@ -20,16 +20,20 @@ use crate::runtime::{Dependencies, Runtimes};
 use crate::{Config, random};
 
 /// The components that all others stand on.
-pub(crate) struct Base {
+pub(crate) struct Foundation {
     pub id: String,
     pub records: Records,
     pub repository: Option<RepositoryClient>,
+    pub layers: Layers,
+    pub capacity: Arc<Capacity>,
     pub machines: Arc<Machines>,
+    pub meters: Meters,
+    pub lifetime: Lifetime,
     pub frontend: ortet_blockd::Frontend,
     pub lock: File,
 }
 
-impl Base {
+impl Foundation {
     pub(crate) async fn open(
         config: &Config,
         data_dir: &Path,
@@ -69,19 +73,28 @@ impl Base {
         };
         let daemon = (programs.storage_daemon)(&options);
         let blockd = ortet_blockd::Client::connect_or_spawn(&options, daemon).await;
-        let machines = Arc::new(Machines {
-            runtimes,
-            blockd: blockd.doing("start the storage daemon")?,
-            layers,
-            network,
-            roster,
-            capacity,
+        let blockd = blockd.doing("start the storage daemon")?;
+        let services = MachineServices {
+            layers: layers.clone(),
+            capacity: capacity.clone(),
             config: config.sandbox.clone(),
+            meters: meters.clone(),
+            lifetime: lifetime.clone(),
+        };
+        let machines = Machines::new(runtimes, blockd, network, roster, services);
+        let repository = repository.map(RepositoryClient::new);
+        Ok(Self {
+            id,
+            records,
+            repository,
+            layers,
+            capacity,
+            machines,
             meters,
             lifetime,
-        });
-        let repository = repository.map(RepositoryClient::new);
-        Ok(Self { id, records, repository, machines, frontend, lock })
+            frontend,
+            lock,
+        })
     }
 }
 
