@@ -1,8 +1,23 @@
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+use jiff::Timestamp;
+use tokio::sync::{Mutex, mpsc};
+
 use super::*;
+use crate::cluster::Adoption;
 use crate::node::Foundation;
-use crate::testing::{HOUR, Site, TEAM, blank_image, new_sandboxes};
+use crate::ownership::Claim;
+use crate::testing::{HOUR, Site, TEAM, blank_image, new_sandboxes, until};
 
 fn sandboxes(site: &Site, foundation: &Foundation) -> Arc<Sandboxes> {
+    sandboxes_with(site, foundation, None)
+}
+
+fn sandboxes_with(
+    site: &Site,
+    foundation: &Foundation,
+    ownership: Option<Arc<dyn PauseSharing>>,
+) -> Arc<Sandboxes> {
     let Foundation { id, records, machines, layers, capacity, meters, lifetime, .. } = foundation;
     let (table, cluster) = (Arc::new(SandboxTable::default()), Membership::default());
     let services = Services {
@@ -22,7 +37,7 @@ fn sandboxes(site: &Site, foundation: &Foundation) -> Arc<Sandboxes> {
             machines: machines.clone(),
             cluster,
         },
-        ownership: None,
+        ownership,
         lifetime: lifetime.clone(),
     };
     Sandboxes::new(services, &site.pool(foundation, Box::new(|_, _| false)))
@@ -58,5 +73,85 @@ fn another_team_finds_nothing() {
         assert!(matches!(sandboxes.kill("other", &id).await, Err(Error::NotFound(_))));
         assert!(matches!(sandboxes.events("other", &id).await, Err(Error::NotFound(_))));
         assert!(site.guests.of(&id).unwrap().runs());
+    });
+}
+
+/// Each claim waits until the test says whether the repository answers.
+struct SlowClaims {
+    begun: AtomicUsize,
+    answers: Mutex<mpsc::UnboundedReceiver<bool>>,
+}
+
+fn slow_claims() -> (Arc<SlowClaims>, mpsc::UnboundedSender<bool>) {
+    let (answer, answers) = mpsc::unbounded_channel();
+    (Arc::new(SlowClaims { begun: AtomicUsize::new(0), answers: Mutex::new(answers) }), answer)
+}
+
+#[async_trait::async_trait]
+impl PauseSharing for SlowClaims {
+    async fn claim(&self, _: &str) -> Result<Option<Claim>> {
+        self.begun.fetch_add(1, SeqCst);
+        match self.answers.lock().await.recv().await {
+            Some(true) => Ok(Some(Box::new(()))),
+            _ => Err(Error::RepositoryAway("no answer".into())),
+        }
+    }
+
+    async fn check(&self, _: &str) {}
+
+    async fn publish(&self, _: &str) -> Result<bool> {
+        Ok(false)
+    }
+
+    async fn take_over(&self, _: Adoption) -> Result<Option<String>> {
+        Ok(None)
+    }
+
+    fn is_published(&self, _: &str) -> bool {
+        true
+    }
+}
+
+#[test]
+fn a_resume_that_waits_for_the_repository_takes_no_room_and_leaves_the_pause() {
+    let site = Site::new();
+    site.with_machines(async |foundation| {
+        let (claims, answer) = slow_claims();
+        let sandboxes = sandboxes_with(&site, foundation, Some(claims.clone()));
+        let id = sandboxes.launch(new_sandboxes(blank_image())).await.unwrap().id.clone();
+        sandboxes.pause(TEAM, &id, Pause::default()).await.unwrap();
+        let resume = sandboxes.wake(TEAM, &id, Wake { timeout: HOUR, ..Wake::default() });
+        let (resumed, ()) = tokio::join!(resume, async {
+            until("the claim has begun", || claims.begun.load(SeqCst) == 1).await;
+            assert_eq!(foundation.capacity.leased().sandboxes, 0);
+            answer.send(false).unwrap();
+        });
+        assert!(matches!(resumed, Err(Error::RepositoryAway(_))));
+        assert!(sandboxes.get(TEAM, &id).unwrap().paused.is_some());
+    });
+}
+
+#[test]
+fn a_pause_expires_only_once_it_is_claimed() {
+    let site = Site::new();
+    site.with_machines(async |foundation| {
+        let (claims, answer) = slow_claims();
+        let sandboxes = sandboxes_with(&site, foundation, Some(claims.clone()));
+        let mut request = new_sandboxes(blank_image());
+        request.settings.retention = Retention::Seconds(0);
+        let id = sandboxes.launch(request).await.unwrap().id.clone();
+        sandboxes.pause(TEAM, &id, Pause::default()).await.unwrap();
+        until("the claim has begun", || claims.begun.load(SeqCst) == 1).await;
+        answer.send(false).unwrap();
+
+        let try_again_now = sandboxes.ask(TEAM, &id, |actor| {
+            actor.expiry_put_off_until = Timestamp::MIN;
+            Box::pin(async { Ok(()) })
+        });
+        try_again_now.await.expect("it is still there, and takes requests");
+        answer.send(true).unwrap();
+        until("it has ended", || sandboxes.get(TEAM, &id).is_err()).await;
+        let events = sandboxes.events(TEAM, &id).await.unwrap();
+        assert_eq!(events.last().unwrap().kind, EventKind::Expired);
     });
 }
