@@ -35,7 +35,7 @@ pub struct SnapshotConfig {
     pub keep_local_gb: f64,
     /// How often a node looks for changes that other nodes have made.
     pub refresh_seconds: u64,
-    /// How often a node collects garbage by itself, which spares the build cache. 0 means never.
+    /// How often one of the nodes collects garbage, which spares the build cache. 0 means never.
     pub gc_interval_seconds: u64,
     /// How long the repository keeps the layers that a silent node was using. Give all nodes the
     /// same value.
