@@ -270,14 +270,20 @@ impl Machine {
         let (blockd, holder) = (&self.machines.blockd, &self.images.holder);
         let sealed = blockd.seal(holder).await.doing("seal the disks")?;
         self.link.entry.unsealed_bytes.store(0, Relaxed);
+        let record_of = |slot| sealed.iter().find(|(s, _)| *s == slot).map(|(_, record)| record);
+        // The daemon no longer deletes the new layers. So every disk takes its handles before
+        // anything can fail or be cancelled, or the layers of the later disks would leak.
         let mut added = 0;
         for (slot, disk) in disk_slots().zip(&mut self.disks) {
-            let Some((_, record)) = sealed.iter().find(|(s, _)| *s == slot) else { continue };
-            let stack = self.machines.services.layers.load(record).doing("open a sealed disk")?;
+            let Some(record) = record_of(slot) else { continue };
+            let stack = self.machines.services.layers.hold(record);
             added += added_bytes(disk, &stack);
-            *disk = stack.clone();
-
-            let layers = self.machines.services.layers.clone();
+            *disk = stack;
+        }
+        for (slot, disk) in disk_slots().zip(&mut self.disks) {
+            let Some(record) = record_of(slot) else { continue };
+            let (layers, stack) = (self.machines.services.layers.clone(), disk.clone());
+            layers.check_present(&stack).doing("open a sealed disk")?;
             let compact = blocking(move || Ok(layers.compacted(&stack))).await?;
             if compact.record() != *record {
                 blockd.restack(holder, slot, &compact.record()).await.doing("compact a disk")?;

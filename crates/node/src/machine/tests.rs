@@ -1,5 +1,10 @@
+use std::future::poll_fn;
+use std::os::unix::fs::FileExt;
+use std::task::Poll;
+
 use super::*;
-use crate::testing::{Site, blank_image};
+use crate::model::snapshot::Mount;
+use crate::testing::{Site, blank_image, until};
 
 #[test]
 fn a_capture_starts_again_with_its_memory_and_disk_and_a_stop_releases_the_images() {
@@ -19,5 +24,41 @@ fn a_capture_starts_again_with_its_memory_and_disk_and_a_stop_releases_the_image
         copy.stop().await;
         assert!(site.guests.of(&first.id).is_none());
         assert!(machines.blockd.holders().await.unwrap().is_empty());
+    });
+}
+
+#[test]
+fn a_capture_that_is_dropped_just_after_its_seal_leaks_no_layer_of_any_disk() {
+    Site::new().with_machines(async |foundation| {
+        let (machines, mut image) = (&foundation.machines, blank_image());
+        // No layer is deleted before the first sweep.
+        machines.services.layers.sweep().unwrap();
+        image.layout.mounts.push(Mount { path: "/drive".into(), read_only: false });
+        image.disks.push(image.disks[0].clone());
+        let mut machine = Machine::start(machines, &image, &Launch::builder("t")).await.unwrap();
+        let entry = machine.link.entry.clone();
+        for (slot, disk) in disk_slots().zip(&image.disks) {
+            // Opening a disk again gives the path that it already has.
+            let path = machines.blockd.open_disk(&entry.holder, slot, &disk.record(), false).await;
+            let file = std::fs::File::options().write(true).open(path.unwrap()).unwrap();
+            file.write_all_at(&[1], 0).and_then(|()| file.sync_all()).unwrap();
+        }
+        let layer_files = || std::fs::read_dir(machines.services.layers.dir()).unwrap().count();
+        let before = layer_files();
+
+        // The machine resets this count as soon as it has the daemon's reply.
+        entry.unsealed_bytes.store(1, Relaxed);
+        let mut capture = Box::pin(machine.last_disks());
+        poll_fn(|context| match capture.as_mut().poll(context) {
+            Poll::Pending if entry.unsealed_bytes.load(Relaxed) > 0 => Poll::Pending,
+            _ => Poll::Ready(()),
+        })
+        .await;
+        drop(capture);
+        machines.blockd.holders().await.unwrap();
+        assert_eq!(layer_files(), before + 2);
+
+        machine.stop().await;
+        until("both layers are deleted", || layer_files() == before).await;
     });
 }
