@@ -1,6 +1,7 @@
 //! The node's settings. `docs/config.md` describes each key.
 
 use std::collections::BTreeMap;
+use std::net::{Ipv4Addr, SocketAddr};
 
 use serde::Deserialize;
 
@@ -34,7 +35,7 @@ pub struct Config {
     /// Where the repository is. `snapshot.repository_backend` chooses one of the two tables below.
     pub backend: ortet_store::BackendConfig,
     /// Reading layers from the other nodes of a cluster. See `docs/peers.md`.
-    pub peers: crate::PeersConfig,
+    pub peers: PeersConfig,
 }
 
 impl Config {
@@ -264,4 +265,27 @@ pub struct StorageConfig {
     ///
     /// Default: 5% of the filesystem, from 64 to 2048.
     pub reserve_mb: Option<u64>,
+}
+
+/// Whether and where this node exchanges layers with others.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct PeersConfig {
+    /// Whether the node reads layers from other nodes, and serves them its own. It needs a cluster.
+    pub enabled: bool,
+    /// The UDP address to serve on, which every other node must be able to reach.
+    ///
+    /// Port 0 takes any free port. With an unspecified address such as `0.0.0.0`, the node listens
+    /// only on its address in the cluster, if that is one of the host's own addresses.
+    pub listen: SocketAddr,
+    /// How long a peer may take to connect, and to send each chunk: 100 to 8000.
+    ///
+    /// A whole request, of up to 4 MiB, may take three times as long.
+    pub timeout_ms: u64,
+}
+
+impl Default for PeersConfig {
+    fn default() -> Self {
+        Self { enabled: false, listen: (Ipv4Addr::UNSPECIFIED, 7070).into(), timeout_ms: 2000 }
+    }
 }

@@ -51,7 +51,7 @@ pub use self::builds::Builds;
 pub use self::capacity::{HostMemory, Usage};
 pub use self::cluster::{Admitted, Adoption, Cluster, Membership, Needs, SandboxSummary};
 pub use self::config::{
-    Config, Quota, QuotasConfig, SandboxConfig, StorageConfig, TemplatesConfig,
+    Config, PeersConfig, Quota, QuotasConfig, SandboxConfig, StorageConfig, TemplatesConfig,
 };
 pub use self::download::Download;
 pub use self::error::{Elsewhere, Error, Meaning, Result};
@@ -69,7 +69,7 @@ pub use self::model::{
 };
 pub use self::monitor::{Headroom, Monitor, NodeStatus};
 pub use self::node::{Node, Programs};
-pub use self::peers::{Peers, PeersConfig};
+pub use self::peers::Peers;
 pub use self::receipts::{Receipt, Receipts, Reply};
 pub use self::runtime_choice::{RuntimeConfig, TeamRuntimes};
 pub use self::runtime_name::RuntimeName;

@@ -1,6 +1,6 @@
 //! Layers from other nodes of a cluster. `docs/peers.md` describes how.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,37 +8,14 @@ use std::time::Duration;
 use ortet_peers::{Holder, Options, PeerDirectory, Swarm};
 use ortet_store::{Layers, Provider};
 use parking_lot::Mutex;
-use serde::Deserialize;
 use tokio::time::timeout;
 
+use crate::config::PeersConfig;
 use crate::error::{Context, Result, blocking};
 use crate::lifetime::Lifetime;
 
 /// How long a report waits for the storage daemon, and a shutdown for peers to hear of it.
 const PATIENCE: Duration = Duration::from_millis(500);
-
-/// Whether and where this node exchanges layers with others.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct PeersConfig {
-    /// Whether the node reads layers from other nodes, and serves them its own. It needs a cluster.
-    pub enabled: bool,
-    /// The UDP address to serve on, which every other node must be able to reach.
-    ///
-    /// Port 0 takes any free port. With an unspecified address such as `0.0.0.0`, the node listens
-    /// only on its address in the cluster, if that is one of the host's own addresses.
-    pub listen: SocketAddr,
-    /// How long a peer may take to connect, and to send each chunk: 100 to 8000.
-    ///
-    /// A whole request, of up to 4 MiB, may take three times as long.
-    pub timeout_ms: u64,
-}
-
-impl Default for PeersConfig {
-    fn default() -> Self {
-        Self { enabled: false, listen: (Ipv4Addr::UNSPECIFIED, 7070).into(), timeout_ms: 2000 }
-    }
-}
 
 /// Reads layers from other nodes, and serves them.
 pub struct Peers {

@@ -9,7 +9,7 @@ use std::path::Path;
 
 use proc_macro2::{Delimiter, TokenStream, TokenTree};
 
-const CRATES: &[&str] = &["agent", "blockd", "image"];
+const CRATES: &[&str] = &["agent", "blockd", "image", "node"];
 const ROOT: &str = "(crate root)";
 
 /// For each top-level module, the others that it imports.
