@@ -46,15 +46,23 @@ fn a_capture_that_is_dropped_just_after_its_seal_leaks_no_layer_of_any_disk() {
         let layer_files = || std::fs::read_dir(machines.services.layers.dir()).unwrap().count();
         let before = layer_files();
 
+        // The capture runs on a runtime whose only blocking thread is busy, so it cannot get past
+        // the first disk's compaction.
+        let mut busy = tokio::runtime::Builder::new_multi_thread();
+        let busy = busy.worker_threads(1).max_blocking_threads(1).enable_all().build().unwrap();
+        let (release, released) = std::sync::mpsc::channel::<()>();
+        busy.spawn_blocking(move || released.recv());
         // The machine resets this count as soon as it has the daemon's reply.
         entry.unsealed_bytes.store(1, Relaxed);
         let mut capture = Box::pin(machine.last_disks());
-        poll_fn(|context| match capture.as_mut().poll(context) {
-            Poll::Pending if entry.unsealed_bytes.load(Relaxed) > 0 => Poll::Pending,
-            _ => Poll::Ready(()),
+        poll_fn(|context| {
+            let _entered = busy.enter();
+            assert!(capture.as_mut().poll(context).is_pending());
+            if entry.unsealed_bytes.load(Relaxed) > 0 { Poll::Pending } else { Poll::Ready(()) }
         })
         .await;
-        drop(capture);
+        drop((capture, release));
+        busy.shutdown_background();
         machines.blockd.holders().await.unwrap();
         assert_eq!(layer_files(), before + 2);
 
