@@ -116,6 +116,7 @@ FROM child
 COPY --chmod=+x src/app/run.sh /run.sh
 COPY --chmod=u=rwX,go=rX --exclude=**/*.md src /tree
 COPY --parents src/./**/*.sh README.md /parents/
+COPY --parents --chown=7 --chmod=600 src/./etc/app.conf /
 COPY --from=child --exclude=p* --chmod=go= /etc /etc.copy
 "#;
 
@@ -129,6 +130,7 @@ async fn triggers_copy_flags_and_an_arg_after_an_env_work_as_in_docker() {
         ("Dockerfile", LATER_FEATURES),
         ("src/app/run.sh", ""),
         ("src/app/a.md", ""),
+        ("src/etc/app.conf", ""),
         ("README.md", ""),
     ] {
         let path = node.path("context").join(name);
@@ -143,6 +145,7 @@ async fn triggers_copy_flags_and_an_arg_after_an_env_work_as_in_docker() {
         ("cat /triggers /tool", "outer 20 inner tool"),
         ("cat /versions; pwd; echo $V", "18 19 18 17 /v18 19"),
         ("stat -c %a /run.sh /tree/app /tree/app/*", "711 755 644"),
+        ("stat -c %a:%u /etc /etc/app.conf", "755:0 600:7"),
         ("find /parents -type f | sort", "/parents/README.md /parents/app/run.sh"),
         ("stat -c %a /etc.copy/group; ls /etc.copy/passwd 2>/dev/null || echo none", "600 none"),
     ];

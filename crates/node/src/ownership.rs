@@ -111,7 +111,7 @@ pub(crate) type Handovers = mpsc::UnboundedReceiver<(Handover, oneshot::Sender<(
 pub(crate) struct HandoverSender(mpsc::UnboundedSender<(Handover, oneshot::Sender<()>)>);
 
 /// Lets a sender wait for the follower.
-pub(crate) struct TransferDone(oneshot::Receiver<()>);
+pub(crate) struct HandoverDone(oneshot::Receiver<()>);
 
 pub(crate) fn handovers() -> (HandoverSender, Handovers) {
     let (sender, receiver) = mpsc::unbounded_channel();
@@ -119,16 +119,16 @@ pub(crate) fn handovers() -> (HandoverSender, Handovers) {
 }
 
 impl HandoverSender {
-    /// The follower gets transfers in the order of these calls.
-    pub(crate) fn send(&self, handover: Handover) -> TransferDone {
+    /// The follower gets handovers in the order of these calls.
+    pub(crate) fn send(&self, handover: Handover) -> HandoverDone {
         let (done, acted) = oneshot::channel();
         let _ = self.0.send((handover, done));
-        TransferDone(acted)
+        HandoverDone(acted)
     }
 }
 
-impl TransferDone {
-    /// Returns once the follower has acted on the transfer, or has gone.
+impl HandoverDone {
+    /// Returns once the follower has acted on the handover, or has gone.
     pub(crate) async fn wait(self) {
         let _ = self.0.await;
     }

@@ -13,7 +13,7 @@ pub(crate) use blob::{Blob, DownloadProgress};
 pub(crate) use feed::feed;
 pub use fuzz::fuzz_archive;
 pub(crate) use member::{Member, write_members};
-pub(crate) use tarball::Tarball;
+pub(crate) use tarball::{IndexSize, Tarball};
 pub(crate) use unpack::{UnpackBudget, holds_tar, unpack};
 
 use crate::error::ArchiveError;

@@ -32,6 +32,27 @@ const MAX_LINKS: usize = 40;
 /// Paths are relative and have no `.` or `..`. Folders need not have entries of their own.
 pub(crate) struct Tarball(BTreeMap<PathBuf, Member>);
 
+/// How much memory the indexes of some tars take together.
+#[derive(Default)]
+pub(crate) struct IndexSize {
+    entries: usize,
+    name_bytes: usize,
+}
+
+impl IndexSize {
+    fn add(&mut self, path: &Path, member: &Member) -> Result<(), ArchiveError> {
+        self.entries += 1;
+        self.name_bytes += path.as_os_str().len() + member.weight();
+        if self.entries > MAX_ENTRIES || self.name_bytes > MAX_NAME_BYTES {
+            return Err(ArchiveError::TooManyEntries {
+                entries: MAX_ENTRIES,
+                bytes: MAX_NAME_BYTES,
+            });
+        }
+        Ok(())
+    }
+}
+
 impl Tarball {
     /// Indexes `blob`. If it is compressed, `spare` takes the plain tar.
     pub(crate) fn new(
@@ -49,7 +70,7 @@ impl Tarball {
     /// Indexes an uncompressed tar. Only the holes of sparse files draw on `budget`.
     pub(crate) fn plain(blob: &Blob, budget: &UnpackBudget) -> Result<Self, ArchiveError> {
         let mut members = BTreeMap::<PathBuf, Member>::new();
-        let (mut offset, mut name_bytes) = (0, 0);
+        let (mut offset, mut size) = (0, IndexSize::default());
         while let Some((path, mut member)) = next_entry(blob, &mut offset)? {
             budget.spend(member.size - member.stored.len())?;
             if member.kind.is_hard_link() {
@@ -59,11 +80,7 @@ impl Tarball {
                 };
                 member = target.clone();
             }
-            name_bytes += path.as_os_str().len() + member.weight();
-            if members.len() >= MAX_ENTRIES || name_bytes > MAX_NAME_BYTES {
-                let (entries, bytes) = (MAX_ENTRIES, MAX_NAME_BYTES);
-                return Err(ArchiveError::TooManyEntries { entries, bytes });
-            }
+            size.add(&path, &member)?;
             members.insert(path, member);
         }
         Ok(Self(members))
@@ -84,7 +101,12 @@ impl Tarball {
     }
 
     /// A tar of what `keep` takes from under `folder`, and of the folders that lead to it.
-    pub(crate) fn select(&self, folder: &Path, keep: impl Fn(&Path) -> bool) -> Self {
+    pub(crate) fn select(
+        &self,
+        folder: &Path,
+        keep: impl Fn(&Path) -> bool,
+        size: &mut IndexSize,
+    ) -> Result<Self, ArchiveError> {
         let kept = self.under(folder).filter(|(path, _)| keep(path));
         let mut members = BTreeMap::new();
         for path in kept.flat_map(|(path, _)| path.ancestors()) {
@@ -92,10 +114,11 @@ impl Tarball {
                 && !members.contains_key(path)
                 && let Some(member) = self.get(&folder.join(path))
             {
+                size.add(path, member)?;
                 members.insert(path.to_owned(), member.clone());
             }
         }
-        Self(members)
+        Ok(Self(members))
     }
 
     pub(crate) fn members_mut(&mut self) -> impl Iterator<Item = &mut Member> {

@@ -8,7 +8,7 @@ use ortet_util::patterns::{Pattern, Patterns};
 use serde::Serialize;
 
 use super::{Part, has_wildcard};
-use crate::archive::{Member, Tarball};
+use crate::archive::{IndexSize, Member, Tarball};
 use crate::error::{Error, Result};
 use crate::mode::ModeChanges;
 use crate::oci::absolute;
@@ -46,11 +46,12 @@ impl Filter {
                 member.mode = changes.apply(member.mode, member.is_folder());
             }
         };
+        let mut size = IndexSize::default();
         for part in &mut parts {
             match part {
                 Part::File(_, member) => change_mode(member),
                 Part::Folder(tar, folder) => {
-                    let mut kept = tar.select(folder, |path| !excluded.matches(path));
+                    let mut kept = tar.select(folder, |path| !excluded.matches(path), &mut size)?;
                     kept.members_mut().for_each(change_mode);
                     *part = Part::Folder(Arc::new(kept), PathBuf::new());
                 }
@@ -60,25 +61,32 @@ impl Filter {
         Ok(parts)
     }
 
-    /// What `source` names in the context under `--parents`: its path is kept, from a `/./` on if
-    /// it has one.
-    pub(crate) fn with_parents(&self, context: &Arc<Tarball>, source: &str) -> Result<Vec<Part>> {
-        let (start, rest) = source.split_once("/./").unwrap_or(("/", source));
-        let rest = absolute("/", rest);
-        // A `!` is a plain character here, and an empty pattern would match nothing.
-        let wanted = patterns(&[if rest == "/" { "*".into() } else { rest }])?;
-        if !has_wildcard(source) {
-            Part::in_context(context, source)?;
-        }
-        let excluded = patterns(&self.exclude)?;
-        let keep = |path: &Path| wanted.matches(path) && !excluded.matches(path);
-        let select = |part| match part {
-            Part::Folder(tar, folder) => {
-                Some(Part::Folder(Arc::new(tar.select(&folder, keep)), PathBuf::new()))
+    /// What `sources` name in the context under `--parents`: the path of each is kept, from a `/./`
+    /// on if it has one.
+    pub(crate) fn with_parents(
+        &self,
+        context: &Arc<Tarball>,
+        sources: &[String],
+    ) -> Result<Vec<Part>> {
+        let (excluded, mut size, mut parts) =
+            (patterns(&self.exclude)?, IndexSize::default(), Vec::new());
+        for source in sources {
+            if !has_wildcard(source) {
+                Part::in_context(context, source)?;
             }
-            Part::File(..) | Part::Archive(_) => None,
-        };
-        Ok(Part::in_context(context, start)?.into_iter().filter_map(select).collect())
+            let (start, rest) = source.split_once("/./").unwrap_or(("/", source));
+            let rest = absolute("/", rest);
+            // A `!` is a plain character here, and an empty pattern would match nothing.
+            let wanted = patterns(&[if rest == "/" { "*".into() } else { rest }])?;
+            let keep = |path: &Path| wanted.matches(path) && !excluded.matches(path);
+            for part in Part::in_context(context, start)? {
+                if let Part::Folder(tar, folder) = part {
+                    let kept = tar.select(&folder, keep, &mut size)?;
+                    parts.push(Part::Folder(Arc::new(kept), PathBuf::new()));
+                }
+            }
+        }
+        Ok(parts)
     }
 }
 
@@ -94,7 +102,7 @@ mod tests {
         let filter =
             Filter { exclude: exclude.iter().map(|it| it.to_string()).collect(), mode: None };
         let parts = match parents {
-            true => filter.with_parents(&context, source)?,
+            true => filter.with_parents(&context, &[source.into()])?,
             false => Part::in_context(&context, source)?,
         };
         let names = filter.apply(parts)?.into_iter().flat_map(|part| match part {
@@ -119,6 +127,16 @@ mod tests {
         assert!(
             copied(".", false, &["[a"]).unwrap_err().to_string().contains("not a valid pattern")
         );
+    }
+
+    #[test]
+    fn many_copies_of_one_folder_cannot_fill_the_memory() {
+        let names = Vec::from_iter((0..1001).map(|number| number.to_string()));
+        let context = index(&tar(&Vec::from_iter(names.iter().map(String::as_str)))).unwrap();
+        let filter = Filter { mode: Some(ModeChanges::parse("+x").unwrap()), ..Filter::default() };
+        let refused =
+            filter.apply(vec![Part::Folder(context, PathBuf::new()); 1000]).err().unwrap();
+        assert!(refused.to_string().contains("1000000"), "{refused}");
     }
 
     #[test]

@@ -21,6 +21,7 @@ use crate::error::SyntaxError;
 use crate::error::{Error, Result};
 use crate::expand::{Syntax, expand};
 use crate::oci::Image;
+use crate::steps::MAX_STEPS;
 use crate::{BuildError, Source};
 
 type Variables = BTreeMap<String, String>;
@@ -172,6 +173,11 @@ async fn build_stages<'a>(
 
         let left: usize = waiting.iter().map(|&it| plan.file.stages[it].instructions.len()).sum();
         let count = number + triggers.len() + left;
+        if count > MAX_STEPS {
+            let problem =
+                format!("with those of ONBUILD, there are more than {MAX_STEPS} instructions");
+            return Err(Error::Invalid(problem).into());
+        }
         for (text, instruction) in triggers.iter().chain(&plan.file.stages[index].instructions) {
             number += 1;
             let place = draft.enter(number, count, text);

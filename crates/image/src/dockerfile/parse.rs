@@ -9,6 +9,9 @@ use crate::steps::MAX_STEPS;
 
 const MAX_BYTES: usize = 1 << 20;
 
+/// Each source of a `COPY` can cost a pass over the whole context.
+const MAX_SOURCES: usize = 1000;
+
 /// Its words still have their quotes and variables.
 #[derive(Debug)]
 pub(super) struct Dockerfile {
@@ -177,6 +180,9 @@ fn instruction(line: Line, escape: char) -> Result<Instruction, String> {
             let Some(destination) = destination.filter(|_| !sources.is_empty()) else {
                 return Err(format!("{keyword} needs a source and a destination"));
             };
+            if sources.len() > MAX_SOURCES {
+                return Err(format!("{keyword} has more than {MAX_SOURCES} sources"));
+            }
             let detached = |pair: &[String]| matches!(opener(&pair[0]), Some("" | "-"));
             if sources.windows(2).any(detached) {
                 return Err("write a here-document's name right after the <<".into());

@@ -168,7 +168,8 @@ impl Scope {
             archive_owner: owner.clone(),
             owner,
             mode,
-            keep_folders: false,
+            // A parent such as `/etc` must not get the owner and mode that are meant for a file.
+            keep_folders: copy.parents,
         };
         if let Some(from) = &copy.from {
             if !copy.heredocs.is_empty() {
@@ -192,12 +193,13 @@ impl Scope {
         let (context, unpacks, parents) = (state.context.clone(), copy.unpacks, copy.parents);
         let parts = blocking(move || {
             let mut parts = Vec::new();
-            for source in &sources {
-                let found = match parents {
-                    true => filter.with_parents(&context, source)?,
-                    false => Part::in_context(&context, source)?,
-                };
-                parts.extend(found.into_iter().map(|it| if unpacks { it.unpacked() } else { it }));
+            if parents {
+                parts = filter.with_parents(&context, &sources)?;
+            } else {
+                for source in &sources {
+                    let found = Part::in_context(&context, source)?.into_iter();
+                    parts.extend(found.map(|part| if unpacks { part.unpacked() } else { part }));
+                }
             }
             parts.extend(inline);
             filter.apply(parts)

@@ -16,7 +16,7 @@ use super::calls::Calls;
 use super::states::States;
 use crate::error::{Error, Result};
 use crate::events::Event;
-use crate::ownership::{Handover, PausedSandbox, Shown, TransferDone};
+use crate::ownership::{Handover, HandoverDone, PausedSandbox, Shown};
 use crate::records::Offered;
 
 pub(super) struct Driver {
@@ -33,7 +33,7 @@ pub(super) enum Outcome {
     /// The sandbox's ownership stays as it is until the guard is dropped.
     Reached(KeyGuard<String>),
     /// Another node has taken the pause, and the sandboxes have been told to end their copy.
-    Taken(TransferDone),
+    Taken(HandoverDone),
     /// A pause is on offer, and the caller does not want it.
     Declined,
 }
