@@ -18,7 +18,7 @@
 //! where it was.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::future::BoxFuture;
 use jiff::Timestamp;
@@ -57,6 +57,10 @@ pub(super) struct Actor {
     pub moving: bool,
     /// Its pause does not expire before this, since the repository was away at the last attempt.
     pub expiry_put_off_until: Timestamp,
+    /// When the request that it is working on was made.
+    pub asked_at: Instant,
+    /// When the repository last failed to answer a claim, and how.
+    pub unanswered_claim: Option<(Instant, Error)>,
     view: watch::Sender<View>,
 }
 
@@ -106,6 +110,8 @@ impl Actor {
             state,
             moving: false,
             expiry_put_off_until: Timestamp::MIN,
+            asked_at: Instant::now(),
+            unanswered_claim: None,
             view,
         };
         if adopted {

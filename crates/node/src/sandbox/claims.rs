@@ -2,7 +2,7 @@
 //! here, and one that this node has taken gets its task.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::Sandboxes;
 use super::actor::{Actor, State, from_now};
@@ -11,6 +11,7 @@ use crate::cluster::Adoption;
 use crate::error::{Error, Result};
 use crate::events::{Event, EventKind};
 use crate::model::SandboxInfo;
+use crate::model::snapshot::Snapshot;
 use crate::ownership::{Claim, Handover, Handovers, PausedSandbox};
 
 /// How long an expired pause stays when it cannot be withdrawn from the repository.
@@ -74,12 +75,34 @@ impl Actor {
     /// Keeps other nodes from taking the sandbox. If one has taken it already, it ends here.
     pub(super) async fn claim(&mut self) -> Result<Option<Claim>> {
         let Some(ownership) = self.services.ownership.clone() else { return Ok(None) };
-        let claim = ownership.claim(&self.info.id).await?;
+        // Requests that queued behind an outage fail together, and not one after another.
+        if let Some((_, error)) = self.unanswered_claim.as_ref().filter(|it| self.asked_at < it.0) {
+            return Err(error.clone());
+        }
+        let claim = ownership.claim(&self.info.id).await;
+        let claim = claim.inspect_err(|error| self.note_failed_claim(error))?;
         if claim.is_none() {
             self.give_up().await;
             return Err(Error::no_sandbox(&self.info.id));
         }
         Ok(claim)
+    }
+
+    fn note_failed_claim(&mut self, error: &Error) {
+        if matches!(error, Error::RepositoryAway(_)) {
+            self.unanswered_claim = Some((Instant::now(), error.clone()));
+        }
+    }
+
+    /// Refuses to withdraw a pause that lacks a layer here. It could not be published again, and
+    /// the repository may have all of it for another node.
+    pub(super) fn check_layers_before_claim(&self, disks_only: bool) -> Result<()> {
+        let (Some(_), State::Paused(snapshot)) = (&self.services.ownership, &self.state) else {
+            return Ok(());
+        };
+        let mut needed = Snapshot::clone(snapshot);
+        needed.memory.take_if(|_| disks_only);
+        needed.check_present(&self.services.layers)
     }
 
     /// Gets all that a paused sandbox needs in order to run as `info`.
@@ -109,6 +132,7 @@ impl Actor {
             Ok(_claim) => self.end(Event::asked(EventKind::Expired, "its retention ran out")).await,
             Err(error) => {
                 tracing::warn!(sandbox = self.info.id, %error, "cannot delete an expired pause yet");
+                self.note_failed_claim(&error);
                 self.expiry_put_off_until = from_now(EXPIRY_RETRY);
             }
         }

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 use futures_util::future::BoxFuture;
 use ortet_store::{Layers, Stack};
@@ -117,7 +118,9 @@ impl Handle {
         work: impl for<'a> FnOnce(&'a mut Actor) -> BoxFuture<'a, Result<T>> + Send + 'static,
     ) -> Option<Result<T, Error>> {
         let (reply, answer) = oneshot::channel();
+        let asked_at = Instant::now();
         let request: Request = Box::new(move |actor| {
+            actor.asked_at = asked_at;
             Box::pin(async move {
                 // The caller may have gone away; the work is done all the same.
                 let _ = reply.send(work(actor).await);

@@ -113,21 +113,22 @@ impl PauseSharing for SlowClaims {
 }
 
 #[test]
-fn a_resume_that_waits_for_the_repository_takes_no_room_and_leaves_the_pause() {
+fn resumes_that_wait_for_the_repository_take_no_room_and_fail_together() {
     let site = Site::new();
     site.with_machines(async |foundation| {
         let (claims, answer) = slow_claims();
         let sandboxes = sandboxes_with(&site, foundation, Some(claims.clone()));
         let id = sandboxes.launch(new_sandboxes(blank_image())).await.unwrap().id.clone();
         sandboxes.pause(TEAM, &id, Pause::default()).await.unwrap();
-        let resume = sandboxes.wake(TEAM, &id, Wake { timeout: HOUR, ..Wake::default() });
-        let (resumed, ()) = tokio::join!(resume, async {
+        let resume = || sandboxes.wake(TEAM, &id, Wake { timeout: HOUR, ..Wake::default() });
+        let (first, second, ()) = tokio::join!(resume(), resume(), async {
             until("the claim has begun", || claims.begun.load(SeqCst) == 1).await;
             assert_eq!(foundation.capacity.leased().sandboxes, 0);
             answer.send(false).unwrap();
+            answer.send(true).unwrap();
         });
-        assert!(matches!(resumed, Err(Error::RepositoryAway(_))));
-        assert!(sandboxes.get(TEAM, &id).unwrap().paused.is_some());
+        assert!([first, second].iter().all(|it| matches!(it, Err(Error::RepositoryAway(_)))));
+        assert!(resume().await.unwrap().1, "a later request asks again, and finds the pause");
     });
 }
 
@@ -153,5 +154,30 @@ fn a_pause_expires_only_once_it_is_claimed() {
         until("it has ended", || sandboxes.get(TEAM, &id).is_err()).await;
         let events = sandboxes.events(TEAM, &id).await.unwrap();
         assert_eq!(events.last().unwrap().kind, EventKind::Expired);
+    });
+}
+
+#[test]
+fn a_pause_that_lacks_a_layer_is_claimed_only_to_be_killed() {
+    let site = Site::new();
+    site.with_machines(async |foundation| {
+        let (claims, answer) = slow_claims();
+        let sandboxes = sandboxes_with(&site, foundation, Some(claims.clone()));
+        let id = sandboxes.launch(new_sandboxes(blank_image())).await.unwrap().id.clone();
+        sandboxes.pause(TEAM, &id, Pause::default()).await.unwrap();
+        let record = serde_json::json!({"layers": [uuid::Uuid::from_u128(1)], "size": 4096});
+        let lost = foundation.layers.hold(&serde_json::from_value(record).unwrap());
+        let damage = sandboxes.ask(TEAM, &id, |actor| {
+            let snapshot = Snapshot { disks: vec![lost], ..blank_image() };
+            actor.state = actor::State::Paused(Arc::new(snapshot));
+            Box::pin(async { Ok(()) })
+        });
+        damage.await.unwrap();
+
+        (0..3).for_each(|_| answer.send(true).unwrap());
+        assert!(sandboxes.wake(TEAM, &id, Wake::default()).await.is_err());
+        assert!(sandboxes.set_retention(TEAM, &id, Retention::Forever).await.is_err());
+        assert_eq!(claims.begun.load(SeqCst), 0);
+        sandboxes.kill(TEAM, &id).await.unwrap();
     });
 }

@@ -159,6 +159,7 @@ impl Actor {
         }
         let snapshot = Snapshot::clone(snapshot);
         let info = SandboxInfo { size, paused: None, ..(*self.info).clone() };
+        self.with_blame(self.check_layers_before_claim(how.disk_only), "a resume").await?;
         let (lease, _claim) = self.claim_to_run(&info).await?;
         self.hold_traffic();
         let resumed = self.resume(snapshot, info, lease, how).await;
@@ -243,6 +244,7 @@ impl Actor {
     }
 
     pub(super) async fn set_retention(&mut self, retention: Retention) -> Result<()> {
+        self.check_layers_before_claim(false)?;
         let _claim = self.claim().await?;
         self.update(|info| {
             info.settings.retention = retention;
@@ -256,6 +258,7 @@ impl Actor {
 
     /// Stored first: if the server dies in between, the next one applies it.
     pub(super) async fn set_egress(&mut self, policy: Policy) -> Result<()> {
+        self.check_layers_before_claim(false)?;
         let _claim = self.claim().await?;
         let before = self.info.settings.egress.clone();
         self.update(|info| info.settings.egress = policy).await?;
