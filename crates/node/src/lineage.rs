@@ -42,7 +42,7 @@ pub struct Lineage {
 impl Lineage {
     /// The family of the sandbox `id`, or all of the team's families. Each comes after its parent.
     pub async fn list(&self, team: &str, id: Option<&str>) -> Result<Vec<Relative>> {
-        self.templates.prepare_list().await;
+        self.templates.prepare_list().await?;
         let mut members = self.templates.snapshot_members(team);
         let sandboxes = self.sandboxes.handles();
         for (sandbox, info) in

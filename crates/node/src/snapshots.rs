@@ -58,8 +58,7 @@ impl Snapshots {
     ) -> Result<Arc<SandboxInfo>> {
         self.sandboxes.take_over(team, id).await?;
         let runtime = Some(self.sandboxes.get(team, id)?.runtime);
-        self.templates.look_for(team, reference).await?;
-        if self.templates.snapshots(team, None, Some(reference)).await.is_empty() {
+        if self.templates.snapshots(team, None, Some(reference)).await?.is_empty() {
             return Err(Error::NotFound(format!("snapshot {reference:?} was not found")));
         }
         let to =

@@ -97,6 +97,7 @@ impl Builds {
         runtime: Option<RuntimeName>,
     ) -> Result<Ready> {
         let looked = self.services.templates.look_for(team, reference).await;
+        let was_here = self.services.catalog.resolves(team, reference);
         let is_base = Reference::parse(reference).name == BASE;
         if ortet_image::is_image_name(reference) {
             self.provide_image(
@@ -108,8 +109,8 @@ impl Builds {
         } else if is_base && self.services.catalog.existing(team, reference).is_err() {
             self.provide_base().await?;
         }
-        // An image or `base` can be built here while the repository is away.
-        if self.services.catalog.lookup(team, reference).is_err() {
+        // An image or `base` that was missing may have been built here while the repository is away.
+        if was_here || !self.services.catalog.resolves(team, reference) {
             looked?;
         }
         let mut changes = self.services.catalog.subscribe();

@@ -22,6 +22,10 @@ impl Catalog {
         self.index.write().remove_outline(id);
     }
 
+    pub(crate) fn has_outline(&self, id: &str) -> bool {
+        self.index.read().outlines.values().any(|of_team| of_team.contains_key(id))
+    }
+
     pub(crate) fn outline_ids(&self) -> Vec<String> {
         self.index.read().outlines.values().flat_map(|of_team| of_team.keys()).cloned().collect()
     }

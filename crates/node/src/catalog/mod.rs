@@ -128,6 +128,12 @@ impl Catalog {
         if found.0.exists() { Ok(found) } else { Err(no_template(reference)) }
     }
 
+    /// Whether `reference` names a template, and also one of its builds if it has a tag.
+    pub(crate) fn resolves(&self, team: &str, reference: &str) -> bool {
+        self.lookup(team, reference)
+            .is_ok_and(|(template, tag)| tag.is_none_or(|tag| template.find(&tag).is_some()))
+    }
+
     /// One of the team's own templates, even if all its builds have failed.
     pub(crate) fn with_builds(&self, team: &str, reference: &str) -> Result<Arc<Template>> {
         let (template, _) = self.lookup(team, reference)?;

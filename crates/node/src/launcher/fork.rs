@@ -56,7 +56,7 @@ impl Launcher {
                 let source = self.fresh_source(parent.clone(), fresh.unwrap_or_default(), runtime);
                 let FreshSource { snapshot, start, detail } = Box::pin(source).await?;
                 if let Some(build) = &start.build
-                    && let Some(inherited) = self.templates.source_settings(team, build).await
+                    && let Some(inherited) = self.templates.source_settings(team, build).await?
                 {
                     inherited.pass_env_to(&mut settings);
                 }

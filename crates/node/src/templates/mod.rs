@@ -61,10 +61,9 @@ impl Templates {
     }
 
     /// Has the catalog list the templates and snapshots of other nodes too.
-    pub(crate) async fn prepare_list(&self) {
-        if let Some(mirror) = &self.mirror {
-            mirror.prepare_list().await;
-        }
+    pub(crate) async fn prepare_list(&self) -> Result<()> {
+        let Some(mirror) = &self.mirror else { return Ok(()) };
+        mirror.prepare_list().await
     }
 
     /// Returns once the template's changes are durable in the repository, if there is one.
@@ -84,11 +83,11 @@ impl Templates {
         &self,
         team: &str,
         reference: &str,
-    ) -> Option<SourceSettings> {
-        self.look_briefly_for(team, reference).await;
-        let (template, tag) = self.catalog.existing(team, reference).ok()?;
-        let build = template.find(tag.as_deref().unwrap_or(DEFAULT_TAG))?;
-        Some(build.source_for(team, &template.head))
+    ) -> Result<Option<SourceSettings>> {
+        self.look_for(team, reference).await?;
+        let Ok((template, tag)) = self.catalog.existing(team, reference) else { return Ok(None) };
+        let build = template.find(tag.as_deref().unwrap_or(DEFAULT_TAG));
+        Ok(build.map(|build| build.source_for(team, &template.head)))
     }
 
     /// The default runtime of the template `reference`, if there is such a template and it has one.
@@ -160,12 +159,12 @@ impl Templates {
     }
 
     /// The team's templates and snapshots, and those that the operator shares with it, oldest first.
-    pub async fn list(&self, team: &str) -> Vec<TemplateInfo> {
-        self.prepare_list().await;
+    pub async fn list(&self, team: &str) -> Result<Vec<TemplateInfo>> {
+        self.prepare_list().await?;
         let mut all = self.catalog.listed(|owner| owner == team || owner == crate::ADMIN_TEAM);
         all.retain(|template| template.exists() && template.head.is_open_to(team));
         all.sort_by_key(|template| template.head.created_at);
-        all.iter().map(|template| self.catalog.describe(template)).collect()
+        Ok(all.iter().map(|template| self.catalog.describe(template)).collect())
     }
 
     /// A template's tags, those of builds under way among them.

@@ -76,15 +76,15 @@ impl Templates {
         team: &str,
         sandbox_id: Option<&str>,
         name: Option<&str>,
-    ) -> Vec<SnapshotInfo> {
+    ) -> Result<Vec<SnapshotInfo>> {
         match name {
-            Some(name) => self.look_briefly_for(team, name).await,
-            None => self.prepare_list().await,
+            Some(name) => self.look_for(team, name).await?,
+            None => self.prepare_list().await?,
         }
         let (templates, tag) = match name.map(|name| self.catalog.lookup(team, name)) {
             None => (self.catalog.listed(|owner| owner == team), None),
             Some(Ok((template, tag))) => (vec![template], tag),
-            Some(Err(_)) => return Vec::new(),
+            Some(Err(_)) => return Ok(Vec::new()),
         };
         let mut found = Vec::new();
         for template in templates.iter().filter(|template| template.head.team == team) {
@@ -96,7 +96,7 @@ impl Templates {
         }
         found.retain(|snapshot| sandbox_id.is_none_or(|id| snapshot.sandbox_id == id));
         found.sort_by_key(|snapshot| std::cmp::Reverse(snapshot.created_at));
-        found
+        Ok(found)
     }
 
     /// The team's snapshots, as members of their families.

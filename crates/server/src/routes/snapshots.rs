@@ -52,7 +52,7 @@ async fn list_snapshots(
     Query(SnapshotQuery { sandbox_id, name, next_token, limit }): Query<SnapshotQuery>,
 ) -> Result<Page<SnapshotInfo>> {
     let all =
-        app.node.templates.snapshots(&caller.team, sandbox_id.as_deref(), name.as_deref()).await;
+        app.node.templates.snapshots(&caller.team, sandbox_id.as_deref(), name.as_deref()).await?;
     let paging = Paging { limit, next_token };
     Ok(paging.cut(all, Order::Desc, |snapshot| (snapshot.created_at, &snapshot.id))?.map(view))
 }

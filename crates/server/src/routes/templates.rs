@@ -63,14 +63,9 @@ fn view(template: TemplateInfo) -> Template {
 }
 
 /// Snapshots have a list of their own.
-async fn built(app: &App, team: &str) -> Vec<TemplateInfo> {
-    app.node
-        .templates
-        .list(team)
-        .await
-        .into_iter()
-        .filter(|template| !template.is_snapshot)
-        .collect()
+async fn built(app: &App, team: &str) -> Result<Vec<TemplateInfo>> {
+    let all = app.node.templates.list(team).await?;
+    Ok(all.into_iter().filter(|template| !template.is_snapshot).collect())
 }
 
 /// List the team's templates and the public ones, newest first, a page at a time.
@@ -82,17 +77,17 @@ async fn list_templates(
     State(app): AppState,
     Query(TemplateQuery { next_token, limit }): Query<TemplateQuery>,
 ) -> Result<Page<Template>> {
-    let (all, paging) = (built(&app, &caller.team).await, Paging { limit, next_token });
+    let (all, paging) = (built(&app, &caller.team).await?, Paging { limit, next_token });
     Ok(paging.cut(all, Order::Desc, |template| (template.created_at, &template.id))?.map(view))
 }
 
 /// List the same templates all at once, oldest first.
 #[utoipa::path(get, path = "/templates", tag = "templates",
     responses((status = 200, description = "The templates", body = [Template])))]
-async fn list_all_templates(caller: Caller, State(app): AppState) -> Json<Vec<Template>> {
-    let mut all = built(&app, &caller.team).await;
+async fn list_all_templates(caller: Caller, State(app): AppState) -> Result<Json<Vec<Template>>> {
+    let mut all = built(&app, &caller.team).await?;
     all.sort_unstable_by_key(|template| template.created_at);
-    Json(all.into_iter().map(view).collect())
+    Ok(Json(all.into_iter().map(view).collect()))
 }
 
 /// Get a template by its id or `[team/]name`.

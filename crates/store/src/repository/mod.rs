@@ -114,7 +114,7 @@ impl Repository {
     }
 
     /// Brings this node's pins in line with the layers that it holds, and completes its part of the
-    /// feed. Call it regularly. It sends no request while nothing has changed, but for one an hour.
+    /// feed. Call it regularly. It sends no request while nothing has changed, but to renew the pins each hour.
     pub fn refresh(&self) -> Result<()> {
         self.unpublish_resident_layers()?;
         self.update_pins()?;

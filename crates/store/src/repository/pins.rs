@@ -17,7 +17,8 @@ use crate::{Digest, Result, parallel};
 
 const NODES: &str = "nodes";
 const PINS_PER_PAGE: usize = 128;
-/// How often a page is written although no pin has changed, as a sign of life.
+/// How often all pages are written although no pin has changed. That is a sign of life, and mends
+/// a page that a late request has set back.
 const RENEWAL_SECONDS: u64 = 3600;
 /// How many changes a refresh writes before it lets a waiting publish or read go first.
 const CHANGES_PER_TURN: usize = 256;
@@ -60,6 +61,8 @@ struct Table {
     /// Pins that a refresh has yet to add or remove.
     backlog: Vec<Digest>,
     written_at: u64,
+    /// When all pages were last due to be written.
+    renewed_at: u64,
     /// The node is stopping, and its pins are final.
     left: bool,
 }
@@ -164,8 +167,8 @@ impl Repository {
         if !self.are_in_force(&table) {
             table.confirmed.clear();
         }
-        if table.age() >= RENEWAL_SECONDS {
-            table.unwritten.insert(0);
+        if now().saturating_sub(table.renewed_at) >= RENEWAL_SECONDS {
+            (table.unwritten, table.renewed_at) = ((0..table.pages.len()).collect(), now());
         }
         let page = |&number: &usize| {
             let page = Page {
@@ -237,6 +240,7 @@ impl Repository {
             table.written_at = table.written_at.max(written_at);
             table.pages.push(digests);
         }
+        table.renewed_at = table.written_at;
         Ok(())
     }
 

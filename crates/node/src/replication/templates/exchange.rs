@@ -111,6 +111,9 @@ impl Exchange {
         }
 
         let (merged, version, _layers) = self.write_merged(id, &base, &ours).await?;
+        if merged.is_none() {
+            self.catalog.remove_outline(id);
+        }
         if merged != ours {
             let take = |template: &mut Template| {
                 // What has changed here meanwhile stays, and is published next time.

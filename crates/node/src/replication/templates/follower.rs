@@ -22,7 +22,7 @@ pub(super) struct RepositoryFollower {
     /// Ids that requests have asked for, and since when. If another node makes such a template,
     /// this node fetches it. So a name that the team's own template would take from a public one
     /// costs one request, and not one for each create.
-    watched: Mutex<HashMap<String, Instant>>,
+    watched: Mutex<HashMap<String, Option<Instant>>>,
     rounds: Rounds<()>,
 }
 
@@ -37,16 +37,18 @@ impl RepositoryFollower {
         })
     }
 
-    /// Follows this template from now on, and marks it if it is new. Gives since when it is watched.
+    /// Follows this template from now on, and marks it if it is new. Gives when it was first asked
+    /// for since it last changed.
     pub(super) fn watch(&self, id: &str) -> Instant {
         let mut watched = self.watched.lock();
         if watched.len() >= MOST_WATCHED {
             watched.clear();
         }
-        *watched.entry(id.to_owned()).or_insert_with(|| {
+        let asked_at = watched.entry(id.to_owned()).or_insert_with(|| {
             self.exchange.changed_there.set(id);
-            Instant::now()
-        })
+            None
+        });
+        *asked_at.get_or_insert_with(Instant::now)
     }
 
     /// Returns once all that other nodes had written before the call is marked.
@@ -70,7 +72,11 @@ impl RepositoryFollower {
                     || catalog.holds(id)
                     || self.watched.lock().contains_key(*id)
             };
-            ids.iter().filter(is_followed).for_each(|id| changed_there.set(id));
+            for id in ids.iter().filter(is_followed) {
+                changed_there.set(id);
+                // The next request for it waits for the repository again.
+                self.watched.lock().entry(id.clone()).and_modify(|since| *since = None);
+            }
         } else {
             self.watched.lock().clear();
             changed_there.ids().iter().for_each(|id| changed_there.set(id));

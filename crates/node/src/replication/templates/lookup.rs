@@ -8,6 +8,7 @@ use futures_util::future::join_all;
 use tokio::time::{Instant, timeout_at};
 
 use super::TemplateMirror;
+use super::exchange::Exchange;
 use crate::catalog::{Place, places};
 use crate::error::{Error, Result};
 use crate::model::DEFAULT_TAG;
@@ -15,8 +16,9 @@ use crate::repository::LOOKUP_LIMIT;
 
 /// How long a request that can do without the repository waits for it, once for each name.
 const BRIEF_PATIENCE: Duration = Duration::from_secs(2);
-/// Less than a gateway waits for a node's part of a list.
-const LIST_PATIENCE: Duration = Duration::from_secs(5);
+/// How long a request waits for changes that the cluster has acknowledged. It is less than a gateway
+/// waits for a node's part of a list.
+const CLUSTER_PATIENCE: Duration = Duration::from_secs(5);
 
 async fn finish_by(deadline: Instant, work: impl Future<Output = Result<()>>) -> Result<()> {
     let late = |_| Err(Error::RepositoryAway("the repository did not answer in time".into()));
@@ -31,38 +33,41 @@ pub(super) async fn wait_until(deadline: Instant, work: impl Future<Output = Res
 
 impl TemplateMirror {
     /// Makes `reference` mean here what it means on other nodes. If it means nothing here, the
-    /// repository is always asked, since another node may just have made it. This fails if
-    /// the node has no such template, and the repository gave no answer.
+    /// repository is always asked, since another node may just have made it. This fails if the node
+    /// cannot tell without the repository, and that gave no answer.
     pub(crate) async fn look_for(&self, team: &str, reference: &str) -> Result<()> {
-        self.look_for_changes_in_cluster().await;
-        if !self.is_known(team, reference) {
-            return self.read_again(team, reference, || self.is_known(team, reference)).await;
+        self.read_feed_for_cluster().await;
+        if self.is_known(team, reference) {
+            return self.look_once(team, reference).await;
         }
-        self.look_once(team, reference).await;
-        Ok(())
+        let outcome = self.read_again(team, reference, || self.is_known(team, reference)).await;
+        if self.exchange.catalog.resolves(team, reference) { Ok(()) } else { outcome }
     }
 
     /// The same, for a request that goes on just as well if there is no such template.
     pub(crate) async fn look_briefly_for(&self, team: &str, reference: &str) {
-        self.look_for_changes_in_cluster().await;
-        self.look_once(team, reference).await;
+        self.read_feed_for_cluster().await;
+        let _ = self.look_once(team, reference).await;
     }
 
-    /// Takes in all that other nodes have done to the template `reference`.
+    /// Takes in all that other nodes have done to the team's template `reference`.
     pub(crate) async fn look_for_latest(&self, team: &str, reference: &str) -> Result<()> {
-        self.read_again(team, reference, || false).await
+        let outcome = self.read_again(team, reference, || false).await;
+        let catalog = &self.exchange.catalog;
+        let is_own = catalog.with_builds(team, reference).is_ok();
+        if is_own && catalog.resolves(team, reference) { Ok(()) } else { outcome }
     }
 
     /// Lets the catalog list the templates and snapshots of all nodes. In a cluster, that includes
-    /// every change which has been acknowledged.
-    pub(crate) async fn prepare_list(&self) {
-        let wanted_since = self.outlines.want();
-        let deadline = match self.exchange.cluster.get() {
-            Some(_) => Instant::now() + LIST_PATIENCE,
-            None if self.outlines.are_complete() => return,
-            None => wanted_since + LOOKUP_LIMIT,
+    /// every change which has been acknowledged. This fails until all records have been read once.
+    pub(crate) async fn prepare_list(&self) -> Result<()> {
+        let patience = match self.exchange.cluster.get() {
+            Some(_) => CLUSTER_PATIENCE,
+            None if self.outlines.are_complete() => return Ok(()),
+            None => LOOKUP_LIMIT,
         };
-        wait_until(deadline, self.complete_outlines()).await;
+        let outcome = finish_by(Instant::now() + patience, self.complete_outlines()).await;
+        if self.outlines.are_complete() { Ok(()) } else { outcome }
     }
 
     fn is_known(&self, team: &str, reference: &str) -> bool {
@@ -88,18 +93,32 @@ impl TemplateMirror {
         ids
     }
 
-    /// Reads the candidates that the node does not follow yet.
-    async fn look_once(&self, team: &str, reference: &str) {
-        let look = async |id: String| {
-            if self.exchange.catalog.holds(&id) {
-                return;
+    /// Reads the candidates that the node does not follow yet, and in a cluster those that changed.
+    async fn look_once(&self, team: &str, reference: &str) -> Result<()> {
+        let each = self.candidates(team, reference, true).into_iter().map(|id| self.look_at(id));
+        join_all(each).await.into_iter().collect()
+    }
+
+    async fn look_at(&self, id: String) -> Result<()> {
+        let Exchange { catalog, cluster, changed_there, .. } = &*self.exchange;
+        if catalog.holds(&id) {
+            if cluster.get().is_some() && changed_there.get(&id).is_some() {
+                wait_until(Instant::now() + CLUSTER_PATIENCE, self.exchange.run(&id)).await;
             }
-            let deadline = self.follower.watch(&id) + BRIEF_PATIENCE;
-            if self.exchange.changed_there.get(&id).is_some() && Instant::now() < deadline {
-                wait_until(deadline, self.exchange.run(&id)).await;
-            }
-        };
-        join_all(self.candidates(team, reference, true).into_iter().map(look)).await;
+            return Ok(());
+        }
+        let deadline = self.follower.watch(&id) + BRIEF_PATIENCE;
+        let Some(mark) = changed_there.get(&id) else { return Ok(()) };
+        // Only the question whether it exists, which is one request, has to be answered this soon.
+        let is_answered = Instant::now() < deadline
+            && finish_by(deadline, self.outlines.read(std::slice::from_ref(&id))).await.is_ok();
+        if catalog.has_outline(&id) {
+            return finish_by(Instant::now() + LOOKUP_LIMIT, self.exchange.run(&id)).await;
+        }
+        if is_answered && !catalog.holds(&id) {
+            changed_there.clear(&id, Some(mark));
+        }
+        Ok(())
     }
 
     /// Reads all candidates. Unless that was enough, it looks for more in the index of names.
@@ -128,16 +147,19 @@ impl TemplateMirror {
             more.retain(|id| !first.contains(id));
             read(more).await
         };
-        let outcome = finish_by(Instant::now() + LOOKUP_LIMIT, look).await;
-        if self.exchange.catalog.lookup(team, reference).is_ok() { Ok(()) } else { outcome }
+        finish_by(Instant::now() + LOOKUP_LIMIT, look).await
     }
 
-    /// In a cluster, takes in every acknowledged change to a template that this node follows.
-    async fn look_for_changes_in_cluster(&self) {
+    /// In a cluster, marks every acknowledged change to a template that this node follows.
+    async fn read_feed_for_cluster(&self) {
         let Some(cluster) = self.exchange.cluster.get() else { return };
         let Some(catalog) = cluster.catalog(false).await else { return };
         if self.cluster_catalog.load(Relaxed) != catalog {
-            wait_until(Instant::now() + LOOKUP_LIMIT, self.catch_up()).await;
+            let read = async {
+                self.follower.read_feed().await?;
+                self.exchange.names.update().await
+            };
+            wait_until(Instant::now() + CLUSTER_PATIENCE, read).await;
             self.cluster_catalog.store(catalog, Relaxed);
         }
     }

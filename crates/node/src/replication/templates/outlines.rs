@@ -8,7 +8,6 @@ use std::sync::{Arc, OnceLock};
 
 use ortet_store::Kind::Template as TEMPLATE;
 use parking_lot::Mutex;
-use tokio::time::Instant;
 
 use super::merge::Published;
 use super::rounds::Rounds;
@@ -23,7 +22,7 @@ const RECORDS_PER_BATCH: usize = 256;
 pub(super) struct Outlines {
     repository: RepositoryClient,
     catalog: Arc<Catalog>,
-    wanted_since: OnceLock<Instant>,
+    wanted: OnceLock<()>,
     /// Set once all records have been read.
     complete: OnceLock<()>,
     /// The records to read, or `None` for all.
@@ -36,16 +35,16 @@ impl Outlines {
         Arc::new(Self {
             repository: repository.clone(),
             catalog: catalog.clone(),
-            wanted_since: OnceLock::new(),
+            wanted: OnceLock::new(),
             complete: OnceLock::new(),
             unread: Mutex::default(),
             rounds: Rounds::default(),
         })
     }
 
-    /// From now on, keeps the outlines. Gives when that was first asked for.
-    pub(super) fn want(&self) -> Instant {
-        *self.wanted_since.get_or_init(Instant::now)
+    /// From now on, keeps the outlines.
+    pub(super) fn want(&self) {
+        self.wanted.get_or_init(|| ());
     }
 
     pub(super) fn are_complete(&self) -> bool {
@@ -67,7 +66,7 @@ impl Outlines {
     }
 
     async fn round(self: Arc<Self>) -> Result<()> {
-        if self.wanted_since.get().is_none() {
+        if self.wanted.get().is_none() {
             return Ok(());
         }
         let unread = self.unread.lock().replace(HashSet::new());
@@ -90,7 +89,8 @@ impl Outlines {
         Ok(Vec::from_iter(all))
     }
 
-    async fn read(&self, ids: &[String]) -> Result<()> {
+    /// Brings the outlines of these templates up to date.
+    pub(super) async fn read(&self, ids: &[String]) -> Result<()> {
         let ids: Vec<_> = ids.iter().filter(|id| !self.catalog.holds(id)).cloned().collect();
         if ids.is_empty() {
             return Ok(());

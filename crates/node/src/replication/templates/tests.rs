@@ -121,7 +121,7 @@ async fn a_teams_own_template_takes_a_name_from_the_operators_on_every_node() {
 async fn lists_and_quotas_count_the_templates_of_other_nodes_without_holding_them() {
     let (_shared, first, second) = two_nodes().await;
     let early = first.publish(TEAM, None).await;
-    second.mirror.prepare_list().await;
+    second.mirror.prepare_list().await.unwrap();
     assert_eq!(second.listed(), [&*early]);
 
     let late = first.publish(TEAM, None).await;
@@ -159,6 +159,18 @@ async fn a_record_that_cannot_be_read_is_not_taken_for_a_template_that_does_not_
 }
 
 #[tokio::test]
+async fn a_list_that_may_lack_templates_is_an_error() {
+    let (shared, first, second) = two_nodes().await;
+    let id = first.publish(TEAM, None).await;
+    let (folder, aside) = (shared.path().join("records/templates"), shared.path().join("aside"));
+    fs::rename(&folder, &aside).and_then(|()| fs::write(&folder, "")).unwrap();
+    assert!(second.mirror.prepare_list().await.is_err());
+    fs::remove_file(&folder).and_then(|()| fs::rename(aside, folder)).unwrap();
+    second.mirror.prepare_list().await.unwrap();
+    assert_eq!(second.listed(), [id]);
+}
+
+#[tokio::test]
 async fn a_restarted_node_catches_up_both_ways() {
     let (shared, first, second) = two_nodes().await;
     let (deleted_here, deleted_there) =
@@ -172,7 +184,7 @@ async fn a_restarted_node_catches_up_both_ways() {
 
     let first = Member::start(shared.path(), first.parts).await;
     first.mirror.settle().await.unwrap();
-    second.mirror.prepare_list().await;
+    second.mirror.prepare_list().await.unwrap();
     assert_eq!([first.listed(), second.listed()], [[&*added]; 2]);
 }
 
