@@ -66,7 +66,7 @@ impl Node {
             None => None,
             Some(repository) => Some(Replication {
                 repository: repository.clone(),
-                templates: TemplateMirror::new(repository, &catalog, &records, &layers, &cluster),
+                templates: TemplateMirror::new(repository, &catalog, &records, &layers, &cluster)?,
                 pauses: Pauses::open(PauseServices {
                     node_id: id.clone(),
                     repository: repository.clone(),

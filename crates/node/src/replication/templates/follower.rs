@@ -7,6 +7,7 @@ use ortet_store::{Cursor, Kind};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use super::absent::AbsentTemplates;
 use super::exchange::Exchange;
 use super::outlines::Outlines;
 use super::rounds::Rounds;
@@ -18,6 +19,7 @@ const MOST_WATCHED: usize = 10_000;
 pub(super) struct RepositoryFollower {
     exchange: Arc<Exchange>,
     outlines: Arc<Outlines>,
+    pub absent: AbsentTemplates,
     cursor: Mutex<Cursor>,
     /// Ids that requests have asked for, and since when. If another node makes such a template,
     /// this node fetches it. So a name that the team's own template would take from a public one
@@ -27,10 +29,15 @@ pub(super) struct RepositoryFollower {
 }
 
 impl RepositoryFollower {
-    pub(super) fn new(exchange: &Arc<Exchange>, outlines: &Arc<Outlines>) -> Arc<Self> {
+    pub(super) fn new(
+        exchange: &Arc<Exchange>,
+        outlines: &Arc<Outlines>,
+        absent: AbsentTemplates,
+    ) -> Arc<Self> {
         Arc::new(Self {
             exchange: exchange.clone(),
             outlines: outlines.clone(),
+            absent,
             cursor: Mutex::default(),
             watched: Mutex::default(),
             rounds: Rounds::default(),
@@ -70,6 +77,7 @@ impl RepositoryFollower {
             let is_followed = |id: &&String| {
                 changed_there.get(id).is_some()
                     || catalog.holds(id)
+                    || self.absent.contains(id)
                     || self.watched.lock().contains_key(*id)
             };
             for id in ids.iter().filter(is_followed) {
@@ -77,8 +85,10 @@ impl RepositoryFollower {
                 // The next request for it waits for the repository again.
                 self.watched.lock().entry(id.clone()).and_modify(|since| *since = None);
             }
+            self.absent.forget(ids).await;
         } else {
             self.watched.lock().clear();
+            self.absent.ids().iter().for_each(|id| changed_there.set(id));
             changed_there.ids().iter().for_each(|id| changed_there.set(id));
             self.exchange.mark_differences().await?;
         }

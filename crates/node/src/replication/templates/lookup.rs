@@ -38,7 +38,7 @@ impl TemplateMirror {
     pub(crate) async fn look_for(&self, team: &str, reference: &str) -> Result<()> {
         self.read_feed_for_cluster().await;
         if self.is_known(team, reference) {
-            return self.look_once(team, reference).await;
+            return self.look_once(team, reference, true).await;
         }
         let outcome = self.read_again(team, reference, || self.is_known(team, reference)).await;
         if self.exchange.catalog.resolves(team, reference) { Ok(()) } else { outcome }
@@ -47,7 +47,7 @@ impl TemplateMirror {
     /// The same, for a request that goes on just as well if there is no such template.
     pub(crate) async fn look_briefly_for(&self, team: &str, reference: &str) {
         self.read_feed_for_cluster().await;
-        let _ = self.look_once(team, reference).await;
+        let _ = self.look_once(team, reference, false).await;
     }
 
     /// Takes in all that other nodes have done to the team's template `reference`.
@@ -94,12 +94,16 @@ impl TemplateMirror {
     }
 
     /// Reads the candidates that the node does not follow yet, and in a cluster those that changed.
-    async fn look_once(&self, team: &str, reference: &str) -> Result<()> {
-        let each = self.candidates(team, reference, true).into_iter().map(|id| self.look_at(id));
+    /// With `must_know`, it fails unless the repository has answered about each, now or earlier.
+    async fn look_once(&self, team: &str, reference: &str, must_know: bool) -> Result<()> {
+        let each = self
+            .candidates(team, reference, true)
+            .into_iter()
+            .map(|id| self.look_at(id, must_know));
         join_all(each).await.into_iter().collect()
     }
 
-    async fn look_at(&self, id: String) -> Result<()> {
+    async fn look_at(&self, id: String, must_know: bool) -> Result<()> {
         let Exchange { catalog, cluster, changed_there, .. } = &*self.exchange;
         if catalog.holds(&id) {
             if cluster.get().is_some() && changed_there.get(&id).is_some() {
@@ -107,16 +111,27 @@ impl TemplateMirror {
             }
             return Ok(());
         }
-        let deadline = self.follower.watch(&id) + BRIEF_PATIENCE;
-        let Some(mark) = changed_there.get(&id) else { return Ok(()) };
-        // Only the question whether it exists, which is one request, has to be answered this soon.
-        let is_answered = Instant::now() < deadline
-            && finish_by(deadline, self.outlines.read(std::slice::from_ref(&id))).await.is_ok();
-        if catalog.has_outline(&id) {
-            return finish_by(Instant::now() + LOOKUP_LIMIT, self.exchange.run(&id)).await;
+        let (absent, asked_at) = (&self.follower.absent, self.follower.watch(&id));
+        let is_unknown = must_know && !absent.contains(&id);
+        if let Some(mark) = changed_there.get(&id) {
+            // Only the question whether it exists, which is one request, may be given up this soon.
+            let deadline =
+                if is_unknown { Instant::now() + LOOKUP_LIMIT } else { asked_at + BRIEF_PATIENCE };
+            let answer = match Instant::now() < deadline {
+                true => Some(finish_by(deadline, self.outlines.read_one(&id)).await),
+                false => None,
+            };
+            if catalog.has_outline(&id) {
+                return finish_by(Instant::now() + LOOKUP_LIMIT, self.exchange.run(&id)).await;
+            }
+            match answer {
+                Some(Ok(())) if !catalog.holds(&id) => changed_there.clear(&id, Some(mark)),
+                Some(Err(error)) if is_unknown => return Err(error),
+                _ => return Ok(()),
+            }
         }
-        if is_answered && !catalog.holds(&id) {
-            changed_there.clear(&id, Some(mark));
+        if is_unknown && !catalog.holds(&id) {
+            absent.add(&id).await;
         }
         Ok(())
     }

@@ -11,6 +11,7 @@
 //!
 //! Lists and storage quotas also count the templates that the node does not hold: see [`outlines`].
 
+mod absent;
 mod exchange;
 mod follower;
 mod lookup;
@@ -28,6 +29,7 @@ use futures_util::{FutureExt, StreamExt, stream};
 use ortet_store::{LayerId, Layers};
 use tokio::time::Instant;
 
+use self::absent::AbsentTemplates;
 use self::exchange::Exchange;
 use self::follower::RepositoryFollower;
 use self::lookup::wait_until;
@@ -64,7 +66,7 @@ impl TemplateMirror {
         records: &Records,
         layers: &Layers,
         cluster: &Membership,
-    ) -> Arc<Self> {
+    ) -> Result<Arc<Self>> {
         let exchange = Arc::new(Exchange {
             repository: repository.clone(),
             catalog: catalog.clone(),
@@ -77,14 +79,18 @@ impl TemplateMirror {
             rounds: Default::default(),
         });
         let outlines = Outlines::new(repository, catalog);
-        Arc::new(Self {
-            follower: RepositoryFollower::new(&exchange, &outlines),
+        Ok(Arc::new(Self {
+            follower: RepositoryFollower::new(
+                &exchange,
+                &outlines,
+                AbsentTemplates::load(records)?,
+            ),
             exchange,
             outlines,
             local_changes: catalog.changes.follow(),
             backlog: Feed::default(),
             cluster_catalog: AtomicU64::default(),
-        })
+        }))
     }
 
     /// Learns what has happened to the node's templates while it was stopped, and whether another

@@ -76,7 +76,10 @@ impl Outlines {
         };
         for (number, batch) in ids.chunks(RECORDS_PER_BATCH).enumerate() {
             let rest = &ids[number * RECORDS_PER_BATCH..];
-            self.read(batch).await.inspect_err(|_| self.mark_changed(Some(rest)))?;
+            let damaged = self.read(batch).await.inspect_err(|_| self.mark_changed(Some(rest)))?;
+            damaged
+                .iter()
+                .for_each(|error| tracing::warn!(%error, "a template is left out of lists"));
         }
         self.complete.get_or_init(|| ());
         Ok(())
@@ -89,23 +92,29 @@ impl Outlines {
         Ok(Vec::from_iter(all))
     }
 
-    /// Brings the outlines of these templates up to date.
-    pub(super) async fn read(&self, ids: &[String]) -> Result<()> {
+    /// Brings one template's outline up to date.
+    pub(super) async fn read_one(&self, id: &str) -> Result<()> {
+        self.read(&[id.to_owned()]).await?.pop().map_or(Ok(()), |error| Err(error.into()))
+    }
+
+    /// Brings the outlines of these templates up to date, and gives the errors of those that are damaged.
+    async fn read(&self, ids: &[String]) -> Result<Vec<ortet_store::Error>> {
         let ids: Vec<_> = ids.iter().filter(|id| !self.catalog.holds(id)).cloned().collect();
         if ids.is_empty() {
-            return Ok(());
+            return Ok(Vec::new());
         }
         let catalog = self.catalog.clone();
         let read = self.repository.call(move |repository| {
             let records = repository.peek_all::<Versioned<Published>>(TEMPLATE, &ids)?;
+            let mut damaged = Vec::new();
             for (id, record) in ids.iter().zip(records) {
                 match record {
                     Ok(Some(it)) => catalog.put_outline(it.body.0.outline(&it.layer_sizes)),
                     Ok(None) => catalog.remove_outline(id),
-                    Err(error) => tracing::warn!(template = id, %error),
+                    Err(error) => damaged.push(error),
                 }
             }
-            Ok(())
+            Ok(damaged)
         });
         read.await
     }

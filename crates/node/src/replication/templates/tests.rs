@@ -8,7 +8,7 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::capacity::KeepsLayers;
-use crate::catalog::Target;
+use crate::catalog::{Target, id_for_name};
 use crate::model::{DEFAULT_TAG, Template};
 use crate::testing::{Parts, SIZE, TEAM, blank_image, until};
 
@@ -25,7 +25,8 @@ impl Member {
         let catalog = Catalog::open(&parts.records, &parts.layers, true).unwrap();
         let Parts { records, layers, .. } = &parts;
         let mirror =
-            TemplateMirror::new(&repository, &catalog, records, layers, &Membership::default());
+            TemplateMirror::new(&repository, &catalog, records, layers, &Membership::default())
+                .unwrap();
         mirror.start(false).await;
         Self { mirror, catalog, repository, parts }
     }
@@ -115,6 +116,25 @@ async fn a_teams_own_template_takes_a_name_from_the_operators_on_every_node() {
     second.mirror.settle().await.unwrap();
     assert_eq!(second.find(TEAM, "a").await.as_ref(), Some(&own));
     assert_eq!(third.find(TEAM, "a").await, Some(own));
+}
+
+#[tokio::test]
+async fn without_the_repository_a_name_means_the_operators_only_for_a_team_known_to_have_none() {
+    let (shared, first, second) = two_nodes().await;
+    let public = first.publish(ADMIN_TEAM, Some("a")).await;
+    first.change(&public, |template| template.head.public = true).await;
+    first.mirror.publish(&public).await.unwrap();
+    first.publish(TEAM, Some("a")).await;
+    assert_eq!(second.find("other", "a").await.as_ref(), Some(&public));
+
+    for team in [TEAM, "other"] {
+        let record = shared.path().join("records/templates").join(id_for_name(team, "a"));
+        fs::write(record, "unreadable").unwrap();
+    }
+    assert!(second.mirror.look_for(TEAM, "a").await.is_err());
+    let restarted = Member::start(shared.path(), second.parts).await;
+    assert!(restarted.mirror.look_for(TEAM, "a").await.is_err());
+    assert_eq!(restarted.find("other", "a").await, Some(public));
 }
 
 #[tokio::test]
