@@ -81,6 +81,12 @@ fn check_watches(pid: u32) -> Result<()> {
 /// The kernel goes on sending what was written to a socket that has been closed. No process holds
 /// such a socket, so CRIU leaves it out, and its reader would get a reset in place of the rest.
 fn check_closed_connections(record: &Record) -> Result<()> {
+    // Listing sockets walks a table that all namespaces share, which takes over 10 ms on a large
+    // host. The kernel counts the closed ones of the whole host, and that count is usually zero.
+    let counts = fs::read_to_string(format!("/proc/{}/net/sockstat", record.pid));
+    if counts.is_ok_and(|counts| counts.contains(" orphan 0 ")) {
+        return Ok(());
+    }
     let is_unfinished = |line: &str| {
         let cells = Vec::from_iter(line.split_whitespace());
         let [_, own, peer, _, queues, _, _, _, _, "0", ..] = cells[..] else { return false };
