@@ -22,7 +22,7 @@ pub(super) fn routes() -> Router<App> {
     Router::new()
         .route(path::ADOPT, post(adopt))
         .route(path::AWAIT_BUILD, post(await_build))
-        .route(path::GROW, post(grow))
+        .route(path::GROW, post(start_spread_child))
         .route(path::SIGNER, post(signer))
 }
 
@@ -57,16 +57,16 @@ async fn await_build(
 }
 
 #[derive(Deserialize)]
-struct Grow {
-    seed: String,
+struct SpreadChild {
+    capture: String,
 }
 
-async fn grow(
+async fn start_spread_child(
     _: Admin,
     State(app): AppState,
-    body: ClusterBody<Grow>,
+    body: ClusterBody<SpreadChild>,
 ) -> Result<Json<Versioned<SandboxInfoRecord>>> {
-    Ok(Json(Versioned(Record::of(&*app.node.launcher.start_spread_child(body.0.seed).await?))))
+    Ok(Json(Versioned(Record::of(&*app.node.launcher.start_spread_child(body.0.capture).await?))))
 }
 
 #[derive(Deserialize)]

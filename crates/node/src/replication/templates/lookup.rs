@@ -41,6 +41,10 @@ impl TemplateMirror {
             return self.look_once(team, reference, true).await;
         }
         let outcome = self.read_again(team, reference, || self.is_known(team, reference)).await;
+        if self.is_known(team, reference) {
+            // Another candidate, whose record could not be read, may still outrank this one.
+            return self.look_once(team, reference, true).await;
+        }
         if self.exchange.catalog.resolves(team, reference) { Ok(()) } else { outcome }
     }
 

@@ -119,7 +119,7 @@ async fn a_teams_own_template_takes_a_name_from_the_operators_on_every_node() {
 }
 
 #[tokio::test]
-async fn without_the_repository_a_name_means_the_operators_only_for_a_team_known_to_have_none() {
+async fn without_an_answer_a_name_means_the_operators_only_for_a_team_known_to_have_none() {
     let (shared, first, second) = two_nodes().await;
     let public = first.publish(ADMIN_TEAM, Some("a")).await;
     first.change(&public, |template| template.head.public = true).await;
