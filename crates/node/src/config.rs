@@ -114,7 +114,7 @@ pub struct SandboxConfig {
     pub output_limit_mb: u32,
     /// The time between samples of a running sandbox's metrics.
     ///
-    /// A sample can be up to 30 s late while starts are queued. The node keeps the last 720
+    /// A sample can be up to 30 s late during a burst of starts. The node keeps the last 720
     /// samples, in memory.
     pub metrics_interval_seconds: u64,
     /// How long a guest may take to boot, or to flush its disks.

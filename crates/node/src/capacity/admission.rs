@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{sleep, timeout};
 
@@ -15,6 +16,9 @@ use crate::model::snapshot::MIB;
 const QUEUE_TIME: Duration = Duration::from_secs(50);
 
 const RECHECK: Duration = Duration::from_millis(100);
+
+/// Every sandbox may be waiting for the end of a burst, so each looks seldom.
+const BURST_RECHECK: Duration = Duration::from_secs(1);
 
 /// What a VM is taken to need until it has started.
 const START_MIB: u64 = 48;
@@ -50,6 +54,8 @@ pub(super) struct Admission {
     /// Starts that have been let in, and whose memory does not show yet.
     starting: Arc<()>,
     restores: Semaphore,
+    /// When a start last found all turns taken.
+    last_queued: Mutex<Option<Instant>>,
     captures: Semaphore,
 }
 
@@ -66,15 +72,26 @@ impl Admission {
             // Restores are bound by CPU, so more at once only makes each slower, and a slow round
             // trip sets a guest's clock badly. Two per core keep the cores busy during faults.
             restores: Semaphore::new(2 * host_cpus()),
+            last_queued: Mutex::default(),
             captures: Semaphore::new(host_cpus().clamp(4, 16)),
         }
     }
 }
 
 impl Capacity {
-    /// Waits, for at most `limit`, until the starts that are queued have had their turns.
-    pub(crate) async fn after_queued_starts(&self, limit: Duration) {
-        let _ = timeout(limit, self.admission.restores.acquire()).await;
+    /// Waits, for at most `limit`, until a burst of starts is over: all have had their turns, and
+    /// their first commands no longer keep the CPUs busy.
+    pub(crate) async fn after_burst(&self, limit: Duration) {
+        let is_recent = || self.admission.last_queued.lock().is_some_and(|at| at.elapsed() < limit);
+        // Each CPU may run one thread, and this thread is counted too.
+        let is_busy = || runnable_threads().is_some_and(|count| count as usize > host_cpus() + 1);
+        let over = async {
+            drop(self.admission.restores.acquire().await);
+            while is_recent() && is_busy() {
+                sleep(BURST_RECHECK).await;
+            }
+        };
+        let _ = timeout(limit, over).await;
     }
 
     /// Waits for a turn to capture RAM. Each capture holds a copy of all that its guest has
@@ -97,6 +114,9 @@ impl Capacity {
         };
         let mut turn = None;
         if is_short {
+            if admission.restores.available_permits() == 0 {
+                *admission.last_queued.lock() = Some(came);
+            }
             let late = |_| refuse(format!("this one waited {QUEUE_TIME:?} for its turn to start"));
             let got = timeout(QUEUE_TIME, admission.restores.acquire()).await.map_err(late)?;
             turn = Some(got.doing("queue for a start")?);

@@ -97,7 +97,7 @@ impl Watcher {
         let mut idle_since = Instant::now();
         loop {
             sleep(Duration::from_secs(self.config.metrics_interval_seconds)).await;
-            self.capacity.after_queued_starts(SAMPLE_DELAY).await;
+            self.capacity.after_burst(SAMPLE_DELAY).await;
             let answered = async {
                 while !self.sample(sandbox, link).await {
                     sleep(RETRY).await;
