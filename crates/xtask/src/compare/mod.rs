@@ -27,8 +27,9 @@ use self::verdict::{Quota, Row};
 use crate::artifacts::Artifacts;
 use crate::nested;
 
-/// A workload that ends before it has had its captures runs again, up to this often.
-const MAX_ROUNDS: u32 = 20;
+/// A workload that ends before it has had its captures runs again, up to this often. In a container a
+/// short one may last about as long as a capture, and then gets less than one in a round.
+const MAX_ROUNDS: u32 = 400;
 
 #[derive(clap::Args)]
 pub struct Options {
