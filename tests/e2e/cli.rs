@@ -276,13 +276,17 @@ async fn completions_know_both_the_nodes_and_the_clients_commands() {
 async fn exec_fails_if_output_was_lost() {
     let node = Node::with_config("sandbox.output_limit_mb = 1").await;
     let guest = node.sandbox().await;
-    let script = "echo; dd if=/dev/zero bs=1M count=48 status=none";
+    // More than the sockets on its way can hold, which grow to 32 MiB each.
+    let script = "echo; dd if=/dev/zero bs=1M count=160 status=none";
     let mut command = node.command(&["exec", guest.id(), "sh", "-c", script]);
     let exec = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     // The command waits for its fastest reader, so only another's can make it outrun this one.
     guest.sh("until pidof dd; do sleep 0.1; done").await;
     let listed = guest.envd().rpc("process.Process", "List", &json!({})).await.unwrap();
-    let pid = listed["processes"][0]["pid"].as_u64().unwrap().try_into().unwrap();
+    // The command that waited for it may still be listed too.
+    let mut all = listed["processes"].as_array().unwrap().iter();
+    let flood = all.find(|it| it.to_string().contains("/dev/zero")).unwrap();
+    let pid = flood["pid"].as_u64().unwrap().try_into().unwrap();
     let mut faster = guest.envd().attach(pid, 0).await.unwrap();
     while let Event::Output { .. } = in_time("the flood", faster.next()).await.unwrap() {}
     let output = in_time("the rest", exec.wait_with_output()).await.unwrap();
