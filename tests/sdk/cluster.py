@@ -50,9 +50,12 @@ class Service:
         self._process.wait()
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+def reserved_address(stack):
+    """A server that sets SO_REUSEADDR can listen there, and the kernel gives it to nobody else."""
+    holder = stack.enter_context(socket.socket())
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder.getsockname()
 
 
 class Cluster(Endpoint):
@@ -136,7 +139,7 @@ class Cluster(Endpoint):
             )
 
         self.schedulers = [component("scheduler", hub.launcher, (hub.address, p)) for p in ports]
-        self.gateways = [component("gateway", [], ("127.0.0.1", free_port())) for _ in range(2)]
+        self.gateways = [component("gateway", [], reserved_address(self._stack)) for _ in range(2)]
         self.url = self.gateways[0].url
         for index, host in enumerate(hosts):
             url = f"http://{host.address}:8000"

@@ -1,20 +1,24 @@
 //! A real etcd on loopback, and schedulers on it. The benchmark includes this file too.
 
+#[path = "../../../store/src/tests/port.rs"]
+mod port;
+
+use std::fs::{self, File};
 use std::io::Write;
-use std::net::TcpListener;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use tempfile::TempDir;
 use tokio::task::JoinSet;
 
+use self::port::Port;
 use super::protocol::{CatalogVersion, Heartbeat, Load, NodeEndpoint};
 use super::{Client, Scheduler, SchedulerConfig, Secret};
 
 pub struct Etcd {
     process: Option<Child>,
     pub dir: TempDir,
-    ports: [u16; 2],
+    ports: [Port; 2],
     pub scheme: &'static str,
     pub flags: Vec<&'static str>,
 }
@@ -29,8 +33,7 @@ impl Etcd {
                 .unwrap();
             return None;
         }
-        let free = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
-        let ports = free.map(|listener| listener.local_addr().unwrap().port());
+        let ports = [(); 2].map(|()| Port::reserve());
         let dir = TempDir::new().unwrap();
         Some(Self { process: None, dir, ports, scheme: "http", flags: Vec::new() })
     }
@@ -46,7 +49,8 @@ impl Etcd {
         command.args(["--advertise-client-urls", &clients, "--listen-peer-urls", &peers]);
         command.args(["--initial-advertise-peer-urls", &peers]);
         command.arg(format!("--initial-cluster=default={peers}")).args(&self.flags);
-        command.current_dir(&self.dir).stdout(Stdio::null()).stderr(Stdio::null());
+        let log = File::create(self.dir.path().join("log")).unwrap();
+        command.current_dir(&self.dir).stdout(Stdio::null()).stderr(log);
         self.process = Some(command.spawn().unwrap());
     }
 
@@ -66,6 +70,10 @@ impl Etcd {
 impl Drop for Etcd {
     fn drop(&mut self) {
         self.kill();
+        if std::thread::panicking() {
+            let log = fs::read_to_string(self.dir.path().join("log")).unwrap_or_default();
+            eprintln!("the log of etcd:\n{log}");
+        }
     }
 }
 
