@@ -5,6 +5,8 @@ pub type Registers = libc::user_regs_struct;
 // What the kernel leaves in `rax` to decide, on the way out, whether to make the call again.
 /// Again, unless a signal handler without `SA_RESTART` runs.
 pub const ERESTARTSYS: i64 = -512;
+/// Again, whatever happens.
+pub const ERESTARTNOINTR: i64 = -513;
 /// Again, unless any signal handler runs. Then the result is `EINTR`.
 pub const ERESTARTNOHAND: i64 = -514;
 /// The same, but through `restart_syscall`, with a deadline that only the kernel has.

@@ -3,6 +3,9 @@
 //! CRIU sends such a thread back to its `syscall` instruction. If a signal arrives before the
 //! thread runs, the handler runs and then the call starts afresh: `alarm(1); pause()` never ends.
 //! With the registers as they were, the kernel decides between that and `EINTR` as it always does.
+//!
+//! One call must not be made again. The kernel goes on with a `connect` that was interrupted, and
+//! CRIU forgets that the program has yet to hear the result. The repeat would give `EISCONN`.
 
 use std::collections::HashMap;
 use std::io;
@@ -11,7 +14,8 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use crate::SHORT_KERNEL_TIMEOUT;
-use crate::call::{self, Call, ERESTARTNOHAND, ERESTARTSYS, Registers};
+use crate::call::{self, Call, ERESTARTNOHAND, ERESTARTNOINTR, ERESTARTSYS, Registers};
+use crate::descriptor::Descriptor;
 use crate::error::{Error, Result};
 use crate::group::Group;
 use crate::locks::Lock;
@@ -37,10 +41,16 @@ struct Thread {
 
 impl Calls {
     pub(crate) fn note(&mut self, id: i32, registers: &Registers) {
-        if let Some((call, result @ (ERESTARTSYS | ERESTARTNOHAND))) = Call::ending_in(registers) {
-            let (number, returns_to, stack) = (call.number, registers.rip, registers.rsp);
-            self.threads.push(Thread { id, number, result, returns_to, stack });
-        }
+        let (number, result) = match Call::ending_in(registers) {
+            Some((call, result @ (ERESTARTSYS | ERESTARTNOHAND))) => (call.number, result),
+            // An earlier freeze has interrupted it, and the thread has hardly run since.
+            _ if call::is_about_to_repeat(registers, libc::SYS_connect) => {
+                (libc::SYS_connect, ERESTARTNOINTR)
+            }
+            _ => return,
+        };
+        let (returns_to, stack) = (registers.rcx, registers.rsp);
+        self.threads.push(Thread { id, number, result, returns_to, stack });
     }
 
     /// Call this on the frozen cgroup once CRIU has detached, after a dump and after a restore.
@@ -60,15 +70,17 @@ impl Calls {
             let mut seized = Vec::new();
             for thread in group.threads()? {
                 let status = Status::of(thread)?.filter(|it| !it.traced && it.state != 'D');
-                if let Some(saved) = status.and_then(|status| saved.get(&status.inner_thread)) {
-                    seized.push((thread, saved, Tracee::seize(thread)));
+                if let Some(status) = status
+                    && let Some(saved) = saved.get(&status.inner_thread)
+                {
+                    seized.push((status.process, thread, saved, Tracee::seize(thread)));
                 }
             }
             // Every thread must have stopped before we can detach from it, so an error does not end
             // this loop early.
             let mut outcome = Ok(());
-            for (thread, saved, tracee) in seized {
-                if let Err(error) = tracee.and_then(|tracee| saved.put_back(&tracee))
+            for (process, thread, saved, tracee) in seized {
+                if let Err(error) = tracee.and_then(|tracee| saved.put_back(process, &tracee))
                     && let Some(error) = failure(thread, error)
                 {
                     outcome = Err(error);
@@ -108,7 +120,7 @@ impl Calls {
 }
 
 impl Thread {
-    fn put_back(&self, tracee: &Tracee) -> io::Result<()> {
+    fn put_back(&self, process: i32, tracee: &Tracee) -> io::Result<()> {
         tracee.wait()?;
         let mut registers = tracee.registers()?;
         if call::is_about_to_repeat(&registers, self.number)
@@ -117,6 +129,13 @@ impl Thread {
             registers.rip = self.returns_to;
             registers.orig_rax = self.number.cast_unsigned();
             registers.rax = self.result.cast_unsigned();
+            let has_connected = Call::ending_in(&registers).is_some_and(|(call, _)| {
+                let socket = Descriptor { process, thread: tracee.thread, number: call.int(0) };
+                call.number == libc::SYS_connect && socket.is_tcp_connection()
+            });
+            if has_connected {
+                registers.rax = 0;
+            }
             tracee.set_registers(&registers)?;
         }
         Ok(())

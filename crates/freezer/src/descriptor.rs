@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use rustix::fs::{FileType, major, minor};
-use rustix::net::{SocketType, sockopt};
+use rustix::net::{SocketType, getpeername, ipproto, sockopt};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
 use crate::procfs;
@@ -50,6 +50,14 @@ impl Descriptor {
 
     pub fn is_stream_socket(&self) -> bool {
         self.socket().is_some_and(|socket| sockopt::socket_type(socket) == Ok(SocketType::STREAM))
+    }
+
+    /// Not while it is still being made, nor once it has failed.
+    pub fn is_tcp_connection(&self) -> bool {
+        self.socket().is_some_and(|socket| {
+            sockopt::socket_protocol(&socket) == Ok(Some(ipproto::TCP))
+                && getpeername(&socket).is_ok()
+        })
     }
 
     pub fn socket_timeout(&self, which: sockopt::Timeout) -> Option<Duration> {

@@ -2,9 +2,13 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::AsFd;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::sockopt::socket_type;
+use rustix::net::{SocketType, getsockname};
 use rustix::process::{PidfdGetfdFlags, pidfd_getfd};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
@@ -36,7 +40,7 @@ pub(crate) fn should_freeze_again(record: &Record) -> bool {
 /// semaphore or a second thread.
 pub(crate) fn check(record: &Record, plain: u32) -> Result<()> {
     for pid in record.cgroup.members() {
-        check_program(pid).and_then(|()| check_watches(pid))?;
+        check_program(pid).and_then(|()| check_descriptors(pid))?;
     }
     check_closed_connections(record)?;
     let in_namespace = || {
@@ -64,18 +68,38 @@ fn check_program(pid: u32) -> Result<()> {
     }
 }
 
-fn check_watches(pid: u32) -> Result<()> {
-    let unread = |entry: fs::DirEntry| {
-        fs::read_link(entry.path()).ok().filter(|it| it.as_os_str() == "anon_inode:inotify")?;
-        let number = entry.file_name().to_str()?.parse().ok()?;
-        let copy = pidfd_getfd(open_process(pid).ok()?, number, PidfdGetfdFlags::empty()).ok()?;
-        rustix::io::ioctl_fionread(copy).ok()
+fn check_descriptors(pid: u32) -> Result<()> {
+    let obstacle = |entry: fs::DirEntry| {
+        let copy = || {
+            let number = entry.file_name().to_str()?.parse().ok()?;
+            pidfd_getfd(open_process(pid).ok()?, number, PidfdGetfdFlags::empty()).ok()
+        };
+        match fs::read_link(entry.path()).ok()?.to_str()? {
+            "anon_inode:inotify" if rustix::io::ioctl_fionread(copy()?).ok()? > 0 => {
+                Some("it has inotify events that it has not read")
+            }
+            name if name.starts_with("socket:") && has_unread_error(&copy()?) => {
+                Some("a local connection has failed, and it has not read the error yet")
+            }
+            _ => None,
+        }
     };
     let all = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
-    match all.filter_map(unread).any(|bytes| bytes > 0) {
-        true => Err(refusal(Some(pid), "it has inotify events that it has not read")),
-        false => Ok(()),
-    }
+    all.filter_map(obstacle).next().map_or(Ok(()), |reason| Err(refusal(Some(pid), reason)))
+}
+
+/// CRIU drops a socket's error. A refused connection would then seem to have been made, and one
+/// that was reset would seem to have come to its end.
+fn has_unread_error(socket: &OwnedFd) -> bool {
+    let mut polled = [PollFd::new(socket, PollFlags::empty())];
+    let has_error = poll(&mut polled, Some(&Timespec::default())).is_ok()
+        && polled[0].revents().contains(PollFlags::ERR);
+    // Every restore resets the connections to the outside, and idle ones stay so for good.
+    let is_local =
+        |own| SocketAddr::try_from(own).ok().is_none_or(|it| it.ip().to_canonical().is_loopback());
+    has_error
+        && socket_type(socket) == Ok(SocketType::STREAM)
+        && getsockname(socket).is_ok_and(is_local)
 }
 
 /// The kernel goes on sending what was written to a socket that has been closed. No process holds

@@ -52,8 +52,23 @@ async fn calls_that_wait_through_captures_return_what_they_do_on_the_host() {
     }
 }
 
-/// A process that ran between a restore and the setting of the clock, which follows the reseed,
-/// would have counted on. How far would differ from one clone to the next.
+#[tokio::test]
+async fn a_connection_that_is_made_while_its_call_is_interrupted_is_no_error() {
+    let node = Node::start().await;
+    let parent = node.sandbox().await;
+    let program = parent.install(&node, "connect", include_str!("connect.c")).await;
+    let on_host = Command::new(program).arg("/").output().unwrap().stdout;
+    let on_host = String::from_utf8(on_host).unwrap();
+
+    let pid = start(&parent, "/connect", &["/go"]).await;
+    let child = parent.fork(1).await.remove(0);
+    let grandchild = child.fork(1).await.remove(0);
+    for guest in [parent, child, grandchild] {
+        guest.sh("touch /go").await;
+        assert_eq!(lines(&guest, pid).await, on_host.lines().map(str::to_owned).collect());
+    }
+}
+
 #[tokio::test]
 async fn a_timeout_neither_ends_early_nor_starts_over_however_often_it_is_captured() {
     let node = Node::start().await;
@@ -89,6 +104,8 @@ async fn a_lock_on_a_mapped_file_is_held_in_every_descendant() {
     }
 }
 
+/// A process that ran between a restore and the setting of the clock, which follows the reseed,
+/// would have counted on. How far would differ from one clone to the next.
 #[tokio::test]
 async fn no_process_runs_between_a_restore_and_its_reseed_though_every_cpu_is_busy() {
     if needs_vm("a container's clock and randomness are the host's") {

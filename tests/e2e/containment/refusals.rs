@@ -99,3 +99,19 @@ async fn no_capture_drops_what_a_closed_socket_has_yet_to_send() {
     guest.expect(&[("touch /go; until [ -s /read ]; do sleep 0.1; done; cat /read", "0 0")]).await;
     guest.fork(1).await;
 }
+
+#[tokio::test]
+async fn no_capture_drops_the_error_of_a_local_connection() {
+    if needs_container() {
+        return;
+    }
+    let node = Node::start().await;
+    let guest = node.sandbox().await;
+    guest.install(&node, "client", include_str!("refused.c")).await;
+    guest.spawn("exec /client").await;
+    guest.sh("until [ -e /refused ]; do sleep 0.1; done").await;
+    node.cli(&["fork", guest.id()]).await.failed_with("has not read the error yet");
+    let read = "touch /go; until [ -s /read ]; do sleep 0.1; done; cat /read";
+    guest.expect(&[(read, "Connection refused")]).await;
+    guest.fork(1).await;
+}

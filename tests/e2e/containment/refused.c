@@ -1,0 +1,17 @@
+// Begins a connection to a closed port. Once /go exists, it writes to /read what became of it.
+#include <netinet/in.h>
+#include <poll.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+int main(void) {
+    struct sockaddr_in place = {AF_INET, htons(7000), {htonl(INADDR_LOOPBACK)}};
+    int client = socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0), error;
+    connect(client, (void *)&place, sizeof place);
+    poll(&(struct pollfd){client, POLLOUT}, 1, -1);
+    fclose(fopen("/refused", "w"));
+    while (access("/go", F_OK)) usleep(10000);
+    getsockopt(client, SOL_SOCKET, SO_ERROR, &error, &(socklen_t){sizeof error});
+    fprintf(fopen("/read", "w"), "%s\n", strerror(error));
+}
