@@ -10,8 +10,7 @@ use crate::error::{Context, Result};
 use crate::meters::Operation;
 use crate::model::snapshot::Snapshot;
 
-/// Takes the paths that a first command takes, and reads no profile, which could change something.
-const REHEARSAL: [&str; 5] = ["/bin/bash", "--noprofile", "-l", "-c", "x=$(id -u)"];
+const REHEARSAL: [&str; 5] = ["/bin/bash", "--noprofile", "-l", "-c", include_str!("rehearsal.sh")];
 
 impl Machine {
     /// Starts a guest and warms it up. It has no way out. One that has processes from a snapshot is
