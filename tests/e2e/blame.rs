@@ -9,7 +9,7 @@ use futures_util::future::join_all;
 use ortet_api::client::Exec;
 use ortet_api::{ConnectRequest, ForkRequest, PauseRequest, SandboxOptions, SandboxState};
 
-use crate::harness::{Guest, Node, Stop, TEMPLATE, in_time, needs_vm, until};
+use crate::harness::{Guest, Node, Stop, TEMPLATE, in_time, needs_vm};
 
 fn disk_only() -> ForkRequest {
     ForkRequest { memory: Some(false), ..ForkRequest::default() }
@@ -60,19 +60,10 @@ async fn a_guest_that_wrecks_its_disk_or_hangs_is_blamed_for_the_requests_that_f
 
     let node = Node::with_config("sandbox.agent_timeout_seconds = 5").await;
     let hung = node.sandbox().await;
-    let cards = "/sys/bus/virtio/drivers/virtio_net";
-    hung.spawn(&format!("sleep 1; cd {cards}; for card in virtio*; do echo $card >unbind; done"))
-        .await;
+    hung.unplug(&node).await;
     let strict = PauseRequest { require_healthy_guest: Some(true), ..PauseRequest::default() };
-    until("a strict pause is refused", async || {
-        let Err(refusal) = node.client().pause(hung.id(), &strict).await else {
-            hung.resume().await;
-            return false;
-        };
-        assert_eq!(refusal.status(), Some(503), "{refusal}");
-        true
-    })
-    .await;
+    let refusal = node.client().pause(hung.id(), &strict).await.unwrap_err();
+    assert_eq!(refusal.status(), Some(503), "{refusal}");
     assert_eq!(hung.state().await, SandboxState::Running);
     assert_eq!(hung.last_event().await, "guest_error guest");
     hung.kill().await;

@@ -283,7 +283,6 @@ async fn exec_fails_if_output_was_lost() {
     // The command waits for its fastest reader, so only another's can make it outrun this one.
     guest.sh("until pidof dd; do sleep 0.1; done").await;
     let listed = guest.envd().rpc("process.Process", "List", &json!({})).await.unwrap();
-    // The command that waited for it may still be listed too.
     let mut all = listed["processes"].as_array().unwrap().iter();
     let flood = all.find(|it| it.to_string().contains("/dev/zero")).unwrap();
     let pid = flood["pid"].as_u64().unwrap().try_into().unwrap();

@@ -3,9 +3,14 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
 
+use axum::Router;
+use axum::response::Redirect;
+use axum::routing::get;
+use ortet_api::NewKey;
 use serde_json::json;
+use tokio::net::TcpListener;
 
-use crate::harness::{Image, Layer, Node, Registry, gzip};
+use crate::harness::{Image, Layer, Node, Ran, Registry, gzip, sha256};
 
 const DOCKERFILE: &str = r#"
 ARG B
@@ -150,4 +155,88 @@ async fn triggers_copy_flags_and_an_arg_after_an_env_work_as_in_docker() {
         ("stat -c %a /etc.copy/group; ls /etc.copy/passwd 2>/dev/null || echo none", "600 none"),
     ];
     node.sandbox_from("built").await.expect(&expected).await;
+}
+
+/// What is expected here follows Docker's reference for `RUN --mount` and `ADD`.
+const MOUNTS: &str = r#"
+ARG B
+FROM ${B} AS tools
+RUN mkdir -p /out/a/b && echo tool > /out/a/b/tool && touch /out/a/other
+RUN --mount=type=cache,target=/var/cache/pkg echo index > /var/cache/pkg/index
+
+FROM tools AS cached
+RUN --mount=type=cache,target=/var/cache/pkg,sharing=locked cp /var/cache/pkg/index /index
+WORKDIR /work
+RUN --mount=target=src --mount=source=a,target=/one/a,rw \
+    ! touch src/new && cat src/a /one/a > bound && echo changed > /one/a
+RUN --mount=from=tools,source=/out/a,target=/mnt --mount=type=tmpfs,target=/scratch \
+    cp /mnt/b/tool . && touch /scratch/gone
+RUN --mount=type=secret,id=token --mount=type=secret,id=token,env=TOKEN --mount=type=secret,id=absent \
+    echo $(stat -c %a /run/secrets/*) $(cat /run/secrets/token | md5sum) $(printf %s $TOKEN | md5sum) > seen
+COPY --from=tools --parents /out/./a/*/tool /parents/
+ARG URL
+ADD --checksum=sha256:DIGEST $URL/moved/packed.tar.gz /fetched/
+USER user
+RUN --mount=type=cache,target=/home/cache,uid=1000 touch /home/cache/mine
+"#;
+
+#[tokio::test]
+async fn mounts_leave_nothing_behind_and_a_url_is_fetched_as_a_file() {
+    let node = Node::start().await;
+    let registry = Registry::start_open(&node).await;
+    let image = registry.push(&node, &Image::busybox(), "start").await;
+    let packed = gzip(&Layer::default().file("inner", 0o644, "").tar());
+    let digest = sha256(&packed);
+    let files = Router::new()
+        .route("/moved/packed.tar.gz", get(Redirect::temporary("/file")))
+        .route("/file", get(packed));
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("--build-arg=URL=http://{}", listener.local_addr().unwrap());
+    tokio::spawn(axum::serve(listener, files).into_future());
+    fs::create_dir(node.path("context")).unwrap();
+    let dockerfile = MOUNTS.replace("DIGEST", digest.trim_start_matches("sha256:"));
+    for (name, content) in
+        [("context/Dockerfile", &*dockerfile), ("context/a", "A\n"), ("token", "abc")]
+    {
+        fs::write(node.path(name), content).unwrap();
+    }
+    let base = format!("--build-arg=B={image}");
+    let build = ["build", "context", "--name=built", &base, &url, "--secret=id=token,src=token"];
+    node.cli(&build).await.ok();
+
+    // From RFC 1321.
+    let seen = "400 900150983cd24fb0d6963f7d28e17f72 - 900150983cd24fb0d6963f7d28e17f72 -";
+    let left =
+        "ls -d /.ortet* /var/cache/pkg /one /scratch /run/secrets /home/cache src 2>/dev/null";
+    let expected = [
+        ("cat /index bound tool", "index A A tool"),
+        ("cat seen", seen),
+        (&format!("{left}; echo ${{TOKEN-unset}}"), "unset"),
+        ("find /parents -type f", "/parents/a/b/tool"),
+        ("stat -c %n:%a /fetched/*", "/fetched/packed.tar.gz:600"),
+    ];
+    node.sandbox_from("built").await.expect(&expected).await;
+
+    fs::write(node.path("context/Dockerfile"), MOUNTS.replace("DIGEST", &"0".repeat(64))).unwrap();
+    node.cli(&build).await.failed_with(digest.trim_start_matches("sha256:"));
+}
+
+#[tokio::test]
+async fn a_teams_build_cannot_have_the_node_fetch_from_its_own_network() {
+    let node = Node::with_config("network.egress = true").await;
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    listener.set_nonblocking(true).unwrap();
+    fs::create_dir(node.path("context")).unwrap();
+    let dockerfile =
+        format!("FROM scratch\nADD http://{}/secret /", listener.local_addr().unwrap());
+    fs::write(node.path("context/Dockerfile"), dockerfile).unwrap();
+    let key = node
+        .client()
+        .create_key(&NewKey { team: "other".into(), ..Default::default() })
+        .await
+        .unwrap()
+        .key;
+    let mut build = node.command(&["build", "context", "--name=built"]);
+    Ran::from(build.env("ORTET_API_KEY", key.unwrap())).await.failed_with("a private address");
+    assert!(listener.accept().is_err());
 }

@@ -31,12 +31,12 @@ async fn a_guest_has_the_devices_mounts_and_modules_that_programs_expect() {
 }
 
 #[tokio::test]
-async fn the_name_files_are_the_guests_own_and_the_images_stay_beneath_them() {
+async fn the_name_files_are_the_guests_own_and_in_a_vm_they_are_plain_files() {
     let node = Node::start().await;
     let layer = Layer::default()
-        .file("etc/hosts", 0o644, "from the image")
+        .file("etc/hosts", 0o644, "127.0.0.8 image")
         .symlink("etc/resolv.conf", "../run/missing")
-        .file("dev/kept", 0o644, ", and in its /dev");
+        .file("dev/kept", 0o644, "from the image");
     node.pull(&Image::busybox().layer(layer), "names").await;
     let parent = node.sandbox_from("names").await;
     parent.sh("echo 127.0.0.9 added >>/etc/hosts").await;
@@ -45,8 +45,21 @@ async fn the_name_files_are_the_guests_own_and_the_images_stay_beneath_them() {
     if needs_vm("root in a container cannot mount") {
         return;
     }
-    let beneath = "mkdir /mnt && mount --bind / /mnt && cat /mnt/etc/hosts /mnt/dev/kept";
-    assert_eq!(guest.sh(beneath).await, "from the image, and in its /dev");
+    assert_eq!(
+        guest.sh("mkdir /mnt && mount --bind / /mnt && cat /mnt/dev/kept").await,
+        "from the image"
+    );
+    guest.sh("sed -i '1s/$/ edited/' /etc/hosts /etc/resolv.conf").await;
+    let disk_only = ortet_api::ForkRequest { memory: Some(false), ..Default::default() };
+    let booted = node.client().fork(guest.id(), &disk_only).await.unwrap().remove(0);
+    let booted = crate::harness::Guest::of(node.client(), booted.sandbox.unwrap());
+    let kubernetes = "modprobe br_netfilter && ls /proc/sys/net/bridge/*call-iptables && grep -o cpuset /sys/fs/cgroup/cgroup.controllers";
+    booted
+        .expect(&[
+            ("ping -4 -c1 edited >/dev/null && grep -c added /etc/hosts", "1"),
+            (kubernetes, "/proc/sys/net/bridge/bridge-nf-call-iptables cpuset"),
+        ])
+        .await;
 }
 
 #[tokio::test]

@@ -9,7 +9,7 @@ use futures_util::stream;
 use ortet_api::{ConnectRequest, ForkRequest, PauseMode, PauseRequest, SandboxQuery, SandboxState};
 use serde_json::json;
 
-use crate::harness::{Guest, Node, Stop, needs_vm, until};
+use crate::harness::{Guest, Node, Stop, needs_vm};
 
 fn layers(node: &Node) -> HashSet<PathBuf> {
     let files = fs::read_dir(node.data_dir().join("layers")).unwrap().flatten();
@@ -144,15 +144,7 @@ async fn a_disk_only_capture_keeps_unsynced_files_in_a_mounted_image_or_else_the
     // With its network cards gone, the guest cannot be asked to flush.
     node.configure(config);
     node.restart().await;
-    let unbind =
-        "cd /sys/bus/virtio/drivers/virtio_net; for card in virtio*; do echo $card >unbind; done";
-    guest.spawn(&format!("sleep 1; {unbind}")).await;
-    until("the guest is silent", async || {
-        let envd = guest.envd();
-        let answer = envd.read_file("/etc/passwd");
-        tokio::time::timeout(std::time::Duration::from_secs(2), answer).await.is_err()
-    })
-    .await;
+    guest.unplug(&node).await;
     node.client().pause(guest.id(), &request).await.unwrap();
     let paused = node.client().sandbox(guest.id()).await.unwrap();
     assert_eq!(paused.listed.state, SandboxState::Paused);

@@ -56,8 +56,12 @@ async fn an_idle_guest_gives_back_the_cache_of_the_files_that_it_read() {
     let private_mib = || node.machines()[0].private_kib() >> 10;
     guest.sh("true").await;
     let before = private_mib();
-    guest.sh("dd if=/dev/zero of=/file bs=1M count=150 conv=fsync status=none").await;
+    // A guest that only waits for its disk counts as idle, so this one spins meanwhile.
+    let fill = "while :; do :; done >/dev/null 2>&1 & renice 19 -p $! >/dev/null
+        dd if=/dev/zero of=/file bs=1M count=150 conv=fsync status=none; echo $!";
+    let spinner = guest.sh(fill).await;
     assert!(private_mib() > before + 120);
+    guest.sh(&format!("kill {spinner}")).await;
     until("most of that is back", async || private_mib() < before + 70).await;
     assert_eq!(guest.sh("tail -c 5 /file | wc -c").await, "5");
 }

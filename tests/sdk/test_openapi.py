@@ -50,7 +50,9 @@ def test_no_request_gets_a_500_or_a_malformed_error(tmp_path):
 
 def test_nor_does_a_request_about_a_real_sandbox(node, sandbox, tmp_path):
     (tmp_path / "schemathesis.toml").write_text(
-        f'parameters."path.sandboxID" = "{sandbox.sandbox_id}"'
+        f'parameters."path.sandboxID" = "{sandbox.sandbox_id}"\n'
+        # Without this, a short timeout would delete it.
+        'parameters."body.autoPause" = true\n'
     )
     # None of these names an image. Those left out would end the sandbox, or start hundreds of VMs.
     left_out = "fork|snapshots|download"

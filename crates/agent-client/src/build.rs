@@ -9,7 +9,7 @@ use ortet_agent_proto::CONTROL_PORT;
 use ortet_agent_proto::control::{Account, Workdir, route};
 
 use crate::control::{json_request, read_failure, read_reply, stream_request};
-use crate::{Agent, Body, BoxError, CopyIn, Grow, Result, socket};
+use crate::{Agent, Body, BoxError, CopyIn, Grow, Result, StepMount, socket};
 
 impl Agent {
     /// Grows the root filesystem online, within its device, and gives its size in bytes.
@@ -51,6 +51,11 @@ impl Agent {
     /// Makes the folder at the absolute `path`. The folders that were missing belong to `user`.
     pub async fn make_workdir(&self, path: &str, user: &str) -> Result<()> {
         self.call(route::WORKDIR, &Workdir { path: path.into(), user: user.into() }).await
+    }
+
+    /// Takes away the mounts of the last call, and makes these.
+    pub async fn set_step_mounts(&self, mounts: &[StepMount]) -> Result<()> {
+        self.call(route::STEP_MOUNTS, &mounts).await
     }
 
     pub(crate) async fn upload(&self, request: Request<Body>) -> Result<()> {

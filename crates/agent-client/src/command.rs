@@ -9,6 +9,7 @@ use bytes::{Buf, BytesMut};
 use http::Request;
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use http_body_util::BodyExt;
+use ortet_agent_proto::control::{HOST_SERVICE, SERVICE};
 use serde::Deserialize;
 use serde_json::json;
 
@@ -29,6 +30,8 @@ pub struct Command {
     pub user: Option<String>,
     /// The working directory; else the guest's default one, or the user's home.
     pub cwd: Option<String>,
+    /// Whether it runs in the guest itself, even if users' commands run in a service or under systemd.
+    pub on_host: bool,
 }
 
 /// Where a process printed something.
@@ -187,6 +190,9 @@ impl Agent {
             .map_err(|_| Error::Request("the command is over 4 GiB".into()))?;
         let mut request = Request::post("/process.Process/Start")
             .header(CONTENT_TYPE, "application/connect+json");
+        if command.on_host {
+            request = request.header(SERVICE, HOST_SERVICE);
+        }
         if let Some(user) = command.user {
             request = request
                 .header(AUTHORIZATION, format!("Basic {}", STANDARD.encode(format!("{user}:"))));

@@ -26,7 +26,9 @@ use tokio::net::TcpStream;
 pub use command::{Command, Exit, Running, Stream};
 pub use error::{Error, Result};
 pub use hold::Freeze;
-pub use ortet_agent_proto::control::{CopyIn, Grow, Identity, Incidents, Metrics, Mount};
+pub use ortet_agent_proto::control::{
+    CopyIn, Grow, Identity, Incidents, Metrics, Mount, MountSource, StepMount, System,
+};
 pub use replace::Disks;
 
 /// Any error.

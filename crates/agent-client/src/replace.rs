@@ -53,7 +53,7 @@ impl Agent {
 
     /// Every path at which something is mounted.
     pub async fn mount_points(&self) -> Result<Vec<PathBuf>> {
-        let request = Request::get("/files?path=/proc/self/mounts&username=0");
+        let request = Request::get("/files?path=/proc/1/mounts&username=0");
         let (response, _) = self.pool.send(ENVD_PORT, request.body(Body::default())?).await?;
         if !response.status().is_success() {
             return Err(Error::Reply(format!("{} for its mount table", response.status())));

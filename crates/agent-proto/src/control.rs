@@ -35,10 +35,18 @@ pub mod route {
     pub const USER: &str = "/user";
     /// Takes [`Workdir`](super::Workdir).
     pub const WORKDIR: &str = "/workdir";
+    /// Takes a list of [`StepMount`](super::StepMount), which replaces the last one.
+    pub const STEP_MOUNTS: &str = "/step-mounts";
 }
 
 /// The header that holds a call's arguments, as JSON in base64, when its body is a stream.
 pub const ARGUMENTS: &str = "ortet-arguments";
+
+/// The header that sends a request for a command or a file to a service of a Compose project.
+pub const SERVICE: &str = "ortet-service";
+
+/// The value of [`SERVICE`] that means the guest itself. No service can have this name.
+pub const HOST_SERVICE: &str = "@host";
 
 /// How much of each process's output is kept, unless [`Identity`] says otherwise.
 pub const DEFAULT_OUTPUT_LIMIT: u64 = 8 << 20;
@@ -62,6 +70,20 @@ pub struct Identity {
     pub mounts: Vec<Mount>,
     /// How much of each process's output is kept for replay.
     pub output_limit_bytes: u64,
+    /// Where commands and file operations go. The first that a guest gets holds until it boots
+    /// again. A guest that only builds or reads a disk gets none, and adds nothing to that disk.
+    pub system: Option<System>,
+}
+
+/// What users' commands run in.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum System {
+    /// The guest itself.
+    Plain,
+    /// The image's systemd, which boots at the first command.
+    Systemd,
+    /// The container of this service of a Compose project.
+    Service(String),
 }
 
 impl Default for Identity {
@@ -75,6 +97,7 @@ impl Default for Identity {
             default_workdir: None,
             mounts: Vec::new(),
             output_limit_bytes: DEFAULT_OUTPUT_LIMIT,
+            system: None,
         }
     }
 }
@@ -174,6 +197,32 @@ pub struct Workdir {
     pub path: String,
     /// The owner of the folders that have to be made.
     pub user: String,
+}
+
+/// What a Dockerfile's `RUN --mount` shows to one command.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct StepMount {
+    /// What is mounted.
+    pub source: MountSource,
+    /// An absolute path. If it is missing, it is made for as long as the mount lasts.
+    pub target: String,
+    /// Whether writes are refused.
+    pub read_only: bool,
+    /// The uid and gid of a source that has to be made.
+    pub owner: (u32, u32),
+    /// Its permission bits.
+    pub mode: u32,
+}
+
+/// The source of a [`StepMount`].
+#[derive(Clone, Serialize, Deserialize)]
+pub enum MountSource {
+    /// What is at this path. If nothing is, a folder is made.
+    Path(String),
+    /// An empty folder in memory.
+    Memory,
+    /// A file in memory.
+    Secret(Vec<u8>),
 }
 
 /// Why a call failed.

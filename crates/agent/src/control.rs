@@ -3,21 +3,23 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::sync::PoisonError;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use http::StatusCode;
 use http::header::{CONNECTION, HeaderValue, UPGRADE};
-use ortet_agent_proto::control::{ARGUMENTS, Account, CopyIn, Port, Workdir, route};
+use ortet_agent_proto::control::{ARGUMENTS, Account, CopyIn, Port, StepMount, Workdir, route};
 use ortet_agent_proto::{VERSION, link};
 use serde::de::DeserializeOwned;
-use tokio::net::TcpStream;
+use tokio::net::{TcpSocket, TcpStream};
 
 use crate::accounts;
 use crate::archive::{self, ExportMode, Merge, Rules};
 use crate::connections::Peer;
 use crate::error::{Code, Context, Result, blocking, invalid};
 use crate::guest::Guest;
+use crate::places::Purpose;
 use crate::system::{disk::SpaceReserver, listeners, mounts};
 use crate::users::{self, Users};
 use crate::web::{self, Body, BodyReader, Request, Response, json, read_json};
@@ -37,7 +39,7 @@ async fn dispatch(guest: &Rc<Guest>, peer: &Peer, request: Request) -> Result<Re
                 system.incident_watcher.take(),
             )?));
         }
-        route::TUNNEL => return tunnel(peer, request).await,
+        route::TUNNEL => return tunnel(guest, peer, request).await,
         route::EXPORT => {
             return export(absolute(&read_json::<String>(request.into_body()).await?)?).await;
         }
@@ -85,13 +87,41 @@ async fn dispatch(guest: &Rc<Guest>, peer: &Peer, request: Request) -> Result<Re
             })
             .await?;
         }
+        route::STEP_MOUNTS => {
+            let wanted: Vec<StepMount> = read_json(request.into_body()).await?;
+            let mounts = system.step_mounts.clone();
+            blocking(move || {
+                mounts.lock().unwrap_or_else(PoisonError::into_inner).replace(&wanted)
+            })
+            .await?;
+        }
         _ => return Err(web::no_route(&request)),
     }
     Ok(json(&()))
 }
 
-async fn tunnel(peer: &Peer, request: Request) -> Result<Response> {
+async fn tunnel(guest: &Guest, peer: &Peer, request: Request) -> Result<Response> {
     let port: Port = arguments(&request)?;
+    let inner = match connect_in_guest(port).await {
+        None if port.loopback => connect_in_service(guest, port.number).await,
+        found => found,
+    };
+    let inner = inner
+        .ok_or_else(|| Code::Unavailable.error(format!("port {} is not open", port.number)))?;
+    inner.set_nodelay(true).doing("set up the tunnel")?;
+    peer.tunnel.set(Some((hyper::upgrade::on(request), inner)));
+    let mut response = web::empty(StatusCode::SWITCHING_PROTOCOLS);
+    response.headers_mut().insert(CONNECTION, HeaderValue::from_static("upgrade"));
+    response.headers_mut().insert(UPGRADE, HeaderValue::from_static("tcp"));
+    Ok(response)
+}
+
+/// A port in the ephemeral range with no listener can end up connected to itself.
+fn has_peer(stream: &TcpStream) -> bool {
+    stream.local_addr().ok() != stream.peer_addr().ok()
+}
+
+async fn connect_in_guest(port: Port) -> Option<TcpStream> {
     let addresses: [IpAddr; 3] =
         [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into(), link::USER.guest_ip.into()];
     // The kernel's socket tables are long, so they are read only if none of those addresses
@@ -99,19 +129,22 @@ async fn tunnel(peer: &Peer, request: Request) -> Result<Response> {
     let others = std::iter::once_with(|| listeners::addresses_of(port.number)).flatten();
     let addresses = addresses.into_iter().chain(others);
     for address in addresses.filter(|address| port.loopback || !address.is_loopback()) {
-        let Ok(inner) = TcpStream::connect((address, port.number)).await else { continue };
-        // A port in the ephemeral range with no listener can end up connected to itself.
-        if inner.local_addr().ok() == inner.peer_addr().ok() {
-            continue;
+        if let Some(inner) = TcpStream::connect((address, port.number)).await.ok().filter(has_peer)
+        {
+            return Some(inner);
         }
-        inner.set_nodelay(true).doing("set up the tunnel")?;
-        peer.tunnel.set(Some((hyper::upgrade::on(request), inner)));
-        let mut response = web::empty(StatusCode::SWITCHING_PROTOCOLS);
-        response.headers_mut().insert(CONNECTION, HeaderValue::from_static("upgrade"));
-        response.headers_mut().insert(UPGRADE, HeaderValue::from_static("tcp"));
-        return Ok(response);
     }
-    Err(Code::Unavailable.error(format!("port {} is not open", port.number)))
+    None
+}
+
+/// A server that a command starts in a project's main service has no published port.
+async fn connect_in_service(guest: &Guest, port: u16) -> Option<TcpStream> {
+    let place = guest.places.find(guest.places.name(None), Purpose::Files).await.ok()??;
+    let socket = blocking(move || {
+        let _inside = place.enter()?;
+        TcpSocket::new_v4().doing("make a socket")
+    });
+    socket.await.ok()?.connect((Ipv4Addr::LOCALHOST, port).into()).await.ok().filter(has_peer)
 }
 
 async fn unpack(

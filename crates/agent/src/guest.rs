@@ -7,11 +7,13 @@ use std::sync::Arc;
 use ortet_agent_proto::control::Identity;
 
 use crate::connections::Connections;
+use crate::places::Places;
 use crate::process::Processes;
 use crate::system::System;
 
 pub struct Guest {
     pub system: System,
+    pub places: Rc<Places>,
     pub processes: Rc<Processes>,
     pub connections: Rc<Connections>,
     identity: RefCell<Arc<Identity>>,
@@ -25,6 +27,7 @@ impl Guest {
                 system.clock.clone(),
                 system.memory_bytes,
             )),
+            places: Rc::new(Places::new(system.isolation.clone())),
             system,
             connections: Rc::default(),
             identity: RefCell::default(),

@@ -5,7 +5,8 @@
 //!      │                        └─────► archive   layers, COPY, export
 //!      ├── hold port ─────► hold                  still processes, new randomness and time
 //!      └── envd port ─────► envd ─────► process   commands, terminals, their output
-//!                               └─────► files and watches
+//!                               ├─────► files and watches
+//!                               └─────► places    systemd and services, which both can enter
 //! ```
 //!
 //! `system::machine` boots a VM, and `container` makes a container. All else is the same in both.
@@ -23,6 +24,7 @@ mod error;
 mod guest;
 mod hold;
 mod login;
+mod places;
 mod process;
 mod server;
 mod system;

@@ -94,7 +94,7 @@ pub struct FileUpload {
 /// The body of `POST /v2/templates/{id}/builds/{buildID}`.
 ///
 /// It holds either E2B's recipe (`fromImage` or `fromTemplate`, and `steps`), or one of `pull`,
-/// `archive` and `dockerfile`, which take the user and working directory that Docker would.
+/// `archive`, `dockerfile` and `compose`, which take the user and working directory that Docker would.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase")]
@@ -120,6 +120,20 @@ pub struct StartBuild {
     /// A Dockerfile and its uploaded context.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub dockerfile: Option<DockerfileSource>,
+    /// A Compose project and its uploaded folder.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub compose: Option<ComposeSource>,
+    /// The name of a template that ortet knows how to build: `docker`. It needs the admin key.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ready_made: Option<String>,
+    /// What starts whenever the template's disk boots. By default nothing does, unless the
+    /// template that it is built from starts something.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub init: Option<Init>,
+    /// With `init: entrypoint`, a command that only keeps a container alive, in place of the
+    /// image's `CMD`. It is given to the `ENTRYPOINT`. If the image has none, nothing runs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub keep_alive_cmd: Option<Vec<String>>,
     /// True bypasses the cache.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub force: Option<bool>,
@@ -129,6 +143,36 @@ pub struct StartBuild {
     /// A command that is retried until it succeeds, before that snapshot is taken.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ready_cmd: Option<String>,
+}
+
+/// What starts whenever a template's disk boots.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(rename_all = "lowercase")]
+pub enum Init {
+    /// Nothing.
+    None,
+    /// The image's `ENTRYPOINT` and `CMD`.
+    Entrypoint,
+    /// The image's systemd.
+    Systemd,
+}
+
+/// A Compose project and its uploaded folder.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(rename_all = "camelCase")]
+pub struct ComposeSource {
+    /// The upload: a tar of the folder, gzipped or not. The guest has it at `/project`.
+    pub files_hash: String,
+    /// The paths of the compose files in that folder. Later ones override earlier ones.
+    pub files: Vec<String>,
+    /// The variables that those files see.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub env: Option<BTreeMap<String, String>>,
+    /// The service that commands and files go to; by default `main`, `default` or the only one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub service: Option<String>,
 }
 
 /// Credentials for a registry.
@@ -206,8 +250,14 @@ pub struct ArchiveSource {
 pub struct DockerfileSource {
     /// The Dockerfile.
     pub text: String,
-    /// The upload: a tar of the context, gzipped or not, without its ignored files.
+    /// The upload: a tar of the context, gzipped or not.
     pub files_hash: String,
+    /// The text of a `.dockerignore`, if the upload still holds the files that it names.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ignore: Option<String>,
+    /// The values of `RUN --mount=type=secret` by id, in base64. They are never stored.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub secrets: Option<BTreeMap<String, Secret>>,
     /// Values for its `ARG`s.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub build_args: Option<BTreeMap<String, String>>,

@@ -44,6 +44,8 @@ pub mod header {
     pub const SANDBOX_ID: &str = "e2b-sandbox-id";
     /// The port in the sandbox that a proxied request is for.
     pub const SANDBOX_PORT: &str = "e2b-sandbox-port";
+    /// The Compose service that a command or a file operation is for, or `@host` for the VM itself.
+    pub const SERVICE: &str = "ortet-service";
     /// The sandbox's `envdAccessToken`.
     pub const ACCESS_TOKEN: &str = "x-access-token";
     /// The sandbox's `trafficAccessToken`.

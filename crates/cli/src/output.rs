@@ -145,14 +145,28 @@ pub fn mebibytes(size: impl Into<u64>) -> String {
 }
 
 /// A spinner or bar on standard error, if that is a terminal. Dropping it clears it.
-pub struct Progress(ProgressBar);
+/// The flag says whether its notes are printed.
+pub struct Progress(ProgressBar, bool);
 
 impl Progress {
     pub fn new(what: &str) -> Self {
-        let progress = Self(ProgressBar::new_spinner());
+        let progress = Self(ProgressBar::new_spinner(), true);
         progress.waiting(what);
         progress.0.enable_steady_tick(Duration::from_millis(100));
         progress
+    }
+
+    /// Shows work that is counted in items.
+    pub fn counting(what: &str, total: usize) -> Self {
+        let progress = Self::new(what);
+        progress.0.set_length(total as u64);
+        progress.show(what, "{spinner} {msg} {wide_bar} {pos}/{len} {eta:.dim}");
+        progress
+    }
+
+    /// For one of many pieces of work, which must show nothing.
+    pub fn silent() -> Self {
+        Self(ProgressBar::hidden(), false)
     }
 
     /// Shows work of unknown length.
@@ -182,7 +196,9 @@ impl Progress {
 
     /// Prints a note above the bar.
     pub fn note(&self, text: &str) {
-        self.0.suspend(|| note(text));
+        if self.1 {
+            self.0.suspend(|| note(text));
+        }
     }
 
     fn show(&self, what: &str, template: &str) {

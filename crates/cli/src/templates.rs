@@ -4,9 +4,9 @@ use anyhow::{Context, Result};
 use ortet_api::client::Client;
 use ortet_api::{self as api, SnapshotInfo, SnapshotQuery, SnapshotRequest};
 
-use crate::output::{Format, Row, for_each, mebibytes, relative, waiting};
+use crate::output::{Format, Progress, Row, for_each, mebibytes, printable, relative, waiting};
 use crate::share::{Share, Unshare};
-use crate::transfer;
+use crate::{image, transfer};
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Template {
@@ -14,6 +14,19 @@ pub enum Template {
     Ls {
         #[command(flatten)]
         format: Format,
+    },
+    /// Build a ready-made template for all teams; needs the admin key
+    Install {
+        /// Its name
+        #[arg(value_parser = ["docker"])]
+        name: String,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Show the log of a template's latest build, and why it failed if it did
+    Logs {
+        /// The template, with a tag or a build's id after a colon if you like
+        name: String,
     },
     /// Let other teams start from it
     Share(Share),
@@ -28,11 +41,30 @@ impl Template {
     pub(crate) async fn run(self, client: &Client) -> Result<()> {
         match self {
             Self::Ls { format } => format.many(&client.templates().await?),
+            Self::Install { name, format } => image::install(client, &name, format).await,
+            Self::Logs { name } => logs(client, &name).await,
             Self::Share(share) => share.run(client).await,
             Self::Unshare(unshare) => unshare.run(client).await,
             Self::Rm(remove) => remove.run(client).await,
         }
     }
+}
+
+/// Follows a build that is under way to its end.
+async fn logs(client: &Client, reference: &str) -> Result<()> {
+    // An image's name holds colons and slashes of its own.
+    let split =
+        reference.split_once(':').filter(|(name, tag)| !name.contains('.') && !tag.contains('/'));
+    let (name, tag) = split.map_or((reference, None), |(name, tag)| (name, Some(tag)));
+    let is_meant = |build: &api::TemplateBuild| {
+        tag.is_none_or(|tag| {
+            build.tags.iter().any(|it| it == tag) || build.build_id.to_string() == tag
+        })
+    };
+    let build = client.builds(name).await?.into_iter().find(is_meant);
+    let build_id = build.with_context(|| format!("{reference} has no such build"))?.build_id;
+    let build = api::CreatedBuild { template_id: name.into(), build_id, ..Default::default() };
+    image::follow(client, &build, &Progress::silent(), |line| println!("{}", printable(line))).await
 }
 
 #[derive(Debug, clap::Subcommand)]

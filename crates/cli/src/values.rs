@@ -2,11 +2,17 @@
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use jiff::{Span, SpanRelativeTo};
-use ortet_api::Runtime;
+use ortet_api::{Init, Runtime};
 
 /// A runtime, by a name that help and completions list.
 pub fn runtime() -> impl TypedValueParser<Value = Runtime> {
     PossibleValuesParser::new(["vm", "process"]).try_map(|name| name.parse::<Runtime>())
+}
+
+/// What a template starts when it boots.
+pub fn init() -> impl TypedValueParser<Value = Init> {
+    PossibleValuesParser::new(["none", "entrypoint", "systemd"])
+        .try_map(|name| serde_json::from_value(name.into()))
 }
 
 /// Whole seconds, from `300`, `90s`, `10m`, `1h30m` or `7d`.

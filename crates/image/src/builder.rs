@@ -19,8 +19,8 @@ use crate::error::ArchiveError;
 use crate::error::{Error, Result};
 use crate::job::{Job, NodeResources};
 use crate::oci::{Reference, Registries};
-use crate::{BuildError, Built, Config, DiskSize, Level, Log, Recipe, Source, Workshop};
-use crate::{base, dockerfile, steps};
+use crate::{BuildError, Built, Config, DiskSize, Log, NoLog, Recipe, Source, Workshop};
+use crate::{base, compose, dockerfile, steps};
 
 /// Makes disks. Clones share their connections, and do each piece of work once between them.
 #[derive(Clone)]
@@ -162,17 +162,14 @@ async fn follow(draft: &mut DraftDisk<'_>, recipe: Recipe) -> Result<(), BuildEr
             Ok(())
         }
         Recipe::Steps { from, steps, force } => steps::build(draft, from, &steps, force).await,
-        Recipe::Dockerfile { text, context, args, target, force } => {
+        Recipe::Dockerfile { file, context, force } => {
             draft.force = force;
-            dockerfile::build(draft, &text, &context, &args, target.as_deref()).await
+            dockerfile::build(draft, &file, job.open_context(&context).await?).await
+        }
+        Recipe::Docker => job.step(draft.enter_base(), base::make_docker(draft).boxed()).await,
+        Recipe::Compose { project, context, force } => {
+            draft.force = force;
+            compose::build(draft, &project, job.open_context(&context).await?).await
         }
     }
-}
-
-struct NoLog;
-
-impl Log for NoLog {
-    fn line(&self, _: Level, _: Option<&str>, _: &str) {}
-
-    fn progress(&self, _: &str, _: u64, _: Option<u64>) {}
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use ortet_agent_client::{Agent, Command, Error as AgentError, Stream};
+use ortet_agent_client::{Agent, Command, Error as AgentError, MountSource, StepMount, Stream};
 use serde_json::json;
 
 use crate::draft::{DraftDisk, title};
@@ -23,6 +23,7 @@ const TAIL_LINES: usize = 30;
 const MAX_ENV_BYTES: usize = 1 << 20;
 
 /// A `RUN` step.
+#[derive(Default)]
 pub(crate) struct Run {
     /// The command as its author wrote it.
     pub(crate) text: String,
@@ -33,12 +34,27 @@ pub(crate) struct Run {
     pub(crate) env: BTreeMap<String, String>,
     /// What to put at [`SCRIPT_PATH`] first.
     pub(crate) script: Option<String>,
+    pub(crate) mounts: Vec<StepMount>,
+    /// Variables that, like the content of a secret mount, are no part of the cache's key.
+    pub(crate) secret_env: BTreeMap<String, String>,
+    /// Paths that are removed once the command has succeeded.
+    pub(crate) temporary: Vec<String>,
 }
 
 impl DraftDisk<'_> {
     pub(crate) async fn run(&mut self, run: Run) -> Result<()> {
-        let Run { text, argv, user, env, script } = run;
-        let inputs = json!(["command", argv, user, env, script, self.room()]);
+        let Run { text, argv, user, env, script, mounts, secret_env, temporary } = run;
+        let mut inputs = json!(["command", argv, user, env, script, self.room()]);
+        if !mounts.is_empty() || !secret_env.is_empty() {
+            let public = |mount: &StepMount| match mount.source {
+                MountSource::Secret(_) => {
+                    StepMount { source: MountSource::Secret(Vec::new()), ..mount.clone() }
+                }
+                _ => mount.clone(),
+            };
+            let (mounts, names) = (mounts.iter().map(public), secret_env.keys());
+            inputs = json!([inputs, Vec::from_iter(mounts), Vec::from_iter(names)]);
+        }
         let Some(mut work) = self.begin(inputs).await? else { return Ok(()) };
         self.grow(&mut work, self.room()).await?;
         let agent = &work.agent;
@@ -49,7 +65,10 @@ impl DraftDisk<'_> {
         if let Some(script) = script {
             guest::write(agent, SCRIPT_PATH, script).await?;
         }
-        let env = self.built.config.env.clone().into_iter().chain(env).collect();
+        if !mounts.is_empty() {
+            agent.set_step_mounts(&mounts).await?;
+        }
+        let env = self.built.config.env.clone().into_iter().chain(env).chain(secret_env).collect();
         let user = user.unwrap_or_else(|| self.user().into());
         let mut output = Output {
             log: &*self.job.log,
@@ -57,16 +76,33 @@ impl DraftDisk<'_> {
             partial: Default::default(),
             tail: VecDeque::new(),
         };
-        let command = Command { argv, env, user: Some(user), cwd };
+        let command = Command { argv, env, user: Some(user), cwd, on_host: false };
         let outcome = agent.run(command, |stream, bytes| output.take(stream, bytes)).await;
         let tail = output.finish();
         let cause = match outcome {
-            Ok(exit) if exit.success() => return self.finish(work).await,
+            Ok(exit) if exit.success() => {
+                if !mounts.is_empty() {
+                    agent.set_step_mounts(&[]).await?;
+                }
+                for path in &temporary {
+                    guest::remove(agent, path).await?;
+                }
+                return self.finish(work).await;
+            }
             Ok(exit) => format!("{exit}{tail}"),
             Err(AgentError::UnknownUser(message)) => format!("unauthenticated: {message}"),
             Err(error) => format!("{error}{tail}"),
         };
         Err(Error::Command { command: title(&text), cause })
+    }
+
+    /// A step that removes a file or a folder, if it is there.
+    pub(crate) async fn remove(&mut self, path: &str) -> Result<()> {
+        if let Some(work) = self.begin(json!(["remove", path])).await? {
+            guest::remove(&work.agent, path).await?;
+            self.finish(work).await?;
+        }
+        Ok(())
     }
 
     /// A `WORKDIR` step.

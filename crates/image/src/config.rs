@@ -103,5 +103,8 @@ pub(crate) fn gib(count: u64) -> u64 {
 /// The name of the default template.
 pub(crate) const BASE_TEMPLATE: &str = "base";
 
+/// The name of the ready-made template that has Docker.
+pub const DOCKER_TEMPLATE: &str = "docker";
+
 /// The account that E2B's clients expect.
 pub(crate) const E2B_USER: &str = "user";

@@ -141,7 +141,8 @@ fn descriptor(kind: &str, digest: OciDigest, size: u64) -> Value {
     json!({"mediaType": format!("application/vnd.oci.image.{kind}"), "digest": digest.to_string(), "size": size})
 }
 
-fn defaults(config: &ImageConfig) -> Value {
+/// The `config` of an image's config.
+pub(crate) fn defaults(config: &ImageConfig) -> Value {
     fn set<'a>(names: impl IntoIterator<Item = &'a String>) -> Value {
         names.into_iter().map(|name| (name.clone(), json!({}))).collect()
     }
@@ -153,6 +154,8 @@ fn defaults(config: &ImageConfig) -> Value {
         "Cmd": config.cmd,
         "Shell": config.shell,
         "OnBuild": config.on_build,
+        "Healthcheck": config.healthcheck,
+        "StopSignal": config.stop_signal,
         "ExposedPorts": set(&config.ports),
         "Volumes": set(&config.volumes),
         "Labels": config.labels,

@@ -97,6 +97,10 @@ impl Job {
         }
     }
 
+    pub(crate) async fn open_context(&self, path: &Path) -> Result<Arc<Tarball>> {
+        self.open_tar(path).await.map_err(|error| error.about("the build context"))
+    }
+
     /// Indexes an upload.
     pub(crate) async fn open_tar(&self, path: &Path) -> Result<Arc<Tarball>> {
         let (blob, spare, budget) = (Blob::open(path)?, self.scratch_file()?, self.budget());

@@ -17,6 +17,7 @@ mod base;
 mod block;
 mod builder;
 mod command;
+mod compose;
 mod config;
 mod convert;
 mod copy;
@@ -38,11 +39,15 @@ mod workshop;
 
 pub use archive::fuzz_archive;
 pub use builder::Builder;
-pub use config::{BaseConfig, Config};
+pub use compose::COMPOSE_UP;
+pub use config::{BaseConfig, Config, DOCKER_TEMPLATE};
 pub use error::{BuildError, Fault};
 pub use export::{Pushed, archive_documents, blob_path, check_new_image_name};
 pub use host::PROGRAMS;
-pub use oci::{BlobReader, is_image_name};
+pub use oci::{BlobReader, full_image_name, is_image_name};
 pub use ortet_agent_client::BoxError;
-pub use recipe::{Built, Credentials, DiskSize, ImageConfig, Recipe, Source, Step};
-pub use workshop::{Claim, Level, Log, Workbench, Workshop};
+pub use recipe::{
+    Built, Credentials, DiskSize, Dockerfile, Healthcheck, ImageConfig, Init, Project, Recipe,
+    Secrets, Source, Step,
+};
+pub use workshop::{Claim, Level, Log, NoLog, Workbench, Workshop};

@@ -5,7 +5,7 @@ use std::fmt;
 use std::path::PathBuf;
 
 use ortet_store::Stack;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// What an image says about the commands that run in it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -16,9 +16,9 @@ pub struct ImageConfig {
     pub user: Option<String>,
     /// Where commands start. Without one they start in the user's home.
     pub workdir: Option<String>,
-    /// The image's `ENTRYPOINT`. It is recorded, not run.
+    /// The image's `ENTRYPOINT`, which runs only with [`Init::Entrypoint`].
     pub entrypoint: Vec<String>,
-    /// The image's `CMD`. It is recorded, not run.
+    /// The image's `CMD`: the entrypoint's arguments, or else the program to run.
     pub cmd: Vec<String>,
     /// Exposed ports, such as `80/tcp`.
     pub ports: BTreeSet<String>,
@@ -30,6 +30,68 @@ pub struct ImageConfig {
     pub shell: Vec<String>,
     /// The `ONBUILD` instructions, which a Dockerfile runs first when it builds on the image.
     pub on_build: Vec<String>,
+    /// The image's `HEALTHCHECK`.
+    pub healthcheck: Option<Healthcheck>,
+    /// The image's `STOPSIGNAL`, which only a Compose service uses.
+    pub stop_signal: Option<String>,
+    /// What starts whenever the disk boots.
+    pub init: Init,
+    /// With [`Init::Compose`], the service that commands go to. Without one they go to the guest.
+    pub main_service: Option<String>,
+}
+
+/// What starts whenever a disk boots.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Init {
+    /// Nothing.
+    #[default]
+    None,
+    /// The image's `ENTRYPOINT` and `CMD`.
+    Entrypoint,
+    /// The image's systemd.
+    Systemd,
+    /// Docker's daemon.
+    Docker,
+    /// Docker's daemon, and then the project that [`COMPOSE_UP`](crate::COMPOSE_UP) starts.
+    Compose,
+}
+
+/// How to tell that an image's program is ready. Times are in nanoseconds, and 0 means Docker's
+/// default. It serializes as in an image's config.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Healthcheck {
+    /// `CMD` and a program with its arguments, `CMD-SHELL` and a text, or `NONE`.
+    pub test: Vec<String>,
+    /// The time between two checks.
+    pub interval: u64,
+    /// How long one check may take.
+    pub timeout: u64,
+    /// How long failures do not count at first.
+    pub start_period: u64,
+    /// The time between two checks in that period.
+    pub start_interval: u64,
+    /// How many failures in a row make it unhealthy.
+    pub retries: u32,
+}
+
+impl ImageConfig {
+    /// The command of its health check, if it has one.
+    pub fn health_command(&self) -> Option<Vec<String>> {
+        match self.healthcheck.as_ref()?.test.split_first()? {
+            (form, argv) if form == "CMD" => Some(argv.to_vec()),
+            (form, [text]) if form == "CMD-SHELL" => Some(self.in_shell(text)),
+            _ => None,
+        }
+    }
+
+    /// The command that has the image's shell run `text`.
+    pub(crate) fn in_shell(&self, text: &str) -> Vec<String> {
+        match self.shell.is_empty() {
+            true => ["/bin/sh", "-c", text].map(Into::into).into(),
+            false => self.shell.iter().cloned().chain([text.into()]).collect(),
+        }
+    }
 }
 
 /// A root disk with its defaults.
@@ -41,6 +103,44 @@ pub struct Built {
     pub config: ImageConfig,
     /// Whether no untrusted code could ever write it block by block, so that a host may mount it.
     pub trusted: bool,
+    /// Further disks, each with the path at which it is mounted read-only.
+    pub drives: Vec<(String, Stack)>,
+}
+
+/// The values of a Dockerfile's `RUN --mount=type=secret`, by id. `Debug` does not show them.
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+pub struct Secrets(pub BTreeMap<String, Vec<u8>>);
+
+impl fmt::Debug for Secrets {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_set().entries(self.0.keys()).finish()
+    }
+}
+
+/// A Dockerfile, and all that a build of it is given but its context.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Dockerfile {
+    /// The file's content.
+    pub text: String,
+    /// The content of a `.dockerignore` that is yet to be applied to the context.
+    pub ignore: Option<String>,
+    /// Values for its `ARG`s.
+    pub args: BTreeMap<String, String>,
+    /// The stage to build; else the last.
+    pub target: Option<String>,
+    /// Values for its secret mounts.
+    pub secrets: Secrets,
+}
+
+/// A Compose project, but for its files.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Project {
+    /// The paths of its compose files in the context. Later ones override earlier ones.
+    pub files: Vec<String>,
+    /// The variables that those files see.
+    pub env: BTreeMap<String, String>,
+    /// The service that commands go to, if the project is not to decide.
+    pub service: Option<String>,
 }
 
 /// A registry login.
@@ -114,13 +214,20 @@ pub enum Recipe {
     /// A Docker build, with Docker's defaults.
     Dockerfile {
         /// The Dockerfile.
-        text: String,
-        /// A tar that may be compressed, with `.dockerignore` already applied.
+        file: Dockerfile,
+        /// A tar that may be compressed.
         context: PathBuf,
-        /// Values for its `ARG`s.
-        args: BTreeMap<String, String>,
-        /// The stage to build; else the last.
-        target: Option<String>,
+        /// Whether cached steps run again.
+        force: bool,
+    },
+    /// The disk of the template `docker`.
+    Docker,
+    /// That template with a Compose project, and with a disk for each image of its services.
+    Compose {
+        /// The project.
+        project: Project,
+        /// A tar of its folder, which may be compressed.
+        context: PathBuf,
         /// Whether cached steps run again.
         force: bool,
     },

@@ -136,8 +136,7 @@ async fn perform(draft: &mut DraftDisk<'_>, step: &Step, action: Action<'_>) -> 
                     // If the image has no bash, the agent runs `/bin/sh` in its place.
                     argv: ["/bin/bash", "-l", "-c", command].map(Into::into).into(),
                     user: user.map(Into::into),
-                    env: BTreeMap::new(),
-                    script: None,
+                    ..Run::default()
                 })
                 .await
         }

@@ -71,3 +71,12 @@ pub trait Log: Send + Sync {
     /// How many bytes of some long work are done.
     fn progress(&self, what: &str, done: u64, total: Option<u64>);
 }
+
+/// A log that nobody reads.
+pub struct NoLog;
+
+impl Log for NoLog {
+    fn line(&self, _: Level, _: Option<&str>, _: &str) {}
+
+    fn progress(&self, _: &str, _: u64, _: Option<u64>) {}
+}

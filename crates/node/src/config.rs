@@ -189,6 +189,11 @@ pub struct TemplatesConfig {
     pub cache_retention_days: u64,
     /// How long creates reuse the last lookup of an image's tag. 0 looks it up every time.
     pub image_tag_ttl_seconds: u64,
+    /// A create that names no template, and has this key in its metadata, gets the image that the
+    /// key's value names.
+    ///
+    /// Default: no key.
+    pub image_metadata_key: Option<String>,
 }
 
 impl Default for TemplatesConfig {
@@ -201,6 +206,7 @@ impl Default for TemplatesConfig {
             max_upload_mb: 64 * 1024,
             cache_retention_days: 14,
             image_tag_ttl_seconds: 600,
+            image_metadata_key: None,
         }
     }
 }

@@ -140,8 +140,16 @@ impl Site {
         Self { config: config(), guests: Guests::default(), dir: TempDir::new().unwrap() }
     }
 
+    /// A child that another test has forked shares the last server's lock until it runs its program.
+    fn await_lock(&self) {
+        let lock = std::fs::File::create(self.dir.path().join("lock")).unwrap();
+        // Closing would not release it, for the same reason.
+        lock.lock().and_then(|()| lock.unlock()).unwrap();
+    }
+
     /// Runs `test` with only the records and the machines.
     pub(crate) fn with_machines<T>(&self, test: impl AsyncFnOnce(&Foundation) -> T) -> T {
+        self.await_lock();
         tokio::runtime::Runtime::new().unwrap().block_on(async {
             let guests = self.guests.clone();
             let foundation =
@@ -162,6 +170,7 @@ impl Site {
 
     /// Starts a whole node, and stops it after `test`.
     pub(crate) fn with_node<T>(&self, end: Shutdown, test: impl AsyncFnOnce(&Node) -> T) -> T {
+        self.await_lock();
         // Its end also ends the node's tasks, which hold the data directory's lock.
         tokio::runtime::Runtime::new().unwrap().block_on(async {
             let (config, guests) = (self.config.clone(), self.guests.clone());

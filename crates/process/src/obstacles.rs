@@ -34,6 +34,8 @@ pub(crate) fn should_freeze_again(record: &Record) -> bool {
         queues.any(|queues| !queues.ends_with(":00000000"))
     };
     owner.is_ok_and(|owner| owner != record.first_id()) || ["udp", "udp6"].iter().any(has_datagrams)
+        // A FIN counts as unsent until its acknowledgement, which may be put off for 40 ms.
+        || check_closed_connections(record).is_err()
 }
 
 /// Refuses a frozen container that has any such state. `plain` is a process that has never used a

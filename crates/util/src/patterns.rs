@@ -19,6 +19,15 @@ pub enum PatternError {
     Invalid,
 }
 
+/// A line of a `.dockerignore` that is no pattern.
+#[derive(Debug, thiserror::Error)]
+#[error("line {number}, {line:?}: {why}")]
+pub struct BadLine {
+    number: usize,
+    line: String,
+    why: PatternError,
+}
+
 /// One pattern.
 pub struct Pattern {
     text: String,
@@ -57,6 +66,16 @@ impl Pattern {
 }
 
 impl Patterns {
+    /// Reads the text of a `.dockerignore`.
+    pub fn of_ignore_file(text: &str) -> Result<Self, BadLine> {
+        let lines = text.trim_start_matches('\u{feff}').lines().zip(1..);
+        let rules = lines.filter(|(line, _)| !line.starts_with('#') && !line.trim().is_empty());
+        let parse = |(line, number): (&str, usize)| {
+            Pattern::parse(line).map_err(|why| BadLine { number, line: line.into(), why })
+        };
+        rules.map(parse).collect::<Result<_, _>>().map(Self)
+    }
+
     /// Whether they match `path`, which is relative to their root.
     pub fn matches(&self, path: &Path) -> bool {
         let path = path.to_string_lossy();

@@ -81,7 +81,8 @@ async fn a_dump_cannot_take_the_hosts_memory() {
     guest.sh("until [ -e /ready ]; do sleep 0.1; done").await;
     node.cli(&["fork", guest.id()]).await.failed_with("would take over 1536 MiB");
     assert_eq!(guest.last_event().await, "capture_refused guest");
-    guest.expect(&[("pidof sh | wc -w", "42")]).await;
+    // In a pipeline, the next program would be named `sh` until it has started.
+    guest.expect(&[("all=$(pidof sh) && set -- $all && echo $#", "42")]).await;
     guest.kill().await;
 }
 

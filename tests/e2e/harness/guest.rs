@@ -10,7 +10,7 @@ use ortet_api::{
     SandboxState, SnapshotInfo, SnapshotRequest,
 };
 
-use super::{Node, TEMPLATE, in_containers, in_time};
+use super::{Node, TEMPLATE, in_containers, in_time, until};
 
 /// Far enough that no test meets a deadline that it did not set.
 const LIFETIME: Option<u32> = Some(3600);
@@ -106,6 +106,27 @@ impl Guest {
         let all = node.machines().into_iter().flat_map(|it| fs::read_dir(it.proc("fd")));
         let all = all.flatten().flatten();
         all.flat_map(|fd| fs::read_link(fd.path())).map(|it| it.display().to_string()).collect()
+    }
+
+    /// Unplugs the network cards of the node's only VM, which is then as silent as one that hangs.
+    pub async fn unplug(&self, node: &Node) {
+        // The sleep lets the reply to this start out. Only the disk can tell the host of the end,
+        // and ext4 does not use its first bytes.
+        let script = "sleep 1; cd /sys/bus/virtio/drivers/virtio_net
+            for card in virtio*; do echo $card >unbind; done
+            echo unplugged | dd of=/dev/vda conv=notrunc,fsync status=none";
+        self.spawn(script).await;
+        let [vmm] = &node.vmms()[..] else { panic!("there is not one VMM") };
+        let mut read = Command::new("dd");
+        read.arg(format!("if={}", vmm.proc("root/disk0"))).args([
+            "bs=4k",
+            "count=1",
+            "iflag=nocache",
+        ]);
+        until("the cards are gone", async || {
+            read.output().unwrap().stdout.starts_with(b"unplugged")
+        })
+        .await;
     }
 
     pub async fn state(&self) -> SandboxState {

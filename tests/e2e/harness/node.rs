@@ -138,6 +138,10 @@ impl Node {
         until("the server ends", async || server.try_wait().unwrap().is_some()).await;
         let status = self.server.take().unwrap().wait().unwrap();
         assert!(how == Stop::Crash || status.success(), "the server ended with {status}");
+        // A child that it was starting has its lock and its listener, until that runs its program.
+        let lock = fs::File::open(self.data_dir().join("lock")).unwrap();
+        until("the server's lock is free", async || lock.try_lock().is_ok()).await;
+        lock.unlock().unwrap();
         if how == Stop::PauseSandboxes {
             until("all of the node's processes end", async || self.processes().is_empty()).await;
         }

@@ -13,7 +13,7 @@ use http::header::{self, HeaderValue};
 use httpdate::HttpDate;
 
 use super::entry::{name_of, stat};
-use super::{Caller, query};
+use super::{Located, query};
 use crate::error::{Code, Context, Result, blocking, invalid, on_file};
 use crate::web::{self, Body, CHUNK_BYTES, Request, Response};
 
@@ -91,9 +91,13 @@ impl Opened {
     }
 }
 
-pub(super) async fn download(caller: Caller, request: Request) -> Result<Response> {
+pub(super) async fn download(caller: Located, request: Request) -> Result<Response> {
     let path = query(&request, "path").unwrap_or_default();
-    let opened = blocking(move || Opened::new(caller.view()?.resolve(&path)?)).await?;
+    let opened = blocking(move || {
+        let view = caller.view()?;
+        Opened::new(view.resolve(&path)?)
+    })
+    .await?;
     let date = |name| web::header(&request, name).map(|text| text.parse::<HttpDate>().ok());
     if let (Some(Some(since)), Some(modified)) = (date("if-modified-since"), opened.modified)
         && modified <= since

@@ -43,7 +43,7 @@ pub(super) async fn call(
         "Remove" => remove,
         _ => return watch::call(watchers, caller, method, request).await,
     };
-    let request = unary(request).await?;
+    let (request, caller) = (unary(request).await?, caller.located().await?);
     blocking(move || serve(&caller.view()?, request)).await
 }
 

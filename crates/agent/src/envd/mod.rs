@@ -3,6 +3,7 @@
 //! As in E2B, file operations run as root. The user of a request only decides where relative paths
 //! start and who owns what is created.
 
+mod caller;
 mod connect;
 mod content;
 mod download;
@@ -16,21 +17,17 @@ mod upload;
 mod watch;
 mod write_lock;
 
-use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
 use http::header::{self, HeaderValue};
 use http::{Method, StatusCode};
-use ortet_agent_proto::control::Identity;
 
+use self::caller::{Caller, Located, View};
 use self::watch::Watchers;
 use self::write_lock::WriteLocks;
 use crate::error::{Code, Result};
 use crate::guest::Guest;
-use crate::users::{User, Users};
 use crate::web::{self, Request, Response};
 
 /// The state of the envd service.
@@ -66,11 +63,15 @@ async fn route(envd: &Envd, request: Request) -> Result<Response> {
     let caller = Caller::of(guest, &request);
     match (request.method().clone(), uri.path()) {
         (Method::GET | Method::HEAD, "/health") => Ok(web::empty(StatusCode::NO_CONTENT)),
-        (Method::GET, "/envs") => Ok(web::json(&caller.identity.env)),
-        (Method::GET | Method::HEAD, "/files") => download::download(caller, request).await,
-        (Method::POST, "/files") => upload::upload(write_locks.clone(), caller, request).await,
-        (Method::GET, "/tree") => tree::download(caller, request).await,
-        (Method::PUT, "/tree") => tree::upload(caller, request).await,
+        (Method::GET, "/envs") => Ok(web::json(&caller.located().await?.identity.env)),
+        (Method::GET | Method::HEAD, "/files") => {
+            download::download(caller.located().await?, request).await
+        }
+        (Method::POST, "/files") => {
+            upload::upload(write_locks.clone(), caller.located().await?, request).await
+        }
+        (Method::GET, "/tree") => tree::download(caller.located().await?, request).await,
+        (Method::PUT, "/tree") => tree::upload(caller.located().await?, request).await,
         (Method::OPTIONS, _) => {
             let mut response = web::empty(StatusCode::NO_CONTENT);
             if let Some(asked) = request.headers().get(header::ACCESS_CONTROL_REQUEST_HEADERS) {
@@ -99,48 +100,4 @@ fn query(request: &Request, name: &str) -> Option<String> {
 
 fn no_method(method: &str) -> crate::error::Error {
     Code::Unimplemented.error(format!("there is no method {method}"))
-}
-
-/// Who a request says it is from.
-struct Caller {
-    user: String,
-    identity: Arc<Identity>,
-}
-
-impl Caller {
-    fn of(guest: &Guest, request: &Request) -> Self {
-        let identity = guest.identity();
-        let basic = || {
-            let encoded = web::header(request, "authorization")?.strip_prefix("Basic ")?;
-            // A value that cannot be decoded is used as the name, so that the request fails and
-            // does not run as the default user.
-            let text = STANDARD.decode(encoded).map_or_else(
-                |_| encoded.into(),
-                |bytes| String::from_utf8_lossy(&bytes).into_owned(),
-            );
-            // The password is empty, so every colon but the last is part of `user:group`.
-            Some(text.rsplit_once(':').map_or(text.as_str(), |(user, _)| user).to_owned())
-        };
-        let user = query(request, "username").or_else(basic).filter(|user| !user.is_empty());
-        Self { user: user.unwrap_or_else(|| identity.default_user.clone()), identity }
-    }
-
-    /// Looks the user up, which may block.
-    fn view(self) -> Result<View> {
-        let users = Users::load();
-        Ok(View { user: users.find(&self.user)?, users, identity: self.identity })
-    }
-}
-
-/// The filesystem as a caller sees it.
-struct View {
-    user: User,
-    users: Users,
-    identity: Arc<Identity>,
-}
-
-impl View {
-    fn resolve(&self, path: &str) -> Result<PathBuf> {
-        self.user.resolve(path, self.identity.default_workdir.as_deref())
-    }
 }

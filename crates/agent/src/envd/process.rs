@@ -12,10 +12,11 @@ use rustix::process::Signal;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::Caller;
 use super::connect::{self, Call, Empty, Int64, envelope, unary};
+use super::{Caller, Located};
 use crate::error::{Code, Result, invalid};
 use crate::guest::Guest;
+use crate::places::Purpose;
 use crate::process::log::{Piece, Stream};
 use crate::process::{Attachment, Config, Process, Processes, Selector, Size, Start, StdioSetup};
 use crate::web::{self, Request, Response};
@@ -78,7 +79,7 @@ pub(super) async fn call(
     method: &str,
     request: Request,
 ) -> Result<Response> {
-    let all = guest.processes.clone();
+    let (all, place) = (guest.processes.clone(), caller.place_name.clone());
     match method {
         "Start" => {
             connect::stream(request, async move |call| start(&all, caller, call).await).await
@@ -87,14 +88,14 @@ pub(super) async fn call(
             connect::stream(request, async move |call| {
                 let ProcessRequest { process, offset, .. } = call.only_message().await?;
                 let attachment = all
-                    .find_running_or_ended(&process)?
+                    .find_running_or_ended(&place, &process)?
                     .attach(offset.map(Int64::value).transpose()?)?;
                 send_end(call, follow(call, attachment).await?).await
             })
             .await
         }
         "StreamInput" => {
-            connect::stream(request, async move |call| stream_input(&all, call).await).await
+            connect::stream(request, async move |call| stream_input(&all, &place, call).await).await
         }
         "List" => {
             let Empty {} = unary(request).await?;
@@ -106,12 +107,12 @@ pub(super) async fn call(
                 info
             };
             Ok(web::json(
-                &json!({"processes": all.list().into_iter().map(describe).collect::<Value>()}),
+                &json!({"processes": all.list(&place).into_iter().map(describe).collect::<Value>()}),
             ))
         }
         "SendInput" | "CloseStdin" | "SendSignal" | "Update" => {
             let request: ProcessRequest = unary(request).await?;
-            let process = all.find(&request.process)?;
+            let process = all.find(&place, &request.process)?;
             match method {
                 "SendInput" => {
                     write(
@@ -144,12 +145,14 @@ async fn start(all: &Rc<Processes>, caller: Caller, call: &mut Call) -> Result<(
     // For this call, the client's timeout limits the process. The stream lasts until the process
     // has ended.
     call.deadline = None;
-    let Caller { user, identity } = caller;
+    let Located { user, identity, place } = caller.located_for(Purpose::Command).await?;
     let attachment = all
         .start(Start {
             config,
             user,
             identity,
+            place,
+            place_name: caller.place_name,
             stdio_setup,
             tag,
             lifetime: call.timeout,
@@ -260,11 +263,13 @@ async fn write(process: &Process, input: Input, offset: Option<u64>) -> Result<(
     process.write(&bytes, matches!(input, Input::Pty(_)), offset).await
 }
 
-async fn stream_input(all: &Processes, call: &mut Call) -> Result<()> {
+async fn stream_input(all: &Processes, place: &str, call: &mut Call) -> Result<()> {
     let mut process = None;
     while let Some(event) = call.receive().await? {
         match (event, &process) {
-            (InputEvent::Start { process: selector }, _) => process = Some(all.find(&selector)?),
+            (InputEvent::Start { process: selector }, _) => {
+                process = Some(all.find(place, &selector)?)
+            }
             (InputEvent::Data { input }, Some(process)) => write(process, input, None).await?,
             (InputEvent::Data { .. }, None) => {
                 return Err(invalid("input came before the start event"));

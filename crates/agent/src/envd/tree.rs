@@ -5,27 +5,29 @@ use std::path::Path;
 
 use http::StatusCode;
 
-use super::{Caller, query};
+use super::{Located, query};
 use crate::archive::{self, ExportMode, Merge, Rules};
 use crate::error::{Result, blocking};
 use crate::web::{self, Body, BodyReader, Request, Response};
 
 const TOP: &str = "root";
 
-pub(super) async fn download(caller: Caller, request: Request) -> Result<Response> {
+pub(super) async fn download(caller: Located, request: Request) -> Result<Response> {
     let path = query(&request, "path").unwrap_or_default();
-    let path = blocking(move || {
-        let path = caller.view()?.resolve(&path)?;
-        archive::check_source(&path).map(|()| path)
+    let (path, caller) = blocking(move || {
+        let view = caller.view()?;
+        let path = view.resolve(&path)?;
+        archive::check_source(&path).map(|()| (path, caller))
     })
     .await?;
     let body = Body::written_by(move |tar| {
+        let _view = caller.view()?;
         archive::pack(&path, Path::new(TOP), ExportMode::Portable, tar)
     });
     Ok(web::reply(StatusCode::OK, "application/x-tar", body))
 }
 
-pub(super) async fn upload(caller: Caller, request: Request) -> Result<Response> {
+pub(super) async fn upload(caller: Located, request: Request) -> Result<Response> {
     let path = query(&request, "path").unwrap_or_default();
     let mut tar = BodyReader::new(request.into_body());
     blocking(move || {

@@ -13,7 +13,7 @@ use serde::Serialize;
 use super::content::Target;
 use super::entry::{METADATA_PREFIX, Metadata, metadata_of, name_of};
 use super::multipart::{Multipart, parameter};
-use super::{Caller, View, WriteLocks, query};
+use super::{Located, View, WriteLocks, query};
 use crate::archive::is_virtual_file;
 use crate::error::{Context, Result, blocking, invalid, on_file};
 use crate::users::make_folders;
@@ -34,7 +34,7 @@ struct Written {
 
 pub(super) async fn upload(
     locks: Arc<WriteLocks>,
-    caller: Caller,
+    caller: Located,
     request: Request,
 ) -> Result<Response> {
     let (path, metadata) =

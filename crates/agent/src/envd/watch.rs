@@ -17,6 +17,7 @@ use super::connect::{self, Call, Empty, unary};
 use super::filesystem::check_folder;
 use super::inotify::Watch;
 use crate::error::{Code, Context, Error, Result, blocking, invalid, on_file};
+use crate::places::Place;
 use crate::web::{self, Request, Response};
 
 /// NFS, SMB in three versions, and FUSE: changes made at their other end raise no event.
@@ -40,12 +41,15 @@ struct WatcherId {
 struct Watcher {
     watch: Arc<Mutex<Watch>>,
     fd: AsyncFd<OwnedFd>,
+    place: Option<Arc<Place>>,
     /// What went wrong while no client was asking.
     failure: Cell<Option<Error>>,
 }
 
 impl Watcher {
     async fn open(caller: Caller, request: WatchRequest) -> Result<Self> {
+        let caller = caller.located().await?;
+        let place = caller.place.clone();
         let watch = blocking(move || {
             let view = caller.view()?;
             let path = view.resolve(&request.path)?;
@@ -67,7 +71,7 @@ impl Watcher {
             .try_clone()
             .and_then(|fd| crate::system::register(fd, Interest::READABLE))
             .doing("watch")?;
-        Ok(Self { watch: Arc::new(Mutex::new(watch)), fd, failure: Cell::new(None) })
+        Ok(Self { watch: Arc::new(Mutex::new(watch)), fd, place, failure: Cell::new(None) })
     }
 
     async fn changed(&self) -> Result<()> {
@@ -76,8 +80,12 @@ impl Watcher {
     }
 
     async fn with<T: Send + 'static>(&self, work: fn(&mut Watch) -> Result<T>) -> Result<T> {
-        let watch = self.watch.clone();
-        blocking(move || work(&mut watch.lock().unwrap_or_else(PoisonError::into_inner))).await
+        let (watch, place) = (self.watch.clone(), self.place.clone());
+        blocking(move || {
+            let _inside = place.as_deref().map(Place::enter_files).transpose()?;
+            work(&mut watch.lock().unwrap_or_else(PoisonError::into_inner))
+        })
+        .await
     }
 
     /// Collects events as they come, so that new folders are watched in time.

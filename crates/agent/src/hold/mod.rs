@@ -112,9 +112,13 @@ async fn take_identity(guest: &Guest, identity: Identity) -> Result<()> {
     if guest.identity().sandbox_id != identity.sandbox_id {
         system.incident_watcher.forget();
     }
+    let is_first = identity.system.as_ref().is_some_and(|it| guest.places.set_default(it));
     guest.set_identity(identity);
     guest.connections.drop_all().await;
     system.filesystems.thaw().await?;
     system.set_hostname(&hostname)?;
+    if is_first && let Isolation::Machine(_) = system.isolation {
+        system::plain_machine::prepare();
+    }
     drives.iter().try_for_each(|drive| system.attach(drive))
 }

@@ -44,13 +44,19 @@ impl Login {
 
     /// Has bash read a script in `folder` before the command's text or the first prompt, through
     /// variables that the script removes. The text, and so its line numbers, stay as they are.
-    pub fn hook(self, argv: &mut [String], env: &mut BTreeMap<String, String>, folder: &str) {
+    pub fn hook(
+        self,
+        argv: &mut [String],
+        env: &mut BTreeMap<String, String>,
+        folder: &str,
+        parent: u32,
+    ) {
         env.insert("ORTET_PATH".into(), env.get("PATH").cloned().unwrap_or_default());
         match self {
             Self::Command => {
                 let script = format!("{folder}/command.sh");
                 argv[1] = "--norc".into();
-                env.insert("ORTET_LOGIN".into(), std::process::id().to_string());
+                env.insert("ORTET_LOGIN".into(), parent.to_string());
                 // A client may hand back an environment that it read from `/proc`, hook included.
                 if let Some(theirs) =
                     env.insert("BASH_ENV".into(), script.clone()).filter(|theirs| *theirs != script)
@@ -88,7 +94,12 @@ mod tests {
             env.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
         let mut argv = [BASH, "-l", "-c", text].map(String::from);
         if hooked {
-            Login::Command.hook(&mut argv, &mut env, home.path().to_str().unwrap());
+            Login::Command.hook(
+                &mut argv,
+                &mut env,
+                home.path().to_str().unwrap(),
+                std::process::id(),
+            );
         }
         let mut bash = Command::new(BASH);
         bash.args(&argv[1..]).env_clear().envs(env).env("HOME", home.path());

@@ -14,6 +14,7 @@ use tokio::sync::{Mutex, Notify};
 use super::Selector;
 use super::launch::{ParentEnds, Size};
 use super::log::{Log, Piece, ReaderId, Stream};
+use super::spawn::Child;
 use crate::error::{Code, Context, Result, invalid};
 
 pub(super) type Channel = Rc<AsyncFd<OwnedFd>>;
@@ -22,7 +23,12 @@ pub(super) type Channel = Rc<AsyncFd<OwnedFd>>;
 pub(super) type Outputs = [Option<(Stream, Channel)>; 2];
 
 pub struct Process {
+    /// As the process itself sees it. This is the one that clients get.
     pub pid: u32,
+    /// As the agent sees it.
+    pub(super) outer_pid: u32,
+    /// The name of the place that it runs in. Each place has its own pids and tags.
+    pub(super) place: String,
     pub tag: Option<String>,
     pub terminal: bool,
     pub(super) log: RefCell<Log>,
@@ -46,7 +52,8 @@ pub struct Process {
 
 impl Process {
     pub(super) fn new(
-        pid: u32,
+        Child { pid: outer_pid, own_pid: pid, .. }: Child,
+        place: String,
         tag: Option<String>,
         ends: ParentEnds,
     ) -> Result<(Rc<Self>, Outputs)> {
@@ -54,7 +61,7 @@ impl Process {
             let channel = crate::system::register(fd, interest)
                 .map(Rc::new)
                 .doing("watch the command's output");
-            channel.inspect_err(|_| kill(pid, Signal::KILL))
+            channel.inspect_err(|_| kill(outer_pid, Signal::KILL))
         };
         let terminal = matches!(ends, ParentEnds::Terminal(_));
         let (input, outputs) = match ends {
@@ -72,6 +79,8 @@ impl Process {
         };
         let process = Self {
             pid,
+            outer_pid,
+            place,
             tag,
             terminal,
             log: RefCell::default(),
@@ -89,11 +98,12 @@ impl Process {
         Ok((Rc::new(process), outputs))
     }
 
-    pub(super) fn matches(&self, selector: &Selector) -> bool {
-        match selector {
-            Selector::Pid(pid) => self.pid == *pid,
-            Selector::Tag(tag) => self.tag.as_ref() == Some(tag),
-        }
+    pub(super) fn matches(&self, place: &str, selector: &Selector) -> bool {
+        self.place == place
+            && match selector {
+                Selector::Pid(pid) => self.pid == *pid,
+                Selector::Tag(tag) => self.tag.as_ref() == Some(tag),
+            }
     }
 
     pub(super) fn status(&self) -> Option<ExitStatus> {
@@ -125,7 +135,7 @@ impl Process {
     pub fn signal(&self, signal: Signal) {
         // Once it has been reaped, its pid may be another's.
         if self.status().is_none() {
-            kill(self.pid, signal);
+            kill(self.outer_pid, signal);
         }
         self.cut_short.set(true);
         self.wake_supervisor.notify_one();

@@ -16,7 +16,7 @@ use rustix::pty::OpenptFlags;
 use rustix::termios::{InputModes, OptionalActions, Winsize};
 use serde::{Deserialize, Serialize};
 
-use super::spawn::Spawn;
+use super::spawn::{Child, Spawn};
 use crate::error::{Code, Context, Result, invalid};
 use crate::login::{self, Login};
 use crate::system::{Placement, mounts};
@@ -70,7 +70,7 @@ pub fn launch(
     identity: &Identity,
     stdio_setup: StdioSetup,
     place: Placement<'_>,
-) -> Result<(u32, ParentEnds)> {
+) -> Result<(Child, ParentEnds)> {
     if config.cmd.is_empty() {
         return Err(invalid("the command is empty"));
     }
@@ -81,7 +81,10 @@ pub fn launch(
     let mut without_bash = false;
     match Login::of(&argv) {
         Some(login) if Path::new(login::BASH).exists() => {
-            login.hook(&mut argv, &mut env, mounts::AGENT_DIR)
+            // A process cannot see a parent in another pid namespace.
+            let is_outside = matches!(place, Placement::Entered(..));
+            let parent = if is_outside { 0 } else { std::process::id() };
+            login.hook(&mut argv, &mut env, mounts::AGENT_DIR, parent)
         }
         Some(login) => {
             without_bash = true;
@@ -115,16 +118,16 @@ pub fn launch(
         terminal,
         place,
     };
-    let (pid, failure) = spawn.start().map_err(|error| {
+    let child = spawn.start().map_err(|error| {
         Code::ResourceExhausted.error(format!(
             "cannot start a process; the sandbox may be out of processes or memory: {error}"
         ))
     })?;
-    if let Some(failure) = failure {
+    if let Some(failure) = &child.failure {
         // The message is shorter than the buffer of an unused pipe, so this cannot wait or fail.
-        let _ = rustix::io::write(&stdio[2], explain(&program, without_bash, &failure).as_bytes());
+        let _ = rustix::io::write(&stdio[2], explain(&program, without_bash, failure).as_bytes());
     }
-    Ok((pid, ends))
+    Ok((child, ends))
 }
 
 fn explain(program: &str, without_bash: bool, failure: &io::Error) -> String {

@@ -31,10 +31,12 @@ use tokio::time::Instant;
 
 pub use handle::{Attachment, Process};
 pub use launch::{Config, Size, StdioSetup};
+pub use spawn::Spawn;
 
 use crate::error::{Code, Context, Result, blocking};
-use crate::system::Isolation;
+use crate::places::Place;
 use crate::system::clock::RunningClock;
+use crate::system::{Isolation, Placement};
 use log::{Log, Stream};
 
 /// How long, in running time, an ended process is remembered.
@@ -57,6 +59,9 @@ pub struct Start {
     pub config: Config,
     pub user: String,
     pub identity: Arc<Identity>,
+    /// Where it runs, if not in the guest itself, and the name of that.
+    pub place: Option<Arc<Place>>,
+    pub place_name: String,
     pub stdio_setup: StdioSetup,
     pub tag: Option<String>,
     /// The running time after which it is killed.
@@ -112,30 +117,42 @@ impl Processes {
 
     /// Starts a process, with a reader attached from its first byte. The future must not be dropped.
     pub async fn start(self: &Rc<Self>, start: Start) -> Result<Attachment> {
-        let Start { config, user, identity, stdio_setup, tag, lifetime, contained } = start;
+        let Start {
+            config,
+            user,
+            identity,
+            place,
+            place_name,
+            stdio_setup,
+            tag,
+            lifetime,
+            contained,
+        } = start;
         let step = contained.then(|| self.isolation.begin_step()).transpose()?;
         let (isolation, begun) = (self.isolation.clone(), Instant::now());
         self.launching.update(|count| count + 1);
         self.started.notify_one();
         let outcome = blocking(move || {
-            let place = isolation.place(step.as_ref());
-            Ok((launch::launch(&config, &user, &identity, stdio_setup, place), config, step))
+            let launch = |placement: Placement<'_>| {
+                launch::launch(&config, &user, &identity, stdio_setup, placement)
+            };
+            Ok((isolation.place(step.as_ref(), place.as_deref(), launch), config, step))
         })
         .await;
         self.launching.update(|count| count - 1);
         let (launched, config, step) = outcome?;
-        let (process, outputs) = match launched.and_then(|(pid, ends)| Process::new(pid, tag, ends))
-        {
-            Ok(started) => started,
-            Err(error) => {
-                if let Some(step) = step {
-                    self.isolation.end_step(step).await?;
+        let (process, outputs) =
+            match launched.and_then(|(child, ends)| Process::new(child, place_name, tag, ends)) {
+                Ok(started) => started,
+                Err(error) => {
+                    if let Some(step) = step {
+                        self.isolation.end_step(step).await?;
+                    }
+                    return Err(error);
                 }
-                return Err(error);
-            }
-        };
+            };
         if let Some((status, _)) =
-            self.unclaimed.borrow_mut().remove(&process.pid).filter(|(_, at)| *at >= begun)
+            self.unclaimed.borrow_mut().remove(&process.outer_pid).filter(|(_, at)| *at >= begun)
         {
             process.exited(status);
         }
@@ -175,7 +192,7 @@ impl Processes {
                     .live
                     .borrow()
                     .iter()
-                    .find(|(process, _)| process.pid == pid && process.status().is_none())
+                    .find(|(process, _)| process.outer_pid == pid && process.status().is_none())
                 {
                     Some((process, _)) => process.exited(status),
                     None if self.launching.get() > 0 => {
@@ -190,14 +207,14 @@ impl Processes {
         Ok(())
     }
 
-    pub fn list(&self) -> Vec<(Rc<Process>, Config)> {
-        self.live.borrow().clone()
+    pub fn list(&self, place: &str) -> Vec<(Rc<Process>, Config)> {
+        self.live.borrow().iter().filter(|(process, _)| process.place == place).cloned().collect()
     }
 
     /// The newest process that matches and has not ended.
-    pub fn find(&self, selector: &Selector) -> Result<Rc<Process>> {
+    pub fn find(&self, place: &str, selector: &Selector) -> Result<Rc<Process>> {
         let live = self.live.borrow();
-        let found = live.iter().rfind(|(process, _)| process.matches(selector));
+        let found = live.iter().rfind(|(process, _)| process.matches(place, selector));
         found.map(|(process, _)| process.clone()).ok_or_else(|| {
             Code::NotFound.error(match selector {
                 Selector::Pid(pid) => format!("process with pid {pid} not found"),
@@ -207,13 +224,13 @@ impl Processes {
     }
 
     /// As [`Self::find`], or else the newest such process that is still remembered.
-    pub fn find_running_or_ended(&self, selector: &Selector) -> Result<Rc<Process>> {
+    pub fn find_running_or_ended(&self, place: &str, selector: &Selector) -> Result<Rc<Process>> {
         self.forget_old();
-        self.find(selector).or_else(|error| {
+        self.find(place, selector).or_else(|error| {
             let ended = self.ended.borrow();
             ended
                 .iter()
-                .rfind(|(process, _)| process.matches(selector))
+                .rfind(|(process, _)| process.matches(place, selector))
                 .map(|(process, _)| process.clone())
                 .ok_or(error)
         })

@@ -9,12 +9,15 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::atomic::{AtomicI32, Ordering};
 
+use crate::places::Limits;
 use crate::system::Placement;
 use crate::system::container;
 use crate::users::User;
 
 const CLONE_VM: u64 = 0x100;
 const CLONE_VFORK: u64 = 0x4000;
+const CLONE_NEWNS: u64 = 0x2_0000;
+const CLONE_NEWPID: u64 = 0x2000_0000;
 const CLONE_CLEAR_SIGHAND: u64 = 1 << 32;
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
 
@@ -32,20 +35,27 @@ pub struct Spawn<'a> {
     pub place: Placement<'a>,
 }
 
+pub struct Child {
+    pub pid: u32,
+    /// Its pid as it sees it, which differs in a service or under systemd.
+    pub own_pid: u32,
+    /// Why the program could not be run. The process has then exited as a shell would: with 127 if
+    /// the program is missing, else with 126.
+    pub failure: Option<io::Error>,
+}
+
 /// What the child reads from the memory that it shares with its suspended parent.
 struct ChildContext<'a> {
     spawn: &'a Spawn<'a>,
     argv: Vec<*const c_char>,
     env: Vec<*const c_char>,
     errno: AtomicI32,
+    own_pid: AtomicI32,
 }
 
 impl Spawn<'_> {
-    /// Gives the pid, and the reason if the program could not be run. That process has then exited
-    /// as a shell would: with 127 if the program is missing, else with 126.
-    ///
     /// This blocks until the program has been loaded.
-    pub fn start(&self) -> io::Result<(u32, Option<io::Error>)> {
+    pub fn start(&self) -> io::Result<Child> {
         let pointers = |strings: &[CString]| {
             strings.iter().map(|string| string.as_ptr()).chain([std::ptr::null()]).collect()
         };
@@ -54,13 +64,17 @@ impl Spawn<'_> {
             argv: pointers(self.argv),
             env: pointers(self.env),
             errno: AtomicI32::new(0),
+            own_pid: AtomicI32::new(0),
         };
         // SAFETY: clone_args is plain integers, for which zero is valid.
         let mut arguments: libc::clone_args = unsafe { std::mem::zeroed() };
         arguments.flags = CLONE_VM | CLONE_VFORK | CLONE_CLEAR_SIGHAND | CLONE_INTO_CGROUP;
         arguments.exit_signal = libc::SIGCHLD.unsigned_abs().into();
         let (call, first, second) = match self.place {
-            Placement::Cgroup(cgroup) => {
+            Placement::Cgroup(cgroup) | Placement::Entered(cgroup, _) | Placement::Init(cgroup) => {
+                if let Placement::Init(_) = self.place {
+                    arguments.flags |= CLONE_NEWPID | CLONE_NEWNS;
+                }
                 arguments.cgroup = cgroup.as_raw_fd().unsigned_abs().into();
                 (libc::SYS_clone3, (&raw const arguments) as u64, size_of_val(&arguments))
             }
@@ -97,12 +111,18 @@ impl Spawn<'_> {
             ));
         };
         let errno = context.errno.load(Ordering::Acquire);
-        Ok((pid, (errno != 0).then(|| io::Error::from_raw_os_error(errno))))
+        let own_pid = context.own_pid.load(Ordering::Acquire).unsigned_abs();
+        Ok(Child {
+            pid,
+            own_pid,
+            failure: (errno != 0).then(|| io::Error::from_raw_os_error(errno)),
+        })
     }
 }
 
 /// The child. It shares memory with the agent's other threads, so it must not allocate or lock.
 extern "C" fn child(context: &ChildContext<'_>) -> ! {
+    context.own_pid.store(rustix::process::getpid().as_raw_pid(), Ordering::Release);
     let errno = if prepare(context.spawn) { execute(context) } else { last_errno() };
     context.errno.store(errno, Ordering::Release);
     // SAFETY: _exit runs no handlers, and ends only this process.
@@ -111,9 +131,13 @@ extern "C" fn child(context: &ChildContext<'_>) -> ! {
 
 fn prepare(spawn: &Spawn<'_>) -> bool {
     let User { owner, groups, .. } = spawn.user;
-    if let Placement::Container { step } = spawn.place
-        && !container::become_command(step)
-    {
+    let is_placed = match spawn.place {
+        Placement::Cgroup(_) => true,
+        Placement::Entered(_, limits) => limits.is_none_or(Limits::apply),
+        Placement::Init(_) => mount_own_filesystems(),
+        Placement::Container { step } => container::become_command(step),
+    };
+    if !is_placed {
         return false;
     }
     // SAFETY: these are plain system calls on live descriptors and on memory that the suspended
@@ -128,6 +152,22 @@ fn prepare(spawn: &Spawn<'_>) -> bool {
             && libc::syscall(libc::SYS_setresgid, owner.gid, owner.gid, owner.gid) == 0
             && libc::syscall(libc::SYS_setresuid, owner.uid, owner.uid, owner.uid) == 0
     }
+}
+
+/// Has `/proc` and `/sys/fs/cgroup` show only the new namespaces.
+fn mount_own_filesystems() -> bool {
+    let flags = libc::MS_NOSUID | libc::MS_NODEV | libc::MS_NOEXEC;
+    let replace = |(kind, path): (&CStr, &CStr)| {
+        // SAFETY: the pointers are to constant strings.
+        unsafe {
+            libc::umount2(path.as_ptr(), libc::MNT_DETACH);
+            libc::mount(kind.as_ptr(), path.as_ptr(), kind.as_ptr(), flags, std::ptr::null()) == 0
+        }
+    };
+    // SAFETY: it takes no pointer.
+    let has_own_cgroups = unsafe { libc::unshare(libc::CLONE_NEWCGROUP) } == 0;
+    has_own_cgroups
+        && [(c"proc", c"/proc"), (c"cgroup2", c"/sys/fs/cgroup")].into_iter().all(replace)
 }
 
 /// Tries each path as `execvp` does, and gives the most telling error.

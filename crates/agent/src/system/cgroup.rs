@@ -5,6 +5,7 @@
 //!   └─ sandbox       limited; users see it as /sys/fs/cgroup
 //!       ├─ commands  ordinary commands
 //!       ├─ step-N    a build step, killed as a whole when it ends
+//!       ├─ system-N  systemd, which sees it as the top
 //!       └─ ...       whatever users make, as Docker does
 //! ```
 //!
@@ -50,6 +51,13 @@ impl Cgroup {
         self.open(name, OFlags::WRONLY)
             .and_then(|mut file| file.write_all(value.as_bytes()))
             .doing(on_file("write", name))
+    }
+
+    fn enable_controllers(&self) -> Result<()> {
+        self.write("cgroup.subtree_control", "+cpu +memory +pids")?;
+        // Only programs such as Kubernetes need this, so the operator's own kernel may lack it.
+        let _ = self.write("cgroup.subtree_control", "+cpuset");
+        Ok(())
     }
 
     /// Waits until `cgroup.events` holds `line`.
@@ -105,7 +113,7 @@ impl Cgroups {
     pub fn create() -> Result<Self> {
         let root = mounts::detached("cgroup2").map(Cgroup).doing("mount cgroup v2")?;
         // With `cpu`, any number of busy user processes weigh as much as one thread of the agent.
-        root.write("cgroup.subtree_control", "+cpu +memory +pids")?;
+        root.enable_controllers()?;
         let sandbox = root.child("sandbox").doing("make a cgroup")?;
         let commands = sandbox.child("commands").doing("make a cgroup")?;
         let sandbox_events = sandbox
@@ -174,6 +182,13 @@ impl Cgroups {
         self.held_bytes.store(bytes, Ordering::Relaxed);
         let left = self.most_bytes.load(Ordering::Relaxed).saturating_sub(bytes);
         self.sandbox.write("memory.max", &left.to_string())
+    }
+
+    /// A cgroup for an init system to manage.
+    pub fn begin_system(&self) -> Result<Cgroup> {
+        self.sandbox.enable_controllers()?;
+        let name = format!("system-{}", self.steps.fetch_add(1, Ordering::Relaxed));
+        self.sandbox.child(&name).doing("make a cgroup")
     }
 
     pub fn begin_step(&self) -> Result<Step> {

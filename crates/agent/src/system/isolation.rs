@@ -3,10 +3,13 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
+use rustix::fs::OFlags;
+
 use super::cgroup::{self, Cgroups};
 use super::container::Container;
 use super::mounts;
-use crate::error::Result;
+use crate::error::{Context, Result, on_file};
+use crate::places::{Limits, Place};
 
 #[derive(Clone)]
 pub enum Isolation {
@@ -26,7 +29,13 @@ pub enum Step {
 #[derive(Clone, Copy)]
 pub enum Placement<'a> {
     Cgroup(BorrowedFd<'a>),
-    Container { step: Option<u64> },
+    /// A cgroup in the place that the calling thread has entered.
+    Entered(BorrowedFd<'a>, Option<&'a Limits>),
+    /// A cgroup, as the first process of new namespaces.
+    Init(BorrowedFd<'a>),
+    Container {
+        step: Option<u64>,
+    },
 }
 
 impl Isolation {
@@ -37,13 +46,31 @@ impl Isolation {
         }
     }
 
-    pub fn place<'a>(&'a self, step: Option<&'a Step>) -> Placement<'a> {
-        match (self, step) {
-            (_, Some(Step::Cgroup(step))) => Placement::Cgroup(step.cgroup.as_fd()),
-            (_, Some(Step::Numbered(step))) => Placement::Container { step: Some(*step) },
-            (Self::Machine(cgroups), None) => Placement::Cgroup(cgroups.commands.as_fd()),
-            (Self::Container(_), None) => Placement::Container { step: None },
-        }
+    /// Calls `start` with the placement of a new process, and from inside `place` if there is one.
+    /// This blocks.
+    pub fn place<T>(
+        &self,
+        step: Option<&Step>,
+        place: Option<&Place>,
+        start: impl FnOnce(Placement<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let (cgroups, step) = match (self, step) {
+            (Self::Machine(cgroups), Some(Step::Cgroup(step))) => {
+                (cgroups, Some(step.cgroup.as_fd()))
+            }
+            (Self::Machine(cgroups), _) => (cgroups, None),
+            (_, Some(Step::Numbered(step))) => {
+                return start(Placement::Container { step: Some(*step) });
+            }
+            (Self::Container(_), _) => return start(Placement::Container { step: None }),
+        };
+        let Some(place) = place else {
+            return start(Placement::Cgroup(step.unwrap_or(cgroups.commands.as_fd())));
+        };
+        let path = place.cgroup()?;
+        let own = cgroups.sandbox.open(&path, OFlags::DIRECTORY).doing(on_file("open", &path))?;
+        let _inside = place.enter()?;
+        start(Placement::Entered(step.unwrap_or(own.as_fd()), place.limits.as_ref()))
     }
 
     /// Kills all that is left of a step, and waits until it is gone.

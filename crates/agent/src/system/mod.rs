@@ -14,12 +14,14 @@ pub mod metrics;
 pub mod modules;
 pub mod mounts;
 pub mod network;
+pub mod plain_machine;
+pub mod step_mounts;
 
 use std::cell::RefCell;
 use std::fs::{self, Metadata};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use ortet_agent_proto::control::Mount;
 use rustix::fs::{Timespec, Timestamps};
@@ -48,6 +50,7 @@ pub struct System {
     pub meter: metrics::Meter,
     pub incident_watcher: incidents::IncidentWatcher,
     pub memory_bytes: u64,
+    pub step_mounts: Arc<Mutex<step_mounts::StepMounts>>,
     hostname: RefCell<String>,
     attached: RefCell<Vec<u32>>,
 }
@@ -86,6 +89,7 @@ impl System {
             meter: metrics::Meter::default(),
             incident_watcher,
             memory_bytes,
+            step_mounts: Arc::default(),
             hostname: RefCell::default(),
             attached: RefCell::default(),
         };

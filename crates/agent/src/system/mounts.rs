@@ -2,8 +2,8 @@
 //!
 //! The root is the image itself, as plain ext4. The agent's own files live in memory under [`AGENT_DIR`].
 //! Three of them are bound over their namesakes in `/etc`, as Docker does it, so the image's
-//! versions stay as they are. All that the agent ever adds to the disk is missing mount points and
-//! a missing `/tmp`.
+//! versions stay as they are. All that a build's agent adds to the disk is missing mount points and
+//! a missing `/tmp`. For a sandbox's, see [`super::plain_machine`].
 
 use std::ffi::CStr;
 use std::fs::{self, File, Permissions};
@@ -26,6 +26,8 @@ use crate::error::{Context, Result, invalid, on_file};
 use crate::login;
 
 pub const AGENT_DIR: &str = "/dev/.ortet";
+
+pub(super) const ETC_FILES: [&str; 3] = ["hosts", "hostname", "resolv.conf"];
 
 /// The kernel must not zero inode tables or read bitmaps in the background: each clone would do it
 /// again, and would store the result.
@@ -156,10 +158,9 @@ const MAX_LINKS_FOLLOWED: usize = 40;
 /// Makes `/tmp`, and binds `hosts`, `hostname` and `resolv.conf` into `/etc`. A failure, as with an
 /// unusual image or a full disk, is only reported.
 pub fn ensure_etc() {
-    let names = ["hosts", "hostname", "resolv.conf"];
-    let results = [ensure_folder("/tmp", 0o1777), ensure_folder("/etc", 0o755)]
-        .into_iter()
-        .chain(names.map(bind_into_etc));
+    let results = [ensure_folder("/tmp", 0o1777), ensure_folder("/etc", 0o755)].into_iter().chain(
+        ETC_FILES.into_iter().filter(|_| !super::plain_machine::is_prepared()).map(bind_into_etc),
+    );
     results.filter_map(Result::err).for_each(|error| error.report());
 }
 
@@ -196,7 +197,7 @@ fn ensure_folder(path: &str, mode: u32) -> Result<()> {
     })
 }
 
-fn bind_into_etc(name: &str) -> Result<()> {
+pub(super) fn bind_into_etc(name: &str) -> Result<()> {
     let mut target = format!("/etc/{name}");
     // CRIU cannot restore a mount on a link. So a container follows the link, as Docker does.
     for _ in 0..if container::size().is_some() { MAX_LINKS_FOLLOWED } else { 0 } {

@@ -174,6 +174,11 @@ impl Client {
         done(self.post(&["v2", "templates", &build.template_id, "builds", &id], request)?).await
     }
 
+    /// Lists a template's builds, newest first, also if all of them have failed.
+    pub async fn builds(&self, reference: &str) -> Result<Vec<crate::TemplateBuild>> {
+        self.pages(&["templates", reference, "builds"], &crate::BuildQuery::default()).await
+    }
+
     /// Reads a build's state and a part of its log.
     pub async fn build_status(
         &self,

@@ -2,11 +2,11 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
-use reqwest::header::{AUTHORIZATION, CONTENT_TYPE};
+use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderValue};
 use reqwest::{Body, Method, RequestBuilder, Response};
 use serde_json::{Value, json};
 
-use super::{Client, MAX_REPLY, Result, call, read, secret_header, send};
+use super::{Client, Error, MAX_REPLY, Result, call, read, secret_header, send};
 use crate::{Sandbox, header};
 
 const ENVD_PORT: u16 = 49983;
@@ -18,6 +18,7 @@ pub struct Envd {
     id: String,
     token: Option<String>,
     user: Option<String>,
+    service: Option<String>,
 }
 
 impl Client {
@@ -35,6 +36,7 @@ impl Envd {
             id: id.to_owned(),
             token: token.map(str::to_owned),
             user: None,
+            service: None,
         }
     }
 
@@ -42,6 +44,12 @@ impl Envd {
     #[must_use]
     pub fn as_user(self, user: Option<&str>) -> Self {
         Self { user: user.map(str::to_owned), ..self }
+    }
+
+    /// Acts in a service of the sandbox's Compose project, or else where the template says.
+    #[must_use]
+    pub fn in_service(self, service: Option<&str>) -> Self {
+        Self { service: service.map(str::to_owned), ..self }
     }
 
     /// The sandbox's id.
@@ -58,6 +66,10 @@ impl Envd {
             .header(header::SANDBOX_PORT, ENVD_PORT);
         if let Some(token) = &self.token {
             request = request.header(header::ACCESS_TOKEN, secret_header(token)?);
+        }
+        if let Some(service) = &self.service {
+            let name = HeaderValue::try_from(service).map_err(|_| Error::Name(service.clone()))?;
+            request = request.header(header::SERVICE, name);
         }
         if let Some(user) = &self.user {
             let name = BASE64_STANDARD.encode(format!("{user}:"));

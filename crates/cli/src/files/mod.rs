@@ -39,6 +39,9 @@ pub struct Upload {
     /// The user who will own the copy; by default the template's
     #[arg(short, long)]
     user: Option<String>,
+    /// The Compose service, or @host for the VM itself; by default the project's main one
+    #[arg(long, value_name = "NAME")]
+    service: Option<String>,
 }
 
 impl Upload {
@@ -47,7 +50,9 @@ impl Upload {
         let kind = source.metadata().with_context(|| format!("cannot read {}", self.source))?;
         let is_readable = kind.is_file() || kind.is_dir() || kind.file_type().is_fifo();
         ensure!(is_readable, "{} is not a file, folder or pipe", self.source);
-        let envd = sandboxes::open(client, &self.id, self.user.as_deref()).await?;
+        let envd = sandboxes::open(client, &self.id, self.user.as_deref())
+            .await?
+            .in_service(self.service.as_deref());
         let dest = match own_name(&self.source) {
             Some(name) if self.dest.ends_with('/') || envd.is_folder(&self.dest).await? => {
                 format!("{}/{name}", self.dest.trim_end_matches('/'))
@@ -94,6 +99,9 @@ pub struct Download {
     /// The user whose home relative paths start at; by default the template's
     #[arg(short, long)]
     user: Option<String>,
+    /// The Compose service, or @host for the VM itself; by default the project's main one
+    #[arg(long, value_name = "NAME")]
+    service: Option<String>,
     /// Stop if the files come to more than this many MiB
     #[arg(long, value_name = "MIB", default_value_t = 64 << 10)]
     max_size_mb: u64,
@@ -110,11 +118,15 @@ impl Download {
         };
         let sandbox = client.sandbox(&self.id).await?;
         let tar = if sandbox.listed.state == SandboxState::Paused {
+            ensure!(self.service.is_none(), "--service needs a sandbox that runs; resume it first");
             let request = DownloadRequest { path: self.source.clone(), username: self.user };
             waiting("Opening", client.download(&self.id, &request)).await?
         } else {
             let envd = Envd::new(client, &self.id, sandbox.envd_access_token.as_deref());
-            envd.as_user(self.user.as_deref()).read_tree(&self.source).await?
+            envd.as_user(self.user.as_deref())
+                .in_service(self.service.as_deref())
+                .read_tree(&self.source)
+                .await?
         };
         let tar = tar.bytes_stream();
         let tar =

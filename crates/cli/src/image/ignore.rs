@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use ortet_util::patterns::{Pattern, Patterns};
+use ortet_util::patterns::Patterns;
 
 use crate::files::pack::Choice;
 
@@ -24,14 +24,7 @@ impl Ignore {
     }
 
     fn parse(text: &str) -> Result<Self> {
-        let lines = text.trim_start_matches('\u{feff}').lines().zip(1..);
-        lines
-            .filter(|(line, _)| !line.starts_with('#') && !line.trim().is_empty())
-            .map(|(line, number)| {
-                Pattern::parse(line).with_context(|| format!("line {number}, {line:?}"))
-            })
-            .collect::<Result<_>>()
-            .map(|patterns| Self(Patterns(patterns)))
+        Ok(Self(Patterns::of_ignore_file(text)?))
     }
 
     /// What to do with `path`, which is relative to the context.

@@ -84,7 +84,7 @@ impl Job {
             let _ = tokio::time::timeout(CLEANUP_TIMEOUT, client.delete_template(&unstarted)).await;
             return Err(error);
         }
-        interruptible(follow(client, &build, progress)).await?;
+        interruptible(follow(client, &build, progress, |line| progress.note(line))).await?;
         Ok(build)
     }
 
@@ -111,7 +111,13 @@ pub async fn interruptible<T>(work: impl Future<Output = Result<T>>) -> Result<T
     }
 }
 
-async fn follow(client: &Client, build: &CreatedBuild, progress: &Progress) -> Result<()> {
+/// Shows a build's log to its end, and fails if the build does.
+pub async fn follow(
+    client: &Client,
+    build: &CreatedBuild,
+    progress: &Progress,
+    show: impl Fn(&str),
+) -> Result<()> {
     let (mut seen, mut shown) = (0, VecDeque::new());
     loop {
         let query = BuildStatusQuery { logs_offset: Some(seen), ..BuildStatusQuery::default() };
@@ -120,7 +126,7 @@ async fn follow(client: &Client, build: &CreatedBuild, progress: &Progress) -> R
             seen += 1;
             // An error in the log is the build's failure, which is reported below.
             if matches!(entry.level, LogLevel::Info | LogLevel::Warn) {
-                progress.note(&entry.message);
+                show(&entry.message);
                 shown.truncate(LINES_REMEMBERED);
                 shown.push_front(entry.message.clone());
             }

@@ -1,24 +1,24 @@
 //! `ortet pull`, `ortet build` and `ortet start --cold`: the ways in for an image.
 
+mod build;
 pub(crate) mod credentials;
 mod ignore;
 mod job;
+mod list;
 mod source;
 
-use std::fs;
-use std::io;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use ortet_api::client::Client;
 use ortet_api::{
-    ArchiveSource, CreatedBuild, DockerfileSource, NewBuild, NewColdSandbox, RegistryImage,
-    Runtime, Sandbox, SandboxOptions, StartBuild,
+    ArchiveSource, CreatedBuild, Init, NewBuild, NewColdSandbox, RegistryImage, Runtime, Sandbox,
+    SandboxOptions, StartBuild,
 };
 
-use self::ignore::Ignore;
-pub(crate) use self::job::interruptible;
+pub use self::build::Build;
 use self::job::{Archive, Job};
+pub(crate) use self::job::{follow, interruptible};
 use self::source::Source;
 use crate::files::pack::Packer;
 use crate::output::{Format, Progress, Row, note, waiting};
@@ -46,9 +46,16 @@ struct Settings {
     /// Build on this runtime, and make it the default of the template's sandboxes
     #[arg(long, value_parser = values::runtime())]
     runtime: Option<Runtime>,
+    /// What runs in every sandbox: nothing, the image's ENTRYPOINT and CMD, or its systemd
+    #[arg(long, value_parser = values::init())]
+    init: Option<Init>,
 }
 
 impl Settings {
+    fn recipe(&self) -> StartBuild {
+        StartBuild { init: self.init, ..StartBuild::default() }
+    }
+
     fn template(&self, name: &str) -> NewBuild {
         NewBuild {
             name: Some(name.to_owned()),
@@ -66,7 +73,14 @@ pub struct Pull {
     #[arg(
         help = "NAME[:TAG][@DIGEST] in a registry, oci:DIR[:TAG], oci-archive:FILE or docker-archive:FILE"
     )]
-    image: String,
+    #[arg(required_unless_present = "list")]
+    image: Option<String>,
+    /// Pull every image in this file. A line has an image, and then perhaps its template's name
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["image", "name"])]
+    list: Option<PathBuf>,
+    /// How many of the list's images are pulled at once
+    #[arg(long, value_name = "COUNT", default_value_t = 4, requires = "list", value_parser = clap::value_parser!(u8).range(1..=64))]
+    jobs: u8,
     /// The template's name, with a tag after a colon if you like; by default the image's
     #[arg(long)]
     name: Option<String>,
@@ -78,9 +92,19 @@ pub struct Pull {
 
 impl Pull {
     pub(crate) async fn run(self, client: &Client) -> Result<()> {
-        let source = Source::parse(&self.image)?;
+        if let Some(file) = &self.list {
+            return list::pull(client, file, self.jobs, &self.settings, self.format).await;
+        }
+        let source = Source::parse(&self.image.unwrap_or_default())?;
         let name = self.name.unwrap_or_else(|| source.template_name());
-        let build = pull(client, source, &name, &self.settings).await?;
+        let build = pull(
+            client,
+            source,
+            self.settings.template(&name),
+            self.settings.recipe(),
+            Progress::new("Pulling"),
+        )
+        .await?;
         announce(&name, &build, self.format)
     }
 }
@@ -88,11 +112,10 @@ impl Pull {
 async fn pull(
     client: &Client,
     source: Source,
-    name: &str,
-    settings: &Settings,
+    template: NewBuild,
+    mut recipe: StartBuild,
+    progress: Progress,
 ) -> Result<CreatedBuild> {
-    let progress = Progress::new("Pulling");
-    let mut recipe = StartBuild::default();
     let archive = match source {
         Source::Registry(image) => {
             recipe.pull = Some(progress.bar().suspend(|| credentials::for_image(image))?);
@@ -111,7 +134,7 @@ async fn pull(
             Some(archive)
         }
     };
-    Job { template: settings.template(name), recipe, archive }.run(client, &progress).await
+    Job { template, recipe, archive }.run(client, &progress).await
 }
 
 /// Starts a sandbox from an image, leaving no template behind.
@@ -142,7 +165,8 @@ pub async fn start_cold(
     let started = interruptible(async {
         let settings =
             Settings { min_free_disk_mb: disk_size_mb.map(|_| 0), runtime, ..Settings::default() };
-        pull(client, local, &name, &settings).await?;
+        pull(client, local, settings.template(&name), settings.recipe(), Progress::new("Pulling"))
+            .await?;
         Ok(start(RegistryImage { image: name.clone(), ..RegistryImage::default() }).await?)
     })
     .await;
@@ -155,68 +179,13 @@ pub async fn start_cold(
     started
 }
 
-#[derive(Debug, clap::Args)]
-pub struct Build {
-    /// The folder that COPY and ADD read from
-    #[arg(default_value = ".")]
-    context: PathBuf,
-    /// The Dockerfile, or - for standard input; by default the context's
-    #[arg(short, long, value_name = "FILE")]
-    file: Option<PathBuf>,
-    /// The template's name, with a tag after a colon if you like
-    #[arg(long)]
-    name: String,
-    /// Set an ARG
-    #[arg(long, value_name = "NAME[=VALUE]", value_parser = values::variable)]
-    build_arg: Vec<(String, String)>,
-    /// The stage to build; by default the last
-    #[arg(long, value_name = "STAGE")]
-    target: Option<String>,
-    /// Run every step again, even if the node has it cached
-    #[arg(long)]
-    no_cache: bool,
-    #[command(flatten)]
-    settings: Settings,
-    #[command(flatten)]
-    format: Format,
-}
-
-impl Build {
-    pub(crate) async fn run(self, client: &Client) -> Result<()> {
-        let context = self.context;
-        ensure!(context.is_dir(), "the build context {} is not a folder", context.display());
-        let file = self.file.unwrap_or_else(|| context.join("Dockerfile"));
-        let text = if file == Path::new("-") {
-            io::read_to_string(io::stdin())
-        } else {
-            fs::read_to_string(&file)
-        };
-        let text = text.with_context(|| {
-            format!("cannot read {}; name the Dockerfile with -f", file.display())
-        })?;
-        let ignore = Ignore::load(&context, &file)?;
-        let progress = Progress::new("Building");
-        let archive = Archive::write(&progress, move |file| {
-            Packer::new(file).choosing(&|path| ignore.choose(path)).tree(&context, Path::new(""))
-        })
-        .await?;
-        let dockerfile = DockerfileSource {
-            text,
-            files_hash: archive.hash.clone(),
-            build_args: Some(self.build_arg.into_iter().collect()),
-            target: self.target,
-        };
-        let recipe = StartBuild {
-            dockerfile: Some(dockerfile),
-            force: Some(self.no_cache),
-            ..StartBuild::default()
-        };
-        let job =
-            Job { template: self.settings.template(&self.name), recipe, archive: Some(archive) };
-        let build = job.run(client, &progress).await?;
-        drop(progress);
-        announce(&self.name, &build, self.format)
-    }
+/// Builds a template that the node knows how to make.
+pub async fn install(client: &Client, name: &str, format: Format) -> Result<()> {
+    let template = Settings { runtime: Some(Runtime::Vm), ..Settings::default() }.template(name);
+    let recipe = StartBuild { ready_made: Some(name.into()), ..StartBuild::default() };
+    let build =
+        Job { template, recipe, archive: None }.run(client, &Progress::new("Building")).await?;
+    announce(name, &build, format)
 }
 
 fn announce(name: &str, build: &CreatedBuild, format: Format) -> Result<()> {

@@ -21,11 +21,20 @@ pub struct Connect {
     /// The user, by name or uid; by default the template's
     #[arg(short, long)]
     user: Option<String>,
+    /// The Compose service, or @host for the VM itself; by default the project's main one
+    #[arg(long, value_name = "NAME")]
+    service: Option<String>,
 }
 
 impl Connect {
     pub(crate) async fn run(self, client: &Client) -> Result<u8> {
-        login(client, sandboxes::open(client, &self.id, self.user.as_deref()).await?).await
+        login(
+            client,
+            sandboxes::open(client, &self.id, self.user.as_deref())
+                .await?
+                .in_service(self.service.as_deref()),
+        )
+        .await
     }
 }
 
@@ -46,6 +55,9 @@ pub struct Run {
     /// The user, by name or uid; by default the template's
     #[arg(short, long)]
     user: Option<String>,
+    /// The Compose service, or @host for the VM itself; by default the project's main one
+    #[arg(long, value_name = "NAME")]
+    service: Option<String>,
     /// The working directory; by default the template's
     #[arg(short = 'w', long, value_name = "DIR")]
     cwd: Option<String>,
@@ -76,7 +88,9 @@ impl Run {
         exec.stdin = !on_terminal && !self.no_stdin;
         exec.cwd = self.cwd;
         exec.env.extend(self.env);
-        let envd = sandboxes::open(client, &self.id, self.user.as_deref()).await?;
+        let envd = sandboxes::open(client, &self.id, self.user.as_deref())
+            .await?
+            .in_service(self.service.as_deref());
         session::run(client, &envd, &exec).await
     }
 }

@@ -31,6 +31,8 @@ async fn locate(client: &Client, id: &str) -> Option<Located> {
 
 fn started() -> Option<Etcd> {
     let mut etcd = Etcd::new()?;
+    // A busy disk must not time out a heartbeat.
+    etcd.flags.push("--unsafe-no-fsync");
     etcd.start();
     Some(etcd)
 }

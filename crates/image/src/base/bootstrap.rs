@@ -12,15 +12,13 @@ use ortet_store::Stack;
 use ortet_util::Digest;
 use reqwest::Url;
 
-use super::{ALLOW_USER_INSTALLS, E2B_USER, TOOLS};
+use super::{ALLOW_USER_INSTALLS, E2B_USER};
 use crate::draft::DraftDisk;
 use crate::error::BootstrapError;
 use crate::error::Result;
 use crate::error::ToolError;
 use crate::error::blocking;
 use crate::host::{make_filesystem, output, program};
-
-const PYTHON: &str = "python3 python3-pip python-is-python3";
 
 /// Copyright files stay, since licences ask for that.
 const DPKG_OPTIONS: [&str; 6] = [
@@ -45,17 +43,25 @@ fn at(path: &Path) -> impl FnOnce(io::Error) -> BootstrapError {
     move |cause| BootstrapError::File { path, cause }
 }
 
-/// The system as a disk, from the cache if it is there.
-pub(super) async fn disk(draft: &DraftDisk<'_>) -> Result<Stack> {
+/// The system as a disk, from the cache if it is there. It is the host's own release, unless
+/// `debian` names one of Debian's.
+pub(super) async fn disk(
+    draft: &DraftDisk<'_>,
+    debian: Option<&str>,
+    packages: &str,
+) -> Result<Stack> {
     let node = &draft.job.node;
-    let release = codename(&fs::read_to_string("/etc/os-release").unwrap_or_default());
-    let release = release.ok_or(BootstrapError::NoMirror)?;
+    let os_release = fs::read_to_string("/etc/os-release").unwrap_or_default();
+    let is_debian = os_release.lines().any(|line| line == "ID=debian");
+    let own = codename(&os_release).filter(|_| is_debian || debian.is_none());
+    let own = own.ok_or(BootstrapError::NoMirror)?;
+    let release = debian.unwrap_or(&own);
     let private = tempfile::tempdir_in(&node.scratch)?;
     let cache = node.config.base.cache_dir.as_deref().unwrap_or(private.path());
     let cache = std::path::absolute(cache).map_err(at(cache))?;
     fs::create_dir_all(&cache).map_err(at(&cache))?;
 
-    let recipe = format!("{PYTHON} {TOOLS} {DPKG_OPTIONS:?} {}", setup_script());
+    let recipe = format!("{packages} {DPKG_OPTIONS:?} {}", setup_script());
     let name = format!("base-v1-{release}-{}", &Digest::of(recipe.as_bytes()).to_string()[..12]);
     let image = cache.join(format!("{name}.ext4"));
     if !image.exists() {
@@ -67,7 +73,7 @@ pub(super) async fn disk(draft: &DraftDisk<'_>) -> Result<Stack> {
             let work = cache.join(format!("{name}.work"));
             // An earlier attempt may have been killed.
             remove(&work).await?;
-            let outcome = bootstrap(&release, &work, &image).await;
+            let outcome = bootstrap((&own, release), packages, &work, &image).await;
             remove(&work).await?;
             outcome?;
         }
@@ -83,11 +89,19 @@ async fn remove(folder: &Path) -> Result<(), BootstrapError> {
     }
 }
 
-async fn bootstrap(release: &str, work: &Path, image: &Path) -> Result<()> {
+async fn bootstrap(
+    (own, release): (&str, &str),
+    packages: &str,
+    work: &Path,
+    image: &Path,
+) -> Result<()> {
     let format = "$(ORIGIN)|$(REPO_URI)|$(RELEASE)|$(CODENAME)|$(COMPONENT)";
     let query = ["indextargets", "--format", format, "Identifier: Packages"];
     let targets = required(output(program("apt-get").args(query)).await)?;
-    let sources = own_sources(&targets, release);
+    let mut sources = own_sources(&targets, own);
+    if release != own {
+        sources = of_release(sources, release);
+    }
     if sources.is_empty() {
         return Err(BootstrapError::NoMirror.into());
     }
@@ -102,7 +116,7 @@ async fn bootstrap(release: &str, work: &Path, image: &Path) -> Result<()> {
     let mut mmdebstrap = program("mmdebstrap");
     // In a mount namespace of its own, it leaves no mounts behind however it ends.
     mmdebstrap.args(["--mode=unshare", "--variant=apt", "--format=directory"]);
-    mmdebstrap.arg(format!("--include={PYTHON} {TOOLS}")).arg("--aptopt").arg(&conf);
+    mmdebstrap.arg(format!("--include={packages}")).arg("--aptopt").arg(&conf);
     mmdebstrap.args(DPKG_OPTIONS.map(|option| format!("--dpkgopt={option}")));
     mmdebstrap.env("SETUP", setup_script()).arg(r#"--customize-hook=chroot "$1" sh -ec "$SETUP""#);
     required(output(mmdebstrap.arg(release).arg(&tree).arg(&list)).await)?;
@@ -141,6 +155,7 @@ fn setup_script() -> String {
         "useradd --create-home --shell /bin/bash --groups sudo {E2B_USER}
          echo '{E2B_USER} ALL=(ALL:ALL) NOPASSWD: ALL' > /etc/sudoers.d/{E2B_USER}
          chmod 0440 /etc/sudoers.d/{E2B_USER}
+         if getent group docker; then usermod --append --groups docker {E2B_USER}; fi
          {ALLOW_USER_INSTALLS}
          rm -f /var/cache/debconf/*-old /var/lib/dpkg/*-old"
     )
@@ -177,6 +192,13 @@ fn own_sources(targets: &str, release: &str) -> Sources {
         }
     }
     sources
+}
+
+/// The same mirrors and pockets, such as `-security`, for another release.
+fn of_release(sources: Sources, release: &str) -> Sources {
+    let rename =
+        |suite: &str| format!("{release}{}", suite.find('-').map_or("", |at| &suite[at..]));
+    sources.into_iter().map(|((mirror, suite), parts)| ((mirror, rename(&suite)), parts)).collect()
 }
 
 /// Cloud images name their mirrors in a file, which a guest does not have.

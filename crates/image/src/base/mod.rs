@@ -1,4 +1,4 @@
-//! The disk of the `base` template.
+//! The disks of the ready-made templates, `base` and `docker`.
 
 mod bootstrap;
 
@@ -11,9 +11,17 @@ use crate::draft::DraftDisk;
 use crate::error::blocking;
 use crate::error::{Error, Result};
 use crate::oci::{DEFAULT_PATH, Image};
+use crate::{ImageConfig, Init};
 
 /// What `base` has beyond the essential packages and Python.
-const TOOLS: &str = "ca-certificates curl git iproute2 mount netbase procps sudo tmux";
+const TOOLS: &str = "ca-certificates curl git iproute2 kmod mount netbase procps sudo tmux";
+
+const PYTHON: &str = "python3 python3-pip python-is-python3";
+
+const DOCKER: &str = "docker.io docker-buildx docker-cli docker-compose";
+/// Debian 13. The Compose of Debian 12 is too old.
+const DOCKER_RELEASE: &str = "trixie";
+const DOCKER_FALLBACK_IMAGE: &str = "docker.io/library/debian:trixie-slim";
 
 /// As on E2B, `user` installs packages with a plain `pip install`.
 const ALLOW_USER_INSTALLS: &str = "rm -f /usr/lib/python3*/EXTERNALLY-MANAGED && mkdir -p /code \
@@ -32,7 +40,7 @@ pub(crate) async fn make(draft: &mut DraftDisk<'_>) -> Result<()> {
             draft.convert(blocking(move || Image::of_tree(name, blob, &budget)).await?).await?;
         }
         (None, Some(image)) => drop(draft.pull(image, None).await?),
-        (None, None) => match bootstrap::disk(draft).await {
+        (None, None) => match bootstrap::disk(draft, None, &format!("{PYTHON} {TOOLS}")).await {
             Ok(disk) => {
                 (draft.built.disk, draft.built.trusted) = (disk, true);
                 draft.built.config.env.insert("PATH".into(), DEFAULT_PATH.into());
@@ -41,7 +49,7 @@ pub(crate) async fn make(draft: &mut DraftDisk<'_>) -> Result<()> {
             }
             Err(Error::Bootstrap(why)) if why.is_unsuitable_host() => {
                 draft.warn(&format!("Cannot bootstrap base here: {why}"));
-                complete(draft, &config.fallback_image).await?;
+                complete(draft, &config.fallback_image, TOOLS).await?;
             }
             Err(error) => return Err(error),
         },
@@ -51,11 +59,27 @@ pub(crate) async fn make(draft: &mut DraftDisk<'_>) -> Result<()> {
     Ok(())
 }
 
-/// Pulls an image that has Python and apt, and installs the rest.
-async fn complete(draft: &mut DraftDisk<'_>, image: &str) -> Result<()> {
+pub(crate) async fn make_docker(draft: &mut DraftDisk<'_>) -> Result<()> {
+    draft.is_from_operator = true;
+    let packages = format!("{DOCKER} {TOOLS}");
+    match bootstrap::disk(draft, Some(DOCKER_RELEASE), &packages).await {
+        Ok(disk) => (draft.built.disk, draft.built.trusted) = (disk, true),
+        Err(Error::Bootstrap(why)) if why.is_unsuitable_host() => {
+            draft.warn(&format!("Cannot bootstrap Debian here: {why}"));
+            complete(draft, DOCKER_FALLBACK_IMAGE, &packages).await?;
+            draft.ensure_user(E2B_USER).await?;
+        }
+        Err(error) => return Err(error),
+    }
+    draft.built.config = ImageConfig { init: Init::Docker, ..ImageConfig::default() };
+    Ok(())
+}
+
+/// Pulls an image that has apt, and installs `packages`.
+async fn complete(draft: &mut DraftDisk<'_>, image: &str, packages: &str) -> Result<()> {
     draft.pull(image, None).await?;
     let script = format!(
-        "apt-get update -q && apt-get install -qy --no-install-recommends {TOOLS} \
+        "apt-get update -q && apt-get install -qy --no-install-recommends {packages} \
          && rm -rf /var/lib/apt/lists/* && {ALLOW_USER_INSTALLS}"
     );
     draft
@@ -63,8 +87,8 @@ async fn complete(draft: &mut DraftDisk<'_>, image: &str) -> Result<()> {
             argv: vec!["/bin/sh".into(), "-c".into(), script.clone()],
             user: Some("root".into()),
             env: BTreeMap::from([("DEBIAN_FRONTEND".into(), "noninteractive".into())]),
-            script: None,
             text: script,
+            ..Run::default()
         })
         .await
 }

@@ -21,6 +21,8 @@ pub(crate) struct Filter {
     /// Patterns for what is left out of a folder.
     pub(crate) exclude: Vec<String>,
     pub(crate) mode: Option<ModeChanges>,
+    /// Whether each source keeps its path.
+    pub(crate) parents: bool,
 }
 
 fn patterns(texts: &[String]) -> Result<Patterns> {
@@ -99,8 +101,11 @@ mod tests {
 
     fn copied(source: &str, parents: bool, exclude: &[&str]) -> Result<String> {
         let context = index(&tar(&FILES)).unwrap();
-        let filter =
-            Filter { exclude: exclude.iter().map(|it| it.to_string()).collect(), mode: None };
+        let filter = Filter {
+            exclude: exclude.iter().map(|it| it.to_string()).collect(),
+            mode: None,
+            parents,
+        };
         let parts = match parents {
             true => filter.with_parents(&context, &[source.into()])?,
             false => Part::in_context(&context, source)?,

@@ -1,20 +1,21 @@
 //! `COPY` and `ADD`: picks files out of a tar or another stage, and puts them on the disk.
 
+mod export;
 mod filter;
 
 use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::UNIX_EPOCH;
 
 use glob::Pattern;
-use http_body_util::BodyExt;
-use ortet_agent_client::{Agent, CopyIn, Error as AgentError};
+use ortet_agent_client::{Agent, CopyIn};
 use ortet_util::Hashing;
 use serde::Serialize;
 use serde_json::json;
-use tokio::io::AsyncWriteExt;
 
+use self::export::{export, export_with_parents};
 pub(crate) use self::filter::Filter;
 use crate::archive::{Blob, Member, Tarball, feed, holds_tar, unpack, write_members};
 use crate::draft::{DraftDisk, PendingStep};
@@ -24,9 +25,6 @@ use crate::error::{Error, Result};
 use crate::guest;
 use crate::job::Job;
 use crate::oci::absolute;
-
-/// The most paths that the wildcards of one `COPY --from` source may match.
-const MAX_MATCHES: usize = 100_000;
 
 /// One source of a copy.
 #[derive(Clone)]
@@ -51,6 +49,14 @@ pub(crate) struct Target {
     pub(crate) mode: Option<u32>,
     /// Whether folders that exist keep their owner and mode.
     pub(crate) keep_folders: bool,
+}
+
+impl Target {
+    /// A path, for files that keep their modes. Without an owner they keep theirs too.
+    pub(crate) fn plain(path: impl Into<String>, owner: Option<&str>) -> Self {
+        let owner = owner.map(Into::into);
+        Self { path: path.into(), owner, archive_owner: None, mode: None, keep_folders: false }
+    }
 }
 
 impl Part {
@@ -91,6 +97,14 @@ impl Part {
             ))),
             parts => Ok(parts),
         }
+    }
+
+    /// A file that the build has written itself.
+    pub(crate) fn written(job: &Job, name: &str, content: &[u8]) -> Result<Self> {
+        let mut file = job.scratch_file()?;
+        file.write_all(content)?;
+        let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        Ok(Self::File(name.into(), Box::new(Member::file(Blob::whole(file)?, now))))
     }
 
     /// As `ADD` takes it: a file that holds a tar stands for that tar's contents.
@@ -161,7 +175,11 @@ impl DraftDisk<'_> {
     ) -> Result<()> {
         let inputs = json!(["copy from", stage.layer_ids(), sources, filter, target]);
         if let Some(work) = self.begin(inputs).await? {
-            let parts = export(self.job, &stage.agent().await?, sources).await?;
+            let agent = stage.agent().await?;
+            let parts = match filter.parents {
+                true => export_with_parents(self.job, &agent, sources, &filter).await?,
+                false => export(self.job, &agent, sources).await?,
+            };
             let parts = blocking(move || filter.apply(parts)).await?;
             self.finish_copy(work, parts, target).await?;
         }
@@ -210,62 +228,6 @@ impl DraftDisk<'_> {
         }
         Ok(())
     }
-}
-
-/// Fetches what `sources` name in a guest.
-async fn export(job: &Job, agent: &Agent, sources: &[String]) -> Result<Vec<Part>> {
-    let (budget, spool) = (job.budget(), job.scratch_file()?);
-    let mut writer = tokio::fs::File::from_std(spool.try_clone()?);
-    let (mut stretches, mut end) = (Vec::new(), 0);
-    for source in sources {
-        for path in matches_in(agent, source).await? {
-            let mut tar = match agent.export(&path).await {
-                Err(AgentError::NotFound(_)) if has_wildcard(source) => continue,
-                outcome => outcome?,
-            };
-            let start = end;
-            while let Some(frame) = tar.frame().await {
-                let frame = frame.map_err(|error| AgentError::Transport(error.to_string()))?;
-                let data = frame.into_data().unwrap_or_default();
-                budget.spend(data.len() as u64)?;
-                writer.write_all(&data).await?;
-                end += data.len() as u64;
-            }
-            stretches.push((path, start, end - start));
-        }
-    }
-    writer.flush().await?;
-    let spool = Blob::whole(spool)?;
-    blocking(move || {
-        let part = |(path, start, len): (String, u64, u64)| {
-            let tar = Arc::new(Tarball::plain(&spool.slice(start, len), &budget)?);
-            let name = Path::new(path.trim_start_matches('/'));
-            let missing = || AgentError::Reply(format!("its export lacks {path}")).into();
-            Part::at(&tar, name, name).ok_or_else(missing)
-        };
-        stretches.into_iter().map(part).collect::<Result<_>>()
-    })
-    .await
-}
-
-async fn matches_in(agent: &Agent, source: &str) -> Result<Vec<String>> {
-    let mut paths = vec!["/".to_owned()];
-    for component in components(source) {
-        let pattern = wildcard(&component)?;
-        for path in std::mem::take(&mut paths) {
-            let Some(pattern) = &pattern else {
-                paths.push(absolute(&path, &component));
-                continue;
-            };
-            let names = guest::list(agent, &path).await?;
-            let names = names.iter().filter(|name| pattern.matches(name));
-            paths.extend(names.map(|name| absolute(&path, name)));
-            if paths.len() > MAX_MATCHES {
-                return Err(Error::Invalid(format!("{source:?} has over {MAX_MATCHES} matches")));
-            }
-        }
-    }
-    Ok(paths)
 }
 
 #[cfg(test)]

@@ -1,28 +1,38 @@
 //! Docker builds: which stages are needed, and in which order.
 
+mod download;
 mod flags;
+mod healthcheck;
 mod lines;
+mod mounts;
 mod parse;
+mod scope;
 mod stage;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
+use std::sync::Arc;
 
 use futures_util::FutureExt;
+use ortet_util::patterns::Patterns;
 use parse::{Copy, Dockerfile, Instruction};
-use stage::{BuildState, Scope};
+use scope::BuildState;
+use stage::Scope;
 
+use crate::archive::{IndexSize, Tarball};
 use crate::command::set_variables;
 use crate::convert::Start;
 use crate::draft::DraftDisk;
-use crate::error::SyntaxError;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, SyntaxError, blocking};
 use crate::expand::{Syntax, expand};
 use crate::oci::Image;
 use crate::steps::MAX_STEPS;
 use crate::{BuildError, Source};
+
+/// Each pattern is tried on every path of the context.
+const MAX_IGNORE_BYTES: usize = 64 << 10;
 
 type Variables = BTreeMap<String, String>;
 
@@ -31,6 +41,10 @@ type Variables = BTreeMap<String, String>;
 enum Origin {
     Stage(usize),
     Image(String),
+}
+
+pub(crate) fn is_own_platform(name: &str) -> bool {
+    matches!(name, "" | "amd64" | "linux/amd64" | "linux/x86_64")
 }
 
 /// A Dockerfile with its global `ARG`s settled.
@@ -63,8 +77,7 @@ impl Plan {
     fn base(&self, index: usize) -> Result<Origin> {
         let stage = &self.file.stages[index];
         let platform = stage.platform.as_deref().map(|word| self.expand(word)).transpose()?;
-        let fits = |name: &str| matches!(name, "" | "amd64" | "linux/amd64" | "linux/x86_64");
-        if let Some(platform) = platform.filter(|platform| !fits(platform)) {
+        if let Some(platform) = platform.filter(|platform| !is_own_platform(platform)) {
             return Err(crate::error::ManifestError::Platform(platform).into());
         }
         let name = self.expand(&stage.from)?;
@@ -116,10 +129,17 @@ impl Plan {
     ) -> Result<BTreeSet<usize>> {
         let mut stages = BTreeSet::new();
         for (_, instruction) in instructions {
-            if let Instruction::Copy(Copy { from: Some(from), .. }) = instruction
-                && let Origin::Stage(earlier) = self.source(index, from)?
-            {
-                stages.insert(earlier);
+            let origins = match instruction {
+                Instruction::Copy(Copy { from: Some(from), .. }) => vec![from],
+                Instruction::Run(.., mounts) => {
+                    mounts.iter().filter_map(mounts::Mount::origin).collect()
+                }
+                _ => continue,
+            };
+            for from in origins {
+                if let Origin::Stage(earlier) = self.source(index, from)? {
+                    stages.insert(earlier);
+                }
             }
         }
         Ok(stages)
@@ -128,19 +148,36 @@ impl Plan {
 
 pub(crate) async fn build(
     draft: &mut DraftDisk<'_>,
-    text: &str,
-    context: &Path,
-    given: &Variables,
-    target: Option<&str>,
+    given: &crate::Dockerfile,
+    mut context: Arc<Tarball>,
 ) -> Result<(), BuildError> {
-    let plan = Plan::new(text, given)?;
-    let needed = plan.needed(target)?;
-    let context = draft.job.open_tar(context).await;
-    let context = context.map_err(|error| error.about("the build context"))?;
+    let plan = Plan::new(&given.text, &given.args)?;
+    let needed = plan.needed(given.target.as_deref())?;
+    if let Some(rules) = given.ignore.clone() {
+        context = blocking(move || without_ignored(&context, &rules)).await?;
+    }
     let mut other = DraftDisk::new(draft.job, &draft.job.slots[1]);
     other.force = draft.force;
-    let mut state = BuildState { plan: &plan, given, context, finished: BTreeMap::new(), other };
-    build_stages(draft, &mut state, needed).await
+    let finished = BTreeMap::new();
+    let mut state = BuildState { plan: &plan, given, context, finished, other, has_staged: false };
+    build_stages(draft, &mut state, needed).await?;
+    if state.has_staged {
+        draft.job.step(draft.enter_finalize(), draft.remove(mounts::STAGING).boxed()).await?;
+    }
+    Ok(())
+}
+
+fn without_ignored(context: &Tarball, rules: &str) -> Result<Arc<Tarball>> {
+    if rules.len() > MAX_IGNORE_BYTES {
+        return Err(Error::Invalid(format!(".dockerignore is over {MAX_IGNORE_BYTES} bytes")));
+    }
+    let ignored = Patterns::of_ignore_file(rules)
+        .map_err(|why| Error::Invalid(format!(".dockerignore, {why}")))?;
+    Ok(Arc::new(context.select(
+        Path::new(""),
+        |path| !ignored.matches(path),
+        &mut IndexSize::default(),
+    )?))
 }
 
 async fn build_stages<'a>(
@@ -189,7 +226,8 @@ async fn build_stages<'a>(
     Ok(())
 }
 
-async fn start(draft: &mut DraftDisk<'_>, name: &str) -> Result<()> {
+/// Starts from an image, as a `FROM` does.
+pub(crate) async fn start(draft: &mut DraftDisk<'_>, name: &str) -> Result<()> {
     if open(draft, name).await? == Start::Template {
         // The image that `base` stands for runs as root.
         draft.built.config.user = None;

@@ -2,9 +2,11 @@
 //!
 //! No published parser reads `RUN cat <<EOF > file`, the usual form of a here-document.
 
-use super::SyntaxError;
 use super::flags::{assignment, flags};
 use super::lines::{Heredoc, Line, opener, split, with_heredocs, words};
+use super::mounts::Mount;
+use super::{SyntaxError, healthcheck};
+use crate::Healthcheck;
 use crate::steps::MAX_STEPS;
 
 const MAX_BYTES: usize = 1 << 20;
@@ -34,7 +36,7 @@ pub(super) struct Stage {
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Instruction {
-    Run(Form, Vec<Heredoc>),
+    Run(Form, Vec<Heredoc>, Vec<Mount>),
     Copy(Copy),
     Env(Vec<(String, String)>),
     Label(Vec<(String, String)>),
@@ -48,6 +50,8 @@ pub(super) enum Instruction {
     Volume(Vec<String>),
     /// The text of an instruction for the builds that start from this stage.
     OnBuild(String),
+    Healthcheck(Healthcheck),
+    StopSignal(String),
     /// An instruction that changes nothing that a sandbox can see.
     NoEffect,
 }
@@ -67,6 +71,7 @@ pub(super) struct Copy {
     pub(super) mode: Option<String>,
     pub(super) exclude: Vec<String>,
     pub(super) parents: bool,
+    pub(super) checksum: Option<String>,
     pub(super) sources: Vec<String>,
     pub(super) heredocs: Vec<Heredoc>,
     pub(super) destination: String,
@@ -153,12 +158,13 @@ fn stage(line: &Line, escape: char) -> Result<Stage, String> {
 fn instruction(line: Line, escape: char) -> Result<Instruction, String> {
     let keyword = line.keyword.as_str();
     let known_flags: &[&str] = match keyword {
-        "HEALTHCHECK" | "MAINTAINER" | "STOPSIGNAL" => return Ok(Instruction::NoEffect),
+        "MAINTAINER" => return Ok(Instruction::NoEffect),
+        "HEALTHCHECK" => return healthcheck::parse(&line).map(Instruction::Healthcheck),
         "ONBUILD" if line.rest.is_empty() => return Err("ONBUILD needs an instruction".into()),
         "ONBUILD" => return Ok(Instruction::OnBuild(with_heredocs(&line.rest, &line.heredocs))),
-        "RUN" => &["network", "security"],
+        "RUN" => &["mount", "network", "security"],
         "COPY" => &["from", "chown", "chmod", "link", "exclude", "parents"],
-        "ADD" => &["chown", "chmod", "link", "exclude"],
+        "ADD" => &["chown", "chmod", "link", "exclude", "checksum"],
         _ => &[],
     };
     let (mut flags, rest) = flags(&line, known_flags)?;
@@ -173,7 +179,10 @@ fn instruction(line: Line, escape: char) -> Result<Instruction, String> {
         "RUN" if json_list(rest).is_some_and(|argv| argv.is_empty()) => {
             return Err("RUN needs a command".into());
         }
-        "RUN" => Instruction::Run(form(), line.heredocs.clone()),
+        "RUN" => {
+            let mounts = flags.take_all("mount").into_iter().map(|text| Mount::parse(&text));
+            Instruction::Run(form(), line.heredocs.clone(), mounts.collect::<Result<_, _>>()?)
+        }
         "COPY" | "ADD" => {
             let mut sources = json_list(rest).unwrap_or_else(split);
             let destination = sources.pop().filter(|last| opener(last).is_none());
@@ -188,17 +197,14 @@ fn instruction(line: Line, escape: char) -> Result<Instruction, String> {
                 return Err("write a here-document's name right after the <<".into());
             }
             sources.retain(|source| opener(source).is_none());
-            let (from, parents) = (flags.take("from"), flags.is_on("parents")?);
-            if parents && from.is_some() {
-                return Err("COPY --parents is not supported together with --from".into());
-            }
             Instruction::Copy(Copy {
                 unpacks: keyword == "ADD",
-                from,
+                from: flags.take("from"),
                 owner: flags.take("chown"),
                 mode: flags.take("chmod"),
                 exclude: flags.take_all("exclude"),
-                parents,
+                parents: flags.is_on("parents")?,
+                checksum: flags.take("checksum"),
                 sources,
                 heredocs: line.heredocs.clone(),
                 destination,
@@ -208,6 +214,7 @@ fn instruction(line: Line, escape: char) -> Result<Instruction, String> {
         "LABEL" => Instruction::Label(pairs(rest, escape)?),
         "ARG" => Instruction::Arg(split().iter().map(|word| assignment(word)).collect()),
         "WORKDIR" => Instruction::Workdir(rest.into()),
+        "STOPSIGNAL" => Instruction::StopSignal(rest.into()),
         "USER" => Instruction::User(rest.into()),
         "SHELL" => Instruction::Shell(
             json_list(rest).filter(|argv| !argv.is_empty()).ok_or("SHELL needs a JSON list")?,
@@ -239,6 +246,6 @@ fn pairs(text: &str, escape: char) -> Result<Vec<(String, String)>, String> {
     words.iter().map(pair).collect()
 }
 
-fn json_list(text: &str) -> Option<Vec<String>> {
+pub(super) fn json_list(text: &str) -> Option<Vec<String>> {
     serde_json::from_str(text).ok()
 }

@@ -1,39 +1,21 @@
 //! What each instruction of a Dockerfile does.
 
-use std::collections::BTreeMap;
-use std::io::Write;
-use std::sync::Arc;
-use std::time::UNIX_EPOCH;
-
+use super::Variables;
 use super::lines::{Heredoc, opener, with_heredocs, words};
 use super::parse::{Copy, Form, Instruction};
-use super::{Origin, Plan, Variables, open};
-use crate::archive::{Blob, Member, Tarball};
+use super::scope::{BuildState, Expansion};
+use crate::ImageConfig;
 use crate::command::{Run, SCRIPT_PATH, set_variables};
 use crate::copy::{Filter, Part, Target};
 use crate::draft::DraftDisk;
-use crate::error::blocking;
-use crate::error::{Error, Result};
-use crate::expand::{Syntax, expand};
+use crate::error::{Error, Result, blocking};
+use crate::expand::Syntax;
 use crate::job::Job;
 use crate::mode::{ModeChanges, parse_mode};
 use crate::oci::absolute;
-use crate::{Built, ImageConfig};
 
 /// Build arguments that reach `RUN` without an `ARG`, in either case.
 const PROXY_ARGS: [&str; 5] = ["http_proxy", "https_proxy", "ftp_proxy", "no_proxy", "all_proxy"];
-
-/// What the stages of one build have in common.
-pub(super) struct BuildState<'p, 'a> {
-    pub(super) plan: &'p Plan,
-    /// The values of `--build-arg`.
-    pub(super) given: &'p Variables,
-    pub(super) context: Arc<Tarball>,
-    /// Each finished stage, with the `ARG`s that a stage built on it inherits.
-    pub(super) finished: BTreeMap<usize, (Built, Variables)>,
-    /// Where `COPY --from` reads.
-    pub(super) other: DraftDisk<'a>,
-}
 
 /// What one stage knows beyond its image's config.
 pub(super) struct Scope {
@@ -41,32 +23,6 @@ pub(super) struct Scope {
     /// The `ARG`s that no later `ENV` has replaced. They hide the variables of the config.
     pub(super) args: Variables,
     has_own_cmd: bool,
-}
-
-/// The variables as they were before an instruction.
-struct Expansion {
-    variables: Variables,
-    escape: char,
-}
-
-impl Expansion {
-    fn of(&self, text: &str, syntax: Syntax) -> Result<String> {
-        Ok(expand(text, syntax, &|name| self.variables.get(name).cloned())?)
-    }
-
-    fn word(&self, word: &str) -> Result<String> {
-        self.of(word, Syntax::Word(self.escape))
-    }
-
-    fn pairs(&self, pairs: &[(String, String)], into: &mut Variables) -> Result<()> {
-        let pairs = pairs.iter().map(|(name, value)| Ok((self.word(name)?, self.word(value)?)));
-        set_variables(into, pairs)
-    }
-
-    /// A flag's value, unless it is absent or empty.
-    fn flag(&self, value: Option<&String>) -> Result<Option<String>> {
-        Ok(value.map(|value| self.word(value)).transpose()?.filter(|value| !value.is_empty()))
-    }
 }
 
 impl Scope {
@@ -84,14 +40,17 @@ impl Scope {
         let variables = config.env.clone().into_iter().chain(self.args.clone()).collect();
         let mut expansion = Expansion { variables, escape: state.plan.file.escape };
         match instruction {
-            Instruction::Run(form, heredocs) => {
-                let mut env = state.given.clone();
+            Instruction::Run(form, heredocs, mounts) => {
+                let mut env = state.given.args.clone();
                 env.retain(|name, _| {
                     PROXY_ARGS.contains(&&*name.to_ascii_lowercase())
                         && !config.env.contains_key(name)
                 });
                 env.extend(self.args.clone());
-                let run = command(config, form, heredocs, env);
+                let mut run = command(config, form, heredocs, env);
+                for mount in mounts {
+                    mount.prepare(draft, state, (self.index, &expansion), &mut run).await?;
+                }
                 draft.run(run).await?;
             }
             Instruction::Copy(copy) => self.copy(draft, state, copy, &expansion).await?,
@@ -105,7 +64,7 @@ impl Scope {
             Instruction::Label(pairs) => expansion.pairs(pairs, &mut config.labels)?,
             Instruction::Arg(names) => {
                 for (name, default) in names {
-                    let value = match (state.given.get(name), default) {
+                    let value = match (state.given.args.get(name), default) {
                         (Some(given), _) => given.clone(),
                         (None, Some(default)) => expansion.word(default)?,
                         (None, None) => match state.plan.globals.get(name) {
@@ -140,6 +99,8 @@ impl Scope {
                 }
             }
             Instruction::OnBuild(trigger) => config.on_build.push(trigger.clone()),
+            Instruction::Healthcheck(check) => config.healthcheck = Some(check.clone()),
+            Instruction::StopSignal(signal) => config.stop_signal = expansion.flag(Some(signal))?,
             Instruction::NoEffect => draft.warn("This instruction has no effect on a sandbox"),
         }
         Ok(())
@@ -155,7 +116,8 @@ impl Scope {
         let sources = copy.sources.iter().map(|source| expansion.word(source));
         let sources = sources.collect::<Result<Vec<_>>>()?;
         let owner = expansion.flag(copy.owner.as_ref())?;
-        let mut filter = Filter { exclude: copy.exclude.clone(), mode: None };
+        let mut filter =
+            Filter { exclude: copy.exclude.clone(), mode: None, parents: copy.parents };
         let mode = match expansion.flag(copy.mode.as_ref())? {
             Some(text) if !text.starts_with(|first: char| first.is_ascii_digit()) => {
                 filter.mode = Some(ModeChanges::parse(&text)?);
@@ -175,21 +137,24 @@ impl Scope {
             if !copy.heredocs.is_empty() {
                 return Err(Error::Invalid("--from cannot go with a here-document".into()));
             }
-            state.other.step = draft.step.clone();
-            match state.plan.source(self.index, from)? {
-                Origin::Stage(earlier) => state.other.built = state.finished[&earlier].0.clone(),
-                Origin::Image(name) => drop(open(&mut state.other, &name).await?),
-            }
-            return draft.copy_from(&state.other, &sources, filter, &target).await;
+            let other = state.open(self.index, from, &draft.step).await?;
+            return draft.copy_from(other, &sources, filter, &target).await;
         }
 
-        let is_remote = |source: &&String| source.contains("://") || source.starts_with("git@");
-        if let Some(url) = sources.iter().find(is_remote) {
-            let problem = format!("{url} is remote, which is not supported; fetch it with RUN");
-            return Err(Error::Invalid(problem));
+        let is_remote = |source: &String| source.contains("://") || source.starts_with("git@");
+        let (urls, sources): (Vec<_>, Vec<_>) = sources.into_iter().partition(is_remote);
+        let checksum = expansion.flag(copy.checksum.as_ref())?;
+        if checksum.is_some() && (urls.len(), sources.len()) != (1, 0) {
+            return Err(Error::Invalid("--checksum needs one URL as the only source".into()));
+        }
+        if !urls.is_empty() && !copy.unpacks {
+            return Err(Error::Invalid("COPY cannot fetch a URL; use ADD".into()));
         }
         let inline = copy.heredocs.iter().map(|heredoc| inline_file(draft.job, heredoc, expansion));
-        let inline = inline.collect::<Result<Vec<_>>>()?;
+        let mut inline = inline.collect::<Result<Vec<_>>>()?;
+        for url in urls {
+            inline.push(super::download::file(draft.job, &url, checksum.clone()).await?);
+        }
         let (context, unpacks, parents) = (state.context.clone(), copy.unpacks, copy.parents);
         let parts = blocking(move || {
             let mut parts = Vec::new();
@@ -213,19 +178,13 @@ impl Scope {
 fn inline_file(job: &Job, heredoc: &Heredoc, expansion: &Expansion) -> Result<Part> {
     let Heredoc { name, body, expands } = heredoc;
     let body = if *expands { &expansion.of(body, Syntax::Document)? } else { body };
-    let mut file = job.scratch_file()?;
-    file.write_all(body.as_bytes())?;
-    let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-    Ok(Part::File(name.into(), Box::new(Member::file(Blob::whole(file)?, now))))
+    Part::written(job, name, body.as_bytes())
 }
 
 fn argv(config: &ImageConfig, form: &Form) -> Vec<String> {
     match form {
         Form::Exec(argv) => argv.clone(),
-        Form::Shell(text) if config.shell.is_empty() => {
-            ["/bin/sh", "-c", text].map(Into::into).into()
-        }
-        Form::Shell(text) => config.shell.iter().chain([text]).cloned().collect(),
+        Form::Shell(text) => config.in_shell(text),
     }
 }
 
@@ -237,7 +196,7 @@ pub(super) fn command(
 ) -> Run {
     let line = match form {
         Form::Exec(argv) => {
-            return Run { text: argv.join(" "), argv: argv.clone(), user: None, env, script: None };
+            return Run { text: argv.join(" "), argv: argv.clone(), env, ..Run::default() };
         }
         Form::Shell(line) => line,
     };
@@ -256,5 +215,5 @@ pub(super) fn command(
         }
         None => (argv(config, &Form::Shell(text.clone())), None),
     };
-    Run { text, argv, user: None, env, script }
+    Run { text, argv, env, script, ..Run::default() }
 }

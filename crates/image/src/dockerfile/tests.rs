@@ -12,7 +12,7 @@ fn instructions(body: &str) -> Vec<Instruction> {
 
 /// What the one `RUN` in `body` executes.
 fn argv(body: &str) -> Vec<String> {
-    let [Instruction::Run(form, heredocs)] = &instructions(body)[..] else { panic!("{body}") };
+    let [Instruction::Run(form, heredocs, _)] = &instructions(body)[..] else { panic!("{body}") };
     stage::command(&ImageConfig::default(), form, heredocs, Variables::new()).argv
 }
 
@@ -82,10 +82,13 @@ fn what_is_wrong_or_not_implemented_is_refused_with_its_line() {
     for (text, expected) in [
         ("", "line 1: there is no FROM"),
         ("RUN a", "line 1: only ARG may come before"),
-        ("FROM x\n\nRUN --mount=type=cache,target=/a b", "line 3: RUN --mount is not supported"),
+        ("FROM x\n\nRUN --mount=type=ssh b", "line 3: RUN --mount=type=ssh is not supported"),
+        ("FROM x\nRUN --mount=type=cache,target=/a,from=y b", "has the option from, which is not"),
+        ("FROM x\nRUN --mount=type=cache b", "the mount needs a target"),
+        ("FROM x\nHEALTHCHECK --interval=5 CMD a", "--interval needs a time such as"),
+        ("FROM x\nHEALTHCHECK a", "takes NONE, or CMD and a command"),
         ("FROM x\nRUN --network=none a", "line 2: RUN --network=none is not supported"),
         ("FROM x\nADD --parents a b", "ADD --parents is not supported"),
-        ("FROM x\nCOPY --parents --from=y a b", "not supported together with --from"),
         ("FROM x\nCOPY --parents=maybe a b", "--parents is either true or false"),
         ("FROM x\nCOPY a", "needs a source and a destination"),
         ("FROM x\nONBUILD onbuild RUN a", "line 2: ONBUILD cannot hold ONBUILD"),

@@ -74,6 +74,11 @@ impl<'a> DraftDisk<'a> {
         StepLabel { id: self.step.clone(), title: None }
     }
 
+    pub(crate) fn enter_finalize(&mut self) -> StepLabel {
+        self.step = "finalize".into();
+        StepLabel { id: self.step.clone(), title: None }
+    }
+
     /// Announces step `number` of `count`.
     pub(crate) fn enter(&mut self, number: usize, count: usize, instruction: &str) -> StepLabel {
         let title = title(instruction);
@@ -245,9 +250,7 @@ impl<'a> DraftDisk<'a> {
         mut outcome: Result<(), BuildError>,
     ) -> Result<Built, BuildError> {
         if outcome.is_ok() {
-            self.step = "finalize".into();
-            let place = StepLabel { id: self.step.clone(), title: None };
-            outcome = self.job.step(place, self.finalize().boxed()).await;
+            outcome = self.job.step(self.enter_finalize(), self.finalize().boxed()).await;
         }
         self.job.stop_vms().await;
         outcome.map(|()| self.built)

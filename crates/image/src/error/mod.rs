@@ -49,6 +49,10 @@ pub enum Fault<'a> {
 }
 
 impl BuildError {
+    pub(crate) fn about(self, subject: impl fmt::Display) -> Self {
+        Self { cause: Box::new(self.cause.about(subject)), ..self }
+    }
+
     /// Whose fault it is.
     pub fn fault(&self) -> Fault<'_> {
         self.cause.fault()

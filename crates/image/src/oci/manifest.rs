@@ -147,6 +147,8 @@ struct Defaults {
     cmd: Option<Vec<String>>,
     shell: Option<Vec<String>>,
     on_build: Option<Vec<String>>,
+    healthcheck: Option<crate::Healthcheck>,
+    stop_signal: Option<String>,
     exposed_ports: Option<BTreeMap<String, IgnoredAny>>,
     volumes: Option<BTreeMap<String, IgnoredAny>>,
     labels: Option<BTreeMap<String, String>>,
@@ -285,6 +287,9 @@ impl From<Defaults> for ImageConfig {
             labels: defaults.labels.unwrap_or_default(),
             shell: defaults.shell.unwrap_or_default(),
             on_build: defaults.on_build.unwrap_or_default(),
+            healthcheck: defaults.healthcheck,
+            stop_signal: defaults.stop_signal,
+            ..Self::default()
         }
     }
 }

@@ -4,6 +4,7 @@
 
 mod auth;
 mod digest;
+mod fetch;
 mod layout;
 mod manifest;
 mod push;
@@ -21,7 +22,7 @@ pub(crate) use layout::read_archive;
 pub(crate) use manifest::{DEFAULT_PATH, Image, Layer, OVERLAYBD, Stored, absolute};
 pub use ranges::BlobReader;
 pub(crate) use reference::Reference;
-pub use reference::is_image_name;
+pub use reference::{full_image_name, is_image_name};
 pub(crate) use registries::Registries;
 pub(crate) use session::Session;
 

@@ -26,6 +26,12 @@ pub fn is_image_name(name: &str) -> bool {
         .is_some_and(|(first, _)| first.contains(['.', ':']) || first == "localhost")
 }
 
+/// An image's name with its registry, as Docker reads a short one such as `ubuntu`.
+pub fn full_image_name(name: &str) -> Result<String, crate::BuildError> {
+    let reference: Reference = name.parse().map_err(crate::error::Error::from)?;
+    Ok(if is_image_name(name) { name.into() } else { reference.to_string() })
+}
+
 /// The one spelling of a registry's name.
 pub(super) fn canonical(registry: &str) -> String {
     match registry.to_ascii_lowercase().as_str() {

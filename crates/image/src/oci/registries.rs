@@ -14,8 +14,7 @@ use super::auth::{Login, stored_login};
 use super::reference::{DOCKER_HUB, canonical};
 use super::transport::{Transport, is_loopback};
 use super::{Image, Reference, Session};
-use crate::error::RegistryError;
-use crate::error::Result;
+use crate::error::{Error, RegistryError, Result};
 use crate::{Config, Credentials};
 
 /// The only team that may use the logins of the node's own Docker config, or name any private address.
@@ -31,6 +30,8 @@ pub(crate) struct Registries {
     transport: Arc<Transport>,
     /// For a registry that a team has named, and the operator has not.
     guarded: Arc<Transport>,
+    /// Whether sandboxes can reach anything outside.
+    egress: bool,
 }
 
 impl Registries {
@@ -48,6 +49,7 @@ impl Registries {
             docker_config: config.docker_config.clone().or_else(docker_login::config_path),
             transport: Transport::new(stall, None),
             guarded: Transport::new(stall, Some(boundary)),
+            egress: config.network.egress,
         };
         for (registry, mirrors) in &config.mirrors {
             let urls = mirrors.iter().map(|mirror| registries.url(mirror));
@@ -103,6 +105,16 @@ impl Registries {
             self.session(&self.url(host)?, login_key, reference, credentials, team).await?;
         session.actions = "pull,push";
         Ok(session)
+    }
+
+    pub(super) fn transport_for_files(&self, team: &str) -> Result<&Transport> {
+        match team {
+            ADMIN_TEAM => Ok(&self.transport),
+            _ if self.egress => Ok(&self.guarded),
+            _ => Err(Error::Invalid(
+                "builds cannot fetch URLs here (the node's network.egress)".into(),
+            )),
+        }
     }
 
     fn check_allowed(&self, registry: &String) -> Result<(), RegistryError> {

@@ -45,7 +45,12 @@ impl DiskCache {
             if repository.is_some() { Vec::new() } else { records.all(Kind::CachedDisk)? };
         let entries = stored.into_iter().filter_map(|record: CachedDiskRecord| {
             let disk = layers.load(&record.disk).ok()?;
-            let built = Built { disk, config: record.config.value(), trusted: record.trusted };
+            let built = Built {
+                disk,
+                config: record.config.value(),
+                trusted: record.trusted,
+                drives: Vec::new(),
+            };
             Some((record.id, (built, record.used_at)))
         });
         let retention = Duration::from_secs(config.cache_retention_days.saturating_mul(24 * 3600));
@@ -66,7 +71,12 @@ impl DiskCache {
                 return Ok(None);
             };
             let disk = self.layers.load(&body.disk).doing("open a cached disk")?;
-            let built = Built { disk, config: body.config.value(), trusted: body.trusted };
+            let built = Built {
+                disk,
+                config: body.config.value(),
+                trusted: body.trusted,
+                drives: Vec::new(),
+            };
             if body.used_at + RENEWAL < Timestamp::now() {
                 self.store(id, &built).await?;
             }

@@ -130,7 +130,7 @@ impl Builds {
         };
         let build = self.services.catalog.change(Target::Named(team, Some(name)), add).await?;
         let recipe = Recipe::Pull(Source::Image { reference, credentials: None });
-        let plan = BuildPlan { recipe, start_cmd: None, ready_cmd: None };
+        let plan = BuildPlan::from(recipe);
         self.run_build(team, &build, plan, runtime).await.doing("finish a build")?;
 
         let conclude = |template: &mut Template| {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ortet_image::{Level, Log, Recipe, Source};
+use ortet_image::{Init, Level, Log, Recipe, Source};
 use tokio::task::JoinHandle;
 use uuid::Uuid;
 
@@ -83,7 +83,7 @@ impl Builds {
         log: Arc<BuildLog>,
     ) -> Result<Arc<Outcome>, Failure> {
         let Job { team, plan, size, min_free_disk_mib, runtime } = job;
-        let BuildPlan { recipe, start_cmd, ready_cmd } = plan;
+        let BuildPlan { recipe, start_cmd, ready_cmd, init, keep_alive_cmd } = plan;
         let own = Startup { start_cmd, ready_cmd, ..Startup::default() };
         tracing::info!(template = template_id, "a build began");
         let work = async {
@@ -99,18 +99,20 @@ impl Builds {
             let builder = &self.builder;
             let built =
                 builder.build(&team, recipe, disk_size, workshop.clone(), log.clone()).await;
-            let built = built.map_err(|error| {
+            let mut built = built.map_err(|error| {
                 let step = error.step();
                 Failure::of(&workshop.explain(error), step.as_deref())
             })?;
+            super::init::choose(&mut built.config, init, keep_alive_cmd, &*log)
+                .map_err(finalize)?;
             let image = Snapshot::of_disk(built, size, runtime);
             let startup = if inherits { workshop.parents_startup.lock().clone() } else { own };
-            let warm = if is_plain {
+            let warm = if is_plain && image.layout.config.init == Init::None {
                 None
             } else {
                 let _turn = self.turns.acquire().await;
                 self.ram_snapshots
-                    .make(&template_id, &image, &startup, &*log)
+                    .make(&template_id, &image, &startup, false, &*log)
                     .await
                     .map_err(finalize)?
             };

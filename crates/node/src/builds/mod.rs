@@ -3,8 +3,10 @@
 
 mod cache;
 mod images;
+mod init;
 mod jobs;
 mod log;
+mod ready_made;
 mod resolve;
 #[cfg(test)]
 mod tests;
@@ -27,6 +29,7 @@ use uuid::Uuid;
 
 pub(crate) use self::cache::DiskCache;
 use self::log::BuildLog;
+pub(crate) use self::ready_made::ReadyMade;
 pub(crate) use self::resolve::Ready;
 pub(crate) use self::trust::WHY_TRUST_MATTERS;
 use self::warm::RamSnapshots;
@@ -147,6 +150,9 @@ impl Builds {
             (self.clone(), self.services.catalog.with_builds(team, template_id)?);
         to_completion(async move {
             let start = |template: &mut Template| {
+                // A ready-made template is for all teams, but earlier builds under its name are not.
+                template.head.public |= plan.recipe == Recipe::Docker
+                    && template.builds.iter().all(|it| it.image.is_none());
                 let build = template.build_mut(build_id)?;
                 if let Some(Failure { message, .. }) = &build.info.failure {
                     return Err(Error::Invalid(format!("build {build_id} has failed: {message}")));

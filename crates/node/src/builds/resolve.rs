@@ -1,15 +1,15 @@
 //! From the name in a create request to a snapshot with RAM, making whatever is missing on the way.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use ortet_image::{Recipe, Source};
-
 use super::Builds;
-use crate::catalog::{BASE, Reference, Target, no_template, shortened};
-use crate::error::{Error, Result, to_completion};
+use super::ready_made::ReadyMade;
+use crate::catalog::{no_template, shortened};
+use crate::error::{Error, Result};
 use crate::model::snapshot::Snapshot;
 use crate::model::{Build, DEFAULT_TAG, StartingPoint, Template};
-use crate::{ADMIN_TEAM, BuildPlan, BuildState, RuntimeName, SizeRequest};
+use crate::{BuildState, RuntimeName, SizeRequest};
 
 /// A ready build.
 pub(crate) struct Ready {
@@ -77,8 +77,22 @@ impl Builds {
         })
     }
 
-    /// The build that `reference` names, once it is ready. `base` and images are built if they are
-    /// missing.
+    /// What a create from `template` starts from: the image that its metadata names, if the node
+    /// looks there and the create names no template of its own.
+    pub(crate) fn reference_for(
+        &self,
+        template: &str,
+        metadata: &BTreeMap<String, String>,
+    ) -> Result<String> {
+        let image = self.config.image_metadata_key.as_ref().and_then(|key| metadata.get(key));
+        match image.filter(|_| ReadyMade::named(template) == Some(ReadyMade::Base)) {
+            Some(image) => Ok(ortet_image::full_image_name(image.trim())?),
+            None => Ok(template.into()),
+        }
+    }
+
+    /// The build that `reference` names, once it is ready. Ready-made templates and images are
+    /// built if they are missing.
     pub(crate) async fn ready_build(
         self: &Arc<Self>,
         team: &str,
@@ -98,7 +112,7 @@ impl Builds {
     ) -> Result<Ready> {
         let looked = self.services.templates.look_for(team, reference).await;
         let was_here = self.services.catalog.resolves(team, reference);
-        let is_base = Reference::parse(reference).name == BASE;
+        let ready_made = ReadyMade::named(reference);
         if ortet_image::is_image_name(reference) {
             self.provide_image(
                 team,
@@ -106,8 +120,10 @@ impl Builds {
                 runtime.unwrap_or(self.services.capacity.runtimes.default),
             )
             .await?;
-        } else if is_base && self.services.catalog.existing(team, reference).is_err() {
-            self.provide_base().await?;
+        } else if let Some(ready_made) = ready_made
+            && self.services.catalog.existing(team, reference).is_err()
+        {
+            self.provide(ready_made).await?;
         }
         // An image or `base` that was missing may have been built here while the repository is away.
         if was_here || !self.services.catalog.resolves(team, reference) {
@@ -128,7 +144,7 @@ impl Builds {
                     let failure =
                         build.info.failure.as_ref().ok_or_else(|| no_template(reference))?;
                     let name = shortened(reference);
-                    return Err(if is_base {
+                    return Err(if ready_made.is_some() {
                         failure.error(name)
                     } else {
                         failure.lasting_error(name)
@@ -176,41 +192,5 @@ impl Builds {
             .templates
             .publish(&self.ready_build(team, reference).await?.template.head.id)
             .await
-    }
-
-    /// Begins to build `base`, unless it is there or the operator has said not to.
-    pub(crate) async fn provide_base(self: &Arc<Self>) -> Result<()> {
-        if !self.config.build_base || self.services.catalog.existing(ADMIN_TEAM, BASE).is_ok() {
-            return Ok(());
-        }
-        let builds = self.clone();
-        to_completion(async move {
-            let add = |template: &mut Template| {
-                if template.exists() {
-                    return Ok(None);
-                }
-                template.builds.clear();
-                template.head.public = true;
-                let build = template
-                    .add_build(vec![DEFAULT_TAG.into()], builds.services.capacity.default_size())?;
-                build.set_state(BuildState::Building);
-                Ok(Some(build.clone()))
-            };
-            let added =
-                builds.services.catalog.change(Target::Named(ADMIN_TEAM, Some(BASE)), add).await?;
-            if let Some(build) = added {
-                tracing::info!(template = BASE, "building a template on first use");
-                let recipe = Recipe::Pull(Source::Base);
-                let plan = BuildPlan { recipe, start_cmd: None, ready_cmd: None };
-                builds.run_build(
-                    ADMIN_TEAM,
-                    &build,
-                    plan,
-                    builds.services.capacity.runtimes.for_base(),
-                );
-            }
-            Ok(())
-        })
-        .await
     }
 }

@@ -39,7 +39,7 @@ fn a_build_from_a_missing_template_fails_with_its_name_and_starts_only_once() {
         let build = add(&builds).await;
         assert_eq!(status(&builds, &build).await.state, BuildState::Waiting);
         let recipe = Recipe::Pull(Source::Template("missing".into()));
-        let plan = BuildPlan { recipe, start_cmd: None, ready_cmd: None };
+        let plan = BuildPlan::from(recipe);
         let start = |team| builds.start_build(team, &build.template_id, build.id, plan.clone());
         assert!(matches!(start("other").await, Err(Error::NotFound(_))));
         start(TEAM).await.unwrap();

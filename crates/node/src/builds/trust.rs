@@ -30,6 +30,7 @@ impl Ready {
 
     /// The same for its disks alone.
     pub(super) fn check_disk_serves(&self, reference: &str, runtime: RuntimeName) -> Result<()> {
+        self.image().layout.check_init(runtime)?;
         if runtime == RuntimeName::Vm || self.image().layout.trusted {
             return Ok(());
         }

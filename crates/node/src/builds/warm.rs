@@ -6,12 +6,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ortet_agent_client::{Command, Exit, Running};
-use ortet_image::{Level, Log};
+use ortet_agent_client::Command;
+use ortet_image::{Init, Level, Log};
 use ortet_net::Policy;
 use ortet_store::Layers;
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::Instant;
 use uuid::Uuid;
 
 use super::BuildServices;
@@ -22,24 +22,19 @@ use crate::catalog::{Catalog, Target};
 use crate::error::{Error, Result, to_completion};
 use crate::flights::Flights;
 use crate::lifetime::Lifetime;
-use crate::machine::{Afterwards, Capture, Captured, Launch, Machine, Machines};
+use crate::machine::{
+    Afterwards, Capture, Captured, Launch, Machine, Machines, Output, Purpose, READY_LIMIT, STEP,
+};
 use crate::model::snapshot::Snapshot;
 use crate::model::{Startup, Template, Warm};
 use crate::{Blame, RuntimeName, Size};
 
-/// As on E2B: how long a ready command is retried, and how long a start command without one gets.
-const READY_LIMIT: Duration = Duration::from_secs(600);
+/// As on E2B, this is how long a start command without a ready command gets.
 const DEFAULT_READY_CMD: &str = "sleep 20";
-const READY_RETRY: Duration = Duration::from_millis(500);
-
-/// How much of a command's last output an error repeats.
-const TAIL_BYTES: usize = 2048;
 
 /// With a repository, a RAM snapshot that is stale here may be what another node starts from, as
 /// during a rolling upgrade. Dropping such snapshots this seldom costs that node one boot a day.
 const SHARED_PURGE_INTERVAL: Duration = Duration::from_secs(24 * 3600);
-
-const STEP: Option<&str> = Some("finalize");
 
 pub(super) struct RamSnapshots {
     catalog: Arc<Catalog>,
@@ -94,10 +89,11 @@ impl RamSnapshots {
         let lease = self.capacity.lease_for_build(team, size)?;
         let (snapshots, template_id) = (self.clone(), ready.template.head.id.clone());
         let (id, startup) = (build.info.id, build.startup.clone());
+        let is_snapshot = build.info.sandbox_id.is_some();
         let for_others = team != ready.template.head.team;
         let make = async move {
             let log = BuildLog::default();
-            let warm_up = snapshots.make(&template_id, &image, &startup, &log);
+            let warm_up = snapshots.make(&template_id, &image, &startup, is_snapshot, &log);
             let warm = snapshots.lifetime.stopping.run_until_cancelled(warm_up).await;
             let Some(warm) = warm.ok_or(Error::ShuttingDown)?? else { return Ok(Arc::new(image)) };
             let warm = Warm { for_others, ..warm };
@@ -166,18 +162,26 @@ impl RamSnapshots {
         template_id: &str,
         image: &Snapshot,
         startup: &Startup,
+        is_snapshot: bool,
         log: &dyn Log,
     ) -> Result<Option<Warm>> {
         let (machines, needs_memory) = (&self.machines, needs_memory(image, startup));
         let why = if needs_memory { "to capture its memory" } else { "to see that it starts" };
         log.line(Level::Info, STEP, &format!("booting the template {why}"));
         // The shell below runs the disk's own profiles, perhaps on behalf of a blocked sandbox.
-        let egress = Policy { allow_internet: !startup.is_empty(), ..Policy::default() };
-        let launch = Launch { egress, ..Launch::builder(template_id) };
+        let has_own_init = !is_snapshot && image.layout.config.init != Init::None;
+        let egress =
+            Policy { allow_internet: has_own_init || !startup.is_empty(), ..Policy::default() };
+        let launch = Launch { egress, purpose: Purpose::Template, ..Launch::builder(template_id) };
         let mut machine = Machine::start(machines, image, &launch).await?;
         let captured = async {
             tokio::select! {
-                started = start_up(&machine, startup, log) => started?,
+                started = async {
+                    match is_snapshot {
+                        true => machine.restart_init(template_id).await,
+                        false => start_up(&machine, startup, log).await,
+                    }
+                } => started?,
                 end = machine.exited() => return Err(match end.blame {
                     Blame::Guest => Error::Invalid(end.detail),
                     _ => Error::Platform(end.detail),
@@ -210,79 +214,16 @@ fn shell(text: &str) -> Command {
 }
 
 async fn start_up(machine: &Machine, startup: &Startup, log: &dyn Log) -> Result<()> {
+    machine.start_init(log).await?;
     let fallback = startup.start_cmd.as_ref().map(|_| DEFAULT_READY_CMD);
     let Some(ready_cmd) = startup.ready_cmd.as_deref().or(fallback) else { return Ok(()) };
-    let start_fails = async {
-        if let Some(start_cmd) = &startup.start_cmd {
-            log.line(Level::Info, STEP, &format!("running the start command: {start_cmd}"));
-            let mut output = Output::logged(log);
-            let exit = output.follow(spawn(machine, startup, start_cmd).await?).await?;
-            // One that ends well has put its work in the background, or had none.
-            if !exit.success() {
-                return Err(output.error(format!("the start command failed: {exit}")));
-            }
-        }
-        std::future::pending().await
-    };
-    tokio::select! {
-        biased;
-        failed = start_fails => failed,
-        ready = until_ready(machine, startup, ready_cmd, log) => ready,
-    }
-}
-
-async fn until_ready(
-    machine: &Machine,
-    startup: &Startup,
-    ready_cmd: &str,
-    log: &dyn Log,
-) -> Result<()> {
-    log.line(Level::Info, STEP, &format!("waiting for the ready command: {ready_cmd}"));
-    let deadline = Instant::now() + READY_LIMIT;
-    let mut output = Output::default();
-    let retry = async {
-        while !output.follow(spawn(machine, startup, ready_cmd).await?).await?.success() {
-            sleep(READY_RETRY).await;
-        }
-        Ok(())
-    };
-    tokio::select! {
-        ready = retry => return ready,
-        () = sleep_until(deadline) => {}
-    }
-    Err(output.error(format!("the ready command did not succeed in {} s", READY_LIMIT.as_secs())))
-}
-
-async fn spawn(machine: &Machine, startup: &Startup, text: &str) -> Result<Running> {
     let command =
-        Command { user: startup.user.clone(), cwd: startup.workdir.clone(), ..shell(text) };
-    machine.ask("start a command", machine.agent().spawn(command)).await
-}
-
-/// Keeps the end of what commands print, and may pass it all to a log.
-#[derive(Default)]
-struct Output<'a> {
-    log: Option<&'a dyn Log>,
-    tail: Vec<u8>,
-}
-
-impl<'a> Output<'a> {
-    fn logged(log: &'a dyn Log) -> Self {
-        Self { log: Some(log), tail: Vec::new() }
-    }
-
-    async fn follow(&mut self, mut process: Running) -> Result<Exit> {
-        let exit = process.wait(|_, bytes| {
-            if let Some(log) = self.log {
-                String::from_utf8_lossy(bytes).lines().for_each(|l| log.line(Level::Info, STEP, l));
-            }
-            self.tail.extend(bytes);
-            self.tail.drain(..self.tail.len().saturating_sub(TAIL_BYTES));
-        });
-        exit.await.map_err(|error| Error::GuestUnresponsive(error.to_string()))
-    }
-
-    fn error(&self, what: String) -> Error {
-        Error::Invalid(format!("{what}\n{}", String::from_utf8_lossy(&self.tail)).trim_end().into())
-    }
+        |text| Command { user: startup.user.clone(), cwd: startup.workdir.clone(), ..shell(text) };
+    let ready = async {
+        log.line(Level::Info, STEP, &format!("waiting for the ready command: {ready_cmd}"));
+        machine.until_success("the ready command", command(ready_cmd), READY_LIMIT).await
+    };
+    let Some(start_cmd) = &startup.start_cmd else { return ready.await };
+    log.line(Level::Info, STEP, &format!("running the start command: {start_cmd}"));
+    machine.start_until("the start command", command(start_cmd), Output::logged(log), ready).await
 }

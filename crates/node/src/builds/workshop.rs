@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use async_trait::async_trait;
 use ortet_agent_client::{Agent, BoxError};
-use ortet_image::{BuildError, Built, Claim, ImageConfig, Workbench, Workshop};
+use ortet_image::{BuildError, Built, Claim, Init, Workbench, Workshop};
 use ortet_store::Stack;
 use tokio::sync::{Mutex, OwnedSemaphorePermit};
 use tokio_util::task::AbortOnDropHandle;
@@ -113,6 +113,11 @@ impl Workshop for TeamWorkshop {
             };
         ready.check_disk_serves(name, self.runtime)?;
         let image = ready.image().clone();
+        if image.layout.config.init == Init::Compose {
+            let why =
+                format!("{name:?} is a Compose project, so it has no single disk to start from");
+            return Err(Error::Invalid(why).into());
+        }
         *self.parents_startup.lock() = ready.build().startup.inherited(&image.layout.config);
         let image = self
             .builds
@@ -125,7 +130,7 @@ impl Workshop for TeamWorkshop {
 
     async fn start(&self, disk: &Stack, trusted: bool) -> Result<Box<dyn Workbench>, BoxError> {
         let turn = self.turn().await?;
-        let built = Built { disk: disk.clone(), config: ImageConfig::default(), trusted };
+        let built = Built { disk: disk.clone(), trusted, ..Built::default() };
         let (image, launch) =
             (Snapshot::of_disk(built, self.size, self.runtime), Launch::builder(&self.template_id));
         let machine = Machine::start(&self.builds.services.machines, &image, &launch).await?;

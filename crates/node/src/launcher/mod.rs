@@ -55,6 +55,7 @@ impl Launcher {
         mut request: Create,
     ) -> Result<Arc<SandboxInfo>> {
         self.check_new(team, &request.settings)?;
+        let template = &self.builds.reference_for(template, &request.settings.metadata)?;
         let start =
             self.builds.starting_point(team, template, request.size, request.runtime).await?;
         start.source.pass_on_to(&mut request);

@@ -19,6 +19,18 @@ pub(crate) struct Launch {
     pub operation: Operation,
     /// Whether the processes in a restored RAM are killed before they can run.
     pub without_processes: bool,
+    pub purpose: Purpose,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) enum Purpose {
+    /// To build or to read its disks. A boot starts nothing of the image's.
+    #[default]
+    Disks,
+    /// To become the state that sandboxes start from. Its caller runs [`Machine::start_init`](super::Machine::start_init).
+    Template,
+    /// To run a user's commands.
+    Sandbox,
 }
 
 impl Launch {
@@ -37,13 +49,19 @@ impl Launch {
             disk_limit: limited.then_some(limit),
             operation,
             without_processes: false,
+            purpose: Purpose::Sandbox,
         }
     }
 
     /// The same without a network, and without the processes that are in `snapshot`.
     pub(crate) fn inert(self, snapshot: &Snapshot) -> Self {
         let egress = Policy { allow_internet: false, ..Policy::default() };
-        Self { egress, without_processes: snapshot.memory.is_some(), ..self }
+        Self {
+            egress,
+            without_processes: snapshot.memory.is_some(),
+            purpose: Purpose::Disks,
+            ..self
+        }
     }
 
     /// A machine that works on a template and belongs to no user.

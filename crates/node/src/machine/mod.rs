@@ -6,7 +6,9 @@
 mod ahead;
 mod capture;
 mod flush;
+mod init;
 mod launch;
+mod output;
 mod roster;
 mod start;
 #[cfg(test)]
@@ -25,7 +27,8 @@ use ortet_store::{Layers, Stack};
 use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::capture::{Afterwards, Capture, Captured, Freezing};
-pub(crate) use self::launch::Launch;
+pub(crate) use self::launch::{Launch, Purpose};
+pub(crate) use self::output::{Output, READY_LIMIT, STEP};
 use self::roster::Entry;
 pub(crate) use self::roster::Roster;
 use crate::SandboxConfig;

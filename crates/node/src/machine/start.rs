@@ -7,12 +7,13 @@ use std::time::Duration;
 use futures_util::future::{OptionFuture, join_all};
 use ortet_agent_client::{Agent, Identity, Mount};
 use ortet_blockd::Holding;
+use ortet_image::Init;
 use ortet_net::{Policy, SandboxNet};
 use ortet_store::{Layer, Stack};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::{Entry, Images, Launch, Link, MODULES_SLOT, Machine, Machines, disk_slots};
+use super::{Entry, Images, Launch, Link, MODULES_SLOT, Machine, Machines, Purpose, disk_slots};
 use crate::capacity::releasing_turn_when;
 use crate::error::{Context, Error, Result};
 use crate::events::Blame;
@@ -74,6 +75,7 @@ impl Machines {
 
     /// The runtime that can start `from` here, and what the guest's memory will then depend on.
     fn runtime_for(&self, from: &Snapshot) -> Result<(&dyn Runtime, Origin)> {
+        from.layout.check_init(from.layout.runtime)?;
         from.layout.check_mountable()?;
         let restored = from.memory.as_ref().map(|it| self.runtimes.restored_origin(&it.origin));
         let (restored, runtime) = (restored.transpose()?, self.runtimes.get(from.layout.runtime)?);
@@ -166,6 +168,13 @@ impl Machine {
         }
         machine.initialize_guest(launch).await?;
         stopwatch.lap("agent");
+        if from.memory.is_none()
+            && launch.purpose == Purpose::Sandbox
+            && from.layout.config.init != Init::None
+        {
+            machine.restart_init(&launch.id).await?;
+            stopwatch.lap("init");
+        }
         Ok(machine)
     }
 
@@ -269,6 +278,7 @@ impl Machine {
                 .map(|(slot, m)| Mount { slot, path: m.path.clone(), read_only: m.read_only })
                 .collect(),
             output_limit_bytes: u64::from(self.machines.services.config.output_limit_mb) * MIB,
+            system: (launch.purpose != Purpose::Disks).then(|| super::init::system_of(config)),
         };
         self.ask("take its identity", self.agent().init(&identity)).await
     }

@@ -1,7 +1,7 @@
 //! What callers say about templates, builds and snapshots, and what they are told.
 
 use jiff::Timestamp;
-use ortet_image::{Level, Recipe};
+use ortet_image::{Init, Level, Recipe};
 use uuid::Uuid;
 
 use crate::{CaptureCost, RuntimeName, Size, SizeRequest};
@@ -33,6 +33,17 @@ pub struct BuildPlan {
     pub start_cmd: Option<String>,
     /// Repeated until it succeeds, before RAM is captured.
     pub ready_cmd: Option<String>,
+    /// What starts whenever the disk boots, if the request says.
+    pub init: Option<Init>,
+    /// The entrypoint's arguments, in place of the image's `CMD`. It only keeps a container alive,
+    /// so without an entrypoint nothing runs.
+    pub keep_alive_cmd: Option<Vec<String>>,
+}
+
+impl From<Recipe> for BuildPlan {
+    fn from(recipe: Recipe) -> Self {
+        Self { recipe, start_cmd: None, ready_cmd: None, init: None, keep_alive_cmd: None }
+    }
 }
 
 /// Where a build stands.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use ortet_image::{Built, ImageConfig};
+use ortet_image::{Built, ImageConfig, Init};
 use ortet_store::{Layers, Stack};
 use ortet_vmm::Fingerprint;
 
@@ -45,6 +45,17 @@ impl Layout {
         once(false).chain(self.mounts.iter().map(|mount| mount.read_only))
     }
 
+    /// Refuses a runtime that cannot run what these disks start when they boot.
+    pub(crate) fn check_init(&self, runtime: RuntimeName) -> Result<()> {
+        let needed = match self.config.init {
+            Init::Systemd if runtime == RuntimeName::Process => "systemd",
+            Init::Docker if runtime == RuntimeName::Process => "Docker",
+            Init::Compose if runtime == RuntimeName::Process => "a Compose project",
+            _ => return Ok(()),
+        };
+        Err(needs_vm(needed))
+    }
+
     /// Refuses a start in which the host's kernel would mount an untrusted disk.
     pub(crate) fn check_mountable(&self) -> Result<()> {
         if self.runtime == RuntimeName::Process && !self.trusted {
@@ -54,6 +65,12 @@ impl Layout {
         }
         Ok(())
     }
+}
+
+pub(crate) fn needs_vm(what: &str) -> Error {
+    Error::Invalid(format!(
+        "the template runs {what}, which the process runtime cannot; use the vm runtime"
+    ))
 }
 
 #[derive(Clone, Debug)]
@@ -177,7 +194,7 @@ impl Snapshot {
     /// Whether a boot is as quick as a restore, so that memory is worth having only for the
     /// processes in it.
     pub(crate) fn boots_quickly(&self) -> bool {
-        self.layout.runtime == RuntimeName::Process
+        self.layout.runtime == RuntimeName::Process && self.layout.config.init == Init::None
     }
 
     /// The least of it that has all of its files. A VM's RAM holds those that it had not synced,
@@ -189,17 +206,19 @@ impl Snapshot {
         }
     }
 
-    /// A machine that has only a root disk and has never run.
+    /// A machine that has never run.
     pub(crate) fn of_disk(built: Built, size: Size, runtime: RuntimeName) -> Self {
-        let Built { disk, config, trusted } = built;
-        let layout = Layout { size, config, mounts: Vec::new(), runtime, trusted };
-        Self { layout, disks: vec![disk], memory: None }
+        let Built { disk, config, trusted, drives } = built;
+        let drives = drives.into_iter().map(|(path, disk)| (Mount { path, read_only: true }, disk));
+        let (mounts, drives): (_, Vec<_>) = drives.unzip();
+        let layout = Layout { size, config, mounts, runtime, trusted };
+        Self { layout, disks: once(disk).chain(drives).collect(), memory: None }
     }
 
     /// Its root disk, to build on.
     pub(crate) fn into_root(mut self) -> Built {
         let Layout { config, trusted, .. } = self.layout;
-        Built { disk: self.disks.swap_remove(0), config, trusted }
+        Built { disk: self.disks.swap_remove(0), config, trusted, drives: Vec::new() }
     }
 
     pub(crate) fn disk_mib(&self) -> u64 {

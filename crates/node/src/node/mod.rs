@@ -18,6 +18,7 @@ use ortet_store::Layers;
 pub(crate) use self::foundation::Foundation;
 use crate::Config;
 use crate::builds::Builds;
+use crate::builds::ReadyMade;
 use crate::capacity::Capacity;
 use crate::cluster::Membership;
 use crate::error::{Context, Result};
@@ -146,7 +147,7 @@ impl Node {
         if let Some(replication) = &self.replication {
             replication.start(config, self.table.changes.follow(), lifetime).await;
         }
-        if let Err(error) = self.builds.provide_base().await {
+        if let Err(error) = self.builds.provide(ReadyMade::Base).await {
             tracing::warn!(%error, "cannot begin to build the base template");
         }
 

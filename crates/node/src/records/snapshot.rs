@@ -200,6 +200,39 @@ record! {
         shell: Vec<String>,
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         on_build: Vec<String>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        healthcheck: Option<HealthcheckRecord>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        stop_signal: Option<String>,
+        #[serde(default = "InitRecord::none", skip_serializing_if = "InitRecord::is_none")]
+        init: InitRecord,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        main_service: Option<String>,
+    }
+}
+
+record! {
+    pub(crate) struct HealthcheckRecord for ortet_image::Healthcheck {
+        test: Vec<String>,
+        interval: u64,
+        timeout: u64,
+        start_period: u64,
+        start_interval: u64,
+        retries: u32,
+    }
+}
+
+record! {
+    pub(crate) enum InitRecord for ortet_image::Init { None, Entrypoint, Systemd, Docker, Compose, }
+}
+
+impl InitRecord {
+    fn none() -> Self {
+        Self::None
+    }
+
+    fn is_none(&self) -> bool {
+        *self == Self::None
     }
 }
 

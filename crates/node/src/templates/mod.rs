@@ -141,6 +141,13 @@ impl Templates {
         Ok(self.catalog.describe(&self.found(team, reference).await?.0))
     }
 
+    /// The same, or else a template of the team's whose builds have all failed.
+    pub async fn get_with_failed(&self, team: &str, reference: &str) -> Result<TemplateInfo> {
+        let failed = |error| self.catalog.with_builds(team, reference).or(Err(error));
+        let template = self.found(team, reference).await.map(|found| found.0).or_else(failed)?;
+        Ok(self.catalog.describe(&template))
+    }
+
     /// The id of [`Self::get`], if the repository need not be waited for long.
     pub async fn id_of(&self, team: &str, reference: &str) -> Option<String> {
         self.look_briefly_for(team, reference).await;

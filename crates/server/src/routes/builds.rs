@@ -108,7 +108,13 @@ async fn start_build(
             ApiError::invalid(format!("The files with hash {hash} have not been uploaded"))
         })
     };
-    let plan = body.and_then(|JsonBody(body)| recipe::plan(body, upload));
+    let plan = body.and_then(|JsonBody(body)| match body.ready_made {
+        Some(_) if &*team != ortet_node::ADMIN_TEAM => Err(ApiError::new(
+            StatusCode::FORBIDDEN,
+            "Only the admin key installs a ready-made template; a create that names one builds it",
+        )),
+        _ => recipe::plan(body, upload),
+    });
     if let Err(refusal) = &plan {
         app.node.builds.refuse_build(&team, &template_id, build_id, &refusal.message).await;
     }
@@ -157,7 +163,7 @@ async fn get_build_status(
 async fn list_builds(own: Own, Query(query): Query<BuildQuery>) -> Result<Page<TemplateBuild>> {
     let statuses: Vec<BuildStatus> = variants("statuses", query.statuses.as_deref())?;
     let tags: Vec<_> = commas(query.tags.as_deref()).collect();
-    let template = own.app.node.templates.get(&own.team, &own.id).await?;
+    let template = own.app.node.templates.get_with_failed(&own.team, &own.id).await?;
     let builds = template.builds.iter().map(view).filter(|build| {
         (statuses.is_empty() || statuses.contains(&build.status))
             && (tags.is_empty() || build.tags.iter().any(|tag| tags.contains(&tag.as_str())))

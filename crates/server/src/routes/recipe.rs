@@ -2,13 +2,20 @@
 
 use std::path::PathBuf;
 
-use ortet_api::{BuildStep, RegistryLogin, Secret, StartBuild};
-use ortet_image::{Credentials, Recipe, Source, Step};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use ortet_api::{BuildStep, ComposeSource, DockerfileSource, RegistryLogin, Secret, StartBuild};
+use ortet_image::{
+    Credentials, DOCKER_TEMPLATE, Dockerfile, Init, Project, Recipe, Secrets, Source, Step,
+};
 use ortet_node::BuildPlan;
 
 use super::Result;
 use crate::error::ApiError;
 use crate::limits;
+
+/// As in Docker.
+const MAX_SECRET_BYTES: usize = 500 << 10;
+const MAX_COMPOSE_FILES: usize = 32;
 
 /// `upload` finds a team's uploaded file by its hash: no client ever names a path.
 pub(super) fn plan(
@@ -47,32 +54,83 @@ pub(super) fn plan(
         return Err(ApiError::invalid(message));
     }
     let has_steps = from.is_some() || !steps.is_empty();
-    let recipe = match (has_steps, body.pull, body.archive, body.dockerfile) {
-        (_, None, None, None) => Recipe::Steps {
+    let others = [body.pull.is_some(), body.archive.is_some(), body.dockerfile.is_some()];
+    let starts_itself = [body.compose.is_some(), body.ready_made.is_some()];
+    if others.into_iter().chain(starts_itself).chain([has_steps]).filter(|given| *given).count() > 1
+    {
+        let message =
+            "Give only one of pull, archive, dockerfile, compose, readyMade, and a base with steps";
+        return Err(ApiError::invalid(message));
+    }
+    if body.init.is_some() && starts_itself.contains(&true) {
+        return Err(ApiError::invalid("This template starts Docker by itself, so leave init out"));
+    }
+    if body.keep_alive_cmd.is_some() && body.init != Some(ortet_api::Init::Entrypoint) {
+        return Err(ApiError::invalid("keepAliveCmd is for an init of entrypoint; give both"));
+    }
+    limits::argument(
+        "keepAliveCmd",
+        &body.keep_alive_cmd.as_deref().unwrap_or_default().join(" "),
+    )?;
+    let recipe = match (body.pull, body.archive, body.dockerfile, body.compose) {
+        _ if body.ready_made.as_deref() == Some(DOCKER_TEMPLATE) => Recipe::Docker,
+        _ if body.ready_made.is_some() => {
+            return Err(ApiError::invalid(format!(
+                "The only ready-made template is {DOCKER_TEMPLATE}"
+            )));
+        }
+        (None, None, None, None) => Recipe::Steps {
             from: from.map_or_else(|| image("fromImage", "e2bdev/base".to_owned(), None), Ok)?,
             steps: steps.into_iter().map(|one| step(one, &upload)).collect::<Result<_>>()?,
             force,
         },
-        (false, Some(pull), None, None) => Recipe::Pull(image(
+        (Some(pull), ..) => Recipe::Pull(image(
             "pull.image",
             pull.image,
             credentials(pull.username, pull.password)?,
         )?),
-        (false, None, Some(archive), None) => {
+        (_, Some(archive), ..) => {
             Recipe::Pull(Source::Archive { path: upload(&archive.files_hash)?, tag: archive.tag })
         }
-        (false, None, None, Some(file)) => {
-            let args = file.build_args.unwrap_or_default();
-            limits::variables("dockerfile.buildArgs", &args)?;
+        (_, _, Some(file), _) => {
             let context = upload(&file.files_hash)?;
-            Recipe::Dockerfile { text: file.text, context, args, target: file.target, force }
+            Recipe::Dockerfile { file: dockerfile(file)?, context, force }
         }
-        _ => {
-            let message = "Give only one of pull, archive, dockerfile, and a base with steps";
-            return Err(ApiError::invalid(message));
+        (.., Some(source)) => {
+            let context = upload(&source.files_hash)?;
+            Recipe::Compose { project: project(source)?, context, force }
         }
     };
-    Ok(BuildPlan { recipe, start_cmd, ready_cmd })
+    let init = body.init.map(|init| match init {
+        ortet_api::Init::None => Init::None,
+        ortet_api::Init::Entrypoint => Init::Entrypoint,
+        ortet_api::Init::Systemd => Init::Systemd,
+    });
+    Ok(BuildPlan { recipe, start_cmd, ready_cmd, init, keep_alive_cmd: body.keep_alive_cmd })
+}
+
+fn dockerfile(file: DockerfileSource) -> Result<Dockerfile> {
+    let args = file.build_args.unwrap_or_default();
+    limits::variables("dockerfile.buildArgs", &args)?;
+    let decode = |(id, Secret(text)): (String, Secret)| {
+        let value = BASE64_STANDARD.decode(text);
+        let value = value.map_err(|_| ApiError::invalid("dockerfile.secrets must be in base64"))?;
+        limits::at_most("a secret", "bytes", value.len(), MAX_SECRET_BYTES).map(|()| (id, value))
+    };
+    let secrets = Secrets(file.secrets.into_iter().flatten().map(decode).collect::<Result<_>>()?);
+    Ok(Dockerfile { text: file.text, ignore: file.ignore, args, target: file.target, secrets })
+}
+
+fn project(source: ComposeSource) -> Result<Project> {
+    let ComposeSource { files, env, service, .. } = source;
+    let env = env.unwrap_or_default();
+    limits::variables("compose.env", &env)?;
+    limits::at_most("compose.files", "entries", files.len(), MAX_COMPOSE_FILES)?;
+    limits::argument("compose.files", &files.concat())?;
+    if files.is_empty() {
+        return Err(ApiError::invalid("compose.files must name a compose file"));
+    }
+    Ok(Project { files, env, service })
 }
 
 fn image(what: &str, reference: String, credentials: Option<Credentials>) -> Result<Source> {
@@ -137,6 +195,10 @@ mod tests {
             json!({"steps": [{"type": "RUN", "args": ["true"]}], "pull": pull}),
             json!({"archive": {"filesHash": "1"}, "pull": pull}),
             json!({"force": true, "pull": pull}),
+            json!({"keepAliveCmd": ["sleep"], "pull": pull}),
+            json!({"init": "systemd", "compose": {"filesHash": "1", "files": ["a"]}}),
+            json!({"compose": {"filesHash": "1", "files": []}}),
+            json!({"readyMade": "other"}),
             json!({"fromImageRegistry": {"type": "registry", "username": "a", "password": "b"}}),
         ] {
             assert_eq!(recipe(body).unwrap_err().status, 400);

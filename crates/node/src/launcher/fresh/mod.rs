@@ -67,6 +67,11 @@ impl Launcher {
         let start = self.starting_state(&parent, request.start.as_deref(), runtime).await;
         let start = self.blame(&parent, start).await?;
         let from = start.load(&self.layers)?;
+        if from.layout.config.init == ortet_image::Init::Compose {
+            let why = "a fresh fork takes paths of a sandbox's own disks, and a Compose project's files \
+                are in its containers; download them, and upload them to a new sandbox";
+            return Err(Error::Invalid(why.into()));
+        }
         // Where a boot will do, grading never depends on a capture of memory.
         let disk_only = from.memory.is_none() && from.boots_quickly();
         let groups = paths::by_disk(paths.clone(), &from.layout.mounts)?;

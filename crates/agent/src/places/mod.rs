@@ -1,0 +1,93 @@
+//! Where commands and file operations go: to the guest itself, under its systemd, or into the
+//! container of a Compose service.
+//!
+//! The agent stays outside, where nothing in a place can see or end it. One of its threads enters
+//! a place for the length of one operation.
+
+mod docker;
+mod place;
+mod systemd;
+
+use std::cell::{OnceCell, RefCell};
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use ortet_agent_proto::control::{HOST_SERVICE, System};
+use tokio::sync::Mutex;
+
+pub use self::place::{Entered, Limits, Place};
+use crate::error::{Code, Result, blocking};
+use crate::system::Isolation;
+
+/// The name of the place that systemd runs in.
+const SYSTEMD: &str = "@systemd";
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Command,
+    /// A place's files can be read after its processes have ended.
+    Files,
+}
+
+pub struct Places {
+    isolation: Isolation,
+    default: OnceCell<String>,
+    known: RefCell<HashMap<String, Arc<Place>>>,
+    /// Keeps two requests from booting systemd twice.
+    opening: Mutex<()>,
+}
+
+impl Places {
+    pub fn new(isolation: Isolation) -> Self {
+        Self {
+            isolation,
+            default: OnceCell::new(),
+            known: RefCell::default(),
+            opening: Mutex::new(()),
+        }
+    }
+
+    /// Gives whether this was the first call, which is the only one that counts.
+    pub fn set_default(&self, system: &System) -> bool {
+        let name = match system {
+            System::Plain => HOST_SERVICE,
+            System::Systemd => SYSTEMD,
+            System::Service(name) => name,
+        };
+        self.default.set(name.into()).is_ok()
+    }
+
+    /// The name of the place that a request means.
+    pub fn name<'a>(&'a self, asked: Option<&'a str>) -> &'a str {
+        asked.or(self.default.get().map(String::as_str)).unwrap_or(HOST_SERVICE)
+    }
+
+    /// `None` stands for the guest itself.
+    pub async fn find(&self, name: &str, purpose: Purpose) -> Result<Option<Arc<Place>>> {
+        if name == HOST_SERVICE {
+            return Ok(None);
+        }
+        let known = || self.known.borrow().get(name).cloned();
+        if let Some(place) = known().filter(|place| place.is_running()) {
+            return Ok(Some(place));
+        }
+        let Isolation::Machine(cgroups) = self.isolation.clone() else {
+            let why = format!("there is no service {name:?}: the process runtime has no Docker");
+            return Err(Code::FailedPrecondition.error(why));
+        };
+        let _turn = self.opening.lock().await;
+        let is_systemd = name == SYSTEMD && self.name(None) == SYSTEMD;
+        let ended = known().filter(|_| purpose == Purpose::Files);
+        if let Some(place) = known().filter(|it| it.is_running() || is_systemd && ended.is_some()) {
+            return Ok(Some(place));
+        }
+        let service = name.to_owned();
+        let opened = blocking(move || match is_systemd {
+            true => systemd::boot(&cgroups),
+            false => docker::open(&service),
+        });
+        let place = opened.await.map(Arc::new).or_else(|error| ended.ok_or(error))?;
+        self.known.borrow_mut().insert(name.into(), place.clone());
+        Ok(Some(place))
+    }
+}

@@ -1,0 +1,56 @@
+//! Puts on a sandbox's disk what programs expect of a machine. A build's disk gets none of it.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::Path;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use ortet_agent_proto::link;
+use rustix::mount::{UnmountFlags, unmount};
+
+use super::{modules, mounts};
+use crate::error::{Context, Result, on_file};
+
+static IS_PREPARED: AtomicBool = AtomicBool::new(false);
+
+pub(super) fn is_prepared() -> bool {
+    IS_PREPARED.load(Relaxed)
+}
+
+/// A failure, as with an unusual image or a full disk, is only reported.
+pub fn prepare() {
+    IS_PREPARED.store(true, Relaxed);
+    let results = mounts::ETC_FILES.map(make_plain).into_iter().chain([link_modules()]);
+    results.filter_map(Result::err).for_each(|error| error.report());
+}
+
+/// Replaces the mount on a file in `/etc` by a copy, since editors replace the file that they edit.
+fn make_plain(name: &str) -> Result<()> {
+    let path = format!("/etc/{name}");
+    let text = fs::read(&path).doing(on_file("read", &path))?;
+    unmount(&path, UnmountFlags::NOFOLLOW).doing(on_file("unmount", &path))?;
+    // An earlier boot of this disk wrote it, and it may have been edited since.
+    let own_address = link::USER.guest_ip.to_string();
+    if name == "hosts" && fs::read_to_string(&path).is_ok_and(|it| it.contains(&own_address)) {
+        return Ok(());
+    }
+    let new = format!("{path}.ortet");
+    let written = fs::write(&new, text).and_then(|()| fs::rename(&new, &path));
+    written.doing(on_file("write", &path)).or_else(|error| {
+        let _ = fs::remove_file(&new);
+        mounts::bind_into_etc(name).and(Err(error))
+    })
+}
+
+/// `modprobe` looks only there.
+fn link_modules() -> Result<()> {
+    let path =
+        Path::new("/lib/modules").join(&*rustix::system::uname().release().to_string_lossy());
+    if !Path::new("/lib").is_dir() || path.symlink_metadata().is_ok() {
+        return Ok(());
+    }
+    fs::create_dir_all("/lib/modules")
+        .and_then(|()| symlink(modules::TREE, &path))
+        .doing(on_file("link", &path))
+}

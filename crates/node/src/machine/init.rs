@@ -1,0 +1,121 @@
+//! Starts what a disk runs when it boots, and waits until that is ready: the image's entrypoint,
+//! its systemd, Docker, or a Compose project.
+
+use std::time::Duration;
+
+use ortet_agent_client::{Command, System};
+use ortet_image::{COMPOSE_UP, ImageConfig, Init, Level, Log, NoLog};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{Machine, Output, READY_LIMIT, STEP};
+use crate::error::{Error, Result};
+
+/// On a disk that has run before, `/run` would hold the state of processes that are gone.
+const DOCKER_DAEMON: &str = "mount -t tmpfs -o mode=755 run /run && mkdir -m 1777 /run/lock \
+    && { dockerd >/var/log/docker.log 2>&1 || ! tail /var/log/docker.log; }";
+const DOCKER_IS_READY: &str = "test -S /run/docker.sock && docker version";
+
+/// A unit that has failed does not fail the boot, as on any machine.
+const SYSTEMD_IS_READY: &str = "case $(systemctl is-system-running --wait) in running | degraded) ;; \
+    *) systemctl list-jobs; exit 1 ;; esac";
+
+/// A guest is idle when it has used less than this share of a CPU in two samples in a row.
+const IDLE_PERCENT: f64 = 10.0;
+const IDLE_SAMPLE: Duration = Duration::from_millis(500);
+/// A program that never rests is taken to be ready after this time.
+const IDLE_LIMIT: Duration = Duration::from_secs(30);
+
+pub(super) fn system_of(config: &ImageConfig) -> System {
+    match (config.init, &config.main_service) {
+        (Init::Systemd, _) => System::Systemd,
+        (Init::Compose, Some(name)) => System::Service(name.clone()),
+        _ => System::Plain,
+    }
+}
+
+fn as_root(argv: &[&str]) -> Command {
+    let argv = argv.iter().map(|&word| word.into()).collect();
+    Command { argv, user: Some("0".into()), cwd: Some("/".into()), ..Command::default() }
+}
+
+fn on_host(argv: &[&str]) -> Command {
+    Command { on_host: true, ..as_root(argv) }
+}
+
+impl Machine {
+    /// Call this once, after a boot.
+    pub(crate) async fn start_init(&self, log: &dyn Log) -> Result<()> {
+        let say = |line: &str| log.line(Level::Info, STEP, line);
+        match self.layout.config.init {
+            Init::None => Ok(()),
+            Init::Entrypoint => self.start_entrypoint(log).await,
+            Init::Systemd => {
+                say("booting systemd");
+                let ready = as_root(&["/bin/sh", "-c", SYSTEMD_IS_READY]);
+                self.until_success("the boot of systemd", ready, READY_LIMIT).await?;
+                let failed = as_root(&["systemctl", "--failed", "--no-legend", "--plain"]);
+                self.run_once("systemctl", failed, Output::logged(log)).await
+            }
+            Init::Docker => self.start_docker(log).await,
+            Init::Compose => {
+                self.start_docker(log).await?;
+                say("starting the project");
+                self.run_once(
+                    "the project's start",
+                    on_host(&["/bin/sh", COMPOSE_UP]),
+                    Output::logged(log),
+                )
+                .await?;
+                self.until_idle().await
+            }
+        }
+    }
+
+    /// The same for a disk that a sandbox has written. Whatever that has done to it, the sandbox
+    /// must start, or an agent could avoid being graded.
+    pub(crate) async fn restart_init(&self, id: &str) -> Result<()> {
+        let limit = Duration::from_secs(self.machines.services.config.boot_timeout_seconds);
+        let why = match timeout(limit, self.start_init(&NoLog)).await {
+            Ok(Err(Error::Invalid(why))) => why,
+            Ok(outcome) => return outcome,
+            Err(_) => format!("it was not ready in {} s", limit.as_secs()),
+        };
+        tracing::warn!(id, why, "what a disk starts at boot has failed");
+        Ok(())
+    }
+
+    async fn start_entrypoint(&self, log: &dyn Log) -> Result<()> {
+        let config = &self.layout.config;
+        let command = |argv| Command { argv, ..Command::default() };
+        let argv = [&config.entrypoint[..], &config.cmd].concat();
+        log.line(Level::Info, STEP, &format!("running the entrypoint: {argv:?}"));
+        let ready = async {
+            let Some(check) = config.health_command() else { return self.until_idle().await };
+            log.line(Level::Info, STEP, &format!("waiting for the health check: {check:?}"));
+            let start_period = config.healthcheck.as_ref().map_or(0, |it| it.start_period);
+            let limit = READY_LIMIT + Duration::from_nanos(start_period);
+            self.until_success("the health check", command(check), limit).await
+        };
+        self.start_until("the entrypoint", command(argv), Output::logged(log), ready).await
+    }
+
+    async fn start_docker(&self, log: &dyn Log) -> Result<()> {
+        log.line(Level::Info, STEP, "starting Docker");
+        let ready = on_host(&["/bin/sh", "-c", DOCKER_IS_READY]);
+        let ready = self.until_success("Docker's start", ready, READY_LIMIT);
+        let daemon = on_host(&["/bin/sh", "-c", DOCKER_DAEMON]);
+        self.start_until("Docker's daemon", daemon, Output::logged(log), ready).await
+    }
+
+    /// Programs without a health check show only by resting that they have finished starting.
+    async fn until_idle(&self) -> Result<()> {
+        let (deadline, mut idle_samples) = (Instant::now() + IDLE_LIMIT, 0);
+        while idle_samples < 2 && Instant::now() < deadline {
+            sleep(IDLE_SAMPLE).await;
+            let used = self.ask("report its load", self.agent().metrics()).await?;
+            let is_idle = used.cpu_used_pct * f64::from(used.cpu_count) < IDLE_PERCENT;
+            idle_samples = if is_idle { idle_samples + 1 } else { 0 };
+        }
+        Ok(())
+    }
+}
