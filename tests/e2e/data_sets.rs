@@ -11,9 +11,9 @@ use crate::harness::{
 
 /// Pushes images that differ only in their top layer, and gives their names.
 async fn push(node: &Node, registry: &Registry, count: usize) -> Vec<String> {
-    let mut names = Vec::new();
+    let (mut names, shared) = (Vec::new(), noise(4));
     for number in 0..count {
-        let base = Image::busybox().layer(Layer::default().file("shared", 0o644, noise(4)));
+        let base = Image::busybox().layer(Layer::default().file("shared", 0o644, shared.clone()));
         let image = base.layer(Layer::default().file("number", 0o644, number.to_string()));
         names.push(registry.push(node, &image, &format!("set/task:{number}")).await);
     }

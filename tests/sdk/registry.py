@@ -5,6 +5,7 @@ import io
 import json
 import shutil
 import subprocess
+import sys
 import tarfile
 import threading
 from contextlib import contextmanager
@@ -48,9 +49,11 @@ def _image():
 
 
 @contextmanager
-def registry():
+def registry(address=("127.0.0.1", 0)):
     """Gives the registry's URL."""
     manifest, blobs = _image()
+    # Docker first asks for `/v2/`.
+    blobs[""] = b"{}"
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -64,14 +67,21 @@ def registry():
             )
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
-            self.wfile.write(body)
+            self.wfile.write(body if self.command == "GET" else b"")
+
+        do_HEAD = do_GET
 
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with ThreadingHTTPServer(address, Handler) as server:
         threading.Thread(target=server.serve_forever).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}"
+            yield f"http://{address[0]}:{server.server_port}"
         finally:
             server.shutdown()
+
+
+if __name__ == "__main__":
+    with registry((sys.argv[1], 5000)):
+        threading.Event().wait()

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 from cluster import Service
+from debian import root_tar
 from e2b import Sandbox
-from harness import CACHE, PATIENCE, RUNTIME, Node, fill_cache
+from harness import PATIENCE, RUNTIME, Node, fill_cache
 from hosts import Switch
 
 LIVING = Path(__file__).with_name("living")
@@ -22,23 +23,9 @@ def run(sandbox, command):
     return sandbox.commands.run(command, timeout=PATIENCE, request_timeout=PATIENCE).stdout
 
 
-def languages_tar():
-    """A root filesystem of Debian 12's packages, only unpacked."""
-    tar = CACHE / f"languages-{len(PACKAGES)}.tar"
-    if not tar.exists():
-        settings = ["Acquire::http::Proxy", "Acquire::Check-Valid-Until", "Acquire::Check-Date"]
-        options = subprocess.check_output(["apt-config", "dump", *settings], text=True)
-        draft = tar.with_suffix(".draft.tar")
-        command = ["mmdebstrap", "--quiet", "--variant=extract", f"--include={PACKAGES}"]
-        command += [f"--aptopt={line}" for line in options.splitlines()]
-        subprocess.run([*command, "bookworm", draft], check=True)
-        draft.rename(tar)
-    return tar
-
-
 @pytest.mark.skipif(RUNTIME == "vm", reason="NOT RUN ON VMS: 17 emulated JVMs take too long")
 def test_sixteen_children_keep_python_node_a_jvm_and_all_that_they_have_open(node, tmp_path):
-    subprocess.run(["cp", "-r", languages_tar(), LIVING, tmp_path], check=True)
+    subprocess.run(["cp", "-r", root_tar(PACKAGES, "extract"), LIVING, tmp_path], check=True)
     dockerfile = "FROM scratch\nADD *.tar /\nCOPY living /living\nENV HOME=/root\nWORKDIR /living\n"
     (tmp_path / "Dockerfile").write_text(dockerfile)
     node.cli("build", "--name", "languages", tmp_path)

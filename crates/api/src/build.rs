@@ -348,6 +348,9 @@ pub struct BuildFailure {
     /// The step that failed: `base`, `finalize` or its number, from 1.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub step: Option<String>,
+    /// `client` if the recipe or its image is at fault, or else `platform`: it may then work again.
+    #[serde(default)]
+    pub blame: String,
 }
 
 /// How far a download or conversion has come.

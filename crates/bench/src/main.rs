@@ -5,6 +5,7 @@
 mod beside;
 mod blocks;
 mod captures;
+mod compose;
 mod density;
 mod node;
 mod plain;
@@ -52,6 +53,9 @@ struct Options {
     /// In place of the groups, time commands, starts, forks and snapshots beside this other `ortet`
     #[arg(long, value_name = "FILE", conflicts_with = "only")]
     beside: Option<PathBuf>,
+    /// In place of the groups, time creates from this Compose project beside creates from `base`
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["only", "beside", "runtime"])]
+    compose: Option<PathBuf>,
     /// Also write the results to this file
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
@@ -152,6 +156,9 @@ async fn run(options: &Options) -> Result<()> {
     if let Some(other) = &options.beside {
         let report = beside::measure([ortet, Ortet::at(other)?], options, &config).await?;
         return publish(&report, json, Ok(()));
+    }
+    if let Some(file) = &options.compose {
+        return publish(&compose::measure(ortet, file, options, &config).await?, json, Ok(()));
     }
     if !on_vms {
         let mut bench = process::Bench::prepare(ortet, options, &config).await?;

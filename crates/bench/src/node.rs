@@ -62,15 +62,21 @@ impl Site {
         let mut site = Self { dir, ortet, config, guest_size: (0, 0) };
         let node = site.serve_prepared(0)?;
         if let Some(image) = &options.image {
-            let mut pull = site.ortet.command();
-            pull.args(["pull", "--name", TEMPLATE, "--", image]).stdout(Stdio::null());
-            pull.env("ORTET_URL", node.client.url().as_str()).env("ORTET_API_KEY", &node.key);
-            ensure!(pull.status()?.success(), "cannot pull {image}");
+            site.run_client(&node, &["pull", "--name", TEMPLATE, "--", image])?;
         }
         let sandbox = node.started(TEMPLATE).await?;
         site.guest_size = sandbox.cpu_count.zip(sandbox.memory_mb).context("no size")?;
         node.clear().await?;
         Ok(site)
+    }
+
+    /// Runs a client command against `node`.
+    pub fn run_client(&self, node: &Node, arguments: &[&str]) -> Result<()> {
+        let mut command = self.ortet.command();
+        command.args(arguments).stdout(Stdio::null());
+        command.env("ORTET_URL", node.client.url().as_str()).env("ORTET_API_KEY", &node.key);
+        ensure!(command.status()?.success(), "`ortet {}` failed", arguments.join(" "));
+        Ok(())
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

@@ -2,8 +2,8 @@
 
 use ortet_image::{BuildError, Fault};
 
-use crate::Failure;
 use crate::error::Error;
+use crate::{Blame, Failure};
 
 /// Why a build failed although nothing was wrong with its recipe or its image.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,6 +37,11 @@ impl Failure {
             step: step.map(Into::into),
             platform_cause: PlatformCause::of(error),
         }
+    }
+
+    /// Whose fault it is.
+    pub fn blame(&self) -> Blame {
+        if self.platform_cause.is_some() { Blame::Platform } else { Blame::Client }
     }
 
     /// The answer to a request that had this build of `name` made, and would make it again.

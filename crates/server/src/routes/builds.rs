@@ -146,7 +146,7 @@ async fn get_build_status(
         reason: found
             .build
             .failure
-            .map(|why| BuildFailure { message: why.message, step: why.step }),
+            .map(|why| BuildFailure { blame: <&str>::from(why.blame()).into(), message: why.message, step: why.step }),
         progress: found.progress.map(|at| BuildProgress {
             what: at.what,
             done: at.done,
