@@ -44,7 +44,10 @@ async fn an_entrypoint_is_healthy_in_every_sandbox_and_starts_again_at_every_boo
     // An agent that breaks the entrypoint can still be graded.
     let as_root = guest.envd().as_user(Some("0"));
     as_root.rpc("filesystem.Filesystem", "Remove", &json!({"path": "/bin/sh"})).await.unwrap();
-    assert_eq!(boot().await.envd().read_file("/tmp/starts").await.unwrap(), "ready argument user\n");
+    assert_eq!(
+        boot().await.envd().read_file("/tmp/starts").await.unwrap(),
+        "ready argument user\n"
+    );
 }
 
 #[tokio::test]

@@ -13,11 +13,19 @@ use crate::starts::SETTLE;
 
 const PROJECT: &str = "project";
 
-pub(crate) async fn measure(ortet: Ortet, file: &Path, options: &Options, config: &Config) -> Result<Report> {
+pub(crate) async fn measure(
+    ortet: Ortet,
+    file: &Path,
+    options: &Options,
+    config: &Config,
+) -> Result<Report> {
     eprintln!("Making the templates");
     let site = Site::prepare(ortet, options, config).await?;
     let node = site.start("main", 0).await?;
-    site.run_client(&node, &["build", "--name", PROJECT, &format!("--compose={}", file.display())])?;
+    site.run_client(
+        &node,
+        &["build", "--name", PROJECT, &format!("--compose={}", file.display())],
+    )?;
     let mut report = Report::new(&node.client.nodes().await?[0], &site, config, options.quick)?;
     node.kill(&node.started(PROJECT).await?).await?;
     for _ in 0..if options.quick { 1 } else { 20 } {

@@ -8,7 +8,7 @@ services:
       db: {condition: service_healthy}
       cache: {condition: service_started}
     healthcheck:
-      test: [bash, -c, ": </dev/tcp/127.0.0.1/8000"]
+      test: [CMD, bash, -c, ": </dev/tcp/127.0.0.1/8000"]
       interval: 5s
       timeout: 30s
       start_period: 5m

@@ -13,7 +13,7 @@ if [ ! -e loaded ]; then
     touch loaded
 fi
 if ! sh compose.sh up --detach --wait --no-build; then
-    sh compose.sh logs --tail=20
+    sh compose.sh logs --tail=20 | sed 's/\x1b\[2K//g'
     sh compose.sh ps --all --format '{{.Service}}: {{.Status}}'
     exit 1
 fi

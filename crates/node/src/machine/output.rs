@@ -49,7 +49,12 @@ impl<'a> Output<'a> {
     }
 
     fn error(&self, what: String) -> Error {
-        Error::Invalid(format!("{what}\n{}", String::from_utf8_lossy(&self.tail)).trim_end().into())
+        let tail = String::from_utf8_lossy(&self.tail);
+        // A full tail begins in the middle of a line.
+        let whole_lines = tail.split_once('\n').filter(|_| self.tail.len() == TAIL_BYTES);
+        Error::Invalid(
+            format!("{what}\n{}", whole_lines.map_or(&*tail, |it| it.1)).trim_end().into(),
+        )
     }
 }
 

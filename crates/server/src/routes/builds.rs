@@ -143,10 +143,11 @@ async fn get_build_status(
         status: status(found.build.state),
         logs: Vec::new(),
         log_entries: entries.skip(offset - first).take(limit).collect(),
-        reason: found
-            .build
-            .failure
-            .map(|why| BuildFailure { blame: <&str>::from(why.blame()).into(), message: why.message, step: why.step }),
+        reason: found.build.failure.map(|why| BuildFailure {
+            blame: <&str>::from(why.blame()).into(),
+            message: why.message,
+            step: why.step,
+        }),
         progress: found.progress.map(|at| BuildProgress {
             what: at.what,
             done: at.done,
