@@ -356,3 +356,25 @@ async fn the_output_of_all_processes_together_is_bounded_and_short_outputs_go_la
         b"short\n"
     );
 }
+
+#[tokio::test]
+async fn a_start_can_limit_the_wait_for_descendants_and_have_signals_reach_them() {
+    let node = Node::start().await;
+    let guest = node.sandbox().await;
+    let start = async |script: &str, option: &str, value: serde_json::Value| {
+        let request =
+            json!({"process": {"cmd": "sh", "args": ["-c", script]}, "tag": option, option: value});
+        guest.stream(SERVICE, "Start", &request, None).await
+    };
+    let (messages, _) =
+        start("sleep 1000 & echo started", "outputGraceMs", json!(50)).await.rest().await;
+    assert!(messages.iter().any(|it| Guest::printed(it, "stdout") == b"started\n"), "{messages:?}");
+    guest.sh("until pidof sleep; do :; done; kill $(pidof sleep)").await;
+
+    let stream = start("tail -f /dev/null & wait", "killGroup", json!(true)).await;
+    guest.sh("until pidof tail; do :; done").await;
+    let kill = json!({"process": {"tag": "killGroup"}, "signal": "SIGNAL_SIGKILL"});
+    guest.envd().rpc(SERVICE, "SendSignal", &kill).await.unwrap();
+    stream.rest().await;
+    guest.sh("while pidof tail; do :; done").await;
+}

@@ -136,6 +136,7 @@ def test_a_project_that_cannot_run_says_why_and_reads_no_file_of_the_nodes(
 DOCKER_WORK = """set -e; mkdir -p /work; cd /work
     echo "FROM $IMAGE\nRUN echo $WORD >/index.html\nCMD httpd -f -h /" >Dockerfile
     echo "services: {web: {build: ., ports: ['8080:80'], stop_grace_period: 0s}}" >compose.yaml
+    docker pull --quiet $IMAGE >&2
     docker build --quiet --tag built . >&2
     docker run --rm built cat /index.html
     docker compose up --build --wait >&2

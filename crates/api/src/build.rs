@@ -134,6 +134,9 @@ pub struct StartBuild {
     /// image's `CMD`. It is given to the `ENTRYPOINT`. If the image has none, nothing runs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub keep_alive_cmd: Option<Vec<String>>,
+    /// With `init: entrypoint`, further variables for the entrypoint and its health check.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub init_env: Option<BTreeMap<String, String>>,
     /// True bypasses the cache.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub force: Option<bool>,

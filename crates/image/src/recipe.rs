@@ -36,6 +36,8 @@ pub struct ImageConfig {
     pub stop_signal: Option<String>,
     /// What starts whenever the disk boots.
     pub init: Init,
+    /// With [`Init::Entrypoint`], further variables for the entrypoint. They are no part of the image.
+    pub init_env: BTreeMap<String, String>,
     /// With [`Init::Compose`], the service that commands go to. Without one they go to the guest.
     pub main_service: Option<String>,
 }

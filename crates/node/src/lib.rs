@@ -62,9 +62,9 @@ pub use self::lineage::{Lineage, Relative};
 pub use self::model::family::MemberState;
 pub use self::model::{
     ADMIN_TEAM, AttachedDrive, BuildInfo, BuildPlan, BuildState, BuildStatus, CaptureCost, Child,
-    ColdStart, Create, DEFAULT_TAG, Failure, Fork, Fresh, IdempotencyKey, Ingress, LogEntry,
-    MAX_DRIVES, MAX_FORKS, MIN_MEMORY_MIB, NewBuild, Pause, Paused, Progress, Retention, Route,
-    Sample, SandboxInfo, Settings, Size, SizeRequest, SnapshotInfo, StartingState, TagInfo,
+    ColdStart, Create, DEFAULT_TAG, Failure, Fork, Fresh, IdempotencyKey, Ingress, InitPlan,
+    LogEntry, MAX_DRIVES, MAX_FORKS, MIN_MEMORY_MIB, NewBuild, Pause, Paused, Progress, Retention,
+    Route, Sample, SandboxInfo, Settings, Size, SizeRequest, SnapshotInfo, StartingState, TagInfo,
     TemplateInfo, Wake,
 };
 pub use self::monitor::{Headroom, Monitor, NodeStatus};

@@ -34,13 +34,15 @@ const LENIENT: GeneralPurpose = GeneralPurpose::new(
 );
 
 #[derive(Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 struct StartRequest {
     process: Config,
     pty: Option<Pty>,
     tag: Option<String>,
     stdin: Option<bool>,
     contained: bool,
+    output_grace_ms: Option<u32>,
+    kill_group: bool,
 }
 
 #[derive(Deserialize)]
@@ -136,7 +138,8 @@ pub(super) async fn call(
 }
 
 async fn start(all: &Rc<Processes>, caller: Caller, call: &mut Call) -> Result<()> {
-    let StartRequest { process: config, pty, tag, stdin, contained } = call.only_message().await?;
+    let StartRequest { process: config, pty, tag, stdin, contained, output_grace_ms, kill_group } =
+        call.only_message().await?;
     let prompts = pty.is_some() && config.args == ["-i", "-l"];
     let stdio_setup = match pty {
         Some(pty) => StdioSetup::Terminal(pty.size.unwrap_or_default()),
@@ -157,6 +160,8 @@ async fn start(all: &Rc<Processes>, caller: Caller, call: &mut Call) -> Result<(
             tag,
             lifetime: call.timeout,
             contained,
+            output_grace: output_grace_ms.map(|it| Duration::from_millis(it.into())),
+            kill_group,
         })
         .await?;
     let process = attachment.process.clone();

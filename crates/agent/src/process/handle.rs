@@ -41,6 +41,7 @@ pub struct Process {
     /// Whether the process ends at its exit, even if its descendants hold its output open.
     pub(super) cut_short: Cell<bool>,
     pub(super) timed_out: Cell<bool>,
+    pub(super) kill_group: Cell<bool>,
     input: RefCell<Option<Channel>>,
     /// Keeps one client's input from being mixed with another's.
     input_turn: Mutex<()>,
@@ -89,6 +90,7 @@ impl Process {
             held: Cell::new(false),
             cut_short: Cell::new(terminal),
             timed_out: Cell::new(false),
+            kill_group: Cell::new(false),
             input: RefCell::new(input),
             input_turn: Mutex::new(()),
             input_length: Cell::new(0),
@@ -131,10 +133,15 @@ impl Process {
         }
     }
 
-    /// Signals this one process, not its descendants, and stops waiting for those.
+    /// Signals this one process, or its group if that was asked for, and stops waiting for others.
     pub fn signal(&self, signal: Signal) {
+        if let Some(group) =
+            Pid::from_raw(self.outer_pid.cast_signed()).filter(|_| self.kill_group.get())
+        {
+            // This fails only if the group is gone.
+            let _ = rustix::process::kill_process_group(group, signal);
         // Once it has been reaped, its pid may be another's.
-        if self.status().is_none() {
+        } else if self.status().is_none() {
             kill(self.outer_pid, signal);
         }
         self.cut_short.set(true);

@@ -68,6 +68,10 @@ pub struct Start {
     pub lifetime: Option<Duration>,
     /// Whether all that it starts is killed when it exits.
     pub contained: bool,
+    /// How long after its exit its descendants may keep its output open. By default, for ever.
+    pub output_grace: Option<Duration>,
+    /// Whether signals go to its whole process group.
+    pub kill_group: bool,
 }
 
 #[derive(Debug, Deserialize)]
@@ -127,6 +131,8 @@ impl Processes {
             tag,
             lifetime,
             contained,
+            output_grace,
+            kill_group,
         } = start;
         let step = contained.then(|| self.isolation.begin_step()).transpose()?;
         let (isolation, begun) = (self.isolation.clone(), Instant::now());
@@ -156,6 +162,7 @@ impl Processes {
         {
             process.exited(status);
         }
+        process.kill_group.set(kill_group);
         self.live.borrow_mut().push((process.clone(), config));
         let deadline = lifetime.map(|lifetime| self.clock.now().saturating_add(lifetime));
         tokio::task::spawn_local(supervise::supervise(
@@ -163,6 +170,7 @@ impl Processes {
             process.clone(),
             outputs,
             deadline,
+            output_grace,
             step,
         ));
         process.attach(Some(0))

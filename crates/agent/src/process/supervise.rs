@@ -27,6 +27,7 @@ pub(super) async fn supervise(
     process: Rc<Process>,
     mut outputs: Outputs,
     deadline: Option<Duration>,
+    output_grace: Option<Duration>,
     step: Option<Step>,
 ) {
     let expiry = async {
@@ -37,16 +38,22 @@ pub(super) async fn supervise(
     };
     tokio::pin!(expiry);
     let mut record = |stream, bytes: &[u8]| all.record(&process, stream, bytes);
-    let mut gather_until = None;
+    let (mut gather_until, mut grace_end) = (None, None);
     while process.status().is_none()
         || !(process.cut_short.get() || step.is_some() || outputs.iter().all(Option::is_none))
     {
         let held = process.log.borrow().must_wait(all.window());
         process.held.set(held);
         let pause = gather_until.take().filter(|_| process.status().is_none());
+        if grace_end.is_none() && process.status().is_some() {
+            grace_end = output_grace.map(|grace| all.clock.now().saturating_add(grace));
+        }
         tokio::select! {
             biased;
             () = process.wake_supervisor.notified() => {}
+            () = all.clock.sleep_until(grace_end.unwrap_or_default()), if grace_end.is_some() => {
+                process.cut_short.set(true);
+            }
             () = &mut expiry, if !process.timed_out.get() => {
                 process.timed_out.set(true);
                 process.signal(Signal::KILL);

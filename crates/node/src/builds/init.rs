@@ -2,6 +2,7 @@
 
 use ortet_image::{ImageConfig, Init, Level, Log};
 
+use crate::InitPlan;
 use crate::error::{Error, Result};
 use crate::machine::STEP;
 
@@ -9,14 +10,8 @@ use crate::machine::STEP;
 const SYSTEMD: [&str; 5] =
     ["/sbin/init", "/usr/sbin/init", "/lib/systemd/systemd", "/usr/lib/systemd/systemd", "systemd"];
 
-/// `asked` and `keep_alive_cmd` are as in [`crate::BuildPlan`].
-pub(super) fn choose(
-    config: &mut ImageConfig,
-    asked: Option<Init>,
-    keep_alive_cmd: Option<Vec<String>>,
-    log: &dyn Log,
-) -> Result<()> {
-    let Some(asked) = asked else {
+pub(super) fn choose(config: &mut ImageConfig, plan: InitPlan, log: &dyn Log) -> Result<()> {
+    let Some(asked) = plan.kind else {
         if config.init == Init::None && !config.entrypoint.is_empty() {
             let warning = format!(
                 "The image's ENTRYPOINT {:?} will not run. `--init entrypoint` runs it, and `--init none` silences this",
@@ -30,7 +25,7 @@ pub(super) fn choose(
     if asked != Init::Entrypoint {
         return Ok(());
     }
-    match keep_alive_cmd {
+    match plan.keep_alive_cmd {
         Some(_) if config.entrypoint.is_empty() => config.init = Init::None,
         Some(cmd) => config.cmd = cmd,
         None => {}
@@ -38,7 +33,7 @@ pub(super) fn choose(
     match config.entrypoint.iter().chain(&config.cmd).next() {
         _ if config.init == Init::None => {}
         Some(program) if SYSTEMD.contains(&program.as_str()) => config.init = Init::Systemd,
-        Some(_) => {}
+        Some(_) => config.init_env = plan.env,
         None => return Err(Error::Invalid("the image has no ENTRYPOINT and no CMD to run".into())),
     }
     Ok(())

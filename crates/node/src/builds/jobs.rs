@@ -83,7 +83,7 @@ impl Builds {
         log: Arc<BuildLog>,
     ) -> Result<Arc<Outcome>, Failure> {
         let Job { team, plan, size, min_free_disk_mib, runtime } = job;
-        let BuildPlan { recipe, start_cmd, ready_cmd, init, keep_alive_cmd } = plan;
+        let BuildPlan { recipe, start_cmd, ready_cmd, init } = plan;
         let own = Startup { start_cmd, ready_cmd, ..Startup::default() };
         tracing::info!(template = template_id, "a build began");
         let work = async {
@@ -103,8 +103,7 @@ impl Builds {
                 let step = error.step();
                 Failure::of(&workshop.explain(error), step.as_deref())
             })?;
-            super::init::choose(&mut built.config, init, keep_alive_cmd, &*log)
-                .map_err(finalize)?;
+            super::init::choose(&mut built.config, init, &*log).map_err(finalize)?;
             let image = Snapshot::of_disk(built, size, runtime);
             let startup = if inherits { workshop.parents_startup.lock().clone() } else { own };
             let warm = if is_plain && image.layout.config.init == Init::None {

@@ -86,7 +86,7 @@ impl Machine {
 
     async fn start_entrypoint(&self, log: &dyn Log) -> Result<()> {
         let config = &self.layout.config;
-        let command = |argv| Command { argv, ..Command::default() };
+        let command = |argv| Command { argv, env: config.init_env.clone(), ..Command::default() };
         let argv = [&config.entrypoint[..], &config.cmd].concat();
         log.line(Level::Info, STEP, &format!("running the entrypoint: {argv:?}"));
         let ready = async {

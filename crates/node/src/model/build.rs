@@ -1,5 +1,7 @@
 //! What callers say about templates, builds and snapshots, and what they are told.
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
 use ortet_image::{Init, Level, Recipe};
 use uuid::Uuid;
@@ -33,8 +35,17 @@ pub struct BuildPlan {
     pub start_cmd: Option<String>,
     /// Repeated until it succeeds, before RAM is captured.
     pub ready_cmd: Option<String>,
-    /// What starts whenever the disk boots, if the request says.
-    pub init: Option<Init>,
+    /// What starts whenever the disk boots.
+    pub init: InitPlan,
+}
+
+/// What a request says that a template starts when it boots.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct InitPlan {
+    /// Without one, it starts what its parent template does.
+    pub kind: Option<Init>,
+    /// Further variables for the entrypoint.
+    pub env: BTreeMap<String, String>,
     /// The entrypoint's arguments, in place of the image's `CMD`. It only keeps a container alive,
     /// so without an entrypoint nothing runs.
     pub keep_alive_cmd: Option<Vec<String>>,
@@ -42,7 +53,7 @@ pub struct BuildPlan {
 
 impl From<Recipe> for BuildPlan {
     fn from(recipe: Recipe) -> Self {
-        Self { recipe, start_cmd: None, ready_cmd: None, init: None, keep_alive_cmd: None }
+        Self { recipe, start_cmd: None, ready_cmd: None, init: InitPlan::default() }
     }
 }
 

@@ -206,6 +206,8 @@ record! {
         stop_signal: Option<String>,
         #[serde(default = "InitRecord::none", skip_serializing_if = "InitRecord::is_none")]
         init: InitRecord,
+        #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+        init_env: BTreeMap<String, String>,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         main_service: Option<String>,
     }

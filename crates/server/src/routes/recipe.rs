@@ -7,7 +7,7 @@ use ortet_api::{BuildStep, ComposeSource, DockerfileSource, RegistryLogin, Secre
 use ortet_image::{
     Credentials, DOCKER_TEMPLATE, Dockerfile, Init, Project, Recipe, Secrets, Source, Step,
 };
-use ortet_node::BuildPlan;
+use ortet_node::{BuildPlan, InitPlan};
 
 use super::Result;
 use crate::error::ApiError;
@@ -65,8 +65,12 @@ pub(super) fn plan(
     if body.init.is_some() && starts_itself.contains(&true) {
         return Err(ApiError::invalid("This template starts Docker by itself, so leave init out"));
     }
-    if body.keep_alive_cmd.is_some() && body.init != Some(ortet_api::Init::Entrypoint) {
-        return Err(ApiError::invalid("keepAliveCmd is for an init of entrypoint; give both"));
+    let init_env = body.init_env.unwrap_or_default();
+    limits::variables("initEnv", &init_env)?;
+    if (body.keep_alive_cmd.is_some() || !init_env.is_empty())
+        && body.init != Some(ortet_api::Init::Entrypoint)
+    {
+        return Err(ApiError::invalid("keepAliveCmd and initEnv need an init of entrypoint"));
     }
     limits::argument(
         "keepAliveCmd",
@@ -106,7 +110,12 @@ pub(super) fn plan(
         ortet_api::Init::Entrypoint => Init::Entrypoint,
         ortet_api::Init::Systemd => Init::Systemd,
     });
-    Ok(BuildPlan { recipe, start_cmd, ready_cmd, init, keep_alive_cmd: body.keep_alive_cmd })
+    Ok(BuildPlan {
+        recipe,
+        start_cmd,
+        ready_cmd,
+        init: InitPlan { kind: init, keep_alive_cmd: body.keep_alive_cmd, env: init_env },
+    })
 }
 
 fn dockerfile(file: DockerfileSource) -> Result<Dockerfile> {
