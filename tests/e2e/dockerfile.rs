@@ -10,7 +10,7 @@ use ortet_api::NewKey;
 use serde_json::json;
 use tokio::net::TcpListener;
 
-use crate::harness::{Image, Layer, Node, Ran, Registry, gzip, sha256};
+use crate::harness::{Image, Layer, Node, Ran, Registry, gzip, in_containers, sha256};
 
 const DOCKERFILE: &str = r#"
 ARG B
@@ -195,9 +195,12 @@ async fn mounts_leave_nothing_behind_and_a_url_is_fetched_as_a_file() {
     tokio::spawn(axum::serve(listener, files).into_future());
     fs::create_dir(node.path("context")).unwrap();
     let dockerfile = MOUNTS.replace("DIGEST", digest.trim_start_matches("sha256:"));
-    for (name, content) in
-        [("context/Dockerfile", &*dockerfile), ("context/a", "A\n"), ("token", "abc")]
-    {
+    for (name, content) in [
+        ("context/Dockerfile", &*dockerfile),
+        ("context/a", "A\n"),
+        ("context/hidden", "only-bound"),
+        ("token", "abc"),
+    ] {
         fs::write(node.path(name), content).unwrap();
     }
     let base = format!("--build-arg=B={image}");
@@ -215,7 +218,16 @@ async fn mounts_leave_nothing_behind_and_a_url_is_fetched_as_a_file() {
         ("find /parents -type f", "/parents/a/b/tool"),
         ("stat -c %n:%a /fetched/*", "/fetched/packed.tar.gz:600"),
     ];
-    node.sandbox_from("built").await.expect(&expected).await;
+    let guest = node.sandbox_from("built").await;
+    guest.expect(&expected).await;
+    if !in_containers() {
+        let on_device =
+            "head -c 300m /dev/vda | tr -d '\\0' | grep -ao -e only-[b]ound -e BusyBox | sort -u";
+        assert_eq!(
+            node.cli(&["exec", "--user=0", guest.id(), "sh", "-c", on_device]).await.ok(),
+            "BusyBox"
+        );
+    }
 
     fs::write(node.path("context/Dockerfile"), MOUNTS.replace("DIGEST", &"0".repeat(64))).unwrap();
     node.cli(&build).await.failed_with(digest.trim_start_matches("sha256:"));

@@ -2,17 +2,19 @@
 
 use std::fs;
 
-use ortet_api::ForkRequest;
+use ortet_api::{ForkRequest, NewBuild};
 use serde_json::json;
 
-use crate::harness::{Guest, Image, Node, Ran, Registry, in_containers, needs_container};
+use crate::harness::{
+    Guest, Image, Node, Ran, Registry, TEMPLATE, in_containers, needs_container, until,
+};
 
 /// It gets ready only after a while, and notes each of its starts.
 const SERVER: &str = r#"
 ENV WORD=ready
 USER user
 WORKDIR /tmp
-HEALTHCHECK --interval=1m30s --start-period=500ms CMD test -e /dev/shm/up
+HEALTHCHECK --interval=1m30s --start-period=500ms CMD test -e /dev/shm/up && pidof sleep
 ENTRYPOINT ["sh", "-c", "sleep 2; echo $WORD $0 $(id -un) >>starts; touch /dev/shm/up; exec sleep 1000"]
 CMD ["argument"]
 "#;
@@ -44,10 +46,9 @@ async fn an_entrypoint_is_healthy_in_every_sandbox_and_starts_again_at_every_boo
     // An agent that breaks the entrypoint can still be graded.
     let as_root = guest.envd().as_user(Some("0"));
     as_root.rpc("filesystem.Filesystem", "Remove", &json!({"path": "/bin/sh"})).await.unwrap();
-    assert_eq!(
-        boot().await.envd().read_file("/tmp/starts").await.unwrap(),
-        "ready argument user\n"
-    );
+    let broken = boot().await;
+    assert_eq!(broken.envd().read_file("/tmp/starts").await.unwrap(), "ready argument user\n");
+    until("that is recorded", async || broken.last_event().await == "guest_error guest").await;
 }
 
 #[tokio::test]
@@ -86,4 +87,18 @@ async fn the_process_runtime_refuses_docker_and_compose_by_name() {
     node.cli(&["start", "docker", "--detach"]).await.failed_with("runs Docker");
     let guest = node.sandbox().await;
     node.cli(&["exec", "--service=db", guest.id(), "true"]).await.failed_with("no service \"db\"");
+}
+
+#[tokio::test]
+async fn an_imported_template_runs_its_start_command() {
+    let node = Node::start().await;
+    let client = node.client();
+    let template = NewBuild { name: Some("served".into()), ..NewBuild::default() };
+    let build = client.new_build(&template).await.unwrap();
+    let recipe = json!({"fromTemplate": TEMPLATE, "startCmd": "touch /dev/shm/up", "readyCmd": "ls /dev/shm/up"});
+    client.start_build(&build, &serde_json::from_value(recipe).unwrap()).await.unwrap();
+    node.cli(&["template", "logs", "served"]).await.ok();
+    node.cli(&["snapshot", "export", "served", "file"]).await.ok();
+    node.cli(&["snapshot", "import", "file", "--name=imported"]).await.ok();
+    node.sandbox_from("imported").await.expect(&[("ls /dev/shm", "up")]).await;
 }

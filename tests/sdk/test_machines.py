@@ -52,7 +52,8 @@ def test_systemd_runs_units_timers_and_the_journal_and_cannot_reach_the_agent(no
     # Commands, files and pids all see the same machine.
     child.files.write("/run/note", "in memory")
     sleeper = child.commands.run("exec sleep 1000", background=True, timeout=0)
-    assert run(child, f"cat /run/note /proc/{sleeper.pid}/comm") == "in memorysleep"
+    assert run(child, "cat /run/note") == "in memory"
+    until("its pid is found", lambda: run(child, f"cat /proc/{sleeper.pid}/comm") == "sleep")
 
     boot = "systemctl show --value -p UserspaceTimestampMonotonic"
     first_boot = run(child, boot)
@@ -64,6 +65,11 @@ def test_systemd_runs_units_timers_and_the_journal_and_cannot_reach_the_agent(no
         return ran.returncode == 0 and ran.stdout.decode().strip() != first_boot
 
     until("it has rebooted", has_rebooted)
+
+    # An agent that removes systemd can still be graded.
+    run(parent, "rm /lib/systemd/systemd /etc/hosts; mkfifo /etc/hosts; echo kept >/answer")
+    broken = node.cli("fork", "--disk-only", "--quiet", parent.sandbox_id).strip()
+    assert node.cli("exec", broken, "cat", "/answer") == "kept\n"
 
 
 def test_a_project_forks_with_a_transaction_open_and_its_children_diverge(node, tmp_path):
@@ -89,6 +95,7 @@ def test_a_project_forks_with_a_transaction_open_and_its_children_diverge(node, 
     )
     limits = "cat /sys/fs/cgroup/memory.max; chown 1 /tmp 2>/dev/null || echo refused"
     assert run(parent, limits, user="root") == f"{200 << 20} refused"
+    assert run(parent, "id -G") == "65534 999"
     assert visit(parent, "/add/before") == 1
 
     children = parent.fork(count=4, timeout=3600, request_timeout=PATIENCE)
@@ -108,9 +115,11 @@ def test_a_project_forks_with_a_transaction_open_and_its_children_diverge(node, 
     node.cli("download", paused.sandbox_id, "/tmp/id", tmp_path)
     assert (tmp_path / "id").read_text() == paused.sandbox_id
     assert orders(paused.sandbox_id) == ["before", paused.sandbox_id]
-    again = node.cli("fork", "--disk-only", "--quiet", booted.sandbox_id).strip()
+    again = node.cli("fork", "--disk-only", "--env=SHOP=other", "--quiet", booted.sandbox_id).strip()
     assert orders(again) == ["before", booted.sandbox_id]
     assert node.cli("exec", again, "cat", "/tmp/id") == booted.sandbox_id
+    seeds = ["exec", "--service=cache", again, "cat", "/seeds/runs"]
+    assert node.cli(*seeds) == "seeded\n"
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,11 @@ impl Agent {
         self.call(route::STEP_MOUNTS, &mounts).await
     }
 
+    /// Overwrites and removes the file or folder at the absolute `path`, if there is one.
+    pub async fn erase(&self, path: &str) -> Result<()> {
+        self.call(route::ERASE, &path).await
+    }
+
     pub(crate) async fn upload(&self, request: Request<Body>) -> Result<()> {
         let (response, connection) = self.pool.send(CONTROL_PORT, request).await?;
         let reply = read_reply(response).await;

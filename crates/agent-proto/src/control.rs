@@ -37,6 +37,8 @@ pub mod route {
     pub const WORKDIR: &str = "/workdir";
     /// Takes a list of [`StepMount`](super::StepMount), which replaces the last one.
     pub const STEP_MOUNTS: &str = "/step-mounts";
+    /// Takes a path, and removes it so that its content cannot be read from the device either.
+    pub const ERASE: &str = "/erase";
 }
 
 /// The header that holds a call's arguments, as JSON in base64, when its body is a stream.

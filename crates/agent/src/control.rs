@@ -17,12 +17,14 @@ use tokio::net::{TcpSocket, TcpStream};
 use crate::accounts;
 use crate::archive::{self, ExportMode, Merge, Rules};
 use crate::connections::Peer;
-use crate::error::{Code, Context, Result, blocking, invalid};
+use crate::error::{Code, Context, Result, blocking, invalid, on_file};
 use crate::guest::Guest;
 use crate::places::Purpose;
-use crate::system::{disk::SpaceReserver, listeners, mounts};
+use crate::system::{disk::SpaceReserver, erase, listeners, mounts};
 use crate::users::{self, Users};
 use crate::web::{self, Body, BodyReader, Request, Response, json, read_json};
+
+const LOOPBACK: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 
 pub async fn handle(guest: &Rc<Guest>, peer: &Peer, request: Request) -> Response {
     dispatch(guest, peer, request).await.unwrap_or_else(web::failure)
@@ -87,6 +89,10 @@ async fn dispatch(guest: &Rc<Guest>, peer: &Peer, request: Request) -> Result<Re
             })
             .await?;
         }
+        route::ERASE => {
+            let path = absolute(&read_json::<String>(request.into_body()).await?)?;
+            blocking(move || erase::erase(&path).doing(on_file("remove", &path))).await?;
+        }
         route::STEP_MOUNTS => {
             let wanted: Vec<StepMount> = read_json(request.into_body()).await?;
             let mounts = system.step_mounts.clone();
@@ -103,7 +109,7 @@ async fn dispatch(guest: &Rc<Guest>, peer: &Peer, request: Request) -> Result<Re
 async fn tunnel(guest: &Guest, peer: &Peer, request: Request) -> Result<Response> {
     let port: Port = arguments(&request)?;
     let inner = match connect_in_guest(port).await {
-        None if port.loopback => connect_in_service(guest, port.number).await,
+        None => connect_in_service(guest, port).await,
         found => found,
     };
     let inner = inner
@@ -122,12 +128,11 @@ fn has_peer(stream: &TcpStream) -> bool {
 }
 
 async fn connect_in_guest(port: Port) -> Option<TcpStream> {
-    let addresses: [IpAddr; 3] =
-        [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into(), link::USER.guest_ip.into()];
+    let addresses = LOOPBACK.into_iter().chain([link::USER.guest_ip.into()]);
     // The kernel's socket tables are long, so they are read only if none of those addresses
     // answers.
     let others = std::iter::once_with(|| listeners::addresses_of(port.number)).flatten();
-    let addresses = addresses.into_iter().chain(others);
+    let addresses = addresses.chain(others);
     for address in addresses.filter(|address| port.loopback || !address.is_loopback()) {
         if let Some(inner) = TcpStream::connect((address, port.number)).await.ok().filter(has_peer)
         {
@@ -138,13 +143,24 @@ async fn connect_in_guest(port: Port) -> Option<TcpStream> {
 }
 
 /// A server that a command starts in a project's main service has no published port.
-async fn connect_in_service(guest: &Guest, port: u16) -> Option<TcpStream> {
+async fn connect_in_service(guest: &Guest, port: Port) -> Option<TcpStream> {
     let place = guest.places.find(guest.places.name(None), Purpose::Files).await.ok()??;
-    let socket = blocking(move || {
-        let _inside = place.enter()?;
-        TcpSocket::new_v4().doing("make a socket")
-    });
-    socket.await.ok()?.connect((Ipv4Addr::LOCALHOST, port).into()).await.ok().filter(has_peer)
+    let loopback = LOOPBACK.iter().filter(|_| port.loopback);
+    for &address in loopback.chain(&place.addresses) {
+        let place = place.clone();
+        let socket = blocking(move || {
+            let _inside = place.enter()?;
+            if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }
+                .doing("make a socket")
+        });
+        let Ok(socket) = socket.await else { continue };
+        if let Some(inner) =
+            socket.connect((address, port.number).into()).await.ok().filter(has_peer)
+        {
+            return Some(inner);
+        }
+    }
+    None
 }
 
 async fn unpack(

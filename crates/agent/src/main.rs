@@ -24,9 +24,12 @@ mod error;
 mod guest;
 mod hold;
 mod login;
+mod place;
 mod places;
 mod process;
 mod server;
+mod spawn;
+mod spool;
 mod system;
 mod users;
 mod web;
@@ -68,6 +71,7 @@ fn run() -> Result<()> {
         Some(size) => container::boot(size)?,
         None => system::machine::boot()?,
     };
+    spool::prepare();
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .max_blocking_threads(system::MAX_THREADS)

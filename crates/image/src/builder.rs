@@ -164,7 +164,8 @@ async fn follow(draft: &mut DraftDisk<'_>, recipe: Recipe) -> Result<(), BuildEr
         Recipe::Steps { from, steps, force } => steps::build(draft, from, &steps, force).await,
         Recipe::Dockerfile { file, context, force } => {
             draft.force = force;
-            dockerfile::build(draft, &file, job.open_context(&context).await?).await
+            dockerfile::build(draft, &file, job.open_context(&context).await?, &Default::default())
+                .await
         }
         Recipe::Docker => job.step(draft.enter_base(), base::make_docker(draft).boxed()).await,
         Recipe::Compose { project, context, force } => {

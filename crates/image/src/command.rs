@@ -37,7 +37,7 @@ pub(crate) struct Run {
     pub(crate) mounts: Vec<StepMount>,
     /// Variables that, like the content of a secret mount, are no part of the cache's key.
     pub(crate) secret_env: BTreeMap<String, String>,
-    /// Paths that are removed once the command has succeeded.
+    /// Paths that are erased once the command has succeeded.
     pub(crate) temporary: Vec<String>,
 }
 
@@ -85,7 +85,7 @@ impl DraftDisk<'_> {
                     agent.set_step_mounts(&[]).await?;
                 }
                 for path in &temporary {
-                    guest::remove(agent, path).await?;
+                    agent.erase(path).await?;
                 }
                 return self.finish(work).await;
             }
@@ -96,10 +96,10 @@ impl DraftDisk<'_> {
         Err(Error::Command { command: title(&text), cause })
     }
 
-    /// A step that removes a file or a folder, if it is there.
-    pub(crate) async fn remove(&mut self, path: &str) -> Result<()> {
-        if let Some(work) = self.begin(json!(["remove", path])).await? {
-            guest::remove(&work.agent, path).await?;
+    /// A step that overwrites and removes a file or a folder, if it is there.
+    pub(crate) async fn erase(&mut self, path: &str) -> Result<()> {
+        if let Some(work) = self.begin(json!(["erase", path])).await? {
+            work.agent.erase(path).await?;
             self.finish(work).await?;
         }
         Ok(())

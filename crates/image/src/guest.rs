@@ -40,10 +40,6 @@ pub(crate) async fn list(agent: &Agent, path: &str) -> Result<Vec<String>> {
     Ok(reply.entries.into_iter().map(|entry| entry.name).collect())
 }
 
-pub(crate) async fn remove(agent: &Agent, path: &str) -> Result<()> {
-    ask(agent, "Remove", path).await.map(|_: Reply| ())
-}
-
 /// The home of a name, `uid` or `uid:gid`. As in Docker, it is `/` for one without an account.
 pub(crate) async fn home(agent: &Agent, user: &str) -> Result<String> {
     let passwd = send(agent, Request::get("/files?path=/etc/passwd").body(full(""))?).await?;

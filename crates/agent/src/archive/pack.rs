@@ -68,7 +68,7 @@ fn open(path: &Path) -> io::Result<(File, u64)> {
     if !super::is_virtual_file(&file) {
         return file.metadata().map(|found| (file, found.len()));
     }
-    let mut copy = options.write(true).mode(0o600).custom_flags(libc::O_TMPFILE).open("/")?;
+    let mut copy = crate::spool::file()?;
     match io::copy(&mut BufReader::new(file.take(MAX_KERNEL_FILE_BYTES)), &mut copy)? {
         MAX_KERNEL_FILE_BYTES => Err(io::ErrorKind::FileTooLarge.into()),
         size => copy.rewind().map(|()| (copy, size)),

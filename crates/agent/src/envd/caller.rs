@@ -11,7 +11,8 @@ use ortet_agent_proto::control::{Identity, SERVICE};
 use super::query;
 use crate::error::Result;
 use crate::guest::Guest;
-use crate::places::{Entered, Place, Places, Purpose};
+use crate::place::{Entered, Place};
+use crate::places::{Places, Purpose};
 use crate::users::{User, Users};
 use crate::web::{self, Request};
 

@@ -82,11 +82,9 @@ impl<'a> Target<'a> {
         if length < MAX_BYTES_IN_MEMORY {
             return Ok((Box::new(Cursor::new(head)), length));
         }
-        let mut options = OpenOptions::new();
-        options.read(true).write(true).mode(0o600).custom_flags(libc::O_TMPFILE);
         // The temporary file is not put in the target's folder, because watchers of that folder
         // would see it.
-        let mut spool = options.open("/")?;
+        let mut spool = crate::spool::file()?;
         let length = copy(&mut Cursor::new(head).chain(content), &spool)?;
         spool.rewind()?;
         Ok((Box::new(spool), length))

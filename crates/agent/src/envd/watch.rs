@@ -17,7 +17,7 @@ use super::connect::{self, Call, Empty, unary};
 use super::filesystem::check_folder;
 use super::inotify::Watch;
 use crate::error::{Code, Context, Error, Result, blocking, invalid, on_file};
-use crate::places::Place;
+use crate::place::Place;
 use crate::web::{self, Request, Response};
 
 /// NFS, SMB in three versions, and FUSE: changes made at their other end raise no event.

@@ -9,10 +9,11 @@ use std::time::Duration;
 use rustix::process::Pid;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
-use super::place::{Defaults, Limits, Place};
 use crate::error::{Code, Context, Result};
 use crate::login;
+use crate::place::{Defaults, Limits, Place};
 use crate::system::mounts::{AGENT_DIR, write_agent_file};
 
 const SOCKET: &str = "/run/docker.sock";
@@ -31,6 +32,8 @@ struct Listed {
 struct Container {
     state: State,
     config: Config,
+    host_config: Value,
+    network_settings: Value,
 }
 
 #[derive(Deserialize)]
@@ -69,14 +72,19 @@ pub(super) fn open(service: &str) -> Result<Place> {
         let names = Vec::from_iter(all.iter().filter_map(Listed::service)).join(", ");
         return Err(refuse(format!("does not exist; there are: {names}")));
     };
-    let Container { state, config } =
+    let Container { state, config, host_config, network_settings } =
         get(&format!("/containers/{}/json", listed.id)).map_err(silent)?;
     let pid = Pid::from_raw(state.pid.max(0));
     let pid = pid
         .ok_or_else(|| refuse(format!("is not running; it ended with code {}", state.exit_code)))?;
     let ended = |error| refuse(format!("is not running: {error}"));
     let mut place = Place::of(pid).map_err(ended)?;
-    place.limits = Some(Limits::of(pid).map_err(ended)?);
+    let mut limits = Limits::of(pid).map_err(ended)?;
+    limits.groups = Vec::deserialize(&host_config["GroupAdd"]).unwrap_or_default();
+    place.limits = Some(limits);
+    let networks =
+        network_settings["Networks"].as_object().into_iter().flat_map(|all| all.values());
+    place.addresses = networks.filter_map(|it| it["IPAddress"].as_str()?.parse().ok()).collect();
     let variables = config.env.iter().flatten().filter_map(|it| it.split_once('='));
     let or = |text: String, default: &str| if text.is_empty() { default.into() } else { text };
     place.defaults = Some(Defaults {

@@ -5,18 +5,17 @@
 //! a place for the length of one operation.
 
 mod docker;
-mod place;
 mod systemd;
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use ortet_agent_proto::control::{HOST_SERVICE, System};
 use tokio::sync::Mutex;
 
-pub use self::place::{Entered, Limits, Place};
 use crate::error::{Code, Result, blocking};
+use crate::place::Place;
 use crate::system::Isolation;
 
 /// The name of the place that systemd runs in.
@@ -35,6 +34,8 @@ pub struct Places {
     known: RefCell<HashMap<String, Arc<Place>>>,
     /// Keeps two requests from booting systemd twice.
     opening: Mutex<()>,
+    /// The guest itself then takes its place, so that removing systemd is no way to avoid grading.
+    systemd_is_broken: Cell<bool>,
 }
 
 impl Places {
@@ -44,6 +45,7 @@ impl Places {
             default: OnceCell::new(),
             known: RefCell::default(),
             opening: Mutex::new(()),
+            systemd_is_broken: Cell::new(false),
         }
     }
 
@@ -64,7 +66,7 @@ impl Places {
 
     /// `None` stands for the guest itself.
     pub async fn find(&self, name: &str, purpose: Purpose) -> Result<Option<Arc<Place>>> {
-        if name == HOST_SERVICE {
+        if name == HOST_SERVICE || name == SYSTEMD && self.systemd_is_broken.get() {
             return Ok(None);
         }
         let known = || self.known.borrow().get(name).cloned();
@@ -86,7 +88,15 @@ impl Places {
             true => systemd::boot(&cgroups),
             false => docker::open(&service),
         });
-        let place = opened.await.map(Arc::new).or_else(|error| ended.ok_or(error))?;
+        let place = match opened.await {
+            Ok(place) => Arc::new(place),
+            Err(error) if is_systemd => {
+                error.report();
+                self.systemd_is_broken.set(true);
+                return Ok(None);
+            }
+            Err(error) => ended.ok_or(error)?,
+        };
         self.known.borrow_mut().insert(name.into(), place.clone());
         Ok(Some(place))
     }

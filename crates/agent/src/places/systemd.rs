@@ -3,12 +3,13 @@
 use std::ffi::{CStr, CString};
 use std::fs::File;
 use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
 
 use rustix::process::Pid;
 
-use super::Place;
 use crate::error::{Code, Context, Result};
-use crate::process::Spawn;
+use crate::place::Place;
+use crate::spawn::Spawn;
 use crate::system::Placement;
 use crate::system::cgroup::Cgroups;
 use crate::users::Users;
@@ -34,6 +35,8 @@ const ARGUMENTS: [&CStr; 10] = [
 /// With this, systemd leaves the disks alone when it shuts down.
 const ENVIRONMENT: [&CStr; 1] = [c"container=ortet"];
 
+const SETTLE_LIMIT: Duration = Duration::from_secs(60);
+
 /// This blocks.
 pub(super) fn boot(cgroups: &Cgroups) -> Result<Place> {
     const BOOT: &str = "boot systemd";
@@ -51,9 +54,17 @@ pub(super) fn boot(cgroups: &Cgroups) -> Result<Place> {
     };
     let child = spawn.start().doing(BOOT)?;
     if let Some(error) = child.failure {
-        let why = format!("cannot {BOOT}: {error}; the image needs the package systemd");
-        return Err(Code::FailedPrecondition.error(why));
+        return Err(error).doing(BOOT);
     }
     let pid = Pid::from_raw(child.pid.cast_signed()).expect("a child has a pid");
-    Place::of(pid).doing(BOOT)
+    let (place, deadline) = (Place::of(pid).doing(BOOT)?, Instant::now() + SETTLE_LIMIT);
+    // systemd must empty the cgroup that it started in, so no command may start there. The kernel
+    // has no event for a process's move.
+    while !place.cgroup()?.ends_with("/init.scope") {
+        if !place.is_running() || Instant::now() > deadline {
+            return Err(Code::FailedPrecondition.error("systemd has not started"));
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    Ok(place)
 }

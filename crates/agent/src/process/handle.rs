@@ -14,8 +14,8 @@ use tokio::sync::{Mutex, Notify};
 use super::Selector;
 use super::launch::{ParentEnds, Size};
 use super::log::{Log, Piece, ReaderId, Stream};
-use super::spawn::Child;
 use crate::error::{Code, Context, Result, invalid};
+use crate::spawn::Child;
 
 pub(super) type Channel = Rc<AsyncFd<OwnedFd>>;
 

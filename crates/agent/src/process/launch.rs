@@ -16,11 +16,11 @@ use rustix::pty::OpenptFlags;
 use rustix::termios::{InputModes, OptionalActions, Winsize};
 use serde::{Deserialize, Serialize};
 
-use super::spawn::{Child, Spawn};
 use crate::error::{Code, Context, Result, invalid};
 use crate::login::{self, Login};
+use crate::spawn::{Child, Spawn};
 use crate::system::{Placement, mounts};
-use crate::users::{User, Users};
+use crate::users::{self, User, Users};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -74,7 +74,12 @@ pub fn launch(
     if config.cmd.is_empty() {
         return Err(invalid("the command is empty"));
     }
-    let user = Users::load().find(user)?;
+    let users = Users::load();
+    let mut user = users.find(user)?;
+    if let Placement::Entered(_, Some(limits)) = place {
+        let id = |group: &String| users::number(group).or_else(|| users.group_id(group));
+        user.groups.extend(limits.groups.iter().filter_map(id));
+    }
     let cwd = c_string(working_directory(config, &user, identity)?.into_os_string().into_vec())?;
     let mut argv: Vec<_> = [&config.cmd].into_iter().chain(&config.args).cloned().collect();
     let mut env = environment(config, &user, identity)?;

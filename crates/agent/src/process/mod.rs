@@ -11,7 +11,6 @@
 mod handle;
 mod launch;
 pub mod log;
-mod spawn;
 mod supervise;
 
 use std::cell::{Cell, RefCell};
@@ -31,10 +30,9 @@ use tokio::time::Instant;
 
 pub use handle::{Attachment, Process};
 pub use launch::{Config, Size, StdioSetup};
-pub use spawn::Spawn;
 
 use crate::error::{Code, Context, Result, blocking};
-use crate::places::Place;
+use crate::place::Place;
 use crate::system::clock::RunningClock;
 use crate::system::{Isolation, Placement};
 use log::{Log, Stream};

@@ -9,7 +9,7 @@ use super::cgroup::{self, Cgroups};
 use super::container::Container;
 use super::mounts;
 use crate::error::{Context, Result, on_file};
-use crate::places::{Limits, Place};
+use crate::place::{Limits, Place};
 
 #[derive(Clone)]
 pub enum Isolation {

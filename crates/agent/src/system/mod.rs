@@ -4,6 +4,7 @@ pub mod cgroup;
 pub mod clock;
 pub mod container;
 pub mod disk;
+pub mod erase;
 mod filesystems;
 pub mod incidents;
 mod isolation;

@@ -1,6 +1,7 @@
 //! Puts on a sandbox's disk what programs expect of a machine. A build's disk gets none of it.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io::Write;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
@@ -11,6 +12,8 @@ use rustix::mount::{UnmountFlags, unmount};
 
 use super::{modules, mounts};
 use crate::error::{Context, Result, on_file};
+
+const MAX_HOSTS_BYTES: u64 = 16 << 20;
 
 static IS_PREPARED: AtomicBool = AtomicBool::new(false);
 
@@ -31,16 +34,24 @@ fn make_plain(name: &str) -> Result<()> {
     let text = fs::read(&path).doing(on_file("read", &path))?;
     unmount(&path, UnmountFlags::NOFOLLOW).doing(on_file("unmount", &path))?;
     // An earlier boot of this disk wrote it, and it may have been edited since.
-    let own_address = link::USER.guest_ip.to_string();
-    if name == "hosts" && fs::read_to_string(&path).is_ok_and(|it| it.contains(&own_address)) {
+    if name == "hosts" && names_own_address(&path) {
         return Ok(());
     }
     let new = format!("{path}.ortet");
-    let written = fs::write(&new, text).and_then(|()| fs::rename(&new, &path));
+    let _ = fs::remove_file(&new);
+    let written = File::create_new(&new).and_then(|mut file| file.write_all(&text));
+    let written = written.and_then(|()| fs::rename(&new, &path));
     written.doing(on_file("write", &path)).or_else(|error| {
         let _ = fs::remove_file(&new);
         mounts::bind_into_etc(name).and(Err(error))
     })
+}
+
+/// Reading anything but a small, regular file could keep the guest from ever starting.
+fn names_own_address(path: &str) -> bool {
+    let address = link::USER.guest_ip.to_string();
+    fs::symlink_metadata(path).is_ok_and(|it| it.is_file() && it.len() <= MAX_HOSTS_BYTES)
+        && fs::read(path).is_ok_and(|text| String::from_utf8_lossy(&text).contains(&address))
 }
 
 /// `modprobe` looks only there.

@@ -9,6 +9,7 @@ use futures_util::FutureExt;
 
 use super::model::{Build, Model, Service, in_project};
 use crate::archive::{IndexSize, Tarball};
+use crate::dockerfile::LocalImages;
 use crate::draft::DraftDisk;
 use crate::error::{Error, Result, blocking};
 use crate::oci::absolute;
@@ -25,29 +26,31 @@ pub(super) async fn make_all(
     context: &Arc<Tarball>,
 ) -> Result<(Vec<Built>, BTreeMap<String, usize>), BuildError> {
     let (mut made, mut images, mut numbers) = (Vec::<&Service>::new(), Vec::new(), BTreeMap::new());
-    for (name, service) in &model.services {
+    let mut local = LocalImages::new();
+    for (name, service) in model.dependencies_first() {
         // A service may run the image that another one builds.
         let builds_it = |it: &&Service| {
             service.build.is_none() && it.build.is_some() && it.image == service.image
         };
         let service = model.services.values().find(builds_it).unwrap_or(service);
-        let is_same = |it: &&Service| {
-            it.build == service.build && (it.build.is_some() || it.image == service.image)
-        };
+        let is_same = |it: &&Service| (&it.build, &it.image) == (&service.build, &service.image);
         let number = made.iter().position(is_same).unwrap_or(made.len());
         if number == made.len() {
             draft.info(&format!("Making the image of the service {name}"));
             let outcome = match &service.build {
-                Some(how) => build(draft, how, model, project, context).await,
+                Some(how) => build(draft, how, model, project, context, &local).await,
                 None => {
                     let image = service.image.as_deref().unwrap_or_default();
                     draft
                         .job
-                        .step(draft.enter_base(), dockerfile::start(draft, image).boxed())
+                        .step(draft.enter_base(), dockerfile::start(draft, image, &local).boxed())
                         .await
                 }
             };
             outcome.map_err(|error| error.about(format_args!("the service {name}")))?;
+            let built_as = service.image.as_deref().filter(|_| service.build.is_some());
+            let built_as = built_as.and_then(|image| crate::full_image_name(image).ok());
+            local.extend(built_as.map(|image| (image, draft.built.clone())));
             made.push(service);
             images.push(draft.built.clone());
         }
@@ -62,6 +65,7 @@ async fn build(
     model: &Model,
     project: &Project,
     context: &Arc<Tarball>,
+    local: &LocalImages,
 ) -> Result<(), BuildError> {
     let file = dockerfile_of(how, model, project, context)?;
     let (whole, folder) = (context.clone(), in_project(&how.context)?.to_owned());
@@ -71,7 +75,7 @@ async fn build(
     });
     let force = draft.force;
     draft.force |= how.no_cache;
-    dockerfile::build(draft, &file, Arc::new(own.await?)).await?;
+    dockerfile::build(draft, &file, Arc::new(own.await?), local).await?;
     draft.force = force;
     draft.built.config.labels.extend(how.labels.clone());
     Ok(())

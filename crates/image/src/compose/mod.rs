@@ -53,7 +53,8 @@ pub(crate) async fn build(
     let machine = draft.built.clone();
     let (images, numbers) = images::make_all(draft, &model, project, &context).await?;
     draft.built = machine;
-    job.step(draft.enter_finalize(), assemble(draft, project, images, &numbers).boxed()).await?;
+    job.step(draft.enter_finalize(), assemble(draft, project, &model, images, &numbers).boxed())
+        .await?;
     match &main_service {
         Some(name) => draft.info(&format!("Commands and files will go to the service {name}")),
         None => draft.warn("No service is called main, so commands and files will go to the VM itself; --service chooses one"),
@@ -63,10 +64,15 @@ pub(crate) async fn build(
     Ok(())
 }
 
-/// The start of every Compose command for the project.
+/// The start of every Compose command for the project. A sandbox's own variables must not reach
+/// it, or it would take the project for changed, and replace its containers.
 fn command(project: &Project) -> Vec<String> {
     let files = project.files.iter().map(|file| format!("--file={FOLDER}{}", absolute("/", file)));
-    ["docker", "compose", "--ansi=never"].map(Into::into).into_iter().chain(files).collect()
+    let own = ["HOME=/root".into(), "PATH=/usr/sbin:/usr/bin".into(), format!("PWD={FOLDER}")];
+    let variables = project.env.iter().map(|(name, value)| format!("{name}={value}")).chain(own);
+    let words = |words: [&str; 3]| words.map(String::from).into_iter();
+    let compose = words(["docker", "compose", "--ansi=never"]).chain(files);
+    words(["/usr/bin/env", "--ignore-environment", "--"]).chain(variables).chain(compose).collect()
 }
 
 async fn read(
@@ -91,8 +97,7 @@ async fn read(
     draft.info("Reading the project");
     let mut argv = command(project);
     argv.extend(["config", "--format=json"].map(Into::into));
-    let config =
-        Command { argv, env: project.env.clone(), cwd: Some(FOLDER.into()), ..Command::default() };
+    let config = Command { argv, cwd: Some(FOLDER.into()), ..Command::default() };
     let mut output = [Vec::new(), Vec::new()];
     let keep = |stream, bytes: &[u8]| {
         let kept = &mut output[usize::from(stream == Stream::Stderr)];
@@ -117,10 +122,18 @@ async fn read(
 async fn assemble(
     draft: &mut DraftDisk<'_>,
     project: &Project,
+    model: &Model,
     images: Vec<Built>,
     numbers: &BTreeMap<String, usize>,
 ) -> Result<()> {
-    let files = start::files(draft.job, project, &images, numbers)?;
+    let mut project = project.clone();
+    for secret in model.build_secrets() {
+        project.env.retain(|name, _| Some(name) != secret.environment.as_ref());
+        if let Some(file) = secret.file.as_ref().filter(|file| model::in_project(file).is_ok()) {
+            draft.erase(file).await?;
+        }
+    }
+    let files = start::files(draft.job, &project, &images, numbers)?;
     draft.copy(files, &Target::plain(format!("{}/", start::FOLDER), Some("0:0"))).await?;
     let mut other = DraftDisk::new(draft.job, &draft.job.slots[1]);
     for (number, image) in images.into_iter().enumerate() {

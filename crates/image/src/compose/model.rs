@@ -10,6 +10,7 @@ use super::FOLDER;
 use crate::error::{Error, Result};
 
 const MAX_SERVICES: usize = 100;
+const MAX_BUILD_SECRETS: usize = 32;
 
 /// The paths outside the project that mean in the VM what they mean on any Docker host.
 const MACHINE_PATHS: [&str; 9] = [
@@ -38,6 +39,8 @@ pub(super) struct Model {
 pub(super) struct Service {
     pub image: Option<String>,
     pub build: Option<Build>,
+    depends_on: BTreeMap<String, Value>,
+    secrets: Vec<SecretUse>,
     platform: Option<String>,
     runtime: Option<String>,
     devices: Vec<Value>,
@@ -53,7 +56,7 @@ pub(super) struct Build {
     pub dockerfile_inline: Option<String>,
     pub args: BTreeMap<String, Option<String>>,
     pub target: Option<String>,
-    pub secrets: Vec<BuildSecret>,
+    pub secrets: Vec<SecretUse>,
     pub labels: BTreeMap<String, String>,
     pub no_cache: bool,
     #[serde(flatten)]
@@ -61,7 +64,7 @@ pub(super) struct Build {
 }
 
 #[derive(PartialEq, Deserialize)]
-pub(super) struct BuildSecret {
+pub(super) struct SecretUse {
     pub source: String,
     pub target: Option<String>,
 }
@@ -123,6 +126,27 @@ impl Model {
         paths.try_for_each(|(name, path)| check_path(path).map_err(|why| why.about(name)))
     }
 
+    /// The services in the order in which Compose builds them.
+    pub(super) fn dependencies_first(&self) -> Vec<(&String, &Service)> {
+        let (mut waiting, mut ordered) = (BTreeMap::from_iter(&self.services), Vec::new());
+        while let Some(&first) = waiting.keys().next() {
+            let is_free =
+                |it: &&Service| it.depends_on.keys().all(|name| !waiting.contains_key(name));
+            let next = waiting.iter().find(|(_, it)| is_free(it)).map_or(first, |(name, _)| name);
+            ordered.extend(waiting.remove_entry(next));
+        }
+        ordered
+    }
+
+    /// The secrets that no service has when it runs, and that the template therefore must not hold.
+    pub(super) fn build_secrets(&self) -> impl Iterator<Item = &Content> {
+        let in_use = || self.services.values().flat_map(|it| &it.secrets).map(|it| &it.source);
+        self.secrets
+            .iter()
+            .filter(move |(name, _)| !in_use().any(|it| it == *name))
+            .map(|(_, content)| content)
+    }
+
     /// Harbor calls it `main`, and Inspect `default`.
     pub(super) fn main_service(&self, asked: Option<&str>) -> Result<Option<String>> {
         let names = Vec::from_iter(self.services.keys().map(String::as_str));
@@ -171,6 +195,9 @@ impl Service {
         };
         if let Some((key, _)) = build.others.iter().find(|option| !changes_nothing(option)) {
             return refuse(format!("its build.{key:.100} is not supported"));
+        }
+        if build.secrets.len() > MAX_BUILD_SECRETS {
+            return refuse(format!("its build has more than {MAX_BUILD_SECRETS} secrets"));
         }
         in_project(&build.context).map(drop)
     }

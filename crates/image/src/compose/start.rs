@@ -17,6 +17,7 @@ use crate::{Built, Project, export};
 pub(super) const FOLDER: &str = "/var/lib/ortet";
 
 /// The script that starts a guest's project once Docker runs, and waits until it is healthy.
+/// With the argument `check`, it only waits.
 pub const COMPOSE_UP: &str = "/var/lib/ortet/up.sh";
 
 pub(super) fn image_folder(number: usize) -> String {
@@ -48,11 +49,9 @@ pub(super) fn files(
 
 /// A script that runs Compose on the project, with the script's own arguments.
 pub(super) fn wrapper(project: &Project) -> String {
-    let variables = project.env.iter().map(|(name, value)| format!("{name}={value}"));
-    let words =
-        variables.chain(super::command(project)).chain([format!("--file={FOLDER}/images.json")]);
+    let words = super::command(project).into_iter().chain([format!("--file={FOLDER}/images.json")]);
     let words = Vec::from_iter(words.map(|word| format!("'{}'", word.replace('\'', r"'\''"))));
-    format!("cd {} && exec env -- {} \"$@\"\n", super::FOLDER, words.join(" "))
+    format!("cd {} && exec {} \"$@\"\n", super::FOLDER, words.join(" "))
 }
 
 /// An archive for `docker load`.

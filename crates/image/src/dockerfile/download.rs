@@ -1,18 +1,25 @@
 //! `ADD` of a URL.
 
 use std::io::Write;
+use std::path::Path;
 
 use ortet_util::Hashing;
+use percent_encoding::percent_decode_str;
 use reqwest::Url;
 
-use crate::archive::{Blob, Member};
+use crate::archive::{Blob, Member, UnpackBudget};
 use crate::copy::Part;
 use crate::error::{Error, Result};
 use crate::job::Job;
 use crate::oci::OciDigest;
 
 /// As in Docker, the file is not unpacked, and only its owner may read it.
-pub(super) async fn file(job: &Job, text: &str, checksum: Option<String>) -> Result<Part> {
+pub(super) async fn file(
+    job: &Job,
+    text: &str,
+    checksum: Option<String>,
+    budget: &UnpackBudget,
+) -> Result<Part> {
     let checksum = checksum.map(OciDigest::try_from).transpose()?;
     let is_file =
         |url: &Url| matches!(url.scheme(), "http" | "https") && !url.path().ends_with(".git");
@@ -21,10 +28,10 @@ pub(super) async fn file(job: &Job, text: &str, checksum: Option<String>) -> Res
             "ADD fetches only files over HTTP or HTTPS; clone a repository with RUN".into(),
         )
     })?;
-    let name = url.path().rsplit('/').next().filter(|name| !name.is_empty());
-    let name = name.unwrap_or("__unnamed__").to_owned();
+    let path = percent_decode_str(url.path()).decode_utf8_lossy().into_owned();
+    let name = Path::new(&path).file_name().unwrap_or("__unnamed__".as_ref());
 
-    let (file, budget) = (job.scratch_file()?, job.budget());
+    let file = job.scratch_file()?;
     let mut output = Hashing::new(file.try_clone()?);
     let write = |bytes: &[u8]| {
         budget.spend(bytes.len() as u64)?;

@@ -34,6 +34,9 @@ use crate::{BuildError, Source};
 /// Each pattern is tried on every path of the context.
 const MAX_IGNORE_BYTES: usize = 64 << 10;
 
+/// Images that are found by name without asking a registry: those that a Compose project builds.
+pub(crate) type LocalImages = BTreeMap<String, crate::Built>;
+
 type Variables = BTreeMap<String, String>;
 
 /// What a `FROM` or a `--from` names.
@@ -150,6 +153,7 @@ pub(crate) async fn build(
     draft: &mut DraftDisk<'_>,
     given: &crate::Dockerfile,
     mut context: Arc<Tarball>,
+    local: &LocalImages,
 ) -> Result<(), BuildError> {
     let plan = Plan::new(&given.text, &given.args)?;
     let needed = plan.needed(given.target.as_deref())?;
@@ -159,10 +163,11 @@ pub(crate) async fn build(
     let mut other = DraftDisk::new(draft.job, &draft.job.slots[1]);
     other.force = draft.force;
     let finished = BTreeMap::new();
-    let mut state = BuildState { plan: &plan, given, context, finished, other, has_staged: false };
+    let mut state =
+        BuildState { plan: &plan, given, local, context, finished, other, has_staged: false };
     build_stages(draft, &mut state, needed).await?;
     if state.has_staged {
-        draft.job.step(draft.enter_finalize(), draft.remove(mounts::STAGING).boxed()).await?;
+        draft.job.step(draft.enter_finalize(), draft.erase(mounts::STAGING).boxed()).await?;
     }
     Ok(())
 }
@@ -197,7 +202,9 @@ async fn build_stages<'a>(
         let place = draft.enter_base();
         match base {
             Origin::Stage(earlier) => (draft.built, scope.args) = state.finished[&earlier].clone(),
-            Origin::Image(name) => job.step(place, start(draft, &name).boxed()).await?,
+            Origin::Image(name) => {
+                job.step(place, start(draft, &name, state.local).boxed()).await?
+            }
         }
         let triggers = std::mem::take(&mut draft.built.config.on_build);
         let triggers = parse::parse_triggers(&triggers).map_err(Error::Invalid)?;
@@ -227,8 +234,12 @@ async fn build_stages<'a>(
 }
 
 /// Starts from an image, as a `FROM` does.
-pub(crate) async fn start(draft: &mut DraftDisk<'_>, name: &str) -> Result<()> {
-    if open(draft, name).await? == Start::Template {
+pub(crate) async fn start(
+    draft: &mut DraftDisk<'_>,
+    name: &str,
+    local: &LocalImages,
+) -> Result<()> {
+    if open(draft, name, local).await? == Start::Template {
         // The image that `base` stands for runs as root.
         draft.built.config.user = None;
     }
@@ -236,7 +247,11 @@ pub(crate) async fn start(draft: &mut DraftDisk<'_>, name: &str) -> Result<()> {
     Ok(())
 }
 
-async fn open(draft: &mut DraftDisk<'_>, name: &str) -> Result<Start> {
+async fn open(draft: &mut DraftDisk<'_>, name: &str, local: &LocalImages) -> Result<Start> {
+    if let Some(built) = crate::full_image_name(name).ok().and_then(|name| local.get(&name)) {
+        draft.built = built.clone();
+        return Ok(Start::Image);
+    }
     if name == "scratch" {
         return draft.convert(Image::scratch()).await;
     }

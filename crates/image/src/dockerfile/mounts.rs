@@ -1,7 +1,7 @@
 //! `RUN --mount`.
 //!
 //! Caches and the copies behind bind mounts lie in [`STAGING`], on the disk that is being built, so
-//! that they are cached with its steps. A copy is removed with its step, and the caches after the last.
+//! that they are cached with its steps. A copy is erased with its step, and the caches after the last.
 
 use std::collections::BTreeMap;
 

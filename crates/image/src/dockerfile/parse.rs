@@ -14,6 +14,9 @@ const MAX_BYTES: usize = 1 << 20;
 /// Each source of a `COPY` can cost a pass over the whole context.
 const MAX_SOURCES: usize = 1000;
 
+/// The node holds a copy of each secret mount.
+const MAX_MOUNTS: usize = 32;
+
 /// Its words still have their quotes and variables.
 #[derive(Debug)]
 pub(super) struct Dockerfile {
@@ -180,7 +183,11 @@ fn instruction(line: Line, escape: char) -> Result<Instruction, String> {
             return Err("RUN needs a command".into());
         }
         "RUN" => {
-            let mounts = flags.take_all("mount").into_iter().map(|text| Mount::parse(&text));
+            let mounts = flags.take_all("mount");
+            if mounts.len() > MAX_MOUNTS {
+                return Err(format!("RUN has more than {MAX_MOUNTS} mounts"));
+            }
+            let mounts = mounts.into_iter().map(|text| Mount::parse(&text));
             Instruction::Run(form(), line.heredocs.clone(), mounts.collect::<Result<_, _>>()?)
         }
         "COPY" | "ADD" => {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{Origin, Plan, Variables, open};
+use super::{LocalImages, Origin, Plan, Variables, open};
 use crate::archive::Tarball;
 use crate::command::set_variables;
 use crate::draft::DraftDisk;
@@ -15,6 +15,7 @@ use crate::{Built, Dockerfile};
 pub(super) struct BuildState<'p, 'a> {
     pub(super) plan: &'p Plan,
     pub(super) given: &'p Dockerfile,
+    pub(super) local: &'p LocalImages,
     pub(super) context: Arc<Tarball>,
     /// Each finished stage, with the `ARG`s that a stage built on it inherits.
     pub(super) finished: BTreeMap<usize, (Built, Variables)>,
@@ -35,7 +36,7 @@ impl<'a> BuildState<'_, 'a> {
         self.other.step = step.into();
         match self.plan.source(index, from)? {
             Origin::Stage(earlier) => self.other.built = self.finished[&earlier].0.clone(),
-            Origin::Image(name) => drop(open(&mut self.other, &name).await?),
+            Origin::Image(name) => drop(open(&mut self.other, &name, self.local).await?),
         }
         Ok(&self.other)
     }

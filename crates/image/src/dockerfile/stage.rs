@@ -51,6 +51,8 @@ impl Scope {
                 for mount in mounts {
                     mount.prepare(draft, state, (self.index, &expansion), &mut run).await?;
                 }
+                // As in Docker, a mount never hides one below it.
+                run.mounts.sort_by(|a, b| a.target.cmp(&b.target));
                 draft.run(run).await?;
             }
             Instruction::Copy(copy) => self.copy(draft, state, copy, &expansion).await?,
@@ -152,8 +154,9 @@ impl Scope {
         }
         let inline = copy.heredocs.iter().map(|heredoc| inline_file(draft.job, heredoc, expansion));
         let mut inline = inline.collect::<Result<Vec<_>>>()?;
+        let budget = draft.job.budget();
         for url in urls {
-            inline.push(super::download::file(draft.job, &url, checksum.clone()).await?);
+            inline.push(super::download::file(draft.job, &url, checksum.clone(), &budget).await?);
         }
         let (context, unpacks, parents) = (state.context.clone(), copy.unpacks, copy.parents);
         let parts = blocking(move || {

@@ -175,19 +175,23 @@ impl RamSnapshots {
         let launch = Launch { egress, purpose: Purpose::Template, ..Launch::builder(template_id) };
         let mut machine = Machine::start(machines, image, &launch).await?;
         let captured = async {
-            tokio::select! {
-                started = async {
-                    match is_snapshot {
-                        true => machine.restart_init(template_id).await,
-                        false => start_up(&machine, startup, log).await,
-                    }
-                } => started?,
+            let start = async {
+                if !is_snapshot {
+                    machine.start_init(log).await?;
+                } else if machine.restart_init().await?.is_some() && startup.is_empty() {
+                    // Each sandbox then boots for itself, with its own network and variables.
+                    return Ok(false);
+                }
+                start_up(&machine, startup, log).await.map(|()| true)
+            };
+            let is_ready = tokio::select! {
+                started = start => started?,
                 end = machine.exited() => return Err(match end.blame {
                     Blame::Guest => Error::Invalid(end.detail),
                     _ => Error::Platform(end.detail),
                 }),
-            }
-            if !needs_memory {
+            };
+            if !needs_memory || !is_ready {
                 return Ok(None);
             }
             // Brings the login shell into the guest's page cache, which all clones then share.
@@ -214,14 +218,15 @@ fn shell(text: &str) -> Command {
 }
 
 async fn start_up(machine: &Machine, startup: &Startup, log: &dyn Log) -> Result<()> {
-    machine.start_init(log).await?;
     let fallback = startup.start_cmd.as_ref().map(|_| DEFAULT_READY_CMD);
     let Some(ready_cmd) = startup.ready_cmd.as_deref().or(fallback) else { return Ok(()) };
     let command =
         |text| Command { user: startup.user.clone(), cwd: startup.workdir.clone(), ..shell(text) };
     let ready = async {
         log.line(Level::Info, STEP, &format!("waiting for the ready command: {ready_cmd}"));
-        machine.until_success("the ready command", command(ready_cmd), READY_LIMIT).await
+        machine
+            .until_success("the ready command", command(ready_cmd), (READY_LIMIT, READY_LIMIT))
+            .await
     };
     let Some(start_cmd) = &startup.start_cmd else { return ready.await };
     log.line(Level::Info, STEP, &format!("running the start command: {start_cmd}"));

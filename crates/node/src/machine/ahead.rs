@@ -43,7 +43,8 @@ impl Machine {
             env: [("BASH_ENV".into(), String::new())].into(),
             user: Some("0".into()),
             cwd: Some("/".into()),
-            on_host: false,
+            // Finding a service may need Docker, which is held.
+            on_host: true,
         };
         // An image may have no bash, so the exit code does not matter.
         let run = async { self.agent().spawn(command).await?.wait(|_, _| {}).await.map(drop) };

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use ortet_agent_client::{Command, System};
-use ortet_image::{COMPOSE_UP, ImageConfig, Init, Level, Log, NoLog};
+use ortet_image::{COMPOSE_UP, Healthcheck, ImageConfig, Init, Level, Log, NoLog};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{Machine, Output, READY_LIMIT, STEP};
@@ -15,9 +15,14 @@ const DOCKER_DAEMON: &str = "mount -t tmpfs -o mode=755 run /run && mkdir -m 177
     && { dockerd >/var/log/docker.log 2>&1 || ! tail /var/log/docker.log; }";
 const DOCKER_IS_READY: &str = "test -S /run/docker.sock && docker version";
 
+/// Only a command in other namespaces has no parent.
+const SYSTEMD_RUNS: &str = "[ $PPID = 0 ] || ! echo the image needs the package systemd";
 /// A unit that has failed does not fail the boot, as on any machine.
 const SYSTEMD_IS_READY: &str = "case $(systemctl is-system-running --wait) in running | degraded) ;; \
     *) systemctl list-jobs; exit 1 ;; esac";
+
+/// Docker's default for one health check. A shorter one may be too short for an emulated guest.
+const LEAST_CHECK_TIME: Duration = Duration::from_secs(30);
 
 /// A guest is idle when it has used less than this share of a CPU in two samples in a row.
 const IDLE_PERCENT: f64 = 10.0;
@@ -39,7 +44,10 @@ fn as_root(argv: &[&str]) -> Command {
 }
 
 fn on_host(argv: &[&str]) -> Command {
-    Command { on_host: true, ..as_root(argv) }
+    // The sandbox's own variables are meant for its commands.
+    let env = [("PATH", "/usr/sbin:/usr/bin"), ("DOCKER_HOST", "unix:///run/docker.sock")];
+    let env = env.map(|(name, value)| (name.into(), value.into())).into();
+    Command { on_host: true, env, ..as_root(argv) }
 }
 
 impl Machine {
@@ -51,8 +59,15 @@ impl Machine {
             Init::Entrypoint => self.start_entrypoint(log).await,
             Init::Systemd => {
                 say("booting systemd");
+                self.run_once(
+                    "the boot of systemd",
+                    as_root(&["/bin/sh", "-c", SYSTEMD_RUNS]),
+                    Output::default(),
+                )
+                .await?;
                 let ready = as_root(&["/bin/sh", "-c", SYSTEMD_IS_READY]);
-                self.until_success("the boot of systemd", ready, READY_LIMIT).await?;
+                self.until_success("the boot of systemd", ready, (READY_LIMIT, READY_LIMIT))
+                    .await?;
                 let failed = as_root(&["systemctl", "--failed", "--no-legend", "--plain"]);
                 self.run_once("systemctl", failed, Output::logged(log)).await
             }
@@ -60,28 +75,31 @@ impl Machine {
             Init::Compose => {
                 self.start_docker(log).await?;
                 say("starting the project");
-                self.run_once(
-                    "the project's start",
-                    on_host(&["/bin/sh", COMPOSE_UP]),
-                    Output::logged(log),
-                )
-                .await?;
-                self.until_idle().await
+                let up = on_host(&["/bin/sh", COMPOSE_UP]);
+                self.run_once("the project's start", up, Output::logged(log)).await?;
+                self.until_idle().await?;
+                // A service without a health check may have failed meanwhile.
+                let check = on_host(&["/bin/sh", COMPOSE_UP, "check"]);
+                self.run_once("the project's start", check, Output::logged(log)).await?;
+                // The image may have no shell. What counts is that the main service takes commands.
+                self.start_command("a command", as_root(&["/bin/sh", "-c", ":"])).await.map(drop)
             }
         }
     }
 
     /// The same for a disk that a sandbox has written. Whatever that has done to it, the sandbox
-    /// must start, or an agent could avoid being graded.
-    pub(crate) async fn restart_init(&self, id: &str) -> Result<()> {
+    /// must start, or an agent could avoid being graded. So this gives the reason for a failure.
+    pub(crate) async fn restart_init(&self) -> Result<Option<String>> {
         let limit = Duration::from_secs(self.machines.services.config.boot_timeout_seconds);
-        let why = match timeout(limit, self.start_init(&NoLog)).await {
-            Ok(Err(Error::Invalid(why))) => why,
-            Ok(outcome) => return outcome,
-            Err(_) => format!("it was not ready in {} s", limit.as_secs()),
-        };
-        tracing::warn!(id, why, "what a disk starts at boot has failed");
-        Ok(())
+        tokio::select! {
+            biased;
+            end = self.exited() => Err(Error::of_end(&end, &end.detail)),
+            outcome = timeout(limit, self.start_init(&NoLog)) => match outcome {
+                Ok(Err(Error::Invalid(why))) => Ok(Some(why)),
+                Ok(outcome) => outcome.map(|()| None),
+                Err(_) => Ok(Some(format!("its services were not ready in {} s", limit.as_secs()))),
+            },
+        }
     }
 
     async fn start_entrypoint(&self, log: &dyn Log) -> Result<()> {
@@ -92,9 +110,11 @@ impl Machine {
         let ready = async {
             let Some(check) = config.health_command() else { return self.until_idle().await };
             log.line(Level::Info, STEP, &format!("waiting for the health check: {check:?}"));
-            let start_period = config.healthcheck.as_ref().map_or(0, |it| it.start_period);
+            let Healthcheck { start_period, timeout, .. } =
+                config.healthcheck.clone().unwrap_or_default();
             let limit = READY_LIMIT + Duration::from_nanos(start_period);
-            self.until_success("the health check", command(check), limit).await
+            let each = Duration::from_nanos(timeout).max(LEAST_CHECK_TIME);
+            self.until_success("the health check", command(check), (each, limit)).await
         };
         self.start_until("the entrypoint", command(argv), Output::logged(log), ready).await
     }
@@ -102,7 +122,7 @@ impl Machine {
     async fn start_docker(&self, log: &dyn Log) -> Result<()> {
         log.line(Level::Info, STEP, "starting Docker");
         let ready = on_host(&["/bin/sh", "-c", DOCKER_IS_READY]);
-        let ready = self.until_success("Docker's start", ready, READY_LIMIT);
+        let ready = self.until_success("Docker's start", ready, (READY_LIMIT, READY_LIMIT));
         let daemon = on_host(&["/bin/sh", "-c", DOCKER_DAEMON]);
         self.start_until("Docker's daemon", daemon, Output::logged(log), ready).await
     }

@@ -191,6 +191,8 @@ pub(crate) struct Machine {
     own: OwnImages<Stack>,
     /// The RAM image that it started on, which compaction may have taken out of `own`.
     _mapped: Option<Stack>,
+    /// Why the services that its disk starts at boot have failed, until that has been recorded.
+    pub(crate) init_failure: Option<String>,
 }
 
 impl Machine {

@@ -60,7 +60,7 @@ impl<'a> Output<'a> {
 
 impl Machine {
     /// The agent refuses a command for a cause in the image, such as a missing user.
-    async fn start_command(&self, what: &str, command: Command) -> Result<Running> {
+    pub(super) async fn start_command(&self, what: &str, command: Command) -> Result<Running> {
         use ortet_agent_client::Error::{Refused, UnknownUser};
         let start = async {
             match self.agent().spawn(command).await {
@@ -103,20 +103,23 @@ impl Machine {
         }
     }
 
-    /// Runs `command` again and again until it succeeds.
+    /// Runs `command` again and again until it succeeds. One try may take `each`, and all `limit`.
     pub(crate) async fn until_success(
         &self,
         what: &str,
         command: Command,
-        limit: Duration,
+        (each, limit): (Duration, Duration),
     ) -> Result<()> {
         let mut output = Output::default();
         let retry = async {
-            while !output.follow(self.start_command(what, command.clone()).await?).await?.success()
-            {
+            loop {
+                let process = self.start_command(what, command.clone()).await?;
+                let exit = timeout(each, output.follow(process)).await.ok().transpose()?;
+                if exit.is_some_and(|exit| exit.success()) {
+                    return Ok(());
+                }
                 sleep(READY_RETRY).await;
             }
-            Ok(())
         };
         let outcome = timeout(limit, retry).await;
         outcome

@@ -172,7 +172,7 @@ impl Machine {
             && launch.purpose == Purpose::Sandbox
             && from.layout.config.init != Init::None
         {
-            machine.restart_init(&launch.id).await?;
+            machine.init_failure = machine.restart_init().await?;
             stopwatch.lap("init");
         }
         Ok(machine)
@@ -220,6 +220,7 @@ impl Machine {
             origin,
             disks: from.disks.clone(),
             _mapped: own.ram.clone(),
+            init_failure: None,
             own,
         })
     }
@@ -257,6 +258,7 @@ impl Machine {
             origin,
             disks,
             _mapped: own.ram.clone(),
+            init_failure: None,
             own,
         })
     }

@@ -26,6 +26,7 @@ use tokio::sync::{mpsc, watch};
 
 use super::Services;
 use super::handle::{Access, Handle, View};
+use crate::Blame;
 use crate::capacity::Lease;
 use crate::error::{Error, Result};
 use crate::events::{Event, EventKind};
@@ -129,6 +130,7 @@ impl Actor {
         self.watch_guest();
         let stopping = self.services.lifetime.stopping.clone();
         while !matches!(self.state, State::Gone) {
+            Box::pin(self.note_init_failure()).await;
             let exited = self.exited();
             // Boxed, so that the thousands of sandboxes at rest do not each hold room for these.
             tokio::select! {
@@ -204,6 +206,17 @@ impl Actor {
         self.watch_guest();
         if let State::Running(machine, _lease) = left {
             machine.stop().await;
+        }
+    }
+
+    async fn note_init_failure(&mut self) {
+        if let Some(why) = self.machine().ok().and_then(|machine| machine.init_failure.take()) {
+            self.note(Event::now(
+                EventKind::GuestError,
+                Blame::Guest,
+                format!("at its boot, {why}"),
+            ))
+            .await;
         }
     }
 

@@ -53,6 +53,12 @@ impl Sandboxes {
             })
         });
         let (info, snapshot) = paused.await?;
+        if snapshot.memory.is_none() && snapshot.layout.config.main_service.is_some() {
+            let id = &info.id;
+            return Err(Error::Conflict(format!(
+                "only Docker can find the files of sandbox {id:?}, and it was paused without its memory; resume it first"
+            )));
+        }
         let lease = self.services.capacity.lease(&info.team, info.size)?;
         let launch = Launch::sandbox(&info, Operation::Download).inert(&snapshot);
         let machine = Machine::start(&self.services.machines, &snapshot, &launch).await?;

@@ -57,6 +57,7 @@ impl SnapshotTransfers {
         ortet_image::check_new_image_name(image)?;
         self.templates.found(team, reference).await?;
         let ready = self.builds.ready_build(team, reference).await?;
+        check_is_one_image(&ready)?;
         let mut built = self.disks_of(&ready).await?.into_root();
         built.disk = self.repack(team, &ready, &built.disk).await?;
         Ok(self.builds.builder.push(team, &built, image, login.as_ref()).await?)
@@ -135,6 +136,7 @@ impl SnapshotTransfers {
 
     async fn export_image(&self, ready: &Ready, name: &str) -> Result<Download> {
         ortet_image::check_new_image_name(name)?;
+        check_is_one_image(ready)?;
         let Snapshot { disks, layout, .. } = self.disks_of(ready).await?;
         let mut stopwatch = self.meters.stopwatch(Operation::Export);
         let layer = self.disk_readers.files_of(&disks[0]).await?;
@@ -196,4 +198,13 @@ impl SnapshotTransfers {
         })
         .await
     }
+}
+
+fn check_is_one_image(ready: &Ready) -> Result<()> {
+    if ready.image().layout.config.init == ortet_image::Init::Compose {
+        return Err(Error::Invalid(
+            "a Compose project is not one image; use `ortet snapshot export`".into(),
+        ));
+    }
+    Ok(())
 }

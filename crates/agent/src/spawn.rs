@@ -9,7 +9,7 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::atomic::{AtomicI32, Ordering};
 
-use crate::places::Limits;
+use crate::place::Limits;
 use crate::system::Placement;
 use crate::system::container;
 use crate::users::User;

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
 use std::marker::PhantomData;
+use std::net::IpAddr;
 use std::os::fd::{AsFd, OwnedFd};
 
 use ortet_agent_proto::control::Identity;
@@ -32,20 +33,24 @@ pub struct Place {
     /// Keeps the place's files at hand after its last process has ended.
     mounts: File,
     /// For a container.
-    pub(super) defaults: Option<Defaults>,
+    pub defaults: Option<Defaults>,
     pub limits: Option<Limits>,
+    pub addresses: Vec<IpAddr>,
 }
 
 /// What a container's commands start with.
-pub(super) struct Defaults {
+pub struct Defaults {
     pub env: BTreeMap<String, String>,
     pub user: String,
     pub workdir: String,
     pub hostname: String,
 }
 
-/// What a container's first process may do. Its commands get no more.
+/// What a container's first process may do, which holds for its commands too. Its seccomp filter
+/// is not among these, since the kernel shows that only to a debugger.
 pub struct Limits {
+    /// Further groups, by name or number.
+    pub groups: Vec<String>,
     capabilities: u64,
     no_new_privileges: bool,
     resources: Vec<libc::rlimit>,
@@ -58,10 +63,10 @@ pub struct Entered {
 }
 
 impl Place {
-    pub(super) fn of(pid: Pid) -> io::Result<Self> {
+    pub fn of(pid: Pid) -> io::Result<Self> {
         let process = pidfd_open(pid, PidfdFlags::empty())?;
         let mounts = File::open(format!("/proc/{pid}/ns/mnt"))?;
-        Ok(Self { pid, process, mounts, defaults: None, limits: None })
+        Ok(Self { pid, process, mounts, defaults: None, limits: None, addresses: Vec::new() })
     }
 
     pub fn is_running(&self) -> bool {
@@ -120,7 +125,7 @@ impl Drop for Entered {
 }
 
 impl Limits {
-    pub(super) fn of(pid: Pid) -> io::Result<Self> {
+    pub fn of(pid: Pid) -> io::Result<Self> {
         let status = fs::read(format!("/proc/{pid}/status"))?;
         let status = String::from_utf8_lossy(&status);
         let field = |name| {
@@ -138,6 +143,7 @@ impl Limits {
             .map(|()| limit)
         };
         Ok(Self {
+            groups: Vec::new(),
             capabilities: field("CapBnd:")?,
             no_new_privileges: field("NoNewPrivs:")? != 0,
             resources: (0..RESOURCES).map(resource).collect::<io::Result<_>>()?,
