@@ -11,6 +11,9 @@ use std::collections::HashMap;
 use std::io;
 use std::path::Path;
 
+use libc::{
+    SYS_connect, SYS_lstat, SYS_newfstatat, SYS_open, SYS_openat, SYS_openat2, SYS_stat, SYS_statx,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::SHORT_KERNEL_TIMEOUT;
@@ -22,11 +25,17 @@ use crate::locks::Lock;
 use crate::procfs::Status;
 use crate::tracee::{Tracee, failure, on_tracer_thread};
 
+const LOOKUPS: [i64; 7] =
+    [SYS_stat, SYS_lstat, SYS_newfstatat, SYS_statx, SYS_open, SYS_openat, SYS_openat2];
+
 /// The system calls that threads were in when their cgroup was frozen, and the locks that they held.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Calls {
     threads: Vec<Thread>,
     pub(crate) locks: Vec<Lock>,
+    /// Whether a thread was opening a file, or had just asked what a path leads to.
+    #[serde(skip)]
+    pub was_looking_up_a_file: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -41,12 +50,12 @@ struct Thread {
 
 impl Calls {
     pub(crate) fn note(&mut self, id: i32, registers: &Registers) {
+        self.was_looking_up_a_file |= Call::ending_in(registers)
+            .is_some_and(|(call, result)| result >= 0 && LOOKUPS.contains(&call.number));
         let (number, result) = match Call::ending_in(registers) {
             Some((call, result @ (ERESTARTSYS | ERESTARTNOHAND))) => (call.number, result),
             // An earlier freeze has interrupted it, and the thread has hardly run since.
-            _ if call::is_about_to_repeat(registers, libc::SYS_connect) => {
-                (libc::SYS_connect, ERESTARTNOINTR)
-            }
+            _ if call::is_about_to_repeat(registers, SYS_connect) => (SYS_connect, ERESTARTNOINTR),
             _ => return,
         };
         let (returns_to, stack) = (registers.rcx, registers.rsp);
@@ -131,7 +140,7 @@ impl Thread {
             registers.rax = self.result.cast_unsigned();
             let has_connected = Call::ending_in(&registers).is_some_and(|(call, _)| {
                 let socket = Descriptor { process, thread: tracee.thread, number: call.int(0) };
-                call.number == libc::SYS_connect && socket.is_tcp_connection()
+                call.number == SYS_connect && socket.is_tcp_connection()
             });
             if has_connected {
                 registers.rax = 0;

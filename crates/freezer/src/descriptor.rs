@@ -60,6 +60,14 @@ impl Descriptor {
         })
     }
 
+    /// Whether a POSIX message queue has a message, or has been asked to announce the next one.
+    pub fn queue_may_signal(&self) -> bool {
+        let mut state = [0; 128];
+        let length = self.copy().and_then(|queue| rustix::io::pread(queue, &mut state, 0).ok());
+        let state = String::from_utf8_lossy(&state[..length.unwrap_or(0)]);
+        state.split_whitespace().any(|field| !field.ends_with(":0"))
+    }
+
     pub fn socket_timeout(&self, which: sockopt::Timeout) -> Option<Duration> {
         sockopt::socket_timeout(self.socket()?, which).ok()?
     }

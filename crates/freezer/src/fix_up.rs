@@ -165,6 +165,10 @@ impl Fixer<'_> {
         let (next, address) = match thread.plan() {
             Plan::Leave => return Ok(()),
             Plan::Repeat => (call, returns),
+            Plan::Insist => {
+                registers.rax = call::ERESTARTNOINTR.cast_unsigned();
+                return held.tracee.set_registers(&registers);
+            }
             Plan::Finish(rest) => match Slot::at(returns, memory) {
                 // Waiting for a socket takes a separate call, `poll`, after which the original call
                 // is made again.

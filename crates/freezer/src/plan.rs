@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use libc::{
     SYS_accept, SYS_accept4, SYS_clock_nanosleep, SYS_connect, SYS_epoll_pwait, SYS_epoll_pwait2,
-    SYS_epoll_wait, SYS_futex, SYS_io_getevents, SYS_nanosleep, SYS_poll, SYS_preadv2,
-    SYS_pwritev2, SYS_read, SYS_readv, SYS_recvfrom, SYS_recvmmsg, SYS_recvmsg,
+    SYS_epoll_wait, SYS_futex, SYS_io_getevents, SYS_mq_timedreceive, SYS_nanosleep, SYS_poll,
+    SYS_preadv2, SYS_pwritev2, SYS_read, SYS_readv, SYS_recvfrom, SYS_recvmmsg, SYS_recvmsg,
     SYS_restart_syscall, SYS_rt_sigtimedwait, SYS_semop, SYS_semtimedop, SYS_sendfile,
     SYS_sendmmsg, SYS_sendmsg, SYS_sendto, SYS_splice, SYS_write, SYS_writev,
 };
 
-use crate::call::{Call, EINTR, ERESTART_RESTARTBLOCK, Remainder};
+use crate::call::{Call, EINTR, ERESTART_RESTARTBLOCK, ERESTARTSYS, Remainder};
 use crate::descriptor::Descriptor;
 use crate::memory::Memory;
 use crate::{timeout, transfer};
@@ -64,6 +64,8 @@ pub enum Plan {
     Leave,
     /// Make the same call again. The kernel does not, if a signal handler runs first.
     Repeat,
+    /// The same, even if a signal handler runs first.
+    Insist,
     Finish(Remainder),
 }
 
@@ -76,6 +78,14 @@ impl Interrupted<'_> {
             // Then the stop has ended the call, as it would have without a freeze.
             _ if self.stopped => Plan::Leave,
             EINTR if GIVE_EINTR.contains(&self.call.number) => repeat(),
+            // The queue sends its signal only while no thread waits for it, so without the freeze
+            // that signal could never have ended this call.
+            ERESTARTSYS
+                if self.call.number == SYS_mq_timedreceive
+                    && self.descriptor(0).queue_may_signal() =>
+            {
+                Plan::Insist
+            }
             1.. => transfer::plan(self, self.result.unsigned_abs()).unwrap_or(Plan::Leave),
             _ => Plan::Leave,
         }

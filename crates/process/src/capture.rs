@@ -17,7 +17,7 @@ use crate::{Dump, Record, network};
 
 /// How long the container runs before the next attempt, each time that it was frozen in a state
 /// that would soon pass.
-const WAITS_MS: [u64; 7] = [1, 2, 4, 8, 16, 32, 64];
+const WAITS_MS: [u64; 12] = [1, 1, 2, 2, 4, 4, 8, 8, 16, 16, 32, 32];
 
 /// A dump is in the host's memory, and may take twice the container's own and this much more. It
 /// holds shared pages once for each process, and the content of unlinked files.
@@ -43,9 +43,10 @@ impl State {
     pub(crate) fn freeze(&mut self) -> Result<()> {
         let cgroup = &self.record.cgroup.v2;
         let mut calls = ortet_freezer::freeze(cgroup)?;
-        for wait in
-            WAITS_MS.into_iter().take_while(|_| obstacles::should_freeze_again(&self.record))
-        {
+        for wait in WAITS_MS {
+            if !obstacles::should_freeze_again(&self.record, &calls) {
+                break;
+            }
             ortet_freezer::thaw(cgroup)?;
             std::thread::sleep(Duration::from_millis(wait));
             calls = ortet_freezer::freeze(cgroup)?;

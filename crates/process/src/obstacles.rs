@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 
+use ortet_freezer::Calls;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::sockopt::socket_type;
 use rustix::net::{SocketType, getsockname};
@@ -23,7 +24,12 @@ const MAX_SEMAPHORES: usize = 4096;
 
 /// Whether a frozen container should run for a moment and then be frozen again. This is never a
 /// reason to refuse the capture.
-pub(crate) fn should_freeze_again(record: &Record) -> bool {
+pub(crate) fn should_freeze_again(record: &Record, calls: &Calls) -> bool {
+    // A child's disks have other device numbers. `cp` and others compare a path's with that of the
+    // file that they then open, and would take the file for replaced.
+    if calls.was_looking_up_a_file {
+        return true;
+    }
     // The agent cannot be dumped just after it has started a command as another user.
     let owner = fs::metadata(format!("/proc/{}/fd", record.pid)).map(|folder| folder.uid());
     // CRIU drops the datagrams that wait in a socket, as a network may.
