@@ -139,7 +139,8 @@ def test_a_project_that_cannot_run_says_why_and_reads_no_file_of_the_nodes(
     compose.write_text(f"services:\n  main: {service}".replace("SECRET", str(secret)))
     command = [BINARY, "build", "--compose", compose, "--name=refused"]
     ran = subprocess.run(command, capture_output=True, text=True)
-    assert ran.returncode != 0 and why in ran.stderr, ran.stderr
+    assert ran.returncode != 0
+    assert why in ran.stderr
 
 
 DOCKER_WORK = """set -e; mkdir -p /work; cd /work
