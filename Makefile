@@ -38,7 +38,7 @@ TYPED_PYTHON = $(shell find . -name '*.py' -not -path './tests/*' -not -path './
 
 SLOW_RUST_TESTS := builds::sixteen_clients layers::random_stacks lifecycle::a_hundred \
 	speed::the_quick_benchmark s3::an_s3_store whole::points files::a_slow_upload
-SLOW_SDK_TESTS := $(addprefix tests/sdk/,test_cluster.py test_harbor.py test_kubernetes.py test_machines.py test_real_work.py)
+SLOW_SDK_TESTS := $(addprefix tests/sdk/,test_cluster.py test_harbor.py test_inspect.py test_kubernetes.py test_machines.py test_real_work.py)
 # Which end-to-end tests `make test` runs in VMs, and which of those it leaves out in containers.
 VM_TESTS := $(shell sed -nE 's/^(vm|both) //p' tests/e2e/runtimes.txt)
 VM_ONLY_TESTS := $(shell sed -n 's/^vm //p' tests/e2e/runtimes.txt)

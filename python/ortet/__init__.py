@@ -10,15 +10,20 @@ from typing import Any, Unpack
 import httpx
 from e2b import Sandbox, SnapshotInfo
 
-from . import _wire
+from . import _builds, _wire
+from ._builds import BuildOptions, Log, PullOptions
 from ._snapshots import export_image, export_snapshot, import_snapshot, share
-from ._wire import Event, ForkOptions, Network, Relative
+from ._wire import Event, ForkOptions, Network, PlatformError, Relative
 
 __all__ = [
+    "BuildOptions",
     "Event",
     "ForkOptions",
     "Network",
+    "PlatformError",
+    "PullOptions",
     "Relative",
+    "build",
     "events",
     "export_image",
     "export_snapshot",
@@ -28,7 +33,9 @@ __all__ = [
     "import_snapshot",
     "lineage",
     "platform_failed",
+    "pull",
     "rollback",
+    "service",
     "share",
 ]
 
@@ -99,3 +106,34 @@ def platform_failed(sandbox: Sandbox | str) -> bool:
     A failure of `unknown` cause does not count, as the agent may be behind it. See `failures`.
     """
     return any(event.blame == "platform" for event in events(sandbox))
+
+
+def build(
+    name: str,
+    context: _wire.File | None = None,
+    *,
+    on_log: Log | None = None,
+    **options: Unpack[BuildOptions],
+) -> str:
+    """Makes the template `name` from a Dockerfile or a Compose project, and waits for it.
+
+    `context` is the folder to upload: by default the current one, or that of the first compose
+    file. The result names exactly this build. A failure is a `BuildException` if the files are at
+    fault, and a `PlatformError` if the node is.
+    """
+    return _builds.run(name, _builds.of_folder(context, options), on_log)
+
+
+def pull(
+    name: str, image: str, *, on_log: Log | None = None, **options: Unpack[PullOptions]
+) -> str:
+    """Makes the template `name` from an image in a registry. The rest is as in `build`."""
+    return _builds.run(name, _builds.of_image(image, options), on_log)
+
+
+def service(sandbox: Sandbox, name: str) -> Sandbox:
+    """The same sandbox, with its commands, files and terminals going to one Compose service.
+
+    The name `@host` stands for the VM that holds the services.
+    """
+    return _wire.in_service(sandbox, name)

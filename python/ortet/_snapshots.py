@@ -7,20 +7,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-import httpx
-from e2b import ConnectionConfig, SnapshotInfo
+from e2b import SnapshotInfo
 
 from . import _wire
-
-File = str | os.PathLike[str]
-
-
-def _client() -> httpx.Client:
-    node = ConnectionConfig()
-    headers = {**node.headers, "X-API-Key": node.api_key or ""}
-    # Packing a large disk takes as long as it takes.
-    timeout = httpx.Timeout(None, connect=node.request_timeout)
-    return httpx.Client(base_url=node.api_url, headers=headers, timeout=timeout, **_wire.client(""))
+from ._wire import File
 
 
 def _segment(snapshot: SnapshotInfo | str) -> str:
@@ -32,7 +22,7 @@ def _save(snapshot: SnapshotInfo | str, body: dict[str, Any], file: Path) -> Non
         raise ValueError(f"{file} is not a regular file")
     with (
         tempfile.TemporaryDirectory(dir=file.parent) as folder,
-        _client() as client,
+        _wire.node_client() as client,
         client.stream("POST", f"/templates/{_segment(snapshot)}/export", json=body) as reply,
     ):
         if not reply.is_success:
@@ -64,7 +54,7 @@ def export_image(snapshot: SnapshotInfo | str, file: File, name: str = "snapshot
 
 def import_snapshot(file: File, *, name: str | None = None) -> str:
     """Makes a snapshot of an exported file, and gives its id. One with RAM takes the admin key."""
-    with open(file, "rb") as content, _client() as client:
+    with open(file, "rb") as content, _wire.node_client() as client:
         query = {} if name is None else {"name": name}
         reply = client.post("/snapshots/import", params=query, content=content)
     return str(_wire.answer(reply)["snapshotID"])
@@ -84,5 +74,5 @@ def share(
     if isinstance(teams, str):
         raise TypeError(f"teams must be a list, such as [{teams!r}]")
     body = {"public": public, "sharedWith": list(teams), "shareMemory": with_memory}
-    with _client() as client:
+    with _wire.node_client() as client:
         _wire.answer(client.patch(f"/v2/templates/{_segment(template)}", json=body))

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cache
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, TypeVar
 from urllib.parse import quote
 
 import httpx
@@ -22,6 +22,7 @@ from e2b import (
 )
 
 AnySandbox = Sandbox | AsyncSandbox | str
+Connected = TypeVar("Connected", Sandbox, AsyncSandbox)
 
 # A fork of many children, or one that boots, takes longer than the SDK's usual request.
 START_TIMEOUT = 600.0
@@ -29,7 +30,14 @@ START_TIMEOUT = 600.0
 # Connecting to a child only ever extends its deadline, so this leaves the one that it was given.
 CONNECT_TIMEOUT = 1
 
-Paths = Iterable[str | os.PathLike[str]]
+SERVICE_HEADER = "ortet-service"
+
+File = str | os.PathLike[str]
+Paths = Iterable[File]
+
+
+class PlatformError(SandboxException):
+    """A failure of ortet or its host, and not of the code in a sandbox. It is worth a retry."""
 
 
 class Network(TypedDict, total=False):
@@ -93,6 +101,32 @@ def client(sandbox: AnySandbox) -> dict[str, Any]:
     return {"verify": _tls(), "proxy": config(sandbox).proxy}
 
 
+def node_options() -> dict[str, Any]:
+    """The arguments of an httpx client for the node that the E2B_* variables name."""
+    node = ConnectionConfig()
+    headers = {**node.headers, "X-API-Key": node.api_key or ""}
+    # Packing or uploading a large disk takes as long as it takes.
+    timeout = httpx.Timeout(None, connect=node.request_timeout)
+    return {"base_url": node.api_url, "headers": headers, "timeout": timeout, **client("")}
+
+
+def node_client() -> httpx.Client:
+    return httpx.Client(**node_options())
+
+
+def in_service(sandbox: Connected, name: str) -> Connected:
+    old = sandbox.connection_config
+    headers = {**old.sandbox_headers, SERVICE_HEADER: name}
+    return type(sandbox)(
+        sandbox_id=sandbox.sandbox_id,
+        sandbox_domain=sandbox.sandbox_domain,
+        envd_version=sandbox._envd_version,
+        envd_access_token=sandbox._envd_access_token,
+        traffic_access_token=sandbox.traffic_access_token,
+        connection_config=ConnectionConfig(extra_sandbox_headers=headers, **old.get_api_params()),
+    )
+
+
 def request(sandbox: AnySandbox, action: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
     """The arguments of an httpx request about `sandbox`, to the node that it came from."""
     node = config(sandbox)
@@ -149,15 +183,22 @@ def error(status: int, message: str) -> Exception:
         404: NotFoundException,
         429: RateLimitException,
     }
-    return kinds.get(status, SandboxException)(f"{status}: {message}")
+    other = PlatformError if status >= 500 else SandboxException
+    return kinds.get(status, other)(f"{status}: {message}")
+
+
+def message(response: httpx.Response) -> str:
+    """What a failed request says of its cause."""
+    try:
+        return str(response.json()["message"])
+    except (ValueError, KeyError, TypeError):
+        return response.text
 
 
 def answer(response: httpx.Response) -> Any:
     if response.is_success:
-        return response.json()
-    is_json = response.headers.get("content-type", "").startswith("application/json")
-    message = response.json().get("message") if is_json else None
-    raise error(response.status_code, message or response.text)
+        return response.json() if response.content else None
+    raise error(response.status_code, message(response))
 
 
 def children(results: list[dict[str, Any]]) -> tuple[list[str], Exception | None]:

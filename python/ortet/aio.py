@@ -8,10 +8,12 @@ from typing import Any, ParamSpec, TypeVar, Unpack
 import httpx
 from e2b import AsyncSandbox, SnapshotInfo
 
-from . import _snapshots, _wire
+from . import _builds, _snapshots, _wire
+from ._builds import BuildOptions, Log, PullOptions
 from ._wire import Event, ForkOptions, Relative
 
 __all__ = [
+    "build",
     "events",
     "export_image",
     "export_snapshot",
@@ -21,7 +23,9 @@ __all__ = [
     "import_snapshot",
     "lineage",
     "platform_failed",
+    "pull",
     "rollback",
+    "service",
     "share",
 ]
 
@@ -110,3 +114,26 @@ async def failures(sandbox: AsyncSandbox | str) -> list[Event]:
 async def platform_failed(sandbox: AsyncSandbox | str) -> bool:
     """See `ortet.platform_failed`."""
     return any(event.blame == "platform" for event in await events(sandbox))
+
+
+async def build(
+    name: str,
+    context: _wire.File | None = None,
+    *,
+    on_log: Log | None = None,
+    **options: Unpack[BuildOptions],
+) -> str:
+    """See `ortet.build`."""
+    return await _builds.run_async(name, _builds.of_folder(context, options), on_log)
+
+
+async def pull(
+    name: str, image: str, *, on_log: Log | None = None, **options: Unpack[PullOptions]
+) -> str:
+    """See `ortet.pull`."""
+    return await _builds.run_async(name, _builds.of_image(image, options), on_log)
+
+
+def service(sandbox: AsyncSandbox, name: str) -> AsyncSandbox:
+    """See `ortet.service`. It sends no request, so there is nothing to await."""
+    return _wire.in_service(sandbox, name)

@@ -30,7 +30,7 @@ def _layer():
     return packed.getvalue()
 
 
-def _image():
+def _image(layer):
     """The manifest, and each blob by its digest."""
     blobs = {}
 
@@ -40,7 +40,7 @@ def _image():
         media_type = f"application/vnd.oci.image.{kind}"
         return {"mediaType": media_type, "digest": digest, "size": len(content)}
 
-    layer = describe("layer.v1.tar", _layer())
+    layer = describe("layer.v1.tar", layer)
     rootfs = {"type": "layers", "diff_ids": [layer["digest"]]}
     config = {"architecture": "amd64", "os": "linux", "config": {}, "rootfs": rootfs}
     config = describe("config.v1+json", json.dumps(config).encode())
@@ -49,9 +49,9 @@ def _image():
 
 
 @contextmanager
-def registry(address=("127.0.0.1", 0)):
-    """Gives the registry's URL."""
-    manifest, blobs = _image()
+def registry(address=("127.0.0.1", 0), root_tar=None):
+    """Gives the registry's URL. `root_tar` is a file to serve in place of BusyBox."""
+    manifest, blobs = _image(root_tar.read_bytes() if root_tar else _layer())
     # Docker first asks for `/v2/`.
     blobs[""] = b"{}"
 

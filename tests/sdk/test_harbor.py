@@ -1,59 +1,203 @@
-"""Harbor, unmodified, on the tasks in examples/harbor."""
+"""Harbor on the tasks in examples/harbor, with ortet's own class and with Harbor's for E2B."""
 
 import json
 import os
 import shutil
-import subprocess
+import sys
+from contextlib import closing, contextmanager
 
-import pytest
-from harness import ROOT
+from cluster import Service
+from debian import root_tar
+from frameworks import PLUGINS, kill_machines, needs_a_vm, program, running
+from harness import ROOT, Node, fill_cache, until
+from hosts import Switch
+from registry import registry
+from test_machines import PACKAGES
+
+EXAMPLES = ROOT / "examples/harbor/tasks"
+OURS = "ortet.harbor:Environment"
+
+# The tasks that Harbor's class for E2B can run too.
+PLAIN = ["background-service", "build-arguments", "copy-and-path", "fix-a-repository"]
+PLAIN += ["large-file", "non-root-user", "prebuilt-image", "tmux-session"]
+# These have a test of their own, since they need more than the usual node.
+SPECIAL = ["network-phases", "sidecar", "systemd"]
 
 # `all` runs every task, which takes several minutes where VMs are emulated.
-TASKS = os.environ.get("ORTET_TEST_HARBOR_TASKS", "copy-and-path,non-root-user")
+CHOSEN = os.environ.get("ORTET_TEST_HARBOR_TASKS", "copy-and-path,non-root-user")
+CHOSEN = PLAIN if CHOSEN == "all" else CHOSEN.split(",")
 
 
-@pytest.fixture
-def harbor():
-    program = shutil.which("harbor")
-    if not program:
-        assert not os.environ.get("CI"), "CI must run Harbor; see scripts/install-harbor"
-        pytest.skip("HARBOR WAS NOT RUN: it needs Python 3.12 or newer, or micromamba to get one")
-    return program
-
-
-def test_two_harbors_starting_cold_share_each_build_and_score_as_under_docker(
-    node, harbor, tmp_path
-):
-    examples = ROOT / "examples/harbor/tasks"
-    names = os.listdir(examples) if TASKS == "all" else TASKS.split(",")
+def copy_tasks(names, folder):
     for name in names:
-        shutil.copytree(examples / name, tmp_path / "tasks" / name)
-    quiet = {"HARBOR_TELEMETRY": "0", "LITELLM_LOCAL_MODEL_COST_MAP": "True", "HOME": str(tmp_path)}
-    command = [harbor, "run", "--path", "tasks", "--env", "e2b", "--n-concurrent", "8", "--yes"]
-    seen = len(node.log())
-    runs = [
-        subprocess.Popen(
-            [*command, "--agent", agent, "--jobs-dir", agent, "--timeout-multiplier", "3"],
-            cwd=tmp_path,
-            env=os.environ | quiet,
-            stdin=subprocess.DEVNULL,
-        )
-        for agent in ("oracle", "nop")
-    ]
-    try:
-        assert [run.wait() for run in runs] == [0, 0]
-    finally:
-        for run in runs:
-            run.kill()
+        shutil.copytree(EXAMPLES / name, folder / "tasks" / name)
 
-    for agent, score in (("oracle", 1), ("nop", 0)):
-        results = [
-            json.loads(path.read_text()) for path in tmp_path.glob(f"{agent}/*/*/result.json")
-        ]
-        scores = {
-            result["task_name"]: result["exception_info"] or result["verifier_result"]["rewards"]
-            for result in results
-        }
-        assert scores == {name: {"reward": score} for name in names}
-    assert node.log()[seen:].count("a build began") == len(names)
+
+@contextmanager
+def harbor(node, folder, agent, *options, env=OURS):
+    """Runs the tasks in `folder`. On leaving, it waits for Harbor's end."""
+    command = [program("harbor"), "run", "--path", "tasks", "--env", env, "--n-concurrent", "8"]
+    command += ["--agent", agent, "--jobs-dir", jobs(agent), "--timeout-multiplier", "3", "--yes"]
+    with running([*command, *options], node, folder) as run:
+        yield run
+        assert run.wait() == 0
+
+
+def jobs(agent):
+    return agent.rpartition(":")[2]
+
+
+def results(folder, agent):
+    files = folder.glob(f"{jobs(agent)}/*/*/result.json")
+    return {it["task_name"]: it for it in (json.loads(file.read_text()) for file in files)}
+
+
+def errors(result):
+    trial_and_steps = [result, *(result["step_results"] or [])]
+    return [it["exception_info"] for it in trial_and_steps if it["exception_info"]]
+
+
+def scores(folder, agent):
+    found = results(folder, agent).items()
+    return {name: errors(it) or it["verifier_result"]["rewards"]["reward"] for name, it in found}
+
+
+def check_scores(node, folder, names, env=OURS):
+    copy_tasks(names, folder)
+    with harbor(node, folder, "oracle", env=env), harbor(node, folder, "nop", env=env):
+        pass
+    assert scores(folder, "oracle") == dict.fromkeys(names, 1)
+    assert scores(folder, "nop") == dict.fromkeys(names, 0)
     assert node.cli("ls", "--quiet").split() == []
+
+
+def test_two_harbors_starting_cold_share_each_build_and_score_as_under_docker(node, tmp_path):
+    seen = len(node.log())
+    check_scores(node, tmp_path, CHOSEN, env="e2b")
+    assert node.log()[seen:].count("a build began") == len(CHOSEN)
+
+
+def test_our_class_scores_the_plain_tasks(node, tmp_path):
+    check_scores(node, tmp_path, CHOSEN)
+
+
+def test_our_class_scores_entrypoints_stages_steps_and_separate_verifiers(node, tmp_path):
+    names = sorted(set(os.listdir(EXAMPLES)) - {*PLAIN, *SPECIAL})
+    assert len(names) >= 4
+    check_scores(node, tmp_path, names)
+
+
+@needs_a_vm
+def test_a_sidecar_runs_and_its_evidence_reaches_the_verifier(node, tmp_path):
+    check_scores(node, tmp_path, ["sidecar"])
+
+
+@needs_a_vm
+def test_systemd_boots_with_the_tasks_unit(tmp_path):
+    program("harbor")
+    with registry(root_tar=root_tar(PACKAGES)) as mirror:
+        settings = {'image.mirrors."docker.io"': [mirror], "image.mirror_fallback": False}
+        with Node(tmp_path / "node", settings | {"templates.build_base": False}) as node:
+            check_scores(node, tmp_path, ["systemd"])
+
+
+def test_the_network_changes_between_phases(tmp_path):
+    program("harbor")
+    fill_cache(base=True)
+    with closing(Switch()) as switch:
+        hub, host = switch.hub, switch.add_host()
+        serve = [*hub.launcher, sys.executable, PLUGINS / "example_hosts.py", hub.address]
+        internet = Service(tmp_path, "internet", serve, (hub.address, 80))
+        settings = {"network.egress": True, "network.open": [hub.address]}
+        settings |= {"network.resolvers": [hub.address], "server.allow_plain_http": True}
+        url = f"http://{host.address}:8000"
+        internet.start()
+        try:
+            with Node(tmp_path / "node", settings, url, host.launcher) as node:
+                check_scores(node, tmp_path, ["network-phases"])
+        finally:
+            internet.kill()
+
+
+def test_commands_and_copies_behave_as_in_docker_and_the_sandbox_outlives_its_lease(node, tmp_path):
+    copy_tasks(["non-root-user"], tmp_path)
+    agent = "harbor_agents:Probe"
+    with harbor(node, tmp_path, agent, "--ek=lease_sec=10", "--override-storage-mb=20480"):
+        pass
+    assert scores(tmp_path, agent) == {"non-root-user": 1}
+
+
+def test_attempts_of_any_size_share_one_template(node, tmp_path):
+    copy_tasks(["multi-stage"], tmp_path)
+    with harbor(node, tmp_path, "nop"):
+        pass
+    seen = len(node.log())
+    larger = ["--override-memory-mb=640", "--n-attempts=2", "--ek=keep_sandboxes=true"]
+    with harbor(node, tmp_path, "oracle", *larger):
+        pass
+    assert scores(tmp_path, "oracle") == {"multi-stage": 1}
+    assert "a build began" not in node.log()[seen:]
+    kept = json.loads(node.cli("ls", "--json"))
+    assert [(it["state"], it["memoryMB"]) for it in kept] == [("paused", 640)] * 2
+
+
+def kill_in_mid_trial(node, folder, names, *options):
+    copy_tasks(names, folder)
+    with harbor(node, folder, "harbor_agents:Swallower", *options) as run:
+        waiting = [folder / f"{name}.waits" for name in names]
+        until(
+            "the agents wait", lambda: run.poll() is not None or all(map(os.path.exists, waiting))
+        )
+        (folder / "killed").touch()
+        kill_machines(node)
+    assert node.cli("ls", "--quiet").split() == []
+
+
+def test_a_killed_vmm_gives_an_error_and_no_score_even_if_the_agent_swallows_it(node, tmp_path):
+    names = ["multi-stage", "separate-verifier", "steps"]
+    kill_in_mid_trial(node, tmp_path, names)
+    found = results(tmp_path, "Swallower")
+    assert sorted(found) == names
+    for result in found.values():
+        assert result["exception_info"]["exception_type"] == "RuntimeRequestError"
+        assert "vmm_exit" in result["exception_info"]["exception_message"]
+        assert not result["reward_valid"]
+    assert [found[name]["verifier_result"] for name in names[:2]] == [None, None]
+    assert found["steps"]["step_results"][1]["verifier_result"] is None
+
+
+def test_harbor_retries_a_trial_whose_vmm_was_killed(node, tmp_path):
+    kill_in_mid_trial(node, tmp_path, ["multi-stage"], "--max-retries=1")
+    assert scores(tmp_path, "Swallower") == {"multi-stage": 0}
+
+
+@needs_a_vm
+def test_an_agent_that_crashes_its_kernel_is_not_excused(node, tmp_path):
+    copy_tasks(["multi-stage"], tmp_path)
+    with harbor(node, tmp_path, "harbor_agents:Crasher"):
+        pass
+    assert "guest_panic" in (tmp_path / "crash.txt").read_text()
+    [error] = errors(results(tmp_path, "Crasher")["multi-stage"])
+    assert error["exception_type"] != "RuntimeRequestError"
+    assert node.cli("ls", "--quiet").split() == []
+
+
+def test_tasks_that_cannot_run_are_refused_by_name_and_the_others_go_on(node, tmp_path):
+    copy_tasks(["multi-stage"], tmp_path)
+    changes = {
+        "gpu": ("task.toml", "gpus = 1", "needs a GPU"),
+        "windows": ("task.toml", 'os = "windows"', "needs Windows"),
+        "broken": ("environment/Dockerfile", "RUN echo no luck; false", "no luck"),
+    }
+    for name, (file, line, _) in changes.items():
+        task = shutil.copytree(EXAMPLES / "multi-stage", tmp_path / "tasks" / name)
+        (task / file).write_text(f"{(task / file).read_text()}{line}\n")
+        (task / "tests/test.bat").touch()
+    with harbor(node, tmp_path, "nop"):
+        pass
+    found = scores(tmp_path, "nop")
+    assert found["multi-stage"] == 0
+    for name, (_, _, words) in changes.items():
+        [error] = found[name]
+        assert error["exception_type"] == "SandboxBuildFailedError"
+        assert words in error["exception_message"]

@@ -1,0 +1,3 @@
+#!/bin/bash
+set -eu
+echo $(($(paste -s -d + numbers))) > sum

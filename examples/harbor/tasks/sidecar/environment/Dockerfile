@@ -1,0 +1,3 @@
+FROM e2bdev/base
+COPY . /source
+WORKDIR /app

@@ -1,0 +1,2 @@
+FROM e2bdev/base
+COPY test.sh /tests/

@@ -1,0 +1,3 @@
+#!/bin/bash
+set -eu
+tr a-z A-Z < word.txt > loud
