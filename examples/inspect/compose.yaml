@@ -17,7 +17,7 @@ services:
     mem_limit: 256m
     networks: [inside]
     healthcheck:
-      test: bash -c ': < /dev/tcp/127.0.0.1/8000'
+      test: [CMD, bash, -c, "true < /dev/tcp/127.0.0.1/8000"]
       interval: 3s
       retries: 40
 

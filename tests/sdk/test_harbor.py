@@ -93,6 +93,18 @@ def test_a_sidecar_runs_and_its_evidence_reaches_the_verifier(node, tmp_path):
 
 
 @needs_a_vm
+def test_an_extra_compose_file_overrides_the_task_and_sees_harbors_variables(node, tmp_path):
+    copy_tasks(["multi-stage"], tmp_path)
+    main = {"working_dir": "/etc", "volumes": ["${HOST_AGENT_LOGS_PATH}:${ENV_AGENT_LOGS_PATH}"]}
+    main["command"] = "sh -c 'echo $$PWD ${MEMORY} >/logs/agent/started; sleep infinity'"
+    (tmp_path / "extra.yaml").write_text(json.dumps({"services": {"main": main}}))
+    with harbor(node, tmp_path, "nop", "--extra-docker-compose=extra.yaml"):
+        pass
+    assert scores(tmp_path, "nop") == {"multi-stage": 0}
+    assert [it.read_text() for it in tmp_path.glob("nop/*/*/agent/started")] == ["/etc 512M\n"]
+
+
+@needs_a_vm
 def test_systemd_boots_with_the_tasks_unit(tmp_path):
     program("harbor")
     with registry(root_tar=root_tar(PACKAGES)) as mirror:

@@ -72,17 +72,35 @@ def test_one_service_gets_its_variables_user_folder_and_network_without_compose(
     assert node.cli("ls", "--quiet").split() == []
 
 
-def test_a_killed_vmm_fails_the_sample_even_if_the_solver_swallows_it(node, tmp_path):
-    (tmp_path / "Dockerfile").write_text(DOCKERFILE)
-    with inspect_eval(node, tmp_path, "swallowing", "--no-fail-on-error") as run:
-        until("the solver waits", lambda: run.poll() is not None or (tmp_path / "waits").exists())
+def kill_in_mid_sample(node, folder, option):
+    (folder / "Dockerfile").write_text(DOCKERFILE)
+    with inspect_eval(node, folder, "swallowing", option) as run:
+        until("the solver waits", lambda: run.poll() is not None or (folder / "waits").exists())
         kill_machines(node)
-    log = log_in(tmp_path)
-    [sample] = log["samples"]
-    assert "vmm_exit" in sample["error"]["message"]
-    assert not (log.get("results") or {}).get("completed_samples")
-    assert not [it for it in (log.get("results") or {}).get("scores", []) if it["scored_samples"]]
     assert node.cli("ls", "--quiet").split() == []
+    return log_in(folder)
+
+
+def test_a_killed_vmm_fails_the_sample_even_if_the_solver_swallows_it(node, tmp_path):
+    [sample] = kill_in_mid_sample(node, tmp_path, "--no-fail-on-error")["samples"]
+    assert "vmm_exit" in sample["error"]["message"]
+    assert not sample.get("scores")
+
+
+def test_inspect_retries_a_sample_whose_vmm_was_killed(node, tmp_path):
+    [sample] = kill_in_mid_sample(node, tmp_path, "--retry-on-error=1")["samples"]
+    assert "vmm_exit" in sample["error_retries"][0]["message"]
+    assert sample["scores"]["match"]["value"] == "I"
+
+
+@needs_a_vm
+def test_a_project_in_memory_builds_from_absolute_paths_and_has_no_network(node, tmp_path):
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app/Dockerfile").write_text("FROM e2bdev/base\nCOPY . /app\n")
+    (tmp_path / "data").write_text("mounted")
+    with inspect_eval(node, tmp_path, "in_memory", env=SMALL | {"INSPECT_ORTET_MEMORY_MB": "1024"}):
+        pass
+    assert scores(log_in(tmp_path)) == {1: "C"}
 
 
 def test_an_option_that_a_plain_template_lacks_goes_to_compose(node, tmp_path):

@@ -11,6 +11,7 @@ from typing import Any, Literal, overload
 
 import anyio
 from e2b import AsyncSandbox, SandboxQuery
+from inspect_ai.log._samples import sample_active
 from inspect_ai.util import (
     ComposeConfig,
     ExecResult,
@@ -29,6 +30,7 @@ from .._frameworks import templates
 from .._frameworks.commands import Command, Stream
 from .._frameworks.compose import HOST
 from .._frameworks.episode import Episode, GuestError, check_node_is_named
+from .._wire import PlatformError
 from . import _plan
 from ._plan import Plan
 
@@ -77,6 +79,15 @@ def _plan_of(config: SandboxEnvironmentConfigType | None, metadata: dict[str, st
     return (
         _plan.without_compose_file(file) if is_dockerfile(config) else _plan.of_file(file, metadata)
     )
+
+
+def _fail_sample(error: PlatformError) -> None:
+    """Ends the sample unscored, even if its solver swallows the exception.
+
+    Inspect has no public way to do this. If this one goes, `sample_cleanup` still raises.
+    """
+    if fail := getattr(sample_active(), "sentinel_failed", None):
+        fail(error)
 
 
 async def _close(episode: Episode, keep: bool = False) -> None:
@@ -147,7 +158,7 @@ class OrtetSandboxEnvironment(SandboxEnvironment):
     ) -> None:
         episode = next(iter(environments.values())).as_type(cls)._episode
         await _close(episode)
-        # A solver may have swallowed it.
+        # A scorer may have swallowed it.
         if episode.failure and not interrupted:
             raise episode.failure
 
@@ -181,6 +192,9 @@ class OrtetSandboxEnvironment(SandboxEnvironment):
 
         try:
             code = await replace(command, service=self._service).run(self._episode, keep)
+        except PlatformError as error:
+            _fail_sample(error)
+            raise
         except GuestError as error:
             if error.code == "deadline_exceeded":
                 so_far = b"".join(output.values()).decode(errors="replace") or None

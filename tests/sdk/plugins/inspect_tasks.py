@@ -60,20 +60,33 @@ def definitions():
         return Sample(command, id=name, target=target, sandbox=spec, metadata=metadata)
 
     service = {"image": "e2bdev/base", "command": "sleep infinity", "user": "user"}
-    in_memory = ComposeConfig(services={"default": service})
+    made = ComposeConfig(services={"default": service})
     where = "echo $WORD $PWD"
     samples = [
         sample("dockerfile", "Dockerfile", "cat /built", "built offline"),
         sample("one", "compose.yaml", where, "one /made offline", word="one"),
         sample("two", "compose.yaml", where, "$two /made offline", word="$two"),
-        sample("in memory", in_memory, "whoami", "user online"),
+        sample("in memory", made, "whoami", "user online"),
     ]
     return Task(dataset=samples, solver=run_input(), scorer=match("exact"))
+
+
+@task
+def in_memory():
+    service = {"build": str(FOLDER / "app"), "command": "sleep infinity", "network_mode": "none"}
+    config = ComposeConfig(services={"default": service | {"volumes": ["./data:/data:ro"]}})
+    command = "echo $(cat /data; echo; ls -A /app; ls /sys/class/net)"
+    # The VM is online, and the service has no interface that leads there.
+    samples = [Sample(command, target="mounted Dockerfile lo online")]
+    spec = SandboxEnvironmentSpec("docker", config)
+    return Task(samples, solver=run_input(), scorer=match("exact"), sandbox=spec)
 
 
 @solver
 def swallow():
     async def solve(state, generate):
+        if (FOLDER / "waits").exists():
+            return state
         (FOLDER / "waits").touch()
         with suppress(Exception):
             await sandbox().exec(["sleep", "1000"])

@@ -11,6 +11,6 @@ services:
       - PRICE
     command: sh -c 'echo "$$PRICE" > order && exec python3 -m http.server 2> /var/log/shop.log'
     healthcheck:
-      test: bash -c ': < /dev/tcp/127.0.0.1/8000'
+      test: [CMD, bash, -c, "true < /dev/tcp/127.0.0.1/8000"]
       interval: 3s
       retries: 40
