@@ -37,7 +37,7 @@ async fn steps_from_an_image_named_by_an_argument_leave_the_files_that_docker_wo
     let expected = [
         ("cat /home/user/first", "user /home/user"),
         ("ls /etc/profile.d; stat -c %a /etc", "x 755"),
-        ("readlink /lib; ls /usr/lib", "usr/lib x y"),
+        ("readlink /lib; ls /usr/lib | grep -v modules", "usr/lib x y"),
         ("stat -c %n:%U:%a /new/*", "/new/a:root:644 /new/b:user:600"),
         ("ls /tmp/kept /usr/local/kept", "/tmp/kept /usr/local/kept"),
         ("id -un; pwd; stat -c %U . code/m.py", "newcomer /home/newcomer/work newcomer newcomer"),

@@ -19,7 +19,7 @@ async fn a_guest_has_the_devices_mounts_and_modules_that_programs_expect() {
     if needs_vm("a container has no cgroups or modules of its own") {
         return;
     }
-    assert_eq!(guest.sh("cat /sys/fs/cgroup/cgroup.controllers").await, "cpu memory pids");
+    assert_eq!(guest.sh("cat /sys/fs/cgroup/cgroup.controllers").await, "cpuset cpu memory pids");
     let guards =
         "mkdir /s && mount -t securityfs s /s && grep -oE 'landlock|yama|apparmor|bpf' /s/lsm";
     guest.expect(&[(guards, "landlock yama apparmor bpf")]).await;

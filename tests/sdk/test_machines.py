@@ -115,7 +115,9 @@ def test_a_project_forks_with_a_transaction_open_and_its_children_diverge(node, 
     node.cli("download", paused.sandbox_id, "/tmp/id", tmp_path)
     assert (tmp_path / "id").read_text() == paused.sandbox_id
     assert orders(paused.sandbox_id) == ["before", paused.sandbox_id]
-    again = node.cli("fork", "--disk-only", "--env=SHOP=other", "--quiet", booted.sandbox_id).strip()
+    again = node.cli(
+        "fork", "--disk-only", "--env=SHOP=other", "--quiet", booted.sandbox_id
+    ).strip()
     assert orders(again) == ["before", booted.sandbox_id]
     assert node.cli("exec", again, "cat", "/tmp/id") == booted.sandbox_id
     seeds = ["exec", "--service=cache", again, "cat", "/seeds/runs"]

@@ -48,7 +48,7 @@ pub enum Remote {
     /// Make a template from an image
     Pull(image::Pull),
     /// Make a template from a Dockerfile
-    Build(image::Build),
+    Build(Box<image::Build>),
     /// Start a sandbox, and open a shell in it
     Start(sandboxes::Start),
     /// Open a shell in a sandbox, resuming it if it is paused

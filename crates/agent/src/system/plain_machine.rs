@@ -58,7 +58,7 @@ fn names_own_address(path: &str) -> bool {
 fn link_modules() -> Result<()> {
     let path =
         Path::new("/lib/modules").join(&*rustix::system::uname().release().to_string_lossy());
-    if !Path::new("/lib").is_dir() || path.symlink_metadata().is_ok() {
+    if path.symlink_metadata().is_ok() {
         return Ok(());
     }
     fs::create_dir_all("/lib/modules")
