@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from cluster import Service
 from debian import root_tar
 from frameworks import PLUGINS, kill_machines, needs_a_vm, program, running
-from harness import ROOT, Node, fill_cache, until
+from harness import ROOT, RUNTIME, Node, fill_cache, until
 from hosts import Switch
 from registry import registry
 from test_machines import PACKAGES
@@ -205,6 +205,9 @@ def test_tasks_that_cannot_run_are_refused_by_name_and_the_others_go_on(node, tm
         task = shutil.copytree(EXAMPLES / "multi-stage", tmp_path / "tasks" / name)
         (task / file).write_text(f"{(task / file).read_text()}{line}\n")
         (task / "tests/test.bat").touch()
+    if RUNTIME == "process":
+        copy_tasks(["sidecar"], tmp_path)
+        changes["sidecar"] = (None, None, "process runtime")
     with harbor(node, tmp_path, "nop"):
         pass
     found = scores(tmp_path, "nop")
