@@ -13,7 +13,6 @@ use tokio::sync::watch;
 
 use crate::archive::{Blob, feed};
 use crate::config::gib;
-use crate::convert::Start;
 use crate::draft::DraftDisk;
 use crate::error::ArchiveError;
 use crate::error::{Error, Result};
@@ -153,12 +152,12 @@ async fn follow(draft: &mut DraftDisk<'_>, recipe: Recipe) -> Result<(), BuildEr
     let job = draft.job;
     match recipe {
         Recipe::Pull(Source::Base) => job.step(draft.enter_base(), base::make(draft).boxed()).await,
+        Recipe::Pull(source @ Source::Template(_)) => {
+            job.step(draft.enter_base(), draft.start_from(&source).boxed()).await.map(drop)
+        }
         Recipe::Pull(source) => {
-            if job.step(draft.enter_base(), draft.start_from(&source).boxed()).await?
-                == Start::Image
-            {
-                draft.take_dockers_defaults();
-            }
+            let start = job.step(draft.enter_base(), draft.start_from(&source).boxed()).await?;
+            draft.take_dockers_defaults(start);
             Ok(())
         }
         Recipe::Steps { from, steps, force } => steps::build(draft, from, &steps, force).await,

@@ -68,6 +68,13 @@ impl DraftDisk<'_> {
         }
     }
 
+    pub(crate) fn take_dockers_defaults(&mut self, start: Start) {
+        // The image that `base` stands for runs as root.
+        let user = self.built.config.user.take().filter(|_| start == Start::Image);
+        self.built.config.user = user.or_else(|| Some("root".into()));
+        self.built.config.workdir.get_or_insert_with(|| "/".into());
+    }
+
     async fn use_template(&mut self, name: &str) -> Result<Start> {
         self.info(&format!("Starting from template {name}"));
         self.job.stop_vms().await;

@@ -239,11 +239,8 @@ pub(crate) async fn start(
     name: &str,
     local: &LocalImages,
 ) -> Result<()> {
-    if open(draft, name, local).await? == Start::Template {
-        // The image that `base` stands for runs as root.
-        draft.built.config.user = None;
-    }
-    draft.take_dockers_defaults();
+    let start = open(draft, name, local).await?;
+    draft.take_dockers_defaults(start);
     Ok(())
 }
 

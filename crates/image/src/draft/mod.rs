@@ -100,11 +100,6 @@ impl<'a> DraftDisk<'a> {
         self.built.config.user.as_deref().unwrap_or("root")
     }
 
-    pub(crate) fn take_dockers_defaults(&mut self) {
-        self.built.config.user.get_or_insert_with(|| "root".into());
-        self.built.config.workdir.get_or_insert_with(|| "/".into());
-    }
-
     /// The disk's identity. Keys made from it need no invalidation: a step that runs again gives
     /// new layers, and so new keys for all the steps after it.
     pub(crate) fn layer_ids(&self) -> Vec<LayerId> {
