@@ -6,7 +6,7 @@ use ortet_api::{ForkRequest, NewBuild};
 use serde_json::json;
 
 use crate::harness::{
-    Guest, Image, Node, Ran, Registry, TEMPLATE, in_containers, needs_container, until,
+    Guest, Image, Node, Ran, Registry, TEMPLATE, in_containers, needs_container, needs_vm, until,
 };
 
 /// It gets ready only after a while, and notes each of its starts.
@@ -91,6 +91,9 @@ async fn the_process_runtime_refuses_docker_and_compose_by_name() {
 
 #[tokio::test]
 async fn an_imported_template_runs_its_start_command() {
+    if needs_vm("an imported disk is never trusted") {
+        return;
+    }
     let node = Node::start().await;
     let client = node.client();
     let template = NewBuild { name: Some("served".into()), ..NewBuild::default() };

@@ -120,7 +120,7 @@ fn documents(config: &ImageConfig, layers: &[Value]) -> (String, String) {
     let config = json!({
         "architecture": "amd64",
         "os": "linux",
-        "config": defaults(config),
+        "config": config.to_oci(),
         "rootfs": {"type": "layers", "diff_ids": diff_ids},
     })
     .to_string();
@@ -139,25 +139,4 @@ fn describe(kind: &str, json: &str) -> Value {
 
 fn descriptor(kind: &str, digest: OciDigest, size: u64) -> Value {
     json!({"mediaType": format!("application/vnd.oci.image.{kind}"), "digest": digest.to_string(), "size": size})
-}
-
-/// The `config` of an image's config.
-pub(crate) fn defaults(config: &ImageConfig) -> Value {
-    fn set<'a>(names: impl IntoIterator<Item = &'a String>) -> Value {
-        names.into_iter().map(|name| (name.clone(), json!({}))).collect()
-    }
-    json!({
-        "Env": Vec::from_iter(config.env.iter().map(|(name, value)| format!("{name}={value}"))),
-        "User": config.user,
-        "WorkingDir": config.workdir,
-        "Entrypoint": config.entrypoint,
-        "Cmd": config.cmd,
-        "Shell": config.shell,
-        "OnBuild": config.on_build,
-        "Healthcheck": config.healthcheck,
-        "StopSignal": config.stop_signal,
-        "ExposedPorts": set(&config.ports),
-        "Volumes": set(&config.volumes),
-        "Labels": config.labels,
-    })
 }

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use ortet_store::Stack;
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
 /// What an image says about the commands that run in it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -85,6 +86,27 @@ impl ImageConfig {
             (form, [text]) if form == "CMD-SHELL" => Some(self.in_shell(text)),
             _ => None,
         }
+    }
+
+    /// As the field `config` of an OCI image's config.
+    pub(crate) fn to_oci(&self) -> Value {
+        fn set<'a>(names: impl IntoIterator<Item = &'a String>) -> Value {
+            names.into_iter().map(|name| (name.clone(), json!({}))).collect()
+        }
+        json!({
+            "Env": Vec::from_iter(self.env.iter().map(|(name, value)| format!("{name}={value}"))),
+            "User": self.user,
+            "WorkingDir": self.workdir,
+            "Entrypoint": self.entrypoint,
+            "Cmd": self.cmd,
+            "Shell": self.shell,
+            "OnBuild": self.on_build,
+            "Healthcheck": self.healthcheck,
+            "StopSignal": self.stop_signal,
+            "ExposedPorts": set(&self.ports),
+            "Volumes": set(&self.volumes),
+            "Labels": self.labels,
+        })
     }
 
     /// The command that has the image's shell run `text`.

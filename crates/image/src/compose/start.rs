@@ -12,7 +12,7 @@ use crate::copy::Part;
 use crate::error::Result;
 use crate::job::Job;
 use crate::oci::OciDigest;
-use crate::{Built, Project, export};
+use crate::{Built, Project};
 
 pub(super) const FOLDER: &str = "/var/lib/ortet";
 
@@ -63,7 +63,7 @@ fn stand_ins(images: &[Built]) -> io::Result<Vec<u8>> {
         let config = json!({
             "architecture": "amd64",
             "os": "linux",
-            "config": export::defaults(&image.config),
+            "config": image.config.to_oci(),
             "rootfs": {"type": "layers", "diff_ids": [OciDigest::of(&layer).to_string()]},
         });
         let (config_name, layer_name) = (format!("{number}.json"), format!("{number}.tar"));
