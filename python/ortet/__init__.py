@@ -12,6 +12,7 @@ from e2b import Sandbox, SnapshotInfo
 
 from . import _builds, _wire
 from ._builds import BuildOptions, Log, PullOptions
+from ._datasets import Dataset, DatasetOptions, create_dataset, datasets, delete_dataset
 from ._forward import expose
 from ._recordings import Recording, delete_recording, recordings
 from ._snapshots import export_image, export_snapshot, import_snapshot, share
@@ -20,6 +21,8 @@ from ._wire import Connection, Event, ForkOptions, Network, PlatformError, Relat
 __all__ = [
     "BuildOptions",
     "Connection",
+    "Dataset",
+    "DatasetOptions",
     "Event",
     "ForkOptions",
     "Network",
@@ -29,6 +32,9 @@ __all__ = [
     "Relative",
     "build",
     "connections",
+    "create_dataset",
+    "datasets",
+    "delete_dataset",
     "delete_recording",
     "events",
     "export_image",

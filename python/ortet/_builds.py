@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import IO, Any, Literal, Protocol, TypedDict
 
 import httpx
 from e2b import BuildException
@@ -77,18 +77,24 @@ class BuildOptions(TemplateOptions, _DockerfileOptions, _ComposeOptions, total=F
     """A user name and a password for each private registry, by its `host[:port]`."""
 
 
+class Upload(Protocol):
+    def pack(self, output: IO[bytes]) -> None: ...
+
+
 @dataclass(frozen=True)
 class Recipe:
     """`source` is the value of the field `kind` in the request, and `settings` its other fields."""
 
-    kind: Literal["pull", "dockerfile", "compose"]
+    kind: Literal["pull", "dockerfile", "compose", "files"]
     source: dict[str, Any]
-    files: Tree | None
+    files: Upload | None
     settings: dict[str, Any]
     template: dict[str, Any]
+    route: str = "/v3/templates"
+    """Where the build is asked for."""
 
 
-def _refuse_others(what: str, options: Mapping[str, object], known: frozenset[str]) -> None:
+def refuse_others(what: str, options: Mapping[str, object], known: frozenset[str]) -> None:
     if unknown := options.keys() - known:
         raise TypeError(f"{what} takes no option named {', '.join(sorted(unknown))}")
 
@@ -107,7 +113,7 @@ def _settings(options: TemplateOptions) -> dict[str, Any]:
 
 
 def of_image(image: str, options: PullOptions) -> Recipe:
-    _refuse_others("a pull", options, PullOptions.__optional_keys__)
+    refuse_others("a pull", options, PullOptions.__optional_keys__)
     login = {"username": options.get("username"), "password": options.get("password")}
     settings = _settings(options)
     return Recipe("pull", {"image": image} | login, None, settings, _template(options))
@@ -123,12 +129,12 @@ def of_folder(context: File | None, options: BuildOptions) -> Recipe:
             for registry, (username, password) in logins.items()
         ]
     if "compose" not in options:
-        _refuse_others("a Dockerfile's build", options, known - _ComposeOptions.__optional_keys__)
+        refuse_others("a Dockerfile's build", options, known - _ComposeOptions.__optional_keys__)
         folder = Path(context or ".")
         source = _dockerfile(folder, options)
         return Recipe("dockerfile", source, Tree({".": folder}), settings, _template(options))
 
-    _refuse_others("a Compose build", options, known - _DockerfileOptions.__optional_keys__)
+    refuse_others("a Compose build", options, known - _DockerfileOptions.__optional_keys__)
     given = options["compose"]
     files = [
         Path(it).resolve(strict=True) for it in (given if isinstance(given, list) else [given])
@@ -182,7 +188,7 @@ class _Build:
                 archive.seek(0)
                 source["filesHash"] = hashlib.file_digest(archive, "sha256").hexdigest()
                 archive.seek(0)
-            made = _wire.answer(node.post("/v3/templates", json=recipe.template | {"name": name}))
+            made = _wire.answer(node.post(recipe.route, json=recipe.template | {"name": name}))
             template = f"/templates/{made['templateID']}"
             self._path = f"{template}/builds/{made['buildID']}"
             self.reference = f"{made['templateID']}:{made['buildID']}"

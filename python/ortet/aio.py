@@ -8,13 +8,16 @@ from typing import Any, ParamSpec, TypeVar, Unpack
 import httpx
 from e2b import AsyncSandbox, SnapshotInfo
 
-from . import _builds, _forward, _recordings, _snapshots, _wire
+from . import _builds, _datasets, _forward, _recordings, _snapshots, _wire
 from ._builds import BuildOptions, Log, PullOptions
 from ._wire import Connection, Event, ForkOptions, Relative
 
 __all__ = [
     "build",
     "connections",
+    "create_dataset",
+    "datasets",
+    "delete_dataset",
     "delete_recording",
     "events",
     "export_image",
@@ -47,6 +50,9 @@ def _on_a_thread(
     return call
 
 
+create_dataset = _datasets.create_dataset_async
+datasets = _on_a_thread(_datasets.datasets)
+delete_dataset = _on_a_thread(_datasets.delete_dataset)
 delete_recording = _on_a_thread(_recordings.delete_recording)
 export_image = _on_a_thread(_snapshots.export_image)
 export_snapshot = _on_a_thread(_snapshots.export_snapshot)

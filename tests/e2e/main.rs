@@ -14,6 +14,7 @@ mod commands;
 mod containment;
 mod core;
 mod data_sets;
+mod datasets;
 mod disk_space;
 mod dockerfile;
 mod exports;

@@ -63,6 +63,14 @@ def test_systemd_runs_units_timers_and_the_journal_and_cannot_reach_the_agent(no
 
     until("it has rebooted", has_rebooted)
 
+    # systemd has mounts of its own, and ran before the dataset came.
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set" / "note").write_text("mounted")
+    node.cli("dataset", "create", "for-systemd", tmp_path / "set")
+    mounted = node.cli("start", "systemd", "--dataset=for-systemd:/data", "--detach", "--quiet")
+    assert node.cli("exec", mounted.strip(), "cat", "/data/note") == "mounted"
+    node.cli("dataset", "rm", "for-systemd")
+
     # An agent that removes systemd can still be graded.
     run(parent, "rm /lib/systemd/systemd /etc/hosts; mkfifo /etc/hosts; echo kept >/answer")
     broken = node.cli("fork", "--disk-only", "--quiet", parent.sandbox_id).strip()

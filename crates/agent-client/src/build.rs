@@ -9,7 +9,7 @@ use ortet_agent_proto::CONTROL_PORT;
 use ortet_agent_proto::control::{Account, Workdir, route};
 
 use crate::control::{json_request, read_failure, read_reply, stream_request};
-use crate::{Agent, Body, BoxError, CopyIn, Grow, Result, StepMount, socket};
+use crate::{Agent, Body, BoxError, CopyIn, DatasetTar, Grow, Result, StepMount, socket};
 
 impl Agent {
     /// Grows the root filesystem online, within its device, and gives its size in bytes.
@@ -26,6 +26,16 @@ impl Agent {
     /// Merges an uncompressed tar into a folder of the root filesystem, growing that as needed.
     pub async fn copy_in(&self, tar: Body, copy: &CopyIn) -> Result<()> {
         self.upload(stream_request(route::COPY, copy)?.body(tar)?).await
+    }
+
+    /// Adds an uncompressed tar to the dataset that this builder makes, growing its disk as needed.
+    pub async fn add_to_dataset(&self, tar: Body, kind: DatasetTar) -> Result<()> {
+        self.upload(stream_request(route::DATASET_TAR, &kind)?.body(tar)?).await
+    }
+
+    /// Leaves only the dataset's files on the root disk. Seal it next, and never boot it again.
+    pub async fn finish_dataset(&self) -> Result<()> {
+        self.call(route::DATASET_FINISH, &()).await
     }
 
     /// Streams the tree at the absolute `path` as a tar, with hard links and extended attributes, or

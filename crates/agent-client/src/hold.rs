@@ -9,7 +9,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::control::{MAX_REPLY_BYTES, to_json};
 use crate::socket::Socket;
-use crate::{Agent, Error, Identity, Result, version_1};
+use crate::{Agent, Error, Identity, Mount, Result, version_1};
 
 /// How far behind the host's a guest's clock may be when its processes run again.
 const CLOCK_TOLERANCE: Duration = Duration::from_millis(250);
@@ -77,6 +77,11 @@ impl Agent {
             1 => version_1::rehearse(self).await.map(|()| true),
             _ => self.order(Order::Rehearse).await,
         }
+    }
+
+    /// Mounts drives during a rehearsal, if the guest can. Otherwise [`Agent::init`] will.
+    pub async fn mount_ahead(&self, drives: &[Mount]) -> Result<()> {
+        self.call(route::DRIVE_MOUNT_AHEAD, &drives).await
     }
 
     /// Kills the frozen processes of a restored guest that is only to flush its disks. An agent of

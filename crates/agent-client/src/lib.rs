@@ -27,7 +27,7 @@ pub use command::{Command, Exit, Running, Stream};
 pub use error::{Error, Result};
 pub use hold::Freeze;
 pub use ortet_agent_proto::control::{
-    CopyIn, Grow, Identity, Incidents, Metrics, Mount, MountSource, StepMount, System,
+    CopyIn, DatasetTar, Grow, Identity, Incidents, Metrics, Mount, MountSource, StepMount, System,
     TrustedAuthority,
 };
 pub use replace::Disks;

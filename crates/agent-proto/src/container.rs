@@ -98,6 +98,11 @@ pub enum Task {
         /// What an earlier run left in [`CRIU_KERNEL_FACTS`].
         kernel_facts: Vec<u8>,
     },
+    /// Nothing lasting: the site's mounts, which are disks, are added to a container that exists.
+    Attach {
+        /// The host's pid of its agent.
+        pid: u32,
+    },
 }
 
 /// A container's resources.

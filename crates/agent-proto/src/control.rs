@@ -29,6 +29,15 @@ pub mod route {
     pub const DRIVE_LAYER: &str = "/drives/layer";
     /// Takes a tar whose entries are paths on attached drives. Version 1 lacks it.
     pub const DRIVE_COPY: &str = "/drives/copy";
+    /// Takes a list of [`Mount`](super::Mount), and mounts them ahead of the identity that names
+    /// them. A guest with user processes does nothing. Agents without spare drives lack it.
+    pub const DRIVE_MOUNT_AHEAD: &str = "/drives/mount-ahead";
+    /// Takes a tar for a dataset, and [`DatasetTar`](super::DatasetTar) as
+    /// [`ARGUMENTS`](super::ARGUMENTS).
+    pub const DATASET_TAR: &str = "/dataset/tar";
+    /// Leaves nothing on the root disk but what [`DATASET_TAR`] has brought. The disk must then be
+    /// sealed, and never booted again.
+    pub const DATASET_FINISH: &str = "/dataset/finish";
     /// Takes a path and answers with a tar.
     pub const EXPORT: &str = "/export";
     /// Takes [`Account`](super::Account).
@@ -186,6 +195,15 @@ pub struct CopyIn {
     /// Whether folders that exist already keep their owner and mode, as in E2B's builds. In
     /// Docker's they take those of the source, except for the destination itself.
     pub keep_folders: bool,
+}
+
+/// What kind of tar goes into a dataset.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum DatasetTar {
+    /// An OCI layer.
+    Layer,
+    /// Plain files, which all get this uid and gid.
+    Files(u32, u32),
 }
 
 /// An account that must exist.

@@ -9,7 +9,8 @@
 //! The initramfs holds `/init` (the agent) and `/modules/*.ko` (uncompressed, loaded in name
 //! order). Disk slot 0 (`/dev/vda`) is the root ext4. Slot 1 is a read-only ext4 with the kernel's
 //! module tree, and `modules.dep`, `modules.alias` and `modules.builtin` at its root. Later slots
-//! are attached drives. In a container the agent is started as [`container`] says.
+//! are attached drives, and then perhaps spare ones, which are not to be read until an identity names
+//! them. In a container the agent is started as [`container`] says.
 
 pub mod container;
 pub mod control;

@@ -84,6 +84,14 @@ async fn dispatch(guest: &Rc<Guest>, peer: &Peer, request: Request) -> Result<Re
         }
         route::DRIVE_LAYER => archive::drives::apply_layer(request).await?,
         route::DRIVE_COPY => archive::drives::copy_in(request).await?,
+        route::DRIVE_MOUNT_AHEAD => {
+            let drives: Vec<_> = read_json(request.into_body()).await?;
+            system.attach_ahead(&drives)?;
+        }
+        route::DATASET_TAR => {
+            archive::dataset::receive(system.disk.clone(), arguments(&request)?, request).await?;
+        }
+        route::DATASET_FINISH => archive::dataset::finish().await?,
         route::USER => {
             let account: Account = read_json(request.into_body()).await?;
             blocking(move || accounts::ensure(&account)).await?;

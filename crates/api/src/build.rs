@@ -120,6 +120,9 @@ pub struct StartBuild {
     /// An uploaded image, to take as it is.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub archive: Option<ArchiveSource>,
+    /// For a dataset: an uploaded tar of its files. A dataset can be made from `pull` or `archive` too.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub files: Option<crate::FilesSource>,
     /// A Dockerfile and its uploaded context.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub dockerfile: Option<DockerfileSource>,

@@ -12,6 +12,7 @@ mod build;
 #[cfg(feature = "client")]
 pub mod client;
 mod connections;
+mod dataset;
 mod error;
 #[cfg(feature = "forward")]
 pub mod forward;
@@ -32,6 +33,7 @@ mod transfer;
 pub use admin::*;
 pub use build::*;
 pub use connections::*;
+pub use dataset::*;
 pub use error::*;
 pub use lineage::*;
 pub use logs::*;

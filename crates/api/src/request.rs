@@ -96,6 +96,9 @@ pub struct SandboxOptions {
     /// Downloads, services and bandwidth.
     #[serde(flatten)]
     pub egress: crate::EgressOptions,
+    /// Datasets to mount, beside those that its snapshot has.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub datasets: Option<Vec<crate::DatasetMount>>,
     /// A cap on disk I/O.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub disk_rate_limit: Option<DiskRateLimit>,

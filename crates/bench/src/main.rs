@@ -6,6 +6,7 @@ mod beside;
 mod blocks;
 mod captures;
 mod compose;
+mod datasets;
 mod density;
 mod node;
 mod plain;
@@ -56,6 +57,9 @@ struct Options {
     /// In place of the groups, time creates from this Compose project beside creates from `base`
     #[arg(long, value_name = "FILE", conflicts_with_all = ["only", "beside", "runtime"])]
     compose: Option<PathBuf>,
+    /// In place of the groups, time creates with a dataset beside those without, and count its fetches
+    #[arg(long, conflicts_with_all = ["only", "beside", "compose"])]
+    datasets: bool,
     /// Also write the results to this file
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
@@ -159,6 +163,10 @@ async fn run(options: &Options) -> Result<()> {
     }
     if let Some(file) = &options.compose {
         return publish(&compose::measure(ortet, file, options, &config).await?, json, Ok(()));
+    }
+    if options.datasets {
+        let (report, outcome) = datasets::measure(ortet, options, &config).await?;
+        return publish(&report, json, outcome);
     }
     if !on_vms {
         let mut bench = process::Bench::prepare(ortet, options, &config).await?;

@@ -95,13 +95,44 @@ impl Site {
         self.start_with(config, name, 0).await
     }
 
-    async fn start_with(&self, config: Table, name: &str, pool_size: u32) -> Result<Node> {
+    /// A node with no pool that shares the site's repository. It has the template or nothing.
+    pub fn start_on_repository(&self, name: &str, has_template: bool) -> Result<Node> {
+        let (mut config, repository) = (self.config.clone(), self.path("repository"));
+        self.copy_prepared(name, has_template)?;
+        set(&mut config, "templates", "build_base", false);
+        let store = ("snapshot_store".to_owned(), Value::from(&*repository.to_string_lossy()));
+        set(&mut config, "backend", "posix_fs", Table::from_iter([store]));
+        // A node makes one by itself only in some places, and the scratch folder may be anywhere.
+        if !repository.exists() {
+            let file = repository.with_extension("toml");
+            fs::create_dir(&repository).and_then(|()| fs::write(&file, config.to_string()))?;
+            let mut init = self.ortet.command();
+            init.args(["init-repository", "--config"]).arg(file).stdout(Stdio::null());
+            let made = init.arg("--data-dir").arg(self.path(name)).status()?;
+            ensure!(made.success(), "cannot make a repository in {}", repository.display());
+        }
+        self.serve(config, name, 0)
+    }
+
+    /// Makes a data directory with the guest's kernel, and perhaps with the template.
+    fn copy_prepared(&self, name: &str, with_template: bool) -> Result<()> {
         let (from, to) = (self.path("prepared"), self.path(name));
         fs::create_dir(&to)?;
+        // A node that has only containers has no kernel.
+        if from.join("guest").exists() {
+            link_tree(&from.join("guest"), &to.join("guest"))?;
+        }
+        if !with_template {
+            return Ok(());
+        }
         for file in ["node.db", "node.db-wal"].into_iter().filter(|file| from.join(file).exists()) {
             fs::copy(from.join(file), to.join(file))?;
         }
-        ["layers", "guest"].iter().try_for_each(|it| link_tree(&from.join(it), &to.join(it)))?;
+        Ok(link_tree(&from.join("layers"), &to.join("layers"))?)
+    }
+
+    async fn start_with(&self, config: Table, name: &str, pool_size: u32) -> Result<Node> {
+        self.copy_prepared(name, true)?;
         let node = self.serve(config, name, pool_size)?;
         node.started(TEMPLATE).await?;
         node.clear().await?;

@@ -121,6 +121,7 @@ impl Baselines {
                 disk(self.dir.join("disk"), false),
                 disk(self.guest.modules_image.clone(), true),
             ],
+            spare_disks: 0,
             nics: vec![nic(&link::USER), nic(&link::AGENT)],
             netns: net.netns()?,
         };

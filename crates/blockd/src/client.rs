@@ -85,7 +85,20 @@ impl Client {
         read_only: bool,
     ) -> Result<PathBuf> {
         let (holder, stack) = (holder.into(), stack.clone());
-        self.call(Request::OpenDisk { holder, slot, stack, read_only }).await
+        self.call(Request::OpenDisk { holder, slot, stack, read_only, on_demand: false }).await
+    }
+
+    /// The same for a disk of which each guest reads another part, so that what an earlier guest
+    /// read is not fetched ahead.
+    pub async fn open_disk_on_demand(
+        &self,
+        holder: &str,
+        slot: u32,
+        stack: &StackRecord,
+        read_only: bool,
+    ) -> Result<PathBuf> {
+        let (holder, stack) = (holder.into(), stack.clone());
+        self.call(Request::OpenDisk { holder, slot, stack, read_only, on_demand: true }).await
     }
 
     /// Marks the moment of a snapshot: later writes to the holder's disks go to fresh uppers.

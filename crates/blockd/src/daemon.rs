@@ -229,8 +229,8 @@ impl Daemon {
                     holders.close(&holder, None)
                 })
             }
-            Request::OpenDisk { holder, slot, stack, read_only } => {
-                let opened = holders.open_disk(&holder, slot, stack, read_only);
+            Request::OpenDisk { holder, slot, stack, read_only, on_demand } => {
+                let opened = holders.open_disk(&holder, slot, stack, read_only, on_demand);
                 reply_or_undo(stream, opened, || holders.close(&holder, Some(slot)))
             }
             Request::Cut { holder } => reply(stream, holders.cut(&holder)),

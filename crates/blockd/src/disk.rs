@@ -78,9 +78,11 @@ impl Disks {
         self.use_ublk.store(probe_frontend(wanted).0 == Frontend::Ublk, Relaxed);
     }
 
-    /// Opens layers, and starts to fetch what a guest on them will read first.
-    pub fn open_layers(&self, stack: &StackRecord) -> Result<Arc<Image>> {
-        self.prefetcher.prefetch(&stack.layers);
+    /// Opens layers. Unless `on_demand`, it starts to fetch what a guest on them will read first.
+    pub fn open_layers(&self, stack: &StackRecord, on_demand: bool) -> Result<Arc<Image>> {
+        if !on_demand {
+            self.prefetcher.prefetch(&stack.layers);
+        }
         Ok(self.images.open(&stack.layers)?)
     }
 

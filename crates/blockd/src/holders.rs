@@ -105,14 +105,14 @@ impl Holders {
 
     /// Opens a stack's layers before the holder's lock is taken, so that a VM's images, which may
     /// each take several round trips, open at the same time.
-    fn prepare(&self, stack: &StackRecord) -> Result<Arc<Image>> {
+    fn prepare(&self, stack: &StackRecord, on_demand: bool) -> Result<Arc<Image>> {
         check_size(stack)?;
-        self.disks.open_layers(stack)
+        self.disks.open_layers(stack, on_demand)
     }
 
     /// Asking again for the same image gives the same path.
     pub fn open_ram(&self, name: &str, stack: StackRecord) -> Result<OpenedRam> {
-        let _open = self.prepare(&stack)?;
+        let _open = self.prepare(&stack, false)?;
         self.with(name, |holder| match &holder.ram {
             Some((ram, _)) if *ram.stack() == stack => Ok(ram.opened()),
             Some(_) => Err(Error::BadRequest(format!("{name:?} already has a RAM image"))),
@@ -131,8 +131,9 @@ impl Holders {
         slot: u32,
         stack: StackRecord,
         read_only: bool,
+        on_demand: bool,
     ) -> Result<PathBuf> {
-        let _open = self.prepare(&stack)?;
+        let _open = self.prepare(&stack, on_demand)?;
         let same = |disk: &Disk| disk.state().stack == stack && disk.state().read_only == read_only;
         self.with(name, |holder| match holder.disks.get(&slot) {
             Some(disk) if same(disk) => Ok(disk.path().to_owned()),

@@ -45,6 +45,9 @@ pub(crate) enum Request {
         slot: u32,
         stack: StackRecord,
         read_only: bool,
+        /// Whether nothing is fetched ahead of a read. A daemon that ignores it only fetches more.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        on_demand: bool,
     },
     Cut {
         holder: String,

@@ -58,7 +58,7 @@ pub enum Remote {
     /// Make a template from a Dockerfile
     Build(Box<image::Build>),
     /// Start a sandbox, and open a shell in it
-    Start(sandboxes::Start),
+    Start(Box<sandboxes::Start>),
     /// Open a shell in a sandbox, resuming it if it is paused
     #[command(visible_alias = "cn")]
     Connect(shell::Connect),
@@ -105,6 +105,9 @@ pub enum Remote {
     /// List, share and delete templates
     #[command(subcommand)]
     Template(templates::Template),
+    /// Make, list and delete datasets, which many sandboxes mount
+    #[command(subcommand)]
+    Dataset(image::Dataset),
     /// Store, rotate, list and delete secrets, which sandboxes use and never see
     #[command(subcommand)]
     Secret(secrets::Secret),
@@ -197,6 +200,7 @@ async fn dispatch(command: Remote, client: &Client) -> Result<u8> {
         Remote::Drain(drain) => drain.run(client).await,
         Remote::Snapshot(snapshot) => snapshot.run(client).await,
         Remote::Template(template) => template.run(client).await,
+        Remote::Dataset(dataset) => dataset.run(client).await,
         Remote::Secret(secret) => secret.run(client).await,
         Remote::Recording(recording) => recording.run(client).await,
         Remote::Key(key) => key.run(client).await,

@@ -86,6 +86,9 @@ pub struct Start {
     lifetime: Lifetime,
     #[command(flatten)]
     settings: Settings,
+    /// Mount a dataset: read-only, or with :rw for changes of its own. Repeat it for several
+    #[arg(long, value_name = "NAME:PATH[:rw]")]
+    dataset: Vec<ortet_api::DatasetMount>,
     /// Allow an address, CIDR, domain or *.domain; allow beats deny
     #[arg(long, value_name = "HOST")]
     allow_out: Vec<String>,
@@ -139,6 +142,7 @@ impl Start {
             allow_internet_access: self.settings.no_internet.then_some(false),
             network: (network != NetworkConfig::default()).then_some(network),
             egress: self.settings.egress(),
+            datasets: (!self.dataset.is_empty()).then(|| self.dataset.clone()),
             ..SandboxOptions::default()
         }
     }

@@ -11,7 +11,7 @@ use ortet_store::{Layers, Stack};
 use ortet_util::KeyedLock;
 use tokio::sync::watch;
 
-use crate::archive::{Blob, feed};
+use crate::archive::Blob;
 use crate::config::gib;
 use crate::draft::DraftDisk;
 use crate::error::ArchiveError;
@@ -92,16 +92,18 @@ impl Builder {
     }
 
     /// Makes a new disk of at least `bytes` that holds the files of `tar`, a plain OCI layer, and
-    /// nothing else. It is not cached.
+    /// nothing else. Unless it `is_dataset`, it also gets the folders that a boot needs. It is not cached.
     pub async fn disk_of_files(
         &self,
         team: &str,
         tar: File,
         bytes: u64,
+        is_dataset: bool,
         workshop: Arc<dyn Workshop>,
     ) -> Result<Stack, BuildError> {
         let job = self.job(team, DiskSize::default(), workshop, Arc::new(NoLog))?;
         let mut draft = DraftDisk::new(&job, &job.slots[0]);
+        draft.is_dataset = is_dataset;
         let place = draft.enter_base();
         let fill = async {
             draft.start_empty().await?;
@@ -114,13 +116,16 @@ impl Builder {
                 let copy = move |to: &mut dyn io::Write| {
                     io::copy(&mut tar, to).map(drop).map_err(ArchiveError::Output)
                 };
-                match feed(copy, |tar| agent.apply_layer(tar)).await {
+                match draft.feed_layer(&agent, copy).await {
                     Err(error) if draft.make_room_after(&error) => {}
                     outcome => break outcome.map(|()| agent)?,
                 }
             };
             if grows_by_itself {
                 agent.grow_disk(Grow::To(bytes)).await?;
+            }
+            if is_dataset {
+                agent.finish_dataset().await?;
             }
             draft.seal(&agent).await
         };
@@ -169,6 +174,9 @@ async fn follow(draft: &mut DraftDisk<'_>, recipe: Recipe) -> Result<(), BuildEr
             draft.force = force;
             dockerfile::build(draft, &file, job.open_context(&context).await?, &Default::default())
                 .await
+        }
+        Recipe::Dataset(source) => {
+            job.step(draft.enter_base(), draft.fill_dataset(&source).boxed()).await
         }
         Recipe::Docker => job.step(draft.enter_base(), base::make_docker(draft).boxed()).await,
         Recipe::Compose { project, context, force, .. } => {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
+use ortet_agent_client::{Agent, DatasetTar};
 use ortet_util::Hashing;
 use tokio::sync::watch;
 
@@ -99,6 +100,10 @@ impl DraftDisk<'_> {
         let Image { name, config, is_block, layers, .. } = image;
         // The author of an overlaybd image controls each of its blocks, so the disk is untrusted.
         self.built = Built { trusted: !is_block, ..Built::default() };
+        if is_block && self.is_dataset {
+            let why = "it is an overlaybd image, and a dataset is made only from a plain OCI image";
+            return Err(Error::Invalid(why.into()).about(name));
+        }
         if is_block && self.job.workshop.has_containers() {
             return Err(Error::Invalid(FOREIGN_BLOCKS.into()).about(name));
         }
@@ -109,7 +114,7 @@ impl DraftDisk<'_> {
     }
 
     async fn stack(&mut self, layers: Vec<Layer>) -> Result<()> {
-        let keys = chain_keys(&layers);
+        let keys = chain_keys(if self.is_dataset { "dataset-layer" } else { "layer" }, &layers);
         if let Some(top) = keys.last()
             && let Some(whole) = self.cached(top).await?
         {
@@ -182,6 +187,18 @@ impl DraftDisk<'_> {
         self.remember(&key).await
     }
 
+    /// Has `agent` apply the layer that `produce` writes.
+    pub(crate) async fn feed_layer(
+        &self,
+        agent: &Agent,
+        produce: impl FnOnce(&mut dyn io::Write) -> Result<(), ArchiveError> + Send + 'static,
+    ) -> Result<()> {
+        match self.is_dataset {
+            true => feed(produce, |tar| agent.add_to_dataset(tar, DatasetTar::Layer)).await,
+            false => feed(produce, |tar| agent.apply_layer(tar)).await,
+        }
+    }
+
     async fn apply_all(&mut self, pending: VecDeque<Pending>) -> Result<()> {
         let mut budget = self.job.budget();
         let total = pending.iter().map(|layer| layer.blob.len()).sum();
@@ -195,7 +212,7 @@ impl DraftDisk<'_> {
                 let agent = self.agent_with_room(size.saturating_mul(LIKELY_RATIO)).await?;
                 let unspent = budget.copy();
                 let produce = layer.producer(budget.clone(), progress.clone());
-                match feed(produce, |tar| agent.apply_layer(tar)).await {
+                match self.feed_layer(&agent, produce).await {
                     Ok(()) => break agent,
                     Err(error) if self.make_room_after(&error) => budget = unspent,
                     Err(error) => {
@@ -241,10 +258,10 @@ async fn download_all(downloads: Vec<BoxFuture<'static, Result<()>>>) -> Result<
 }
 
 /// For each layer, the cache key of it and all below it.
-fn chain_keys(layers: &[Layer]) -> Vec<String> {
+fn chain_keys(kind: &str, layers: &[Layer]) -> Vec<String> {
     let mut below = String::new();
     let next = |layer: &Layer| {
-        below = cache_key("layer", format!("{below} {}", layer.diff_id).as_bytes());
+        below = cache_key(kind, format!("{below} {}", layer.diff_id).as_bytes());
         below.clone()
     };
     layers.iter().map(next).collect()

@@ -50,7 +50,7 @@ pub use host::PROGRAMS;
 pub use oci::{BlobReader, full_image_name, is_image_name};
 pub use ortet_agent_client::BoxError;
 pub use recipe::{
-    Built, DiskSize, Dockerfile, Healthcheck, ImageConfig, Init, Project, Recipe, Secrets, Source,
-    Step,
+    Built, DatasetSource, DiskSize, Dockerfile, Healthcheck, ImageConfig, Init, Project, Recipe,
+    Secrets, Source, Step,
 };
 pub use workshop::{Claim, Level, Log, NoLog, Workbench, Workshop};

@@ -248,6 +248,22 @@ pub enum Recipe {
         /// Whether cached steps run again.
         force: bool,
     },
+    /// A disk that has these files and no others. It is only mounted, and never booted.
+    Dataset(DatasetSource),
+}
+
+/// What a dataset is made from.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum DatasetSource {
+    /// The files of a tar.
+    Files {
+        /// The upload, which may be compressed.
+        path: PathBuf,
+        /// The uid and gid that every file gets.
+        owner: (u32, u32),
+    },
+    /// The files of an image, in a registry or in an archive, with their own owners.
+    Image(Source),
 }
 
 /// How large a finished disk is. Disks are thin, so unused space costs nothing.

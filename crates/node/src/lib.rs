@@ -69,10 +69,10 @@ pub use self::lineage::{Lineage, Relative};
 pub use self::model::family::MemberState;
 pub use self::model::{
     ADMIN_TEAM, AttachedDrive, BuildInfo, BuildPlan, BuildState, BuildStatus, CaptureCost, Child,
-    ColdStart, Create, DEFAULT_TAG, Failure, Fork, Fresh, IdempotencyKey, Ingress, InitPlan,
-    LogEntry, MAX_DRIVES, MAX_FORKS, MIN_MEMORY_MIB, NewBuild, Pause, Paused, Progress, Retention,
-    Route, Sample, SandboxInfo, Settings, Size, SizeRequest, SnapshotInfo, StartingState, TagInfo,
-    TemplateInfo, Wake,
+    ColdStart, Create, DEFAULT_TAG, DatasetInfo, DatasetMount, Failure, Fork, Fresh,
+    IdempotencyKey, Ingress, InitPlan, LogEntry, MAX_DATASETS, MAX_DRIVES, MAX_FORKS,
+    MIN_MEMORY_MIB, NewBuild, Pause, Paused, Progress, Retention, Route, Sample, SandboxInfo,
+    Settings, Size, SizeRequest, SnapshotInfo, StartingState, TagInfo, TemplateInfo, Wake,
 };
 pub use self::monitor::{Headroom, Monitor, NodeStatus};
 pub use self::node::{Node, Programs};

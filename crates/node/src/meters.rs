@@ -43,6 +43,7 @@ pub(crate) struct Meters {
     stages: Family<Labels, Histogram, fn() -> Histogram>,
     events: Family<Labels, Counter>,
     pub refusals: Counter,
+    pub dataset_mounts: Counter,
     pub proxy: ProxyMeters,
 }
 
@@ -56,8 +57,9 @@ pub(crate) struct Stopwatch {
 impl Meters {
     pub(crate) fn new() -> Self {
         let histogram = || Histogram::new(exponential_buckets(0.000_5, 2.0, 18));
-        let (events, refusals, proxy) = Default::default();
-        Self { stages: Family::new_with_constructor(histogram), events, refusals, proxy }
+        let (events, refusals, dataset_mounts, proxy) = Default::default();
+        let stages = Family::new_with_constructor(histogram as fn() -> Histogram);
+        Self { stages, events, refusals, dataset_mounts, proxy }
     }
 
     pub(crate) fn stopwatch(&self, operation: Operation) -> Stopwatch {
@@ -65,9 +67,10 @@ impl Meters {
     }
 
     pub(crate) fn register_in(&self, all: &mut Registry) {
-        let Self { stages, events, refusals, proxy } = self.clone();
+        let Self { stages, events, refusals, dataset_mounts, proxy } = self.clone();
         proxy.register_in(all);
         all.register("stage_seconds", "Time in each stage of an operation", stages);
+        all.register("dataset_mounts", "Datasets in new sandboxes and forks", dataset_mounts);
         all.register("events", "Events of sandboxes", events);
         all.register(
             "refusals",

@@ -175,7 +175,8 @@ impl Containers {
         .await
     }
 
-    /// Starts a container from a dump. It is frozen until it is thawed.
+    /// Starts a container from a dump. It is frozen until it is thawed. It may have more disks than
+    /// the dumped one had, after those.
     pub async fn restore(&self, spec: Spec, source: Source) -> Result<Container> {
         let host = self.0.clone();
         blocking(move || restore::restore(host, spec, source)).await

@@ -6,8 +6,11 @@
 //!  hold its packets                            pass
 //! ```
 
+use std::fs::File;
 use std::os::fd::AsFd;
 use std::sync::Arc;
+
+use ortet_agent_proto::container::{Plan, Site, Task};
 
 use crate::containers::Host;
 use crate::criu::{Progress, Session};
@@ -24,13 +27,31 @@ pub(crate) fn restore(host: Arc<Host>, spec: Spec, source: Source) -> Result<Con
     let (resources, mut record) = host.prepare(&spec, agent, &index.loop_numbers)?;
     record.cgroup.widen(record.limits).doing(RESTORE)?;
     let images = dump.prepare_images(record.first_id()).doing(READ)?;
-    let site = record.site(host.choose_cpus(spec.vcpus));
+    let mut dumped = record.clone();
+    dumped.disks.truncate(index.loop_numbers.len());
+    let site = dumped.site(host.choose_cpus(spec.vcpus));
     let mut session = criu.restore(&host.launcher, site, images.path()).doing(RESTORE)?;
     record.pid = follow(&mut session, &spec, &record)?;
     index.calls.put_back(&record.cgroup.v2)?;
     index.calls.lock_again(&record.cgroup.v2)?;
+    attach_new_disks(&host, &record, dumped.disks.len())?;
     record.cgroup.narrow(record.limits).doing("limit the sandbox")?;
     Container::new(host.clone(), resources, record)
+}
+
+/// Mounts the disks that come after the `dumped` ones, which CRIU has put back.
+fn attach_new_disks(host: &Host, record: &Record, dumped: usize) -> Result<()> {
+    const ATTACH: &str = "mount a disk in the sandbox";
+    if dumped == record.disks.len() {
+        return Ok(());
+    }
+    let mounts = record.mounts()[dumped..record.disks.len()].to_vec();
+    let plan =
+        Plan { site: Site { mounts, ..Site::default() }, task: Task::Attach { pid: record.pid } };
+    let launched =
+        File::open("/dev/null").and_then(|null| host.launcher.launch(&plan, null.into()));
+    // The cause may be what the sandbox has at that path.
+    launched.doing(ATTACH)?.finish().map_err(Error::unclear(ATTACH))
 }
 
 /// Does our part at each of CRIU's stages, and gives the pid of the restored PID 1.

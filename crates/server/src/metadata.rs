@@ -13,9 +13,10 @@ pub(crate) const RUNTIME: &str = "ortet.runtime";
 pub(crate) const DOWNLOADS: &str = "ortet.downloads";
 pub(crate) const SERVICES: &str = "ortet.services";
 pub(crate) const BANDWIDTH: &str = "ortet.bandwidth";
+pub(crate) const DATASETS: &str = "ortet.datasets";
 
 /// Every key that has a meaning.
-const KEYS: &[&str] = &[RUNTIME, DOWNLOADS, SERVICES, BANDWIDTH];
+const KEYS: &[&str] = &[RUNTIME, DOWNLOADS, SERVICES, BANDWIDTH, DATASETS];
 
 /// How much of a key or a value an error repeats.
 const SHOWN_CHARS: usize = 64;

@@ -9,9 +9,11 @@ use async_trait::async_trait;
 use futures_util::future::BoxFuture;
 
 use crate::error::blocking;
-use crate::jail::{Command, Jailer, MAX_STATE_BYTES, Root};
+use crate::jail::{Command, Jailer, MAX_STATE_BYTES, Root, disk_name};
 use crate::process::Process;
-use crate::{Capture, Error, Exit, Fingerprint, HeadStart, Result, Vm, VmRecord, VmSpec, Vmm};
+use crate::{
+    Capture, Disk, Error, Exit, Fingerprint, HeadStart, Result, Vm, VmRecord, VmSpec, Vmm,
+};
 
 /// Kernel arguments for either VMM. A panic reboots at once, and a reboot ends the VMM.
 ///
@@ -25,6 +27,10 @@ pub(crate) const KERNEL_ARGS: &str = "console=ttyS0 quiet panic=-1 init_on_free=
 
 /// Free pages are reported from 2^5 pages, or 128 KiB, up, since few runs of 2 MiB are ever free.
 pub(crate) const SMALLEST_REPORTED_ORDER: u32 = 5;
+
+/// The size that a spare disk has at boot. The guest never asks again, so it can read all of any
+/// disk that takes its place.
+const SPARE_DISK_BYTES: u64 = 16 << 40;
 
 /// The kernel argument that has a guest report its free blocks of 2^order pages and more.
 pub(crate) fn reporting_argument(order: u32) -> String {
@@ -74,7 +80,7 @@ impl Launcher {
     /// Starts a machine, whose jail also shows `files` by name.
     async fn launch(
         &self,
-        spec: VmSpec,
+        mut spec: VmSpec,
         start: Start,
         files: Vec<(&'static str, PathBuf)>,
     ) -> Result<Box<dyn Vm>> {
@@ -82,6 +88,12 @@ impl Launcher {
         let (process, spec, start) = blocking(move || {
             spec.validate()?;
             let mut root = jailer.root(&spec)?;
+            // After a restore they have no room, so that a guest cannot fill its jail through them.
+            let spare_bytes = if matches!(start, Start::Boot(_)) { SPARE_DISK_BYTES } else { 0 };
+            for _ in 0..std::mem::take(&mut spec.spare_disks) {
+                root.add_blank_disk(&disk_name(spec.disks.len()), spare_bytes)?;
+                spec.disks.push(Disk { path: PathBuf::new(), read_only: false, limit: None });
+            }
             files.iter().try_for_each(|(name, path)| root.bind(name, path, true))?;
             let command = backend.command(&spec, &start, &root)?;
             Ok((jailer.start(&spec, root, command)?, spec, start))

@@ -29,7 +29,8 @@ pub trait Vmm: Send + Sync {
     async fn boot(&self, spec: VmSpec, kernel: &Path, initramfs: &Path) -> Result<Box<dyn Vm>>;
 
     /// Continues a capture, and returns once the guest runs. The machine must have the captured
-    /// one's size and devices; only paths and rate limits may differ.
+    /// one's size and devices; only paths and rate limits may differ, and a disk may take the
+    /// place of a spare one.
     async fn restore(&self, spec: VmSpec, state: &[u8]) -> Result<Box<dyn Vm>>;
 }
 
@@ -81,6 +82,9 @@ pub struct VmSpec {
     pub ram: PathBuf,
     /// The guest's `/dev/vda`, `/dev/vdb` and so on; at most [`MAX_DISKS`].
     pub disks: Vec<Disk>,
+    /// How many writable disks without an image follow those. A restore can put a disk of up to
+    /// 16 TiB in the place of each, which is how a guest gets one that it did not boot with.
+    pub spare_disks: usize,
     /// The network cards.
     pub nics: Vec<Nic>,
     /// The network namespace that holds their taps.
@@ -97,10 +101,11 @@ impl VmSpec {
         let image = std::fs::metadata(ram).doing(format_args!("find {}", ram.display()))?;
         let mut limits = disks.iter().filter_map(|disk| disk.limit);
         let bad_rate = |rate: Option<u64>| rate.is_some_and(|rate| !(1..=MAX_RATE).contains(&rate));
+        let disk_count = disks.len() + self.spare_disks;
         let problem = if !(1..=MAX_VCPUS).contains(vcpus) {
             format!("{vcpus} vCPUs; it can have from 1 to {MAX_VCPUS}")
-        } else if disks.len() > MAX_DISKS {
-            format!("{} disks; it can have {MAX_DISKS}", disks.len())
+        } else if disk_count > MAX_DISKS {
+            format!("{disk_count} disks; it can have {MAX_DISKS}")
         } else if *memory_mib == 0 || image.len() != self.memory_bytes() {
             format!("{memory_mib} MiB of memory on a RAM image of {} bytes", image.len())
         } else if limits.any(|it| bad_rate(it.bytes_per_second) || bad_rate(it.ops_per_second)) {

@@ -2,6 +2,7 @@
 //!
 //! Paths start at the calling thread's root, so a link in an archive cannot lead out of the image.
 
+pub mod dataset;
 pub mod drives;
 mod pack;
 mod reader;

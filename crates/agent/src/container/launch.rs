@@ -24,6 +24,7 @@ use rustix::process::{Gid, Pid, Resource, Rlimit, Uid, WaitOptions};
 use rustix::thread::{self, CpuSet, LinkNameSpaceType, UnshareFlags};
 use rustix::time::{ClockId, clock_gettime};
 
+use super::attach::attach_disks;
 use super::{host_mounts, root};
 use crate::error::{Context, Result, check, on_file};
 use crate::system::container::SIZE_VARIABLE;
@@ -55,6 +56,7 @@ pub fn launch(plan: &[u8]) -> Result<()> {
     let namespaces = match task {
         Task::Boot { .. } => libc::CLONE_NEWUSER | libc::CLONE_NEWPID | libc::CLONE_NEWNET,
         Task::Criu { .. } => 0,
+        Task::Attach { pid } => return attach_disks(pid, &mounts),
     };
     let cgroup =
         site.cgroup.as_ref().map(|dir| File::open(dir).doing(on_file("open", dir))).transpose()?;
@@ -66,6 +68,7 @@ pub fn launch(plan: &[u8]) -> Result<()> {
         let Err(error) = match task {
             Task::Boot { size, filter } => become_init(&mounts, size, &filter),
             Task::Criu { argv, kernel_facts } => become_criu(&mounts, &argv, &kernel_facts),
+            Task::Attach { .. } => unreachable!("it starts no process"),
         };
         return Err(error);
     };

@@ -7,6 +7,7 @@
 //! The agent keeps `CAP_SYS_ADMIN` in the container's user namespace, to look beneath its mounts.
 //! Commands lose it as they start, so they can neither mount anything nor trace the agent.
 
+mod attach;
 mod host_mounts;
 mod launch;
 mod launcher;

@@ -126,5 +126,10 @@ async fn take_identity(guest: &Guest, identity: Identity) -> Result<()> {
     if is_first && let Isolation::Machine(_) = system.isolation {
         system::plain_machine::prepare();
     }
-    drives.iter().try_for_each(|drive| system.attach(drive))
+    for drive in drives {
+        if system.attach(&drive)? {
+            guest.places.show_to_systemd(drive.path).await?;
+        }
+    }
+    Ok(())
 }

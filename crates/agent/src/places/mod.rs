@@ -14,9 +14,9 @@ use std::sync::Arc;
 use ortet_agent_proto::control::{HOST_SERVICE, System};
 use tokio::sync::Mutex;
 
-use crate::error::{Code, Result, blocking};
+use crate::error::{Code, Context, Result, blocking, on_file};
 use crate::place::Place;
-use crate::system::Isolation;
+use crate::system::{Isolation, mounts};
 
 /// The name of the place that systemd runs in.
 const SYSTEMD: &str = "@systemd";
@@ -62,6 +62,18 @@ impl Places {
     /// The name of the place that a request means.
     pub fn name<'a>(&'a self, asked: Option<&'a str>) -> &'a str {
         asked.or(self.default.get().map(String::as_str)).unwrap_or(HOST_SERVICE)
+    }
+
+    /// Repeats the mount at `path` under a systemd that runs already, and so has mounts of its own.
+    pub async fn show_to_systemd(&self, path: String) -> Result<()> {
+        let Some(place) = self.known.borrow().get(SYSTEMD).cloned() else { return Ok(()) };
+        blocking(move || {
+            let mount = mounts::copy_of(&path)?;
+            let _inside = place.enter_files()?;
+            let folder = std::fs::create_dir_all(&path).and_then(|()| std::fs::canonicalize(&path));
+            mounts::attach(&mount, &folder.doing(on_file("create", &path))?.to_string_lossy())
+        })
+        .await
     }
 
     /// `None` stands for the guest itself.

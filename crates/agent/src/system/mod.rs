@@ -112,15 +112,29 @@ impl System {
         Ok(())
     }
 
-    /// Mounts a drive, unless that has been done.
-    pub fn attach(&self, drive: &Mount) -> Result<()> {
+    /// Mounts a drive, unless that has been done. Gives whether it did.
+    pub fn attach(&self, drive: &Mount) -> Result<bool> {
         // A container's drives are mounted as it starts, and it is the host that flushes them.
-        let Isolation::Machine(_) = self.isolation else { return Ok(()) };
+        let Isolation::Machine(_) = self.isolation else { return Ok(false) };
         if self.attached.borrow().contains(&drive.slot) {
-            return Ok(());
+            return Ok(false);
         }
         mounts::mount_drive(drive)?;
         self.attached.borrow_mut().push(drive.slot);
-        if drive.read_only { Ok(()) } else { self.filesystems.add(&drive.path) }
+        if !drive.read_only {
+            self.filesystems.add(&drive.path)?;
+        }
+        Ok(true)
+    }
+
+    /// Mounts drives while the guest waits in the pool. A mount needs the kernel's threads, which
+    /// cannot run while user processes are held.
+    pub fn attach_ahead(&self, drives: &[Mount]) -> Result<()> {
+        match &self.isolation {
+            Isolation::Machine(cgroups) if !cgroups.has_user_processes() => {
+                drives.iter().try_for_each(|drive| self.attach(drive).map(drop))
+            }
+            _ => Ok(()),
+        }
     }
 }

@@ -7,7 +7,7 @@
 
 use std::ffi::CStr;
 use std::fs::{self, File, Permissions};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 
@@ -22,7 +22,7 @@ use rustix::mount::{
 use rustix::thread::UnshareFlags;
 
 use super::{container, modules, times_of};
-use crate::error::{Context, Result, invalid, on_file};
+use crate::error::{Context, Result, check, invalid, on_file};
 use crate::login;
 
 pub const AGENT_DIR: &str = "/dev/.ortet";
@@ -235,8 +235,20 @@ pub fn mount_drive(drive: &Mount) -> Result<()> {
         .ok_or_else(|| invalid(format!("drive slot {} is not between 2 and 25", drive.slot)))?;
     let flags = if drive.read_only { MountFlags::RDONLY } else { MountFlags::NOATIME };
     fs::create_dir_all(&drive.path).doing(on_file("create", &drive.path))?;
-    mount(format!("/dev/vd{letter}"), &drive.path, "ext4", flags, EXT4_OPTIONS)
+    let device = format!("/dev/vd{letter}");
+    if drive.read_only {
+        forbid_writes(&device).doing(on_file("protect", &device))?;
+    }
+    mount(device, &drive.path, "ext4", flags, EXT4_OPTIONS)
         .doing(on_file("mount a drive at", &drive.path))
+}
+
+/// The VMM takes writes to a drive that was a spare one, so `mount -o remount,rw` would succeed.
+fn forbid_writes(device: &str) -> std::io::Result<()> {
+    const BLKROSET: libc::Ioctl = 0x125d;
+    let (device, on): (_, libc::c_int) = (File::open(device)?, 1);
+    // SAFETY: the request reads one int through the pointer.
+    check(unsafe { libc::ioctl(device.as_raw_fd(), BLKROSET, &on) })
 }
 
 /// Makes `tree` the root of the caller's mount namespace, and detaches all that was there.
@@ -251,13 +263,18 @@ pub fn replace_root(tree: &OwnedFd) -> rustix::io::Result<()> {
 
 /// Runs `work` on a thread that sees the root filesystem with nothing mounted on it.
 pub fn on_bare_root<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    on_bare_folder("/", work)
+}
+
+/// The same, with `folder` as the thread's root.
+pub fn on_bare_folder<T: Send>(folder: &str, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     let enter = || {
         // SAFETY: the descriptor table stays shared, which is all that other threads rely on.
         unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }?;
         mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
         // Only a mount point in another namespace can be removed or replaced.
         let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-        replace_root(&open_tree(CWD, "/", flags)?)
+        replace_root(&open_tree(CWD, folder, flags)?)
     };
     std::thread::scope(|scope| {
         let thread =

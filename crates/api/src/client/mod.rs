@@ -1,6 +1,7 @@
 //! An async client: [`Client`] for the control plane, [`Envd`] for commands and files in a sandbox.
 
 mod control;
+mod datasets;
 mod envd;
 mod frames;
 mod process;

@@ -78,18 +78,20 @@ pub struct Job {
 impl Job {
     pub async fn run(self, client: &Client, progress: &Progress) -> Result<CreatedBuild> {
         let build = client.new_build(&self.template).await?;
-        if let Err(error) = interruptible(self.start(client, &build, progress)).await {
-            // Until it is gone, the build is listed and creates wait for it.
-            let unstarted = format!("{}:{}", build.template_id, build.build_id);
-            let _ = tokio::time::timeout(CLEANUP_TIMEOUT, client.delete_template(&unstarted)).await;
-            return Err(error);
-        }
-        interruptible(follow(client, &build, progress, |line| progress.note(line))).await?;
-        Ok(build)
+        run_build(client, &build, &self.recipe, self.archive, progress).await.map(|()| build)
     }
+}
 
-    async fn start(self, client: &Client, build: &CreatedBuild, progress: &Progress) -> Result<()> {
-        if let Some(Archive { file, length, hash }) = self.archive {
+/// Takes a build that has been asked for to its end.
+pub async fn run_build(
+    client: &Client,
+    build: &CreatedBuild,
+    recipe: &StartBuild,
+    archive: Option<Archive>,
+    progress: &Progress,
+) -> Result<()> {
+    let start = async {
+        if let Some(Archive { file, length, hash }) = archive {
             progress.bytes("Uploading", 0, Some(length));
             let bar = progress.bar().clone();
             let chunks = ReaderStream::with_capacity(tokio::fs::File::from_std(file), BUFFER);
@@ -97,8 +99,15 @@ impl Job {
                 Body::wrap_stream(chunks.inspect_ok(move |chunk| bar.inc(chunk.len() as u64)));
             client.upload(build, &hash, body, length).await.context("the upload failed")?;
         }
-        Ok(client.start_build(build, &self.recipe).await?)
+        Ok(client.start_build(build, recipe).await?)
+    };
+    if let Err(error) = interruptible(start).await {
+        // Until it is gone, the build is listed and creates wait for it.
+        let unstarted = format!("{}:{}", build.template_id, build.build_id);
+        let _ = tokio::time::timeout(CLEANUP_TIMEOUT, client.delete_template(&unstarted)).await;
+        return Err(error);
     }
+    interruptible(follow(client, build, progress, |line| progress.note(line))).await
 }
 
 /// Makes Ctrl-C a failure of `work`, so that the caller can tidy up. From then on Ctrl-C no longer

@@ -1,7 +1,8 @@
-//! `ortet pull`, `ortet build` and `ortet start --cold`: the ways in for an image.
+//! `ortet pull`, `ortet build`, `ortet dataset` and `ortet start --cold`: the ways in for an image.
 
 mod build;
 pub(crate) mod credentials;
+mod dataset;
 mod ignore;
 mod job;
 mod list;
@@ -17,6 +18,7 @@ use ortet_api::{
 };
 
 pub use self::build::Build;
+pub use self::dataset::Dataset;
 use self::job::{Archive, Job};
 pub(crate) use self::job::{follow, interruptible};
 use self::source::Source;
@@ -120,25 +122,34 @@ async fn pull(
     mut recipe: StartBuild,
     progress: Progress,
 ) -> Result<CreatedBuild> {
-    let archive = match source {
+    let archive = take_image(source, &mut recipe, &progress).await?;
+    Job { template, recipe, archive }.run(client, &progress).await
+}
+
+/// Names an image in `recipe`, and gives what must be uploaded for it.
+async fn take_image(
+    source: Source,
+    recipe: &mut StartBuild,
+    progress: &Progress,
+) -> Result<Option<Archive>> {
+    Ok(match source {
         Source::Registry(image) => {
             recipe.pull = Some(progress.bar().suspend(|| credentials::for_image(image))?);
             None
         }
         Source::Local { path, tag } => {
             let archive = if path.is_dir() {
-                Archive::write(&progress, move |file| {
+                Archive::write(progress, move |file| {
                     Packer::new(file).following_links().tree(&path, Path::new(""))
                 })
                 .await?
             } else {
-                Archive::open(&progress, &path).await?
+                Archive::open(progress, &path).await?
             };
             recipe.archive = Some(ArchiveSource { files_hash: archive.hash.clone(), tag });
             Some(archive)
         }
-    };
-    Job { template, recipe, archive }.run(client, &progress).await
+    })
 }
 
 /// Starts a sandbox from an image, leaving no template behind.

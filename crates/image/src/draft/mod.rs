@@ -1,5 +1,6 @@
 //! A disk under construction, with a VM that boots only when a step is not in the cache.
 
+mod dataset;
 mod room;
 
 use std::time::Duration;
@@ -40,6 +41,8 @@ pub(crate) struct DraftDisk<'a> {
     pub(crate) force: bool,
     /// Whether the steps and the image are the operator's own, so that they keep a disk trusted.
     pub(crate) is_from_operator: bool,
+    /// Whether layers go into a dataset, and not onto the root of the disk.
+    pub(crate) is_dataset: bool,
     /// The step that log lines belong to.
     pub(crate) step: String,
     vm: &'a Slot,
@@ -64,6 +67,7 @@ impl<'a> DraftDisk<'a> {
             built: Built::default(),
             force: false,
             is_from_operator: false,
+            is_dataset: false,
             step: "base".into(),
             vm,
         }
@@ -256,6 +260,9 @@ impl<'a> DraftDisk<'a> {
 
     /// Grows the disk, and makes the folders that Docker would make when it starts a container.
     async fn finalize(&mut self) -> Result<()> {
+        if self.is_dataset {
+            return self.finish_dataset().await;
+        }
         let DiskSize { total, min_free } = self.job.size;
         let actual = self.built.disk.size;
         if let Some(asked) = total.filter(|&asked| asked < actual) {

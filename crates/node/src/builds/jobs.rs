@@ -85,6 +85,7 @@ impl Builds {
         let Job { team, plan, size, min_free_disk_mib, runtime } = job;
         let BuildPlan { recipe, start_cmd, ready_cmd, init, downloads, default_downloads: _ } =
             plan;
+        let what = if matches!(recipe, Recipe::Dataset(_)) { "dataset" } else { "template" };
         let own = Startup { start_cmd, ready_cmd, ..Startup::default() };
         tracing::info!(template = template_id, "a build began");
         let work = async {
@@ -98,6 +99,7 @@ impl Builds {
             // whole benchmarks ahead of time. So a plain image gets it from its first sandbox.
             let is_plain = own.is_empty()
                 && matches!(recipe, Recipe::Pull(Source::Image { .. } | Source::Archive { .. }));
+            let is_dataset = matches!(recipe, Recipe::Dataset(_));
             let inherits =
                 own.is_empty() && matches!(recipe, Recipe::Steps { from: Source::Template(_), .. });
             let builder = &self.builder;
@@ -110,7 +112,7 @@ impl Builds {
             super::init::choose(&mut built.config, init, &*log).map_err(finalize)?;
             let image = Snapshot::of_disk(built, size, runtime);
             let startup = if inherits { workshop.parents_startup.lock().clone() } else { own };
-            let warm = if is_plain && image.layout.config.init == Init::None {
+            let warm = if is_dataset || is_plain && image.layout.config.init == Init::None {
                 None
             } else {
                 let _turn = self.turns.acquire().await;
@@ -132,7 +134,7 @@ impl Builds {
             Err(Failure::of(&Error::Invalid(message), None))
         });
         match &result {
-            Ok(_) => log.line(Level::Info, Some("finalize"), "the template is ready"),
+            Ok(_) => log.line(Level::Info, Some("finalize"), &format!("the {what} is ready")),
             // The rest of the message is output that the log has, or that the failure gives.
             Err(Failure { message, step, .. }) => {
                 log.line(Level::Error, step.as_deref(), message.lines().next().unwrap_or_default());

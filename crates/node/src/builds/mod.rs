@@ -2,6 +2,7 @@
 //! request to a snapshot that a sandbox can start from.
 
 mod cache;
+mod datasets;
 mod images;
 mod init;
 mod jobs;
@@ -114,7 +115,15 @@ impl Builds {
         team: &str,
         new: NewBuild,
     ) -> Result<(TemplateInfo, BuildInfo)> {
-        let own = OwnName::parse(team, &new.name)?;
+        self.add_build(team, OwnName::parse(team, &new.name)?, new).await
+    }
+
+    async fn add_build(
+        self: &Arc<Self>,
+        team: &str,
+        own: OwnName,
+        new: NewBuild,
+    ) -> Result<(TemplateInfo, BuildInfo)> {
         let mut tags = checked_tags(own.tag.iter().chain(&new.tags))?;
         if tags.is_empty() {
             tags.push(DEFAULT_TAG.into());
@@ -152,6 +161,7 @@ impl Builds {
         self.services.lifetime.check_running()?;
         let (builds, template) =
             (self.clone(), self.services.catalog.with_builds(team, template_id)?);
+        let plan = datasets::plan_for(&template.head, plan)?;
         to_completion(async move {
             let start = |template: &mut Template| {
                 // A ready-made template is for all teams, but earlier builds under its name are not.

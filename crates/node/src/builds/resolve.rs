@@ -95,10 +95,12 @@ impl Builds {
             return Err(error);
         };
         tracing::warn!(build, %error, "a template's RAM snapshot did not start, and is replaced");
-        Box::pin(self.ram_snapshots.replace(team, &ready, failed)).await.map_err(|cause| {
+        let replaced = Box::pin(self.ram_snapshots.replace(team, &ready, failed)).await;
+        let replacement = replaced.map_err(|cause| {
             tracing::warn!(build, error = %cause, "cannot replace a template's RAM snapshot");
             error
-        })
+        });
+        replacement?.with_missing_datasets(failed.datasets())
     }
 
     /// What a create from `template` starts from: the image that its metadata names, if the node
@@ -156,6 +158,9 @@ impl Builds {
         let mut changes = self.services.catalog.subscribe();
         loop {
             let (template, tag) = self.services.catalog.lookup(team, reference)?;
+            if template.head.dataset_name().is_some() {
+                return Err(no_template(reference));
+            }
             let tag = tag.as_deref().unwrap_or(DEFAULT_TAG);
             let build = template.find(tag).ok_or_else(|| no_template(reference))?;
             match build.info.state {

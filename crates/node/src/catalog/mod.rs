@@ -18,12 +18,13 @@ use uuid::Uuid;
 
 use self::index::Index;
 pub(crate) use self::names::{
-    BASE, OwnName, Place, Reference, checked_tags, id_for_name, places, shortened,
+    BASE, OwnName, Place, Reference, checked_tags, dataset_reference, id_for_name, places,
+    shortened,
 };
 use crate::error::{Error, Result, to_completion};
 use crate::feed::Feed;
 use crate::model::snapshot::Snapshot;
-use crate::model::{Build, Template};
+use crate::model::{Build, DatasetVersion, Template};
 use crate::records::{Change, Kind, Records, TemplateRecord};
 use crate::{ADMIN_TEAM, TemplateInfo};
 
@@ -140,10 +141,14 @@ impl Catalog {
         if template.head.team == team { Ok(template) } else { Err(no_template(reference)) }
     }
 
-    /// Whether the template still has this snapshot.
+    /// Whether the template still has this snapshot, and the datasets that were added to it exist.
     pub(crate) fn still_offers(&self, template_id: &str, snapshot: &Snapshot) -> bool {
         let Ok(template) = self.get(template_id) else { return false };
-        let held: Vec<_> = template.stacks().map(Stack::record).collect();
+        let mut held: Vec<_> = template.stacks().map(Stack::record).collect();
+        let exists = |it: &DatasetVersion| self.has_build(&it.template_id, it.version);
+        let datasets =
+            snapshot.datasets().filter(|(it, _)| it.dataset.as_ref().is_some_and(exists));
+        held.extend(datasets.map(|(_, disk)| disk.record()));
         snapshot.stacks().all(|stack| held.contains(&stack.record()))
     }
 

@@ -3,7 +3,7 @@
 use uuid::Uuid;
 
 use crate::error::{Error, Result};
-use crate::model::MAX_TAGS;
+use crate::model::{DATASET_PREFIX, MAX_TAGS};
 use crate::{ADMIN_TEAM, random};
 
 /// The template that every node has.
@@ -83,6 +83,16 @@ impl OwnName {
         check("template name", &name, "_-")?;
         Ok(Self { name, tag: tag.as_deref().map(checked_tag).transpose()? })
     }
+}
+
+/// Takes a dataset's `name[:tag]` apart. The name that it gives is that of the template which holds
+/// the dataset, and the tag may be a version.
+pub(crate) fn dataset_reference(text: &str) -> Result<OwnName> {
+    let text = text.trim().to_ascii_lowercase();
+    let (name, tag) = text.split_once(':').map_or((&*text, None), |(name, tag)| (name, Some(tag)));
+    check("dataset name", name, "_-")?;
+    tag.map(|tag| check("tag", tag, "_-.")).transpose()?;
+    Ok(OwnName { name: format!("{DATASET_PREFIX}{name}"), tag: tag.map(Into::into) })
 }
 
 pub(crate) fn checked_tag(text: &str) -> Result<String> {

@@ -61,8 +61,10 @@ impl Launcher {
     ) -> Result<Arc<SandboxInfo>> {
         self.check_new(team, &request.settings)?;
         let template = &self.builds.reference_for(template, &request.settings.metadata)?;
-        let start =
+        let datasets = self.templates.dataset_drives(team, &request.datasets).await?;
+        let mut start =
             self.builds.starting_point(team, template, request.size, request.runtime).await?;
+        start.snapshot = start.snapshot.with_datasets(datasets)?;
         start.source.pass_on_to(&mut request);
         // A grant from a snapshot stands even if its forward is not running now.
         let services = request.egress.services.clone().unwrap_or_default();
@@ -104,6 +106,7 @@ impl Launcher {
         self.policies.check(team, &request.settings.egress).await?;
         let size = self.capacity.size(request.size, self.capacity.default_size())?;
         let mounts = mounts(&images.drives)?;
+        let datasets = self.templates.dataset_drives(team, &request.datasets).await?;
         let root_size = self.builds.disk_size(images.disk_mib, None)?;
         let runtime = match request.runtime {
             None => self.templates.default_runtime(team, &images.image).await,
@@ -121,6 +124,7 @@ impl Launcher {
             snapshot.layout.trusted &= built.trusted;
             snapshot.disks.push(built.disk);
         }
+        let snapshot = Arc::new(snapshot).with_datasets(datasets)?;
         let (team, template_id) = (team.to_owned(), images.image);
         let start = Some(StartingState::of_images(&template_id, &snapshot));
         let provenance = Provenance {
@@ -133,13 +137,7 @@ impl Launcher {
         };
         let Create { settings, timeout, idempotency_key, .. } = request;
         self.sandboxes
-            .launch(NewSandboxes {
-                provenance,
-                from: Arc::new(snapshot),
-                settings,
-                timeout,
-                idempotency_key,
-            })
+            .launch(NewSandboxes { provenance, from: snapshot, settings, timeout, idempotency_key })
             .await
     }
 

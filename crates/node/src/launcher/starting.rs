@@ -7,7 +7,9 @@ use crate::RuntimeName;
 use crate::error::{Error, Result};
 use crate::machine::{Launch, Machine};
 use crate::model::snapshot::Snapshot;
-use crate::model::{SandboxInfo, SizeRequest, StartingState};
+use crate::model::{
+    DatasetDrive, DatasetMount, DatasetVersion, SandboxInfo, SizeRequest, StartingState,
+};
 
 impl Launcher {
     /// Where a fresh fork of `parent` begins. The name that it was created by still means what it
@@ -22,10 +24,12 @@ impl Launcher {
         let own = match (&parent.start, named) {
             (Some(own), Some(name)) if own.name == name => own.clone().trusted(),
             (_, Some(name)) => {
-                let build = self
+                let mut build = self
                     .builds
                     .starting_point(&parent.team, name, SizeRequest::default(), Some(runtime))
                     .await?;
+                let datasets = self.unchanged_datasets(parent, &build.snapshot).await?;
+                build.snapshot = build.snapshot.with_datasets(datasets)?;
                 StartingState::of_build(name, &build).trusted()
             }
             (Some(own), None) if own.trusted => own.clone(),
@@ -45,6 +49,29 @@ impl Launcher {
             }
         };
         self.restorable(&parent.team, own, runtime).await
+    }
+
+    /// The datasets that `parent` started with and that `other` lacks, without the changes that the
+    /// parent's snapshot may hold.
+    async fn unchanged_datasets(
+        &self,
+        parent: &SandboxInfo,
+        other: &Snapshot,
+    ) -> Result<Vec<DatasetDrive>> {
+        let Some(start) = &parent.start else { return Ok(Vec::new()) };
+        let mut drives = Vec::new();
+        let datasets = Vec::from_iter(start.snapshot.map(|it| self.layers.hold(it)).datasets());
+        for (mount, disk) in datasets.into_iter().filter(|(it, _)| !other.has_drive_at(&it.path)) {
+            drives.push(match &mount.dataset {
+                Some(DatasetVersion { name, version, .. }) if !start.trusted => {
+                    let (reference, writable) = (format!("{name}:{version}"), !mount.read_only);
+                    let wanted = DatasetMount { reference, path: mount.path, writable };
+                    self.templates.dataset_drive(&parent.team, &wanted).await?
+                }
+                _ => (mount, disk),
+            });
+        }
+        Ok(drives)
     }
 
     /// Starts a machine from `start`, whose snapshot is `from`. If that is a template's RAM snapshot
@@ -89,14 +116,17 @@ impl Launcher {
             let StartingState { name, build, trusted, .. } = &start;
             return Ok(StartingState::new(name, build.clone(), *trusted, &snapshot));
         };
-        let layout = snapshot.layout;
+        let layout = &snapshot.layout;
         let (vcpus, memory_mib) = (Some(layout.size.vcpus), Some(layout.size.memory_mib));
         match self
             .builds
             .starting_point(team, build, SizeRequest { vcpus, memory_mib }, Some(runtime))
             .await
         {
-            Ok(build) => Ok(StartingState::of_build(&start.name, &build).trusted()),
+            Ok(mut build) => {
+                build.snapshot = build.snapshot.with_missing_datasets(snapshot.datasets())?;
+                Ok(StartingState::of_build(&start.name, &build).trusted())
+            }
             Err(Error::NotFound(_)) => Err(unfit),
             Err(error) => Err(error),
         }

@@ -33,6 +33,7 @@ impl Machine {
             // Its agent runs, and keeps the other processes frozen.
             for _ in 0..REHEARSALS {
                 if machine.ask("warm up", machine.agent().rehearse()).await? {
+                    machine.mount_datasets().await?;
                     machine.rehearse().await?;
                 }
             }
@@ -40,6 +41,14 @@ impl Machine {
         }
         stopwatch.lap("agent");
         Ok(machine)
+    }
+
+    /// Spares the claim that work. Only an agent that has spare drives knows the call.
+    async fn mount_datasets(&self) -> Result<()> {
+        if self.origin.unused_spare_drives(&self.layout) == self.origin.spare_drives.len() {
+            return Ok(());
+        }
+        self.ask("mount its datasets", self.agent().mount_ahead(&self.drives())).await
     }
 
     async fn rehearse(&self) -> Result<()> {

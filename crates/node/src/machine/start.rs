@@ -19,9 +19,9 @@ use crate::error::{Context, Error, Result};
 use crate::events::Blame;
 use crate::meters::Stopwatch;
 use crate::model::snapshot::{MIB, Memory, Origin, Snapshot};
-use crate::random;
 use crate::records::{MachineRecord, Record};
 use crate::runtime::{OwnImages, Runtime, Spec, Started};
+use crate::{MAX_DATASETS, MAX_DRIVES, RuntimeName, random};
 
 /// The same in every guest, so that a fork changes nothing under a running program.
 const HOSTNAME: &str = "sandbox";
@@ -42,6 +42,13 @@ const STALL_CHECKS: u32 = 4;
 /// The name under which the storage daemon is to know a new machine.
 pub(super) fn new_holder(launch: &Launch) -> String {
     format!("{}-{}", launch.id, &random::id()[..6])
+}
+
+/// Only a template's VM gets spare drives. Until its capture, they are files that it could fill.
+fn spare_drives(from: &Snapshot, launch: &Launch) -> Vec<u32> {
+    let (first, is_vm) = (from.layout.mounts.len(), from.layout.runtime == RuntimeName::Vm);
+    let count = if is_vm && launch.purpose == Purpose::Template { MAX_DATASETS } else { 0 };
+    (0..).take(MAX_DRIVES).skip(first).take(count).collect()
 }
 
 impl Machines {
@@ -74,14 +81,16 @@ impl Machines {
     }
 
     /// The runtime that can start `from` here, and what the guest's memory will then depend on.
-    fn runtime_for(&self, from: &Snapshot) -> Result<(&dyn Runtime, Origin)> {
+    fn runtime_for(&self, from: &Snapshot, launch: &Launch) -> Result<(&dyn Runtime, Origin)> {
         from.layout.check_init(from.layout.runtime)?;
         from.layout.check_mountable()?;
         let restored = from.memory.as_ref().map(|it| self.runtimes.restored_origin(&it.origin));
         let (restored, runtime) = (restored.transpose()?, self.runtimes.get(from.layout.runtime)?);
-        let agent_protocol = ortet_agent_proto::VERSION;
-        let origin =
-            restored.unwrap_or_else(|| Origin { capturer: runtime.capturer(), agent_protocol });
+        let origin = restored.unwrap_or_else(|| Origin {
+            capturer: runtime.capturer(),
+            agent_protocol: ortet_agent_proto::VERSION,
+            spare_drives: spare_drives(from, launch),
+        });
         Ok((&**runtime, origin))
     }
 
@@ -90,14 +99,21 @@ impl Machines {
         &self,
         runtime: &dyn Runtime,
         holder: &'a str,
-        (from, own): (&'a Snapshot, &OwnImages<Stack>),
+        (from, origin, own): (&'a Snapshot, &'a Origin, &OwnImages<Stack>),
         launch: &Launch,
     ) -> Result<Spec<'a>> {
         let open_disk = |slot, stack: &Stack, read_only| {
             let stack = stack.record();
-            async move { self.blockd.open_disk(holder, slot, &stack, read_only).await }
+            let mut drives = disk_slots().skip(1).zip(&from.layout.mounts);
+            let is_dataset = drives.any(|(own, mount)| own == slot && mount.dataset.is_some());
+            async move {
+                match is_dataset {
+                    true => self.blockd.open_disk_on_demand(holder, slot, &stack, read_only).await,
+                    false => self.blockd.open_disk(holder, slot, &stack, read_only).await,
+                }
+            }
         };
-        let disks = disk_slots().zip(&from.disks).zip(from.layout.read_only_flags());
+        let disks = disk_slots().zip(&from.disks).zip(origin.read_only_devices(&from.layout));
         let disks = disks.map(|((slot, stack), read_only)| open_disk(slot, stack, read_only));
         let ram = own.ram.as_ref().map(Stack::record);
         // All run to their end even if one fails, or an image could open after the release.
@@ -111,7 +127,7 @@ impl Machines {
         let ram = ram.transpose().doing("open the RAM image")?;
         let disks = disks.into_iter().collect::<Result<_, _>>().doing("open a disk")?;
         let own = OwnImages { ram, modules: modules.transpose().doing("open a disk")? };
-        Ok(Spec { holder, from, disks, own, net, disk_limit: launch.disk_limit })
+        Ok(Spec { holder, from, origin, disks, own, net, disk_limit: launch.disk_limit })
     }
 }
 
@@ -139,7 +155,7 @@ impl Machine {
     ) -> Result<Self> {
         let mut stopwatch = machines.services.meters.stopwatch(launch.operation);
         // What can never start here does not wait for its turn.
-        machines.runtime_for(from)?;
+        machines.runtime_for(from, launch)?;
         from.check_present(&machines.services.layers)?;
         let (_ticket, mut turn) =
             machines.services.capacity.admit(from.memory.is_some() || from.boots_quickly()).await?;
@@ -191,10 +207,10 @@ impl Machine {
         holder: &str,
         stopwatch: &mut Stopwatch,
     ) -> Result<Self> {
-        let (runtime, origin) = machines.runtime_for(from)?;
+        let (runtime, origin) = machines.runtime_for(from, launch)?;
         let own = runtime.own_images(from);
         let images = Images::new(machines, holder.into());
-        let spec = machines.prepare(runtime, holder, (from, &own), launch).await?;
+        let spec = machines.prepare(runtime, holder, (from, &origin, &own), launch).await?;
         let (net, entry) = (spec.net.clone(), images.register(&from.disks, &own));
         stopwatch.lap("images");
         let start = async {
@@ -266,13 +282,20 @@ impl Machine {
         })
     }
 
+    /// Its drives, as the agent knows them.
+    pub(super) fn drives(&self) -> Vec<Mount> {
+        let mounts = disk_slots().skip(1).zip(&self.layout.mounts);
+        mounts
+            .map(|(slot, m)| Mount { slot, path: m.path.clone(), read_only: m.read_only })
+            .collect()
+    }
+
     /// Tells the guest who it is and what time it is, and thaws it.
     pub(crate) async fn initialize_guest(&self, launch: &Launch) -> Result<()> {
         self.link.net.set_owner(Owner { sandbox: launch.id.clone(), team: launch.team.clone() });
         let config = &self.layout.config;
         let mut env = config.env.clone();
         env.extend(launch.env.clone());
-        let mounts = disk_slots().skip(1).zip(&self.layout.mounts);
         let identity = Identity {
             sandbox_id: launch.id.clone(),
             template_id: launch.template_id.clone(),
@@ -280,9 +303,7 @@ impl Machine {
             env,
             default_user: config.user.clone().unwrap_or_else(|| "root".into()),
             default_workdir: config.workdir.clone(),
-            mounts: mounts
-                .map(|(slot, m)| Mount { slot, path: m.path.clone(), read_only: m.read_only })
-                .collect(),
+            mounts: self.drives(),
             output_limit_bytes: u64::from(self.machines.services.config.output_limit_mb) * MIB,
             system: (launch.purpose != Purpose::Disks).then(|| super::init::system_of(config)),
         };

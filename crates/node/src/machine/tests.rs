@@ -33,7 +33,7 @@ fn a_capture_that_is_dropped_just_after_its_seal_leaks_no_layer_of_any_disk() {
         let (machines, mut image) = (&foundation.machines, blank_image());
         // No layer is deleted before the first sweep.
         machines.services.layers.sweep().unwrap();
-        image.layout.mounts.push(Mount { path: "/drive".into(), read_only: false });
+        image.layout.mounts.push(Mount { path: "/drive".into(), read_only: false, dataset: None });
         image.disks.push(image.disks[0].clone());
         let mut machine = Machine::start(machines, &image, &Launch::builder("t")).await.unwrap();
         let entry = machine.link.entry.clone();

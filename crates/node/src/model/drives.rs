@@ -9,7 +9,6 @@ use crate::error::{Error, Result};
 
 /// Where each drive goes in the guest.
 pub(crate) fn mounts(drives: &[AttachedDrive]) -> Result<Vec<Mount>> {
-    const RESERVED: [&str; 3] = ["/dev", "/proc", "/sys"];
     if drives.len() > MAX_DRIVES {
         let count = drives.len();
         return Err(Error::Invalid(format!("{count} attached drives; the limit is {MAX_DRIVES}")));
@@ -26,21 +25,30 @@ pub(crate) fn mounts(drives: &[AttachedDrive]) -> Result<Vec<Mount>> {
             return refuse("its id is used twice");
         }
         let text = mount_path.clone().unwrap_or_else(|| format!("/mnt/{id}"));
-        let path = Path::new(&text);
-        let climbs = path.components().any(|part| part == Component::ParentDir);
-        if !path.is_absolute() || climbs || text.len() > 1024 || text.contains('\0') {
-            return refuse("its mount path must be absolute, without '..', and at most 1024 bytes");
+        if let Err(why) = check_path(&text, &mounts) {
+            return refuse(&why);
         }
-        if path.parent().is_none() || RESERVED.iter().any(|reserved| path.starts_with(reserved)) {
-            return refuse("it cannot be mounted on /, or under /dev, /proc or /sys");
-        }
-        if mounts.iter().any(|m| path.starts_with(&m.path) || Path::new(&m.path).starts_with(path))
-        {
-            return refuse("its mount path overlaps another drive's");
-        }
-        mounts.push(Mount { path: text, read_only: *read_only });
+        mounts.push(Mount { path: text, read_only: *read_only, dataset: None });
     }
     Ok(mounts)
+}
+
+/// Says why no drive can be mounted at `text`, beside the `others`.
+pub(super) fn check_path(text: &str, others: &[Mount]) -> Result<(), String> {
+    const RESERVED: [&str; 3] = ["/dev", "/proc", "/sys"];
+    let path = Path::new(text);
+    let climbs = path.components().any(|part| part == Component::ParentDir);
+    if !path.is_absolute() || climbs || text.len() > 1024 || text.contains('\0') {
+        return Err("its mount path must be absolute, without '..', and at most 1024 bytes".into());
+    }
+    if path.parent().is_none() || RESERVED.iter().any(|reserved| path.starts_with(reserved)) {
+        return Err("it cannot be mounted on /, or under /dev, /proc or /sys".into());
+    }
+    let overlaps =
+        |it: &&Mount| path.starts_with(&it.path) || Path::new(&it.path).starts_with(path);
+    others.iter().find(overlaps).map_or(Ok(()), |other| {
+        Err(format!("its mount path overlaps the drive or dataset at {:?}", other.path))
+    })
 }
 
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! The values that components pass to each other. Nothing here has a task, a lock or a file of its own.
 
 mod build;
+mod dataset;
 mod drives;
 mod failure;
 pub(crate) mod family;
@@ -15,6 +16,8 @@ mod team;
 mod template;
 
 pub use self::build::*;
+pub(crate) use self::dataset::{DATASET_PREFIX, DatasetDrive, DatasetVersion};
+pub use self::dataset::{DatasetInfo, DatasetMount, MAX_DATASETS};
 pub(crate) use self::drives::mounts;
 pub(crate) use self::failure::PlatformCause;
 pub(crate) use self::layer_use::{LayerSizes, LayerUse, layer_sizes};

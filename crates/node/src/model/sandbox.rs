@@ -10,7 +10,7 @@ use ortet_image::Credentials;
 use ortet_net::{Policy, PolicyChange};
 use tokio_util::sync::CancellationToken;
 
-use super::{SandboxInfo, SizeRequest};
+use super::{DatasetMount, SandboxInfo, SizeRequest};
 use crate::RuntimeName;
 
 /// The most children that one fork makes.
@@ -90,6 +90,8 @@ pub struct Create {
     pub size: SizeRequest,
     /// What it runs on. Without this, the template's default holds, or else the node's.
     pub runtime: Option<RuntimeName>,
+    /// The datasets to mount, beside those that its snapshot has.
+    pub datasets: Vec<DatasetMount>,
     /// How it behaves.
     pub settings: Settings,
     /// What the request itself says of `settings.egress`. A snapshot's source decides the rest.

@@ -11,6 +11,7 @@ use ortet_image::{Built, ImageConfig, Init};
 use ortet_store::{Layers, Stack};
 use ortet_vmm::Fingerprint;
 
+use super::DatasetVersion;
 use crate::error::{Context, Error, Result, blocking};
 use crate::{RuntimeName, Size};
 
@@ -73,10 +74,11 @@ pub(crate) fn needs_vm(what: &str) -> Error {
     ))
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Mount {
     pub path: String,
     pub read_only: bool,
+    pub dataset: Option<DatasetVersion>,
 }
 
 /// With a [`StackRecord`](ortet_store::StackRecord) for `S`, it only names its layers.
@@ -108,6 +110,26 @@ pub(crate) struct Memory<S = Stack> {
 pub(crate) struct Origin {
     pub capturer: Capturer,
     pub agent_protocol: u32,
+    /// The positions, among a layout's mounts, of the drives that a VM booted with and left empty.
+    /// A restore can put a disk in each.
+    pub spare_drives: Vec<u32>,
+}
+
+impl Origin {
+    pub(crate) fn is_spare_drive(&self, position: usize) -> bool {
+        self.spare_drives.iter().any(|spare| *spare as usize == position)
+    }
+
+    pub(crate) fn unused_spare_drives(&self, layout: &Layout) -> usize {
+        self.spare_drives.iter().filter(|spare| **spare as usize >= layout.mounts.len()).count()
+    }
+
+    /// Whether the host refuses writes to each disk, the root first. A VM's device cannot change
+    /// after its boot, so only the guest keeps a drive that was a spare one read-only.
+    pub(crate) fn read_only_devices(&self, layout: &Layout) -> impl Iterator<Item = bool> {
+        let drives = layout.mounts.iter().enumerate();
+        once(false).chain(drives.map(|(at, mount)| mount.read_only && !self.is_spare_drive(at)))
+    }
 }
 
 /// What captures a guest's memory. Only its like can restore that.
@@ -223,7 +245,8 @@ impl Snapshot {
     /// A machine that has never run.
     pub(crate) fn of_disk(built: Built, size: Size, runtime: RuntimeName) -> Self {
         let Built { disk, config, trusted, drives } = built;
-        let drives = drives.into_iter().map(|(path, disk)| (Mount { path, read_only: true }, disk));
+        let mount = |path| Mount { path, read_only: true, dataset: None };
+        let drives = drives.into_iter().map(|(path, disk)| (mount(path), disk));
         let (mounts, drives): (_, Vec<_>) = drives.unzip();
         let layout = Layout { size, config, mounts, runtime, trusted };
         Self { layout, disks: once(disk).chain(drives).collect(), memory: None }

@@ -7,7 +7,7 @@ use ortet_image::ImageConfig;
 use ortet_store::Stack;
 use uuid::Uuid;
 
-use super::{LayerUse, SourceSettings};
+use super::{DEFAULT_TAG, LayerUse, SourceSettings};
 use crate::error::{Error, Result};
 use crate::model::snapshot::Snapshot;
 use crate::{BuildInfo, BuildState, Failure, Size, TagInfo, random};
@@ -223,16 +223,28 @@ impl Template {
         Ok(())
     }
 
-    /// Deletes one build. If that leaves no tag, the other builds go too, except for snapshots:
-    /// each of those stays until it is deleted itself.
+    /// Deletes one build. If that leaves no tag, the other builds go too, except for snapshots
+    /// and a dataset's versions: each of those stays until it is deleted itself.
     pub(crate) fn delete(&mut self, id: Uuid) -> Result<()> {
         // Withdrawing a build that never began must not cost the template its older ones.
         let withdrawn = self.build(id)?.info.state == BuildState::Waiting;
         self.builds.retain(|build| build.info.id != id);
-        if !withdrawn && self.tags().is_empty() {
+        if self.head.dataset_name().is_some() {
+            self.tag_newest_as_default();
+        } else if !withdrawn && self.tags().is_empty() {
             self.builds.retain(|build| build.info.sandbox_id.is_some());
         }
         Ok(())
+    }
+
+    /// Keeps a dataset's bare name for the newest version that is left.
+    fn tag_newest_as_default(&mut self) {
+        let is_ready = |build: &Build| build.info.state == BuildState::Ready;
+        if !self.find(DEFAULT_TAG).is_some_and(is_ready)
+            && let Some(newest) = self.builds.iter_mut().rfind(|build| is_ready(build))
+        {
+            newest.info.tags.push(DEFAULT_TAG.into());
+        }
     }
 
     /// Takes tags from the ready builds that hold them, and says whether any did.

@@ -17,7 +17,7 @@ use crate::error::Result;
 use crate::lifetime::Lifetime;
 use crate::machine::{Launch, Machine, Machines};
 use crate::meters::Operation;
-use crate::model::snapshot::Snapshot;
+use crate::model::snapshot::{Mount, Snapshot};
 use crate::{RuntimeName, SandboxConfig, Size, random};
 
 /// A template is in demand from this many creates on, with no long gap between them.
@@ -32,8 +32,9 @@ const IDLE_WAIT: Duration = Duration::from_secs(1);
 const REFILL_WAIT: Duration = Duration::from_secs(2);
 const TICK: Duration = Duration::from_millis(100);
 
-/// A template's id, and the snapshot that its sandboxes start from: its images, runtime and size.
-type Key = (String, (Vec<StackRecord>, RuntimeName, Size));
+/// A template's id, and the snapshot that its sandboxes start from: its images, mounts, runtime
+/// and size.
+type Key = (String, (Vec<StackRecord>, Vec<Mount>, RuntimeName, Size));
 
 /// Says whether the template of an id still has a snapshot.
 pub(crate) type IsOffered = Box<dyn Fn(&str, &Snapshot) -> bool + Send + Sync>;
@@ -61,7 +62,10 @@ struct Stock {
 
 fn key(template_id: &str, from: &Snapshot) -> Key {
     let images = from.stacks().map(Stack::record).collect();
-    (template_id.to_owned(), (images, from.layout.runtime, from.layout.size))
+    (
+        template_id.to_owned(),
+        (images, from.layout.mounts.clone(), from.layout.runtime, from.layout.size),
+    )
 }
 
 impl Pool {

@@ -242,6 +242,16 @@ record! {
     pub(crate) struct MountRecord for Mount {
         path: String,
         read_only: bool,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        dataset: Option<DatasetVersionRecord>,
+    }
+}
+
+record! {
+    pub(crate) struct DatasetVersionRecord for crate::model::DatasetVersion {
+        template_id: String,
+        name: String,
+        version: uuid::Uuid,
     }
 }
 
@@ -250,6 +260,8 @@ record! {
         #[serde(flatten)]
         capturer: CapturerRecord,
         agent_protocol: u32,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        spare_drives: Vec<u32>,
     }
 }
 

@@ -114,7 +114,7 @@ impl Runtimes {
 
     /// What memory from `origin` depends on once it is restored here, or why it cannot be.
     pub(crate) fn restored_origin(&self, origin: &Origin) -> Result<Origin> {
-        let Origin { capturer, agent_protocol } = origin;
+        let Origin { capturer, agent_protocol, .. } = origin;
         let refuse = |why| Error::Unfit {
             message: format!("this node cannot restore the snapshot: {why}"),
             class: capturer.class(),
@@ -127,7 +127,7 @@ impl Runtimes {
         }
         let runtime = self.get(capturer.runtime()).map_err(|error| refuse(error.to_string()))?;
         let capturer = runtime.restorer(capturer).map_err(refuse)?;
-        Ok(Origin { capturer, agent_protocol: *agent_protocol })
+        Ok(Origin { capturer, ..origin.clone() })
     }
 
     /// The VMM that guests boot on, if the node has VMs.

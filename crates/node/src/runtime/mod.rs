@@ -39,7 +39,7 @@ use tokio::net::TcpStream;
 pub(crate) use self::all::{Dependencies, Runtimes};
 use crate::error::Result;
 use crate::events::Event;
-use crate::model::snapshot::{Capturer, Pages, Snapshot, Visit};
+use crate::model::snapshot::{Capturer, Origin, Pages, Snapshot, Visit};
 use crate::records::InstanceRecord;
 
 /// A smaller file cache is not worth dropping.
@@ -109,6 +109,8 @@ pub(crate) struct Spec<'a> {
     /// Names it on the host.
     pub holder: &'a str,
     pub from: &'a Snapshot,
+    /// What its memory depends on from now on.
+    pub origin: &'a Origin,
     /// One for each of the snapshot's disks.
     pub disks: Vec<PathBuf>,
     pub own: OwnImages<PathBuf>,

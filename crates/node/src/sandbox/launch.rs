@@ -15,8 +15,8 @@ use crate::error::{Result, to_completion};
 use crate::events::{Event, EventKind};
 use crate::machine::Launch;
 use crate::meters::Operation;
-use crate::model::snapshot::Snapshot;
-use crate::model::{IdempotencyKey, Provenance};
+use crate::model::snapshot::{Mount, Snapshot};
+use crate::model::{DatasetVersion, IdempotencyKey, Provenance};
 use crate::{Admitted, Child, SandboxInfo, Settings, random};
 
 /// What the sandboxes of one request have in common.
@@ -42,9 +42,14 @@ impl NewSandboxes {
 
     fn event(&self) -> Event {
         let Provenance { parent, alias, template_id, .. } = &self.provenance;
+        let dataset = |mount: &Mount| {
+            let DatasetVersion { name, version, .. } = mount.dataset.as_ref()?;
+            Some(format!(", with the dataset {name}:{version} at {:?}", mount.path))
+        };
+        let datasets: String = self.from.layout.mounts.iter().filter_map(dataset).collect();
         let detail = match parent {
             Some(parent) => format!("as a fork of {parent}"),
-            None => format!("from {}", alias.as_ref().unwrap_or(template_id)),
+            None => format!("from {}{datasets}", alias.as_ref().unwrap_or(template_id)),
         };
         Event::asked(EventKind::Created, detail)
     }
@@ -135,6 +140,7 @@ impl Sandboxes {
         };
 
         let machine = self.pool.start(pooled, from, &launch).await?;
+        self.services.meters.dataset_mounts.inc_by(from.datasets().count() as u64);
         Ok(Started { info, state: State::Running(Box::new(machine), lease), _admitted: admitted })
     }
 }

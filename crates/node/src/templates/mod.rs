@@ -7,6 +7,7 @@
 //! This module answers requests about them. It reads and changes the node's [`Catalog`], and waits
 //! for replication where a request needs what other nodes have done, or promises to tell them.
 
+mod datasets;
 mod snapshots;
 mod teams;
 
@@ -170,6 +171,7 @@ impl Templates {
         self.prepare_list().await?;
         let mut all = self.catalog.listed(|owner| owner == team || owner == crate::ADMIN_TEAM);
         all.retain(|template| template.exists() && template.head.is_open_to(team));
+        all.retain(|template| template.head.dataset_name().is_none());
         all.sort_by_key(|template| template.head.created_at);
         Ok(all.iter().map(|template| self.catalog.describe(template)).collect())
     }

@@ -30,6 +30,9 @@ impl Templates {
     /// Changes who may use one of the team's templates.
     pub async fn share(&self, team: &str, reference: &str, share: Share) -> Result<TemplateInfo> {
         let (template, tag) = self.changeable(team, reference).await?;
+        if template.head.dataset_name().is_some() {
+            return Err(Error::Invalid("a dataset cannot be shared with other teams".into()));
+        }
         let Share { public, teams, with_memory } = share;
         let change = |template: &mut Template| {
             let head = &mut template.head;

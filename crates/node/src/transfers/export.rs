@@ -72,7 +72,7 @@ impl SnapshotTransfers {
         let ready = self.builds.ready_build(team, reference).await?;
         check_is_one_image(&ready)?;
         let mut built = self.disks_of(&ready).await?.into_root();
-        built.disk = self.repack(team, &ready, &built.disk).await?;
+        built.disk = self.repack(team, &ready, &built.disk, false).await?;
         Ok(self.builds.builder.push(team, &built, image, login.as_ref()).await?)
     }
 
@@ -123,8 +123,10 @@ impl SnapshotTransfers {
                 let egress = source.unwrap_or_default().egress;
                 source = Some(SourceSettings { egress, ..SourceSettings::default() });
                 let mut snapshot = self.disks_of(ready).await?;
-                for disk in &mut snapshot.disks {
-                    *disk = self.repack(team, ready, disk).await?;
+                let drives = snapshot.layout.mounts.iter().map(|mount| mount.dataset.is_some());
+                let are_datasets = Vec::from_iter([false].into_iter().chain(drives));
+                for (disk, is_dataset) in snapshot.disks.iter_mut().zip(are_datasets) {
+                    *disk = self.repack(team, ready, disk, is_dataset).await?;
                 }
                 snapshot
             }
@@ -179,7 +181,13 @@ impl SnapshotTransfers {
     }
 
     /// A new disk with the same files as this one of the build's, and nothing else.
-    async fn repack(&self, team: &str, ready: &Ready, disk: &Stack) -> Result<Stack> {
+    async fn repack(
+        &self,
+        team: &str,
+        ready: &Ready,
+        disk: &Stack,
+        is_dataset: bool,
+    ) -> Result<Stack> {
         let runtime = self.capacity.runtimes.choose(team, ready.build().info.default_runtime())?;
         let mut stopwatch = self.meters.stopwatch(Operation::Export);
         let files = self.disk_readers.files_of(disk).await?;
@@ -193,7 +201,7 @@ impl SnapshotTransfers {
             runtime,
         ));
         let builder = &self.builds.builder;
-        let made = builder.disk_of_files(team, files.file, disk.size, workshop.clone());
+        let made = builder.disk_of_files(team, files.file, disk.size, is_dataset, workshop.clone());
         let made =
             self.lifetime.stopping.run_until_cancelled(made).await.ok_or(Error::ShuttingDown)?;
         stopwatch.lap("repack");

@@ -115,7 +115,7 @@ impl Dispatcher {
             ("POST", _, ["sandboxes" | "sandboxes-cold"]) => self.create(call).await,
             (_, _, ["sandboxes", id, ..]) => self.on_sandbox(call, id).await,
 
-            ("POST", ["v3", "templates"], _) => self.create_build(call).await,
+            ("POST", ["v3", "templates"] | ["datasets"], _) => self.create_build(call).await,
             ("POST" | "DELETE", ["templates", "tags"], _) => {
                 self.on_template(call, &call.text(&["name", "target"]).unwrap_or_default(), None)
                     .await

@@ -124,6 +124,7 @@ async fn fork(
                 egress::given(network, body.allow_internet_access, body.egress.clone(), labels)?;
             check(&body, &change, known.unwrap_or_default())?;
             app.node.policies.check(&team, &Policy::default().with(&change)).await?;
+            super::datasets::check_not_given(body.metadata.as_ref())?;
             let fresh = body.fresh.clone();
             let fork = Fork {
                 count,

@@ -6,6 +6,7 @@ mod branching;
 mod builds;
 mod cluster;
 mod create;
+mod datasets;
 mod document;
 mod egress;
 mod inspect;
@@ -43,6 +44,7 @@ fn documented() -> OpenApiRouter<App> {
         .merge(branching::routes())
         .merge(builds::routes())
         .merge(create::routes())
+        .merge(datasets::routes())
         .merge(document::routes())
         .merge(inspect::routes())
         .merge(lifecycle::routes())

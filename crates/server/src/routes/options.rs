@@ -8,7 +8,7 @@ use ortet_net::Policy;
 use ortet_node::{Create, Ingress, Retention, RuntimeName, Settings, SizeRequest};
 use serde_json::Value;
 
-use super::{Result, egress};
+use super::{Result, datasets, egress};
 use crate::error::ApiError;
 use crate::proxy::masked_host;
 use crate::{limits, metadata};
@@ -64,6 +64,7 @@ pub(super) fn create(options: SandboxOptions, generation: Generation) -> Result<
         (options.metadata.unwrap_or_default(), options.env_vars.unwrap_or_default());
     limits::metadata(&metadata)?;
     limits::variables("envVars", &env)?;
+    let datasets = datasets::given(options.datasets, &metadata)?;
     let network = options.network.unwrap_or_default();
     let rate = options.disk_rate_limit.unwrap_or_default();
     for (name, rate) in [("bytes", rate.bytes_per_second), ("ops", rate.ops_per_second)] {
@@ -95,7 +96,7 @@ pub(super) fn create(options: SandboxOptions, generation: Generation) -> Result<
     };
     let size = SizeRequest { vcpus: options.cpu_count, memory_mib: options.memory_mb };
     let timeout = generation.timeout(options.timeout);
-    Ok(Create { timeout, size, runtime, settings, egress, idempotency_key: None })
+    Ok(Create { timeout, size, runtime, datasets, settings, egress, idempotency_key: None })
 }
 
 /// The runtime that a create or a fork names, in its field or in its metadata.

@@ -57,17 +57,22 @@ pub(super) fn plan(
         }
         (None, None) => None,
     };
-    if force && (body.pull.is_some() || body.archive.is_some()) {
-        let message = "force runs steps again, and pull and archive have none; leave it out";
+    if force && (body.pull.is_some() || body.archive.is_some() || body.files.is_some()) {
+        let message = "force runs steps again, and pull, archive and files have none; leave it out";
         return Err(ApiError::invalid(message));
     }
     let has_steps = from.is_some() || !steps.is_empty();
-    let others = [body.pull.is_some(), body.archive.is_some(), body.dockerfile.is_some()];
+    let others = [
+        body.pull.is_some(),
+        body.archive.is_some(),
+        body.files.is_some(),
+        body.dockerfile.is_some(),
+    ];
     let starts_itself = [body.compose.is_some(), body.ready_made.is_some()];
     if others.into_iter().chain(starts_itself).chain([has_steps]).filter(|given| *given).count() > 1
     {
-        let message =
-            "Give only one of pull, archive, dockerfile, compose, readyMade, and a base with steps";
+        let message = "Give only one of pull, archive, files, dockerfile, compose, readyMade, and a \
+            base with steps";
         return Err(ApiError::invalid(message));
     }
     if body.init.is_some() && starts_itself.contains(&true) {
@@ -94,6 +99,9 @@ pub(super) fn plan(
             return Err(ApiError::invalid(format!(
                 "The only ready-made template is {DOCKER_TEMPLATE}"
             )));
+        }
+        _ if let Some(files) = &body.files => {
+            super::datasets::recipe(upload(&files.files_hash)?, files.owner.as_deref())?
         }
         (None, None, None, None) => Recipe::Steps {
             from: from.map_or_else(|| image("fromImage", "e2bdev/base".to_owned(), None), Ok)?,

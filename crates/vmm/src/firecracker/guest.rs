@@ -94,7 +94,8 @@ mod tests {
     fn smallest_block(memory_mib: u32) -> Option<u64> {
         let netns = std::fs::File::open("/dev/null").unwrap().into();
         let (id, ram, disks, nics) = Default::default();
-        let config = boot_config(&VmSpec { id, vcpus: 1, memory_mib, ram, disks, nics, netns }, "");
+        let spec = VmSpec { id, vcpus: 1, memory_mib, ram, disks, spare_disks: 0, nics, netns };
+        let config = boot_config(&spec, "");
         let mut args = config["boot-source"]["boot_args"].as_str().unwrap().split(' ');
         let order = args.find_map(|arg| arg.strip_prefix("page_reporting.page_reporting_order="));
         let order: u32 = order.unwrap().parse().unwrap();

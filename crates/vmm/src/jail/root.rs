@@ -16,8 +16,8 @@ use crate::{Disk, Result};
 
 /// A tmpfs that is mounted nowhere yet, and the mounts to attach inside it.
 ///
-/// Root owns all of it, so the VMM can change nothing outside `/run`. Modes are open to everyone,
-/// because only one uid ever sees the tree.
+/// Root owns all of it, so the VMM can change nothing but `/run` and its disks. Modes are open to
+/// everyone, because only one uid ever sees the tree.
 pub(crate) struct Root {
     pub(super) tmpfs: OwnedFd,
     pub(super) binds: Vec<(CString, OwnedFd)>,
@@ -60,6 +60,16 @@ impl Root {
         }
         let mode = if disk.read_only { 0o444 } else { 0o666 };
         self.node(name, FileType::BlockDevice, host.rdev(), mode).doing(action)
+    }
+
+    /// Adds `/name` as a sparse file, which the VMM can open for writing.
+    pub(crate) fn add_blank_disk(&self, name: &str, bytes: u64) -> Result<()> {
+        let add = || {
+            let flags = OFlags::CREATE | OFlags::WRONLY | OFlags::CLOEXEC;
+            File::from(openat(&self.tmpfs, name, flags, Mode::empty())?).set_len(bytes)?;
+            self.set_mode(Path::new(name), 0o666)
+        };
+        add().doing(format_args!("make /{name} in the jail"))
     }
 
     /// Shows a file of the host, or a folder of programs, as `/name`.

@@ -136,6 +136,7 @@ impl Rig {
                 Disk { path: place.disk.clone(), read_only: false, limit: self.limit },
                 Disk { path: self.file(MIB), read_only: true, limit: None },
             ],
+            spare_disks: 0,
             nics: vec![Nic { tap: "tap0".into(), mac: [2, 0, 0, 0, 0, 1] }],
             netns: place.netns.try_clone().unwrap().into(),
         }

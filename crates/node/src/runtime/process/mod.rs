@@ -99,8 +99,8 @@ impl Runtime for ProcessRuntime {
     }
 
     async fn start(&self, spec: Spec<'_>) -> Result<Started> {
-        let Spec { holder, from: Snapshot { layout, memory, .. }, disks, own, net, disk_limit } =
-            spec;
+        let Spec { holder, from, disks, own, net, disk_limit, .. } = spec;
+        let Snapshot { layout, memory, .. } = from;
         if disk_limit.is_some() {
             let why = "the process runtime cannot limit a disk's rate; use the vm runtime for that";
             return Err(Error::Invalid(why.into()));

@@ -143,10 +143,11 @@ impl Runtime for VmRuntime {
     }
 }
 
-fn vm_spec(Spec { holder, from, disks, own, net, disk_limit: limit }: Spec<'_>) -> Result<VmSpec> {
+fn vm_spec(spec: Spec<'_>) -> Result<VmSpec> {
+    let Spec { holder, from, origin, disks, own, net, disk_limit: limit } = spec;
     let images = own.ram.zip(own.modules);
     let (ram, modules) = images.ok_or("its snapshot has no module disk").doing("start the VM")?;
-    let disks = disks.into_iter().zip(from.layout.read_only_flags());
+    let disks = disks.into_iter().zip(origin.read_only_devices(&from.layout));
     let mut disks: Vec<_> =
         disks.map(|(path, read_only)| Disk { path, read_only, limit }).collect();
     disks.insert(1, Disk { path: modules, read_only: true, limit });
@@ -157,6 +158,7 @@ fn vm_spec(Spec { holder, from, disks, own, net, disk_limit: limit }: Spec<'_>) 
         memory_mib: from.layout.size.memory_mib,
         ram,
         disks,
+        spare_disks: origin.unused_spare_drives(&from.layout),
         nics: vec![nic(&link::USER), nic(&link::AGENT)],
         netns: net.netns().map_err(Error::of_network("open the network namespace"))?,
     })
