@@ -10,7 +10,8 @@ use std::process::Command;
 const TARGET: &str = "x86_64-unknown-linux-gnu";
 
 fn main() {
-    for input in ["crates/agent", "crates/agent-proto", "crates/util", "Cargo.lock", "Cargo.toml"] {
+    let crates = ["crates/agent", "crates/agent-proto", "crates/execs", "crates/util"];
+    for input in crates.into_iter().chain(["Cargo.lock", "Cargo.toml"]) {
         println!("cargo::rerun-if-changed={input}");
     }
     let out_dir = PathBuf::from(env::var_os("OUT_DIR").expect("Cargo sets OUT_DIR"));

@@ -14,6 +14,7 @@ from . import _builds, _wire
 from ._builds import BuildOptions, Log, PullOptions
 from ._datasets import Dataset, DatasetOptions, create_dataset, datasets, delete_dataset
 from ._forward import expose
+from ._history import HistoryEntry, SandboxSummary, history, label, sandboxes, snapshots
 from ._recordings import Recording, delete_recording, recordings
 from ._snapshots import export_image, export_snapshot, import_snapshot, share
 from ._wire import Connection, Event, ForkOptions, Network, PlatformError, Relative
@@ -25,11 +26,13 @@ __all__ = [
     "DatasetOptions",
     "Event",
     "ForkOptions",
+    "HistoryEntry",
     "Network",
     "PlatformError",
     "PullOptions",
     "Recording",
     "Relative",
+    "SandboxSummary",
     "build",
     "connections",
     "create_dataset",
@@ -43,14 +46,18 @@ __all__ = [
     "failures",
     "fork",
     "fresh",
+    "history",
     "import_snapshot",
+    "label",
     "lineage",
     "platform_failed",
     "pull",
     "recordings",
     "rollback",
+    "sandboxes",
     "service",
     "share",
+    "snapshots",
 ]
 
 
@@ -99,9 +106,9 @@ def rollback(sandbox: Sandbox | str, snapshot: SnapshotInfo | str) -> None:
     _call(sandbox, "rollback", _wire.rollback_body(snapshot))
 
 
-def lineage(sandbox: Sandbox | str) -> list[Relative]:
-    """The sandbox's whole family, each member after its parent."""
-    return _wire.relatives(_call(sandbox, "lineage"))
+def lineage(sandbox: Sandbox | str, *, ended: bool = False) -> list[Relative]:
+    """The sandbox's whole family, each member after its parent. `ended` adds those that have."""
+    return _wire.relatives(_call(sandbox, "lineage?ended=true" if ended else "lineage"))
 
 
 def events(sandbox: Sandbox | str) -> list[Event]:

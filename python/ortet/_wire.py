@@ -3,7 +3,7 @@
 import os
 import ssl
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cache
 from typing import Any, Literal, TypedDict, TypeVar
@@ -107,6 +107,7 @@ class Relative:
     kind: Literal["sandbox", "snapshot"]
     state: Literal["running", "paused", "stored", "deleted"]
     stored_bytes: int
+    metadata: dict[str, str] = field(default_factory=dict, hash=False)
 
 
 @cache
@@ -272,5 +273,13 @@ def connections(log: dict[str, Any]) -> list[Connection]:
 
 def relatives(items: list[dict[str, Any]]) -> list[Relative]:
     return [
-        Relative(it["id"], it["parent"], it["kind"], it["state"], it["storedBytes"]) for it in items
+        Relative(
+            it["id"],
+            it["parent"],
+            it["kind"],
+            it["state"],
+            it["storedBytes"],
+            it.get("metadata", {}),
+        )
+        for it in items
     ]

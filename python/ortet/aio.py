@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar, Unpack
 import httpx
 from e2b import AsyncSandbox, SnapshotInfo
 
-from . import _builds, _datasets, _forward, _recordings, _snapshots, _wire
+from . import _builds, _datasets, _forward, _history, _recordings, _snapshots, _wire
 from ._builds import BuildOptions, Log, PullOptions
 from ._wire import Connection, Event, ForkOptions, Relative
 
@@ -26,14 +26,18 @@ __all__ = [
     "failures",
     "fork",
     "fresh",
+    "history",
     "import_snapshot",
+    "label",
     "lineage",
     "platform_failed",
     "pull",
     "recordings",
     "rollback",
+    "sandboxes",
     "service",
     "share",
+    "snapshots",
 ]
 
 _Arguments = ParamSpec("_Arguments")
@@ -57,9 +61,13 @@ delete_recording = _on_a_thread(_recordings.delete_recording)
 export_image = _on_a_thread(_snapshots.export_image)
 export_snapshot = _on_a_thread(_snapshots.export_snapshot)
 expose = _forward.expose_async
+history = _on_a_thread(_history.history)
 import_snapshot = _on_a_thread(_snapshots.import_snapshot)
+label = _on_a_thread(_history.label)
 recordings = _on_a_thread(_recordings.recordings)
+sandboxes = _on_a_thread(_history.sandboxes)
 share = _on_a_thread(_snapshots.share)
+snapshots = _on_a_thread(_history.snapshots)
 
 
 async def _call(
@@ -109,9 +117,9 @@ async def rollback(sandbox: AsyncSandbox | str, snapshot: SnapshotInfo | str) ->
     await _call(sandbox, "rollback", _wire.rollback_body(snapshot))
 
 
-async def lineage(sandbox: AsyncSandbox | str) -> list[Relative]:
+async def lineage(sandbox: AsyncSandbox | str, *, ended: bool = False) -> list[Relative]:
     """See `ortet.lineage`."""
-    return _wire.relatives(await _call(sandbox, "lineage"))
+    return _wire.relatives(await _call(sandbox, "lineage?ended=true" if ended else "lineage"))
 
 
 async def events(sandbox: AsyncSandbox | str) -> list[Event]:

@@ -154,6 +154,7 @@ async fn no_route_gives_a_stranger_anything_of_a_teams() {
         ("{keyID}", owner.field("keyID")),
         ("{secretID}", secret.field("secretID")),
         ("{alias}", "red%2Fhidden".to_owned()),
+        ("{snapshotID}", "red%2Fhidden".to_owned()),
         ("{serviceName}", "reds-model".to_owned()),
         // tests/sdk/test_downloads.py has a team's real recording.
         ("{name}", "reds-recording".to_owned()),
@@ -165,7 +166,7 @@ async fn no_route_gives_a_stranger_anything_of_a_teams() {
     let body = json!({
         "templateID": theirs, "image": theirs, "target": theirs, "name": "red/hidden", "tags": ["t"],
         "snapshotID": theirs, "timeout": 0, "pausedRetentionSeconds": 3600, "public": true, "team": "red",
-        "path": "/", "value": "another",
+        "path": "/", "value": "another", "metadata": {},
     });
     let document = Reply::to(node.http(Method::GET, "/openapi.json")).await.json();
     let mut walked = 0;

@@ -23,6 +23,7 @@ mod files;
 mod grading;
 mod guest;
 mod harness;
+mod history;
 mod images;
 mod init;
 mod jail;

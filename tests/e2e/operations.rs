@@ -113,6 +113,7 @@ async fn creating_running_and_deleting_for_ever_uses_up_nothing() {
     let after = (descriptors(), memory_kib(), node.allocated_bytes());
     println!("descriptors, KiB of memory, bytes on disk: {before:?} and then {after:?}");
     assert!(after.1 < before.1 + (8 << 10), "memory grew from {before:?} to {after:?}");
-    // A sandbox's events are kept for a day.
-    assert!(after.2 < before.2 + (1 << 20), "the disk's use grew from {before:?} to {after:?}");
+    // A sandbox's events and its history are kept for a while.
+    let kept = (1 << 20) + u64::from(later) * (8 << 10);
+    assert!(after.2 < before.2 + kept, "the disk's use grew from {before:?} to {after:?}");
 }

@@ -110,6 +110,11 @@ def sh(sandbox, script):
     return sandbox.commands.run(script, timeout=0, request_timeout=PATIENCE).stdout.strip()
 
 
+def commands(api, sandbox, more=""):
+    history = api("GET", f"/sandboxes/{sandbox}/history?kind=command{more}")
+    return [entry["command"]["text"] for entry in history]
+
+
 def start_counting(api, node):
     sandbox = api.connect(on(node).create())
     sandbox.commands.run(COUNTER, background=True, timeout=0).disconnect()
@@ -368,6 +373,7 @@ def test_a_drained_nodes_counter_counts_on_elsewhere(cluster):
         "moved",
         "resumed",
     ]
+    assert commands(api, counter.sandbox_id)[0] == COUNTER
     # Its starting state has moved with it.
     body = {"fresh": {"paths": ["/tmp/count"]}}
     [fork] = other("POST", f"/sandboxes/{counter.sandbox_id}/fork", body)
@@ -389,6 +395,10 @@ def test_what_does_not_fit_on_a_node_starts_on_others(cluster):
     for fork in forks:
         assert fork["sandbox"]["clientID"] != node.id
         assert_counts(api.connect(fork["sandbox"]["sandboxID"]))
+    child = forks[0]["sandbox"]["sandboxID"]
+    shared = f"&sharedWith={parent.sandbox_id}"
+    until("its parent's history has come", lambda: commands(api, child, shared)[:1] == [COUNTER])
+    assert COUNTER not in commands(api, child, f"&apartFrom={parent.sandbox_id}")
     assert sh(api.connect(paused), "echo resumed") == "resumed"
     for sandbox in (paused, api.create(), api.create(), api.create()):
         assert api.get(sandbox)["clientID"] != node.id

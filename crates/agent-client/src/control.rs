@@ -10,7 +10,7 @@ use http::{Request, Response};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use ortet_agent_proto::CONTROL_PORT;
-use ortet_agent_proto::control::{self, Failure, Port, route};
+use ortet_agent_proto::control::{self, Failure, PROGRAMS_BATCH_BYTES, Port, Programs, route};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::{MissedTickBehavior, interval, timeout};
@@ -86,6 +86,19 @@ impl Agent {
     /// Reads the guest's use of CPU, memory and disk.
     pub async fn metrics(&self) -> Result<Metrics> {
         self.call(route::METRICS, &()).await
+    }
+
+    /// Takes the programs that have started since the last call, if [`Metrics::has_programs`].
+    pub async fn programs(&self) -> Result<Programs> {
+        let (response, mut connection) =
+            self.pool.send(CONTROL_PORT, json_request(route::PROGRAMS, &())?).await?;
+        // JSON can take six bytes for one, and the last program may go beyond the batch's size.
+        let body = Limited::new(response.into_body(), 8 * PROGRAMS_BATCH_BYTES).collect().await;
+        let programs = from_json(&body.map_err(|error| Error::transport(&*error))?.to_bytes())?;
+        if connection.ready().await.is_ok() {
+            self.pool.keep(connection);
+        }
+        Ok(programs)
     }
 
     pub(crate) async fn call<T: DeserializeOwned>(

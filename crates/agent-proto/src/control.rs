@@ -19,6 +19,8 @@ pub mod route {
     pub const TUNNEL: &str = "/tunnel";
     /// Answers [`Metrics`](super::Metrics).
     pub const METRICS: &str = "/metrics";
+    /// Answers [`Programs`](super::Programs), and forgets them. Earlier agents lack it.
+    pub const PROGRAMS: &str = "/programs";
     /// Takes [`Grow`](super::Grow) and answers with the new size in bytes.
     pub const GROW: &str = "/grow";
     /// Takes an uncompressed OCI layer.
@@ -157,6 +159,49 @@ pub struct Metrics {
     pub disk_total: u64,
     /// What has gone wrong since the previous call.
     pub incidents: Incidents,
+    /// Whether [`route::PROGRAMS`] has something to tell.
+    #[serde(default)]
+    pub has_programs: bool,
+}
+
+/// About how much text one [`Programs`] holds, before it is escaped.
+pub const PROGRAMS_BATCH_BYTES: usize = 128 << 10;
+
+/// The programs that have started in a guest since it was last asked.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Programs {
+    /// The earliest of them.
+    pub started: Vec<Program>,
+    /// Those that there was no room to note.
+    pub missed: Option<Missed>,
+    /// Whether another call would give more.
+    pub has_more: bool,
+}
+
+/// A program that has started.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Program {
+    /// Its name and the start of its arguments.
+    pub argv: Vec<String>,
+    /// Its pid, as it sees it.
+    pub pid: Option<u32>,
+    /// The same of its parent.
+    pub parent_pid: Option<u32>,
+    /// Its effective user.
+    pub uid: u32,
+    /// Its working directory.
+    pub cwd: Option<String>,
+    /// How long ago it started.
+    pub age_micros: u64,
+}
+
+/// Programs that were only counted.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Missed {
+    /// How many.
+    pub count: u64,
+    /// How long ago the last of them started.
+    pub age_micros: u64,
 }
 
 /// The limits of a guest that its processes have run into.

@@ -42,8 +42,10 @@ async fn dispatch(guest: &Rc<Guest>, peer: &Peer, request: Request) -> Result<Re
                 &system.isolation,
                 &system.disk,
                 system.incident_watcher.take(),
+                !system.programs.is_empty(),
             )?));
         }
+        route::PROGRAMS => return Ok(json(&system.programs.take())),
         route::TUNNEL => return tunnel(guest, peer, request).await,
         route::EXPORT => {
             return export(absolute(&read_json::<String>(request.into_body()).await?)?).await;

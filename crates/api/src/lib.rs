@@ -16,6 +16,7 @@ mod dataset;
 mod error;
 #[cfg(feature = "forward")]
 pub mod forward;
+mod history;
 mod lineage;
 mod logs;
 mod network;
@@ -35,6 +36,7 @@ pub use build::*;
 pub use connections::*;
 pub use dataset::*;
 pub use error::*;
+pub use history::*;
 pub use lineage::*;
 pub use logs::*;
 pub use network::*;

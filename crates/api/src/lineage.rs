@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 /// A member of a family.
@@ -24,9 +25,15 @@ pub struct Relative {
     /// A snapshot's build. In place of its tag, this names it even when a later one takes its name.
     #[serde(rename = "buildID", skip_serializing_if = "Option::is_none")]
     pub build_id: Option<String>,
-    /// A sandbox's labels, or those that a snapshot's sandbox had when it was taken.
+    /// Its labels. A snapshot begins with those that its sandbox had.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub metadata: BTreeMap<String, String>,
+    /// When it started or was taken. Absent if it is known only as an ancestor.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub started_at: Option<Timestamp>,
+    /// When a sandbox ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ended_at: Option<Timestamp>,
 }
 
 /// What a member of a family is.
@@ -51,6 +58,6 @@ pub enum RelativeState {
     Paused,
     /// A snapshot that exists.
     Stored,
-    /// It is gone, and is listed because something came from it.
+    /// It is gone. It is listed because something came from it, or because `ended` was asked for.
     Deleted,
 }

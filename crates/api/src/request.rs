@@ -327,7 +327,7 @@ pub struct SandboxQuery {
     /// `key=value` pairs joined by `&`, each half percent-encoded twice. All must match.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub metadata: Option<String>,
-    /// `running`, `paused`, or both joined by a comma (the default).
+    /// Some of `running`, `paused` and `ended`, joined by commas. By default, the first two.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub state: Option<String>,
     /// Only sandboxes made from this template.
@@ -358,6 +358,9 @@ pub struct SnapshotQuery {
     /// Only the snapshot with this name.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
+    /// Only those with these labels, given as on `GET /v2/sandboxes`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub metadata: Option<String>,
     /// The last page's `X-Next-Token`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub next_token: Option<String>,

@@ -62,7 +62,7 @@ pub struct ListedSandbox {
     pub client_id: String,
     /// When it started.
     pub started_at: Timestamp,
-    /// Its deadline, or when it was paused.
+    /// Its deadline, or when it was paused or ended.
     pub end_at: Timestamp,
     /// vCPUs.
     pub cpu_count: u32,
@@ -82,7 +82,7 @@ pub struct ListedSandbox {
     /// Seconds that it is kept while paused; `null` is for ever.
     #[cfg_attr(feature = "openapi", schema(required))]
     pub paused_retention_seconds: Option<u64>,
-    /// When it will be deleted, if it is paused and not kept for ever.
+    /// When it will be deleted, if it is paused and not kept for ever, or if it has ended.
     #[cfg_attr(feature = "openapi", schema(required))]
     pub expires_at: Option<Timestamp>,
     /// The template's name.
@@ -146,6 +146,8 @@ pub enum SandboxState {
     Running,
     /// It is a snapshot, until it is resumed.
     Paused,
+    /// Only its history and its labels are left. A list has these only if it asks for them.
+    Ended,
 }
 
 /// What happens at a sandbox's deadline and after.
@@ -207,6 +209,9 @@ pub struct SnapshotInfo {
     /// What taking it cost.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub capture: Option<CaptureStats>,
+    /// Its labels, which at first are those that its sandbox had.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub metadata: BTreeMap<String, String>,
 }
 
 /// What taking a snapshot cost.

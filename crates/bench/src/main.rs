@@ -81,6 +81,7 @@ enum Runtime {
 enum Group {
     Work,
     Command,
+    History,
     Starts,
     Bursts,
     Forks,
@@ -104,7 +105,7 @@ impl Options {
         use Group::*;
         let mut groups = match self.runtime {
             Runtime::Vm => vec![Starts, Bursts, Snapshots, Tree, Crowd, Memory, Reclaim, Blocks],
-            Runtime::Process => vec![Work, Command, Starts, Bursts, Forks, Memory],
+            Runtime::Process => vec![Work, Command, History, Starts, Bursts, Forks, Memory],
         };
         if let Some(other) = self.only.iter().find(|group| !groups.contains(group)) {
             let known = Vec::from_iter(groups.iter().map(|group| group.name())).join(", ");
@@ -192,7 +193,9 @@ async fn run(options: &Options) -> Result<()> {
             Group::Memory => bench.memory().await,
             Group::Reclaim => bench.reclaim().await,
             Group::Blocks => bench.blocks().await,
-            Group::Work | Group::Command | Group::Forks => unreachable!("not among a VM's groups"),
+            Group::Work | Group::Command | Group::History | Group::Forks => {
+                unreachable!("not among a VM's groups")
+            }
         };
         outcome = measured.with_context(|| format!("cannot measure {group:?}"));
         // What has been measured is still worth having.

@@ -86,7 +86,7 @@ impl Delete {
 fn seconds_in_state(sandbox: &ListedSandbox) -> i64 {
     let since = match sandbox.state {
         SandboxState::Running => sandbox.started_at,
-        SandboxState::Paused => sandbox.end_at,
+        SandboxState::Paused | SandboxState::Ended => sandbox.end_at,
     };
     Timestamp::now().duration_since(since).as_secs()
 }

@@ -7,8 +7,10 @@ mod drain;
 mod env;
 mod events;
 mod files;
+mod history;
 mod image;
 mod keys;
+mod label;
 mod logs;
 mod nodes;
 mod output;
@@ -87,6 +89,10 @@ pub enum Remote {
     Download(files::Download),
     /// Show what has happened to a sandbox
     Logs(logs::Logs),
+    /// Show what was done in a sandbox, also once it has ended
+    History(history::History),
+    /// Set labels of a sandbox or a snapshot, also once the sandbox has ended
+    Label(label::Label),
     /// List a sandbox's events, and whose doing each was
     Events(events::Events),
     /// List where a sandbox has connected, and what it has been refused
@@ -192,6 +198,8 @@ async fn dispatch(command: Remote, client: &Client) -> Result<u8> {
         Remote::Upload(upload) => upload.run(client).await,
         Remote::Download(download) => download.run(client).await,
         Remote::Logs(logs) => logs.run(client).await,
+        Remote::History(history) => history.run(client).await,
+        Remote::Label(label) => label.run(client).await,
         Remote::Events(events) => events.run(client).await,
         Remote::Connections(connections) => connections.run(client).await,
         Remote::Forward(forward) => forward.run(client).await,

@@ -150,9 +150,9 @@ impl Start {
 
 #[derive(Debug, clap::Args)]
 pub struct List {
-    /// Only those in this state
-    #[arg(long, value_parser = ["running", "paused"])]
-    state: Option<String>,
+    /// Only those in these states [default: running,paused]
+    #[arg(long, value_delimiter = ',', value_parser = ["running", "paused", "ended"])]
+    state: Vec<String>,
     /// Only those made from this template
     #[arg(long)]
     template: Option<String>,
@@ -168,7 +168,7 @@ impl List {
         let labels = metadata_filter(&self.metadata.into_iter().collect());
         let query = SandboxQuery {
             metadata: (!labels.is_empty()).then_some(labels),
-            state: self.state,
+            state: (!self.state.is_empty()).then(|| self.state.join(",")),
             template: self.template,
             ..SandboxQuery::default()
         };
@@ -345,12 +345,11 @@ impl Row for ListedSandbox {
     fn cells(&self) -> Vec<String> {
         let (state, deadline) = match self.state {
             SandboxState::Running => ("running", Some(relative(self.end_at))),
+            SandboxState::Ended => ("ended", Some(format!("ended {}", relative(self.end_at)))),
             SandboxState::Paused => {
                 ("paused", self.expires_at.map(|at| format!("deleted {}", relative(at))))
             }
         };
-        let labels: Vec<_> =
-            self.metadata.iter().flatten().map(|(k, v)| format!("{k}={v}")).collect();
         vec![
             self.sandbox_id.clone(),
             self.alias.as_ref().unwrap_or(&self.template_id).clone(),
@@ -360,7 +359,7 @@ impl Row for ListedSandbox {
             mebibytes(self.memory_mb),
             relative(self.started_at),
             deadline.unwrap_or_else(|| "none".to_owned()),
-            labels.join(" "),
+            self.metadata.as_ref().map(crate::label::cell).unwrap_or_default(),
         ]
     }
 }

@@ -87,6 +87,9 @@ pub enum Snapshot {
         /// Only those of this sandbox
         #[arg(long, value_name = "ID")]
         sandbox: Option<String>,
+        /// Only those with this label
+        #[arg(long, value_name = "KEY=VALUE", value_parser = crate::values::pair)]
+        metadata: Vec<(String, String)>,
         #[command(flatten)]
         format: Format,
     },
@@ -112,8 +115,11 @@ impl Snapshot {
                 let request = SnapshotRequest { name, memory: Some(!disk_only) };
                 format.one(&waiting("Taking a snapshot", client.snapshot(&id, &request)).await?)
             }
-            Self::Ls { sandbox, format } => {
-                let query = SnapshotQuery { sandbox_id: sandbox, ..SnapshotQuery::default() };
+            Self::Ls { sandbox, metadata, format } => {
+                let labels = api::client::metadata_filter(&metadata.into_iter().collect());
+                let metadata = (!labels.is_empty()).then_some(labels);
+                let query =
+                    SnapshotQuery { sandbox_id: sandbox, metadata, ..SnapshotQuery::default() };
                 format.many(&client.snapshots(&query).await?)
             }
             Self::Push(push) => push.run(client).await,
@@ -159,9 +165,9 @@ impl Row for api::Template {
 }
 
 impl Row for SnapshotInfo {
-    const COLUMNS: &[&str] = &["ID", "NAME"];
+    const COLUMNS: &[&str] = &["ID", "NAME", "METADATA"];
 
     fn cells(&self) -> Vec<String> {
-        vec![self.snapshot_id.clone(), self.names.join(", ")]
+        vec![self.snapshot_id.clone(), self.names.join(", "), crate::label::cell(&self.metadata)]
     }
 }

@@ -13,13 +13,19 @@ use crate::output::{Format, Row};
 pub struct Tree {
     /// Only the family of this sandbox
     id: Option<String>,
+    /// Also draw the sandboxes that have ended
+    #[arg(long)]
+    ended: bool,
     #[command(flatten)]
     format: Format,
 }
 
 impl Tree {
     pub(crate) async fn run(self, client: &Client) -> Result<()> {
-        let family = client.lineage(self.id.as_deref()).await?;
+        let family = match self.ended {
+            true => client.lineage_with_ended(self.id.as_deref()).await?,
+            false => client.lineage(self.id.as_deref()).await?,
+        };
         self.format.many(&if self.format.is_table() { drawn(&family) } else { family })
     }
 }
@@ -65,12 +71,13 @@ pub fn with_descendants(families: Vec<Relative>, ids: Vec<String>) -> (Vec<Strin
 }
 
 impl Row for Relative {
-    const COLUMNS: &[&str] = &["ID", "KIND", "STATE", "STORED"];
+    const COLUMNS: &[&str] = &["ID", "KIND", "STATE", "STORED", "METADATA"];
 
     fn cells(&self) -> Vec<String> {
         let [kind, state] =
             [format!("{:?}", self.kind), format!("{:?}", self.state)].map(|it| it.to_lowercase());
-        vec![self.id.clone(), kind, state, HumanBytes(self.stored_bytes).to_string()]
+        let stored = HumanBytes(self.stored_bytes).to_string();
+        vec![self.id.clone(), kind, state, stored, crate::label::cell(&self.metadata)]
     }
 }
 
@@ -88,6 +95,8 @@ mod tests {
             state: RelativeState::Running,
             stored_bytes: 0,
             metadata: Default::default(),
+            started_at: None,
+            ended_at: None,
         };
         let family =
             [("a", None), ("e", None), ("b", Some("a")), ("d", Some("a")), ("c", Some("b"))];

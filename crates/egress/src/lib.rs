@@ -31,6 +31,7 @@ mod waiting_body;
 mod websocket;
 
 pub use authority::{Authorities, Authority, AuthorityError};
+pub use mask::spellings;
 pub use meters::ProxyMeters;
 pub use proxy::Proxy;
 pub use rules::{RuleError, check_rules, shown_rules};

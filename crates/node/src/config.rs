@@ -34,6 +34,8 @@ pub struct Config {
     pub secrets: SecretsConfig,
     /// The cache of what guests download. See `docs/downloads.md`.
     pub downloads: DownloadsConfig,
+    /// What is kept of what was done in sandboxes. See `docs/history.md`.
+    pub history: HistoryConfig,
     /// How images are pulled and converted. See `docs/registries.md`.
     pub image: ortet_image::Config,
     /// How the node uses a shared repository. See `docs/storage.md#the-repository`.
@@ -83,6 +85,9 @@ impl Config {
             ("sandbox.host_reserve_mb", sandbox.host_reserve_mb.unwrap_or(0), 0..=1 << 32),
             ("storage.reserve_mb", self.storage.reserve_mb.unwrap_or(0), 0..=1 << 32),
             ("peers.timeout_ms", self.peers.timeout_ms, 100..=8000),
+            ("history.retention_seconds", self.history.retention_seconds, 1..=100 * YEAR),
+            ("history.sandbox_mb", self.history.sandbox_mb, 1..=64),
+            ("history.node_mb", self.history.node_mb, 1..=1 << 32),
             ("templates.max_concurrent_builds", templates.max_concurrent_builds as u64, 1..=1024),
             ("templates.build_timeout_seconds", templates.build_timeout_seconds, 1..=YEAR),
             ("templates.image_tag_ttl_seconds", templates.image_tag_ttl_seconds, 0..=YEAR),
@@ -319,6 +324,28 @@ pub struct SecretsConfig {
     /// In hex.
     #[serde(skip)]
     pub(crate) cluster_key: Option<SecretValue>,
+}
+
+/// Whether sandboxes have histories, and how much of them is kept.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct HistoryConfig {
+    /// Whether the node records histories. If not, it also keeps no list of ended sandboxes.
+    pub enabled: bool,
+    /// How long an ended sandbox's history and labels are kept. The time counts from its end, or
+    /// from the end of the last sandbox or snapshot that came from it.
+    pub retention_seconds: u64,
+    /// The size of one sandbox's own history, in MiB: 1 to 64. Beyond it, the middle is dropped.
+    pub sandbox_mb: u64,
+    /// The size of all histories together, in MiB. Beyond it, the team that has most loses its
+    /// oldest ones early.
+    pub node_mb: u64,
+}
+
+impl Default for HistoryConfig {
+    fn default() -> Self {
+        Self { enabled: true, retention_seconds: 7 * 24 * 3600, sandbox_mb: 8, node_mb: 4096 }
+    }
 }
 
 /// The node's cache of downloads.

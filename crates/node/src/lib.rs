@@ -18,6 +18,8 @@ mod error;
 mod events;
 mod feed;
 mod flights;
+mod histories;
+mod history;
 mod journal;
 mod launcher;
 mod lifetime;
@@ -56,16 +58,19 @@ pub use self::builds::Builds;
 pub use self::capacity::{HostMemory, Usage};
 pub use self::cluster::{Admitted, Adoption, Cluster, Membership, Needs, SandboxSummary};
 pub use self::config::{
-    Config, DownloadsConfig, PeersConfig, Quota, QuotasConfig, SandboxConfig, SecretsConfig,
-    StorageConfig, TemplatesConfig,
+    Config, DownloadsConfig, HistoryConfig, PeersConfig, Quota, QuotasConfig, SandboxConfig,
+    SecretsConfig, StorageConfig, TemplatesConfig,
 };
 pub use self::download::Download;
 pub use self::downloads::{RecordingInfo, Recordings};
 pub use self::error::{Elsewhere, Error, Meaning, Result};
 pub use self::events::{Blame, Event, EventKind};
+pub use self::histories::Histories;
+pub use self::history::{EndedQuery, EndedSandbox, HISTORY_KEY};
 pub use self::launcher::Launcher;
 pub use self::lifetime::Shutdown;
 pub use self::lineage::{Lineage, Relative};
+pub use self::model::LabelChange;
 pub use self::model::family::MemberState;
 pub use self::model::{
     ADMIN_TEAM, AttachedDrive, BuildInfo, BuildPlan, BuildState, BuildStatus, CaptureCost, Child,

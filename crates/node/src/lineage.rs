@@ -1,13 +1,17 @@
 //! Families of sandboxes and snapshots.
 //!
 //! Each member carries the list of its own ancestors. So a family needs no record of its own, holds
-//! together when members in the middle are deleted, and is gone with its last member.
+//! together when members in the middle are deleted, and is gone with its last member. Sandboxes that
+//! have ended are members for as long as their histories are kept, for those who ask for them.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
+use jiff::Timestamp;
+
 use crate::catalog::Catalog;
 use crate::error::{Error, Result};
+use crate::history::{EndedSandbox, HistoryLogs};
 use crate::machine::Machines;
 use crate::model::family::{Member, MemberState};
 use crate::model::{LayerSizes, layer_sizes};
@@ -27,12 +31,17 @@ pub struct Relative {
     pub state: MemberState,
     /// The size of the layers that it was the first to have.
     pub stored_bytes: u64,
-    /// A sandbox's labels, or those that a snapshot's sandbox had.
+    /// Its labels.
     pub metadata: BTreeMap<String, String>,
+    /// When it started or was taken, unless it is known only as an ancestor.
+    pub started_at: Option<Timestamp>,
+    /// When it ended.
+    pub ended_at: Option<Timestamp>,
 }
 
 /// Lists families.
 pub struct Lineage {
+    pub(crate) history: Arc<HistoryLogs>,
     pub(crate) sandboxes: Arc<SandboxTable>,
     pub(crate) templates: Arc<Templates>,
     pub(crate) catalog: Arc<Catalog>,
@@ -41,7 +50,12 @@ pub struct Lineage {
 
 impl Lineage {
     /// The family of the sandbox `id`, or all of the team's families. Each comes after its parent.
-    pub async fn list(&self, team: &str, id: Option<&str>) -> Result<Vec<Relative>> {
+    pub async fn list(
+        &self,
+        team: &str,
+        id: Option<&str>,
+        with_ended: bool,
+    ) -> Result<Vec<Relative>> {
         self.templates.prepare_list().await?;
         let mut members = self.templates.snapshot_members(team);
         let sandboxes = self.sandboxes.handles();
@@ -53,21 +67,53 @@ impl Lineage {
                 id: info.id.clone(),
                 state: info.paused.map_or(MemberState::Running, |_| MemberState::Paused),
                 since: info.started_at,
+                ended_at: None,
                 ancestors: info.ancestors.clone(),
                 metadata: info.settings.metadata.clone(),
                 layers: layer_sizes(&sandbox.stacks()),
             });
         }
+        let mut wanted = None;
         if let Some(id) = id {
             let root = |member: &Member| member.ancestors.first().unwrap_or(&member.key).clone();
             let of_it =
                 |member: &&Member| member.key == id || member.ancestors.iter().any(|it| it == id);
-            let wanted = root(members.iter().find(of_it).ok_or_else(|| Error::no_sandbox(id))?);
-            members.retain(|member| root(member) == wanted);
+            let first = match members.iter().find(of_it) {
+                Some(member) => root(member),
+                // It may be the first ancestor of sandboxes that have ended here.
+                None if with_ended => {
+                    self.history.ended(team, id).await?.map_or(id.into(), |it| root(&ended(it)))
+                }
+                None => return Err(Error::no_sandbox(id)),
+            };
+            members.retain(|member| root(member) == first);
+            wanted = Some(first);
+        }
+        if with_ended {
+            let all = self.history.ended_members(team, wanted.as_deref()).await?;
+            // One may have ended since it was listed above.
+            let listed: HashSet<_> = members.iter().map(|member| member.key.clone()).collect();
+            members.extend(all.into_iter().map(ended).filter(|it| !listed.contains(&it.key)));
+        }
+        if let Some(id) = id.filter(|_| members.is_empty()) {
+            return Err(Error::no_sandbox(id));
         }
         let mut given = self.catalog.template_layers();
         given.extend(layer_sizes(&self.machines.runtimes.own_stacks()));
         Ok(relatives(members, &given))
+    }
+}
+
+fn ended(EndedSandbox { summary, .. }: EndedSandbox) -> Member {
+    Member {
+        key: summary.id.clone(),
+        id: summary.id,
+        state: MemberState::Deleted,
+        since: summary.started_at,
+        ended_at: summary.ended_at,
+        ancestors: summary.ancestors,
+        metadata: summary.metadata,
+        layers: LayerSizes::default(),
     }
 }
 
@@ -96,6 +142,8 @@ fn relatives(mut members: Vec<Member>, given: &LayerSizes) -> Vec<Relative> {
                 state: found.map_or(MemberState::Deleted, |(member, _)| member.state),
                 stored_bytes: found.map_or(0, |(_, bytes)| *bytes),
                 metadata: found.map(|(member, _)| member.metadata.clone()).unwrap_or_default(),
+                started_at: found.map(|(member, _)| member.since),
+                ended_at: found.and_then(|(member, _)| member.ended_at),
             });
         }
     }

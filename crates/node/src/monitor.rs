@@ -71,6 +71,7 @@ pub struct Monitor {
     pub(crate) peers: Arc<Peers>,
     pub(crate) downloads: ortet_downloads::Downloads,
     pub(crate) secrets: Arc<Secrets>,
+    pub(crate) history: Arc<crate::history::HistoryLogs>,
     pub(crate) repository: Option<RepositoryClient>,
 }
 
@@ -132,6 +133,7 @@ impl Monitor {
         let mut all = Registry::with_prefix("ortet");
         self.meters.register_in(&mut all);
         self.secrets.register_in(&mut all);
+        self.history.register_in(&mut all);
         self.services.register_in(&mut all);
         let by_runtime = Family::<[(&str, &str); 1], Gauge>::default();
         for info in self.sandboxes.all() {

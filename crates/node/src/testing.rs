@@ -62,6 +62,7 @@ pub(crate) fn new_sandboxes(from: Snapshot) -> NewSandboxes {
         parent: None,
         ancestors: Vec::new(),
         start: None,
+        history: None,
     };
     let (from, settings) = (Arc::new(from), Settings::default());
     NewSandboxes { provenance, from, settings, timeout: HOUR, idempotency_key: None }

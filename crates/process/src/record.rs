@@ -72,7 +72,8 @@ impl Record {
         ortet_freezer::is_frozen(&self.cgroup.v2).unwrap_or(false)
     }
 
-    pub(crate) fn first_id(&self) -> u32 {
+    /// The host's id for its root.
+    pub fn first_id(&self) -> u32 {
         loop_device::first_id(self.disks[0].loop_number)
     }
 

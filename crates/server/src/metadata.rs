@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::str::FromStr;
 
+use ortet_node::HISTORY_KEY;
+
 use crate::error::ApiError;
 
 const PREFIX: &str = "ortet.";
@@ -16,7 +18,7 @@ pub(crate) const BANDWIDTH: &str = "ortet.bandwidth";
 pub(crate) const DATASETS: &str = "ortet.datasets";
 
 /// Every key that has a meaning.
-const KEYS: &[&str] = &[RUNTIME, DOWNLOADS, SERVICES, BANDWIDTH, DATASETS];
+const KEYS: &[&str] = &[RUNTIME, DOWNLOADS, SERVICES, BANDWIDTH, DATASETS, HISTORY_KEY];
 
 /// How much of a key or a value an error repeats.
 const SHOWN_CHARS: usize = 64;
@@ -25,6 +27,11 @@ type Metadata = BTreeMap<String, String>;
 
 /// Refuses a key that looks like an option and is none, since it would be ignored.
 pub(crate) fn check_keys(metadata: &Metadata) -> Result<(), ApiError> {
+    if let Some(other) = metadata.get(HISTORY_KEY).filter(|it| *it != "on" && *it != "off") {
+        let why =
+            format!("metadata key {HISTORY_KEY:?} is {:?}; use \"on\" or \"off\"", shown(other));
+        return Err(ApiError::invalid(why));
+    }
     let is_unknown = |key: &&String| key.starts_with(PREFIX) && !KEYS.contains(&key.as_str());
     metadata.keys().find(is_unknown).map_or(Ok(()), |key| {
         Err(ApiError::invalid(format!(
@@ -34,6 +41,18 @@ pub(crate) fn check_keys(metadata: &Metadata) -> Result<(), ApiError> {
             KEYS.join(", ")
         )))
     })
+}
+
+/// Refuses to change a key that has set an option, since the option would stay as it is.
+pub(crate) fn check_is_no_option(key: &str) -> Result<(), ApiError> {
+    if !key.starts_with(PREFIX) {
+        return Ok(());
+    }
+    Err(ApiError::invalid(format!(
+        "the label {:?} cannot be changed; keys that begin with {PREFIX:?} set options when a \
+         sandbox is created",
+        shown(key)
+    )))
 }
 
 /// An option's value, from its `field` or from its `key`. If both are given, they must agree.

@@ -1,5 +1,6 @@
 //! Egress from real guests. Tests with egress on run inside a [`Lab`].
 
+mod history;
 mod lab;
 
 use ortet_api::{NetworkDenials, SnapshotRequest};

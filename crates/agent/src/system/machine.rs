@@ -41,5 +41,7 @@ pub fn boot() -> Result<(System, Listeners)> {
         IncidentWatcher::new(open("memory.events")?, open("pids.events")?, disk.clone());
     let system = System::new(Isolation::Machine(cgroups), disk, incident_watcher, memory.total)?;
     system.filesystems.add("/")?;
+    // The operator's own kernel may lack what this needs.
+    system.programs.start().unwrap_or_else(|error| error.report());
     Ok((system, network::start()?))
 }

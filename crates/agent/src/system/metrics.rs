@@ -70,6 +70,7 @@ impl Meter {
         isolation: &Isolation,
         disk: &Disk,
         incidents: Incidents,
+        has_programs: bool,
     ) -> Result<Metrics> {
         let CpuTime { cpus, busy, total } = match isolation {
             Isolation::Machine(_) => CpuTime::of_machine()?,
@@ -91,6 +92,7 @@ impl Meter {
             disk_used: usage.f_blocks.saturating_sub(usage.f_bfree) * usage.f_bsize,
             disk_total: usage.f_blocks * usage.f_bsize,
             incidents,
+            has_programs,
         })
     }
 }

@@ -16,6 +16,7 @@ pub mod modules;
 pub mod mounts;
 pub mod network;
 pub mod plain_machine;
+mod programs;
 pub mod step_mounts;
 
 use std::cell::RefCell;
@@ -51,6 +52,8 @@ pub struct System {
     pub meter: metrics::Meter,
     pub incident_watcher: incidents::IncidentWatcher,
     pub memory_bytes: u64,
+    /// Empty in a container, whose programs the host sees.
+    pub programs: programs::ProgramLog,
     pub step_mounts: Arc<Mutex<step_mounts::StepMounts>>,
     hostname: RefCell<String>,
     attached: RefCell<Vec<u32>>,
@@ -90,6 +93,7 @@ impl System {
             meter: metrics::Meter::default(),
             incident_watcher,
             memory_bytes,
+            programs: programs::ProgramLog::default(),
             step_mounts: Arc::default(),
             hostname: RefCell::default(),
             attached: RefCell::default(),

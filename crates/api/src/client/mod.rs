@@ -4,6 +4,7 @@ mod control;
 mod datasets;
 mod envd;
 mod frames;
+mod history;
 mod process;
 mod secrets;
 mod services;

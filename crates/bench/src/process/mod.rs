@@ -3,6 +3,7 @@
 //! Each group gets a newly started node. Whatever is compared takes turns, so that a change in the
 //! host's load falls on both sides, and neither side's first turn counts.
 
+mod history;
 mod host;
 mod memory;
 mod mounts;
@@ -70,6 +71,7 @@ impl Bench {
         match group {
             Group::Work => self.work(node).await,
             Group::Command => self.command(node).await,
+            Group::History => self.history(node).await,
             Group::Starts => self.starts(node).await,
             Group::Bursts => self.bursts(node).await,
             Group::Forks => self.forks(node).await,

@@ -9,3 +9,4 @@ mod spellings;
 
 pub(crate) use reply::{ask_for_plain_reply, cover_reply};
 pub(crate) use search::{Mask, StreamMask};
+pub use spellings::spellings;

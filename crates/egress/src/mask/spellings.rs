@@ -11,7 +11,8 @@ const SHORTEST_PART: usize = 8;
 /// All but RFC 3986's unreserved characters.
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
-pub(super) fn spellings(secret: &str) -> BTreeSet<String> {
+/// A secret as it is, and in the common encodings.
+pub fn spellings(secret: &str) -> BTreeSet<String> {
     // A server does not see the spaces around a header's value.
     let secret = secret.trim_matches([' ', '\t']);
     // A secret may be a whole `Bearer TOKEN`, of which a server shows the token.

@@ -74,6 +74,7 @@ impl Builds {
             snapshot,
             ancestors,
             source: build.source_for(team, head),
+            history: build.history_point().filter(|_| head.team == team),
         })
     }
 

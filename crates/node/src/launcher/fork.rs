@@ -40,6 +40,7 @@ impl Launcher {
         };
         let how = (disk_only, Operation::Fork);
         let (parent, captured) = self.sandboxes.capture_if((team, id), how, needs_capture).await?;
+        let history = ortet_history::Point { sandbox: id.into(), until: jiff::Timestamp::now() };
         let mut settings = parent.settings.clone();
         adjust(&mut settings);
         self.check_new(team, &settings)?;
@@ -69,6 +70,7 @@ impl Launcher {
             alias: parent.alias.clone(),
             parent: Some(parent.id.clone()),
             ancestors: family::below(&parent.ancestors, &parent.id),
+            history: Some(history),
             start,
         };
         let launcher = self.clone();

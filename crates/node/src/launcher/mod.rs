@@ -45,6 +45,7 @@ pub struct Launcher {
     pub(crate) capacity: Arc<Capacity>,
     pub(crate) storage_quota: Arc<StorageQuota>,
     pub(crate) journal: Journal,
+    pub(crate) history: Arc<crate::history::HistoryLogs>,
     pub(crate) cluster: Membership,
     /// The way by which a fork's capture reaches other nodes.
     pub(crate) repository: Option<RepositoryClient>,
@@ -77,6 +78,7 @@ impl Launcher {
                 alias: start.name.clone(),
                 parent: None,
                 ancestors: start.ancestors.clone(),
+                history: start.history.clone(),
             };
             self.sandboxes.launch(NewSandboxes {
                 provenance,
@@ -133,6 +135,7 @@ impl Launcher {
             alias: None,
             parent: None,
             ancestors: Vec::new(),
+            history: None,
             start,
         };
         let Create { settings, timeout, idempotency_key, .. } = request;

@@ -33,6 +33,9 @@ impl Launcher {
         else {
             return;
         };
+        if let Some(parent) = &provenance.parent {
+            self.history.upload_soon(&provenance.team, parent, &provenance.ancestors);
+        }
         let snapshot = match Snapshot::clone(from).stored(&self.layers).await {
             Ok(snapshot) => snapshot,
             Err(error) => return tracing::warn!(%error, "cannot spread a fork"),

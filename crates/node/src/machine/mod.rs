@@ -129,6 +129,11 @@ impl Link {
         probe.reclaim(&self.agent, guest).await
     }
 
+    /// See [`Probe::container`](crate::runtime::Probe::container).
+    pub(crate) fn container(&self) -> Option<(u32, u32)> {
+        self.entry.probe.get()?.container()
+    }
+
     fn close(&self) {
         self.closed.cancel();
         self.agent.disconnect();
@@ -203,6 +208,10 @@ pub(crate) struct Machine {
 impl Machine {
     pub(crate) fn link(&self) -> &Arc<Link> {
         &self.link
+    }
+
+    pub(crate) fn image_config(&self) -> &ortet_image::ImageConfig {
+        &self.layout.config
     }
 
     pub(crate) fn agent(&self) -> &Agent {

@@ -224,4 +224,6 @@ pub struct SnapshotInfo {
     pub created_at: Timestamp,
     /// What capturing it cost. Only the request that made it is told.
     pub cost: Option<CaptureCost>,
+    /// Its labels, which at first are those that its sandbox had.
+    pub metadata: BTreeMap<String, String>,
 }

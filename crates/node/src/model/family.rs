@@ -18,7 +18,7 @@ pub enum MemberState {
     Paused,
     /// A sandbox that runs.
     Running,
-    /// It is known only as an ancestor.
+    /// It has ended, or is known only as an ancestor.
     Deleted,
 }
 
@@ -28,6 +28,7 @@ pub(crate) struct Member {
     pub id: String,
     pub state: MemberState,
     pub since: Timestamp,
+    pub ended_at: Option<Timestamp>,
     pub ancestors: Vec<String>,
     pub metadata: BTreeMap<String, String>,
     pub layers: LayerSizes,

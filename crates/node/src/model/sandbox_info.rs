@@ -141,4 +141,6 @@ pub(crate) struct Provenance {
     pub parent: Option<String>,
     pub ancestors: Vec<String>,
     pub start: Option<StartingState>,
+    /// The history that its own continues.
+    pub history: Option<ortet_history::Point>,
 }

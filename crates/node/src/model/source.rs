@@ -67,6 +67,12 @@ impl Build {
         }
     }
 
+    /// For a snapshot that was not imported: the history that leads to it.
+    pub(crate) fn history_point(&self) -> Option<ortet_history::Point> {
+        let sandbox = self.info.sandbox_id.clone().filter(|id| id != super::IMPORTED)?;
+        Some(ortet_history::Point { sandbox, until: self.info.created_at })
+    }
+
     /// The first release stored a snapshot's `envVars` among its image's variables.
     pub(crate) fn has_env_vars_in_its_image(&self) -> bool {
         self.info.sandbox_id.is_some() && self.source.is_none()

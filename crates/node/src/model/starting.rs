@@ -20,6 +20,8 @@ pub(crate) struct StartingPoint {
     /// Those of a sandbox that starts from it.
     pub ancestors: Vec<String>,
     pub source: SourceSettings,
+    /// For one of the team's own snapshots: the history that leads to it.
+    pub history: Option<ortet_history::Point>,
 }
 
 impl StartingPoint {

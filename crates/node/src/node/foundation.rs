@@ -11,6 +11,7 @@ use ortet_store::{Layers, Repository};
 use super::Programs;
 use crate::capacity::Capacity;
 use crate::error::{Context, Error, Result};
+use crate::history::{HistoryLogs, LogServices};
 use crate::lifetime::Lifetime;
 use crate::machine::{MachineServices, Machines, Roster};
 use crate::meters::Meters;
@@ -30,6 +31,7 @@ pub(crate) struct Foundation {
     pub authority: Arc<ProxyAuthority>,
     pub capacity: Arc<Capacity>,
     pub machines: Arc<Machines>,
+    pub history: Arc<HistoryLogs>,
     pub meters: Meters,
     pub lifetime: Lifetime,
     pub frontend: ortet_blockd::Frontend,
@@ -93,6 +95,15 @@ impl Foundation {
             lifetime: lifetime.clone(),
         };
         let machines = Machines::new(runtimes, blockd, network, roster, services);
+        let services = LogServices {
+            node_id: id.clone(),
+            config: config.history.clone(),
+            records: records.clone(),
+            repository: repository.clone(),
+            secrets: secrets.clone(),
+            capacity: capacity.clone(),
+        };
+        let history = HistoryLogs::open(data_dir, services);
         Ok(Self {
             id,
             records,
@@ -102,6 +113,7 @@ impl Foundation {
             authority,
             capacity,
             machines,
+            history,
             meters,
             lifetime,
             frontend,

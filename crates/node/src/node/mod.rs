@@ -23,6 +23,7 @@ use crate::capacity::Capacity;
 use crate::cluster::Membership;
 use crate::downloads::Recordings;
 use crate::error::{Context, Result};
+use crate::histories::Histories;
 use crate::journal::Journal;
 use crate::launcher::Launcher;
 use crate::lifetime::{Lifetime, Shutdown};
@@ -79,6 +80,8 @@ pub struct Node {
     pub snapshots: Arc<Snapshots>,
     /// Families of sandboxes and snapshots.
     pub lineage: Arc<Lineage>,
+    /// What was done in sandboxes, their labels, and those that have ended.
+    pub histories: Arc<Histories>,
     /// Requests about templates, their names and their tags.
     pub templates: Arc<Templates>,
     /// Builds of templates.
@@ -172,6 +175,8 @@ impl Node {
         lifetime.spawn_until_stopped(self.storage.clone().guard_disk());
         lifetime.spawn_until_stopped(self.storage.clone().copy_registry_layers());
         lifetime.spawn_until_stopped(self.secrets.clone().bring_up_to_date());
+        lifetime.spawn_until_stopped(self.histories.clone().keep_tidy());
+        lifetime.spawn_until_stopped(self.histories.logs.clone().keep_sharing());
         if config.quotas.limit_storage() {
             lifetime.spawn_until_stopped(self.recordings.clone().keep_measuring());
         }
@@ -186,6 +191,7 @@ impl Node {
         // First, since a machine that is left running drops its layers, and still needs them.
         self.layers.close();
         self.lifetime.stop(how).await;
+        self.histories.logs.stop().await;
         if let Some(replication) = &self.replication {
             replication.stop().await;
         }

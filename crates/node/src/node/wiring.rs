@@ -15,6 +15,7 @@ use crate::disk_reader::DiskReaders;
 use crate::downloads::{RecordedBytes, Recordings};
 use crate::egress::EgressEvents;
 use crate::error::{Error, Result};
+use crate::histories::Histories;
 use crate::journal::Journal;
 use crate::launcher::Launcher;
 use crate::lineage::Lineage;
@@ -50,6 +51,7 @@ impl Node {
             authority,
             capacity,
             machines,
+            history,
             meters,
             lifetime,
             frontend,
@@ -121,6 +123,7 @@ impl Node {
             node_id: id.clone(),
             table: table.clone(),
             journal: journal.clone(),
+            history: history.clone(),
             capacity: capacity.clone(),
             machines: machines.clone(),
             layers: layers.clone(),
@@ -181,6 +184,7 @@ impl Node {
                 capacity: capacity.clone(),
                 storage_quota: storage_quota.clone(),
                 journal,
+                history: history.clone(),
                 cluster: cluster.clone(),
                 repository: repository.clone(),
             }),
@@ -191,7 +195,15 @@ impl Node {
                 storage_quota: storage_quota.clone(),
                 meters: meters.clone(),
             }),
+            histories: Arc::new(Histories {
+                logs: history.clone(),
+                sandboxes: sandboxes.clone(),
+                table: table.clone(),
+                templates: templates.clone(),
+                catalog: catalog.clone(),
+            }),
             lineage: Arc::new(Lineage {
+                history: history.clone(),
                 sandboxes: table.clone(),
                 templates: templates.clone(),
                 catalog: catalog.clone(),
@@ -236,6 +248,7 @@ impl Node {
             monitor: Arc::new(Monitor {
                 node_id: id.clone(),
                 frontend,
+                history,
                 services: named_services.clone(),
                 sandboxes: table.clone(),
                 capacity: capacity.clone(),

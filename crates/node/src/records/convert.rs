@@ -89,6 +89,7 @@ macro_rules! plain {
 
 plain!(bool, u8, u16, u32, u64, String, Duration, Timestamp, Uuid, crate::RuntimeName);
 plain!(BTreeMap<String, String>, BTreeSet<String>, ortet_net::HeaderRules);
+plain!(ortet_history::Point);
 
 impl<R: Record> Record for Option<R> {
     type Value = Option<R::Value>;

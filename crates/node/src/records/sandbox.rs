@@ -273,5 +273,7 @@ record! {
         ancestors: Vec<String>,
         #[serde(default)]
         start: Option<StartRecord>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        history: Option<ortet_history::Point>,
     }
 }

@@ -213,6 +213,11 @@ pub(crate) trait Probe: Send + Sync {
         0
     }
 
+    /// If it shares the host's kernel: the pid of its first process, and the uid of its root.
+    fn container(&self) -> Option<(u32, u32)> {
+        None
+    }
+
     /// Has an idle guest give back its file cache, if that would help the host.
     fn reclaim(&self, _: &Agent, _: &Metrics) -> AgentCall {
         Box::pin(std::future::ready(Ok(())))

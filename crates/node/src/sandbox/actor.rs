@@ -122,6 +122,8 @@ impl Actor {
         if adopted {
             actor.hold_traffic();
         }
+        services.history.take_up(&actor.info);
+        actor.record_machine(adopted);
         services.table.insert(handle);
         services.summaries.report_change(&actor.info.id);
         services.lifetime.tasks.spawn(actor.run(queue, adopted));
@@ -215,6 +217,10 @@ impl Actor {
             self.services.table.remove(&self.info.id);
         }
         self.show();
+        self.record_machine(false);
+        if matches!(self.state, State::Paused(_)) {
+            self.share_history();
+        }
         self.watch_guest();
         if let State::Running(machine, _lease) = left {
             machine.stop().await;
@@ -242,6 +248,9 @@ impl Actor {
     /// Ends the sandbox. This works on a full disk too, since it is how room is made.
     pub(super) async fn end(&mut self, event: impl Into<Option<Event>>) {
         let stored = self.services.journal.record(&self.info, None, event.into()).await;
+        if !matches!(self.state, State::Gone) {
+            self.services.history.end(&self.info);
+        }
         self.enter(SandboxInfo::clone(&self.info), State::Gone).await;
         if stored.is_err()
             && let Err(error) =

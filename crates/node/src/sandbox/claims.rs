@@ -146,6 +146,7 @@ impl Actor {
 
     /// Ends this node's copy of a sandbox that another node has taken.
     pub(super) async fn give_up(&mut self) {
+        self.services.history.leave(&self.info.id);
         // A gateway merges the events of both nodes, and the other has this one.
         let alone = self.services.cluster.get().is_none();
         self.end(alone.then(|| Event::asked(EventKind::Moved, "another node took it over"))).await;

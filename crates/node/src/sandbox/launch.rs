@@ -95,6 +95,7 @@ impl Sandboxes {
             services.journal.records.write(changes).await?;
             stopwatch.lap("record");
             for Started { info, state, _admitted } in started.into_iter().flatten() {
+                services.history.begin(&info, new.provenance.history.clone());
                 Actor::spawn(&services, Arc::new(info), state, false);
             }
             Ok(children)

@@ -11,6 +11,7 @@ mod handle;
 mod launch;
 mod memory_guard;
 mod moving;
+mod recording;
 mod recover;
 mod rollback;
 mod storage_watch;
@@ -41,6 +42,7 @@ use crate::capacity::Capacity;
 use crate::cluster::Membership;
 use crate::error::{Error, Result};
 use crate::events::{Blame, Event, EventKind};
+use crate::history::HistoryLogs;
 use crate::journal::Journal;
 use crate::lifetime::Lifetime;
 use crate::machine::Machines;
@@ -60,6 +62,7 @@ pub(crate) struct Services {
     pub node_id: String,
     pub table: Arc<SandboxTable>,
     pub journal: Journal,
+    pub history: Arc<HistoryLogs>,
     pub capacity: Arc<Capacity>,
     pub machines: Arc<Machines>,
     pub layers: Layers,
@@ -255,6 +258,7 @@ impl Sandboxes {
                 let stored = actor.with_blame(stored, "a snapshot").await?;
                 stopwatch.lap("flush");
                 actor.note(Event::asked(EventKind::Snapshotted, &stored.id)).await;
+                actor.share_history();
                 Ok(SnapshotInfo { cost: Some(cost), ..stored })
             })
         })

@@ -120,6 +120,7 @@ impl Actor {
         let (State::Paused(snapshot), Some(cluster)) = (&self.state, services.cluster.get()) else {
             return Ok(Outcome::Stayed);
         };
+        services.history.upload_before_move(&self.info).await;
         let needs = Needs::of(&team, snapshot);
         let mut handed = Ok(());
         if !self.publish().await? {

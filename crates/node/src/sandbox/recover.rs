@@ -42,6 +42,7 @@ impl Sandboxes {
                     let event = Event::now(EventKind::NodeLost, Blame::Platform, error.to_string());
                     let ended = self.services.journal.record(&info, None, Some(event)).await;
                     ended.unwrap_or_else(|error| warn("records", &error));
+                    self.services.history.end(&info);
                 }
             }
         }

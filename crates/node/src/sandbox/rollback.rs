@@ -17,7 +17,7 @@ impl Actor {
     /// The old machine is stopped only once the new one answers and is recorded.
     pub(super) async fn roll_back(
         &mut self,
-        StartingPoint { snapshot: to, source, .. }: StartingPoint,
+        StartingPoint { snapshot: to, source, history, .. }: StartingPoint,
         event: Event,
         timeout: Duration,
     ) -> Result<Arc<SandboxInfo>> {
@@ -49,8 +49,11 @@ impl Actor {
         let replaced = async {
             let machine = Machine::start(&self.services.machines, &to, &launch).await?;
             let state = State::Running(Box::new(machine), lease);
-            let event = Event { time: Timestamp::now(), ..event };
-            self.services.journal.record(&info, state.record(), Some(event)).await.map(|()| state)
+            let time = Timestamp::now();
+            let event = Some(Event { time, ..event });
+            self.services.journal.record(&info, state.record(), event).await?;
+            self.services.history.roll_back(&info.id, time, history);
+            Ok(state)
         };
         let replaced = replaced.await.inspect_err(|_| self.show());
         let state = self.with_blame(replaced, "a rollback").await?;

@@ -27,6 +27,7 @@ fn sandboxes_with(
         meters: meters.clone(),
         table: table.clone(),
         journal: Journal { records: records.clone(), meters: meters.clone() },
+        history: foundation.history.clone(),
         capacity: capacity.clone(),
         machines: machines.clone(),
         cluster: cluster.clone(),

@@ -14,6 +14,7 @@ use super::handle::Handle;
 use crate::capacity::Capacity;
 use crate::error::Result;
 use crate::events::{Blame, Event, EventKind};
+use crate::history::HistoryLogs;
 use crate::journal::Journal;
 use crate::machine::{Link, Machines};
 use crate::{Sample, SandboxConfig};
@@ -51,6 +52,7 @@ pub(super) struct Watcher {
     config: SandboxConfig,
     capacity: Arc<Capacity>,
     journal: Journal,
+    history: Arc<HistoryLogs>,
 }
 
 impl Services {
@@ -60,6 +62,7 @@ impl Services {
             config: self.config.clone(),
             capacity: self.capacity.clone(),
             journal: self.journal.clone(),
+            history: self.history.clone(),
         }
     }
 }
@@ -69,11 +72,15 @@ impl Watcher {
     /// finished even if the caller stops waiting.
     async fn sample(&self, sandbox: &Arc<Handle>, link: &Arc<Link>) -> bool {
         let (journal, sandbox, link) = (self.journal.clone(), sandbox.clone(), link.clone());
+        let history = self.history.clone();
         let exchange = link.closed.clone().run_until_cancelled_owned(async move {
             let _one_at_a_time = sandbox.sampling.lock().await;
             let metrics = link.agent.metrics().await.ok()?;
             for event in events(metrics.incidents) {
                 journal.note(&sandbox.info(), event).await;
+            }
+            if metrics.has_programs {
+                history.fetch_programs(&sandbox.info().id, &link.agent).await;
             }
             let mut samples = sandbox.samples.lock();
             if samples.len() == SAMPLES_KEPT {

@@ -1,4 +1,5 @@
-//! Each team's secrets: values that clients write, and that only the egress proxy reads.
+//! Each team's secrets: values that clients write, that the egress proxy adds to requests, and that
+//! histories leave out.
 //!
 //! ```text
 //!  API, proxy ─► Secrets ─► copies ─► vaults ─► the repository, or else the node's records
@@ -10,11 +11,12 @@ mod authority;
 mod copies;
 mod keyring;
 mod limits;
+mod masks;
 #[cfg(test)]
 mod tests;
 mod vaults;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -86,6 +88,7 @@ impl SecretRecord {
 pub struct Secrets {
     copies: Arc<Copies>,
     lookups: Family<[(&'static str, &'static str); 1], Counter>,
+    masks: parking_lot::Mutex<HashMap<String, masks::TeamMask>>,
 }
 
 impl Secrets {
@@ -97,7 +100,8 @@ impl Secrets {
     ) -> Arc<Self> {
         let (records, repository) = (records.clone(), repository.cloned());
         let vaults = Vaults { records, repository, keyring: keyring.clone() };
-        Arc::new(Self { copies: Copies::new(vaults, lifetime), lookups: Family::default() })
+        let (lookups, masks) = Default::default();
+        Arc::new(Self { copies: Copies::new(vaults, lifetime), lookups, masks })
     }
 
     /// Stores a new secret.
@@ -126,6 +130,7 @@ impl Secrets {
         };
         let info = secret.info();
         self.copies.edit(team, move |vaults, vault| add(&secret, vault, &vaults.keyring)).await?;
+        self.add_to_mask(team, value);
         Ok(info)
     }
 
@@ -140,7 +145,7 @@ impl Secrets {
         limits::check_value(value)?;
         metadata.iter().try_for_each(limits::check_metadata)?;
         let (owner, wanted) = (team.to_owned(), id_or_name.to_owned());
-        let value = SecretValue::new(value);
+        let (text, value) = (value, SecretValue::new(value));
         let rotate = move |vaults: &Vaults, vault: &mut VaultRecord| {
             let index = position(vault, &wanted)?;
             let old = &vault.secrets[index];
@@ -157,7 +162,7 @@ impl Secrets {
             vault.secrets[index] = new;
             Ok(vault.secrets[index].info())
         };
-        self.copies.edit(team, rotate).await
+        self.copies.edit(team, rotate).await.inspect(|_| self.add_to_mask(team, text))
     }
 
     /// Deletes a secret. Requests that need it fail from then on.

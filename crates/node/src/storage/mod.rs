@@ -58,6 +58,7 @@ impl Storage {
                 ("cache of remote blocks", "cache"),
                 ("cache of downloads", CACHE_FOLDER),
                 ("uploads", "uploads"),
+                ("histories", "history"),
             ];
             let folders = folders.map(|(what, name)| Space::of_folder(what, &dir.join(name)));
             Ok([&layers.space()[..], &folders].concat())

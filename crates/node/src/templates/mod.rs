@@ -8,6 +8,7 @@
 //! for replication where a request needs what other nodes have done, or promises to tell them.
 
 mod datasets;
+mod labels;
 mod snapshots;
 mod teams;
 

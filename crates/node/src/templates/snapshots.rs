@@ -66,6 +66,7 @@ fn describe_snapshot(template: &Template, build: &Build) -> Option<SnapshotInfo>
         sandbox_id: build.info.sandbox_id.clone()?,
         created_at: build.info.created_at,
         cost: None,
+        metadata: build.source.as_ref().map(|it| it.metadata.clone()).unwrap_or_default(),
     })
 }
 
@@ -108,6 +109,7 @@ impl Templates {
                 id: describe_snapshot(template, build)?.id,
                 state: MemberState::Stored,
                 since: build.info.created_at,
+                ended_at: None,
                 ancestors: build.ancestors.clone(),
                 metadata: build.source_for(team, &template.head).metadata,
                 layers: LayerUse::sizes(build.layers()),

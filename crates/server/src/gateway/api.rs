@@ -25,6 +25,7 @@ fn is_repeatable(head: &Parts, segments: &[&str]) -> bool {
         (head.method.as_str(), segments.strip_prefix(&["v2"]).unwrap_or(segments)),
         ("DELETE", ["sandboxes", _])
             | ("PUT", ["sandboxes", _, _])
+            | ("PATCH", [_, _, "metadata"])
             | ("POST", ["sandboxes", _, "connect" | "resume" | "pause" | "timeout" | "refreshes"])
     );
     head.method.is_safe()
@@ -107,6 +108,13 @@ impl Dispatcher {
             ("GET", ["lineage"], _) => return self.lineage(call, None).await,
             ("GET", ["sandboxes", id, "lineage"], _) => return self.lineage(call, Some(id)).await,
             ("GET", ["sandboxes", id, "events"], _) => return self.events(call, id).await,
+            ("GET", ["sandboxes", id, "history"], _) => {
+                return self.sandbox_history(call, id).await;
+            }
+            ("GET", ["snapshots", id, "history"], _) => {
+                return self.snapshot_history(call, id).await;
+            }
+            (_, ["sandboxes", id, "summary" | "metadata"], _) => self.on_last_node(call, id).await,
             ("GET", ["sandboxes", id, "logs"], _) => self.logs(call, id).await,
             ("POST", ["sandboxes", id, "download"], _) => return self.download(call, id).await,
             ("POST", ["templates", name, "export" | "push"], _) => {

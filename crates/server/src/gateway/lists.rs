@@ -9,8 +9,8 @@ use http::StatusCode;
 use jiff::Timestamp;
 use ortet_api::header::NEXT_TOKEN;
 use ortet_api::{
-    ListedSandbox, NodeInfo, Order, Relative, RelativeState, SandboxEvent, SandboxQuery,
-    SandboxState, Template, TemplateQuery,
+    LineageQuery, ListedSandbox, NodeInfo, Order, Relative, RelativeState, SandboxEvent,
+    SandboxQuery, SandboxState, Template, TemplateQuery,
 };
 use ortet_cluster::protocol::{BindingState, Located};
 use serde::Serialize;
@@ -115,7 +115,11 @@ impl Dispatcher {
     }
 
     pub(super) async fn lineage(&self, call: &ApiRequest, id: Option<&str>) -> Result<Response> {
-        let gathered = self.on_all_nodes(&call.to("/lineage")).await?;
+        let gathered = match (id, call.query::<LineageQuery>()?.ended) {
+            (Some(id), Some(true)) => self.gather_family(call, id).await?,
+            (Some(_), _) => self.on_all_nodes(&call.to("/lineage")).await?,
+            (None, _) => self.on_all_nodes(call).await?,
+        };
         let mut all = join_families(gathered.items());
         if let Some(id) = id {
             let mut roots = HashMap::<String, String>::new();
@@ -181,8 +185,11 @@ fn join_families(listed: Vec<Relative>) -> Vec<Relative> {
         let place = *places.entry(relative.id.clone()).or_insert(all.len());
         match all.get_mut(place) {
             None => all.push(relative),
-            Some(known) if known.state == RelativeState::Deleted => {
-                (known.state, known.stored_bytes) = (relative.state, relative.stored_bytes);
+            Some(known)
+                if known.state == RelativeState::Deleted
+                    && (relative.state != known.state || known.started_at.is_none()) =>
+            {
+                *known = Relative { parent: known.parent.take(), ..relative };
             }
             Some(_) => {}
         }

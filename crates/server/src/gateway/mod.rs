@@ -8,6 +8,7 @@
 mod api;
 mod directory;
 mod forward;
+mod history;
 mod keys;
 mod lists;
 mod metrics;

@@ -5,6 +5,7 @@ mod body;
 mod headers;
 mod padding;
 mod ports;
+mod recording;
 mod signature;
 mod target;
 mod tls;
@@ -31,6 +32,7 @@ use serde::Serialize;
 use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::headers::{masked_host, remove_hop_by_hop, remove_keys};
+use self::recording::Recording;
 use self::signature::{Denied, Signed};
 pub(crate) use self::target::Target;
 pub(crate) use self::upgrade::{ready_to_pass, switch};
@@ -188,9 +190,14 @@ impl Proxy {
             ortet_node::Error::NotFound(_) => self.explain(gone(), &sandbox.id),
             error => ApiError::from(error),
         })?;
+        let watched = (port == ENVD_PORT).then(|| node.histories.watch(&sandbox.id, &request));
+        let recording = watched.flatten().map(|exchange| Recording::of(exchange, &mut request));
         let exchange = async {
             match port {
-                ENVD_PORT => ask_envd(&route, request).await,
+                ENVD_PORT => ask_envd(&route, request).await.map(|response| match recording {
+                    Some(recording) => recording.through(response),
+                    None => response,
+                }),
                 _ => self.ports.forward(&route, port, self.app.config.scheme(), request).await,
             }
         };

@@ -7,7 +7,8 @@ use axum::Json;
 use axum::extract::State;
 use http::{HeaderMap, StatusCode};
 use ortet_api::{
-    ForkRequest, ForkResult, Relative, RelativeKind, RelativeState, RollbackRequest, Sandbox,
+    ForkRequest, ForkResult, LineageQuery, Relative, RelativeKind, RelativeState, RollbackRequest,
+    Sandbox,
 };
 use ortet_net::{Policy, PolicyChange};
 use ortet_node::{Child, Error, Fork, Fresh, IdempotencyKey, MemberState, Settings};
@@ -19,7 +20,7 @@ use super::create::Repeatable;
 use super::options::{self, Generation};
 use super::{AppState, Result, egress, views};
 use crate::error::ApiError;
-use crate::extract::{JsonBody, Origin, Own};
+use crate::extract::{JsonBody, Origin, Own, Query};
 use crate::keys::Caller;
 use crate::{App, idempotency, limits, metadata};
 
@@ -170,21 +171,36 @@ async fn roll_back_sandbox(
 
 /// Get a sandbox's whole family. It may have been deleted, if something that came from it has not.
 #[utoipa::path(get, path = "/sandboxes/{sandboxID}/lineage", tag = "sandboxes",
-    params(("sandboxID" = String, Path)),
+    params(("sandboxID" = String, Path), LineageQuery),
     responses((status = 200, description = "Each after its parent", body = [Relative])))]
-async fn get_lineage(Own { app, team, id }: Own) -> Result<Json<Vec<Relative>>> {
-    Ok(Json(app.node.lineage.list(&team, Some(&id)).await?.into_iter().map(view).collect()))
+async fn get_lineage(own: Own, Query(query): Query<LineageQuery>) -> Result<Json<Vec<Relative>>> {
+    let family = own.app.node.lineage.list(&own.team, Some(&own.id), query.ended == Some(true));
+    Ok(Json(family.await?.into_iter().map(view).collect()))
 }
 
 /// Get the families of all sandboxes and snapshots.
-#[utoipa::path(get, path = "/lineage", tag = "sandboxes",
+#[utoipa::path(get, path = "/lineage", tag = "sandboxes", params(LineageQuery),
     responses((status = 200, description = "Each after its parent", body = [Relative])))]
-async fn list_lineages(caller: Caller, State(app): AppState) -> Result<Json<Vec<Relative>>> {
-    Ok(Json(app.node.lineage.list(&caller.team, None).await?.into_iter().map(view).collect()))
+async fn list_lineages(
+    caller: Caller,
+    State(app): AppState,
+    Query(query): Query<LineageQuery>,
+) -> Result<Json<Vec<Relative>>> {
+    let families = app.node.lineage.list(&caller.team, None, query.ended == Some(true));
+    Ok(Json(families.await?.into_iter().map(view).collect()))
 }
 
 fn view(relative: ortet_node::Relative) -> Relative {
-    let ortet_node::Relative { id, parent, build_id, state, stored_bytes, metadata } = relative;
+    let ortet_node::Relative {
+        id,
+        parent,
+        build_id,
+        state,
+        stored_bytes,
+        metadata,
+        started_at,
+        ended_at,
+    } = relative;
     let kind = if build_id.is_some() { RelativeKind::Snapshot } else { RelativeKind::Sandbox };
     let state = match state {
         MemberState::Running => RelativeState::Running,
@@ -193,5 +209,5 @@ fn view(relative: ortet_node::Relative) -> Relative {
         MemberState::Deleted => RelativeState::Deleted,
     };
     let build_id = build_id.map(|id| id.to_string());
-    Relative { id, parent, kind, state, stored_bytes, build_id, metadata }
+    Relative { id, parent, kind, state, stored_bytes, build_id, metadata, started_at, ended_at }
 }

@@ -14,6 +14,7 @@ use utoipa_axum::routes;
 
 use super::paging::{Page, Paging, metadata_pairs, variants};
 use super::{AppState, Result, views};
+use crate::error::ApiError;
 use crate::extract::{Origin, Own, Query};
 use crate::keys::Caller;
 use crate::{App, limits};
@@ -29,16 +30,20 @@ pub(super) fn routes() -> OpenApiRouter<App> {
         .routes(routes!(get_connections))
 }
 
+/// A deleted template's sandboxes can still be found by its id.
+async fn template_id(app: &App, team: &str, query: &SandboxQuery) -> Option<String> {
+    let reference = query.template.as_ref()?;
+    app.node.templates.id_of(team, reference).await.or(Some(reference.clone()))
+}
+
+fn wants_ended(query: &SandboxQuery) -> Result<bool> {
+    Ok(variants("state", query.state.as_deref())?.contains(&SandboxState::Ended))
+}
+
 async fn matching(app: &App, team: &str, query: &SandboxQuery) -> Result<Vec<Arc<SandboxInfo>>> {
     let pairs = metadata_pairs(query.metadata.as_deref())?;
     let states: Vec<SandboxState> = variants("state", query.state.as_deref())?;
-    // A deleted template's sandboxes can still be found by its id.
-    let template = match &query.template {
-        Some(reference) => {
-            app.node.templates.id_of(team, reference).await.or(Some(reference.clone()))
-        }
-        None => None,
-    };
+    let template = template_id(app, team, query).await;
     let mut sandboxes = app.node.table.of_team(team);
     sandboxes.retain(|sandbox| {
         (states.is_empty() || states.contains(&views::state(sandbox)))
@@ -59,10 +64,20 @@ async fn list_sandboxes(
     Query(query): Query<SandboxQuery>,
 ) -> Result<Page<ListedSandbox>> {
     let sandboxes = matching(&app, &caller.team, &query).await?;
-    let paging = Paging { limit: query.limit, next_token: query.next_token };
+    let paging = Paging { limit: query.limit, next_token: query.next_token.clone() };
     let order = query.order.unwrap_or(Order::Desc);
     let page = paging.cut(sandboxes, order, |sandbox| (sandbox.started_at, &sandbox.id))?;
-    Ok(page.map(|sandbox| views::listed(&app, &sandbox)))
+    let page = page.map(|sandbox| views::listed(&app, &sandbox));
+    if !wants_ended(&query)? {
+        return Ok(page);
+    }
+    let template = template_id(&app, &caller.team, &query).await;
+    let mut all = super::history::ended_for_page(&app, &caller.team, &query, template).await?;
+    // One may have ended since it was listed above.
+    all.retain(|ended| page.items.iter().all(|it| it.sandbox_id != ended.sandbox_id));
+    all.extend(page.items);
+    let token = page.next_token.as_deref().into_iter();
+    paging.merge(all, order, |sandbox| (sandbox.started_at, &sandbox.sandbox_id), token)
 }
 
 /// List every running sandbox, newest first.
@@ -75,6 +90,9 @@ async fn list_running_sandboxes(
     Query(mut query): Query<SandboxQuery>,
 ) -> Result<Json<Vec<ListedSandbox>>> {
     query.state.get_or_insert_with(|| "running".to_owned());
+    if wants_ended(&query)? {
+        return Err(ApiError::invalid("state: only GET /v2/sandboxes lists ended sandboxes"));
+    }
     let mut sandboxes = matching(&app, &caller.team, &query).await?;
     sandboxes.sort_unstable_by_key(|sandbox| std::cmp::Reverse(sandbox.started_at));
     Ok(Json(sandboxes.iter().map(|sandbox| views::listed(&app, sandbox)).collect()))

@@ -9,6 +9,7 @@ mod create;
 mod datasets;
 mod document;
 mod egress;
+mod history;
 mod inspect;
 mod lifecycle;
 mod options;
@@ -46,6 +47,7 @@ fn documented() -> OpenApiRouter<App> {
         .merge(create::routes())
         .merge(datasets::routes())
         .merge(document::routes())
+        .merge(history::routes())
         .merge(inspect::routes())
         .merge(lifecycle::routes())
         .merge(recordings::routes())
@@ -66,7 +68,7 @@ pub(crate) fn router(app: App) -> Router {
     let once = axum::middleware::from_fn_with_state(app.clone(), crate::idempotency::answer_once);
     let mut router = Router::from(documented()).route_layer(once);
     if app.member.is_some() {
-        router = router.merge(cluster::routes());
+        router = router.merge(cluster::routes()).merge(history::cluster_routes());
     }
     for (path, refuse) in [
         ("/volumes", options::no_volumes as fn() -> ApiError),

@@ -21,23 +21,44 @@ pub(crate) struct Paging {
 }
 
 pub(crate) struct Page<T> {
-    items: Vec<T>,
-    next_token: Option<String>,
+    pub items: Vec<T>,
+    pub next_token: Option<String>,
 }
 
 impl Paging {
+    /// The number of items on a page, which may be up to `most`.
+    pub fn size(&self, most: u32) -> Result<usize, ApiError> {
+        Ok(within("limit", self.limit.unwrap_or(most), 1..=most)? as usize)
+    }
+
+    /// The time and the id of the last item given.
+    pub fn after(&self) -> Result<Option<(Timestamp, String)>, ApiError> {
+        let foreign = || ApiError::invalid("nextToken is not one that this server gave");
+        let token = self.next_token.as_deref().filter(|token| !token.is_empty());
+        token.map(|token| decode_token(token).ok_or_else(foreign)).transpose()
+    }
+
     /// The token names the last item given and not a position, so items that come and go between
     /// two requests make no other item repeat or vanish.
     pub fn cut<T>(
         &self,
+        items: Vec<T>,
+        order: Order,
+        key: impl Fn(&T) -> (Timestamp, &str),
+    ) -> Result<Page<T>, ApiError> {
+        self.cut_within(PAGE, items, order, key)
+    }
+
+    /// The same for a list whose pages may have up to `most` items.
+    pub fn cut_within<T>(
+        &self,
+        most: u32,
         mut items: Vec<T>,
         order: Order,
         key: impl Fn(&T) -> (Timestamp, &str),
     ) -> Result<Page<T>, ApiError> {
-        let limit = within("limit", self.limit.unwrap_or(PAGE), 1..=PAGE)? as usize;
-        if let Some(token) = self.next_token.as_deref().filter(|token| !token.is_empty()) {
-            let (time, id) = decode_token(token)
-                .ok_or_else(|| ApiError::invalid("nextToken is not one that this server gave"))?;
+        let limit = self.size(most)?;
+        if let Some((time, id)) = self.after()? {
             items.retain(|item| compare(order, key(item), (time, &id)).is_gt());
         }
         items.sort_unstable_by(|a, b| compare(order, key(a), key(b)));

@@ -8,7 +8,7 @@ use ortet_node::IdempotencyKey;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::paging::{Page, Paging};
+use super::paging::{Page, Paging, metadata_pairs};
 use super::{AppState, Result};
 use crate::App;
 use crate::error::ApiError;
@@ -57,10 +57,13 @@ async fn create_snapshot(
 async fn list_snapshots(
     caller: Caller,
     State(app): AppState,
-    Query(SnapshotQuery { sandbox_id, name, next_token, limit }): Query<SnapshotQuery>,
+    Query(query): Query<SnapshotQuery>,
 ) -> Result<Page<SnapshotInfo>> {
-    let all =
+    let SnapshotQuery { sandbox_id, name, metadata, next_token, limit } = query;
+    let labels = metadata_pairs(metadata.as_deref())?;
+    let mut all =
         app.node.templates.snapshots(&caller.team, sandbox_id.as_deref(), name.as_deref()).await?;
+    all.retain(|it| labels.iter().all(|(key, value)| it.metadata.get(key) == Some(value)));
     let paging = Paging { limit, next_token };
     Ok(paging.cut(all, Order::Desc, |snapshot| (snapshot.created_at, &snapshot.id))?.map(view))
 }
@@ -71,5 +74,10 @@ pub(super) fn view(snapshot: ortet_node::SnapshotInfo) -> SnapshotInfo {
         stored_bytes: cost.stored_bytes,
         frozen_micros: cost.frozen.as_micros().try_into().unwrap_or(u64::MAX),
     });
-    SnapshotInfo { snapshot_id: snapshot.id, names: snapshot.names, capture }
+    SnapshotInfo {
+        snapshot_id: snapshot.id,
+        names: snapshot.names,
+        capture,
+        metadata: snapshot.metadata,
+    }
 }

@@ -97,6 +97,7 @@ impl Repository {
                 .filter(|trace| trace.name.parse::<LayerId>().is_ok_and(|id| !ids.contains(&id)));
             let orphans: Vec<_> = orphans.map(|trace| format!("{TRACES}/{}", trace.name)).collect();
             parallel::try_map(&orphans, REQUESTS_AT_ONCE, |key| self.remove(key))?;
+            self.collect_histories(kept.iter().filter_map(|found| found.record.body.as_ref()))?;
             self.trim_feed()?;
             self.request("tidy", "drafts", || self.bucket.tidy())?;
         }

@@ -10,6 +10,7 @@
 //! collecting/<node id>       the layers that a collection is about to delete
 //! traces/<layer id>          what to prefetch
 //! recordings/                teams' downloads: see [`Recordings`]
+//! histories/<sandbox id>     what was done in a sandbox that another node may go on from
 //! ```
 //!
 //! A layer is garbage when no record and no pin names it. Nodes and collectors keep out of each
@@ -26,6 +27,7 @@ mod claims;
 mod collect;
 mod copies;
 mod feed;
+mod histories;
 mod identity;
 mod pins;
 mod publish;

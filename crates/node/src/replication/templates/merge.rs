@@ -46,6 +46,7 @@ pub(super) fn merge(
                 given.extend(
                     has.iter().filter(|tag| !had.contains(tag)).map(|tag| (tag, now.info.id)),
                 );
+                merge_labels(was, now, &mut build);
                 build.warm.retain(|warm| now.warm.contains(warm) || !was.warm.contains(warm));
                 for warm in &now.warm {
                     if !was.warm.contains(warm) && !build.warm.contains(warm) {
@@ -76,6 +77,18 @@ pub(super) fn merge(
     }
     merged.sort_by_key(|build| build.info.created_at);
     (!merged.is_empty()).then_some(Published { head, builds: merged })
+}
+
+/// Makes the changes to a snapshot's labels that lead from `was` to `now`.
+fn merge_labels(was: &BuildRecord, now: &BuildRecord, theirs: &mut BuildRecord) {
+    let (Some(was), Some(now), Some(theirs)) = (&was.source, &now.source, &mut theirs.source)
+    else {
+        return;
+    };
+    let (had, has) = (&was.metadata, &now.metadata);
+    theirs.metadata.retain(|key, _| has.contains_key(key) || !had.contains_key(key));
+    let changed = has.iter().filter(|(key, value)| had.get(*key) != Some(*value));
+    theirs.metadata.extend(changed.map(|(key, value)| (key.clone(), value.clone())));
 }
 
 #[cfg(test)]
@@ -152,6 +165,21 @@ mod tests {
         };
         let merged = merge(&with(&["a", "b"]), &with(&["b", "ours"]), &with(&["a", "theirs"]));
         assert!(merged == with(&["ours", "theirs"]));
+    }
+
+    #[test]
+    fn labels_that_two_nodes_set_and_remove_add_up() {
+        let base = built(&None, &["default"]);
+        let with = |labels: &[(&str, &str)]| {
+            let metadata = labels.iter().map(|&(key, value)| (key.into(), value.into())).collect();
+            let source = crate::model::SourceSettings { metadata, ..Default::default() };
+            let mut template = base.clone().unwrap();
+            template.builds[0].source = Some(Record::of(&source));
+            Some(template)
+        };
+        let (ours, theirs) = (with(&[("b", "1"), ("c", "1")]), with(&[("a", "1"), ("b", "2")]));
+        let merged = merge(&with(&[("a", "1"), ("b", "1")]), &ours, &theirs);
+        assert!(merged == with(&[("b", "2"), ("c", "1")]));
     }
 
     #[test]

@@ -167,6 +167,10 @@ impl Probe for ortet_process::Record {
         self.surplus_threads()
     }
 
+    fn container(&self) -> Option<(u32, u32)> {
+        Some((self.pid(), self.first_id()))
+    }
+
     fn reclaim(&self, _: &Agent, _: &Metrics) -> AgentCall {
         if self.file_cache_bytes() > LARGE_CACHE_BYTES {
             let record = self.clone();
