@@ -19,7 +19,7 @@ use ortet_node::{
 };
 use parking_lot::Mutex;
 use serde::Serialize;
-use tokio::sync::watch;
+use tokio::sync::{Notify, oneshot, watch};
 use tokio::time::{sleep, timeout};
 
 use super::bindings::{BindingSender, Bindings};
@@ -55,6 +55,9 @@ pub(crate) struct Member {
     /// What it has lately started or made: when, and whether that needs a node of its class.
     templates: Mutex<HashMap<u64, (Instant, bool)>>,
     repository: OnceLock<String>,
+    /// Each is dropped once a heartbeat that has not begun yet is over.
+    awaiting_heartbeat: Mutex<Vec<oneshot::Sender<()>>>,
+    heartbeat_wanted: Notify,
 }
 
 impl Member {
@@ -70,6 +73,8 @@ impl Member {
             bindings: Arc::default(),
             templates: Mutex::default(),
             repository: OnceLock::new(),
+            awaiting_heartbeat: Mutex::default(),
+            heartbeat_wanted: Notify::new(),
         });
         node.cluster.join(member.clone());
         if let Err(error) =
@@ -96,6 +101,15 @@ impl Member {
         }
     }
 
+    /// Sends a heartbeat now, and waits for it. So the scheduler knows the node's present state
+    /// when this returns, unless it cannot be reached.
+    pub async fn report_now(&self) {
+        let (waiter, over) = oneshot::channel();
+        self.awaiting_heartbeat.lock().push(waiter);
+        self.heartbeat_wanted.notify_one();
+        let _ = timeout(OPTIONAL_CALL_TIMEOUT, over).await;
+    }
+
     /// Apart from the heartbeat, which must go on while the repository is down.
     async fn learn_repository(self: Arc<Self>) {
         loop {
@@ -109,7 +123,9 @@ impl Member {
     async fn send_heartbeats(self: Arc<Self>, accept: watch::Sender<bool>) {
         let (mut known, mut last_error) = (0, Some(String::new()));
         loop {
+            let waiters = std::mem::take(&mut *self.awaiting_heartbeat.lock());
             let reply = self.heartbeat(known).await;
+            drop(waiters);
             let error_text = reply.as_ref().err().map(ToString::to_string);
             match &error_text {
                 _ if error_text == last_error => {}
@@ -122,7 +138,8 @@ impl Member {
                     accept.send_replace(true);
                     known = holdings;
                     tokio::spawn(adopt_all(self.sandboxes.clone(), orphans));
-                    sleep(Duration::from_millis(interval_ms)).await;
+                    let interval = Duration::from_millis(interval_ms);
+                    let _ = timeout(interval, self.heartbeat_wanted.notified()).await;
                 }
                 Err(error) => {
                     if matches!(error, CallError::Refused(_)) {

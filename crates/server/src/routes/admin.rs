@@ -63,6 +63,10 @@ async fn drain(_: Operator, State(app): AppState) -> Result<Json<DrainReport>> {
     responses((status = 204, description = "The node takes work")))]
 async fn end_drain(_: Operator, State(app): AppState) -> StatusCode {
     app.node.drain.undo();
+    // Otherwise the caller's next request, such as another node's drain, could not use this node.
+    if let Some(member) = &app.member {
+        member.report_now().await;
+    }
     StatusCode::NO_CONTENT
 }
 
