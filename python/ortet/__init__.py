@@ -17,6 +17,16 @@ from ._forward import expose
 from ._history import HistoryEntry, SandboxSummary, history, label, sandboxes, snapshots
 from ._recordings import Recording, delete_recording, recordings
 from ._snapshots import export_image, export_snapshot, import_snapshot, share
+from ._webhooks import (
+    Webhook,
+    WebhookStatus,
+    create_webhook,
+    delete_webhook,
+    is_signed,
+    update_webhook,
+    webhook_status,
+    webhooks,
+)
 from ._wire import Connection, Event, ForkOptions, Network, PlatformError, Relative
 
 __all__ = [
@@ -33,12 +43,16 @@ __all__ = [
     "Recording",
     "Relative",
     "SandboxSummary",
+    "Webhook",
+    "WebhookStatus",
     "build",
     "connections",
     "create_dataset",
+    "create_webhook",
     "datasets",
     "delete_dataset",
     "delete_recording",
+    "delete_webhook",
     "events",
     "export_image",
     "export_snapshot",
@@ -48,6 +62,7 @@ __all__ = [
     "fresh",
     "history",
     "import_snapshot",
+    "is_signed",
     "label",
     "lineage",
     "platform_failed",
@@ -58,6 +73,9 @@ __all__ = [
     "service",
     "share",
     "snapshots",
+    "update_webhook",
+    "webhook_status",
+    "webhooks",
 ]
 
 

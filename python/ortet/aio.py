@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar, Unpack
 import httpx
 from e2b import AsyncSandbox, SnapshotInfo
 
-from . import _builds, _datasets, _forward, _history, _recordings, _snapshots, _wire
+from . import _builds, _datasets, _forward, _history, _recordings, _snapshots, _webhooks, _wire
 from ._builds import BuildOptions, Log, PullOptions
 from ._wire import Connection, Event, ForkOptions, Relative
 
@@ -16,9 +16,11 @@ __all__ = [
     "build",
     "connections",
     "create_dataset",
+    "create_webhook",
     "datasets",
     "delete_dataset",
     "delete_recording",
+    "delete_webhook",
     "events",
     "export_image",
     "export_snapshot",
@@ -28,6 +30,7 @@ __all__ = [
     "fresh",
     "history",
     "import_snapshot",
+    "is_signed",
     "label",
     "lineage",
     "platform_failed",
@@ -38,6 +41,9 @@ __all__ = [
     "service",
     "share",
     "snapshots",
+    "update_webhook",
+    "webhook_status",
+    "webhooks",
 ]
 
 _Arguments = ParamSpec("_Arguments")
@@ -68,6 +74,13 @@ recordings = _on_a_thread(_recordings.recordings)
 sandboxes = _on_a_thread(_history.sandboxes)
 share = _on_a_thread(_snapshots.share)
 snapshots = _on_a_thread(_history.snapshots)
+
+create_webhook = _on_a_thread(_webhooks.create_webhook)
+delete_webhook = _on_a_thread(_webhooks.delete_webhook)
+update_webhook = _on_a_thread(_webhooks.update_webhook)
+webhook_status = _on_a_thread(_webhooks.webhook_status)
+webhooks = _on_a_thread(_webhooks.webhooks)
+is_signed = _webhooks.is_signed
 
 
 async def _call(

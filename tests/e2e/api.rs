@@ -132,7 +132,8 @@ fn has_field(document: &Value, schema: &Value, field: &str) -> bool {
 
 #[tokio::test]
 async fn no_route_gives_a_stranger_anything_of_a_teams() {
-    let mut node = shared_node("image.allowed_registries = []").await;
+    let config = "image.allowed_registries = []\nnetwork.services.hook = '127.0.0.1:1'";
+    let mut node = shared_node(config).await;
     let owner = new_key(&node, "red").await;
     let (red, blue) = (owner.field("key"), new_key(&node, "blue").await.field("key"));
     let revoked = new_key(&node, "red").await;
@@ -143,6 +144,10 @@ async fn no_route_gives_a_stranger_anything_of_a_teams() {
     let snapshot = node.call(&red, Method::POST, &format!("{own}/snapshots"), snapshot).await;
     let secret = json!({"name": "token", "value": "the-secrets-value"});
     let secret = node.call(&red, Method::POST, "/secrets", secret).await;
+    // It is disabled, so nothing is sent to it.
+    let url = "http://hook.ortet.internal";
+    let webhook = json!({"name": "a", "url": url, "signatureSecret": "s", "enabled": false});
+    let webhook = node.call(&red, Method::POST, "/events/webhooks", webhook).await;
     node.restart().await;
     let build = node.call(&red, Method::POST, "/v3/templates", json!({"name": "plans"})).await;
     let before = node.call(&red, Method::GET, &own, Value::Null).await.json();
@@ -153,6 +158,9 @@ async fn no_route_gives_a_stranger_anything_of_a_teams() {
         ("{buildID}", build.field("buildID")),
         ("{keyID}", owner.field("keyID")),
         ("{secretID}", secret.field("secretID")),
+        ("{webhookID}", webhook.field("id")),
+        ("{tag}", "reds-tag".to_owned()),
+        ("tags/exists", "tags/exists?tag=reds-tag".to_owned()),
         ("{alias}", "red%2Fhidden".to_owned()),
         ("{snapshotID}", "red%2Fhidden".to_owned()),
         ("{serviceName}", "reds-model".to_owned()),

@@ -47,10 +47,10 @@ pub struct NewBuild {
     /// both are the node's choice.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub runtime: Option<Runtime>,
-    /// Not supported; refused.
+    /// The most vCPUs that its sandboxes may ask for. By default only the node limits them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_cpu_count: Option<u32>,
-    /// Not supported; refused.
+    /// The most RAM in MiB that its sandboxes may ask for.
     #[serde(rename = "maxMemoryMB", skip_serializing_if = "Option::is_none")]
     pub max_memory_mb: Option<u32>,
 }

@@ -14,6 +14,7 @@ pub mod client;
 mod connections;
 mod dataset;
 mod error;
+mod events;
 #[cfg(feature = "forward")]
 pub mod forward;
 mod history;
@@ -21,6 +22,7 @@ mod lineage;
 mod logs;
 mod network;
 mod recording;
+mod reports;
 mod request;
 mod runtime;
 mod sandbox;
@@ -28,27 +30,33 @@ mod secret;
 mod service;
 pub mod setup;
 mod storage;
+mod tags;
 mod template;
 mod transfer;
+mod webhook;
 
 pub use admin::*;
 pub use build::*;
 pub use connections::*;
 pub use dataset::*;
 pub use error::*;
+pub use events::*;
 pub use history::*;
 pub use lineage::*;
 pub use logs::*;
 pub use network::*;
 pub use recording::*;
+pub use reports::*;
 pub use request::*;
 pub use runtime::*;
 pub use sandbox::*;
 pub use secret::*;
 pub use service::*;
 pub use storage::*;
+pub use tags::*;
 pub use template::*;
 pub use transfer::*;
+pub use webhook::*;
 
 /// Names of the headers that the API and the proxy give a meaning to.
 pub mod header {

@@ -111,10 +111,10 @@ pub struct SandboxOptions {
     /// Not supported; refused.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub volume_mounts: Option<Vec<VolumeMount>>,
-    /// Not supported; refused.
+    /// Refused: it is an option of a template's build.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_cpu_count: Option<u32>,
-    /// Not supported; refused.
+    /// Refused: it is an option of a template's build.
     #[serde(rename = "maxMemoryMB", skip_serializing_if = "Option::is_none")]
     pub max_memory_mb: Option<u32>,
 }
@@ -191,10 +191,10 @@ pub struct ConnectRequest {
     /// With `memory: false`: do so even if a guest that cannot flush its disk loses unsynced files.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub accept_loss: Option<bool>,
-    /// vCPUs to resume with.
+    /// vCPUs to resume with, if it boots from its disk. A sandbox that runs ignores this.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cpu_count: Option<u32>,
-    /// RAM in MiB to resume with.
+    /// RAM in MiB to resume with, likewise.
     #[serde(rename = "memoryMB", skip_serializing_if = "Option::is_none")]
     pub memory_mb: Option<u32>,
     /// On `resume` only: whether to pause at the next deadline.

@@ -107,6 +107,9 @@ pub struct SandboxDetail {
     /// What a list shows, as keys of the same object.
     #[serde(flatten)]
     pub listed: ListedSandbox,
+    /// Its template's limit on the size that it resumes at.
+    #[serde(flatten)]
+    pub ceiling: crate::SizeCeiling,
     /// The `X-Access-Token` for commands and files.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub envd_access_token: Option<String>,

@@ -52,6 +52,9 @@ pub struct Template {
     pub runtime: Option<Runtime>,
     /// The state of the build named here.
     pub build_status: BuildStatus,
+    /// The most that its sandboxes may ask for.
+    #[serde(flatten)]
+    pub ceiling: crate::SizeCeiling,
 }
 
 /// The reply to `GET /v2/templates/{ref}`.
@@ -125,6 +128,9 @@ pub struct TemplateBuild {
     pub memory_mb: u32,
     /// The tags that name it.
     pub tags: Vec<String>,
+    /// The most that its sandboxes may ask for.
+    #[serde(flatten)]
+    pub ceiling: crate::SizeCeiling,
     /// The runtime of sandboxes that ask for none, unless that is left to the node.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub runtime: Option<Runtime>,
@@ -254,4 +260,30 @@ pub struct TemplateTag {
     pub build_id: Uuid,
     /// When it was pointed there.
     pub created_at: Timestamp,
+}
+
+/// The largest size that the sandboxes of a template may ask for, where its build has set one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+pub struct SizeCeiling {
+    /// vCPUs.
+    #[serde(rename = "maxCpuCount", skip_serializing_if = "Option::is_none")]
+    pub max_cpu_count: Option<u32>,
+    /// RAM in MiB.
+    #[serde(rename = "maxMemoryMB", skip_serializing_if = "Option::is_none")]
+    pub max_memory_mb: Option<u32>,
+}
+
+/// The reply to `GET /templates/{ref}`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(rename_all = "camelCase")]
+pub struct TemplateWithBuilds {
+    /// What a list shows, as keys of the same object.
+    #[serde(flatten)]
+    pub template: Template,
+    /// Whether the node provides it, as it does `base`.
+    pub is_default: bool,
+    /// A page of its builds, newest first.
+    pub builds: Vec<TemplateBuild>,
 }

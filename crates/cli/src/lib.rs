@@ -26,6 +26,7 @@ mod templates;
 mod transfer;
 mod tree;
 mod values;
+mod webhooks;
 
 use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
@@ -117,6 +118,9 @@ pub enum Remote {
     /// Store, rotate, list and delete secrets, which sandboxes use and never see
     #[command(subcommand)]
     Secret(secrets::Secret),
+    /// Have sandboxes' events posted to a URL of yours
+    #[command(subcommand)]
+    Webhook(webhooks::Webhook),
     /// List and delete recordings of downloads
     #[command(subcommand)]
     Recording(recordings::Recording),
@@ -210,6 +214,7 @@ async fn dispatch(command: Remote, client: &Client) -> Result<u8> {
         Remote::Template(template) => template.run(client).await,
         Remote::Dataset(dataset) => dataset.run(client).await,
         Remote::Secret(secret) => secret.run(client).await,
+        Remote::Webhook(webhook) => webhook.run(client).await,
         Remote::Recording(recording) => recording.run(client).await,
         Remote::Key(key) => key.run(client).await,
         Remote::Df(df) => df.run(client).await,

@@ -52,14 +52,21 @@ pub enum Secret {
     },
 }
 
+// Without one of these flags, the value comes from standard input.
 #[derive(Debug, clap::Args)]
-pub struct Content {
+pub struct Source {
     /// Read the value from this file
     #[arg(long, value_name = "FILE")]
     from_file: Option<PathBuf>,
     /// Take the value from this environment variable
     #[arg(long, value_name = "VARIABLE", conflicts_with = "from_file")]
     from_env: Option<String>,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Content {
+    #[command(flatten)]
+    source: Source,
     /// A label; repeat it for several. In an update, these replace all labels
     #[arg(long, value_name = "KEY=VALUE", value_parser = values::pair)]
     metadata: Vec<(String, String)>,
@@ -87,7 +94,18 @@ impl Secret {
 
 impl Content {
     fn read(self) -> Result<SecretUpdate> {
-        let value = match (self.from_file, self.from_env) {
+        let metadata = (!self.metadata.is_empty()).then(|| self.metadata.into_iter().collect());
+        Ok(SecretUpdate { value: self.source.read()?, metadata })
+    }
+}
+
+impl Source {
+    pub(crate) fn is_named(&self) -> bool {
+        self.from_file.is_some() || self.from_env.is_some()
+    }
+
+    pub(crate) fn read(self) -> Result<String> {
+        Ok(match (self.from_file, self.from_env) {
             (Some(path), _) => (File::open(&path).map_err(Into::into).and_then(read_value))
                 .with_context(|| format!("cannot read a value from {}", path.display()))?,
             // The standard error would show a value that is not UTF-8.
@@ -99,9 +117,7 @@ impl Content {
                 terminal.read_secure_line()?
             }
             _ => read_value(io::stdin()).context("cannot read a value from standard input")?,
-        };
-        let metadata = (!self.metadata.is_empty()).then(|| self.metadata.into_iter().collect());
-        Ok(SecretUpdate { value, metadata })
+        })
     }
 }
 

@@ -35,33 +35,46 @@ pub(crate) type Pool = Client<Dialer, Body>;
 
 /// A guest that speaks HTTP/1 gets a server that does, so that it can upgrade the connection.
 pub(crate) fn pool(flow: Arc<dyn Flow>, roots: Arc<Roots>, http2: bool) -> Pool {
-    Client::builder(TokioExecutor::new())
-        .pool_timer(TokioTimer::new())
-        .pool_idle_timeout(IDLE_PATIENCE)
-        .pool_max_idle_per_host(IDLE_CONNECTIONS)
-        .http1_max_buf_size(BUFFER_BYTES)
-        .http1_max_headers(MAX_HEADERS)
-        .http1_preserve_header_case(true)
-        .http1_title_case_headers(true)
-        .http2_initial_stream_window_size(STREAM_WINDOW)
-        // So that streams which the guest does not read hold up no other.
-        .http2_initial_connection_window_size(STREAM_WINDOW * MAX_STREAMS)
-        .http2_max_header_list_size(64 << 10)
-        .http2_max_send_buf_size(BUFFER_BYTES)
-        .build(Dialer { flow, roots, http2 })
+    let is_tls = flow.is_tls();
+    let connect: Connect = Arc::new(move || {
+        let flow = flow.clone();
+        Box::pin(async move { flow.connect().await })
+    });
+    Dialer { connect, is_tls, roots, http2 }.pool()
 }
+
+/// Opens a connection to a server.
+pub type Connect = Arc<dyn Fn() -> BoxFuture<'static, io::Result<BoxStream>> + Send + Sync>;
 
 #[derive(Clone)]
 pub(crate) struct Dialer {
-    flow: Arc<dyn Flow>,
-    roots: Arc<Roots>,
-    http2: bool,
+    pub connect: Connect,
+    pub is_tls: bool,
+    pub roots: Arc<Roots>,
+    pub http2: bool,
 }
 
 impl Dialer {
+    pub(crate) fn pool(self) -> Pool {
+        Client::builder(TokioExecutor::new())
+            .pool_timer(TokioTimer::new())
+            .pool_idle_timeout(IDLE_PATIENCE)
+            .pool_max_idle_per_host(IDLE_CONNECTIONS)
+            .http1_max_buf_size(BUFFER_BYTES)
+            .http1_max_headers(MAX_HEADERS)
+            .http1_preserve_header_case(true)
+            .http1_title_case_headers(true)
+            .http2_initial_stream_window_size(STREAM_WINDOW)
+            // So that streams which the guest does not read hold up no other.
+            .http2_initial_connection_window_size(STREAM_WINDOW * MAX_STREAMS)
+            .http2_max_header_list_size(64 << 10)
+            .http2_max_send_buf_size(BUFFER_BYTES)
+            .build(self)
+    }
+
     async fn dial(self, url: Uri) -> Result<ServerStream, BoxError> {
-        let stream = self.flow.connect().await?;
-        if !self.flow.is_tls() {
+        let stream = (self.connect)().await?;
+        if !self.is_tls {
             return Ok(ServerStream { stream: TokioIo::new(stream), is_http2: false });
         }
         let name = ServerName::try_from(url.host().unwrap_or_default().to_owned())?;

@@ -18,6 +18,7 @@ mod failure;
 mod headers;
 mod mask;
 mod meters;
+mod post;
 mod proxy;
 mod rules;
 mod secrets;
@@ -31,8 +32,10 @@ mod waiting_body;
 mod websocket;
 
 pub use authority::{Authorities, Authority, AuthorityError};
+pub use dial::Connect;
 pub use mask::spellings;
 pub use meters::ProxyMeters;
+pub use post::{Poster, Posters};
 pub use proxy::Proxy;
 pub use rules::{RuleError, check_rules, shown_rules};
 pub use secrets::{SecretError, SecretValue, Secrets, Unavailable};

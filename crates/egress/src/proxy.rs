@@ -55,6 +55,11 @@ impl Proxy {
         Ok(Self { services: Arc::new(services), roots, turns: Mutex::default() })
     }
 
+    /// For requests of the node's own, whose servers are verified in the same way.
+    pub fn posters(&self) -> crate::Posters {
+        crate::Posters(self.roots.clone())
+    }
+
     async fn serve_to_end(&self, guest: BoxStream, flow: &Arc<dyn Flow>) -> Result<(), BoxError> {
         let origin = Origin::new(flow.name(), flow.to(), flow.is_tls());
         let (guest, is_http2) = if origin.is_tls {

@@ -54,6 +54,7 @@ pub use network::{Network, probe};
 pub use open_connections::OpenConnection;
 pub use outbound::Outbound;
 pub use policy::{HeaderRules, Headers, Policy, PolicyError, is_service_name};
+pub use resolve::Unreachable;
 pub use sandbox::{Denials, SandboxNet};
 pub use socks::{SocksProxy, SocksTls};
 pub use stand_in::SERVICE_SUFFIX;

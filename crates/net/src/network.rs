@@ -1,6 +1,6 @@
 //! The node's source of sandbox networks.
 
-use std::net::SocketAddrV4;
+use std::net::{SocketAddr, SocketAddrV4};
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, OnceLock};
 
@@ -13,6 +13,7 @@ use crate::error::blocking;
 use crate::kernel::links::{self, Attachment};
 use crate::kernel::namespace::Namespace;
 use crate::relay::{Exits, Relay, Sockets};
+use crate::resolve::{Unreachable, open_addresses};
 use crate::rules::Rules;
 use crate::uplink::{DNS_PORT, Uplink};
 use crate::{Config, Error, Policy, PolicyError, Result, SandboxNet, Services, WebProxy};
@@ -119,6 +120,15 @@ impl Network {
             socks.addresses(uplink).await?;
         }
         Ok(())
+    }
+
+    /// Where the node may connect for a team that names `host`: wherever a guest could.
+    pub async fn open_addresses(
+        &self,
+        host: &str,
+        port: u16,
+    ) -> Result<Vec<SocketAddr>, Unreachable> {
+        open_addresses(self.0.exits.uplink.as_ref().ok_or(Unreachable::NoEgress)?, host, port).await
     }
 
     /// Gives a new VM its network, with `policy` already in force. `id` is for logs.

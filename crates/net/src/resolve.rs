@@ -1,7 +1,7 @@
 //! Asking DNS servers.
 
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::time::Duration;
 
 use simple_dns::rdata::{OPT, RData};
@@ -22,6 +22,38 @@ const LAST_RESOLVER_TIMEOUT: Duration = Duration::from_secs(5);
 pub(crate) enum Transport {
     Udp,
     Tcp,
+}
+
+/// Why the node does not connect to a host for a team.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Unreachable {
+    /// Teams reach no host at all.
+    #[error("the node has network.egress = false")]
+    NoEgress,
+    /// The resolvers do not know it, or do not answer.
+    #[error("{0} has no IPv4 address")]
+    NoAddress(String),
+    /// All of its addresses are in the closed ranges.
+    #[error("{0} is in a closed range, which only the operator's network.open can open")]
+    Closed(String),
+}
+
+/// A host's addresses of this moment that guests may reach. There is at least one.
+pub(crate) async fn open_addresses(
+    uplink: &Uplink,
+    host: &str,
+    port: u16,
+) -> Result<Vec<SocketAddr>, Unreachable> {
+    let found = match host.parse() {
+        Ok(address) => vec![address],
+        Err(_) => addresses_of(uplink, host).await,
+    };
+    if found.is_empty() {
+        return Err(Unreachable::NoAddress(host.into()));
+    }
+    let found = found.into_iter().map(|address| SocketAddrV4::new(address, port));
+    let open: Vec<_> = found.filter(|to| uplink.admits(*to)).map(Into::into).collect();
+    if open.is_empty() { Err(Unreachable::Closed(host.into())) } else { Ok(open) }
 }
 
 /// The IPv4 addresses that the node's resolvers give for a name.

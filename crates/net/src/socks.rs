@@ -97,22 +97,11 @@ impl SocksProxy {
     /// The proxy's addresses of this moment that guests may reach. There is at least one.
     pub(crate) async fn addresses(&self, uplink: &Uplink) -> Result<Vec<SocketAddr>, PolicyError> {
         let (host, port) = self.host_and_port()?;
-        let found = match host.parse() {
-            Ok(address) => vec![address],
-            Err(_) => crate::resolve::addresses_of(uplink, &host).await,
-        };
-        if found.is_empty() {
-            return Err(invalid(
-                "network.egressProxy.address",
-                format!("{host} has no IPv4 address"),
-            ));
-        }
-        let found = found.into_iter().map(|address| SocketAddrV4::new(address, port));
-        let open: Vec<_> = found.filter(|to| uplink.admits(*to)).map(Into::into).collect();
-        if open.is_empty() {
-            return Err(PolicyError::Closed { field: "network.egressProxy.address", entry: host });
-        }
-        Ok(open)
+        let field = "network.egressProxy.address";
+        crate::resolve::open_addresses(uplink, &host, port).await.map_err(|why| match why {
+            crate::Unreachable::Closed(entry) => PolicyError::Closed { field, entry },
+            why => invalid(field, why.to_string()),
+        })
     }
 
     /// Has the proxy connect to `to`, or to `name` on that port.

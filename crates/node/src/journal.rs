@@ -2,6 +2,7 @@
 
 use crate::error::{Error, Result};
 use crate::events::Event;
+use crate::lifecycle::LifecycleEvent;
 use crate::meters::Meters;
 use crate::model::SandboxInfo;
 use crate::records::{Change, Kind, Record, Records, SandboxRecord, StateRecord};
@@ -20,6 +21,7 @@ impl Journal {
         state: Option<StateRecord>,
         event: Option<Event>,
     ) -> Vec<Change> {
+        let has_ended = state.is_none();
         let record = match state {
             Some(state) => Change::put(
                 Kind::Sandbox,
@@ -28,7 +30,8 @@ impl Journal {
             ),
             None => Change::End(info.id.clone()),
         };
-        [record].into_iter().chain(event.map(|event| self.logged(info, event))).collect()
+        let events = event.into_iter().flat_map(|event| self.told(info, event, has_ended));
+        [record].into_iter().chain(events).collect()
     }
 
     /// Writes [`Self::changes`].
@@ -43,7 +46,7 @@ impl Journal {
 
     /// Adds an event that changes nothing. Failing to is no reason to fail what it tells of.
     pub(crate) async fn note(&self, info: &SandboxInfo, event: Event) {
-        if let Err(error) = self.records.write(vec![self.logged(info, event)]).await {
+        if let Err(error) = self.records.write(self.told(info, event, false)).await {
             tracing::warn!(sandbox = info.id, %error, "cannot record an event");
         }
     }
@@ -53,6 +56,12 @@ impl Journal {
         if let Some((kind, blame)) = error.cause() {
             self.note(info, Event::now(kind, blame, format!("{what} failed: {error}"))).await;
         }
+    }
+
+    /// The event, and the lifecycle events that stand for it.
+    fn told(&self, info: &SandboxInfo, event: Event, has_ended: bool) -> Vec<Change> {
+        let lifecycle = LifecycleEvent::for_event(info, &event, has_ended);
+        lifecycle.into_iter().map(Change::from).chain([self.logged(info, event)]).collect()
     }
 
     fn logged(&self, info: &SandboxInfo, event: Event) -> Change {

@@ -22,6 +22,7 @@ mod histories;
 mod history;
 mod journal;
 mod launcher;
+mod lifecycle;
 mod lifetime;
 mod lineage;
 mod machine;
@@ -51,6 +52,7 @@ mod templates;
 mod testing;
 mod transfers;
 mod uploads;
+mod webhooks;
 
 pub use ortet_peers::{Holder, PeerDirectory};
 
@@ -68,13 +70,14 @@ pub use self::events::{Blame, Event, EventKind};
 pub use self::histories::Histories;
 pub use self::history::{EndedQuery, EndedSandbox, HISTORY_KEY};
 pub use self::launcher::Launcher;
+pub use self::lifecycle::{LIFECYCLE_VERSION, LifecycleEvent, LifecycleType, team_id};
 pub use self::lifetime::Shutdown;
 pub use self::lineage::{Lineage, Relative};
 pub use self::model::LabelChange;
 pub use self::model::family::MemberState;
 pub use self::model::{
-    ADMIN_TEAM, AttachedDrive, BuildInfo, BuildPlan, BuildState, BuildStatus, CaptureCost, Child,
-    ColdStart, Create, DEFAULT_TAG, DatasetInfo, DatasetMount, Failure, Fork, Fresh,
+    ADMIN_TEAM, AttachedDrive, BuildInfo, BuildPlan, BuildState, BuildStatus, CaptureCost, Ceiling,
+    Child, ColdStart, Create, DEFAULT_TAG, DatasetInfo, DatasetMount, Failure, Fork, Fresh,
     IdempotencyKey, Ingress, InitPlan, LogEntry, MAX_DATASETS, MAX_DRIVES, MAX_FORKS,
     MIN_MEMORY_MIB, NewBuild, Pause, Paused, Progress, Retention, Route, Sample, SandboxInfo,
     Settings, Size, SizeRequest, SnapshotInfo, StartingState, TagInfo, TemplateInfo, Wake,
@@ -94,3 +97,4 @@ pub use self::storage::{Storage, StorageUse};
 pub use self::templates::{Share, Templates};
 pub use self::transfers::{Export, ReceivedFile, SnapshotTransfers};
 pub use self::uploads::Uploads;
+pub use self::webhooks::{WebhookInfo, WebhookSettings, WebhookStatus, Webhooks};

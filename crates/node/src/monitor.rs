@@ -20,6 +20,7 @@ use crate::repository::RepositoryClient;
 use crate::sandbox::SandboxTable;
 use crate::secrets::Secrets;
 use crate::services::NamedServices;
+use crate::webhooks::Webhooks;
 
 /// A scrape goes without the storage daemon's figures rather than wait longer for them.
 const DAEMON_PATIENCE: Duration = Duration::from_secs(2);
@@ -72,6 +73,7 @@ pub struct Monitor {
     pub(crate) downloads: ortet_downloads::Downloads,
     pub(crate) secrets: Arc<Secrets>,
     pub(crate) history: Arc<crate::history::HistoryLogs>,
+    pub(crate) webhooks: Arc<Webhooks>,
     pub(crate) repository: Option<RepositoryClient>,
 }
 
@@ -134,6 +136,7 @@ impl Monitor {
         self.meters.register_in(&mut all);
         self.secrets.register_in(&mut all);
         self.history.register_in(&mut all);
+        self.webhooks.register_in(&mut all);
         self.services.register_in(&mut all);
         let by_runtime = Family::<[(&str, &str); 1], Gauge>::default();
         for info in self.sandboxes.all() {

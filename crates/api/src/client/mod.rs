@@ -8,6 +8,7 @@ mod history;
 mod process;
 mod secrets;
 mod services;
+mod webhooks;
 
 use std::collections::BTreeMap;
 use std::time::Duration;

@@ -42,6 +42,12 @@ pub struct Size {
 struct Settings {
     #[command(flatten)]
     size: Size,
+    /// The most vCPUs that the template's sandboxes may ask for
+    #[arg(long, value_name = "COUNT")]
+    max_cpu: Option<u32>,
+    /// The most RAM that the template's sandboxes may ask for, in MiB
+    #[arg(long, value_name = "MIB")]
+    max_memory: Option<u32>,
     /// The least free space on the template's disk, in MiB
     #[arg(long, value_name = "MIB")]
     min_free_disk_mb: Option<u64>,
@@ -67,6 +73,8 @@ impl Settings {
             name: Some(name.to_owned()),
             cpu_count: self.size.cpu,
             memory_mb: self.size.memory,
+            max_cpu_count: self.max_cpu,
+            max_memory_mb: self.max_memory,
             min_free_disk_mb: self.min_free_disk_mb,
             runtime: self.runtime,
             ..NewBuild::default()

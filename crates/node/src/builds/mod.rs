@@ -129,6 +129,7 @@ impl Builds {
             tags.push(DEFAULT_TAG.into());
         }
         let size = self.services.capacity.size(new.size, self.services.capacity.default_size())?;
+        new.ceiling.check(size)?;
         self.services.capacity.runtimes.choose(team, new.runtime)?;
         self.disk_size(None, new.min_free_disk_mib)?;
         self.services.storage_quota.check(team)?;
@@ -139,6 +140,7 @@ impl Builds {
                 let build = template.add_build(tags, size)?;
                 build.min_free_disk_mib = new.min_free_disk_mib;
                 build.info.runtime = new.runtime;
+                build.info.ceiling = new.ceiling;
                 let info = build.info.clone();
                 Ok((builds.services.catalog.describe(template), info))
             };

@@ -47,6 +47,7 @@ impl Builds {
         ready.check_starts_on(reference, runtime)?;
         let image = ready.image();
         let size = self.services.capacity.size(size, image.layout.size)?;
+        ready.build().info.ceiling.check(size)?;
         let snapshot = match &image.memory {
             None => self.ram_snapshots.get_or_make(team, &ready, size, runtime).await?,
             Some(_) if size == image.layout.size => Arc::new(image.clone()),
@@ -75,6 +76,7 @@ impl Builds {
             ancestors,
             source: build.source_for(team, head),
             history: build.history_point().filter(|_| head.team == team),
+            ceiling: build.info.ceiling,
         })
     }
 

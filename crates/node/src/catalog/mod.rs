@@ -18,8 +18,8 @@ use uuid::Uuid;
 
 use self::index::Index;
 pub(crate) use self::names::{
-    BASE, OwnName, Place, Reference, checked_tags, dataset_reference, id_for_name, places,
-    shortened,
+    BASE, OwnName, Place, Reference, checked_tag, checked_tags, dataset_reference, id_for_name,
+    places, shortened,
 };
 use crate::error::{Error, Result, to_completion};
 use crate::feed::Feed;

@@ -67,6 +67,7 @@ impl Launcher {
             self.builds.starting_point(team, template, request.size, request.runtime).await?;
         start.snapshot = start.snapshot.with_datasets(datasets)?;
         start.source.pass_on_to(&mut request);
+        request.settings.ceiling = start.ceiling;
         // A grant from a snapshot stands even if its forward is not running now.
         let services = request.egress.services.clone().unwrap_or_default();
         self.policies.check(team, &Policy { services, ..request.settings.egress.clone() }).await?;

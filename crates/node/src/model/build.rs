@@ -7,7 +7,7 @@ use ortet_image::{Init, Level, Recipe};
 use ortet_net::Downloads;
 use uuid::Uuid;
 
-use crate::{CaptureCost, RuntimeName, Size, SizeRequest};
+use crate::{CaptureCost, Ceiling, RuntimeName, Size, SizeRequest};
 
 /// The tag that a reference without one means.
 pub const DEFAULT_TAG: &str = "default";
@@ -21,6 +21,8 @@ pub struct NewBuild {
     pub tags: Vec<String>,
     /// The size of its sandboxes.
     pub size: SizeRequest,
+    /// The most that they may ask for.
+    pub ceiling: Ceiling,
     /// Free space on its disk, in MiB.
     pub min_free_disk_mib: Option<u64>,
     /// What it is built on, and what its sandboxes run on unless they ask for another.
@@ -108,6 +110,8 @@ pub struct BuildInfo {
     pub tags: Vec<String>,
     /// The size of its sandboxes.
     pub size: Size,
+    /// The most that they may ask for.
+    pub ceiling: Ceiling,
     /// Its disk's size in MiB; 0 until it is ready.
     pub disk_mib: u64,
     /// The runtime that its request named. See [`Self::default_runtime`].

@@ -26,7 +26,7 @@ pub(crate) use self::layer_use::{LayerSizes, LayerUse, layer_sizes};
 pub use self::sandbox::*;
 pub(crate) use self::sandbox_info::Provenance;
 pub use self::sandbox_info::{Child, Paused, SandboxInfo};
-pub use self::size::{MIN_MEMORY_MIB, Size, SizeRequest};
+pub use self::size::{Ceiling, MIN_MEMORY_MIB, Size, SizeRequest};
 pub(crate) use self::source::SourceSettings;
 pub(crate) use self::starting::StartingPoint;
 pub use self::starting::StartingState;

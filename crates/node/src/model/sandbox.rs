@@ -10,7 +10,7 @@ use ortet_image::Credentials;
 use ortet_net::{Policy, PolicyChange};
 use tokio_util::sync::CancellationToken;
 
-use super::{DatasetMount, SandboxInfo, SizeRequest};
+use super::{Ceiling, DatasetMount, SandboxInfo, SizeRequest};
 use crate::RuntimeName;
 
 /// The most children that one fork makes.
@@ -40,6 +40,8 @@ pub struct Settings {
     pub ingress: Ingress,
     /// Whether it goes without an access token, as old clients can ask.
     pub no_access_token: bool,
+    /// Its template's limit on the size that it resumes at.
+    pub ceiling: Ceiling,
     /// A limit on each of its disks, in bytes per second.
     pub disk_bytes_per_second: Option<u64>,
     /// A limit on each of its disks, in operations per second.

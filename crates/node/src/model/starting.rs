@@ -22,6 +22,7 @@ pub(crate) struct StartingPoint {
     pub source: SourceSettings,
     /// For one of the team's own snapshots: the history that leads to it.
     pub history: Option<ortet_history::Point>,
+    pub ceiling: super::Ceiling,
 }
 
 impl StartingPoint {

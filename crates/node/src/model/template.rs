@@ -162,6 +162,7 @@ impl Template {
             failure: None,
             tags,
             size,
+            ceiling: Default::default(),
             disk_mib: 0,
             runtime: None,
             sandbox_id: None,

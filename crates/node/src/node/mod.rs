@@ -35,7 +35,7 @@ use crate::peers::Peers;
 use crate::policy_check::PolicyCheck;
 use crate::pool::Pool;
 use crate::receipts::Receipts;
-use crate::records::Records;
+use crate::records::{LIFECYCLE_KEPT_FOR, Records};
 use crate::replication::Replication;
 use crate::runtime::{Dependencies, Runtimes};
 use crate::sandbox::{Drain, MemoryGuard, SandboxTable, Sandboxes, Summaries, watch_storage};
@@ -46,6 +46,7 @@ use crate::storage::Storage;
 use crate::templates::Templates;
 use crate::transfers::SnapshotTransfers;
 use crate::uploads::Uploads;
+use crate::webhooks::Webhooks;
 
 const TIDY_INTERVAL: Duration = Duration::from_secs(600);
 const EVENTS_OUTLIVE_SANDBOX: Duration = Duration::from_secs(24 * 3600);
@@ -90,6 +91,8 @@ pub struct Node {
     pub uploads: Arc<Uploads>,
     /// Requests about secrets.
     pub secrets: Arc<Secrets>,
+    /// Webhooks, and the lifecycle events that they get.
+    pub webhooks: Arc<Webhooks>,
     /// Teams' recordings of downloads.
     pub recordings: Recordings,
     /// Pushes, exports and imports.
@@ -177,6 +180,7 @@ impl Node {
         lifetime.spawn_until_stopped(self.secrets.clone().bring_up_to_date());
         lifetime.spawn_until_stopped(self.histories.clone().keep_tidy());
         lifetime.spawn_until_stopped(self.histories.logs.clone().keep_sharing());
+        lifetime.spawn_until_stopped(self.webhooks.clone().deliver());
         if config.quotas.limit_storage() {
             lifetime.spawn_until_stopped(self.recordings.clone().keep_measuring());
         }
@@ -205,6 +209,7 @@ async fn keep_records_tidy(records: Records) {
     loop {
         warn_if_untidy(records.prune_events(Timestamp::now() - EVENTS_OUTLIVE_SANDBOX).await);
         warn_if_untidy(records.prune_receipts(Timestamp::now() - RECEIPTS_KEPT_FOR).await);
+        warn_if_untidy(records.prune_lifecycle(Timestamp::now() - LIFECYCLE_KEPT_FOR).await);
         tracing::debug!("pruned old events and receipts");
         tokio::time::sleep(TIDY_INTERVAL).await;
     }

@@ -32,6 +32,7 @@ use crate::storage::Storage;
 use crate::templates::Templates;
 use crate::transfers::{SnapshotTransfers, TransferTurns};
 use crate::uploads::Uploads;
+use crate::webhooks::{Targets, Webhooks};
 use crate::{Config, ownership};
 
 impl Node {
@@ -81,6 +82,7 @@ impl Node {
         };
         let proxy = Proxy::new(proxy, config.network.upstream_ca_file.as_deref());
         let proxy = proxy.map_err(|error| Error::Invalid(error.to_string()))?;
+        let posters = proxy.posters();
         machines.network.hand_over_to(Arc::new(proxy));
         let offered = catalog.clone();
         let pool = Pool::new(
@@ -163,6 +165,9 @@ impl Node {
 
         let named_services = NamedServices::new(&config.network)?;
         machines.network.offer(named_services.clone());
+        let (network, services) = (machines.network.clone(), named_services.clone());
+        let webhooks =
+            Webhooks::new(&records, &secrets, Targets { network, services, posters }, &lifetime);
         let policies = Arc::new(PolicyCheck {
             services: named_services.clone(),
             recordings: recordings.clone(),
@@ -258,6 +263,7 @@ impl Node {
                 peers: peers.clone(),
                 downloads,
                 secrets: secrets.clone(),
+                webhooks: webhooks.clone(),
                 repository,
             }),
             id,
@@ -270,6 +276,7 @@ impl Node {
             uploads,
             recordings,
             secrets,
+            webhooks,
             cluster,
             summaries,
             peers,

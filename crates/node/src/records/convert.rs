@@ -88,8 +88,8 @@ macro_rules! plain {
 }
 
 plain!(bool, u8, u16, u32, u64, String, Duration, Timestamp, Uuid, crate::RuntimeName);
-plain!(BTreeMap<String, String>, BTreeSet<String>, ortet_net::HeaderRules);
 plain!(ortet_history::Point);
+plain!(BTreeMap<String, String>, BTreeSet<String>, ortet_net::HeaderRules, serde_json::Value);
 
 impl<R: Record> Record for Option<R> {
     type Value = Option<R::Value>;

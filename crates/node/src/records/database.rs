@@ -19,6 +19,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::checkpoints::Checkpoints;
+use super::lifecycle::LifecycleRow;
 use super::{EventRecord, Record, Versioned};
 use crate::error::{Context, Error, Result, blocking};
 use crate::events::Event;
@@ -79,6 +80,7 @@ pub(crate) enum Change {
     },
     /// Removes a sandbox's record and starts the countdown on its events.
     End(String),
+    Lifecycle(LifecycleRow),
 }
 
 impl Change {
@@ -92,16 +94,20 @@ impl Change {
 
     /// About how many pages it adds to the log: one for the row, one for its index, and its text.
     fn pages(&self) -> usize {
-        2 + if let Self::Put(.., body) = self { body.len() / 4096 } else { 0 }
+        match self {
+            Self::Put(.., body) => 2 + body.len() / 4096,
+            Self::Lifecycle(row) => 3 + row.body.len() / 4096,
+            _ => 2,
+        }
     }
 }
 
-fn json(value: &impl Serialize) -> String {
+pub(super) fn json(value: &impl Serialize) -> String {
     serde_json::to_string(&Versioned(value))
         .expect("records hold only strings, numbers and string-keyed maps")
 }
 
-fn parse<T: DeserializeOwned>(body: &str) -> serde_json::Result<T> {
+pub(super) fn parse<T: DeserializeOwned>(body: &str) -> serde_json::Result<T> {
     serde_json::from_str(body).map(|Versioned(record)| record)
 }
 
@@ -114,6 +120,11 @@ pub(super) struct Database {
     /// The sandboxes that have got events since the last pruning. `None` until the first pruning,
     /// which looks at all sandboxes.
     pub with_new_events: Mutex<Option<HashSet<String>>>,
+    /// For reads that may take long.
+    pub reader: Arc<tokio::sync::Mutex<Connection>>,
+    /// The teams that have got lifecycle events since the webhooks were last told.
+    pub lifecycle_teams: Mutex<HashSet<String>>,
+    pub lifecycle_written: tokio::sync::Notify,
     /// SQLite's write-ahead log. It takes no locks on this file, so a second descriptor is safe.
     log: File,
     /// The database itself. Closing this would drop SQLite's lock, so it is closed last.
@@ -153,8 +164,21 @@ impl Records {
             tracing::warn!(%error, "cannot add an index to the node's records");
         }
         set_aside(&log);
+        let later_tables = [super::lifecycle::SCHEMA, super::webhook::SCHEMA].concat();
+        connection.execute_batch(&format!("BEGIN; {later_tables} COMMIT;")).doing(&what)?;
         let (connection, with_new_events) = (Mutex::new(connection), Mutex::default());
-        Ok(Self(Arc::new(Database { connection, checkpoints, with_new_events, log, file })))
+        let reader = Arc::new(connect(path).doing(&what)?.into());
+        let (lifecycle_teams, lifecycle_written) = Default::default();
+        Ok(Self(Arc::new(Database {
+            connection,
+            checkpoints,
+            with_new_events,
+            reader,
+            lifecycle_teams,
+            lifecycle_written,
+            log,
+            file,
+        })))
     }
 
     /// Applies all of `changes` or none.
@@ -171,6 +195,12 @@ impl Records {
             tracing::trace!("wrote records");
             if let Some(sandboxes) = &mut *db.with_new_events.lock() {
                 sandboxes.extend(changes.iter().filter_map(Change::sandbox_of_event).cloned());
+            }
+            for change in &changes {
+                if let Change::Lifecycle(row) = change {
+                    db.lifecycle_teams.lock().insert(row.team.clone());
+                    db.lifecycle_written.notify_one();
+                }
             }
             if db.checkpoints.count(changes.iter().map(Change::pages).sum()) {
                 tokio::task::spawn_blocking(move || db.checkpoint());
@@ -261,6 +291,7 @@ fn apply(connection: &mut Connection, changes: &[Change]) -> rusqlite::Result<()
                 let body = json(&EventRecord::of(event));
                 run("INSERT INTO events VALUES (?1, ?2, ?3)", params![sandbox, team, body])
             }
+            Change::Lifecycle(row) => row.append(&transaction),
             Change::End(id) => {
                 run(DELETE, params![Kind::Sandbox.name(), id])?;
                 run("REPLACE INTO ended VALUES (?1, ?2)", params![id, Timestamp::now().as_second()])

@@ -20,6 +20,7 @@ mod checkpoints;
 mod convert;
 mod database;
 mod event;
+mod lifecycle;
 mod offer;
 mod pruning;
 mod sandbox;
@@ -30,10 +31,13 @@ mod template;
 #[cfg(test)]
 mod tests;
 mod version;
+mod webhook;
 
 pub use self::convert::Record;
 pub(crate) use self::database::{Change, Kind, Records};
 pub(crate) use self::event::EventRecord;
+pub(crate) use self::lifecycle::LIFECYCLE_KEPT_FOR;
+pub use self::lifecycle::LifecycleQuery;
 pub use self::offer::AdoptionRecord;
 pub(crate) use self::offer::{OfferRecord, Offered, OwnershipRecord};
 pub use self::sandbox::SandboxInfoRecord;
@@ -50,3 +54,6 @@ pub(crate) use self::template::{
     PublishedTemplateRecord, TemplateRecord,
 };
 pub use self::version::{VERSION, Versioned};
+pub(crate) use self::webhook::{
+    Delivery, ProgressRecord, Retry, Round, Subscription, WebhookRecord,
+};

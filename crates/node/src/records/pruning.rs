@@ -70,7 +70,7 @@ impl Records {
         Ok(())
     }
 
-    async fn step<T: Send + 'static>(
+    pub(super) async fn step<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Transaction<'_>) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<T> {
@@ -89,7 +89,7 @@ impl Records {
             std::thread::sleep(took * REST_FACTOR);
             Ok(outcome)
         };
-        blocking(move || step().doing("prune old records")).await
+        blocking(move || step().doing("tidy the node's records")).await
     }
 }
 

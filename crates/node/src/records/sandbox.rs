@@ -8,7 +8,7 @@ use ortet_net::{Downloads, HeaderRules, Policy, SocksProxy, SocksTls};
 use serde::{Deserialize, Serialize};
 
 use super::convert::record;
-use super::snapshot::{SizeRecord, is_zero};
+use super::snapshot::{CeilingRecord, SizeRecord, is_zero};
 use super::{MachineRecord, Record, SnapshotRecord};
 use crate::model::Provenance;
 use crate::model::snapshot::Origin;
@@ -119,6 +119,8 @@ record! {
         egress: PolicyRecord,
         ingress: IngressRecord,
         no_access_token: bool,
+        #[serde(default, skip_serializing_if = "is_zero")]
+        ceiling: CeilingRecord,
         disk_bytes_per_second: Option<u64>,
         disk_ops_per_second: Option<u64>,
     }

@@ -34,6 +34,8 @@ pub(crate) struct SecretRecord {
 pub(crate) struct VaultRecord {
     pub team: String,
     pub secrets: Vec<SecretRecord>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub webhooks: Vec<super::WebhookRecord>,
 }
 
 /// Both parts are in PEM.

@@ -188,6 +188,14 @@ record! {
 }
 
 record! {
+    #[derive(Default)]
+    pub(crate) struct CeilingRecord for crate::Ceiling {
+        vcpus: Option<u32>,
+        memory_mib: Option<u32>,
+    }
+}
+
+record! {
     pub(crate) struct ImageConfigRecord for ImageConfig {
         env: BTreeMap<String, String>,
         user: Option<String>,

@@ -10,7 +10,7 @@ use uuid::Uuid;
 
 use super::convert::record;
 use super::sandbox::PolicyRecord;
-use super::snapshot::{ImageConfigRecord, SizeRecord};
+use super::snapshot::{CeilingRecord, ImageConfigRecord, SizeRecord, is_zero};
 use super::{Record, SnapshotRecord};
 use crate::model::snapshot::Snapshot;
 use crate::model::{
@@ -176,6 +176,8 @@ record! {
         failure: Option<FailureRecord>,
         tags: Vec<String>,
         size: SizeRecord,
+        #[serde(default, skip_serializing_if = "is_zero")]
+        ceiling: CeilingRecord,
         disk_mib: u64,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         runtime: Option<RuntimeName>,

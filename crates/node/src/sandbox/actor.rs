@@ -30,6 +30,7 @@ use crate::Blame;
 use crate::capacity::Lease;
 use crate::error::{Error, Result};
 use crate::events::{Event, EventKind};
+use crate::lifecycle::LifecycleEvent;
 use crate::machine::Machine;
 use crate::model::snapshot::Snapshot;
 use crate::records::{Change, StateRecord};
@@ -203,7 +204,9 @@ impl Actor {
     pub(super) async fn update(&mut self, change: impl FnOnce(&mut SandboxInfo)) -> Result<()> {
         let mut info = SandboxInfo::clone(&self.info);
         change(&mut info);
-        self.services.journal.record(&info, self.state.record(), None).await?;
+        let mut changes = self.services.journal.changes(&info, self.state.record(), None);
+        changes.extend(LifecycleEvent::for_update(&self.info, &info).map(Change::from));
+        self.services.journal.records.write(changes).await?;
         self.info = Arc::new(info);
         self.show();
         Ok(())

@@ -12,7 +12,7 @@ use crate::events::{Event, EventKind};
 use crate::machine::{Afterwards, Capture, Captured, Freezing, Launch, Machine, Purpose};
 use crate::meters::Operation;
 use crate::model::snapshot::Snapshot;
-use crate::{CaptureCost, Pause, Paused, Retention, SandboxInfo, Wake};
+use crate::{CaptureCost, Pause, Paused, Retention, RuntimeName, SandboxInfo, Wake};
 
 /// How a pause counts the connections that it ends.
 #[derive(PartialEq)]
@@ -129,20 +129,29 @@ impl Actor {
 
     /// Gives the running sandbox, and whether it had to be resumed.
     pub(super) async fn wake(&mut self, how: Wake) -> Result<(Arc<SandboxInfo>, bool)> {
-        let size = self.services.capacity.size(how.size, self.info.size)?;
-        let resized = size != self.info.size;
+        let (size, has_memory) = match &self.state {
+            // As on E2B, a sandbox that runs ignores the size, and its answer says which it has.
+            _ if !self.info.is_at_rest() => (self.info.size, true),
+            state => (
+                self.services.capacity.size(how.size, self.info.size)?,
+                !matches!(state, State::Paused(snapshot) if snapshot.memory.is_none()),
+            ),
+        };
+        self.info.settings.ceiling.check(size)?;
+        if size != self.info.size && has_memory && !how.disk_only {
+            return Err(self.cannot_resize());
+        }
         if self.info.frozen && how.disk_only {
             let event = Event::asked(EventKind::Paused, "to be resumed from its disk");
             let disks = Pause { disk_only: true, ..Pause::default() };
             self.pause(disks, self.unasked_retention(), event).await?;
-        } else if self.info.frozen && !resized {
+        } else if self.info.frozen {
             return self.thaw(how).await.map(|()| (self.info.clone(), true));
         }
         let id = &self.info.id;
         let State::Paused(snapshot) = &self.state else {
-            if how.must_be_paused || resized {
-                let advice = if resized { "; pause it to change its size" } else { "" };
-                return Err(Error::Conflict(format!("sandbox {id:?} is already running{advice}")));
+            if how.must_be_paused {
+                return Err(Error::Conflict(format!("sandbox {id:?} is already running")));
             }
             self.set_deadline(from_now(how.timeout).max(self.info.end_at)).await?;
             return Ok((self.info.clone(), false));
@@ -150,12 +159,6 @@ impl Actor {
         self.services.capacity.runtimes.check(&self.info.team, self.info.runtime)?;
         if !how.disk_only {
             self.info.check_not_crashed()?;
-        }
-        if resized && snapshot.memory.is_some() && !how.disk_only {
-            return Err(Error::Invalid(format!(
-                "sandbox {id:?} was paused with its memory, so it keeps its size; resume it with \
-                 memory set to false to boot its disk at another size"
-            )));
         }
         let snapshot = Snapshot::clone(snapshot);
         let info = SandboxInfo { size, paused: None, ..(*self.info).clone() };
@@ -165,6 +168,18 @@ impl Actor {
         let resumed = self.resume(snapshot, info, lease, how).await;
         self.show();
         self.with_blame(resumed, "a resume").await.map(|()| (self.info.clone(), true))
+    }
+
+    fn cannot_resize(&self) -> Error {
+        let why = match self.info.runtime {
+            RuntimeName::Vm => "its VM has no device that adds CPUs or RAM to a running guest",
+            RuntimeName::Process => "its processes would go on seeing their old CPUs and RAM",
+        };
+        Error::Invalid(format!(
+            "sandbox {:?} was paused with its memory, so it keeps its size: {why}. Resume it with \
+             memory set to false to boot its disk at another size",
+            self.info.id
+        ))
     }
 
     async fn resume(

@@ -112,7 +112,7 @@ impl Copies {
     }
 
     /// Callers that wait together share one read, which begins at least `interval` after the last.
-    async fn read(&self, name: &str, interval: Duration) -> Result<Arc<VaultRecord>> {
+    pub(super) async fn read(&self, name: &str, interval: Duration) -> Result<Arc<VaultRecord>> {
         let (team, asked_at) = (self.team(name), Instant::now());
         // Not during the team's turn, or guests could hold up a rotation.
         if let Some((read_at, _)) = team.copy().filter(|it| it.0 + interval > asked_at) {

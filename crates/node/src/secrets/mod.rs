@@ -15,6 +15,7 @@ mod masks;
 #[cfg(test)]
 mod tests;
 mod vaults;
+mod webhooks;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;

@@ -196,6 +196,28 @@ async fn a_new_key_takes_over_from_a_clusters_old_secret() {
 }
 
 #[tokio::test]
+async fn a_webhook_moves_to_the_repository_and_its_secret_to_the_new_key() {
+    let (shared, parts) = (TempDir::new().unwrap(), [Parts::new(), Parts::new()]);
+    let alone = Server::start(&parts[0], &SecretsConfig::default(), None).secrets;
+    let (id, (name, url, types, created_at, enabled_at)) =
+        (uuid::Uuid::new_v4(), Default::default());
+    let secret = alone.seal_for_webhook(TEAM, id, "signs").unwrap();
+    let webhook =
+        crate::records::WebhookRecord { id, name, url, types, created_at, enabled_at, secret };
+    let add = move |all: &mut Vec<_>| {
+        all.push(webhook.clone());
+        Ok(())
+    };
+    alone.edit_webhooks(TEAM, add).await.unwrap();
+    let [joined, other] =
+        parts.each_ref().map(|it| Server::start(it, &in_cluster(), Some(shared.path())).secrets);
+    joined.bring_up_to_date().await;
+    let found = &other.webhooks(TEAM).await.unwrap()[0];
+    assert_eq!(other.of_webhook(TEAM, found).unwrap().expose(), "signs");
+    assert!(other.of_webhook("another", found).is_err());
+}
+
+#[tokio::test]
 async fn a_copy_serves_during_an_outage_but_not_for_ever() {
     let (parts, shared) = (Parts::new(), TempDir::new().unwrap());
     let link = parts.dir.path().join("link");

@@ -5,11 +5,14 @@ use std::sync::Arc;
 
 use ortet_egress::SecretValue;
 use ortet_store::Version;
+use uuid::Uuid;
 
 use super::keyring::{Keyring, Unopened};
 use super::limits::NAME_CHARS;
 use crate::error::Result;
-use crate::records::{Change, Kind, Records, SealedRecord, SecretRecord, VaultRecord, Versioned};
+use crate::records::{
+    Change, Kind, Records, SealedRecord, SecretRecord, VaultRecord, Versioned, WebhookRecord,
+};
 use crate::repository::RepositoryClient;
 
 const SHARED: ortet_store::Kind = ortet_store::Kind::Secrets;
@@ -33,6 +36,23 @@ impl Vaults {
 
     pub(super) fn unseal(&self, team: &str, it: &SecretRecord) -> Result<SecretValue, Unopened> {
         self.keyring.unseal(&["secret", team, &it.id, &it.version.to_string()], &it.value)
+    }
+
+    pub(super) fn seal_for_webhook(
+        &self,
+        team: &str,
+        id: Uuid,
+        text: &str,
+    ) -> Result<SealedRecord> {
+        self.keyring.seal(&["webhook", team, &id.to_string()], text)
+    }
+
+    pub(super) fn unseal_for_webhook(
+        &self,
+        team: &str,
+        it: &WebhookRecord,
+    ) -> Result<SecretValue, Unopened> {
+        self.keyring.unseal(&["webhook", team, &it.id.to_string()], &it.secret)
     }
 
     pub(super) async fn read(&self, team: &str) -> Result<VaultRecord> {
@@ -78,7 +98,10 @@ impl Vaults {
 
     /// The teams for which an edit that changes nothing has work to do.
     pub(super) async fn outdated(&self) -> Result<Vec<String>> {
-        let is_outdated = |vault: &VaultRecord| vault.secrets.iter().any(|it| self.is_old(it));
+        let is_outdated = |vault: &VaultRecord| {
+            let webhooks = vault.webhooks.iter().map(|it| &it.secret);
+            vault.secrets.iter().map(|it| &it.value).chain(webhooks).any(|it| self.is_old(it))
+        };
         let mut vaults: Vec<VaultRecord> = self.records.all(Kind::Secrets)?;
         match &self.repository {
             None => vaults.retain(is_outdated),
@@ -96,14 +119,19 @@ impl Vaults {
         Ok(vaults.into_iter().map(|vault| vault.team).collect())
     }
 
-    fn is_old(&self, secret: &SecretRecord) -> bool {
-        secret.value.key_id != self.keyring.current_id() && self.keyring.has_key_for(&secret.value)
+    fn is_old(&self, sealed: &SealedRecord) -> bool {
+        sealed.key_id != self.keyring.current_id() && self.keyring.has_key_for(sealed)
     }
 
     fn use_current_key(&self, team: &str, vault: &mut VaultRecord) -> Result<()> {
-        for secret in vault.secrets.iter_mut().filter(|it| self.is_old(it)) {
+        for secret in vault.secrets.iter_mut().filter(|it| self.is_old(&it.value)) {
             if let Ok(value) = self.unseal(team, secret) {
                 secret.value = self.seal(team, (&secret.id, secret.version), value.expose())?;
+            }
+        }
+        for webhook in vault.webhooks.iter_mut().filter(|it| self.is_old(&it.secret)) {
+            if let Ok(value) = self.unseal_for_webhook(team, webhook) {
+                webhook.secret = self.seal_for_webhook(team, webhook.id, value.expose())?;
             }
         }
         Ok(())
@@ -116,7 +144,7 @@ impl Vaults {
 }
 
 fn empty(team: &str) -> VaultRecord {
-    VaultRecord { team: team.into(), secrets: Vec::new() }
+    VaultRecord { team: team.into(), secrets: Vec::new(), webhooks: Vec::new() }
 }
 
 /// The store hashes a name with a slash, so a team's name cannot pose as the hash of another's.
@@ -148,6 +176,11 @@ async fn write_shared(
 
 /// Adds a node's own secrets to the shared ones. One whose name is taken gets its id as a suffix.
 fn merge(own: &VaultRecord, shared: &mut VaultRecord) {
+    for webhook in &own.webhooks {
+        if shared.webhooks.iter().all(|it| it.id != webhook.id) {
+            shared.webhooks.push(webhook.clone());
+        }
+    }
     for mut secret in own.secrets.iter().cloned() {
         if shared.secrets.iter().any(|it| it.id == secret.id) {
             continue;

@@ -182,6 +182,11 @@ impl Templates {
         Ok(self.found(team, reference).await?.0.tags())
     }
 
+    /// The form in which a tag is stored.
+    pub fn normalized_tag(tag: &str) -> Result<String> {
+        crate::catalog::checked_tag(tag)
+    }
+
     /// Points `tags` at the ready build that `target` names.
     pub async fn assign_tags(
         &self,

@@ -105,6 +105,15 @@ impl Dispatcher {
             ("GET", _, ["templates"]) => {
                 return self.list_templates(call, segments.len() > 1).await;
             }
+            ("GET", ["events", "sandboxes"], _) => return self.lifecycle(call, None).await,
+            ("GET", ["events", "sandboxes", id], _) => return self.lifecycle(call, Some(id)).await,
+            ("GET", ["events", "webhooks", _, "status"], _) => {
+                return self.webhook_status(call).await;
+            }
+            ("GET", ["sandboxes", "metrics"], _) => return self.latest_metrics(call).await,
+            ("GET", ["unstable", "sandboxes", id, "record"], _) => {
+                return self.latest_run(call, id).await;
+            }
             ("GET", ["lineage"], _) => return self.lineage(call, None).await,
             ("GET", ["sandboxes", id, "lineage"], _) => return self.lineage(call, Some(id)).await,
             ("GET", ["sandboxes", id, "events"], _) => return self.events(call, id).await,
@@ -115,7 +124,7 @@ impl Dispatcher {
                 return self.snapshot_history(call, id).await;
             }
             (_, ["sandboxes", id, "summary" | "metadata"], _) => self.on_last_node(call, id).await,
-            ("GET", ["sandboxes", id, "logs"], _) => self.logs(call, id).await,
+            ("GET", _, ["sandboxes", id, "logs"]) => self.logs(call, id).await,
             ("POST", ["sandboxes", id, "download"], _) => return self.download(call, id).await,
             ("POST", ["templates", name, "export" | "push"], _) => {
                 return self.export(call, name).await;

@@ -33,7 +33,7 @@ impl Gathered {
     }
 
     /// Why there is nothing on a sandbox.
-    fn not_found_error(&self, id: &str) -> ApiError {
+    pub(super) fn not_found_error(&self, id: &str) -> ApiError {
         if self.missing == 0 { no_sandbox(id) } else { some_node_is_silent() }
     }
 

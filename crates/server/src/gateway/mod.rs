@@ -7,6 +7,7 @@
 
 mod api;
 mod directory;
+mod events;
 mod forward;
 mod history;
 mod keys;

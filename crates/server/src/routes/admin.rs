@@ -52,7 +52,13 @@ async fn node_metrics(_: Operator, State(app): AppState) -> Result<impl IntoResp
     responses((status = 200, description = "What became of the sandboxes", body = DrainReport)))]
 async fn drain(_: Operator, State(app): AppState) -> Result<Json<DrainReport>> {
     // It goes on if the client goes away.
-    let drained = tokio::spawn(async move { app.node.drain.run().await });
+    let drained = tokio::spawn(async move {
+        let drained = app.node.drain.run().await;
+        if app.member.is_some() {
+            app.node.webhooks.flush().await;
+        }
+        drained
+    });
     let drained = drained.await.map_err(ApiError::internal)?;
     let failed = drained.failed.into_iter().map(|(id, error)| (id, error.to_string())).collect();
     Ok(Json(DrainReport { paused: drained.paused, moved: drained.moved, failed }))

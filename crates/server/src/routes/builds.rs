@@ -9,7 +9,7 @@ use ortet_api::{
     BuildStatusQuery, CreatedBuild, LogLevel, NewBuild, Order, StartBuild, TemplateBuild,
 };
 use ortet_image::Level;
-use ortet_node::{BuildState, LogEntry, SizeRequest};
+use ortet_node::{BuildState, Ceiling, LogEntry, SizeRequest};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 use uuid::Uuid;
@@ -48,6 +48,7 @@ pub(super) fn view(build: &ortet_node::BuildInfo) -> TemplateBuild {
         cpu_count: build.size.vcpus,
         memory_mb: build.size.memory_mib,
         tags: build.tags.clone(),
+        ceiling: views::ceiling(build.ceiling),
         runtime: build.default_runtime().map(views::runtime),
         finished_at: (ready || build.state == BuildState::Failed).then_some(build.updated_at),
         disk_size_mb: ready.then_some(build.disk_mib),
@@ -55,7 +56,7 @@ pub(super) fn view(build: &ortet_node::BuildInfo) -> TemplateBuild {
     }
 }
 
-fn log_entry(LogEntry { time, level, step, message }: LogEntry) -> BuildLogEntry {
+pub(super) fn log_entry(LogEntry { time, level, step, message }: LogEntry) -> BuildLogEntry {
     let level = match level {
         Level::Debug => LogLevel::Debug,
         Level::Info => LogLevel::Info,
@@ -73,11 +74,11 @@ async fn create_build(
     State(app): AppState,
     JsonBody(body): JsonBody<NewBuild>,
 ) -> Result<(StatusCode, Json<CreatedBuild>)> {
-    options::no_growth(body.max_cpu_count, body.max_memory_mb)?;
     let request = ortet_node::NewBuild {
         name: body.name.or(body.alias).unwrap_or_default(),
         tags: body.tags.unwrap_or_default(),
         size: SizeRequest { vcpus: body.cpu_count, memory_mib: body.memory_mb },
+        ceiling: Ceiling { vcpus: body.max_cpu_count, memory_mib: body.max_memory_mb },
         min_free_disk_mib: body.min_free_disk_mb,
         runtime: body.runtime.map(options::runtime),
     };

@@ -102,7 +102,17 @@ async fn from_template(
 ) -> Result<Arc<SandboxInfo>> {
     limits::reference("templateID", &body.template_id)?;
     let request = Create { idempotency_key, ..options::create(body.options, generation)? };
-    let created = app.node.launcher.create(&team, &body.template_id, request).await?;
+    let created = app.node.launcher.create(&team, &body.template_id, request).await;
+    let created = created.map_err(|error| match error {
+        // The SDKs ask for this template when they are given `mcp` and no other.
+        ortet_node::Error::NotFound(_) if body.template_id == "mcp-gateway" => {
+            let instead = "name a template of your own that has the program mcp-gateway";
+            let refusal = ApiError::unsupported("E2B's MCP gateway", instead);
+            // Another node may be building a template of this name, and a gateway looks for it.
+            ApiError::new(StatusCode::NOT_FOUND, refusal.message).with_code("not_supported")
+        }
+        error => error.into(),
+    })?;
     app.member.as_ref().inspect(|member| member.has_cached(&team, &body.template_id, None));
     Ok(created)
 }

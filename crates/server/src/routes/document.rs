@@ -2,7 +2,7 @@
 
 use axum::response::IntoResponse;
 use http::header::CONTENT_TYPE;
-use ortet_api::{ErrorBody, LogLevel, Order};
+use ortet_api::{ErrorBody, LogLevel, LogsDirection, Order, TagOrder};
 use utoipa::OpenApi;
 use utoipa::openapi::security::{ApiKey, ApiKeyValue, SecurityScheme};
 use utoipa::openapi::{Content, Ref, ResponseBuilder};
@@ -18,7 +18,7 @@ use crate::App;
         description = "The control plane of an ortet node: E2B's API, with extensions. The same \
                        listener proxies requests into sandboxes, as docs/api.md describes."
     ),
-    components(schemas(ErrorBody, LogLevel, Order)),
+    components(schemas(ErrorBody, LogLevel, LogsDirection, Order, TagOrder)),
     security(("apiKey" = []))
 )]
 struct Frame;

@@ -9,6 +9,7 @@ mod create;
 mod datasets;
 mod document;
 mod egress;
+pub(crate) mod events;
 mod history;
 mod inspect;
 mod lifecycle;
@@ -16,14 +17,17 @@ mod options;
 pub(crate) mod paging;
 mod recipe;
 mod recordings;
+mod reports;
 mod secrets;
 mod services;
 mod snapshots;
 mod storage;
+mod tags;
 mod templates;
 mod transfer;
 mod uploads;
 mod views;
+mod webhooks;
 
 use axum::Router;
 use axum::extract::State;
@@ -48,16 +52,20 @@ fn documented() -> OpenApiRouter<App> {
         .merge(datasets::routes())
         .merge(document::routes())
         .merge(history::routes())
+        .merge(events::routes())
         .merge(inspect::routes())
         .merge(lifecycle::routes())
         .merge(recordings::routes())
+        .merge(reports::routes())
         .merge(secrets::routes())
         .merge(services::routes())
         .merge(snapshots::routes())
         .merge(storage::routes())
+        .merge(tags::routes())
         .merge(templates::routes())
         .merge(transfer::routes())
         .merge(uploads::routes())
+        .merge(webhooks::routes())
 }
 
 pub(crate) fn no_route() -> ApiError {

@@ -31,11 +31,11 @@ pub(super) fn no_volumes() -> ApiError {
     ApiError::unsupported("volumes", "keep files in a snapshot, or attach an image as a drive")
 }
 
-pub(super) fn no_growth(max_cpu_count: Option<u32>, max_memory_mb: Option<u32>) -> Result<()> {
+fn no_growth(max_cpu_count: Option<u32>, max_memory_mb: Option<u32>) -> Result<()> {
     match max_cpu_count.or(max_memory_mb) {
         Some(_) => Err(ApiError::unsupported(
-            "maxCpuCount or maxMemoryMB",
-            "give cpuCount and memoryMB when a sandbox is created, which works with any template",
+            "maxCpuCount or maxMemoryMB on a sandbox",
+            "give them when its template is built",
         )),
         None => Ok(()),
     }
@@ -91,6 +91,7 @@ pub(super) fn create(options: SandboxOptions, generation: Generation) -> Result<
         ingress: ingress(&network)?,
         egress: Policy::default().with(&egress),
         no_access_token,
+        ceiling: Default::default(),
         disk_bytes_per_second: rate.bytes_per_second,
         disk_ops_per_second: rate.ops_per_second,
     };

@@ -106,12 +106,22 @@ impl<T> Page<T> {
     pub fn map<U>(self, convert: impl FnMut(T) -> U) -> Page<U> {
         Page { items: self.items.into_iter().map(convert).collect(), next_token: self.next_token }
     }
+
+    /// For a reply that has the token in its body.
+    pub fn into_parts(self) -> (Vec<T>, Option<String>) {
+        (self.items, self.next_token)
+    }
+
+    /// A response whose body holds the items.
+    pub fn respond<Body: Serialize>(self, body: impl FnOnce(Vec<T>) -> Body) -> Response {
+        let token = self.next_token.and_then(|token| HeaderValue::try_from(token).ok());
+        (token.map(|token| [("x-next-token", token)]), Json(body(self.items))).into_response()
+    }
 }
 
 impl<T: Serialize> IntoResponse for Page<T> {
     fn into_response(self) -> Response {
-        let token = self.next_token.and_then(|token| HeaderValue::try_from(token).ok());
-        (token.map(|token| [("x-next-token", token)]), Json(self.items)).into_response()
+        self.respond(|items| items)
     }
 }
 

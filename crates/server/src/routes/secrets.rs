@@ -86,7 +86,7 @@ async fn delete_secret(Own { app, team, id }: Own) -> Result<StatusCode> {
 }
 
 /// A write that got no answer from the repository may still have reached it.
-fn failed_write(error: ortet_node::Error) -> ApiError {
+pub(super) fn failed_write(error: ortet_node::Error) -> ApiError {
     match error {
         ortet_node::Error::RepositoryAway(_) => ApiError::from(error).may_have_run(),
         error => error.into(),

@@ -2,12 +2,13 @@
 
 use axum::Json;
 use axum::extract::State;
+use axum::response::Response;
 use http::StatusCode;
 use jiff::Timestamp;
 use ortet_agent_proto::ENVD_VERSION;
 use ortet_api::{
     AssignTags, AssignedTags, DeleteTags, Order, Template, TemplateAlias, TemplateDetail,
-    TemplateNames, TemplateQuery, TemplateTag, TemplateUpdate,
+    TemplateNames, TemplateQuery, TemplateTag, TemplateUpdate, TemplateWithBuilds,
 };
 use ortet_node::{ADMIN_TEAM, DEFAULT_TAG, Share, TemplateInfo};
 use utoipa_axum::router::OpenApiRouter;
@@ -25,7 +26,8 @@ pub(super) fn routes() -> OpenApiRouter<App> {
         .routes(routes!(list_templates))
         .routes(routes!(list_all_templates))
         .routes(routes!(get_template, update_template))
-        .routes(routes!(delete_template))
+        .routes(routes!(get_template_with_builds, update_template_v1, delete_template))
+        .routes(routes!(list_default_templates))
         .routes(routes!(get_alias))
         .routes(routes!(list_tags))
         .routes(routes!(assign_tags, delete_tags))
@@ -37,6 +39,10 @@ pub(super) fn names(template: &TemplateInfo) -> Vec<String> {
 
 fn updated_at(template: &TemplateInfo) -> Timestamp {
     template.builds.iter().map(|build| build.updated_at).max().unwrap_or(template.created_at)
+}
+
+fn is_default(template: &TemplateInfo) -> bool {
+    template.public && template.team == ADMIN_TEAM
 }
 
 fn view(template: TemplateInfo) -> Template {
@@ -59,6 +65,7 @@ fn view(template: TemplateInfo) -> Template {
         envd_version: ENVD_VERSION.to_owned(),
         runtime: build.default_runtime().map(super::views::runtime),
         build_status: builds::status(build.state),
+        ceiling: super::views::ceiling(build.ceiling),
     }
 }
 
@@ -90,6 +97,36 @@ async fn list_all_templates(caller: Caller, State(app): AppState) -> Result<Json
     Ok(Json(all.into_iter().map(view).collect()))
 }
 
+/// List the operator's public templates, such as `base`, by id.
+#[utoipa::path(get, path = "/default-templates", tag = "templates",
+    responses((status = 200, description = "The templates", body = [Template])))]
+async fn list_default_templates(
+    caller: Caller,
+    State(app): AppState,
+) -> Result<Json<Vec<Template>>> {
+    let mut all = built(&app, &caller.team).await?;
+    all.sort_unstable_by(|a, b| a.id.cmp(&b.id));
+    Ok(Json(all.into_iter().filter(is_default).map(view).collect()))
+}
+
+/// Get a template with a page of its builds.
+#[utoipa::path(get, path = "/templates/{templateID}", tag = "templates",
+    params(("templateID" = String, Path), TemplateQuery),
+    responses((status = 200, description = "The template", body = TemplateWithBuilds,
+        headers(("X-Next-Token" = String, description = "Present if more builds remain")))))]
+async fn get_template_with_builds(
+    own: Own,
+    Query(TemplateQuery { next_token, limit }): Query<TemplateQuery>,
+) -> Result<Response> {
+    let template = own.app.node.templates.get_with_failed(&own.team, &own.id).await?;
+    let all = template.builds.iter().map(|it| (it.id.to_string(), builds::view(it))).collect();
+    let page =
+        Paging { limit, next_token }.cut(all, Order::Desc, |(id, it)| (it.created_at, id))?;
+    let (is_default, template) = (is_default(&template), view(template));
+    let page = page.map(|(_, build)| build);
+    Ok(page.respond(|builds| TemplateWithBuilds { template, is_default, builds }))
+}
+
 /// Get a template by its id or `[team/]name`.
 #[utoipa::path(get, path = "/v2/templates/{templateID}", tag = "templates",
     params(("templateID" = String, Path)),
@@ -106,7 +143,7 @@ async fn get_template(own: Own) -> Result<Json<TemplateDetail>> {
         last_spawned_at: template.last_spawned_at,
         spawn_count: template.spawn_count,
         build_count: template.builds.len() as u64,
-        is_default: template.public && template.team == ADMIN_TEAM,
+        is_default: is_default(&template),
         build_status: build.status,
         default_build: build.tags.iter().any(|tag| tag == DEFAULT_TAG).then_some(build),
         shared_with: if template.team == *own.team { template.shared_with } else { Vec::new() },
@@ -136,6 +173,17 @@ async fn update_template(
         app.node.templates.get(&team, &id).await?
     };
     Ok(Json(TemplateNames { names: names(&template) }))
+}
+
+/// Share a template, as older clients do.
+#[utoipa::path(patch, path = "/templates/{templateID}", tag = "templates",
+    params(("templateID" = String, Path)), request_body = TemplateUpdate,
+    responses((status = 200, description = "Changed", body = TemplateNames)))]
+async fn update_template_v1(
+    own: Own,
+    body: JsonBody<TemplateUpdate>,
+) -> Result<Json<TemplateNames>> {
+    update_template(own, body).await
 }
 
 /// Delete a template or a snapshot. Sandboxes made from it are not affected.

@@ -36,6 +36,10 @@ pub(super) fn runtime(name: RuntimeName) -> Runtime {
     }
 }
 
+pub(super) fn ceiling(ceiling: ortet_node::Ceiling) -> ortet_api::SizeCeiling {
+    ortet_api::SizeCeiling { max_cpu_count: ceiling.vcpus, max_memory_mb: ceiling.memory_mib }
+}
+
 pub(super) fn state(info: &SandboxInfo) -> SandboxState {
     if info.is_at_rest() { SandboxState::Paused } else { SandboxState::Running }
 }
@@ -79,6 +83,7 @@ pub(super) fn detail(app: &App, origin: &Origin, info: &SandboxInfo) -> SandboxD
     let pause_mode = |disk_only| if disk_only { PauseMode::Filesystem } else { PauseMode::Full };
     SandboxDetail {
         listed: listed(app, info),
+        ceiling: ceiling(info.settings.ceiling),
         envd_access_token: info.access_token.clone(),
         allow_internet_access: Some(egress.allow_internet),
         domain: origin.domain(&app.config),
