@@ -139,7 +139,9 @@ async fn trust(guest: &Guest, authority: TrustedAuthority) -> Option<String> {
     if trust.authority.is_temporary {
         return None;
     }
-    blocking(move || trust.install()).await.err().map(|error| error.message)
+    let installed = blocking(move || trust.install()).await;
+    crate::published_env::publish(guest);
+    installed.err().map(|error| error.message)
 }
 
 async fn tunnel(guest: &Guest, peer: &Peer, request: Request) -> Result<Response> {

@@ -28,6 +28,7 @@ mod login;
 mod place;
 mod places;
 mod process;
+mod published_env;
 mod server;
 mod spawn;
 mod spool;

@@ -129,7 +129,8 @@ pub struct StartBuild {
     /// A Compose project and its uploaded folder.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub compose: Option<ComposeSource>,
-    /// The name of a template that ortet knows how to build: `docker`. It needs the admin key.
+    /// The name of a template that ortet knows how to build: `docker` or `code-interpreter-v1`.
+    /// It needs the admin key.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ready_made: Option<String>,
     /// What starts whenever the template's disk boots. By default nothing does, unless the

@@ -8,6 +8,7 @@ mod captures;
 mod compose;
 mod datasets;
 mod density;
+mod interpreter;
 mod node;
 mod plain;
 mod process;
@@ -60,6 +61,9 @@ struct Options {
     /// In place of the groups, time creates with a dataset beside those without, and count its fetches
     #[arg(long, conflicts_with_all = ["only", "beside", "compose"])]
     datasets: bool,
+    /// In place of the groups, time the code interpreter's first cell beside its later ones
+    #[arg(long, conflicts_with_all = ["only", "beside", "compose", "datasets"])]
+    interpreter: bool,
     /// Also write the results to this file
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
@@ -168,6 +172,9 @@ async fn run(options: &Options) -> Result<()> {
     if options.datasets {
         let (report, outcome) = datasets::measure(ortet, options, &config).await?;
         return publish(&report, json, outcome);
+    }
+    if options.interpreter {
+        return publish(&interpreter::measure(ortet, options, &config).await?, json, Ok(()));
     }
     if !on_vms {
         let mut bench = process::Bench::prepare(ortet, options, &config).await?;

@@ -18,8 +18,10 @@ pub enum Template {
     /// Build a ready-made template for all teams; needs the admin key
     Install {
         /// Its name
-        #[arg(value_parser = ["docker"])]
+        #[arg(value_parser = ["docker", "code-interpreter-v1"])]
         name: String,
+        #[command(flatten)]
+        size: image::Size,
         #[command(flatten)]
         format: Format,
     },
@@ -41,7 +43,9 @@ impl Template {
     pub(crate) async fn run(self, client: &Client) -> Result<()> {
         match self {
             Self::Ls { format } => format.many(&client.templates().await?),
-            Self::Install { name, format } => image::install(client, &name, format).await,
+            Self::Install { name, size, format } => {
+                image::install(client, &name, size, format).await
+            }
             Self::Logs { name } => logs(client, &name).await,
             Self::Share(share) => share.run(client).await,
             Self::Unshare(unshare) => unshare.run(client).await,

@@ -179,6 +179,9 @@ async fn follow(draft: &mut DraftDisk<'_>, recipe: Recipe) -> Result<(), BuildEr
             job.step(draft.enter_base(), draft.fill_dataset(&source).boxed()).await
         }
         Recipe::Docker => job.step(draft.enter_base(), base::make_docker(draft).boxed()).await,
+        Recipe::Interpreter => {
+            job.step(draft.enter_base(), base::interpreter::make(draft).boxed()).await
+        }
         Recipe::Compose { project, context, force, .. } => {
             draft.force = force;
             compose::build(draft, &project, job.open_context(&context).await?).await

@@ -136,5 +136,8 @@ pub(crate) const BASE_TEMPLATE: &str = "base";
 /// The name of the ready-made template that has Docker.
 pub const DOCKER_TEMPLATE: &str = "docker";
 
+/// The name of the ready-made template that E2B's code interpreter SDKs start from.
+pub const INTERPRETER_TEMPLATE: &str = "code-interpreter-v1";
+
 /// The account that E2B's clients expect.
 pub(crate) const E2B_USER: &str = "user";

@@ -14,7 +14,7 @@ use crate::error::ToolError;
 pub const PROGRAMS: [(&str, &str); 3] =
     [("mke2fs", "e2fsprogs"), ("debugfs", "e2fsprogs"), ("mmdebstrap", "mmdebstrap")];
 
-/// The size that every filesystem starts at.
+/// The size that every filesystem starts at, unless its files need a multiple of it.
 const START_BYTES: u64 = 1 << 30;
 
 /// Spelled out, since a newer host's defaults may be unknown to the guest's kernel. With `meta_bg`
@@ -64,7 +64,15 @@ impl Drop for Group {
 
 /// Writes a sparse ext4 image that holds the trusted folder `tree`, or nothing at all.
 pub(crate) async fn make_filesystem(image: &Path, tree: Option<&Path>) -> crate::error::Result<()> {
-    File::create(image)?.set_len(START_BYTES)?;
+    let content = match tree {
+        Some(tree) => {
+            output(program("du").args(["--summarize", "--block-size=1"]).arg(tree)).await?
+        }
+        None => String::new(),
+    };
+    let content: u64 = content.split('\t').next().and_then(|it| it.parse().ok()).unwrap_or(0);
+    // Half as much again is room for the filesystem's own blocks, and gives it enough inodes.
+    File::create(image)?.set_len((content / 2 * 3).max(1).next_multiple_of(START_BYTES))?;
     let mut mke2fs = program("mke2fs");
     mke2fs.args(["-q", "-F", "-t", "ext4", "-O", FEATURES, "-J", "size=32"]);
     mke2fs.args(["-b", "4096", "-I", "256", "-i", "16384", "-m", "0"]);

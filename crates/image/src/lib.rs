@@ -42,7 +42,7 @@ pub use archive::fuzz_archive;
 pub use base::{bootstraps_base, bundle_base};
 pub use builder::Builder;
 pub use compose::COMPOSE_UP;
-pub use config::{BaseConfig, Config, DOCKER_TEMPLATE, TeamConfig};
+pub use config::{BaseConfig, Config, DOCKER_TEMPLATE, INTERPRETER_TEMPLATE, TeamConfig};
 pub use credentials::{AwsKey, Credentials, Login, Logins};
 pub use error::{BuildError, Fault};
 pub use export::{Pushed, archive_documents, blob_path, check_new_image_name};

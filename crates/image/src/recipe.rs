@@ -237,7 +237,9 @@ pub enum Recipe {
     },
     /// The disk of the template `docker`.
     Docker,
-    /// That template with a Compose project, and with a disk for each image of its services.
+    /// The disk of the template `code-interpreter-v1`.
+    Interpreter,
+    /// The template `docker` with a Compose project, and with a disk for each image of its services.
     Compose {
         /// The project.
         project: Project,

@@ -120,6 +120,7 @@ async fn take_identity(guest: &Guest, identity: Identity) -> Result<()> {
     }
     let is_first = identity.system.as_ref().is_some_and(|it| guest.places.set_default(it));
     guest.set_identity(identity);
+    crate::published_env::publish(guest);
     guest.connections.drop_all().await;
     system.filesystems.thaw().await?;
     system.set_hostname(&hostname)?;

@@ -82,9 +82,7 @@ impl Trust {
     /// Adds to a command's variables. No command is refused for what its guest has done to the files.
     pub fn prepare_command(&self, env: &mut BTreeMap<String, String>) {
         self.install().unwrap_or_else(|error| error.report());
-        // The system's own path also holds for a program that gives its children another `/dev`.
-        let bundle = fs::read_link(BUNDLE).unwrap_or_else(|_| BUNDLE.into());
-        add_variables(env, &bundle.to_string_lossy());
+        name_certificates(env);
     }
 
     fn stamp(&self) -> String {
@@ -92,6 +90,13 @@ impl Trust {
         let state = found.map(|it| (it.ino(), it.len(), it.mtime(), it.mtime_nsec()));
         format!("{}{state:?}", self.authority.certificate)
     }
+}
+
+/// Adds the variables that tell programs where the installed authority is.
+pub fn name_certificates(env: &mut BTreeMap<String, String>) {
+    // The system's own path also holds for a program that gives its children another `/dev`.
+    let bundle = fs::read_link(BUNDLE).unwrap_or_else(|_| BUNDLE.into());
+    add_variables(env, &bundle.to_string_lossy());
 }
 
 /// Whatever the image, the sandbox or the command has chosen still holds.

@@ -203,8 +203,13 @@ pub async fn start_cold(
 }
 
 /// Builds a template that the node knows how to make.
-pub async fn install(client: &Client, name: &str, format: Format) -> Result<()> {
-    let template = Settings { runtime: Some(Runtime::Vm), ..Settings::default() }.template(name);
+pub async fn install(client: &Client, name: &str, size: Size, format: Format) -> Result<()> {
+    let (size, runtime) = match name {
+        "docker" => (size, Some(Runtime::Vm)),
+        // As on E2B, and as when a create starts the build.
+        _ => (Size { cpu: size.cpu.or(Some(2)), memory: size.memory.or(Some(2048)) }, None),
+    };
+    let template = Settings { size, runtime, ..Settings::default() }.template(name);
     let recipe = StartBuild { ready_made: Some(name.into()), ..StartBuild::default() };
     let build =
         Job { template, recipe, archive: None }.run(client, &Progress::new("Building")).await?;

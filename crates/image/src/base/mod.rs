@@ -1,7 +1,8 @@
-//! The disks of the ready-made templates, `base` and `docker`.
+//! The disks of the ready-made templates, `base`, `docker` and `code-interpreter-v1`.
 
 mod bootstrap;
 mod bundled;
+pub(crate) mod interpreter;
 mod sources;
 
 use std::collections::BTreeMap;
@@ -24,9 +25,9 @@ const TOOLS: &str = "ca-certificates curl git iproute2 kmod mount netbase procps
 const PYTHON: &str = "python3 python3-pip python-is-python3";
 
 const DOCKER: &str = "docker.io docker-buildx docker-cli docker-compose";
-/// Debian 13. The Compose of Debian 12 is too old.
-const DOCKER_RELEASE: &str = "trixie";
-const DOCKER_FALLBACK_IMAGE: &str = "docker.io/library/debian:trixie-slim";
+/// Debian 13. The Compose and the Node.js of Debian 12 are too old.
+const DEBIAN_RELEASE: &str = "trixie";
+const DEBIAN_FALLBACK_IMAGE: &str = "docker.io/library/debian:trixie-slim";
 
 /// As on E2B, `user` installs packages with a plain `pip install`.
 const ALLOW_USER_INSTALLS: &str = "rm -f /usr/lib/python3*/EXTERNALLY-MANAGED && mkdir -p /code \
@@ -86,18 +87,23 @@ pub(crate) async fn make(draft: &mut DraftDisk<'_>) -> Result<()> {
 }
 
 pub(crate) async fn make_docker(draft: &mut DraftDisk<'_>) -> Result<()> {
+    debian(draft, &format!("{DOCKER} {TOOLS}")).await?;
+    draft.built.config = ImageConfig { init: Init::Docker, ..ImageConfig::default() };
+    Ok(())
+}
+
+/// Starts from Debian with these packages.
+async fn debian(draft: &mut DraftDisk<'_>, packages: &str) -> Result<()> {
     draft.is_from_operator = true;
-    let packages = format!("{DOCKER} {TOOLS}");
-    match bootstrap::disk(draft, Some(DOCKER_RELEASE), &packages).await {
+    match bootstrap::disk(draft, Some(DEBIAN_RELEASE), packages).await {
         Ok(disk) => (draft.built.disk, draft.built.trusted) = (disk, true),
         Err(Error::Bootstrap(why)) if why.is_unsuitable_host() => {
             draft.warn(&format!("Cannot bootstrap Debian here: {why}"));
-            complete(draft, DOCKER_FALLBACK_IMAGE, &packages).await?;
+            complete(draft, DEBIAN_FALLBACK_IMAGE, packages).await?;
             draft.ensure_user(E2B_USER).await?;
         }
         Err(error) => return Err(error),
     }
-    draft.built.config = ImageConfig { init: Init::Docker, ..ImageConfig::default() };
     Ok(())
 }
 

@@ -167,7 +167,7 @@ impl Builds {
         to_completion(async move {
             let start = |template: &mut Template| {
                 // A ready-made template is for all teams, but earlier builds under its name are not.
-                template.head.public |= plan.recipe == Recipe::Docker
+                template.head.public |= matches!(plan.recipe, Recipe::Docker | Recipe::Interpreter)
                     && template.builds.iter().all(|it| it.image.is_none());
                 let build = template.build_mut(build_id)?;
                 if let Some(Failure { message, .. }) = &build.info.failure {

@@ -38,6 +38,7 @@ impl Builds {
         // A bad size or runtime is refused before the long wait for a build, not after.
         self.services.capacity.size(size, self.services.capacity.default_size())?;
         runtime.map_or(Ok(()), |runtime| self.services.capacity.runtimes.check(team, runtime))?;
+        Box::pin(self.check_interpreter_is_built(team, reference)).await?;
         let ready = self.await_ready(team, reference, None, runtime).await?;
         let runtime = self
             .services

@@ -13,6 +13,23 @@ use crate::extract::bearer;
 use crate::keys::{KEY_PREFIX, Keys};
 use crate::secret;
 
+/// The port of the code interpreter's server.
+const INTERPRETER_PORT: u16 = 49999;
+
+/// Tells that server to run no code for this request. A guest never learns its own token, and other
+/// servers on the port stay as open as those on any other.
+pub(super) const TOKEN_MISSING: &str = "ortet-access-token-missing";
+
+/// Whether a request must carry [`TOKEN_MISSING`].
+pub(super) fn lacks_interpreters_token(
+    headers: &HeaderMap,
+    sandbox: &SandboxInfo,
+    port: u16,
+) -> bool {
+    let is_given = |token| headers.get(ACCESS_TOKEN).is_some_and(|it| secret::same(it, token));
+    port == INTERPRETER_PORT && sandbox.access_token.as_deref().is_some_and(|it| !is_given(it))
+}
+
 /// Removes what opens this node or this sandbox. A fork inherits its parent's memory, so even a
 /// sandbox's own tokens stay out of it. An app in the guest still gets keys of its own.
 pub(super) fn remove_credentials(headers: &mut HeaderMap, sandbox: &SandboxInfo, keys: &Keys) {

@@ -185,6 +185,7 @@ impl Proxy {
             CONTROL_PORT => return Err(Unreachable::PortClosed.into()),
             _ => admit_to_port(&sandbox, &request)?,
         }
+        let lacks_token = headers::lacks_interpreters_token(request.headers(), &sandbox, port);
         headers::remove_credentials(request.headers_mut(), &sandbox, &self.app.keys);
         let route = node.sandboxes.route(&sandbox.id).await.map_err(|error| match error {
             ortet_node::Error::NotFound(_) => self.explain(gone(), &sandbox.id),
@@ -198,7 +199,10 @@ impl Proxy {
                     Some(recording) => recording.through(response),
                     None => response,
                 }),
-                _ => self.ports.forward(&route, port, self.app.config.scheme(), request).await,
+                _ => {
+                    let scheme = self.app.config.scheme();
+                    self.ports.forward(&route, port, scheme, lacks_token, request).await
+                }
             }
         };
         match route.closed.run_until_cancelled(exchange).await {

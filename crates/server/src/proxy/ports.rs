@@ -2,7 +2,7 @@
 
 use axum::response::Response;
 use http::header::HOST;
-use http::{Request, StatusCode};
+use http::{HeaderValue, Request, StatusCode};
 use hyper::body::Incoming;
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper_util::rt::TokioIo;
@@ -30,10 +30,15 @@ impl Ports {
         route: &Route,
         port: u16,
         scheme: &'static str,
+        lacks_token: bool,
         mut request: Request<Body>,
     ) -> Result<Response, Unreachable> {
         let client = upgrade::ready_to_pass(&mut request, scheme);
         let sent = request.headers_mut();
+        // Only now, or a client could have it removed by naming it in `Connection`.
+        if lacks_token {
+            sent.insert(headers::TOKEN_MISSING, HeaderValue::from_static("1"));
+        }
         let mask = route.info.settings.ingress.mask_request_host.as_ref();
         if let Some(masked) = mask.and_then(|mask| headers::masked_host(mask, port))
             && let Some(original) = sent.insert(HOST, masked)

@@ -8,8 +8,8 @@ use ortet_api::{
     StartBuild,
 };
 use ortet_image::{
-    AwsKey, Credentials, DOCKER_TEMPLATE, Dockerfile, Init, Login, Logins, Project, Recipe,
-    Secrets, Source, Step,
+    AwsKey, Credentials, DOCKER_TEMPLATE, Dockerfile, INTERPRETER_TEMPLATE, Init, Login, Logins,
+    Project, Recipe, Secrets, Source, Step,
 };
 use ortet_net::Downloads;
 use ortet_node::{BuildPlan, InitPlan};
@@ -76,7 +76,9 @@ pub(super) fn plan(
         return Err(ApiError::invalid(message));
     }
     if body.init.is_some() && starts_itself.contains(&true) {
-        return Err(ApiError::invalid("This template starts Docker by itself, so leave init out"));
+        return Err(ApiError::invalid(
+            "This template starts its services by itself, so leave init out",
+        ));
     }
     if body.registry_logins.is_some() && body.dockerfile.is_none() && body.compose.is_none() {
         return Err(ApiError::invalid("registryLogins is for a dockerfile or a compose project"));
@@ -95,9 +97,10 @@ pub(super) fn plan(
     )?;
     let recipe = match (body.pull, body.archive, body.dockerfile, body.compose) {
         _ if body.ready_made.as_deref() == Some(DOCKER_TEMPLATE) => Recipe::Docker,
+        _ if body.ready_made.as_deref() == Some(INTERPRETER_TEMPLATE) => Recipe::Interpreter,
         _ if body.ready_made.is_some() => {
             return Err(ApiError::invalid(format!(
-                "The only ready-made template is {DOCKER_TEMPLATE}"
+                "The ready-made templates are {DOCKER_TEMPLATE} and {INTERPRETER_TEMPLATE}"
             )));
         }
         _ if let Some(files) = &body.files => {
