@@ -169,7 +169,7 @@ mod tests {
             refusal("\n[sevrer]\n"),
             "line 2: unknown key `sevrer`; did you mean `server`? (keys here: server, sandbox, \
              runtime, templates, quotas, storage, vmm, guest, network, secrets, downloads, \
-             history, image, snapshot, backend, peers, cluster, scheduler)"
+             history, volumes, image, snapshot, backend, peers, cluster, scheduler)"
         );
         assert_eq!(
             refusal("[cluster]\n\nscheduler = []\n"),

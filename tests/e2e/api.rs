@@ -57,7 +57,7 @@ async fn every_refusal_has_e2bs_shape_and_names_its_cause() {
         (Method::GET, "/v2/sandboxes?nextToken=x", Value::Null, 400, "nextToken"),
         (Method::GET, "/sandboxes/%ff", Value::Null, 400, "UTF-8"),
         (Method::GET, "/templates/a/builds/b/status", Value::Null, 400, "UUID"),
-        (Method::POST, "/volumes", json!({"name": "a"}), 400, "volumes"),
+        (Method::POST, "/volumes", json!({"name": "a/b"}), 400, "volume's name"),
         (Method::GET, "/secrets/a", Value::Null, 404, "secret"),
         (Method::GET, "/proxy/a", Value::Null, 400, "E2b-Sandbox-Id"),
     ] {
@@ -143,6 +143,7 @@ async fn no_route_gives_a_stranger_anything_of_a_teams() {
     let snapshot = node.call(&red, Method::POST, &format!("{own}/snapshots"), snapshot).await;
     let secret = json!({"name": "token", "value": "the-secrets-value"});
     let secret = node.call(&red, Method::POST, "/secrets", secret).await;
+    let volume = node.call(&red, Method::POST, "/volumes", json!({"name": "files"})).await;
     node.restart().await;
     let build = node.call(&red, Method::POST, "/v3/templates", json!({"name": "plans"})).await;
     let before = node.call(&red, Method::GET, &own, Value::Null).await.json();
@@ -153,6 +154,7 @@ async fn no_route_gives_a_stranger_anything_of_a_teams() {
         ("{buildID}", build.field("buildID")),
         ("{keyID}", owner.field("keyID")),
         ("{secretID}", secret.field("secretID")),
+        ("{volumeID}", volume.field("volumeID")),
         ("{alias}", "red%2Fhidden".to_owned()),
         ("{snapshotID}", "red%2Fhidden".to_owned()),
         ("{serviceName}", "reds-model".to_owned()),
@@ -203,7 +205,8 @@ async fn no_route_gives_a_stranger_anything_of_a_teams() {
             let leaks =
                 names.iter().any(|(_, id)| reply.text.contains(id)) || reply.text.contains("red/");
             assert!(!(is_list && leaks), "{path}: {reply:?}");
-            if method == Method::GET && path != *pattern {
+            // A volume's files take its token, and not even its owner's key.
+            if method == Method::GET && path != *pattern && !path.starts_with("/volumecontent") {
                 assert!(call(&red).await.status < 300, "the owner cannot GET {path}");
             }
             walked += 1;

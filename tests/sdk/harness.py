@@ -160,6 +160,11 @@ class Node(Endpoint):
         if how == signal.SIGINT:
             until("all of the node's processes end", lambda: not self.processes())
 
+    def kill(self):
+        """Kills the server alone."""
+        self._server.kill()
+        self._server.wait()
+
     def crash(self):
         """Ends it as the loss of its host would."""
         self._remove_leftovers()

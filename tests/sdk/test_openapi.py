@@ -81,7 +81,7 @@ def test_a_wrong_type_is_refused_by_name_and_no_huge_number_gets_a_500(node, san
     ids = defaultdict(lambda: uuid.UUID(int=0), sandboxID=sandbox.sandbox_id, templateID="base")
     for path, operations in document["paths"].items():
         for method, operation in operations.items():
-            if operation.get("security") == [{}] or "hash" in path:
+            if "security" in operation or "hash" in path:
                 continue
             url = path.format_map(ids)
             for place, name, types in fields_of(operation, document["components"]["schemas"]):

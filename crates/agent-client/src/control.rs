@@ -63,6 +63,12 @@ impl Agent {
         self.call(route::WITHDRAW_TRUST, &()).await
     }
 
+    /// Mounts those of a VM's volumes that it does not have yet, and gives the reason if it cannot.
+    /// An agent that is too old for this fails with [`Error::NotFound`].
+    pub async fn mount_volumes(&self, all: &[crate::VolumeMount]) -> Result<Option<String>> {
+        self.call(route::VOLUMES, &all).await
+    }
+
     /// Connects to a TCP port in the users' network. With `loopback`, that may be a listener bound
     /// only to `127.0.0.1` or `::1`.
     pub async fn tunnel(&self, port: u16, loopback: bool) -> Result<Tunnel> {

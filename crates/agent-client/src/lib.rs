@@ -28,7 +28,7 @@ pub use error::{Error, Result};
 pub use hold::Freeze;
 pub use ortet_agent_proto::control::{
     CopyIn, DatasetTar, Grow, Identity, Incidents, Metrics, Mount, MountSource, StepMount, System,
-    TrustedAuthority,
+    TrustedAuthority, VolumeMount,
 };
 pub use replace::Disks;
 

@@ -79,6 +79,8 @@ pub enum Kind {
     Device,
     /// The container's own cgroup, which it can only read.
     Cgroup,
+    /// A volume's folder, whose owners are shifted to the container's ids.
+    Volume,
 }
 
 /// What a launcher starts.

@@ -55,6 +55,9 @@ pub mod route {
     pub const TRUST: &str = "/trust";
     /// Takes a temporary authority off the disk, until the next command.
     pub const WITHDRAW_TRUST: &str = "/trust/withdraw";
+    /// Takes all of a VM's [`VolumeMount`](super::VolumeMount)s, and mounts the new ones. Answers
+    /// with what went wrong, or `null`. Earlier agents lack it.
+    pub const VOLUMES: &str = "/volumes";
 }
 
 /// The header that holds a call's arguments, as JSON in base64, when its body is a stream.
@@ -129,6 +132,15 @@ pub struct Mount {
     pub path: String,
     /// Whether writes are refused.
     pub read_only: bool,
+}
+
+/// A volume that the host serves on [`NFS_PORT`](crate::NFS_PORT).
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct VolumeMount {
+    /// The volume's id.
+    pub id: String,
+    /// The absolute path to mount it at, which is created if it is missing.
+    pub path: String,
 }
 
 /// A TCP port in the users' network.

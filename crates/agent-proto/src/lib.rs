@@ -34,5 +34,8 @@ pub const CONTROL_PORT: u16 = 49984;
 /// The port of the [`hold`] protocol.
 pub const HOLD_PORT: u16 = 49985;
 
+/// The port on which the host serves a VM its volumes, at its own end of [`link::AGENT`].
+pub const NFS_PORT: u16 = 2049;
+
 /// The envd version whose behaviour the agent has. E2B's clients switch features on by it.
 pub const ENVD_VERSION: &str = "0.6.13";

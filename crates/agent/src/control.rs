@@ -10,7 +10,7 @@ use base64::engine::general_purpose::STANDARD;
 use http::StatusCode;
 use http::header::{CONNECTION, HeaderValue, UPGRADE};
 use ortet_agent_proto::control::{
-    ARGUMENTS, Account, CopyIn, Port, StepMount, TrustedAuthority, Workdir, route,
+    ARGUMENTS, Account, CopyIn, Port, StepMount, TrustedAuthority, VolumeMount, Workdir, route,
 };
 use ortet_agent_proto::{VERSION, link};
 use serde::de::DeserializeOwned;
@@ -52,6 +52,10 @@ async fn dispatch(guest: &Rc<Guest>, peer: &Peer, request: Request) -> Result<Re
         }
         route::TRUST => {
             return Ok(json(&trust(guest, read_json(request.into_body()).await?).await));
+        }
+        route::VOLUMES => {
+            let outcome = mount_volumes(guest, read_json(request.into_body()).await?).await;
+            return Ok(json(&outcome.err().map(|error| error.message)));
         }
         route::GROW => {
             let (disk, grow) = (system.disk.clone(), read_json(request.into_body()).await?);
@@ -140,6 +144,17 @@ async fn trust(guest: &Guest, authority: TrustedAuthority) -> Option<String> {
         return None;
     }
     blocking(move || trust.install()).await.err().map(|error| error.message)
+}
+
+async fn mount_volumes(guest: &Guest, wanted: Vec<VolumeMount>) -> Result<()> {
+    for volume in wanted {
+        let (volumes, path) = (guest.system.volumes.clone(), volume.path.clone());
+        if !volumes.reconnect(&volume.id) {
+            blocking(move || volumes.mount(volume)).await?;
+            guest.places.show_to_systemd(path).await?;
+        }
+    }
+    Ok(())
 }
 
 async fn tunnel(guest: &Guest, peer: &Peer, request: Request) -> Result<Response> {

@@ -30,6 +30,7 @@ pub mod setup;
 mod storage;
 mod template;
 mod transfer;
+mod volume;
 
 pub use admin::*;
 pub use build::*;
@@ -49,6 +50,7 @@ pub use service::*;
 pub use storage::*;
 pub use template::*;
 pub use transfer::*;
+pub use volume::*;
 
 /// Names of the headers that the API and the proxy give a meaning to.
 pub mod header {

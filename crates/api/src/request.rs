@@ -108,7 +108,7 @@ pub struct SandboxOptions {
     /// Not supported; refused.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub iam: Option<Value>,
-    /// Not supported; refused.
+    /// The volumes to mount; by default those of a snapshot's source.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub volume_mounts: Option<Vec<VolumeMount>>,
     /// Not supported; refused.
@@ -148,14 +148,14 @@ pub struct DiskRateLimit {
     pub ops_per_second: Option<u64>,
 }
 
-/// An E2B volume to mount.
+/// A volume in a sandbox.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase")]
 pub struct VolumeMount {
     /// The volume's name.
     pub name: String,
-    /// Where it would appear.
+    /// The absolute path at which it appears.
     pub path: String,
 }
 

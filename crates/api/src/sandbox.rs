@@ -97,6 +97,9 @@ pub struct ListedSandbox {
     /// Present while one of its layers is missing, which this names. It is kept until it is deleted.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub unavailable: Option<String>,
+    /// The volumes that it mounts.
+    #[serde(default)]
+    pub volume_mounts: Vec<crate::VolumeMount>,
 }
 
 /// The reply to `GET /sandboxes/{id}`.

@@ -26,6 +26,7 @@ mod templates;
 mod transfer;
 mod tree;
 mod values;
+mod volumes;
 
 use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
@@ -120,6 +121,9 @@ pub enum Remote {
     /// List and delete recordings of downloads
     #[command(subcommand)]
     Recording(recordings::Recording),
+    /// Create, list and delete volumes: folders that sandboxes share
+    #[command(subcommand)]
+    Volume(volumes::Volume),
     /// Make, list and revoke API keys (needs the admin key)
     #[command(subcommand)]
     Key(keys::Key),
@@ -211,6 +215,7 @@ async fn dispatch(command: Remote, client: &Client) -> Result<u8> {
         Remote::Dataset(dataset) => dataset.run(client).await,
         Remote::Secret(secret) => secret.run(client).await,
         Remote::Recording(recording) => recording.run(client).await,
+        Remote::Volume(volume) => volume.run(client).await,
         Remote::Key(key) => key.run(client).await,
         Remote::Df(df) => df.run(client).await,
         Remote::Gc(gc) => gc.run(client).await,

@@ -95,6 +95,9 @@ pub struct Start {
     /// Deny an address, CIDR, domain or *.domain
     #[arg(long, value_name = "HOST")]
     deny_out: Vec<String>,
+    /// Mount a volume, which `ortet volume create` makes. Repeat it for several
+    #[arg(long, value_name = "NAME:PATH", value_parser = crate::volumes::mount)]
+    volume: Vec<ortet_api::VolumeMount>,
     #[command(flatten)]
     format: Format,
 }
@@ -141,6 +144,7 @@ impl Start {
             metadata: Some(self.settings.metadata.iter().cloned().collect()),
             allow_internet_access: self.settings.no_internet.then_some(false),
             network: (network != NetworkConfig::default()).then_some(network),
+            volume_mounts: (!self.volume.is_empty()).then(|| self.volume.clone()),
             egress: self.settings.egress(),
             datasets: (!self.dataset.is_empty()).then(|| self.dataset.clone()),
             ..SandboxOptions::default()

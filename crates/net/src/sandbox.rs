@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use ortet_agent_proto::link::AGENT;
 use serde::{Deserialize, Serialize};
-use tokio::net::{TcpSocket, TcpStream};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::OnceCell;
 
 use crate::error::Context;
@@ -72,6 +72,16 @@ impl SandboxNet {
         socket.bind_device(Some(AGENT.tap.as_bytes()))?;
         socket.set_nodelay(true)?;
         socket.connect((AGENT.guest_ip, port).into()).await
+    }
+
+    /// Listens at the host's end of a VM's agent link, which nothing but this guest can reach, and
+    /// to which no policy applies.
+    pub fn listen_for_agent(&self, port: u16) -> io::Result<TcpListener> {
+        let socket = self.namespace.enter(TcpSocket::new_v4)??;
+        socket.bind_device(Some(AGENT.tap.as_bytes()))?;
+        socket.set_reuseaddr(true)?;
+        socket.bind((AGENT.host_ip, port).into())?;
+        socket.listen(16)
     }
 
     async fn wait_for_carrier(&self) -> io::Result<()> {

@@ -36,6 +36,8 @@ pub struct Config {
     pub downloads: DownloadsConfig,
     /// What is kept of what was done in sandboxes. See `docs/history.md`.
     pub history: HistoryConfig,
+    /// Where volumes are kept. See `docs/volumes.md`.
+    pub volumes: VolumesConfig,
     /// How images are pulled and converted. See `docs/registries.md`.
     pub image: ortet_image::Config,
     /// How the node uses a shared repository. See `docs/storage.md#the-repository`.
@@ -244,7 +246,7 @@ pub struct Quota {
     pub vcpus: Option<u64>,
     /// How much RAM the team's running sandboxes may have in total, in MiB.
     pub memory_mb: Option<u64>,
-    /// How much the team's templates, snapshots and sandboxes may store, in MiB.
+    /// How much the team's templates, snapshots, sandboxes and volumes may store, in MiB.
     pub storage_mb: Option<u64>,
 }
 
@@ -346,6 +348,17 @@ impl Default for HistoryConfig {
     fn default() -> Self {
         Self { enabled: true, retention_seconds: 7 * 24 * 3600, sandbox_mb: 8, node_mb: 4096 }
     }
+}
+
+/// Where volumes are kept.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct VolumesConfig {
+    /// The folder for all volumes, which must exist. A cluster needs it: give every node the same
+    /// folder on a shared filesystem.
+    ///
+    /// Default: `volumes` in the data directory, on a node that is in no cluster.
+    pub dir: Option<PathBuf>,
 }
 
 /// The node's cache of downloads.

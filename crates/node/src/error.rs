@@ -249,6 +249,21 @@ impl From<ortet_store::Error> for Error {
     }
 }
 
+impl From<ortet_volumes::Error> for Error {
+    fn from(cause: ortet_volumes::Error) -> Self {
+        use ortet_volumes::Error::*;
+        let kind = match cause {
+            Invalid(_) => Self::Invalid,
+            NotFound(_) => Self::NotFound,
+            Exists(_) => Self::Conflict,
+            Full(_) => Self::Exhausted,
+            Away(_) => Self::Unavailable,
+            Host { .. } => Self::Platform,
+        };
+        kind(cause.to_string())
+    }
+}
+
 /// Runs `work` to its end even if the caller stops waiting, so that nothing is left half-way.
 pub(crate) async fn to_completion<T: Send + 'static>(
     work: impl Future<Output = Result<T>> + Send + 'static,

@@ -51,6 +51,7 @@ mod templates;
 mod testing;
 mod transfers;
 mod uploads;
+mod volumes;
 
 pub use ortet_peers::{Holder, PeerDirectory};
 
@@ -59,7 +60,7 @@ pub use self::capacity::{HostMemory, Usage};
 pub use self::cluster::{Admitted, Adoption, Cluster, Membership, Needs, SandboxSummary};
 pub use self::config::{
     Config, DownloadsConfig, HistoryConfig, PeersConfig, Quota, QuotasConfig, SandboxConfig,
-    SecretsConfig, StorageConfig, TemplatesConfig,
+    SecretsConfig, StorageConfig, TemplatesConfig, VolumesConfig,
 };
 pub use self::download::Download;
 pub use self::downloads::{RecordingInfo, Recordings};
@@ -72,6 +73,7 @@ pub use self::lifetime::Shutdown;
 pub use self::lineage::{Lineage, Relative};
 pub use self::model::LabelChange;
 pub use self::model::family::MemberState;
+pub use self::model::volume::{MAX_VOLUMES, VolumeMount, VolumeRequest};
 pub use self::model::{
     ADMIN_TEAM, AttachedDrive, BuildInfo, BuildPlan, BuildState, BuildStatus, CaptureCost, Child,
     ColdStart, Create, DEFAULT_TAG, DatasetInfo, DatasetMount, Failure, Fork, Fresh,
@@ -94,3 +96,4 @@ pub use self::storage::{Storage, StorageUse};
 pub use self::templates::{Share, Templates};
 pub use self::transfers::{Export, ReceivedFile, SnapshotTransfers};
 pub use self::uploads::Uploads;
+pub use self::volumes::Volumes;

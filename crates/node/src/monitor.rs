@@ -135,6 +135,7 @@ impl Monitor {
         self.secrets.register_in(&mut all);
         self.history.register_in(&mut all);
         self.services.register_in(&mut all);
+        machines.volumes().meters.register_in(&mut all);
         let by_runtime = Family::<[(&str, &str); 1], Gauge>::default();
         for info in self.sandboxes.all() {
             let gauge = by_runtime.get_or_create(&[("runtime", info.runtime.into())]);

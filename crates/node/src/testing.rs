@@ -49,6 +49,7 @@ pub(crate) fn blank_image() -> Snapshot {
         mounts: Vec::new(),
         runtime: RuntimeName::Process,
         trusted: true,
+        volumes: Vec::new(),
     };
     Snapshot { layout, disks: vec![Stack { layers: Vec::new(), size: MIB }], memory: None }
 }

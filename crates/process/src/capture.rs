@@ -4,6 +4,7 @@ use std::fs;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
+use ortet_agent_proto::container::Kind;
 use ortet_freezer::Calls;
 use ortet_net::PacketHold;
 
@@ -13,7 +14,7 @@ use crate::disk::Mounted;
 use crate::error::{Context, Error, Result};
 use crate::obstacles::{self, refusal};
 use crate::tmpfs::Tmpfs;
-use crate::{Dump, Record, network};
+use crate::{Dump, Record, network, volumes};
 
 /// How long the container runs before the next attempt, each time that it was frozen in a state
 /// that would soon pass.
@@ -85,12 +86,15 @@ impl State {
         let most_mib = 2 * record.limits.memory_mib + SPARE_DUMP_MIB;
         let (criu, folder) = (host.criu()?, Tmpfs::new(most_mib << 20).doing(DUMP)?);
         obstacles::check(record, host.launcher.pid())?;
+        let shared = volumes::mount_points(record)?;
+        volumes::check_locks(record, &shared)?;
         let hold = ortet_net::hold_packets(network::namespace_of(record.pid)?.as_fd());
         self.capture.packets = Some(hold.map_err(|error| Error::host(DUMP, error))?);
         self.capture.dumped = true;
         record.cgroup.widen(record.limits).doing(DUMP)?;
         let container = (record.pid, record.cgroup.v2.as_path());
-        let session = criu.dump(&host.launcher, container, &mount_points(record)?, &folder.path());
+        let points = [mount_points(record)?, shared.clone()].concat();
+        let session = criu.dump(&host.launcher, container, &points, &folder.path());
         let mut session = session.doing(DUMP)?;
         loop {
             match session.advance().map_err(Error::unclear(DUMP))? {
@@ -109,6 +113,7 @@ impl State {
             }
         }
         self.capture.criu = Some(session);
+        volumes::allow_changes(&folder.path(), &shared).doing(DUMP)?;
         let loop_numbers = record.disks.iter().map(|disk| disk.loop_number).collect();
         Dump::new(folder, &record.agent, calls, loop_numbers).doing(DUMP)
     }
@@ -141,18 +146,16 @@ impl State {
     }
 }
 
-/// Where the container has each of the host's mounts now. A drive moves with the folders above it.
+/// Where the container has each of the host's mounts now, but its volumes. A drive moves with the
+/// folders above it.
 fn mount_points(record: &Record) -> Result<Vec<String>> {
     let table =
         fs::read(format!("/proc/{}/mounts", record.pid)).doing("list the sandbox's mounts")?;
     let table = String::from_utf8_lossy(&table);
-    let points = record.mounts().into_iter().map(|mount| {
+    let points = record.mounts().into_iter().filter(|it| it.kind != Kind::Volume).map(|mount| {
         let source = format!("{} ", mount.source.display());
         let found = table.lines().find_map(|line| line.strip_prefix(&source)?.split(' ').next());
-        found.map_or(mount.path, |path| {
-            let escapes = [("\\040", " "), ("\\011", "\t"), ("\\012", "\n"), ("\\134", "\\")];
-            escapes.into_iter().fold(path.to_owned(), |path, (code, text)| path.replace(code, text))
-        })
+        found.map_or(mount.path, volumes::unescape)
     });
     Ok(points.collect())
 }

@@ -16,7 +16,7 @@ use crate::containers::Host;
 use crate::disk::Mounted;
 use crate::error::{Context, Error, Result, blocking};
 use crate::launcher::open_process;
-use crate::{Dump, Record};
+use crate::{Dump, Record, Volume};
 
 /// A container's exit is blamed on a lack of memory only if it ran out about this recently.
 const MEMORY_WATCH: Duration = Duration::from_secs(5);
@@ -127,6 +127,12 @@ impl Container {
             }
             outcome => outcome,
         }
+    }
+
+    /// Adds a volume while it runs. [`Error::Unclear`] says why it cannot have that mount.
+    pub async fn mount(&mut self, volume: Volume) -> Result<()> {
+        self.record = self.with(|state| state.mount(volume).map(|()| state.record.clone())).await?;
+        Ok(())
     }
 
     /// Stops all its processes, the agent too, in such a way that none can notice.

@@ -45,6 +45,8 @@ pub struct Spec {
     pub memory_mib: u32,
     /// The root disk first.
     pub disks: Vec<Disk>,
+    /// Those that its dump has mounted, in that order. Others are [added](Container::mount) later.
+    pub volumes: Vec<crate::Volume>,
     /// What it is connected to.
     pub net: Arc<SandboxNet>,
 }
@@ -244,7 +246,8 @@ impl Host {
         });
         let limits = Limits { memory_mib: spec.memory_mib.into(), cpus: spec.vcpus };
         let cgroup = self.cgroups.name(&spec.id);
-        let record = Record { cgroup, limits, pid: 0, agent, disks: disks.collect() };
+        let volumes = spec.volumes.clone();
+        let record = Record { cgroup, limits, pid: 0, agent, disks: disks.collect(), volumes };
         let resources = HostResources::new(record.cgroup.clone(), mounted);
         record
             .cgroup

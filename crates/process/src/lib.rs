@@ -34,6 +34,7 @@ mod record;
 mod restore;
 mod seccomp;
 mod tmpfs;
+mod volumes;
 
 pub use checks::{Finding, checks};
 pub use container::{Container, Exit};
@@ -42,3 +43,4 @@ pub use dump::{Dump, Source};
 pub use error::{Error, Result};
 pub use proof::prove;
 pub use record::Record;
+pub use volumes::Volume;

@@ -133,7 +133,10 @@ impl TestSetup {
         let net = Arc::new(self.network.create_wired(name, &Policy::default()).await?);
         let agent = Agent::new(Arc::new(Link(net.clone())), ortet_agent_proto::VERSION);
         let disks = vec![Disk { path: self.path(name), mount: "/".into(), read_only: false }];
-        Ok((Spec { id: name.into(), vcpus: 1, memory_mib: 128, disks, net }, agent))
+        Ok((
+            Spec { id: name.into(), vcpus: 1, memory_mib: 128, disks, volumes: Vec::new(), net },
+            agent,
+        ))
     }
 }
 

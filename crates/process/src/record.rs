@@ -6,7 +6,7 @@ use ortet_agent_proto::container::{AGENT, Kind, Mount, Site};
 use serde::{Deserialize, Serialize};
 
 use crate::cgroup::{Cgroup, Limits, MOUNT, UNIFIED, V1_CONTROLLERS};
-use crate::loop_device;
+use crate::{Volume, loop_device};
 
 /// The only devices of the host's that a container has. None leads to any hardware.
 const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
@@ -24,6 +24,9 @@ pub struct Record {
     pub(crate) agent: PathBuf,
     /// The root disk first.
     pub(crate) disks: Vec<DiskRecord>,
+    /// In the order in which they were mounted.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) volumes: Vec<Volume>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -107,6 +110,7 @@ impl Record {
         let v1 =
             v1.iter().zip(V1_CONTROLLERS).map(|(dir, name)| cgroup(dir, format!("{MOUNT}/{name}")));
         let agent = Mount { kind: Kind::Agent, source: self.agent.clone(), path: AGENT.into() };
-        disks.chain([agent]).chain(devices).chain([v2]).chain(v1).collect()
+        let volumes = self.volumes.iter().map(Volume::mount);
+        disks.chain([agent]).chain(devices).chain([v2]).chain(v1).chain(volumes).collect()
     }
 }

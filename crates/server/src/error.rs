@@ -128,6 +128,12 @@ impl From<ortet_node::Error> for ApiError {
     }
 }
 
+impl From<ortet_volumes::Error> for ApiError {
+    fn from(error: ortet_volumes::Error) -> Self {
+        ortet_node::Error::from(error).into()
+    }
+}
+
 impl From<CallError> for ApiError {
     fn from(error: CallError) -> Self {
         match error {

@@ -94,7 +94,10 @@ pub(crate) async fn answer_once(
     request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
-    let is_ours = !request.method().is_safe() && !OTHER_ROUTES.contains(&route.as_str());
+    // A request for a volume's files has no API key, and so no team to keep its answer for.
+    let is_ours = !request.method().is_safe()
+        && !OTHER_ROUTES.contains(&route.as_str())
+        && !route.as_str().starts_with("/volumecontent/");
     let Some(key) = key(request.headers())?.filter(|_| is_ours) else {
         return Ok(next.run(request).await);
     };

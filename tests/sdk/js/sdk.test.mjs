@@ -3,7 +3,7 @@
 import assert from 'node:assert/strict'
 import { test } from 'node:test'
 
-import { AuthenticationError, CommandExitError, NotFoundError, Sandbox, Secret } from 'e2b'
+import { AuthenticationError, CommandExitError, NotFoundError, Sandbox, Secret, Volume } from 'e2b'
 
 // Without this the SDK would go to the hosted service.
 assert.match(process.env.E2B_DOMAIN ?? '', /^localhost$|\.test$/)
@@ -88,4 +88,14 @@ test('a secret is made, rotated, listed and destroyed', async () => {
   const listed = (await Secret.list().nextItems()).find((it) => it.secretId === made.secretId)
   assert.deepEqual([listed.name, listed.metadata], ['from-js', { a: 'b' }])
   assert.deepEqual([await Secret.destroy(made.secretId), await Secret.exists('from-js')], [true, false])
+})
+
+test('a volume is written, read and mounted', async () => {
+  const volume = await Volume.create(`from-js-${process.pid}`)
+  await volume.writeFile('/in/question', 'six times seven', { force: true })
+  const sandbox = await Sandbox.create({ ...options, volumeMounts: { '/data': volume } })
+  await sandbox.commands.run('wc -c </data/in/question >/data/in/answer')
+  assert.equal(await volume.readFile('/in/answer'), '15\n')
+  assert.deepEqual((await volume.list('/in')).map(({ name }) => name), ['answer', 'question'])
+  assert.equal(await Volume.destroy(volume.volumeId), true)
 })

@@ -35,6 +35,8 @@ pub fn set_up(mount: &Mount, tree: &OwnedFd, users: BorrowedFd<'_>) -> Result<()
         Kind::Agent => libc::MOUNT_ATTR_NOSUID | UNCHANGING,
         Kind::Device => NO_PROGRAMS,
         Kind::Cgroup => NO_PROGRAMS | UNCHANGING,
+        // Other sandboxes put files there.
+        Kind::Volume => libc::MOUNT_ATTR_IDMAP | libc::MOUNT_ATTR_NODEV | libc::MOUNT_ATTR_NOSUID,
     };
     let attributes = libc::mount_attr {
         attr_set: flags | libc::MOUNT_ATTR_NOATIME,
@@ -42,7 +44,11 @@ pub fn set_up(mount: &Mount, tree: &OwnedFd, users: BorrowedFd<'_>) -> Result<()
         propagation: libc::MS_PRIVATE,
         userns_fd: users.as_raw_fd().unsigned_abs().into(),
     };
-    set_attributes(tree, &attributes).doing(on_file("set up the mount of", &mount.source))
+    let outcome = set_attributes(tree, &attributes);
+    match mount.kind {
+        Kind::Volume => outcome.doing("make an id-mapped mount, which the filesystem must support"),
+        _ => outcome.doing(on_file("set up the mount of", &mount.source)),
+    }
 }
 
 /// Makes a mount that is not attached yet read-only.

@@ -198,7 +198,7 @@ fn become_criu(
         let path = format!("{CRIU_MOUNTS}/{position}");
         match mount.kind {
             Kind::Agent | Kind::Device => File::create(&path).map(drop),
-            Kind::Disk { .. } | Kind::Cgroup => fs::create_dir(&path),
+            Kind::Disk { .. } | Kind::Cgroup | Kind::Volume => fs::create_dir(&path),
         }
         .doing(on_file("create", &path))?;
         attach(tree, &path)?;

@@ -43,7 +43,7 @@ pub fn enter(given: &[(&Mount, OwnedFd)], size: Size) -> Result<()> {
     for (mount, tree) in rest {
         match mount.kind {
             Kind::Agent | Kind::Device => File::create(&mount.path).map(drop),
-            Kind::Disk { .. } | Kind::Cgroup => fs::create_dir_all(&mount.path),
+            Kind::Disk { .. } | Kind::Cgroup | Kind::Volume => fs::create_dir_all(&mount.path),
         }
         .doing(on_file("create", &mount.path))?;
         let path = fs::canonicalize(&mount.path).doing(on_file("find", &mount.path))?;

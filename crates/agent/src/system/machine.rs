@@ -43,5 +43,7 @@ pub fn boot() -> Result<(System, Listeners)> {
     system.filesystems.add("/")?;
     // The operator's own kernel may lack what this needs.
     system.programs.start().unwrap_or_else(|error| error.report());
-    Ok((system, network::start()?))
+    let (listeners, own_network) = network::start()?;
+    system.volumes.reach_host_through(own_network);
+    Ok((system, listeners))
 }

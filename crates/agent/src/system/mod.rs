@@ -18,6 +18,7 @@ pub mod network;
 pub mod plain_machine;
 mod programs;
 pub mod step_mounts;
+pub mod volumes;
 
 use std::cell::RefCell;
 use std::fs::{self, Metadata};
@@ -55,6 +56,7 @@ pub struct System {
     /// Empty in a container, whose programs the host sees.
     pub programs: programs::ProgramLog,
     pub step_mounts: Arc<Mutex<step_mounts::StepMounts>>,
+    pub volumes: Arc<volumes::Volumes>,
     hostname: RefCell<String>,
     attached: RefCell<Vec<u32>>,
 }
@@ -95,6 +97,7 @@ impl System {
             memory_bytes,
             programs: programs::ProgramLog::default(),
             step_mounts: Arc::default(),
+            volumes: Arc::default(),
             hostname: RefCell::default(),
             attached: RefCell::default(),
         };

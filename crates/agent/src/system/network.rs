@@ -42,7 +42,8 @@ pub fn is_from_host(peer: SocketAddr) -> bool {
     peer.ip() == link::AGENT.host_ip
 }
 
-pub fn start() -> Result<Listeners> {
+/// Also gives the agent's own network namespace.
+pub fn start() -> Result<(Listeners, File)> {
     let current_namespace =
         || File::open("/proc/thread-self/ns/net").doing("open the network namespace");
     let (user_nic, agent_nic) = (name_of(&link::USER)?, name_of(&link::AGENT)?);
@@ -68,7 +69,7 @@ pub fn start() -> Result<Listeners> {
     configure(&agent_nic, &link::AGENT)?;
     move_into_link_name_space(users.as_fd(), Some(LinkNameSpaceType::Network))
         .doing("rejoin the users' network")?;
-    Ok(listeners)
+    Ok((listeners, own))
 }
 
 fn name_of(link: &Link) -> Result<String> {

@@ -8,6 +8,7 @@ mod history;
 mod process;
 mod secrets;
 mod services;
+mod volumes;
 
 use std::collections::BTreeMap;
 use std::time::Duration;

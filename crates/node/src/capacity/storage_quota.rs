@@ -12,7 +12,7 @@ use crate::model::snapshot::MIB;
 pub(crate) struct Charge {
     /// The team's layers.
     pub own: LayerSizes,
-    /// What its guests have written since their last captures, and its recordings.
+    /// What its guests have written since their last captures, its recordings and its volumes.
     pub unsealed_bytes: u64,
     /// Layers that cost no team anything.
     pub free: LayerSizes,
@@ -76,7 +76,7 @@ impl StorageQuota {
         if used >= limit {
             return Err(Error::Exhausted(format!(
                 "team {team:?} has reached its maximum number of concurrent MiB stored ({used} of \
-                 {limit}); delete a sandbox, snapshot, template or recording first"
+                 {limit}); delete a sandbox, snapshot, template, recording or volume first"
             )));
         }
         Ok((limit - used).saturating_mul(MIB))

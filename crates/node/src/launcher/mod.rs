@@ -29,12 +29,14 @@ use crate::policy_check::PolicyCheck;
 use crate::repository::RepositoryClient;
 use crate::sandbox::{NewSandboxes, Sandboxes};
 use crate::templates::Templates;
+use crate::volumes::Volumes;
 
 /// Creates and forks sandboxes.
 pub struct Launcher {
     pub(crate) node_id: String,
     pub(crate) sandboxes: Arc<Sandboxes>,
     pub(crate) policies: Arc<PolicyCheck>,
+    pub(crate) volumes: Arc<Volumes>,
     pub(crate) templates: Arc<Templates>,
     pub(crate) builds: Arc<Builds>,
     pub(crate) disk_readers: Arc<DiskReaders>,
@@ -61,6 +63,7 @@ impl Launcher {
         mut request: Create,
     ) -> Result<Arc<SandboxInfo>> {
         self.check_new(team, &request.settings)?;
+        request.settings.volumes = self.volumes.mounts(team, request.volumes.clone()).await?;
         let template = &self.builds.reference_for(template, &request.settings.metadata)?;
         let datasets = self.templates.dataset_drives(team, &request.datasets).await?;
         let mut start =
@@ -102,10 +105,11 @@ impl Launcher {
         &self,
         team: &str,
         images: ColdStart,
-        request: Create,
+        mut request: Create,
     ) -> Result<Arc<SandboxInfo>> {
         self.check_new(team, &request.settings)?;
         self.policies.check(team, &request.settings.egress).await?;
+        request.settings.volumes = self.volumes.mounts(team, request.volumes.clone()).await?;
         let size = self.capacity.size(request.size, self.capacity.default_size())?;
         let mounts = mounts(&images.drives)?;
         let datasets = self.templates.dataset_drives(team, &request.datasets).await?;

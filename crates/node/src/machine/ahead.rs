@@ -70,8 +70,11 @@ impl Machine {
         let mut stopwatch = self.machines.services.meters.stopwatch(launch.operation);
         self.layout = from.layout.clone();
         self.link.net.set_policy(&launch.egress).doing("set the sandbox's network policy")?;
+        from.check_volumes(&launch.volumes)?;
+        self.serve_volumes(&launch.volumes, launch.purpose)?;
         self.resume().await?;
         self.initialize_guest(launch).await?;
+        self.mount_volumes(launch).await?;
         self.trust_proxy(&launch.egress, launch.purpose).await?;
         stopwatch.lap("claim");
         // The guest accepts the first command's connection while the sandbox is being recorded.

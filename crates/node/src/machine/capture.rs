@@ -95,6 +95,9 @@ impl Machine {
         };
         let stopped = ahead.as_ref().map_or(Duration::ZERO, |(_, head_start)| head_start.stopped);
         stopwatch.lap("ahead");
+        if !how.disk_only {
+            self.hold_volumes().await;
+        }
         let began = Instant::now();
         let scope = how.scope();
         // A guest that must flush its disks may have all of its RAM to write.
@@ -113,6 +116,7 @@ impl Machine {
         let frozen = match releasing_turn_if_slow(&mut ahead, freezing).await {
             Ok(frozen) => frozen,
             Err(error) if how.freezing == Freezing::Required => {
+                self.release_volumes();
                 self.await_thaw(self.instance.thaw(self.agent(), scope)).await;
                 return Err(error);
             }
@@ -152,6 +156,7 @@ impl Machine {
     /// Lets a captured guest run again. One that cannot is killed, so that its owner learns of
     /// it like any other death rather than keeping a sandbox that only seems to run.
     pub(crate) async fn resume_after_capture(&mut self, after: Capture) -> Result<()> {
+        self.release_volumes();
         if self.suspended {
             return self.suspend().await;
         }

@@ -7,7 +7,7 @@ use ortet_vmm::RateLimit;
 
 use crate::meters::Operation;
 use crate::model::snapshot::Snapshot;
-use crate::{SandboxInfo, random};
+use crate::{SandboxInfo, VolumeMount, random};
 
 #[derive(Clone, Default)]
 pub(crate) struct Launch {
@@ -18,6 +18,7 @@ pub(crate) struct Launch {
     pub env: BTreeMap<String, String>,
     pub egress: Policy,
     pub disk_limit: Option<RateLimit>,
+    pub volumes: Vec<VolumeMount>,
     pub operation: Operation,
     /// Whether the processes in a restored RAM are killed before they can run.
     pub without_processes: bool,
@@ -50,6 +51,7 @@ impl Launch {
             env: settings.env.clone(),
             egress: settings.egress.clone(),
             disk_limit: limited.then_some(limit),
+            volumes: settings.volumes.clone(),
             operation,
             without_processes: false,
             purpose: Purpose::Sandbox,

@@ -15,6 +15,7 @@ mod start;
 mod tests;
 mod trial;
 mod trust;
+mod volumes;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -58,6 +59,7 @@ const HURRY_INTERVAL: Duration = Duration::from_millis(250);
 /// What machines are handed.
 pub(crate) struct MachineServices {
     pub authority: Arc<ProxyAuthority>,
+    pub volumes: Arc<ortet_volumes::Store>,
     pub layers: Layers,
     pub capacity: Arc<Capacity>,
     pub config: SandboxConfig,
@@ -203,6 +205,8 @@ pub(crate) struct Machine {
     pub(crate) init_failure: Option<String>,
     /// The same for the trust in the proxy's authority.
     pub(crate) trust_failure: Option<Event>,
+    /// Serves its volumes, unless its runtime mounts them by itself.
+    nfs: Option<ortet_volumes::nfs::Server>,
 }
 
 impl Machine {

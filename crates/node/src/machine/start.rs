@@ -18,7 +18,7 @@ use crate::capacity::releasing_turn_when;
 use crate::error::{Context, Error, Result};
 use crate::events::Blame;
 use crate::meters::Stopwatch;
-use crate::model::snapshot::{MIB, Memory, Origin, Snapshot};
+use crate::model::snapshot::{Layout, MIB, Memory, Origin, Snapshot};
 use crate::records::{MachineRecord, Record};
 use crate::runtime::{OwnImages, Runtime, Spec, Started};
 use crate::{MAX_DATASETS, MAX_DRIVES, RuntimeName, random};
@@ -102,6 +102,7 @@ impl Machines {
         (from, origin, own): (&'a Snapshot, &'a Origin, &OwnImages<Stack>),
         launch: &Launch,
     ) -> Result<Spec<'a>> {
+        let volumes = self.folders_in_memory(from, launch).await?;
         let open_disk = |slot, stack: &Stack, read_only| {
             let stack = stack.record();
             let mut drives = disk_slots().skip(1).zip(&from.layout.mounts);
@@ -127,7 +128,7 @@ impl Machines {
         let ram = ram.transpose().doing("open the RAM image")?;
         let disks = disks.into_iter().collect::<Result<_, _>>().doing("open a disk")?;
         let own = OwnImages { ram, modules: modules.transpose().doing("open a disk")? };
-        Ok(Spec { holder, from, origin, disks, own, net, disk_limit: launch.disk_limit })
+        Ok(Spec { holder, from, origin, disks, own, volumes, net, disk_limit: launch.disk_limit })
     }
 }
 
@@ -173,6 +174,7 @@ impl Machine {
         mut stopwatch: Stopwatch,
     ) -> Result<Self> {
         let mut machine = Self::spawn(machines, from, launch, holder, &mut stopwatch).await?;
+        machine.serve_volumes(&launch.volumes, launch.purpose)?;
         machine.resume().await?;
         stopwatch.lap("vmm");
         if from.memory.is_none() {
@@ -183,6 +185,7 @@ impl Machine {
             machine.ask("kill its processes", machine.agent().kill_processes()).await?;
         }
         machine.initialize_guest(launch).await?;
+        machine.mount_volumes(launch).await?;
         machine.trust_proxy(&launch.egress, launch.purpose).await?;
         stopwatch.lap("agent");
         if from.memory.is_none()
@@ -233,12 +236,13 @@ impl Machine {
             instance: started.instance,
             suspended: started.suspended,
             images,
-            layout: from.layout.clone(),
+            layout: Layout { volumes: from.volumes_in_memory().to_vec(), ..from.layout.clone() },
             origin,
             disks: from.disks.clone(),
             _mapped: own.ram.clone(),
             init_failure: None,
             trust_failure: None,
+            nfs: None,
             own,
         })
     }
@@ -266,7 +270,7 @@ impl Machine {
         let (started, net) = runtime.adopt(&record.instance, holding, egress).await?;
         let (images, origin) = (Images::new(machines, record.holder), record.origin.value());
         let entry = images.register(&disks, &own);
-        Ok(Self {
+        let mut machine = Self {
             machines: machines.clone(),
             link: Link::new(runtime, &started, net, entry, origin.agent_protocol),
             instance: started.instance,
@@ -278,8 +282,11 @@ impl Machine {
             _mapped: own.ram.clone(),
             init_failure: None,
             trust_failure: None,
+            nfs: None,
             own,
-        })
+        };
+        machine.serve_adopted_volumes();
+        Ok(machine)
     }
 
     /// Its drives, as the agent knows them.

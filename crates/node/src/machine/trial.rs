@@ -27,6 +27,7 @@ impl Machine {
         let Some(memory) = snapshot.memory.as_ref().filter(|_| needs_trial) else { return Ok(()) };
         let mut launch = Launch { operation: Operation::Trial, ..Launch::builder("") };
         launch.egress.allow_internet = false;
+        launch.volumes.clone_from(&self.layout.volumes);
         let mut stopwatch = self.machines.services.meters.stopwatch(launch.operation);
         let holder = new_holder(&launch);
         let copy =

@@ -15,6 +15,7 @@ mod source;
 mod starting;
 mod team;
 mod template;
+pub(crate) mod volume;
 
 pub use self::build::*;
 pub(crate) use self::dataset::{DATASET_PREFIX, DatasetDrive, DatasetVersion};

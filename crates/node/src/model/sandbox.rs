@@ -10,6 +10,7 @@ use ortet_image::Credentials;
 use ortet_net::{Policy, PolicyChange};
 use tokio_util::sync::CancellationToken;
 
+use super::volume::{VolumeMount, VolumeRequest};
 use super::{DatasetMount, SandboxInfo, SizeRequest};
 use crate::RuntimeName;
 
@@ -44,6 +45,8 @@ pub struct Settings {
     pub disk_bytes_per_second: Option<u64>,
     /// A limit on each of its disks, in operations per second.
     pub disk_ops_per_second: Option<u64>,
+    /// The volumes that it mounts. The node fills this in, from [`Create::volumes`].
+    pub volumes: Vec<VolumeMount>,
 }
 
 /// How long a paused sandbox is kept.
@@ -96,6 +99,8 @@ pub struct Create {
     pub settings: Settings,
     /// What the request itself says of `settings.egress`. A snapshot's source decides the rest.
     pub egress: PolicyChange,
+    /// The volumes to mount. Without this, a snapshot passes on those of its source.
+    pub volumes: Option<Vec<VolumeRequest>>,
     /// Present if the client may send it again.
     pub idempotency_key: Option<IdempotencyKey>,
 }

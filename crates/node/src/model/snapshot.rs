@@ -12,6 +12,7 @@ use ortet_store::{Layers, Stack};
 use ortet_vmm::Fingerprint;
 
 use super::DatasetVersion;
+use super::volume::VolumeMount;
 use crate::error::{Context, Error, Result, blocking};
 use crate::{RuntimeName, Size};
 
@@ -32,6 +33,8 @@ pub(crate) struct Layout {
     /// Whether no untrusted code could ever write these disks block by block. A filesystem that
     /// such code has crafted can attack the kernel that mounts it.
     pub trusted: bool,
+    /// The volumes that its machine has mounted, in that order. They mean nothing without memory.
+    pub volumes: Vec<VolumeMount>,
 }
 
 impl Layout {
@@ -248,7 +251,7 @@ impl Snapshot {
         let mount = |path| Mount { path, read_only: true, dataset: None };
         let drives = drives.into_iter().map(|(path, disk)| (mount(path), disk));
         let (mounts, drives): (_, Vec<_>) = drives.unzip();
-        let layout = Layout { size, config, mounts, runtime, trusted };
+        let layout = Layout { size, config, mounts, runtime, trusted, volumes: Vec::new() };
         Self { layout, disks: once(disk).chain(drives).collect(), memory: None }
     }
 

@@ -9,6 +9,7 @@ use ortet_net::{Downloads, Policy};
 
 use super::Head;
 use super::template::Build;
+use super::volume::VolumeMount;
 use crate::{Create, Settings};
 
 #[derive(Clone, Default)]
@@ -16,18 +17,19 @@ pub(crate) struct SourceSettings {
     pub env: BTreeMap<String, String>,
     pub metadata: BTreeMap<String, String>,
     pub egress: Policy,
+    pub volumes: Vec<VolumeMount>,
 }
 
 impl SourceSettings {
     pub(crate) fn of(settings: &Settings) -> Self {
-        let Settings { env, metadata, egress, .. } = settings.clone();
-        Self { env, metadata, egress }
+        let Settings { env, metadata, egress, volumes, .. } = settings.clone();
+        Self { env, metadata, egress, volumes }
     }
 
     /// As they go into or come out of a file. Its maker's header rules could send the importing
-    /// team's secrets anywhere, and a SOCKS login is not for its reader.
+    /// team's secrets anywhere, and a SOCKS login is not for its reader. Nor are its volumes.
     pub(crate) fn for_a_file(self) -> Self {
-        Self { egress: self.egress.destinations(), ..self }
+        Self { egress: self.egress.destinations(), volumes: Vec::new(), ..self }
     }
 
     /// A template has no source, but its build may name a default for its sandboxes' downloads.
@@ -40,10 +42,13 @@ impl SourceSettings {
         settings.env = self.env.clone().into_iter().chain(settings.env.clone()).collect();
     }
 
-    /// Also gives the source's egress settings that the request leaves out. Where the sandbox may
+    /// Also gives the source's volumes and egress settings that the request leaves out. Where the sandbox may
     /// connect is one setting, which any rule of the request's own replaces.
     pub(crate) fn pass_on_to(&self, request: &mut Create) {
         self.pass_env_to(&mut request.settings);
+        if request.volumes.is_none() {
+            request.settings.volumes.clone_from(&self.volumes);
+        }
         let (own, mut given) = (request.settings.egress.clone(), request.egress.clone());
         if own.clone().destinations() == Policy::default() {
             (given.allow_out, given.deny_out) = (None, None);

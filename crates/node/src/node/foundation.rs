@@ -88,6 +88,7 @@ impl Foundation {
         let blockd = blockd.doing("start the storage daemon")?;
         let services = MachineServices {
             authority: authority.clone(),
+            volumes: crate::volumes::open_store(&config.volumes, data_dir, &capacity)?,
             layers: layers.clone(),
             capacity: capacity.clone(),
             config: config.sandbox.clone(),

@@ -38,7 +38,9 @@ use crate::receipts::Receipts;
 use crate::records::Records;
 use crate::replication::Replication;
 use crate::runtime::{Dependencies, Runtimes};
-use crate::sandbox::{Drain, MemoryGuard, SandboxTable, Sandboxes, Summaries, watch_storage};
+use crate::sandbox::{
+    Drain, MemoryGuard, SandboxTable, Sandboxes, Summaries, VolumeGuard, watch_storage,
+};
 use crate::secrets::Secrets;
 use crate::services::NamedServices;
 use crate::snapshots::Snapshots;
@@ -46,6 +48,7 @@ use crate::storage::Storage;
 use crate::templates::Templates;
 use crate::transfers::SnapshotTransfers;
 use crate::uploads::Uploads;
+use crate::volumes::Volumes;
 
 const TIDY_INTERVAL: Duration = Duration::from_secs(600);
 const EVENTS_OUTLIVE_SANDBOX: Duration = Duration::from_secs(24 * 3600);
@@ -88,6 +91,8 @@ pub struct Node {
     pub builds: Arc<Builds>,
     /// The files that builds need.
     pub uploads: Arc<Uploads>,
+    /// Requests about volumes.
+    pub volumes: Arc<Volumes>,
     /// Requests about secrets.
     pub secrets: Arc<Secrets>,
     /// Teams' recordings of downloads.
@@ -180,6 +185,10 @@ impl Node {
         if config.quotas.limit_storage() {
             lifetime.spawn_until_stopped(self.recordings.clone().keep_measuring());
         }
+        let (table, store) = (self.table.clone(), self.volumes.store.clone());
+        lifetime.spawn_until_stopped(self.volumes.clone().finish_deleting());
+        lifetime
+            .spawn_until_stopped(VolumeGuard { table, capacity: capacity.clone(), store }.run());
         lifetime.spawn_until_stopped(keep_records_tidy(self.records.clone()));
         lifetime.spawn_until_stopped(keep_builds_tidy(self.builds.clone(), self.uploads.clone()));
         Ok(())

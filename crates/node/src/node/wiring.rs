@@ -32,6 +32,7 @@ use crate::storage::Storage;
 use crate::templates::Templates;
 use crate::transfers::{SnapshotTransfers, TransferTurns};
 use crate::uploads::Uploads;
+use crate::volumes::Volumes;
 use crate::{Config, ownership};
 
 impl Node {
@@ -61,10 +62,12 @@ impl Node {
         let journal = Journal { records: records.clone(), meters: meters.clone() };
         let catalog = Catalog::open(&records, &layers, repository.is_some())?;
         let recorded = Arc::<RecordedBytes>::default();
+        let store = machines.volumes().clone();
         let storage_quota = StorageQuota::new(
             &capacity,
-            vec![catalog.clone(), table.clone(), machines.clone(), recorded.clone()],
+            vec![catalog.clone(), table.clone(), machines.clone(), recorded.clone(), store.clone()],
         );
+        let volumes = Volumes::new(&config.volumes, store, &storage_quota, &cluster);
         let recordings = Recordings::open(data_dir, repository.as_ref(), recorded, &storage_quota)?;
         let downloads =
             crate::downloads::open(&config.downloads, data_dir, &capacity, &recordings)?;
@@ -172,6 +175,7 @@ impl Node {
         let node = Self {
             launcher: Arc::new(Launcher {
                 policies: policies.clone(),
+                volumes: volumes.clone(),
                 node_id: id.clone(),
                 sandboxes: sandboxes.clone(),
                 templates: templates.clone(),
@@ -268,6 +272,7 @@ impl Node {
             templates,
             builds,
             uploads,
+            volumes,
             recordings,
             secrets,
             cluster,

@@ -99,6 +99,10 @@ impl Pool {
         if self.config.pool_size == 0 || !is_usual || !can_wait {
             return None;
         }
+        // A machine that belongs to nobody has no right to the volumes that its snapshot has mounted.
+        if !from.layout.volumes.is_empty() {
+            return None;
+        }
         let mut stocks = self.stocks.lock();
         let room = stocks.values().filter(|it| it.snapshot.is_some()).count() < MOST_TEMPLATES;
         let last_create = Instant::now();

@@ -121,6 +121,8 @@ record! {
         no_access_token: bool,
         disk_bytes_per_second: Option<u64>,
         disk_ops_per_second: Option<u64>,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        volumes: Vec<super::snapshot::VolumeMountRecord>,
     }
 }
 

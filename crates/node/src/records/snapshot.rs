@@ -132,6 +132,8 @@ pub(crate) struct LayoutRecord {
     pub mounts: Vec<MountRecord>,
     #[serde(default, skip_serializing_if = "is_zero")]
     pub trusted: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub volumes: Vec<VolumeMountRecord>,
 }
 
 /// The key of a layout's size names its runtime. A release that knows only VMs would ignore a new
@@ -161,12 +163,13 @@ impl LayoutRecord {
 impl Record for LayoutRecord {
     type Value = Layout;
 
-    fn of(Layout { size, config, mounts, runtime, trusted }: &Layout) -> Self {
+    fn of(Layout { size, config, mounts, runtime, trusted, volumes }: &Layout) -> Self {
         let machine = match runtime {
             RuntimeName::Vm => SizeOnRuntime::Vm(Record::of(size)),
             RuntimeName::Process => SizeOnRuntime::Process(Record::of(size)),
         };
-        Self { machine, config: Record::of(config), mounts: Record::of(mounts), trusted: *trusted }
+        let (mounts, volumes) = (Record::of(mounts), Record::of(volumes));
+        Self { machine, config: Record::of(config), mounts, trusted: *trusted, volumes }
     }
 
     fn value(&self) -> Layout {
@@ -176,7 +179,16 @@ impl Record for LayoutRecord {
             mounts: self.mounts.value(),
             runtime: self.runtime(),
             trusted: self.trusted,
+            volumes: self.volumes.value(),
         }
+    }
+}
+
+record! {
+    pub(crate) struct VolumeMountRecord for crate::VolumeMount {
+        id: String,
+        name: String,
+        path: String,
     }
 }
 

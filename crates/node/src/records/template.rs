@@ -152,6 +152,8 @@ record! {
         env: BTreeMap<String, String>,
         metadata: BTreeMap<String, String>,
         egress: PolicyRecord,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        volumes: Vec<super::snapshot::VolumeMountRecord>,
     }
 }
 

@@ -32,6 +32,7 @@ use futures_util::future::BoxFuture;
 use ortet_agent_client::{Agent, Dial, Metrics};
 use ortet_blockd::Holding;
 use ortet_net::{Policy, SandboxNet};
+pub(crate) use ortet_process::Volume as SharedFolder;
 use ortet_store::Stack;
 use ortet_vmm::{Fingerprint, RateLimit};
 use tokio::net::TcpStream;
@@ -114,6 +115,8 @@ pub(crate) struct Spec<'a> {
     /// One for each of the snapshot's disks.
     pub disks: Vec<PathBuf>,
     pub own: OwnImages<PathBuf>,
+    /// The volumes that the snapshot's memory has mounted.
+    pub volumes: Vec<SharedFolder>,
     pub net: Arc<SandboxNet>,
     pub disk_limit: Option<RateLimit>,
 }
@@ -140,6 +143,16 @@ pub(crate) trait Instance: Send + Sync {
     /// Waits for the agent after a boot, unless [`Runtime::start`] has.
     fn booted(&self, _: &Agent) -> AgentCall {
         Box::pin(std::future::ready(Ok(())))
+    }
+
+    /// Whether it takes a volume through [`Self::mount_folder`]. If not, its agent mounts volumes.
+    fn mounts_folders(&self) -> bool {
+        false
+    }
+
+    /// Adds a folder of the host's while it runs.
+    async fn mount_folder(&mut self, _: SharedFolder) -> Result<()> {
+        Ok(())
     }
 
     /// Copies what memory it can while the guest runs. After an error, resume it.

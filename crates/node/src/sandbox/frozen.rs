@@ -16,13 +16,20 @@ use crate::{SandboxInfo, Wake};
 impl Actor {
     /// `blame` is that of the capture that has failed.
     pub(super) async fn freeze_in_place(&mut self, blame: Blame) -> Result<()> {
-        self.hold_traffic();
         let detail = "it reached its deadline and could not be captured, so it is frozen where it \
                       is; it still counts as running in quotas";
+        self.freeze_with(Event::now(EventKind::Paused, blame, detail)).await
+    }
+
+    /// Freezes it, unless it is frozen already.
+    pub(super) async fn freeze_with(&mut self, event: Event) -> Result<()> {
+        if self.info.frozen {
+            return Ok(());
+        }
+        self.hold_traffic();
         let info = SandboxInfo { frozen: true, end_at: Timestamp::now(), ..(*self.info).clone() };
         let frozen = async {
             self.machine()?.suspend().await?;
-            let event = Event::now(EventKind::Paused, blame, detail);
             let recorded =
                 self.services.journal.record(&info, self.state.record(), Some(event)).await;
             let machine = self.machine()?;

@@ -20,6 +20,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 mod transitions;
+mod volume_guard;
 mod watch;
 
 use std::sync::Arc;
@@ -37,6 +38,7 @@ pub(crate) use self::memory_guard::MemoryGuard;
 pub(crate) use self::storage_watch::watch_storage;
 pub use self::summaries::Summaries;
 pub use self::table::SandboxTable;
+pub(crate) use self::volume_guard::VolumeGuard;
 use crate::SandboxConfig;
 use crate::capacity::Capacity;
 use crate::cluster::Membership;

@@ -44,6 +44,7 @@ impl Dispatcher {
             }
             (&Method::GET, ["openapi.json"]) => Ok(routes::get_openapi().await.into_response()),
             (&Method::PUT, ["uploads", _]) => self.upload(request).await,
+            (_, ["volumecontent", _, _]) => self.volume_content(request).await,
             (&Method::POST, ["snapshots", "import"]) => self.import(request).await,
             (&Method::GET, ["services", _, "forward"]) => self.offer_forward(request).await,
             (&Method::GET, ["services", _, "calls", id]) => self.answer_call(request, id).await,

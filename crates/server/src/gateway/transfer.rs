@@ -66,6 +66,28 @@ impl Dispatcher {
             .into_response())
     }
 
+    /// Every node has every volume, and checks the token itself.
+    pub(super) async fn volume_content(&self, request: Request<Body>) -> Result<Response> {
+        let (mut head, body) = request.into_parts();
+        proxy::remove_hop_by_hop(&mut head.headers);
+        // A body can be sent only once. Without one, a node that cannot be reached is passed over.
+        let has_body = !hyper::body::Body::is_end_stream(&body);
+        let mut body = Some(body.map_err(Into::into).boxed_unsync());
+        let (mut nodes, mut error) = (self.nodes().await?, no_node());
+        fastrand::shuffle(&mut nodes);
+        for remote in &nodes {
+            let body = body.take().unwrap_or_else(|| full_body(Default::default()));
+            let sent =
+                self.node_client.send(&remote.endpoint, Request::from_parts(head.clone(), body));
+            match remote.unless_away(sent).await {
+                Ok(response) => return proxy::relay_until(response, &remote.away),
+                Err(failure @ NodeCallError::NotSent(..)) if !has_body => error = failure.into(),
+                Err(failure) => return Err(failure.into()),
+            }
+        }
+        Err(error)
+    }
+
     pub(super) async fn download(&self, call: &ApiRequest, id: &str) -> Result<Response> {
         // Asking for the sandbox finds it a node if its own is away.
         let mut get = call.clone();

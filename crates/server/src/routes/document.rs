@@ -4,7 +4,7 @@ use axum::response::IntoResponse;
 use http::header::CONTENT_TYPE;
 use ortet_api::{ErrorBody, LogLevel, Order};
 use utoipa::OpenApi;
-use utoipa::openapi::security::{ApiKey, ApiKeyValue, SecurityScheme};
+use utoipa::openapi::security::{ApiKey, ApiKeyValue, Http, HttpAuthScheme, SecurityScheme};
 use utoipa::openapi::{Content, Ref, ResponseBuilder};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
@@ -50,6 +50,10 @@ pub(crate) fn openapi() -> utoipa::openapi::OpenApi {
         .content("application/json", Content::new(Some(Ref::from_schema_name("ErrorBody"))));
     let components = document.components.get_or_insert_default();
     components.add_security_scheme("apiKey", key);
+    components.add_security_scheme(
+        "volumeToken",
+        SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)),
+    );
     components.responses.insert("Failure".to_owned(), failure.build().into());
     for path in document.paths.paths.values_mut() {
         let all = [&mut path.get, &mut path.put, &mut path.post, &mut path.patch, &mut path.delete];

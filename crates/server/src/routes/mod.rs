@@ -24,10 +24,11 @@ mod templates;
 mod transfer;
 mod uploads;
 mod views;
+mod volume_content;
+mod volumes;
 
 use axum::Router;
 use axum::extract::State;
-use axum::routing::any;
 use http::{Method, StatusCode};
 use utoipa_axum::router::OpenApiRouter;
 
@@ -58,6 +59,8 @@ fn documented() -> OpenApiRouter<App> {
         .merge(templates::routes())
         .merge(transfer::routes())
         .merge(uploads::routes())
+        .merge(volume_content::routes())
+        .merge(volumes::routes())
 }
 
 pub(crate) fn no_route() -> ApiError {
@@ -69,13 +72,6 @@ pub(crate) fn router(app: App) -> Router {
     let mut router = Router::from(documented()).route_layer(once);
     if app.member.is_some() {
         router = router.merge(cluster::routes()).merge(history::cluster_routes());
-    }
-    for (path, refuse) in [
-        ("/volumes", options::no_volumes as fn() -> ApiError),
-        ("/volumecontent", options::no_volumes),
-    ] {
-        let refuse = any(move || async move { refuse() });
-        router = router.route(path, refuse.clone()).route(&format!("{path}/{{*rest}}"), refuse);
     }
     router
         .fallback(|| async { no_route() })

@@ -27,10 +27,6 @@ impl Generation {
     }
 }
 
-pub(super) fn no_volumes() -> ApiError {
-    ApiError::unsupported("volumes", "keep files in a snapshot, or attach an image as a drive")
-}
-
 pub(super) fn no_growth(max_cpu_count: Option<u32>, max_memory_mb: Option<u32>) -> Result<()> {
     match max_cpu_count.or(max_memory_mb) {
         Some(_) => Err(ApiError::unsupported(
@@ -52,9 +48,7 @@ fn is_used(option: Option<&Value>) -> bool {
 }
 
 pub(super) fn create(options: SandboxOptions, generation: Generation) -> Result<Create> {
-    if options.volume_mounts.is_some_and(|mounts| !mounts.is_empty()) {
-        return Err(no_volumes());
-    }
+    let volumes = options.volume_mounts.map(super::volumes::requests);
     if is_used(options.iam.as_ref()) {
         return Err(ApiError::unsupported("iam tokens", "pass credentials in envVars"));
     }
@@ -93,10 +87,20 @@ pub(super) fn create(options: SandboxOptions, generation: Generation) -> Result<
         no_access_token,
         disk_bytes_per_second: rate.bytes_per_second,
         disk_ops_per_second: rate.ops_per_second,
+        volumes: Vec::new(),
     };
     let size = SizeRequest { vcpus: options.cpu_count, memory_mib: options.memory_mb };
     let timeout = generation.timeout(options.timeout);
-    Ok(Create { timeout, size, runtime, datasets, settings, egress, idempotency_key: None })
+    Ok(Create {
+        timeout,
+        size,
+        runtime,
+        datasets,
+        settings,
+        egress,
+        volumes,
+        idempotency_key: None,
+    })
 }
 
 /// The runtime that a create or a fork names, in its field or in its metadata.
@@ -154,7 +158,6 @@ mod tests {
     fn what_is_not_implemented_or_cannot_work_is_refused_by_name() {
         let tls = json!({"address": "a.test:1", "tls": {"enabled": false, "serverName": "a"}});
         for (body, named) in [
-            (json!({"volumeMounts": [{"name": "a", "path": "/a"}]}), "volumes"),
             (json!({"iam": {"tokens": {"a": {"audience": "b"}}}}), "iam"),
             (json!({"maxMemoryMB": 4096}), "maxMemoryMB"),
             (json!({"network": {"rules": {"a.test": [{}, {}]}}}), "more than one rule"),

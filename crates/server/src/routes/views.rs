@@ -63,6 +63,7 @@ pub(super) fn listed(app: &App, info: &SandboxInfo) -> ListedSandbox {
         metadata: Some(info.settings.metadata.clone()),
         envd_unresponsive_at_pause: info.paused.map(|paused| paused.unresponsive),
         unavailable: app.node.sandboxes.unavailable(&info.id),
+        volume_mounts: super::volumes::shown(&info.settings.volumes),
     }
 }
 

@@ -82,7 +82,9 @@ impl Launcher {
             to_completion(self.lifetime.tasks.track_future(async move {
                 let _lease = lease;
                 let egress = Policy { allow_internet: false, ..Policy::default() };
-                let launch = Launch { egress, ..Launch::sandbox(&parent, Operation::Fresh) };
+                let mut launch = Launch { egress, ..Launch::sandbox(&parent, Operation::Fresh) };
+                // The children mount the others, once the paths have been replaced.
+                launch.volumes.retain(|volume| from.volumes_in_memory().contains(volume));
                 let started = launcher.start_machine(&parent.team, start, from, &launch).await;
                 let (start, mut machine) = launcher.blame(&parent, started).await?;
                 let fill = launcher.fill(&mut machine, &parent, groups, disk_only);

@@ -16,7 +16,7 @@ use crate::error::{Error, Result};
 use crate::events::{Blame, Event, EventKind};
 use crate::records::InstanceRecord;
 use crate::runtime::{
-    AgentCall, Copied, HeadStart, Instance, LARGE_CACHE_BYTES, Pages, Probe, Visit,
+    AgentCall, Copied, HeadStart, Instance, LARGE_CACHE_BYTES, Pages, Probe, SharedFolder, Visit,
 };
 
 /// How long the sandbox runs on after each refused dump. What was in the way often ends soon.
@@ -62,6 +62,19 @@ impl ProcessInstance {
 
 #[async_trait]
 impl Instance for ProcessInstance {
+    fn mounts_folders(&self) -> bool {
+        true
+    }
+
+    async fn mount_folder(&mut self, folder: SharedFolder) -> Result<()> {
+        self.container.mount(folder).await.map_err(|error| match error {
+            ortet_process::Error::Unclear(why) => {
+                Error::Invalid(format!("the sandbox cannot have a volume: {why}"))
+            }
+            error => failed("mount a volume in")(error),
+        })
+    }
+
     async fn copy(
         &mut self,
         head_start: Option<HeadStart>,

@@ -99,7 +99,7 @@ impl Runtime for ProcessRuntime {
     }
 
     async fn start(&self, spec: Spec<'_>) -> Result<Started> {
-        let Spec { holder, from, disks, own, net, disk_limit, .. } = spec;
+        let Spec { holder, from, disks, own, volumes, net, disk_limit, .. } = spec;
         let Snapshot { layout, memory, .. } = from;
         if disk_limit.is_some() {
             let why = "the process runtime cannot limit a disk's rate; use the vm runtime for that";
@@ -117,6 +117,7 @@ impl Runtime for ProcessRuntime {
             vcpus: layout.size.vcpus,
             memory_mib: layout.size.memory_mib,
             disks: disks.map(disk).collect(),
+            volumes,
             net,
         };
         let unstored = memory.as_ref().and_then(|memory| memory.unstored.clone());

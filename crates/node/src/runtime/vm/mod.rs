@@ -144,7 +144,7 @@ impl Runtime for VmRuntime {
 }
 
 fn vm_spec(spec: Spec<'_>) -> Result<VmSpec> {
-    let Spec { holder, from, origin, disks, own, net, disk_limit: limit } = spec;
+    let Spec { holder, from, origin, disks, own, net, disk_limit: limit, .. } = spec;
     let images = own.ram.zip(own.modules);
     let (ram, modules) = images.ok_or("its snapshot has no module disk").doing("start the VM")?;
     let disks = disks.into_iter().zip(origin.read_only_devices(&from.layout));

@@ -129,5 +129,6 @@ pub(super) fn ended(app: &App, ended: EndedSandbox) -> ListedSandbox {
         metadata: Some(it.metadata),
         envd_unresponsive_at_pause: None,
         unavailable: None,
+        volume_mounts: Vec::new(),
     }
 }
