@@ -57,7 +57,7 @@ async fn every_refusal_has_e2bs_shape_and_names_its_cause() {
         (Method::GET, "/v2/sandboxes?nextToken=x", Value::Null, 400, "nextToken"),
         (Method::GET, "/sandboxes/%ff", Value::Null, 400, "UTF-8"),
         (Method::GET, "/templates/a/builds/b/status", Value::Null, 400, "UUID"),
-        (Method::POST, "/volumes", json!({"name": "a"}), 400, "volumes"),
+        (Method::POST, "/volumes", json!({"name": "a/b"}), 400, "volume's name"),
         (Method::GET, "/secrets/a", Value::Null, 404, "secret"),
         (Method::GET, "/proxy/a", Value::Null, 400, "E2b-Sandbox-Id"),
     ] {
@@ -148,6 +148,7 @@ async fn no_route_gives_a_stranger_anything_of_a_teams() {
     let url = "http://hook.ortet.internal";
     let webhook = json!({"name": "a", "url": url, "signatureSecret": "s", "enabled": false});
     let webhook = node.call(&red, Method::POST, "/events/webhooks", webhook).await;
+    let volume = node.call(&red, Method::POST, "/volumes", json!({"name": "files"})).await;
     node.restart().await;
     let build = node.call(&red, Method::POST, "/v3/templates", json!({"name": "plans"})).await;
     let before = node.call(&red, Method::GET, &own, Value::Null).await.json();
@@ -161,6 +162,7 @@ async fn no_route_gives_a_stranger_anything_of_a_teams() {
         ("{webhookID}", webhook.field("id")),
         ("{tag}", "reds-tag".to_owned()),
         ("tags/exists", "tags/exists?tag=reds-tag".to_owned()),
+        ("{volumeID}", volume.field("volumeID")),
         ("{alias}", "red%2Fhidden".to_owned()),
         ("{snapshotID}", "red%2Fhidden".to_owned()),
         ("{serviceName}", "reds-model".to_owned()),
@@ -211,7 +213,8 @@ async fn no_route_gives_a_stranger_anything_of_a_teams() {
             let leaks =
                 names.iter().any(|(_, id)| reply.text.contains(id)) || reply.text.contains("red/");
             assert!(!(is_list && leaks), "{path}: {reply:?}");
-            if method == Method::GET && path != *pattern {
+            // A volume's files take its token, and not even its owner's key.
+            if method == Method::GET && path != *pattern && !path.starts_with("/volumecontent") {
                 assert!(call(&red).await.status < 300, "the owner cannot GET {path}");
             }
             walked += 1;

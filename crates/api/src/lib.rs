@@ -33,6 +33,7 @@ mod storage;
 mod tags;
 mod template;
 mod transfer;
+mod volume;
 mod webhook;
 
 pub use admin::*;
@@ -56,6 +57,7 @@ pub use storage::*;
 pub use tags::*;
 pub use template::*;
 pub use transfer::*;
+pub use volume::*;
 pub use webhook::*;
 
 /// Names of the headers that the API and the proxy give a meaning to.

@@ -52,6 +52,7 @@ mod templates;
 mod testing;
 mod transfers;
 mod uploads;
+mod volumes;
 mod webhooks;
 
 pub use ortet_peers::{Holder, PeerDirectory};
@@ -61,7 +62,7 @@ pub use self::capacity::{HostMemory, Usage};
 pub use self::cluster::{Admitted, Adoption, Cluster, Membership, Needs, SandboxSummary};
 pub use self::config::{
     Config, DownloadsConfig, HistoryConfig, PeersConfig, Quota, QuotasConfig, SandboxConfig,
-    SecretsConfig, StorageConfig, TemplatesConfig,
+    SecretsConfig, StorageConfig, TemplatesConfig, VolumesConfig,
 };
 pub use self::download::Download;
 pub use self::downloads::{RecordingInfo, Recordings};
@@ -75,6 +76,7 @@ pub use self::lifetime::Shutdown;
 pub use self::lineage::{Lineage, Relative};
 pub use self::model::LabelChange;
 pub use self::model::family::MemberState;
+pub use self::model::volume::{MAX_VOLUMES, VolumeMount, VolumeRequest};
 pub use self::model::{
     ADMIN_TEAM, AttachedDrive, BuildInfo, BuildPlan, BuildState, BuildStatus, CaptureCost, Ceiling,
     Child, ColdStart, Create, DEFAULT_TAG, DatasetInfo, DatasetMount, Failure, Fork, Fresh,
@@ -97,4 +99,5 @@ pub use self::storage::{Storage, StorageUse};
 pub use self::templates::{Share, Templates};
 pub use self::transfers::{Export, ReceivedFile, SnapshotTransfers};
 pub use self::uploads::Uploads;
+pub use self::volumes::Volumes;
 pub use self::webhooks::{WebhookInfo, WebhookSettings, WebhookStatus, Webhooks};

@@ -8,6 +8,7 @@ mod history;
 mod process;
 mod secrets;
 mod services;
+mod volumes;
 mod webhooks;
 
 use std::collections::BTreeMap;

@@ -123,6 +123,8 @@ record! {
         ceiling: CeilingRecord,
         disk_bytes_per_second: Option<u64>,
         disk_ops_per_second: Option<u64>,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        volumes: Vec<super::snapshot::VolumeMountRecord>,
     }
 }
 
