@@ -24,7 +24,7 @@ FEATURES :=
 NODE_PACKAGES := ca-certificates e2fsprogs kmod mmdebstrap
 VM_PACKAGES := qemu-system-x86
 HOST_PACKAGES := $(NODE_PACKAGES) $(if $(filter process,$(RUNTIME)),,$(VM_PACKAGES)) gcc libc6-dev
-TEST_PACKAGES := busybox-static iproute2 microsocks musl nftables openssl python3-venv qemu-utils runc skopeo umoci
+TEST_PACKAGES := busybox-static git iproute2 microsocks musl nftables openssl python3-venv qemu-utils runc skopeo umoci
 CONDA_PACKAGES := actionlint etcd kubernetes-helm kubernetes-server seaweedfs
 CONDA_PROGRAMS := actionlint etcd helm kube-apiserver weed
 
@@ -44,7 +44,7 @@ SLOW_RUST_TESTS := builds::sixteen_clients clouds::a_lazily_read_image layers::r
 	speed::the_quick_benchmark tests::stores:: repository_start::a_store_that_is_away whole::points files::a_slow_upload \
 	space::two_hundred_nodes datasets::elsewhere:: datasets::versions datasets::a_fresh_fork
 SLOW_SDK_TESTS := $(addprefix tests/sdk/,test_clients.py test_cluster.py test_datasets.py test_harbor.py test_hosts.py test_inspect.py test_kubernetes.py test_machines.py test_real_work.py \
-	test_replay.py test_services_cluster.py test_trust.py)
+	test_diffs_cluster.py test_replay.py test_services_cluster.py test_trust.py)
 # Which end-to-end tests `make test` runs in VMs, and which of those it leaves out in containers.
 VM_TESTS := $(shell sed -nE 's/^(vm|both) //p' tests/e2e/runtimes.txt)
 VM_ONLY_TESTS := $(shell sed -n 's/^vm //p' tests/e2e/runtimes.txt)

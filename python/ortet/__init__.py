@@ -13,6 +13,7 @@ from e2b import Sandbox, SnapshotInfo
 from . import _builds, _wire
 from ._builds import BuildOptions, Log, PullOptions
 from ._datasets import Dataset, DatasetOptions, create_dataset, datasets, delete_dataset
+from ._diffs import Change, Diff, DiffSide, FileInfo, diff, list_files, patch, read_file
 from ._forward import expose
 from ._recordings import Recording, delete_recording, recordings
 from ._snapshots import export_image, export_snapshot, import_snapshot, share
@@ -20,10 +21,14 @@ from ._wire import Connection, Event, ForkOptions, Network, PlatformError, Relat
 
 __all__ = [
     "BuildOptions",
+    "Change",
     "Connection",
     "Dataset",
     "DatasetOptions",
+    "Diff",
+    "DiffSide",
     "Event",
+    "FileInfo",
     "ForkOptions",
     "Network",
     "PlatformError",
@@ -36,6 +41,7 @@ __all__ = [
     "datasets",
     "delete_dataset",
     "delete_recording",
+    "diff",
     "events",
     "export_image",
     "export_snapshot",
@@ -45,8 +51,11 @@ __all__ = [
     "fresh",
     "import_snapshot",
     "lineage",
+    "list_files",
+    "patch",
     "platform_failed",
     "pull",
+    "read_file",
     "recordings",
     "rollback",
     "service",

@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar, Unpack
 import httpx
 from e2b import AsyncSandbox, SnapshotInfo
 
-from . import _builds, _datasets, _forward, _recordings, _snapshots, _wire
+from . import _builds, _datasets, _diffs, _forward, _recordings, _snapshots, _wire
 from ._builds import BuildOptions, Log, PullOptions
 from ._wire import Connection, Event, ForkOptions, Relative
 
@@ -19,6 +19,7 @@ __all__ = [
     "datasets",
     "delete_dataset",
     "delete_recording",
+    "diff",
     "events",
     "export_image",
     "export_snapshot",
@@ -28,8 +29,11 @@ __all__ = [
     "fresh",
     "import_snapshot",
     "lineage",
+    "list_files",
+    "patch",
     "platform_failed",
     "pull",
+    "read_file",
     "recordings",
     "rollback",
     "service",
@@ -54,10 +58,14 @@ create_dataset = _datasets.create_dataset_async
 datasets = _on_a_thread(_datasets.datasets)
 delete_dataset = _on_a_thread(_datasets.delete_dataset)
 delete_recording = _on_a_thread(_recordings.delete_recording)
+diff = _on_a_thread(_diffs.diff)
 export_image = _on_a_thread(_snapshots.export_image)
 export_snapshot = _on_a_thread(_snapshots.export_snapshot)
 expose = _forward.expose_async
 import_snapshot = _on_a_thread(_snapshots.import_snapshot)
+list_files = _on_a_thread(_diffs.list_files)
+patch = _on_a_thread(_diffs.patch)
+read_file = _on_a_thread(_diffs.read_file)
 recordings = _on_a_thread(_recordings.recordings)
 share = _on_a_thread(_snapshots.share)
 

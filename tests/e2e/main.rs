@@ -15,6 +15,7 @@ mod containment;
 mod core;
 mod data_sets;
 mod datasets;
+mod diffs;
 mod disk_space;
 mod dockerfile;
 mod exports;

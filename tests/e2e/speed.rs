@@ -68,7 +68,7 @@ async fn an_idle_guest_gives_back_the_cache_of_the_files_that_it_read() {
 
 /// This also runs in the nested host.
 #[tokio::test]
-async fn the_quick_benchmark_of_containers_measures_its_seven_targets() {
+async fn the_quick_benchmark_of_containers_measures_its_eight_targets() {
     if needs_container() {
         return;
     }
@@ -80,7 +80,7 @@ async fn the_quick_benchmark_of_containers_measures_its_seven_targets() {
     let report: Value =
         serde_json::from_slice(&fs::read(node.path("bench.json")).unwrap()).unwrap();
     let targets = report["targets"].as_array().unwrap();
-    assert!(targets.len() == 7 && targets.iter().all(|it| it["value"].is_number()), "{text}");
+    assert!(targets.len() == 8 && targets.iter().all(|it| it["value"].is_number()), "{text}");
 }
 
 #[tokio::test]

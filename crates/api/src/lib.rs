@@ -13,6 +13,7 @@ mod build;
 pub mod client;
 mod connections;
 mod dataset;
+mod diff;
 mod error;
 #[cfg(feature = "forward")]
 pub mod forward;
@@ -34,6 +35,7 @@ pub use admin::*;
 pub use build::*;
 pub use connections::*;
 pub use dataset::*;
+pub use diff::*;
 pub use error::*;
 pub use lineage::*;
 pub use logs::*;
@@ -60,6 +62,8 @@ pub mod header {
     pub const SANDBOX_PORT: &str = "e2b-sandbox-port";
     /// The Compose service that a command or a file operation is for, or `@host` for the VM itself.
     pub const SERVICE: &str = "ortet-service";
+    /// On a patch or a file: `false` if a state lacks the files that its guest had not synced.
+    pub const FLUSHED: &str = "ortet-flushed";
     /// The sandbox's `envdAccessToken`.
     pub const ACCESS_TOKEN: &str = "x-access-token";
     /// The sandbox's `trafficAccessToken`.

@@ -8,6 +8,7 @@ mod captures;
 mod compose;
 mod datasets;
 mod density;
+mod diffs;
 mod node;
 mod plain;
 mod process;
@@ -86,6 +87,7 @@ enum Group {
     Forks,
     Snapshots,
     Tree,
+    Diffs,
     Crowd,
     Memory,
     Reclaim,
@@ -103,8 +105,10 @@ impl Options {
     fn groups(&self) -> Result<Vec<Group>> {
         use Group::*;
         let mut groups = match self.runtime {
-            Runtime::Vm => vec![Starts, Bursts, Snapshots, Tree, Crowd, Memory, Reclaim, Blocks],
-            Runtime::Process => vec![Work, Command, Starts, Bursts, Forks, Memory],
+            Runtime::Vm => {
+                vec![Starts, Bursts, Snapshots, Tree, Diffs, Crowd, Memory, Reclaim, Blocks]
+            }
+            Runtime::Process => vec![Work, Command, Starts, Bursts, Forks, Diffs, Memory],
         };
         if let Some(other) = self.only.iter().find(|group| !groups.contains(group)) {
             let known = Vec::from_iter(groups.iter().map(|group| group.name())).join(", ");
@@ -188,6 +192,7 @@ async fn run(options: &Options) -> Result<()> {
             Group::Bursts => bench.bursts().await,
             Group::Snapshots => bench.snapshots().await,
             Group::Tree => bench.tree().await,
+            Group::Diffs => diffs::measure(&bench.node, &mut bench.report, bench.quick).await,
             Group::Crowd => bench.crowd().await,
             Group::Memory => bench.memory().await,
             Group::Reclaim => bench.reclaim().await,

@@ -3,6 +3,7 @@
 
 mod connections;
 mod delete;
+mod diffs;
 mod drain;
 mod env;
 mod events;
@@ -85,6 +86,11 @@ pub enum Remote {
     Upload(files::Upload),
     /// Copy a file or folder out of a sandbox
     Download(files::Download),
+    /// List the files that differ between two sandboxes, snapshots or templates, or since a fork
+    Diff(diffs::Diff),
+    /// List and read the files of a sandbox, snapshot or template, without starting it
+    #[command(subcommand)]
+    Files(diffs::Files),
     /// Show what has happened to a sandbox
     Logs(logs::Logs),
     /// List a sandbox's events, and whose doing each was
@@ -191,6 +197,8 @@ async fn dispatch(command: Remote, client: &Client) -> Result<u8> {
         Remote::Delete(delete) => delete.run(client).await,
         Remote::Upload(upload) => upload.run(client).await,
         Remote::Download(download) => download.run(client).await,
+        Remote::Diff(diff) => diff.run(client).await,
+        Remote::Files(files) => files.run(client).await,
         Remote::Logs(logs) => logs.run(client).await,
         Remote::Events(events) => events.run(client).await,
         Remote::Connections(connections) => connections.run(client).await,

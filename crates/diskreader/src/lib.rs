@@ -12,10 +12,24 @@
 //!
 //! No symbolic link is ever followed. A journal that was not checkpointed is replayed in memory.
 //! All calls block.
+//!
+//! A [`Reader`] streams whole trees. A [`Tree`] asks the same process about single inodes, and a
+//! [`Comparison`] of two of those finds what changed.
 
+mod answer;
 mod archive;
+mod compare;
 mod confine;
+mod content;
+mod git;
+mod index;
+mod inodes;
+mod patch;
+mod process;
+mod ranges;
 mod reader;
+mod serve;
+mod tree;
 mod walk;
 mod wire;
 
@@ -26,8 +40,12 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 pub use self::archive::TarWriter;
+pub use self::compare::{Aspect, Change, Comparison, MAX_CHANGES};
+pub use self::index::Index;
+pub use self::patch::Patch;
 pub use self::reader::Reader;
-pub use self::walk::serve;
+pub use self::serve::serve;
+pub use self::tree::{Listing, Tree};
 
 /// The bytes of a disk that no longer changes.
 pub trait Disk {
@@ -87,6 +105,30 @@ pub enum Kind {
     HardLink(PathBuf),
     /// A symbolic link, with its target.
     Symlink(PathBuf),
+    /// Something that has no content on the disk.
+    Special(Special),
+}
+
+/// A file, folder or link, without its name and its content.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FileInfo {
+    /// What it is.
+    pub kind: FileKind,
+    /// The length of a file, or of a link's target. For all else it is 0.
+    pub size: u64,
+    /// Its owner, permissions and so on.
+    pub attributes: Attributes,
+}
+
+/// What a [`FileInfo`] describes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum FileKind {
+    /// A folder.
+    Folder,
+    /// A regular file.
+    File,
+    /// A symbolic link, with its target.
+    Symlink(Vec<u8>),
     /// Something that has no content on the disk.
     Special(Special),
 }

@@ -1,42 +1,28 @@
-//! The caller's side: starts the confined process, reads the disk for it, and checks what it says.
+//! The caller's side of a walk: checks what the confined process says, entry by entry.
 
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
-use std::io::{self, BufReader, ErrorKind, Write};
+use std::io::{self, Write};
 use std::ops::Range;
-use std::os::fd::OwnedFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::net::UnixStream;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
-use std::time::Duration;
+use std::process::Command;
 
-use crate::confine::{CPU_SECONDS, MEMORY_MIB};
-use crate::wire::{self, BYTES, CHUNK_BYTES, EntryLocation, Inode, Job, Message};
+use crate::process::{Confined, Frame, damaged, is_plain_name, spend};
+use crate::wire::{EntryLocation, Inode, Message, Task, WalkJob};
 use crate::{Attributes, Disk, Entry, Error, Kind, Query, Result, TarWriter};
 
 /// The longest path that Linux takes.
 const MAX_PATH_BYTES: usize = 4095;
-const MAX_NAME_BYTES: usize = 255;
 /// The pieces of one file that have holes between them.
 const MAX_RANGES: usize = 100_000;
 const MAX_FRAME_BYTES: usize = 8 << 20;
 /// All paths, targets and extended attributes together. A caller may keep those in memory.
 const MAX_TEXT_BYTES: u64 = 256 << 20;
 
-/// What may be read of the disk beside content: for its journal and tables, and for each entry.
-const METADATA_BYTES: u64 = 1 << 30;
-const ENTRY_METADATA_BYTES: u64 = 16 << 10;
-
-/// The process's CPU time runs out long before this, unless it has stopped working.
-const LONGEST_SILENCE: Duration = Duration::from_secs(10 * CPU_SECONDS);
-
 /// One read of a disk, entry by entry. Dropping it ends the confined process.
 pub struct Reader<'a> {
-    process: Child,
-    socket: BufReader<UnixStream>,
-    disk: &'a dyn Disk,
+    process: Confined<'a>,
     query: &'a Query,
     /// The first of the query's paths that can still come.
     next_asked: usize,
@@ -54,72 +40,32 @@ struct Usage {
     entries: u64,
     content_bytes: u64,
     text_bytes: u64,
-    disk_bytes: u64,
-}
-
-enum Frame {
-    Message(Message),
-    Content(Vec<u8>),
-}
-
-fn damaged(why: impl std::fmt::Display) -> Error {
-    Error::Disk(format!("the filesystem is damaged: {why}"))
-}
-
-/// Adds `more` to `used`, up to `limit` of `what`.
-fn spend(used: &mut u64, more: u64, limit: u64, what: &str) -> Result<()> {
-    *used = used.saturating_add(more);
-    if *used > limit {
-        return Err(Error::Disk(format!("the paths hold more than the limit of {limit} {what}")));
-    }
-    Ok(())
 }
 
 impl<'a> Reader<'a> {
     /// Runs `program`, which must call [`serve`](crate::serve), to read `disk`.
-    pub fn start(mut program: Command, disk: &'a dyn Disk, query: &'a Query) -> Result<Self> {
-        let failed = |error: io::Error| Error::Process(error.to_string());
-        let (ours, theirs) = UnixStream::pair().map_err(failed)?;
-        ours.set_read_timeout(Some(LONGEST_SILENCE)).map_err(failed)?;
-        ours.set_write_timeout(Some(LONGEST_SILENCE)).map_err(failed)?;
-        program.env_clear().current_dir("/").process_group(0);
-        program.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
-        let process = program.spawn().map_err(failed)?;
-        // It holds the other end of the socket, whose closing tells us that the process has ended.
-        drop(program);
-        let mut reader = Self {
-            process,
-            socket: BufReader::new(ours),
-            disk,
+    pub fn start(program: Command, disk: &'a dyn Disk, query: &'a Query) -> Result<Self> {
+        let names = |path: &PathBuf| path.iter().skip(1).map(|it| it.as_bytes().into()).collect();
+        let walk = WalkJob {
+            paths: query.paths.iter().map(names).collect(),
+            recursive: query.recursive,
+            content: query.content,
+        };
+        Ok(Self {
+            process: Confined::start(program, disk, Task::Walk(walk), query.limits)?,
             query,
             next_asked: 0,
             folders: Vec::new(),
             linked: HashMap::new(),
             unread: 0,
             used: Usage::default(),
-        };
-        let names = |path: &PathBuf| path.iter().skip(1).map(|it| it.as_bytes().into()).collect();
-        let job = Job {
-            disk_bytes: disk.size(),
-            paths: query.paths.iter().map(names).collect(),
-            recursive: query.recursive,
-            content: query.content,
-        };
-        // If this fails, the process has ended, and its answer says why.
-        let _ = wire::send_json(reader.socket.get_ref(), &job);
-        // The process has not seen the disk yet, so no failure up to here is the disk's.
-        let (_, answer) = wire::receive(&mut reader.socket, MAX_FRAME_BYTES).map_err(failed)?;
-        match serde_json::from_slice(&answer) {
-            Ok(Message::Ready) => Ok(reader),
-            Ok(Message::Failed(why)) => Err(Error::Process(why)),
-            _ => Err(Error::Process("it gave no greeting".into())),
-        }
+        })
     }
 
     /// The next entry, or `None` once. Content of the last one that was not copied is skipped.
     pub fn next_entry(&mut self) -> Result<Option<Entry>> {
         self.copy_content(&mut io::sink())?;
-        match self.receive()? {
+        match self.process.receive(MAX_FRAME_BYTES)? {
             Frame::Message(Message::Found(place, inode, attributes)) => {
                 self.check(place, inode, attributes).map(Some)
             }
@@ -131,7 +77,7 @@ impl<'a> Reader<'a> {
     /// Writes the content of the entry that came last, without its holes.
     pub fn copy_content(&mut self, to: &mut dyn Write) -> Result<()> {
         while self.unread > 0 {
-            match self.receive()? {
+            match self.process.receive(MAX_FRAME_BYTES)? {
                 Frame::Content(bytes) if bytes.len() as u64 <= self.unread => {
                     self.unread -= bytes.len() as u64;
                     to.write_all(&bytes).map_err(Error::Output)?;
@@ -149,56 +95,6 @@ impl<'a> Reader<'a> {
             tar.append(&entry, |to| self.copy_content(to))?;
         }
         tar.finish()
-    }
-
-    /// Answers the process's reads, until it has something else to say.
-    fn receive(&mut self) -> Result<Frame> {
-        loop {
-            let frame = wire::receive(&mut self.socket, MAX_FRAME_BYTES);
-            let (tag, bytes) = frame.map_err(|error| self.why_it_ended(&error))?;
-            if tag == BYTES {
-                return Ok(Frame::Content(bytes));
-            }
-            match serde_json::from_slice(&bytes).map_err(damaged)? {
-                Message::Read { offset, length } => self.serve_read(offset, length)?,
-                Message::Failed(why) => {
-                    return Err(damaged(format!("{:.200}", why.escape_debug().to_string())));
-                }
-                message => return Ok(Frame::Message(message)),
-            }
-        }
-    }
-
-    fn serve_read(&mut self, offset: u64, length: usize) -> Result<()> {
-        if length > CHUNK_BYTES || offset.saturating_add(length as u64) > self.disk.size() {
-            return Err(damaged("it points beyond the end of the disk"));
-        }
-        let (limits, used) = (self.query.limits, &mut self.used.disk_bytes);
-        let metadata = limits.entries.saturating_mul(ENTRY_METADATA_BYTES);
-        let most = limits.bytes.saturating_add(metadata).saturating_add(METADATA_BYTES);
-        spend(used, length.max(512) as u64, most, "bytes with their metadata")?;
-        let mut bytes = vec![0; length];
-        self.disk.read(offset, &mut bytes).map_err(Error::Layers)?;
-        wire::send(self.socket.get_ref(), BYTES, &bytes).map_err(|error| self.why_it_ended(&error))
-    }
-
-    /// A disk can make the process crash or use up its limits, but cannot have it killed.
-    fn why_it_ended(&mut self, error: &io::Error) -> Error {
-        match error.kind() {
-            ErrorKind::UnexpectedEof | ErrorKind::BrokenPipe | ErrorKind::ConnectionReset => {}
-            ErrorKind::InvalidData => return damaged(error),
-            _ => return Error::Process(error.to_string()),
-        }
-        match self.process.wait().map(|status| (status.signal(), status)) {
-            Ok((Some(libc::SIGXCPU), _)) => {
-                Error::Disk(format!("the filesystem takes over {CPU_SECONDS} s of CPU to read"))
-            }
-            Ok((None | Some(libc::SIGSYS | libc::SIGSEGV | libc::SIGABRT), _)) => damaged(
-                format_args!("it crashed the reader, or needs over {MEMORY_MIB} MiB to be read"),
-            ),
-            Ok((_, status)) => Error::Process(status.to_string()),
-            Err(error) => Error::Process(error.to_string()),
-        }
     }
 
     fn check(
@@ -256,10 +152,7 @@ impl<'a> Reader<'a> {
             EntryLocation::Inside { depth, name } => {
                 self.folders.truncate(depth.saturating_add(1));
                 let (folder, latest) = self.folders.get_mut(depth).ok_or_else(misplaced)?;
-                let is_plain = name.len() <= MAX_NAME_BYTES
-                    && !matches!(&name[..], b"." | b"..")
-                    && !name.iter().any(|byte| matches!(byte, b'/' | 0));
-                if !is_plain || name <= *latest {
+                if !is_plain_name(&name) || name <= *latest {
                     return Err(damaged(format_args!("{folder:?} has a bad or repeated name")));
                 }
                 let path = folder.join(OsStr::from_bytes(&name));
@@ -276,7 +169,7 @@ impl<'a> Reader<'a> {
 
     fn content_bytes(&self, path: &Path, size: u64, data: &[Range<u64>]) -> Result<u64> {
         let refuse = |why: &str| Err(Error::Disk(format!("the file {path:?} {why}")));
-        if self.query.content && size > self.disk.size() {
+        if self.query.content && size > self.process.disk.size() {
             return refuse(&format!("has {size} bytes with its holes, more than its whole disk"));
         }
         if data.len() > MAX_RANGES {
@@ -287,13 +180,5 @@ impl<'a> Reader<'a> {
             return Err(damaged(format_args!("the parts of {path:?} overlap")));
         }
         Ok(data.iter().map(|range| range.end - range.start).sum())
-    }
-}
-
-impl Drop for Reader<'_> {
-    fn drop(&mut self) {
-        // Neither can fail in a way that leaves the process running.
-        let _ = self.process.kill();
-        let _ = self.process.wait();
     }
 }

@@ -5,12 +5,12 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Attributes, Special};
+use crate::{Attributes, FileInfo, Special};
 
 /// The most bytes of the disk, or of a file, in one frame.
 pub(crate) const CHUNK_BYTES: usize = 1 << 20;
 
-/// A frame that holds JSON: a [`Job`] one way, and a [`Message`] the other.
+/// A frame that holds JSON: a [`Job`] or a [`Request`] one way, and a [`Message`] the other.
 pub(crate) const JSON: u8 = 0;
 /// A frame that holds bytes: of the disk one way, and of a file the other.
 pub(crate) const BYTES: u8 = 1;
@@ -18,6 +18,18 @@ pub(crate) const BYTES: u8 = 1;
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Job {
     pub disk_bytes: u64,
+    pub task: Task,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Task {
+    Walk(WalkJob),
+    /// Send the [`Geometry`], and then answer each [`Request`].
+    Answer,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct WalkJob {
     /// Each path as the names that lead to it.
     pub paths: Vec<Vec<Vec<u8>>>,
     pub recursive: bool,
@@ -34,8 +46,49 @@ pub(crate) enum Message {
         length: usize,
     },
     Found(EntryLocation, Inode, Attributes),
+    Mounted(Geometry),
+    Number(Option<u32>),
+    Stats(Vec<Stat>),
     Failed(String),
     Done,
+}
+
+/// A question about inodes, which are named by their numbers.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Request {
+    /// The [`Message::Number`] of what these names lead to.
+    Find(Vec<Vec<u8>>),
+    /// The [`Message::Stats`] of these.
+    Stat(Vec<u32>),
+    /// A folder's entries in frames of bytes, and then [`Message::Done`]. An entry is its inode's
+    /// number, the length of its name in one byte, and its name.
+    List(u32),
+    /// One frame with a range of a file.
+    Read { number: u32, offset: u64, length: usize },
+}
+
+/// What decides where on the disk an inode is, and how it is read.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Geometry {
+    /// The sizes of a block, an inode and a group, and the features that a reader must know.
+    pub format: [u32; 4],
+    /// The first block of each group's inodes.
+    pub inode_tables: Vec<u64>,
+    /// The ranges whose bytes come from the journal, and not from their own place on the disk.
+    pub replayed: Vec<Range<u64>>,
+}
+
+/// A range of a file, and where on the disk it starts if it is in one piece there.
+pub(crate) type Piece = (Range<u64>, Option<u64>);
+
+/// An inode, with all that it was read from.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Stat {
+    pub info: FileInfo,
+    /// Its content, without the holes, in order.
+    pub pieces: Vec<Piece>,
+    /// Where the rest of it is on the disk, if that is known.
+    pub metadata: Option<Vec<Range<u64>>>,
 }
 
 /// Where an entry is. The process never sends a whole path, so it cannot name one that was not

@@ -1,6 +1,7 @@
 //! Reads the files on sealed disks, without running their guests.
 
 use std::io;
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -57,6 +58,11 @@ impl SealedDisk {
         let image = layers.images().open(&stack.record().layers).doing("open a disk's layers")?;
         Ok(Self { image, stack: stack.clone() })
     }
+
+    /// The ranges that its layers have written, apart from the lowest `count`.
+    pub(crate) fn written_above(&self, count: usize) -> impl Iterator<Item = Range<u64>> {
+        self.image.ranges_above(count)
+    }
 }
 
 impl Disk for SealedDisk {
@@ -70,6 +76,16 @@ impl Disk for SealedDisk {
 }
 
 impl DiskReaders {
+    /// A limit for one kind of work, which takes a turn there before it takes one of the readers'.
+    pub(crate) fn half_of_the_turns(&self) -> Arc<Semaphore> {
+        Arc::new(Semaphore::new(host_cpus()))
+    }
+
+    /// A file for an answer that is too long to hold in memory.
+    pub(crate) fn spool(&self) -> Result<Spool> {
+        Spool::new(&self.capacity, &self.data_dir)
+    }
+
     /// All files of a disk, as one OCI layer. What was deleted or overwritten is not in it.
     pub(crate) async fn files_of(self: &Arc<Self>, disk: &Stack) -> Result<Spooled> {
         let turns = self.turns.clone();
@@ -80,18 +96,20 @@ impl DiskReaders {
             let limits = Limits { entries: MOST_FILES_OF_A_DISK, bytes: disk.size };
             let query = Query { paths: vec!["/".into()], recursive: true, content: true, limits };
             let disk = SealedDisk::open(&readers.layers, &disk)?;
-            let tar = TarWriter::new(Spool::new(&readers.capacity, &readers.data_dir)?);
+            let tar = TarWriter::new(readers.spool()?);
             let reader = Reader::start((readers.program)(), &disk, &query);
-            match reader.and_then(|reader| write_layer(reader, tar)) {
-                Ok(spool) => spool.finish(),
-                Err(ReadError::Disk(why)) => {
-                    Err(Error::Conflict(format!("cannot read the disk's files: {why}")))
-                }
-                Err(ReadError::Output(error)) => Err(Spool::error(error)),
-                Err(error) => Err(Error::Platform(error.to_string())),
-            }
+            reader.and_then(|reader| write_layer(reader, tar)).map_err(of_reader)?.finish()
         })
         .await
+    }
+}
+
+/// For `map_err`, where the output is a [`Spool`].
+pub(crate) fn of_reader(error: ReadError) -> Error {
+    match error {
+        ReadError::Disk(why) => Error::Conflict(format!("cannot read the disk's files: {why}")),
+        ReadError::Output(error) => Spool::error(error),
+        error => Error::Platform(error.to_string()),
     }
 }
 

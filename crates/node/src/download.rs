@@ -21,7 +21,7 @@ const TAR_BLOCK: u64 = 512;
 /// How much is written between two looks at the disk's free space.
 const ROOM_STEP_BYTES: usize = 4 << 20;
 
-/// A tar on its way to a client. If it cannot be finished, it ends with an error.
+/// A tar or a file on its way to a client. If it cannot be finished, it ends with an error.
 pub struct Download {
     /// Its length, if that is known.
     pub bytes: Option<u64>,
@@ -81,6 +81,12 @@ impl Write for Spool {
 }
 
 impl Download {
+    /// One file as it is.
+    pub(crate) fn file(Spooled { file, bytes, .. }: Spooled) -> Self {
+        let body = ReaderStream::with_capacity(tokio::fs::File::from_std(file), BUFFER_BYTES);
+        Self { bytes: Some(bytes), body: body.boxed() }
+    }
+
     /// A tar of these texts and then these files, each with its name.
     pub(crate) fn tar(texts: Vec<(String, String)>, files: Vec<(String, Spooled)>) -> Result<Self> {
         type Reader = Box<dyn AsyncRead + Send + Unpin>;

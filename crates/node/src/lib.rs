@@ -10,6 +10,7 @@ mod capacity;
 mod catalog;
 mod cluster;
 mod config;
+mod diffs;
 mod disk_reader;
 mod download;
 mod downloads;
@@ -50,6 +51,7 @@ mod testing;
 mod transfers;
 mod uploads;
 
+pub use ortet_diskreader::{Aspect, Change, FileInfo, FileKind, Listing, Special};
 pub use ortet_peers::{Holder, PeerDirectory};
 
 pub use self::builds::Builds;
@@ -59,6 +61,7 @@ pub use self::config::{
     Config, DownloadsConfig, PeersConfig, Quota, QuotasConfig, SandboxConfig, SecretsConfig,
     StorageConfig, TemplatesConfig,
 };
+pub use self::diffs::{Diff, DiffRequest, Diffs, PatchOptions, Side, SideKind, is_sandbox_id};
 pub use self::download::Download;
 pub use self::downloads::{RecordingInfo, Recordings};
 pub use self::error::{Elsewhere, Error, Meaning, Result};

@@ -29,6 +29,10 @@ pub(crate) enum Operation {
     Import,
     /// A read from a paused sandbox.
     Download,
+    /// A diff or a patch.
+    Diff,
+    /// A listing of a sealed disk's folder, or a read of its file.
+    Browse,
     /// A restore that only proves a capture.
     Trial,
     /// A restore ahead of its create.

@@ -27,7 +27,13 @@ impl IdempotencyKey {
     pub(crate) fn receipt<'a>(&self, team: &str, made: impl Iterator<Item = &'a Child>) -> Change {
         let brief = |Child { info, node }: &Child| {
             let (settings, ancestors) = (Settings::default(), Vec::new());
-            let info = SandboxInfo { settings, ancestors, start: None, ..SandboxInfo::clone(info) };
+            let info = SandboxInfo {
+                settings,
+                ancestors,
+                start: None,
+                fork_point: None,
+                ..SandboxInfo::clone(info)
+            };
             (node.clone(), Record::of(&info))
         };
         self.stored(team, made.map(brief).collect(), None)

@@ -108,6 +108,13 @@ impl Image {
         self.data_within(0, u64::MAX).map(|extent| extent.start..extent.end())
     }
 
+    /// The ranges in which it may differ from the image of its lowest `count` layers. They may
+    /// overlap, and are in no order.
+    pub fn ranges_above(&self, count: usize) -> impl Iterator<Item = Range<u64>> {
+        let extents = self.layers.iter().skip(count).flat_map(|layer| layer.index());
+        extents.map(|extent| extent.start..extent.end())
+    }
+
     fn data_within(&self, offset: u64, len: u64) -> impl Iterator<Item = Extent> {
         let extents = index::within(&self.index, offset, offset.saturating_add(len));
         extents.filter(|extent| !extent.is_zeroed())

@@ -2,6 +2,7 @@
 
 mod control;
 mod datasets;
+mod diffs;
 mod envd;
 mod frames;
 mod process;
@@ -13,14 +14,15 @@ use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use reqwest::RequestBuilder;
 use reqwest::header::HeaderValue;
-use reqwest::{RequestBuilder, Response};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+pub use diffs::DiffOf;
 pub use envd::Envd;
 pub use process::{Event, Exec, Exit, Output, Process, Signal, Stream, TerminalSize};
-pub use reqwest::{Body, Method, Upgraded, Url};
+pub use reqwest::{Body, Method, Response, Upgraded, Url};
 pub use services::ForwardClient;
 
 use crate::header;

@@ -73,6 +73,7 @@ impl Bench {
             Group::Starts => self.starts(node).await,
             Group::Bursts => self.bursts(node).await,
             Group::Forks => self.forks(node).await,
+            Group::Diffs => crate::diffs::measure(node, &mut self.report, self.quick).await,
             Group::Memory => self.memory(node).await,
             _ => unreachable!("not among a container's groups"),
         }

@@ -1,5 +1,6 @@
 //! Reads disks that `mke2fs` and `debugfs` made, and compares with `tar` on the files themselves.
 
+mod diffs;
 mod hostile;
 mod rig;
 

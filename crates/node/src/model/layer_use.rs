@@ -4,7 +4,6 @@ use std::collections::HashMap;
 
 use ortet_store::{LayerId, Stack};
 
-use super::snapshot::Snapshot;
 use super::{Build, Template};
 
 /// The stored bytes of each of some layers.
@@ -29,8 +28,11 @@ impl LayerUse {
         all.map(|layer| (layer.id, layer.bytes)).collect()
     }
 
-    fn of(snapshot: &Snapshot, is_charged: bool) -> impl Iterator<Item = Self> {
-        let layers = snapshot.stacks().flat_map(|stack| &stack.layers);
+    fn of<'a>(
+        stacks: impl Iterator<Item = &'a Stack>,
+        is_charged: bool,
+    ) -> impl Iterator<Item = Self> {
+        let layers = stacks.flat_map(|stack| &stack.layers);
         layers.map(move |layer| Self { id: layer.id(), bytes: layer.stored_bytes(), is_charged })
     }
 }
@@ -38,9 +40,11 @@ impl LayerUse {
 impl Build {
     /// All its layers, whether or not this node holds them.
     pub(crate) fn layers(&self) -> impl Iterator<Item = LayerUse> {
-        let image = self.image.iter().flat_map(|image| LayerUse::of(image, true));
-        let warm = self.warm.iter().flat_map(|it| LayerUse::of(&it.snapshot, !it.for_others));
-        image.chain(warm).chain(self.layers_elsewhere.iter().copied())
+        let image = self.image.iter().flat_map(|image| LayerUse::of(image.stacks(), true));
+        let baseline = LayerUse::of(self.baseline_stacks(), true);
+        let warm =
+            self.warm.iter().flat_map(|it| LayerUse::of(it.snapshot.stacks(), !it.for_others));
+        image.chain(baseline).chain(warm).chain(self.layers_elsewhere.iter().copied())
     }
 }
 

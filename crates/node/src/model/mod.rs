@@ -1,5 +1,6 @@
 //! The values that components pass to each other. Nothing here has a task, a lock or a file of its own.
 
+mod baseline;
 mod build;
 mod dataset;
 mod drives;
@@ -15,6 +16,7 @@ mod starting;
 mod team;
 mod template;
 
+pub(crate) use self::baseline::{Baseline, BaselineKind};
 pub use self::build::*;
 pub(crate) use self::dataset::{DATASET_PREFIX, DatasetDrive, DatasetVersion};
 pub use self::dataset::{DatasetInfo, DatasetMount, MAX_DATASETS};

@@ -53,6 +53,8 @@ pub struct SandboxInfo {
     /// What it, or the first of its fork ancestors, was created from. Sandboxes of the first
     /// release have none.
     pub start: Option<StartingState>,
+    /// The state in which it was forked, named after its parent. Forks of earlier releases have none.
+    pub fork_point: Option<StartingState>,
 }
 
 impl SandboxInfo {
@@ -85,14 +87,14 @@ impl SandboxInfo {
         }
     }
 
-    /// For one that comes from a record: keeps the layers of its starting state from now on.
+    /// For one that comes from a record: keeps the layers of its starting state and its fork point.
     pub(crate) fn holding_start(mut self, layers: &Layers) -> Self {
-        self.start.iter_mut().for_each(|start| start.hold(layers));
+        self.start.iter_mut().chain(&mut self.fork_point).for_each(|start| start.hold(layers));
         self
     }
 
     pub(crate) fn start_stacks(&self) -> impl Iterator<Item = &Stack> {
-        self.start.iter().flat_map(StartingState::stacks)
+        self.start.iter().chain(&self.fork_point).flat_map(StartingState::stacks)
     }
 
     /// Those that have all their layers. The others must not keep a pause from being published.

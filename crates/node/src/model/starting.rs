@@ -61,6 +61,11 @@ impl StartingState {
         Self::new(name, Some(build.exact_name()), build.ancestors.is_empty(), &build.snapshot)
     }
 
+    /// The files in the capture from which the sandbox `parent` is forked.
+    pub(crate) fn of_fork(parent: &str, capture: &Snapshot) -> Self {
+        Self::new(parent, None, false, &capture.clone().files_only())
+    }
+
     pub(crate) fn new(name: &str, build: Option<String>, trusted: bool, from: &Snapshot) -> Self {
         let (snapshot, stacks) = (from.map(Stack::record).into(), from.stacks().cloned().collect());
         Self { name: name.into(), build, trusted, snapshot, stacks }

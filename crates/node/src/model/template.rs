@@ -7,7 +7,7 @@ use ortet_image::ImageConfig;
 use ortet_store::Stack;
 use uuid::Uuid;
 
-use super::{DEFAULT_TAG, LayerUse, SourceSettings};
+use super::{Baseline, DEFAULT_TAG, LayerUse, SourceSettings};
 use crate::error::{Error, Result};
 use crate::model::snapshot::Snapshot;
 use crate::{BuildInfo, BuildState, Failure, Size, TagInfo, random};
@@ -57,6 +57,8 @@ pub(crate) struct Build {
     pub image_digest: Option<String>,
     /// For a snapshot: the settings of the sandbox that it was taken of.
     pub source: Option<SourceSettings>,
+    /// For a snapshot: where that sandbox began. Only the owner's diffs read it.
+    pub baseline: Option<Baseline>,
 }
 
 /// What runs in a freshly booted guest before its RAM is captured.
@@ -179,6 +181,7 @@ impl Template {
             ancestors: Vec::new(),
             image_digest: None,
             source: None,
+            baseline: None,
         };
         Ok(self.builds.push_mut(build))
     }
@@ -261,7 +264,11 @@ impl Template {
 impl Build {
     pub(crate) fn stacks(&self) -> impl Iterator<Item = &Stack> {
         let warm = self.warm.iter().map(|warm| &warm.snapshot);
-        self.image.iter().chain(warm).flat_map(Snapshot::stacks)
+        self.image.iter().chain(warm).flat_map(Snapshot::stacks).chain(self.baseline_stacks())
+    }
+
+    pub(crate) fn baseline_stacks(&self) -> impl Iterator<Item = &Stack> {
+        self.baseline.iter().flat_map(|baseline| baseline.state.stacks())
     }
 
     pub(crate) fn set_state(&mut self, state: BuildState) {

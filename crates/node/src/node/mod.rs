@@ -21,6 +21,7 @@ use crate::builds::Builds;
 use crate::builds::ReadyMade;
 use crate::capacity::Capacity;
 use crate::cluster::Membership;
+use crate::diffs::Diffs;
 use crate::downloads::Recordings;
 use crate::error::{Context, Result};
 use crate::journal::Journal;
@@ -79,6 +80,8 @@ pub struct Node {
     pub snapshots: Arc<Snapshots>,
     /// Families of sandboxes and snapshots.
     pub lineage: Arc<Lineage>,
+    /// What changed between two states, and the files of one.
+    pub diffs: Arc<Diffs>,
     /// Requests about templates, their names and their tags.
     pub templates: Arc<Templates>,
     /// Builds of templates.

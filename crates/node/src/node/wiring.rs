@@ -11,6 +11,7 @@ use crate::builds::{BuildServices, Builds, DiskCache};
 use crate::capacity::StorageQuota;
 use crate::catalog::Catalog;
 use crate::cluster::Membership;
+use crate::diffs::{Diffs, Flusher};
 use crate::disk_reader::DiskReaders;
 use crate::downloads::{RecordedBytes, Recordings};
 use crate::egress::EgressEvents;
@@ -190,6 +191,18 @@ impl Node {
                 builds: builds.clone(),
                 storage_quota: storage_quota.clone(),
                 meters: meters.clone(),
+            }),
+            diffs: Arc::new(Diffs {
+                sandboxes: sandboxes.clone(),
+                templates: templates.clone(),
+                readers: disk_readers.clone(),
+                share_of_readers: disk_readers.half_of_the_turns(),
+                flusher: Flusher::new(&machines, &meters, &lifetime),
+                indexes: Default::default(),
+                turns: TransferTurns::new(),
+                layers: layers.clone(),
+                meters: meters.clone(),
+                repository: repository.clone(),
             }),
             lineage: Arc::new(Lineage {
                 sandboxes: table.clone(),

@@ -62,6 +62,8 @@ record! {
         moves: u32,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         start: Option<StartRecord>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        fork_point: Option<StartRecord>,
     }
 }
 

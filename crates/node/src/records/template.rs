@@ -9,12 +9,13 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::convert::record;
-use super::sandbox::PolicyRecord;
+use super::sandbox::{PolicyRecord, StartRecord};
 use super::snapshot::{ImageConfigRecord, SizeRecord};
 use super::{Record, SnapshotRecord};
 use crate::model::snapshot::Snapshot;
 use crate::model::{
-    Build, Head, LayerSizes, LayerUse, PlatformCause, SourceSettings, Startup, Template, Warm,
+    Baseline, BaselineKind, Build, Head, LayerSizes, LayerUse, PlatformCause, SourceSettings,
+    Startup, Template, Warm,
 };
 use crate::{BuildInfo, BuildState, Failure, LogEntry, RuntimeName};
 
@@ -38,6 +39,23 @@ pub(crate) struct BuildRecord {
     pub image_digest: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub source: Option<SourceSettingsRecord>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub baseline: Option<BaselineRecord>,
+}
+
+record! {
+    pub(crate) struct BaselineRecord for Baseline {
+        kind: BaselineKindRecord,
+        state: StartRecord,
+    }
+}
+
+record! {
+    pub(crate) enum BaselineKindRecord for BaselineKind {
+        Fork,
+        Create,
+        Nearest,
+    }
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -91,6 +109,7 @@ impl Template {
             ancestors: build.ancestors.clone(),
             image_digest: build.image_digest.clone(),
             source: Record::of(&build.source),
+            baseline: Record::of(&build.baseline),
         };
         let builds = self.builds.iter().map(build).collect();
         TemplateRecord { head: Record::of(&self.head), builds }
@@ -108,6 +127,7 @@ impl TemplateRecord {
         let build = |build: &BuildRecord| Build {
             image: build.image.as_ref().map(|image| image.hold(layers)),
             warm: build.warm.iter().filter_map(warm).collect(),
+            baseline: build.baseline.value().and_then(|baseline| baseline.held(layers)),
             ..build.without_layers()
         };
         Template { head: self.head.value(), builds: self.builds.iter().map(build).collect() }
@@ -128,7 +148,8 @@ impl BuildRecord {
     /// Each with whether it counts toward the owner's storage quota.
     pub(crate) fn layers(&self) -> impl Iterator<Item = (LayerId, bool)> {
         let warm = self.warm.iter().map(|warm| (&warm.snapshot, !warm.for_others));
-        let all = self.image.iter().map(|image| (image, true)).chain(warm);
+        let baseline = self.baseline.iter().map(|baseline| &baseline.state.snapshot);
+        let all = self.image.iter().chain(baseline).map(|image| (image, true)).chain(warm);
         all.flat_map(|(snapshot, is_charged)| snapshot.layers().map(move |id| (id, is_charged)))
     }
 
@@ -143,6 +164,7 @@ impl BuildRecord {
             ancestors: self.ancestors.clone(),
             image_digest: self.image_digest.clone(),
             source: self.source.value(),
+            baseline: None,
         }
     }
 }

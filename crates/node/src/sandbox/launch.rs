@@ -16,7 +16,7 @@ use crate::events::{Event, EventKind};
 use crate::machine::Launch;
 use crate::meters::Operation;
 use crate::model::snapshot::{Mount, Snapshot};
-use crate::model::{DatasetVersion, IdempotencyKey, Provenance};
+use crate::model::{DatasetVersion, IdempotencyKey, Provenance, StartingState};
 use crate::{Admitted, Child, SandboxInfo, Settings, random};
 
 /// What the sandboxes of one request have in common.
@@ -106,6 +106,7 @@ impl Sandboxes {
         let (provenance, settings, from) = (new.provenance.clone(), &new.settings, &new.from);
         self.services.capacity.runtimes.check(&provenance.team, from.layout.runtime)?;
         let private = settings.ingress.allow_public_traffic == Some(false);
+        let fork_point = provenance.parent.as_ref().map(|id| StartingState::of_fork(id, from));
         let mut info = SandboxInfo {
             id: format!("i{}", random::id()),
             team: provenance.team,
@@ -126,6 +127,7 @@ impl Sandboxes {
             frozen: false,
             moves: 0,
             start: provenance.start,
+            fork_point,
         };
         let lease = self.services.capacity.lease(&info.team, info.size)?;
         let mut launch = Launch::sandbox(&info, new.operation());

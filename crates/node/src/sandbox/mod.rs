@@ -239,6 +239,25 @@ impl Sandboxes {
         Ok(self.ask(team, id, move |actor| Box::pin(actor.clone_source(true, why))).await?.0)
     }
 
+    /// A sandbox's pause, or else its disks as they are now. The sandbox goes on as it was.
+    pub(crate) async fn files(
+        &self,
+        team: &str,
+        id: &str,
+        why: Operation,
+    ) -> Result<(Arc<SandboxInfo>, Snapshot)> {
+        self.ask(team, id, move |actor| {
+            Box::pin(async move {
+                let snapshot = match &actor.state {
+                    actor::State::Paused(snapshot) => Snapshot::clone(snapshot),
+                    _ => actor.clone_source(true, why).await?.0,
+                };
+                Ok((actor.info.clone(), snapshot))
+            })
+        })
+        .await
+    }
+
     /// Captures a sandbox and has `keep` store that, even if the caller stops waiting.
     pub(crate) async fn snapshot<Kept: Future<Output = Result<SnapshotInfo>> + Send + 'static>(
         &self,

@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 use crate::events::{Event, EventKind};
 use crate::machine::{Afterwards, Capture, Captured, Freezing, Launch, Machine, Purpose};
 use crate::meters::Operation;
-use crate::model::snapshot::Snapshot;
+use crate::model::snapshot::{Snapshot, sync_stacks};
 use crate::{CaptureCost, Pause, Paused, Retention, SandboxInfo, Wake};
 
 /// How a pause counts the connections that it ends.
@@ -104,7 +104,10 @@ impl Actor {
         };
         let state = State::Paused(Arc::new(snapshot.clone()));
         let stored = async {
-            snapshot.sync(&services.layers).await?;
+            // A fork does not wait for the flush of its capture, which the child keeps for diffs.
+            let kept = snapshot.stacks().chain(info.whole_start_stacks(&services.layers));
+            let kept = kept.cloned().collect();
+            sync_stacks(&services.layers, kept).await?;
             services
                 .journal
                 .record(&info, state.record(), Some(Event { time: Timestamp::now(), ..event }))

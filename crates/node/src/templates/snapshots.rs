@@ -8,7 +8,7 @@ use super::Templates;
 use crate::catalog::{BASE, OwnName, Target};
 use crate::error::{Error, Result};
 use crate::model::family::{self, Member};
-use crate::model::snapshot::Snapshot;
+use crate::model::snapshot::{Snapshot, sync_stacks};
 use crate::model::{Build, DEFAULT_TAG, Head, LayerUse, SourceSettings, Template};
 use crate::{ADMIN_TEAM, IdempotencyKey, MemberState, SandboxInfo, SnapshotInfo};
 
@@ -157,7 +157,12 @@ impl Templates {
         new: NewSnapshot,
         snapshot: Snapshot,
     ) -> Result<SnapshotInfo> {
+        let baseline = source.baseline(&self.layers);
+        if let Some(baseline) = &baseline {
+            sync_stacks(&self.layers, baseline.state.stacks().to_vec()).await?;
+        }
         let describe = |build: &mut Build| {
+            build.baseline = baseline;
             build.info.sandbox_id = Some(source.id.clone());
             build.ancestors = family::below(&source.ancestors, &source.id);
             build.source = Some(SourceSettings::of(&source.settings));

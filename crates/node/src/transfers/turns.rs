@@ -21,7 +21,7 @@ impl TransferTurns {
     }
 
     /// A slow client holds up only its own team.
-    pub(super) async fn transfer(&self, team: &str) -> Result<OwnedSemaphorePermit> {
+    pub(crate) async fn transfer(&self, team: &str) -> Result<OwnedSemaphorePermit> {
         let new = || Arc::new(Semaphore::new(TRANSFERS_OF_A_TEAM));
         let turns = self.teams.lock().entry(team.to_owned()).or_insert_with(new).clone();
         turns.acquire_owned().await.doing("wait for the team's other transfers")

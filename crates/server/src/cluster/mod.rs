@@ -24,6 +24,8 @@ const VOUCHER: &str = "x-ortet-caller";
 /// The gateway's URL and the domain of sandboxes, as the client knows them.
 pub(crate) const URL: &str = "x-ortet-url";
 pub(crate) const DOMAIN: &str = "x-ortet-domain";
+/// On a diff: the name under which another node has published the earlier state's disks.
+pub(crate) const LOAN: &str = "x-ortet-loan";
 pub(crate) const HINT: &str = "x-ortet-hint";
 
 /// The routes that only the cluster's own components call.
@@ -31,6 +33,7 @@ pub(crate) mod path {
     pub const ADOPT: &str = "/cluster/adopt";
     pub const AWAIT_BUILD: &str = "/cluster/await-build";
     pub const GROW: &str = "/cluster/grow";
+    pub const LEND: &str = "/cluster/lend";
     pub const SIGNER: &str = "/cluster/signer";
 }
 

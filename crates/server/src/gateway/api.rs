@@ -108,6 +108,9 @@ impl Dispatcher {
             ("GET", ["sandboxes", id, "lineage"], _) => return self.lineage(call, Some(id)).await,
             ("GET", ["sandboxes", id, "events"], _) => return self.events(call, id).await,
             ("GET", ["sandboxes", id, "logs"], _) => self.logs(call, id).await,
+            ("GET", ["sandboxes", id, "diff"], _) => return self.diff(call, Some(id)).await,
+            ("GET", ["diff"] | ["diff", "patch"], _) => return self.diff(call, None).await,
+            ("GET", ["disk", "entries" | "content"], _) => return self.browse(call).await,
             ("POST", ["sandboxes", id, "download"], _) => return self.download(call, id).await,
             ("POST", ["templates", name, "export" | "push"], _) => {
                 return self.export(call, name).await;

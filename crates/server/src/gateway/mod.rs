@@ -6,6 +6,7 @@
 //! ```
 
 mod api;
+mod diffs;
 mod directory;
 mod forward;
 mod keys;

@@ -15,7 +15,7 @@ use crate::proxy;
 
 impl Dispatcher {
     /// A success as a stream, or else the whole refusal.
-    async fn stream_from(
+    pub(super) async fn stream_from(
         &self,
         remote: &LiveNode,
         call: &ApiRequest,

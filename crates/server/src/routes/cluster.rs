@@ -23,6 +23,7 @@ pub(super) fn routes() -> Router<App> {
         .route(path::ADOPT, post(adopt))
         .route(path::AWAIT_BUILD, post(await_build))
         .route(path::GROW, post(start_spread_child))
+        .route(path::LEND, post(lend))
         .route(path::SIGNER, post(signer))
 }
 
@@ -67,6 +68,17 @@ async fn start_spread_child(
     body: ClusterBody<SpreadChild>,
 ) -> Result<Json<Versioned<SandboxInfoRecord>>> {
     Ok(Json(Versioned(Record::of(&*app.node.launcher.start_spread_child(body.0.capture).await?))))
+}
+
+#[derive(Deserialize)]
+struct Lent {
+    team: String,
+    sandbox: String,
+}
+
+/// The name of the loan.
+async fn lend(_: Admin, State(app): AppState, body: ClusterBody<Lent>) -> Result<Json<String>> {
+    Ok(Json(Box::pin(app.node.diffs.lend(&body.0.team, &body.0.sandbox)).await?))
 }
 
 #[derive(Deserialize)]

@@ -7,6 +7,7 @@ mod builds;
 mod cluster;
 mod create;
 mod datasets;
+mod diffs;
 mod document;
 mod egress;
 mod inspect;
@@ -45,6 +46,7 @@ fn documented() -> OpenApiRouter<App> {
         .merge(builds::routes())
         .merge(create::routes())
         .merge(datasets::routes())
+        .merge(diffs::routes())
         .merge(document::routes())
         .merge(inspect::routes())
         .merge(lifecycle::routes())

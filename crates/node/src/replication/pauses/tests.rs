@@ -153,6 +153,7 @@ fn pause(expires_at: Option<Timestamp>) -> PausedSandbox {
         frozen: false,
         moves: 0,
         start: None,
+        fork_point: None,
     };
     PausedSandbox { info: Arc::new(info), snapshot: Arc::new(blank_image()) }
 }
