@@ -13,6 +13,7 @@ from e2b import Sandbox, SnapshotInfo
 from . import _builds, _wire
 from ._builds import BuildOptions, Log, PullOptions
 from ._datasets import Dataset, DatasetOptions, create_dataset, datasets, delete_dataset
+from ._diffs import Change, Diff, DiffSide, FileInfo, diff, list_files, patch, read_file
 from ._forward import expose
 from ._history import HistoryEntry, SandboxSummary, history, label, sandboxes, snapshots
 from ._recordings import Recording, delete_recording, recordings
@@ -31,10 +32,14 @@ from ._wire import Connection, Event, ForkOptions, Network, PlatformError, Relat
 
 __all__ = [
     "BuildOptions",
+    "Change",
     "Connection",
     "Dataset",
     "DatasetOptions",
+    "Diff",
+    "DiffSide",
     "Event",
+    "FileInfo",
     "ForkOptions",
     "HistoryEntry",
     "Network",
@@ -53,6 +58,7 @@ __all__ = [
     "delete_dataset",
     "delete_recording",
     "delete_webhook",
+    "diff",
     "events",
     "export_image",
     "export_snapshot",
@@ -65,8 +71,11 @@ __all__ = [
     "is_signed",
     "label",
     "lineage",
+    "list_files",
+    "patch",
     "platform_failed",
     "pull",
+    "read_file",
     "recordings",
     "rollback",
     "sandboxes",

@@ -13,6 +13,7 @@ mod build;
 pub mod client;
 mod connections;
 mod dataset;
+mod diff;
 mod error;
 mod events;
 #[cfg(feature = "forward")]
@@ -40,6 +41,7 @@ pub use admin::*;
 pub use build::*;
 pub use connections::*;
 pub use dataset::*;
+pub use diff::*;
 pub use error::*;
 pub use events::*;
 pub use history::*;
@@ -72,6 +74,8 @@ pub mod header {
     pub const SANDBOX_PORT: &str = "e2b-sandbox-port";
     /// The Compose service that a command or a file operation is for, or `@host` for the VM itself.
     pub const SERVICE: &str = "ortet-service";
+    /// On a patch or a file: `false` if a state lacks the files that its guest had not synced.
+    pub const FLUSHED: &str = "ortet-flushed";
     /// The sandbox's `envdAccessToken`.
     pub const ACCESS_TOKEN: &str = "x-access-token";
     /// The sandbox's `trafficAccessToken`.

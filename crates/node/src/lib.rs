@@ -10,6 +10,7 @@ mod capacity;
 mod catalog;
 mod cluster;
 mod config;
+mod diffs;
 mod disk_reader;
 mod download;
 mod downloads;
@@ -55,6 +56,7 @@ mod uploads;
 mod volumes;
 mod webhooks;
 
+pub use ortet_diskreader::{Aspect, Change, FileInfo, FileKind, Listing, Special};
 pub use ortet_peers::{Holder, PeerDirectory};
 
 pub use self::builds::Builds;
@@ -64,6 +66,7 @@ pub use self::config::{
     Config, DownloadsConfig, HistoryConfig, PeersConfig, Quota, QuotasConfig, SandboxConfig,
     SecretsConfig, StorageConfig, TemplatesConfig, VolumesConfig,
 };
+pub use self::diffs::{Diff, DiffRequest, Diffs, PatchOptions, Side, SideKind, is_sandbox_id};
 pub use self::download::Download;
 pub use self::downloads::{RecordingInfo, Recordings};
 pub use self::error::{Elsewhere, Error, Meaning, Result};

@@ -21,6 +21,7 @@ use crate::builds::Builds;
 use crate::builds::ReadyMade;
 use crate::capacity::Capacity;
 use crate::cluster::Membership;
+use crate::diffs::Diffs;
 use crate::downloads::Recordings;
 use crate::error::{Context, Result};
 use crate::histories::Histories;
@@ -86,6 +87,8 @@ pub struct Node {
     pub lineage: Arc<Lineage>,
     /// What was done in sandboxes, their labels, and those that have ended.
     pub histories: Arc<Histories>,
+    /// What changed between two states, and the files of one.
+    pub diffs: Arc<Diffs>,
     /// Requests about templates, their names and their tags.
     pub templates: Arc<Templates>,
     /// Builds of templates.

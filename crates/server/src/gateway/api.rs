@@ -126,6 +126,9 @@ impl Dispatcher {
             }
             (_, ["sandboxes", id, "summary" | "metadata"], _) => self.on_last_node(call, id).await,
             ("GET", _, ["sandboxes", id, "logs"]) => self.logs(call, id).await,
+            ("GET", ["sandboxes", id, "diff"], _) => return self.diff(call, Some(id)).await,
+            ("GET", ["diff"] | ["diff", "patch"], _) => return self.diff(call, None).await,
+            ("GET", ["disk", "entries" | "content"], _) => return self.browse(call).await,
             ("POST", ["sandboxes", id, "download"], _) => return self.download(call, id).await,
             ("POST", ["templates", name, "export" | "push"], _) => {
                 return self.export(call, name).await;

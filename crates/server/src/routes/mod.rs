@@ -7,6 +7,7 @@ mod builds;
 mod cluster;
 mod create;
 mod datasets;
+mod diffs;
 mod document;
 mod egress;
 pub(crate) mod events;
@@ -51,6 +52,7 @@ fn documented() -> OpenApiRouter<App> {
         .merge(builds::routes())
         .merge(create::routes())
         .merge(datasets::routes())
+        .merge(diffs::routes())
         .merge(document::routes())
         .merge(history::routes())
         .merge(events::routes())
