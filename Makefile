@@ -5,6 +5,7 @@
 # make test      runs the tests in containers, and in VMs those that concern a VM
 # make test-all  runs every test on both runtimes, and the slow suites too
 # make lint      checks formatting, lints and types
+# make console   builds console/src into console/dist, which the binary embeds
 # make bench     builds ortet and ortet-bench, for `sudo target/release/ortet bench`
 # make bench-repository  measures the repository; PARTS="restore cache" chooses some parts
 # make bench-clients     measures a kill() while one client holds 1,000 commands open
@@ -45,6 +46,7 @@ SLOW_RUST_TESTS := builds::sixteen_clients clouds::a_lazily_read_image layers::r
 	space::two_hundred_nodes datasets::elsewhere:: datasets::versions datasets::a_fresh_fork
 SLOW_SDK_TESTS := $(addprefix tests/sdk/,test_clients.py test_cluster.py test_datasets.py test_harbor.py test_hosts.py test_inspect.py test_kubernetes.py test_machines.py test_real_work.py \
 	test_replay.py test_services_cluster.py test_trust.py)
+SLOW_SDK_TESTS += tests/sdk/test_console.py
 # Which end-to-end tests `make test` runs in VMs, and which of those it leaves out in containers.
 VM_TESTS := $(shell sed -nE 's/^(vm|both) //p' tests/e2e/runtimes.txt)
 VM_ONLY_TESTS := $(shell sed -n 's/^vm //p' tests/e2e/runtimes.txt)
@@ -65,6 +67,7 @@ RELEASED := $(TARGET)/released-$(RELEASE)
 .PHONY: test-process test-process-all quick-rust-process quick-rust-vm quick-others
 .PHONY: quick-sdk-process quick-sdk-vm quick-compare-process quick-compare-vm
 .PHONY: host-packages test-packages test-tools sdk-tools
+.PHONY: console test-console browser-tools
 .NOTPARALLEL:
 
 ifneq ($(filter-out vm process,$(RUNTIME)),)
@@ -165,7 +168,10 @@ test-rust-slow: test-build test-tools
 test-sdk: test-build sdk-tools
 	$(PYTEST) $(SLOW_SDK_TESTS:%=--ignore=%)
 
-test-sdk-slow: test-build test-tools
+test-console: test-build browser-tools
+	$(PYTEST) tests/sdk/test_console.py
+
+test-sdk-slow: test-build browser-tools
 	scripts/install-harbor "$(TOOLS)"
 	$(PYTEST) $(SLOW_SDK_TESTS)
 
@@ -181,7 +187,7 @@ test-process: test-build test-tools
 	$(CARGO_TEST) --test e2e -- $(SLOW_RUST_TESTS:%=--skip=%)
 	$(COMPARE) --short
 
-test-process-all: test-build sdk-tools
+test-process-all: test-build sdk-tools browser-tools
 	scripts/install-harbor "$(TOOLS)"
 	$(CARGO_TEST) --test e2e
 	$(PYTEST) --ignore=tests/sdk/test_kubernetes.py
@@ -197,8 +203,15 @@ $(RELEASED)/target/debug/ortet:
 test-nested: test-build
 	"$(TARGET)/debug/xtask" nested $(NESTED)
 
-lint: test-tools
+console: console/node_modules/.package-lock.json
+	cd console && $(WITH_TOOLS) npm run --silent build
+
+console/node_modules/.package-lock.json: console/package-lock.json | test-tools
+	cd console && $(WITH_TOOLS) npm ci
+
+lint: test-tools console/node_modules/.package-lock.json
 	cargo fmt --all --check
+	cd console && $(WITH_TOOLS) npm run --silent lint
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(if $(TYPED_PYTHON),$(VENV)/bin/mypy $(TYPED_PYTHON))
@@ -225,6 +238,10 @@ test-tools: test-packages
 	@# Without these, the checks that need them say that they were skipped.
 	@$(WITH_TOOLS); ! command -v micromamba >/dev/null || which $(CONDA_PROGRAMS) >/dev/null || { \
 		rm -rf "$(TOOLS)/conda" && micromamba create -q -y -p "$(TOOLS)/conda" -c conda-forge $(CONDA_PACKAGES); }
+
+browser-tools: test-tools
+	@scripts/install-packages chromium fonts-dejavu-core fonts-inter
+	@"$(VENV)/bin/pip" install --quiet --disable-pip-version-check playwright
 
 sdk-tools: test-tools
 	cd tests/sdk/js && $(WITH_TOOLS) npm update

@@ -23,12 +23,12 @@ class Link:
         self._port, self._lose, self.seen = port, None, []
         self._loop = loop = asyncio.new_event_loop()
         self._connections = set()
-        loop.run_until_complete(self._listen())
         thread = threading.Thread(target=loop.run_forever)
         thread.start()
         stack.callback(lambda: self._server.close())
         stack.callback(thread.join)
         stack.callback(loop.call_soon_threadsafe, loop.stop)
+        asyncio.run_coroutine_threadsafe(self._listen(), loop).result()
 
     async def _listen(self):
         self._server = await asyncio.start_server(self._pass_on, LINK_IP, self._port)

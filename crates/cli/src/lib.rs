@@ -23,9 +23,11 @@ mod shell;
 mod storage;
 mod target;
 mod templates;
+mod top;
 mod transfer;
 mod tree;
 mod values;
+mod web_console;
 
 use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
@@ -101,6 +103,10 @@ pub enum Remote {
     Forward(services::Forward),
     /// List the services that sandboxes can be granted
     Services(services::Services),
+    /// Watch load, start times and platform failures
+    Top(top::Top),
+    /// Open the console in a browser
+    Console(web_console::Console),
     /// List nodes (needs the admin key)
     Nodes(nodes::Nodes),
     /// Pause a node's sandboxes, or in a cluster move them away, and start no more (needs the admin key)
@@ -204,6 +210,8 @@ async fn dispatch(command: Remote, client: &Client) -> Result<u8> {
         Remote::Connections(connections) => connections.run(client).await,
         Remote::Forward(forward) => forward.run(client).await,
         Remote::Services(services) => services.run(client).await,
+        Remote::Top(top) => top.run(client).await,
+        Remote::Console(console) => console.run(client).await,
         Remote::Nodes(nodes) => nodes.run(client).await,
         Remote::Drain(drain) => drain.run(client).await,
         Remote::Snapshot(snapshot) => snapshot.run(client).await,

@@ -59,6 +59,7 @@ impl Journal {
         let (kind, blame): (&str, &str) = (event.kind.into(), event.blame.into());
         tracing::info!(sandbox = info.id, team = info.team, kind, blame, detail = event.detail);
         self.meters.count(&event);
+        self.meters.activity.count_event(&info.team, Some(&info.id), &event);
         Change::Event { sandbox: info.id.clone(), team: info.team.clone(), event }
     }
 }

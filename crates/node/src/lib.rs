@@ -5,6 +5,7 @@
 //! of which VMM runs. Each call that concerns a team's property takes that team, and finds nothing
 //! of any other's.
 
+mod activity;
 mod builds;
 mod capacity;
 mod catalog;
@@ -41,6 +42,7 @@ mod repository;
 mod runtime;
 mod runtime_choice;
 mod runtime_name;
+mod sampling;
 mod sandbox;
 mod secrets;
 mod services;
@@ -54,6 +56,9 @@ mod uploads;
 
 pub use ortet_peers::{Holder, PeerDirectory};
 
+pub use self::activity::{
+    ACTIVITY_MINUTES, HostLoad, PERIOD_SECONDS, TeamActivity, TeamLoad, TeamPeriod,
+};
 pub use self::builds::Builds;
 pub use self::capacity::{HostMemory, Usage};
 pub use self::cluster::{Admitted, Adoption, Cluster, Membership, Needs, SandboxSummary};

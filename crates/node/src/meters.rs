@@ -8,6 +8,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
+use crate::activity::Activity;
 use crate::events::Event;
 
 type Labels = [(&'static str, &'static str); 2];
@@ -45,6 +46,8 @@ pub(crate) struct Meters {
     pub refusals: Counter,
     pub dataset_mounts: Counter,
     pub proxy: ProxyMeters,
+    /// The figures for each team, which Prometheus does not get.
+    pub activity: Activity,
 }
 
 /// Times the stages of one operation, each from the end of the last.
@@ -57,9 +60,9 @@ pub(crate) struct Stopwatch {
 impl Meters {
     pub(crate) fn new() -> Self {
         let histogram = || Histogram::new(exponential_buckets(0.000_5, 2.0, 18));
-        let (events, refusals, dataset_mounts, proxy) = Default::default();
+        let (events, refusals, dataset_mounts, proxy, activity) = Default::default();
         let stages = Family::new_with_constructor(histogram as fn() -> Histogram);
-        Self { stages, events, refusals, dataset_mounts, proxy }
+        Self { stages, events, refusals, dataset_mounts, proxy, activity }
     }
 
     pub(crate) fn stopwatch(&self, operation: Operation) -> Stopwatch {
@@ -67,7 +70,7 @@ impl Meters {
     }
 
     pub(crate) fn register_in(&self, all: &mut Registry) {
-        let Self { stages, events, refusals, dataset_mounts, proxy } = self.clone();
+        let Self { stages, events, refusals, dataset_mounts, proxy, .. } = self.clone();
         proxy.register_in(all);
         all.register("stage_seconds", "Time in each stage of an operation", stages);
         all.register("dataset_mounts", "Datasets in new sandboxes and forks", dataset_mounts);

@@ -11,6 +11,7 @@
 
 mod cluster;
 mod config;
+mod console;
 mod error;
 mod extract;
 mod fields;
@@ -175,6 +176,7 @@ impl Handler for Front {
         }
         match Target::of(&request) {
             Ok(Some(target)) => self.proxy.forward(target, request).await,
+            Ok(None) if let Some(page) = console::respond(&request) => page,
             Ok(None) => self.api.call(request).await.into_response(),
             Err(error) => error.into_response(),
         }

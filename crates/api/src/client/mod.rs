@@ -5,6 +5,7 @@ mod datasets;
 mod envd;
 mod frames;
 mod history;
+mod overview;
 mod process;
 mod secrets;
 mod services;

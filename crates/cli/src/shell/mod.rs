@@ -2,7 +2,7 @@
 
 mod input;
 mod session;
-mod terminal;
+pub mod terminal;
 
 use std::io::{self, IsTerminal};
 

@@ -172,6 +172,7 @@ impl Node {
         tokio::spawn(watch_storage(self.machines.clone(), table.clone(), journal));
         lifetime.tasks.spawn(pool.clone().keep_filled());
         lifetime.spawn_until_stopped(MemoryGuard { table, capacity: capacity.clone(), pool }.run());
+        lifetime.spawn_until_stopped(self.monitor.clone().keep_sampling());
         lifetime.spawn_until_stopped(self.storage.clone().guard_disk());
         lifetime.spawn_until_stopped(self.storage.clone().copy_registry_layers());
         lifetime.spawn_until_stopped(self.secrets.clone().bring_up_to_date());

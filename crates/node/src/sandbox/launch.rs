@@ -4,14 +4,15 @@
 //! it, and nobody was told of it.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 use jiff::Timestamp;
 
 use super::Sandboxes;
 use super::actor::{Actor, State, from_now};
-use crate::error::{Result, to_completion};
+use crate::activity::Activity;
+use crate::error::{Error, Result, to_completion};
 use crate::events::{Event, EventKind};
 use crate::machine::Launch;
 use crate::meters::Operation;
@@ -53,6 +54,16 @@ impl NewSandboxes {
         };
         Event::asked(EventKind::Created, detail)
     }
+
+    fn count_failure(&self, activity: &Activity, error: &Error) {
+        let Provenance { team, parent, .. } = &self.provenance;
+        activity.count_refusal(team, error);
+        // A fork's failure becomes an event of its parent, and is counted then.
+        if let (None, Some((kind, blame))) = (parent, error.cause()) {
+            let event = Event::now(kind, blame, format!("a create failed: {error}"));
+            activity.count_event(team, None, &event);
+        }
+    }
 }
 
 impl Sandboxes {
@@ -69,7 +80,11 @@ impl Sandboxes {
         let (sandboxes, services) = (self.clone(), self.services.clone());
         to_completion(self.services.lifetime.tasks.track_future(async move {
             let start = |_| to_completion(Box::pin(sandboxes.clone().start_new(new.clone())));
+            let (began, activity) = (Instant::now(), &services.meters.activity);
             let mut started = join_all((0..count).map(start)).await;
+            for error in started.iter().filter_map(|outcome| outcome.as_ref().err()) {
+                new.count_failure(activity, error);
+            }
             let mut stopwatch = services.meters.stopwatch(new.operation());
 
             let (mut changes, mut children) = (Vec::new(), Vec::new());
@@ -96,6 +111,7 @@ impl Sandboxes {
             stopwatch.lap("record");
             for Started { info, state, _admitted } in started.into_iter().flatten() {
                 services.history.begin(&info, new.provenance.history.clone());
+                activity.count_start(&info.team, began.elapsed());
                 Actor::spawn(&services, Arc::new(info), state, false);
             }
             Ok(children)

@@ -1,6 +1,7 @@
 //! Pausing, resuming and capturing, as a sandbox's own task does them.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use jiff::Timestamp;
 use ortet_net::PolicyChange;
@@ -160,9 +161,15 @@ impl Actor {
         let snapshot = Snapshot::clone(snapshot);
         let info = SandboxInfo { size, paused: None, ..(*self.info).clone() };
         self.with_blame(self.check_layers_before_claim(how.disk_only), "a resume").await?;
-        let (lease, _claim) = self.claim_to_run(&info).await?;
+        let (began, activity) = (Instant::now(), self.services.meters.activity.clone());
+        let claimed = self.claim_to_run(&info).await;
+        let (lease, _claim) = claimed.inspect_err(|it| activity.count_refusal(&info.team, it))?;
         self.hold_traffic();
         let resumed = self.resume(snapshot, info, lease, how).await;
+        match &resumed {
+            Ok(()) => activity.count_start(&self.info.team, began.elapsed()),
+            Err(error) => activity.count_refusal(&self.info.team, error),
+        }
         self.show();
         self.with_blame(resumed, "a resume").await.map(|()| (self.info.clone(), true))
     }

@@ -91,6 +91,7 @@ impl Dispatcher {
             (_, ["keys"], _) => return self.manage_keys(call, None).await,
             (_, ["keys", id], _) => return self.manage_keys(call, Some(id)).await,
             ("GET", ["nodes"], _) => return self.list_nodes(call).await,
+            ("GET", ["overview"], _) => return self.overview(call).await,
             ("GET", ["services"], _) => return self.list_services(call).await,
             ("GET", ["metrics"], _) if call.query::<NodeQuery>()?.node.is_none() => {
                 call.caller.check_admin()?;

@@ -12,6 +12,7 @@ mod history;
 mod keys;
 mod lists;
 mod metrics;
+mod overview;
 mod replay;
 mod sandboxes;
 mod services;
@@ -35,7 +36,7 @@ use crate::cluster::{HEADER_PREFIX, NodeClient};
 use crate::error::ApiError;
 use crate::listener::{Handler, Listener};
 use crate::proxy::{self, Target};
-use crate::{Config, Error};
+use crate::{Config, Error, console};
 
 const LOOKUPS_AT_ONCE: usize = 128;
 const SEARCHES_AT_ONCE: usize = 16;
@@ -118,6 +119,7 @@ impl Handler for RequestHandler {
         let began = Instant::now();
         let (kind, response) = match Target::of(&request) {
             Ok(Some(target)) => ("traffic", Box::pin(self.0.traffic(target, request)).await),
+            Ok(None) if let Some(page) = console::respond(&request) => ("api", page),
             Ok(None) => ("api", Box::pin(self.0.api(request)).await.into_response()),
             Err(error) => ("traffic", error.into_response()),
         };

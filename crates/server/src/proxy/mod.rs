@@ -6,6 +6,7 @@ mod headers;
 mod padding;
 mod ports;
 mod recording;
+mod shared_origin;
 mod signature;
 mod target;
 mod tls;
@@ -87,17 +88,19 @@ pub(crate) struct Ending {
     port: u16,
     cross_origin: bool,
     multiplexed: bool,
+    has_own_origin: bool,
 }
 
 impl Ending {
     pub fn of<B>(Target { id, port, .. }: &Target, request: &Request<B>) -> Self {
         let cross_origin = *port == ENVD_PORT && request.headers().contains_key(ORIGIN);
         let multiplexed = request.version() == Version::HTTP_2;
-        Self { id: id.clone(), port: *port, cross_origin, multiplexed }
+        let has_own_origin = target::by_host_header(request.headers()).is_some();
+        Self { id: id.clone(), port: *port, cross_origin, multiplexed, has_own_origin }
     }
 
     pub fn respond(self, outcome: Result<Response, ApiError>) -> Response {
-        let Self { id, port, cross_origin, multiplexed } = self;
+        let Self { id, port, cross_origin, multiplexed, has_own_origin } = self;
         let mut response = match (outcome, id) {
             (Ok(mut response), _) => {
                 response.extensions_mut().insert(crate::listener::Unhurried);
@@ -109,6 +112,12 @@ impl Ending {
             }
             (Err(error), _) => error.into_response(),
         };
+        if !has_own_origin {
+            shared_origin::confine(response.headers_mut());
+            if port == ENVD_PORT {
+                shared_origin::confine_file(response.headers_mut());
+            }
+        }
         if cross_origin {
             response.headers_mut().insert(ACCESS_CONTROL_ALLOW_ORIGIN, ANY);
             response.headers_mut().insert(ACCESS_CONTROL_EXPOSE_HEADERS, ANY);

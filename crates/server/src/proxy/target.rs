@@ -27,7 +27,7 @@ impl Target {
     pub fn of<B>(request: &Request<B>) -> Result<Option<Self>, ApiError> {
         let headers = request.headers();
         let url = request.uri().path_and_query().map_or("/", |url| url.as_str());
-        if let Some((port, id)) = headers.get(HOST).and_then(|host| by_host(host.to_str().ok()?)) {
+        if let Some((port, id)) = by_host_header(headers) {
             return Self::new(Some(id), port, url);
         }
         let inner = url
@@ -44,6 +44,10 @@ impl Target {
             return Self::new(Some(id.to_owned()), port, url);
         }
         if url.starts_with("/files?") {
+            // A browser sends this for a script that would then answer for the whole origin.
+            if headers.contains_key("service-worker") {
+                return Err(ApiError::invalid("A sandbox's file cannot be a service worker here"));
+            }
             return Self::new(None, ENVD_PORT, url);
         }
         match inner {
@@ -59,6 +63,10 @@ impl Target {
         let uri = uri.map_err(|error| ApiError::invalid(format!("Invalid path: {error}")))?;
         Ok(Some(Self { id, port, uri }))
     }
+}
+
+pub(super) fn by_host_header(headers: &HeaderMap) -> Option<(u16, String)> {
+    by_host(headers.get(HOST)?.to_str().ok()?)
 }
 
 /// Reads `PORT-ID.anything`. The domain is not compared: clients may know several for one server.

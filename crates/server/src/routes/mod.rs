@@ -13,6 +13,7 @@ mod history;
 mod inspect;
 mod lifecycle;
 mod options;
+mod overview;
 pub(crate) mod paging;
 mod recipe;
 mod recordings;
@@ -50,6 +51,7 @@ fn documented() -> OpenApiRouter<App> {
         .merge(history::routes())
         .merge(inspect::routes())
         .merge(lifecycle::routes())
+        .merge(overview::routes())
         .merge(recordings::routes())
         .merge(secrets::routes())
         .merge(services::routes())
