@@ -5,6 +5,7 @@
 //! of which VMM runs. Each call that concerns a team's property takes that team, and finds nothing
 //! of any other's.
 
+mod activity;
 mod builds;
 mod capacity;
 mod catalog;
@@ -43,6 +44,7 @@ mod repository;
 mod runtime;
 mod runtime_choice;
 mod runtime_name;
+mod sampling;
 mod sandbox;
 mod secrets;
 mod services;
@@ -59,6 +61,9 @@ mod webhooks;
 pub use ortet_diskreader::{Aspect, Change, FileInfo, FileKind, Listing, Special};
 pub use ortet_peers::{Holder, PeerDirectory};
 
+pub use self::activity::{
+    ACTIVITY_MINUTES, HostLoad, PERIOD_SECONDS, TeamActivity, TeamLoad, TeamPeriod,
+};
 pub use self::builds::Builds;
 pub use self::capacity::{HostMemory, Usage};
 pub use self::cluster::{Admitted, Adoption, Cluster, Membership, Needs, SandboxSummary};

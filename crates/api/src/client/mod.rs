@@ -6,6 +6,7 @@ mod diffs;
 mod envd;
 mod frames;
 mod history;
+mod overview;
 mod process;
 mod secrets;
 mod services;

@@ -14,6 +14,7 @@ mod history;
 mod keys;
 mod lists;
 mod metrics;
+mod overview;
 mod replay;
 mod sandboxes;
 mod services;
@@ -37,7 +38,7 @@ use crate::cluster::{HEADER_PREFIX, NodeClient};
 use crate::error::ApiError;
 use crate::listener::{Handler, Listener};
 use crate::proxy::{self, Target};
-use crate::{Config, Error};
+use crate::{Config, Error, console};
 
 const LOOKUPS_AT_ONCE: usize = 128;
 const SEARCHES_AT_ONCE: usize = 16;
@@ -120,6 +121,7 @@ impl Handler for RequestHandler {
         let began = Instant::now();
         let (kind, response) = match Target::of(&request) {
             Ok(Some(target)) => ("traffic", Box::pin(self.0.traffic(target, request)).await),
+            Ok(None) if let Some(page) = console::respond(&request) => ("api", page),
             Ok(None) => ("api", Box::pin(self.0.api(request)).await.into_response()),
             Err(error) => ("traffic", error.into_response()),
         };

@@ -15,6 +15,7 @@ mod history;
 mod inspect;
 mod lifecycle;
 mod options;
+mod overview;
 pub(crate) mod paging;
 mod recipe;
 mod recordings;
@@ -58,6 +59,7 @@ fn documented() -> OpenApiRouter<App> {
         .merge(events::routes())
         .merge(inspect::routes())
         .merge(lifecycle::routes())
+        .merge(overview::routes())
         .merge(recordings::routes())
         .merge(reports::routes())
         .merge(secrets::routes())
