@@ -1,5 +1,6 @@
 import { type Params, search } from "../router";
 import { key, signOut } from "./session";
+import type { Named } from "./types";
 
 export class ApiError extends Error {
   constructor(
@@ -13,6 +14,14 @@ export class ApiError extends Error {
 export function url(segments: string[], params: Params = {}): string {
   return `/${segments.map(encodeURIComponent).join("/")}${search(params)}`;
 }
+
+/** A file's path as a query takes it. The console's own URLs hold it in this form too. */
+export const encodedPath = (file: Named) =>
+  file.rawPath ?? encodeURIComponent(file.path).replaceAll("%2F", "/");
+
+/** Adds a path from `encodedPath`, which may have come through the address bar. */
+export const atPath = (to: string, encoded: string) =>
+  `${to}&path=${encoded.replace(/[^\w%/.~-]/gu, encodeURIComponent)}`;
 
 /** The `metadata` filter of a list. Each half is encoded twice, as E2B's SDKs do. */
 export function labelFilter(labels: string[]): string | undefined {

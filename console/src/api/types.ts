@@ -125,6 +125,54 @@ export interface Entry {
   gap?: { reason: string; entries?: number };
 }
 
+export interface FileInfo {
+  type: string;
+  size: number;
+  mode: number;
+  uid: number;
+  gid: number;
+  modified?: string;
+  target?: string;
+}
+
+/** `rawPath` is there if the path is not UTF-8, and is percent-encoded already. */
+export interface Named {
+  path: string;
+  rawPath?: string;
+}
+
+export interface Change extends Named {
+  change: "added" | "changed" | "removed";
+  differs?: string[];
+  before?: FileInfo;
+  after?: FileInfo;
+}
+
+/** A disk that was read. If it was not flushed, files that its guest had not synced are missing. */
+export interface DiskState {
+  description: string;
+  flushed: boolean;
+}
+
+export interface Diff {
+  from: DiskState;
+  to: DiskState;
+  total: number;
+  added: number;
+  changed: number;
+  removed: number;
+  changes: Change[];
+}
+
+export type FolderEntry = FileInfo & Named & { name: string };
+
+export interface Folder {
+  of: DiskState;
+  entry: FolderEntry;
+  total: number;
+  entries: FolderEntry[];
+}
+
 export interface Template {
   templateID: string;
   names: string[];

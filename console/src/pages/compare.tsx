@@ -9,8 +9,10 @@ import { clock, line } from "../format";
 import { href, useParam, withParams } from "../router";
 import { Await, Empty, Header, LabelList, Links, Notice, State } from "../ui/parts";
 import { Rows } from "../ui/rows";
+import { DiffView } from "../views/diff";
 import { EntryRow, gist } from "../views/entry";
 import { PAGE, useOpen } from "../views/history";
+import { WithFiles } from "../views/kept-files";
 import { useSandbox } from "./sandbox";
 
 interface Row {
@@ -47,10 +49,15 @@ function align(left: Entry[], right: Entry[]): Row[] {
 
 export function ComparePage({ left, right }: { left: string; right: string }) {
   const [first, second] = [useSandbox(left), useSandbox(right)];
+  const isFiles = useParam("tab") === "files";
+  const here = (tab?: string) => href(["compare", left, right], { tab });
   return (
     <>
       <Header title="Compare" parent={["Fork tree", href(["trees", left], { at: right })]}>
-        <a class="button" href={href(["compare", right, left])}>
+        <a
+          class="button"
+          href={href(["compare", right, left], { tab: isFiles ? "files" : undefined })}
+        >
           Swap sides
         </a>
       </Header>
@@ -63,7 +70,22 @@ export function ComparePage({ left, right }: { left: string; right: string }) {
                   <Side {...a} />
                   <Side {...b} />
                 </div>
-                <Histories left={a} right={b} />
+                <Links
+                  kind="tabs"
+                  of={[
+                    ["History", here(), !isFiles],
+                    ["Files", here("files"), isFiles],
+                  ]}
+                />
+                {isFiles ? (
+                  <WithFiles sandbox={a}>
+                    {(from) => (
+                      <WithFiles sandbox={b}>{(to) => <DiffView from={from} to={to} />}</WithFiles>
+                    )}
+                  </WithFiles>
+                ) : (
+                  <Histories left={a} right={b} />
+                )}
               </>
             )}
           </Await>

@@ -5,11 +5,14 @@ import { between, line, mebibytes, plain } from "../format";
 import { href } from "../router";
 import { Await, Empty, Facts, Header, LabelList, Links, Notice, Time } from "../ui/parts";
 import { EditLabels, SandboxActions } from "../views/actions";
+import { DiffView } from "../views/diff";
+import { FilesView } from "../views/files";
 import { HistoryView } from "../views/history";
+import { WithFiles } from "../views/kept-files";
 import { MetricsView } from "../views/metrics";
 import { TerminalView } from "../views/terminal";
 
-const TABS = ["History", "Metrics", "Terminal"];
+const TABS = ["History", "Diff", "Files", "Metrics", "Terminal"];
 
 export const useSandbox = (id: string) => useGet<Sandbox>(url(["sandboxes", id, "summary"]), true);
 
@@ -73,6 +76,10 @@ function Tab({ sandbox, tab }: { sandbox: Sandbox; tab: string }) {
   switch (tab) {
     case "history":
       return <HistoryView of={["sandboxes", id]} own={id} live={state === "running"} />;
+    case "diff":
+      return <WithFiles sandbox={sandbox}>{(to) => <DiffView to={to} />}</WithFiles>;
+    case "files":
+      return <WithFiles sandbox={sandbox}>{(of) => <FilesView of={of} />}</WithFiles>;
     case "metrics":
       return state === "running" ? <MetricsView id={id} /> : notRunning(state, "metrics");
     case "terminal":

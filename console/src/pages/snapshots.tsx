@@ -6,9 +6,11 @@ import { go, href, useRoute } from "../router";
 import { LabelFilter, Table } from "../ui/list";
 import { Empty, Header, LabelList, Links } from "../ui/parts";
 import { Delete, EditLabels, Start } from "../views/actions";
+import { DiffView } from "../views/diff";
+import { FilesView } from "../views/files";
 import { HistoryView } from "../views/history";
 
-const TABS = ["History"];
+const TABS = ["History", "Diff", "Files"];
 
 export function SnapshotsPage() {
   const labels = useRoute().params.getAll("label");
@@ -70,6 +72,8 @@ export function SnapshotPage({ id, tab = "history" }: { id: string; tab?: string
       )}
       <Links kind="tabs" of={TABS.map(link)} />
       {tab === "history" && <HistoryView of={["snapshots", id]} live={false} />}
+      {tab === "diff" && <DiffView to={id} />}
+      {tab === "files" && <FilesView of={id} />}
     </>
   );
 }

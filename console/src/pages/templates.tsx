@@ -7,6 +7,7 @@ import { Table } from "../ui/list";
 import { Await, Empty, Header, Notice, State, Time } from "../ui/parts";
 import { Rows } from "../ui/rows";
 import { Start } from "../views/actions";
+import { shortened } from "../views/patch";
 
 const COLUMNS = ["Template", "Build", "Size", "Disk", "Sandboxes", "Updated"];
 const LOG_PAGE = 1000;
@@ -125,7 +126,7 @@ function BuildLog({ template, build }: { template: string; build: string }) {
               {({ timestamp, level, message }) => (
                 <div class="line" data-level={level}>
                   <span>{clock(timestamp)}</span>
-                  <code>{plain(message)}</code>
+                  <code>{plain(shortened(message))}</code>
                 </div>
               )}
             </Rows>
