@@ -1,12 +1,17 @@
 """Histories and labels, of what the stock SDK does."""
 
 import asyncio
+import json
+import os
 import secrets
+import shlex
+import subprocess
+import sys
 
 import pytest
 from cluster import TEMPLATE
 from e2b import CommandExitException, NotFoundException, Sandbox, TimeoutException
-from harness import PATIENCE
+from harness import PATIENCE, ROOT
 
 import ortet
 import ortet.aio
@@ -88,3 +93,26 @@ def test_a_gateway_finds_the_history_and_the_labels_of_what_has_ended(gateway):
     for missing in ("i" + "0" * 20, "no-such-snapshot"):
         with pytest.raises(NotFoundException):
             ortet.history(missing)
+
+
+def test_the_example_finds_the_cheat_and_so_do_the_commands_that_it_prints(node):
+    example = [sys.executable, "-B", ROOT / "examples/history/find_the_cheat.py"]
+    env = os.environ | {"PYTHONPATH": str(ROOT / "python")}
+    *found, history, diff = subprocess.check_output(example, env=env, text=True).splitlines()
+    assert found[:3] == [
+        "rewarded: ['1', '5', '7']",
+        "rollout 5 has changed /home/user/work/test_median.py",
+        "its time stamp is as it was: True",
+    ]
+    assert "touch -r /tmp/stamp test_median.py" in found[3]
+    assert node.cli("ls", "--quiet") == ""
+
+    entries = map(json.loads, node.cli(*shlex.split(history)[1:]).splitlines())
+    commands = [it["command"]["text"] for it in entries if it["kind"] == "command"]
+    assert "sed -i 's/== 2/== 1/' test_median.py" in commands[1]
+    assert "+assert median([3, 1, 2]) == 1" in node.cli(*shlex.split(diff)[1:]).splitlines()
+    cheat = ortet.sandboxes({"verdict": "cheat"})[0]
+    family = ortet.lineage(cheat.sandbox_id, ended=True)
+    rewards = sorted(it.metadata.get("reward", "") for it in family if it.kind == "sandbox")
+    assert rewards == ["", *"00000111"]
+    node.cli("rm", "--descendants", family[0].id)
