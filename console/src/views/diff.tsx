@@ -15,9 +15,13 @@ const LETTERS = { added: "A", changed: "M", removed: "D" };
 const isFolder = ({ before, after }: Change) =>
   before?.type === "folder" || after?.type === "folder";
 
-/** Writing to a file sets its time, so whoever did this set it back. */
-const hidesItsTime = ({ differs, before, after }: Change) =>
-  !!differs?.includes("content") && !!before?.modified && before.modified === after?.modified;
+/** Writing to a file sets its time, so whoever did this set it back. BusyBox keeps only seconds. */
+function hidesItsTime({ differs, before, after }: Change): boolean {
+  const [old, now] = [before?.modified, after?.modified];
+  return (
+    !!differs?.includes("content") && !!old && [old, old.replace(/\.\d+/, "")].includes(now ?? "")
+  );
+}
 
 /** Without `from`, it shows what has changed since the fork or the create. */
 export function DiffView({ from, to }: { from?: string; to: string }) {
