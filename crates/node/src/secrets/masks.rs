@@ -9,7 +9,7 @@ use ortet_history::SharedMask;
 
 use super::Secrets;
 
-/// How long another node's new secret can go unmasked in what is stored.
+/// The least time between two background reads of a team's secrets.
 const FRESH_FOR: Duration = Duration::from_secs(30);
 /// A longer value is masked only as it is, and not in its encodings.
 const LONGEST_ENCODED: usize = 512;
