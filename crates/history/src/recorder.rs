@@ -45,7 +45,9 @@ pub struct Defaults {
 pub struct Recorder {
     /// Where they go.
     pub log: Log,
-    /// The values of the sandbox's variables, and of those of its commands so far.
+    /// The values of the sandbox's variables. They are apart, so that no command's push them out.
+    pub environment: RwLock<Mask>,
+    /// The values of its commands' variables so far.
     pub variables: RwLock<Mask>,
     /// Absent where the host does not know them.
     pub defaults: Mutex<Option<Defaults>>,
@@ -61,9 +63,19 @@ pub struct Recorder {
 impl Recorder {
     /// `secrets` has the values of the team's secrets.
     pub fn new(log: Log, variables: Mask, secrets: SharedMask, allowance: Arc<Allowance>) -> Self {
-        let (defaults, unfinished, dropped, requests) = Default::default();
+        let (environment, defaults, unfinished, dropped, requests) = Default::default();
         let variables = RwLock::new(variables);
-        Self { log, variables, defaults, secrets, allowance, unfinished, dropped, requests }
+        Self {
+            log,
+            environment,
+            variables,
+            defaults,
+            secrets,
+            allowance,
+            unfinished,
+            dropped,
+            requests,
+        }
     }
 
     /// Masks and bounds the texts of an entry that is no command.
@@ -129,7 +141,8 @@ impl Recorder {
 
     pub(crate) fn masked<T>(&self, work: impl FnOnce(Masks<'_>) -> T) -> T {
         let (secrets, variables) = (self.secrets.read(), self.variables.read());
-        work(Masks(&[&secrets, &variables]))
+        let environment = self.environment.read();
+        work(Masks(&[&secrets, &environment, &variables]))
     }
 
     pub(crate) fn follow(&self, command: &Arc<Mutex<Unfinished>>) {

@@ -144,6 +144,16 @@ fn a_client_that_attaches_again_completes_the_entry_and_half_a_value_is_never_sh
 }
 
 #[test]
+fn the_variables_of_commands_push_none_of_the_sandboxs_out_of_the_mask() {
+    let rig = Rig::new(1 << 20);
+    rig.recorder.environment.write().add(SECRET);
+    let long = (0..400_000).map(|number: u32| number.to_string()).collect::<Vec<_>>().join(", ");
+    let request = json!({"process": {"cmd": "echo", "args": [SECRET], "envs": {"DATA": long}}});
+    rig.call("Start", &request, &stream(b"", 0, 1, true), 9);
+    assert_eq!(rig.only_command().argv[1], "*".repeat(SECRET.len()));
+}
+
+#[test]
 fn a_flood_of_programs_pushes_out_no_request_and_all_that_is_dropped_is_counted() {
     let (rig, limit) = (Rig::new(32 << 10), 32 << 10);
     let program = |number: i64| {

@@ -145,8 +145,7 @@ impl HistoryLogs {
     pub(crate) fn begin(&self, info: &SandboxInfo, from: Option<Point>) {
         // Its processes may still have the values that it was given others for.
         let parent = from.as_ref().and_then(|from| self.get(&from.sandbox));
-        let known = parent.map(|parent| parent.recorder.variables.read().clone());
-        let Some(open) = self.open_log(info, known.unwrap_or_default()) else { return };
+        let Some(open) = self.open_log(info, parent.as_deref()) else { return };
         let begins_at = from.filter(|_| open.is_on);
         if begins_at.as_ref().is_some_and(|from| self.get(&from.sandbox).is_none()) {
             self.fetch_soon(info);
@@ -159,7 +158,7 @@ impl HistoryLogs {
         if self.get(&info.id).is_some_and(|open| open.last_summary.lock().is_none()) {
             return;
         }
-        let Some(open) = self.open_log(info, Mask::default()) else { return };
+        let Some(open) = self.open_log(info, None) else { return };
         if info.moves > 0 {
             self.index.remove(&info.id);
             self.fetch_soon(info);
@@ -169,11 +168,14 @@ impl HistoryLogs {
         }
     }
 
-    fn open_log(&self, info: &SandboxInfo, mut variables: Mask) -> Option<Arc<OpenLog>> {
+    fn open_log(&self, info: &SandboxInfo, parent: Option<&OpenLog>) -> Option<Arc<OpenLog>> {
         if !self.services.config.enabled {
             return None;
         }
-        variables.add_variables(&info.settings.env);
+        let mut environment: Mask =
+            parent.map(|it| it.recorder.environment.read().clone()).unwrap_or_default();
+        let variables = parent.map(|it| it.recorder.variables.read().clone()).unwrap_or_default();
+        environment.add_variables(&info.settings.env);
         let (log, secrets) =
             (Log::at(self.folder.join(&info.id)), self.services.secrets.mask(&info.team));
         let open = Arc::new(OpenLog {
@@ -186,6 +188,7 @@ impl HistoryLogs {
             connections: Mutex::default(),
             programs: Mutex::default(),
         });
+        *open.recorder.environment.write() = environment;
         self.open.write().insert(info.id.clone(), open.clone());
         Some(open)
     }
@@ -198,7 +201,7 @@ impl HistoryLogs {
         let mut programs = None;
         if let Some(machine) = &machine {
             self.services.secrets.keep_mask_fresh(&info.team);
-            recorder.variables.write().add_variables(&info.settings.env);
+            recorder.environment.write().add_variables(&info.settings.env);
             recorder.defaults.lock().clone_from(&machine.defaults);
             *open.machine_since.lock() = if machine.is_adopted { info.started_at } else { now };
             match machine.container.map(|container| self.containers.watch(container)) {
