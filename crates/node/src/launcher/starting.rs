@@ -59,11 +59,14 @@ impl Launcher {
         other: &Snapshot,
     ) -> Result<Vec<DatasetDrive>> {
         let Some(start) = &parent.start else { return Ok(Vec::new()) };
+        // A caller's word does not cover a disk that a VM may have written block by block. The
+        // host's kernel would mount it along with the disks of `other`.
+        let is_sound = start.trusted && start.snapshot.layout.trusted;
         let mut drives = Vec::new();
         let datasets = Vec::from_iter(start.snapshot.map(|it| self.layers.hold(it)).datasets());
         for (mount, disk) in datasets.into_iter().filter(|(it, _)| !other.has_drive_at(&it.path)) {
             drives.push(match &mount.dataset {
-                Some(DatasetVersion { name, version, .. }) if !start.trusted => {
+                Some(DatasetVersion { name, version, .. }) if !is_sound => {
                     let (reference, writable) = (format!("{name}:{version}"), !mount.read_only);
                     let wanted = DatasetMount { reference, path: mount.path, writable };
                     self.templates.dataset_drive(&parent.team, &wanted).await?
