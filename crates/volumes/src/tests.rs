@@ -116,6 +116,18 @@ async fn no_path_leads_out_of_a_volume() {
 }
 
 #[tokio::test]
+async fn a_listing_of_long_links_is_refused_before_it_fills_the_memory() {
+    let rig = Rig::new();
+    let volume = rig.volume("a");
+    let link = volume.folder().join("link");
+    symlink("x".repeat(4000), &link).unwrap();
+    for index in 0..9000 {
+        fs::hard_link(&link, volume.folder().join(index.to_string())).unwrap();
+    }
+    assert!(matches!(volume.list("/", 1).await, Err(Error::Invalid(_))));
+}
+
+#[tokio::test]
 async fn an_upload_that_breaks_off_leaves_the_old_file() {
     let rig = Rig::new();
     let volume = rig.volume("a");

@@ -23,6 +23,8 @@ use crate::{Volume, tree};
 /// The most levels that one listing has.
 pub const MAX_DEPTH: u32 = 10;
 const MAX_ENTRIES: usize = 200_000;
+/// For one listing's paths and links' texts together. A guest can make each several KiB long.
+const MAX_LISTED_BYTES: usize = 32 << 20;
 const MAX_PATH_BYTES: usize = 4095;
 const CHUNK_BYTES: usize = 1 << 20;
 
@@ -126,11 +128,31 @@ fn describe(file: &File, path: String) -> io::Result<Entry> {
     Ok(Entry { path, kind, metadata })
 }
 
-/// Stops once it has more than [`MAX_ENTRIES`].
-fn list_into(all: &mut Vec<Entry>, folder: &File, path: &str, depth: u32) -> io::Result<()> {
+#[derive(Default)]
+struct Listing {
+    entries: Vec<Entry>,
+    bytes: usize,
+}
+
+impl Listing {
+    fn push(&mut self, entry: Entry) {
+        self.bytes += entry.path.len();
+        if let Kind::Link(text) = &entry.kind {
+            self.bytes += text.len();
+        }
+        self.entries.push(entry);
+    }
+
+    fn is_too_large(&self) -> bool {
+        self.entries.len() > MAX_ENTRIES || self.bytes > MAX_LISTED_BYTES
+    }
+}
+
+/// Stops once the listing is too large.
+fn list_into(all: &mut Listing, folder: &File, path: &str, depth: u32) -> io::Result<()> {
     for name in tree::names(folder)? {
         let name = name?;
-        if all.len() > MAX_ENTRIES {
+        if all.is_too_large() {
             break;
         }
         let Some(file) = unless_missing(look_up(folder, &name))? else { continue };
@@ -219,20 +241,22 @@ impl Volume {
         }
         let clean = CleanPath::parse(path)?;
         let listed = self.at(&clean, move |volume, path| {
-            let (folder, mut all) = (volume.resolve(&path.0, OFlags::empty())?, Vec::new());
+            let (folder, mut all) = (volume.resolve(&path.0, OFlags::empty())?, Listing::default());
             if !folder.metadata()?.is_dir() {
                 return Ok(None);
             }
             list_into(&mut all, &folder, &path.text(), depth)?;
-            all.sort_by(|left, right| left.path.cmp(&right.path));
+            all.entries.sort_by(|left, right| left.path.cmp(&right.path));
             Ok(Some(all))
         });
         match listed.await? {
             None => Err(Error::Invalid(format!("{path:?} is not a folder"))),
-            Some(all) if all.len() > MAX_ENTRIES => Err(Error::Invalid(format!(
-                "{path:?} has more than {MAX_ENTRIES} entries to this depth; list less at a time"
+            Some(all) if all.is_too_large() => Err(Error::Invalid(format!(
+                "{path:?} has more than {MAX_ENTRIES} entries, or {} MiB of paths and links, to \
+                 this depth; list less at a time",
+                MAX_LISTED_BYTES >> 20
             ))),
-            Some(all) => Ok(all),
+            Some(all) => Ok(all.entries),
         }
     }
 
