@@ -18,6 +18,7 @@ pub struct Volumes {
     /// Whether the operator has named a folder, which other nodes can then have too.
     has_dir: bool,
     cluster: Membership,
+    quota: Arc<StorageQuota>,
     /// Keeps a burst of deletions from taking all of the store's threads.
     removing: Mutex<()>,
 }
@@ -51,15 +52,16 @@ impl Volumes {
         cluster: &Membership,
     ) -> Arc<Self> {
         // The quota holds the store, to count it.
-        let quota = Arc::downgrade(quota);
+        let weak = Arc::downgrade(quota);
         store.limit_by(Box::new(move |team| {
-            let quota = quota.upgrade().filter(|quota| quota.limits(team))?;
+            let quota = weak.upgrade().filter(|quota| quota.limits(team))?;
             Some(quota.bytes_left(team).unwrap_or(0))
         }));
         Arc::new(Self {
             store,
             has_dir: config.dir.is_some(),
             cluster: cluster.clone(),
+            quota: quota.clone(),
             removing: Mutex::new(()),
         })
     }
@@ -80,6 +82,8 @@ impl Volumes {
 
     /// Makes an empty volume.
     pub async fn create(&self, team: &str, name: String) -> Result<Volume> {
+        // Even an empty one takes a few blocks.
+        self.quota.check(team)?;
         self.run(team, move |store, team| store.create(team, &name)).await
     }
 
