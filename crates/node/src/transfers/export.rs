@@ -123,6 +123,7 @@ impl SnapshotTransfers {
                 let egress = source.unwrap_or_default().egress;
                 source = Some(SourceSettings { egress, ..SourceSettings::default() });
                 let mut snapshot = self.disks_of(ready).await?;
+                snapshot.layout.volumes.clear();
                 let drives = snapshot.layout.mounts.iter().map(|mount| mount.dataset.is_some());
                 let are_datasets = Vec::from_iter([false].into_iter().chain(drives));
                 for (disk, is_dataset) in snapshot.disks.iter_mut().zip(are_datasets) {
