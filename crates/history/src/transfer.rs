@@ -10,6 +10,9 @@ use crate::exchange::Caller;
 /// The most files of one upload that are listed.
 const MAX_FILES: usize = 10_000;
 
+/// A part of a form has at least its delimiter and a `Content-Disposition` with a file name.
+const LEAST_PART_BYTES: u64 = 48;
+
 /// The paths in a call of the filesystem service, or of a file that an upload has written.
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -77,7 +80,10 @@ impl Transfer {
                     return vec![File { bytes, ..file }];
                 }
                 let bytes = bytes.filter(|_| written.len() == 1);
-                let written = written.into_iter().take(MAX_FILES);
+                // Otherwise a guest could fill its history with files that nobody sent.
+                let parts = if self.is_multipart { request.bytes / LEAST_PART_BYTES } else { 1 };
+                let most = usize::try_from(parts).unwrap_or(MAX_FILES).clamp(1, MAX_FILES);
+                let written = written.into_iter().take(most);
                 written.map(|it| File { path: it.path, bytes, ..file.clone() }).collect()
             }
             _ => {
@@ -99,5 +105,21 @@ impl Transfer {
         // The form's first line is its delimiter, which comes again at the end with 6 more bytes.
         let find = |text: &[u8]| memchr::memmem::find(&request.start, text);
         request.bytes.checked_sub((find(b"\r\n\r\n")? + 4 + find(b"\r\n")? + 6) as u64)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reply_cannot_list_more_files_than_the_upload_had_room_for() {
+        let start = serde_json::to_vec(&vec![serde_json::json!({"path": "/a"}); 100]).unwrap();
+        let (request, reply) = (Passed { start: vec![], bytes: 200 }, Passed { start, bytes: 0 });
+        for (kind, most) in [("application/octet-stream", 1), ("multipart/form-data", 4)] {
+            let headers = HeaderMap::from_iter([(CONTENT_TYPE, kind.parse().unwrap())]);
+            let upload = Transfer::new("write", Some("a".into()), &headers);
+            assert_eq!(upload.files(Caller::default(), (&request, &reply), None).len(), most);
+        }
     }
 }

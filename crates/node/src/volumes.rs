@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ortet_volumes::{Options, Store, Volume};
 use tokio::sync::Mutex;
@@ -11,6 +12,8 @@ use crate::capacity::{Capacity, Charge, KeepsLayers, StorageQuota};
 use crate::cluster::Membership;
 use crate::error::{Error, Result};
 use crate::model::volume::{VolumeMount, VolumeRequest, check_requests};
+
+const REMOVAL_RETRY: Duration = Duration::from_secs(5);
 
 /// Teams' volumes.
 pub struct Volumes {
@@ -116,11 +119,13 @@ impl Volumes {
         Ok(())
     }
 
-    /// What fails now is tried again at the next deletion, and at the next start.
+    /// It tries until it succeeds. A container that still writes in a folder can make a try fail, and
+    /// no quota counts a deleted volume.
     pub(crate) async fn finish_deleting(self: Arc<Self>) {
         let _turn = self.removing.lock().await;
-        if let Err(error) = self.store.run(|store| store.finish_deleting()).await {
+        while let Err(error) = self.store.run(|store| store.finish_deleting()).await {
             tracing::warn!(%error);
+            tokio::time::sleep(REMOVAL_RETRY).await;
         }
     }
 
