@@ -206,6 +206,9 @@ mod tests {
         let mut examples = 0;
         for page in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/docs")).unwrap() {
             let page = page.unwrap().path();
+            if page.extension().is_none_or(|it| it != "md") {
+                continue;
+            }
             for rest in std::fs::read_to_string(&page).unwrap().split("```toml\n").skip(1) {
                 let (example, _) = rest.split_once("```").unwrap();
                 Config::parse(example.as_bytes()).with_context(|| format!("{page:?}")).unwrap();

@@ -8,7 +8,17 @@ from typing import Any, ParamSpec, TypeVar, Unpack
 import httpx
 from e2b import AsyncSandbox, SnapshotInfo
 
-from . import _builds, _datasets, _diffs, _forward, _history, _recordings, _snapshots, _webhooks, _wire
+from . import (
+    _builds,
+    _datasets,
+    _diffs,
+    _forward,
+    _history,
+    _recordings,
+    _snapshots,
+    _webhooks,
+    _wire,
+)
 from ._builds import BuildOptions, Log, PullOptions
 from ._wire import Connection, Event, ForkOptions, Relative
 

@@ -284,7 +284,7 @@ mod tests {
             "startedAt": "2026-01-01T00:00:00Z", "endAt": "2026-01-01T00:05:00Z",
             "cpuCount": 2, "memoryMB": 512, "diskSizeMB": 10240, "envdVersion": "0.6.13",
             "pausedRetentionSeconds": null, "expiresAt": null, "pauseMode": "filesystem",
-            "runtime": "vm",
+            "runtime": "vm", "volumeMounts": [],
         });
         let detail: SandboxDetail = serde_json::from_value(wire.clone()).unwrap();
         assert_eq!(serde_json::to_value(detail).unwrap(), wire);
