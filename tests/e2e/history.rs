@@ -67,6 +67,11 @@ async fn programs_started_inside_are_listed_once_through_a_fork_and_a_rollback()
     let expected =
         ["1001 parent false", "1002 parent false", "1003 child true", "1004 child false"];
     assert_eq!(Vec::from_iter(sleeps), expected);
+    // A container's captures run `tar` in it, which is not the guest's doing.
+    for entry in entries(&node, child.id(), "program").await {
+        let argv = entry.program.unwrap().argv;
+        assert!(!argv.iter().any(|it| it.ends_with("/tar")), "{argv:?}");
+    }
 }
 
 #[tokio::test]

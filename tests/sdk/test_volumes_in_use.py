@@ -34,7 +34,8 @@ chmod 2750 a/b; mkdir a/b/c; touch -d @1000000000 a/f; mv a/hard a/b/; echo two 
 (umask 027; echo private >g); truncate -s 5G sparse; cp /bin/true ./true; ./true
 exec 3<g; rm g; cat <&3; exec 3<&-
 echo x >locked; chmod 444 locked; (echo y >locked) 2>/dev/null || echo refused
-sudo mkdir roots; touch roots/f 2>/dev/null || echo refused; chown 0 locked 2>/dev/null || echo refused
+sudo mkdir roots; touch roots/f 2>/dev/null || echo refused
+chown 0 locked 2>/dev/null || echo refused
 rmdir a 2>/dev/null || echo refused; (set -C; echo >a/f) 2>/dev/null || echo refused
 (cd many; seq -f 'a-rather-long-name-%g' 700 | xargs touch; ls | wc -l); rm -r many
 head -c 5000000 /dev/zero | tr '\0' x >big; sha256sum big; cp -a a copy

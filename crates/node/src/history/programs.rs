@@ -84,10 +84,16 @@ fn note(watched: &ByFirstUid, pid: u32) -> Option<()> {
     let container = watched.read().range(..=uid).next_back()?.1.clone();
     let own_uid = Some(uid - container.first_uid).filter(|uid| *uid < IDS)?;
     container.backlog.lock().admit().then_some(())?;
-    let program = process.program(own_uid)?;
+    let program = process.program(own_uid).filter(|it| !is_of_criu(&it.argv))?;
     let ended =
         poll(&mut [PollFd::new(&container.init, PollFlags::IN)], Some(&Timespec::default()));
     (ended == Ok(0)).then(|| container.backlog.lock().push(program))
+}
+
+/// CRIU runs `tar` inside a container, through the agent's wrapper, to store and restore each tmpfs.
+fn is_of_criu(argv: &[String]) -> bool {
+    argv.iter().take(2).any(|it| it.ends_with("/tar"))
+        && argv.windows(2).any(|pair| pair == ["--no-unquote", "--no-wildcards"])
 }
 
 impl ContainerPrograms {
