@@ -7,8 +7,9 @@ import tarfile
 
 import pytest
 from cluster import TEMPLATE
-from e2b import NotFoundException, Sandbox, SandboxException
+from e2b import NotFoundException, Sandbox, SandboxException, Volume
 from harness import PATIENCE
+from volumes import mounting, new_volume, run
 
 import ortet
 import ortet.aio
@@ -71,3 +72,22 @@ def test_a_link_out_of_the_folder_is_refused_or_followed(node, tmp_path):
     ortet.create_dataset("model", folder, follow_links=True)
     assert create("base", "model:/data").files.read("/data/model") == "weights"
     ortet.delete_dataset("model")
+
+
+def test_a_fork_has_its_own_dataset_and_shares_the_volume_beside_it(node, tmp_path):
+    (tmp_path / "question").write_text("asked")
+    version, volume = ortet.create_dataset("beside", tmp_path), new_volume()
+    with pytest.raises(SandboxException, match="overlaps"):
+        mounting(volume, metadata={"ortet.datasets": f"{version}:/data/set"})
+    parent = mounting(volume, metadata={"ortet.datasets": f"{version}:/set:rw"})
+    [child] = ortet.fork(parent)
+    run(child, "echo ' and answered' >>/set/question")
+    child.pause()
+    child.connect(request_timeout=PATIENCE)
+    run(child, "cp /set/question /data/answer")
+    assert run(parent, "cat /set/question; echo; cat /data/answer") == "asked\nasked and answered"
+    assert [it.path for it in ortet.diff(child, paths=["/set", "/data"]).changes] == [
+        "/set/question"
+    ]
+    ortet.delete_dataset("beside")
+    Volume.destroy(volume.volume_id)

@@ -218,6 +218,12 @@ fn project_tests(artifacts: &Artifacts, setups: &[Setup], has_criu: bool) -> Res
     let firecracker = setups.iter().find(|setup| setup.vmm() == "firecracker");
     add("both VMMs", firecracker, "e2e", &["both_vmms::"])?;
     add("changed hosts", firecracker, "e2e", &["noexec::", "ram_snapshots::after_a_change"])?;
+    add(
+        "datasets and history",
+        firecracker,
+        "e2e",
+        &["datasets::a_template_with", "history::programs"],
+    )?;
     add("VMM", firecracker, "guests", &["--skip", "without_write_protection"])?;
     add("benchmark", firecracker, "e2e", &["--nocapture", "the_quick_benchmark"])?;
     let ublk = setups.iter().find(|setup| setup.frontend() == "ublk");
