@@ -143,7 +143,8 @@ struct Footprint {
     mounts: Vec<PathBuf>,
     /// Open namespaces, devices and files that have been deleted.
     handles: BTreeSet<String>,
-    /// All in its data directory, the images on the storage daemon's mount included.
+    /// All in its data directory, the images on the storage daemon's mount included. Histories are
+    /// left out, since they are meant to outlive their sandboxes.
     files: BTreeSet<PathBuf>,
 }
 
@@ -161,6 +162,7 @@ impl Footprint {
             });
         let mut files = BTreeSet::new();
         list(&node.data_dir(), &mut files);
+        files.retain(|path| !path.starts_with(node.data_dir().join("history")));
         Self {
             handles: handles.collect(),
             programs: processes.into_iter().map(|process| process.program).collect(),
