@@ -88,11 +88,13 @@ class Deployment:
     def _start_cluster(self):
         (self.folder / "secret").write_text(secrets.token_hex(32))
         (self.folder / "repository").mkdir()
+        (self.folder / "volumes").mkdir()
         settings = {
             "cluster.schedulers": ["http://127.0.0.1:9090"],
             "cluster.secret_file": str(self.folder / "secret"),
             "scheduler.etcd": ["http://127.0.0.1:2379"],
             "backend.posix_fs.snapshot_store": str(self.folder / "repository"),
+            "volumes.dir": str(self.folder / "volumes"),
         }
         (self.folder / "cluster.toml").write_text(toml(settings))
         self._env["ORTET_API_KEY"] = f"e2b_{secrets.token_hex(20)}"

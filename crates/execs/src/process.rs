@@ -81,7 +81,12 @@ mod tests {
     #[test]
     fn a_process_is_described_as_it_knows_itself() {
         let program = Process::open(std::process::id()).unwrap().program(7).unwrap();
-        assert_eq!(program.argv, Vec::from_iter(std::env::args()));
+        // The tests' own command line can be longer than what is read.
+        let (read, whole) = (program.argv.join("\0"), Vec::from_iter(std::env::args()).join("\0"));
+        assert_eq!(
+            read.trim_end_matches('\0'),
+            whole[..whole.len().min(LINE_BYTES)].trim_end_matches('\0')
+        );
         assert_eq!(program.pid, Some(std::process::id()));
         assert_eq!(program.cwd.as_deref(), std::env::current_dir().unwrap().to_str());
         assert_eq!(arguments(b"a\0\0b c\0"), ["a", "", "b c"]);

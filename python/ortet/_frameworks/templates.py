@@ -11,6 +11,7 @@ from e2b import NotFoundException, RateLimitException
 
 from .. import _builds, _wire
 from .._builds import Log, Recipe
+from .._tree import Tree
 from .._wire import PlatformError
 
 # The attempts at one task start together, and should upload its files once.
@@ -23,6 +24,7 @@ _rebuilt: set[str] = set()
 def name_of(label: str, recipe: Recipe) -> str:
     """vCPUs and RAM are not part of it, since a template starts at any size."""
     template = {key: recipe.template.get(key) for key in ("minFreeDiskMb", "runtime")}
+    assert recipe.files is None or isinstance(recipe.files, Tree)
     files = recipe.files.digest() if recipe.files else None
     content = json.dumps([recipe.source, recipe.settings, template, files], sort_keys=True)
     words = re.sub("[^a-z0-9]+", "-", label.lower())[:40].strip("-")
