@@ -33,6 +33,11 @@ pub(crate) fn mounts(drives: &[AttachedDrive]) -> Result<Vec<Mount>> {
     Ok(mounts)
 }
 
+/// Whether one path is the other, or inside it.
+pub(super) fn overlap(one: &str, other: &str) -> bool {
+    Path::new(one).starts_with(other) || Path::new(other).starts_with(one)
+}
+
 /// Says why no drive can be mounted at `text`, beside the `others`.
 pub(super) fn check_path(text: &str, others: &[Mount]) -> Result<(), String> {
     const RESERVED: [&str; 3] = ["/dev", "/proc", "/sys"];
@@ -44,9 +49,7 @@ pub(super) fn check_path(text: &str, others: &[Mount]) -> Result<(), String> {
     if path.parent().is_none() || RESERVED.iter().any(|reserved| path.starts_with(reserved)) {
         return Err("it cannot be mounted on /, or under /dev, /proc or /sys".into());
     }
-    let overlaps =
-        |it: &&Mount| path.starts_with(&it.path) || Path::new(&it.path).starts_with(path);
-    others.iter().find(overlaps).map_or(Ok(()), |other| {
+    others.iter().find(|it| overlap(text, &it.path)).map_or(Ok(()), |other| {
         Err(format!("its mount path overlaps the drive or dataset at {:?}", other.path))
     })
 }

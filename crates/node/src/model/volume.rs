@@ -1,9 +1,8 @@
 //! The volumes that a sandbox mounts.
 
-use std::path::Path;
-
 use ortet_image::Init;
 
+use super::drives::overlap;
 use super::snapshot::Snapshot;
 use crate::error::{Error, Result};
 
@@ -30,10 +29,6 @@ pub struct VolumeMount {
     pub name: String,
     /// Where it is in the guest.
     pub path: String,
-}
-
-fn overlap(one: &str, other: &str) -> bool {
-    Path::new(one).starts_with(other) || Path::new(other).starts_with(one)
 }
 
 fn refusal(name: &str, why: &str) -> Error {
