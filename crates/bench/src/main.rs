@@ -9,6 +9,7 @@ mod compose;
 mod datasets;
 mod density;
 mod diffs;
+mod episodes;
 mod interpreter;
 mod node;
 mod plain;
@@ -97,6 +98,7 @@ enum Group {
     Memory,
     Reclaim,
     Blocks,
+    Episodes,
 }
 
 impl Group {
@@ -111,9 +113,14 @@ impl Options {
         use Group::*;
         let mut groups = match self.runtime {
             Runtime::Vm => {
-                vec![Starts, Bursts, Snapshots, Tree, Diffs, Crowd, Memory, Reclaim, Blocks]
+                vec![
+                    Starts, Bursts, Snapshots, Tree, Diffs, Crowd, Memory, Reclaim, Blocks,
+                    Episodes,
+                ]
             }
-            Runtime::Process => vec![Work, Command, History, Starts, Bursts, Forks, Diffs, Memory],
+            Runtime::Process => {
+                vec![Work, Command, History, Starts, Bursts, Forks, Diffs, Memory, Episodes]
+            }
         };
         if let Some(other) = self.only.iter().find(|group| !groups.contains(group)) {
             let known = Vec::from_iter(groups.iter().map(|group| group.name())).join(", ");
@@ -205,6 +212,7 @@ async fn run(options: &Options) -> Result<()> {
             Group::Memory => bench.memory().await,
             Group::Reclaim => bench.reclaim().await,
             Group::Blocks => bench.blocks().await,
+            Group::Episodes => bench.episodes(&config).await,
             Group::Work | Group::Command | Group::History | Group::Forks => {
                 unreachable!("not among a VM's groups")
             }

@@ -198,13 +198,17 @@ impl Node {
 
     /// Children that have each given the result of their first command.
     pub async fn forked(&self, parent: &Sandbox, count: u32) -> Result<Vec<Sandbox>> {
-        let request = ForkRequest { timeout: LIFETIME, count: Some(count), ..Default::default() };
-        let answer = async |result: ortet_api::ForkResult| {
-            let child = result.sandbox.with_context(|| format!("{:?}", result.error))?;
-            self.first_command(&child).await.map(|()| child)
-        };
-        try_join_all(self.client.fork(&parent.sandbox_id, &request).await?.into_iter().map(answer))
-            .await
+        let request = ForkRequest { count: Some(count), ..Default::default() };
+        let children = self.fork(parent, request).await?;
+        try_join_all(children.iter().map(|child| self.first_command(child))).await?;
+        Ok(children)
+    }
+
+    /// Fails unless every child has started.
+    pub async fn fork(&self, parent: &Sandbox, request: ForkRequest) -> Result<Vec<Sandbox>> {
+        let request = ForkRequest { timeout: LIFETIME, ..request };
+        let results = self.client.fork(&parent.sandbox_id, &request).await?.into_iter();
+        results.map(|it| it.sandbox.with_context(|| format!("{:?}", it.error))).collect()
     }
 
     pub async fn pause(&self, sandbox: &Sandbox) -> Result<()> {

@@ -13,9 +13,12 @@ mod speed;
 use anyhow::{Context, Result, anyhow};
 use tokio::signal::unix::{SignalKind, signal};
 
-use self::host::Root;
+pub(crate) use self::host::{Host, Root};
 use self::runc::Runc;
+pub(crate) use self::runc::at_once;
+use crate::episodes::{self, Load};
 use crate::node::{Node, Site};
+use crate::report::Bound::AtLeast;
 use crate::report::Report;
 use crate::setup::{Config, Ortet};
 use crate::starts::POOL_SIZE;
@@ -52,7 +55,8 @@ impl Bench {
         let mut terminate = signal(SignalKind::terminate())?;
         for &group in groups {
             eprintln!("Measuring: {group:?}");
-            let pool_size = if group == Group::Starts { POOL_SIZE } else { 0 };
+            let pool_size =
+                if matches!(group, Group::Starts | Group::Episodes) { POOL_SIZE } else { 0 };
             let node = self.site.serve_prepared(pool_size)?;
             let measured = tokio::select! {
                 measured = self.group(group, &node) => measured,
@@ -77,6 +81,12 @@ impl Bench {
             Group::Forks => self.forks(node).await,
             Group::Diffs => crate::diffs::measure(node, &mut self.report, self.quick).await,
             Group::Memory => self.memory(node).await,
+            Group::Episodes => {
+                let load = Load::new(5, self.quick)?;
+                episodes::measure(node, &self.runc.root, &mut self.report, load).await?;
+                self.report.compare(episodes::OURS, episodes::THEIRS, AtLeast(0.8));
+                Ok(())
+            }
             _ => unreachable!("not among a container's groups"),
         }
     }
