@@ -121,6 +121,14 @@ fn group_on_host(host: &Host, load: Load, group: usize) -> Result<Vec<Transcript
     })
 }
 
+/// `MemAvailable` leaves out the free pages that each CPU keeps at hand, which can be hundreds of MiB.
+fn available_mib() -> Result<f64> {
+    let zones = std::fs::read_to_string("/proc/zoneinfo")?;
+    let counts = zones.lines().filter_map(|line| line.trim().strip_prefix("count:"));
+    let pages: f64 = counts.map(|count| count.trim().parse::<f64>()).sum::<Result<_, _>>()?;
+    Ok(meminfo("MemAvailable:")? + pages / 256.0)
+}
+
 /// The seconds that all of the host's CPUs have worked.
 fn busy_seconds() -> Result<f64> {
     let stat = std::fs::read_to_string("/proc/stat")?;
@@ -141,12 +149,11 @@ async fn round<T>(
     work: impl Future<Output = Result<T>>,
 ) -> Result<T> {
     let (running, ended) = mpsc::channel::<()>();
-    let available = || meminfo("MemAvailable:");
-    let (before, busy_before, began) = (available()?, busy_seconds()?, Instant::now());
+    let (before, busy_before, began) = (available_mib()?, busy_seconds()?, Instant::now());
     let lowest = thread::spawn(move || {
         let mut lowest = before;
         while ended.recv_timeout(MEMORY_INTERVAL) == Err(RecvTimeoutError::Timeout) {
-            lowest = lowest.min(available()?);
+            lowest = lowest.min(available_mib()?);
         }
         anyhow::Ok(lowest)
     });
