@@ -9,6 +9,7 @@ mod compose;
 mod datasets;
 mod density;
 mod diffs;
+mod engine;
 mod interpreter;
 mod node;
 mod plain;
@@ -97,6 +98,7 @@ enum Group {
     Memory,
     Reclaim,
     Blocks,
+    Engine,
 }
 
 impl Group {
@@ -111,7 +113,7 @@ impl Options {
         use Group::*;
         let mut groups = match self.runtime {
             Runtime::Vm => {
-                vec![Starts, Bursts, Snapshots, Tree, Diffs, Crowd, Memory, Reclaim, Blocks]
+                vec![Starts, Bursts, Snapshots, Tree, Diffs, Crowd, Memory, Reclaim, Blocks, Engine]
             }
             Runtime::Process => vec![Work, Command, History, Starts, Bursts, Forks, Diffs, Memory],
         };
@@ -205,6 +207,9 @@ async fn run(options: &Options) -> Result<()> {
             Group::Memory => bench.memory().await,
             Group::Reclaim => bench.reclaim().await,
             Group::Blocks => bench.blocks().await,
+            Group::Engine => {
+                engine::measure(&bench.site.path("engine"), &mut bench.report, bench.quick)
+            }
             Group::Work | Group::Command | Group::History | Group::Forks => {
                 unreachable!("not among a VM's groups")
             }

@@ -17,7 +17,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use fuser::{INodeNo, Notifier, Session};
-use ortet_store::Registry;
+use ortet_store::{MAX_OPEN_CHUNKS, Registry};
 use rustix::process::{Pid, Resource, Rlimit, WaitOptions, getrlimit, setrlimit, waitpid};
 
 use crate::content::Table;
@@ -147,6 +147,9 @@ fn work(
         report(panic);
         std::process::abort();
     }));
+    // Once there are threads, each growth of the table of open files stalls for milliseconds. So
+    // it is grown now, to hold the cache's files too.
+    let _ = rustix::io::fcntl_dupfd_cloexec(&resources.listener, MAX_OPEN_CHUNKS.into());
     let outcome = daemon::serve(home, options, registry, resources);
     let outcome = outcome.inspect_err(|error| eprintln!("error: {error}"));
     std::process::exit(outcome.is_err().into())

@@ -7,8 +7,9 @@ use std::thread;
 
 use uuid::Uuid;
 
+use crate::batch::Batch;
 use crate::error::check_range;
-use crate::index::{self, Extent};
+use crate::index::{self, Directory, Extent};
 use crate::{Error, Layer, LayerWriter, MAX_LAYERS, Result, to_usize};
 
 /// How much a merge copies at a time.
@@ -21,6 +22,7 @@ const MERGE_CHUNK: u64 = 1 << 20;
 pub struct Image {
     layers: Vec<Arc<Layer>>,
     index: Vec<Extent>,
+    directory: Directory,
 }
 
 impl Image {
@@ -43,7 +45,8 @@ impl Image {
             let own = layer.index().iter().map(|extent| Extent { layer: number, ..*extent });
             index::overlay(&own.collect::<Vec<_>>(), &above)
         });
-        Ok(Self { index: index::overlay(&self.index, &top), layers })
+        let index = index::overlay(&self.index, &top);
+        Ok(Self { directory: Directory::new(&index), index, layers })
     }
 
     /// The layers, bottom first.
@@ -59,15 +62,21 @@ impl Image {
     /// Fills `buf` from `offset`.
     pub fn read(&self, offset: u64, buf: &mut [u8]) -> Result<()> {
         check_range(offset, buf.len() as u64, 1, u64::MAX)?;
-        let mut done = 0;
-        for extent in self.data_within(offset, buf.len() as u64) {
-            let start = to_usize(extent.start - offset);
-            buf[done..start].fill(0);
-            done = start + to_usize(extent.len);
-            self.layers[usize::from(extent.layer)].read_data(extent.at, &mut buf[start..done])?;
+        let len = buf.len() as u64;
+        let (mut rest, mut done, mut batch) = (buf, offset, None);
+        for extent in self.data_within(offset, len) {
+            let (zeros, data) = rest.split_at_mut(to_usize(extent.start - done));
+            zeros.fill(0);
+            let (part, later) = data.split_at_mut(to_usize(extent.len));
+            if extent.len < len && Batch::takes(&extent) {
+                batch.get_or_insert_with(|| Batch::new(&self.layers)).add(&extent, part)?;
+            } else {
+                self.layers[usize::from(extent.layer)].read_data(extent.at, part)?;
+            }
+            (rest, done) = (later, extent.end());
         }
-        buf[done..].fill(0);
-        Ok(())
+        rest.fill(0);
+        batch.as_mut().map_or(Ok(()), Batch::read)
     }
 
     /// Whether a read may have to wait for a network.
@@ -116,7 +125,7 @@ impl Image {
     }
 
     fn data_within(&self, offset: u64, len: u64) -> impl Iterator<Item = Extent> {
-        let extents = index::within(&self.index, offset, offset.saturating_add(len));
+        let extents = self.directory.within(&self.index, offset, offset.saturating_add(len));
         extents.filter(|extent| !extent.is_zeroed())
     }
 

@@ -55,9 +55,44 @@ pub(crate) fn push(index: &mut Vec<Extent>, extent: Extent) {
 
 /// The parts of `index` inside `from..to`.
 pub(crate) fn within(index: &[Extent], from: u64, to: u64) -> impl Iterator<Item = Extent> {
-    let first = index.partition_point(|extent| extent.end() <= from);
-    let overlapping = index[first..].iter().take_while(move |extent| extent.start.max(from) < to);
+    clipped(&index[index.partition_point(|extent| extent.end() <= from)..], from, to)
+}
+
+/// The same, for extents that all end after `from`.
+fn clipped(extents: &[Extent], from: u64, to: u64) -> impl Iterator<Item = Extent> {
+    let overlapping = extents.iter().take_while(move |extent| extent.start.max(from) < to);
     overlapping.map(move |extent| extent.clip(from, to))
+}
+
+/// Says where in an index to look for an offset. A search of a whole index would miss the CPU's
+/// caches at most of its steps.
+#[derive(Default)]
+pub(crate) struct Directory {
+    /// The image is cut into slices of `1 << shift` bytes, about as many as there are extents.
+    shift: u32,
+    /// For each slice, how many extents end at or before its start.
+    before: Vec<usize>,
+}
+
+impl Directory {
+    pub fn new(index: &[Extent]) -> Self {
+        let Some(last) = index.last() else { return Self::default() };
+        let shift = (last.end() / index.len() as u64).max(1).ilog2() + 1;
+        let mut before = Vec::with_capacity(crate::to_usize(last.end() >> shift) + 1);
+        for (number, extent) in index.iter().enumerate() {
+            before.resize(crate::to_usize(extent.end().div_ceil(1 << shift)), number);
+        }
+        Self { shift, before }
+    }
+
+    /// The same as [`within`], for the index that it was made from.
+    pub fn within(&self, index: &[Extent], from: u64, to: u64) -> impl Iterator<Item = Extent> {
+        let before = |slice: usize| self.before.get(slice).copied().unwrap_or(index.len());
+        let slice = crate::to_usize(from >> self.shift);
+        let near = before(slice)..before(slice.saturating_add(1));
+        let first = near.start + index[near].partition_point(|extent| extent.end() <= from);
+        clipped(&index[first..], from, to)
+    }
 }
 
 /// Lays `top` over `below`.

@@ -1,5 +1,6 @@
 //! One sealed layer.
 
+use std::io::IoSliceMut;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
@@ -93,17 +94,47 @@ impl Layer {
     pub(crate) fn read_data(&self, at: u64, buf: &mut [u8]) -> Result<()> {
         let Some(table) = &self.table else { return self.stream.read_at(at, buf) };
         lsmt::read_aligned(at, buf, |at, blocks| {
+            table.preload(at);
             self.stream.read_at(at, blocks)?;
-            let verify = |checksum: fn(&Table, &dyn ReadAt, usize) -> Result<u32>| {
-                lsmt::verify_blocks(at, blocks, |number| checksum(table, &*self.stream, number))
-            };
-            // The damage may have been in the table, and the file mended since that was read.
-            verify(Table::checksum).or_else(|_| verify(Table::stored_checksum))
+            table.verify(&*self.stream, at, blocks)
         })
+    }
+
+    /// The same, for whole blocks that go to several places.
+    pub(crate) fn read_blocks(&self, mut at: u64, bufs: &mut [IoSliceMut]) -> Result<()> {
+        self.stream.read_vectored_at(at, bufs)?;
+        let Some(table) = &self.table else { return Ok(()) };
+        for blocks in bufs {
+            table.verify(&*self.stream, at, blocks)?;
+            at += blocks.len() as u64;
+        }
+        Ok(())
     }
 }
 
 impl Table {
+    /// Has the CPU fetch a block's checksum while the kernel copies the block.
+    #[cfg(target_arch = "x86_64")]
+    fn preload(&self, at: u64) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+
+        let number = lsmt::block_number(at);
+        if let Some(page) = self.pages[number / CRCS_PER_PAGE].get() {
+            let entry = &raw const page[number % CRCS_PER_PAGE * 4];
+            // SAFETY: every x86-64 CPU has this instruction, and it changes nothing.
+            unsafe { _mm_prefetch::<_MM_HINT_T0>(entry.cast()) };
+        }
+    }
+
+    #[cfg(not(target_arch = "x86_64"))]
+    fn preload(&self, _at: u64) {}
+
+    fn verify(&self, stream: &dyn ReadAt, at: u64, blocks: &[u8]) -> Result<()> {
+        lsmt::verify_blocks(at, blocks, |number| self.checksum(stream, number))
+            // The damage may have been in the table, and the file mended since that was read.
+            .or_else(|_| lsmt::verify_blocks(at, blocks, |it| self.stored_checksum(stream, it)))
+    }
+
     fn stored_checksum(&self, stream: &dyn ReadAt, number: usize) -> Result<u32> {
         Ok(le32(&stream.read_vec(self.at + number as u64 * 4, 4)?, 0))
     }

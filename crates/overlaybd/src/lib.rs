@@ -11,6 +11,7 @@
 //! LSMT has no checksums, so the layers written here carry their own, in places that other
 //! readers ignore. Every read of such a layer is verified.
 
+mod batch;
 mod crc;
 mod error;
 mod image;
@@ -26,6 +27,7 @@ mod upper_log;
 mod volume;
 pub mod wrapper;
 mod writer;
+mod written;
 pub mod zfile;
 
 pub use error::{Error, Result};

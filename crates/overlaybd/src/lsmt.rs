@@ -247,16 +247,24 @@ pub(crate) fn block_number(at: u64) -> usize {
 
 /// Fills `buf` from position `at` through `read`, which only takes whole blocks.
 pub(crate) fn read_aligned(
-    at: u64,
-    buf: &mut [u8],
-    read: impl FnOnce(u64, &mut [u8]) -> Result<()>,
+    mut at: u64,
+    mut buf: &mut [u8],
+    read: impl Fn(u64, &mut [u8]) -> Result<()>,
 ) -> Result<()> {
-    let skip = crate::to_usize(at % BLOCK);
-    if skip == 0 && buf.len().is_multiple_of(BLOCK_LEN) {
-        return read(at, buf);
+    while !buf.is_empty() {
+        let skip = crate::to_usize(at % BLOCK);
+        let len = if skip == 0 && buf.len() >= BLOCK_LEN {
+            let len = buf.len() - buf.len() % BLOCK_LEN;
+            read(at, &mut buf[..len]).map(|()| len)?
+        } else {
+            // Two, so that a read of one block's length is one read, wherever it starts.
+            let mut blocks = [0; 2 * BLOCK_LEN];
+            let len = buf.len().min(blocks.len() - skip);
+            read(at - at % BLOCK, &mut blocks[..(skip + len).next_multiple_of(BLOCK_LEN)])?;
+            buf[..len].copy_from_slice(&blocks[skip..][..len]);
+            len
+        };
+        (at, buf) = (at + len as u64, &mut buf[len..]);
     }
-    let mut blocks = vec![0; (skip + buf.len()).next_multiple_of(BLOCK_LEN)];
-    read(at - at % BLOCK, &mut blocks)?;
-    buf.copy_from_slice(&blocks[skip..][..buf.len()]);
     Ok(())
 }

@@ -1,13 +1,14 @@
 //! Where a layer's bytes come from.
 
 use std::fs::File;
-use std::io::ErrorKind;
+use std::io::{ErrorKind, IoSliceMut};
 use std::num::NonZeroU64;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use rustix::fs::{Advice, fadvise};
+use rustix::io::{pread, preadv};
 
 use crate::error::{ensure_intact, fits};
 use crate::{Error, Result, to_usize};
@@ -19,6 +20,11 @@ pub trait ReadAt: Send + Sync {
 
     /// Fills all of `buf` from `offset`. A range that goes past the end is an error.
     fn read_at(&self, offset: u64, buf: &mut [u8]) -> Result<()>;
+
+    /// Fills all of `bufs`, one after the other, from `offset`.
+    fn read_vectored_at(&self, offset: u64, bufs: &mut [IoSliceMut]) -> Result<()> {
+        read_each(self, offset, bufs)
+    }
 
     /// A hint that the range is now held elsewhere, and need not stay in the page cache.
     fn uncache(&self, _offset: u64, _len: u64) {}
@@ -50,7 +56,19 @@ pub(crate) fn check_inside(offset: u64, len: u64, size: u64) -> Result<()> {
     Ok(())
 }
 
+fn read_each(source: &(impl ReadAt + ?Sized), mut at: u64, bufs: &mut [IoSliceMut]) -> Result<()> {
+    for buf in bufs {
+        source.read_at(at, buf)?;
+        at += buf.len() as u64;
+    }
+    Ok(())
+}
+
 pub(crate) fn read_file(file: &File, offset: u64, buf: &mut [u8]) -> Result<()> {
+    // The bare system call is cheaper than the C library's, and nearly always does it all.
+    if pread(file, &mut *buf, offset) == Ok(buf.len()) {
+        return Ok(());
+    }
     file.read_exact_at(buf, offset).map_err(|error| match error.kind() {
         ErrorKind::UnexpectedEof => {
             Error::Corrupt(format!("its file ends within {} bytes of offset {offset}", buf.len()))
@@ -85,6 +103,16 @@ impl ReadAt for FileSource {
 
     fn read_at(&self, offset: u64, buf: &mut [u8]) -> Result<()> {
         read_file(&self.file, offset, buf)
+    }
+
+    fn read_vectored_at(&self, offset: u64, bufs: &mut [IoSliceMut]) -> Result<()> {
+        let len = bufs.iter().map(|buf| buf.len()).sum();
+        // After a short read or an error, the slow way finishes the work or names the cause.
+        if preadv(&self.file, bufs, offset) == Ok(len) {
+            Ok(())
+        } else {
+            read_each(self, offset, bufs)
+        }
     }
 
     fn uncache(&self, offset: u64, len: u64) {

@@ -123,30 +123,26 @@ impl Upper {
         self.runs.len() == 0
     }
 
-    /// Fills the parts of `buf` that this layer covers, and adds the other ranges to `gaps`.
-    pub(crate) fn read(
-        &self,
-        offset: u64,
-        buf: &mut [u8],
-        gaps: &mut Vec<Range<u64>>,
-    ) -> Result<()> {
-        let end = offset + buf.len() as u64;
-        let mut done = offset;
-        for extent in self.runs.within(offset, end) {
-            gaps.extend(Some(done..extent.start).filter(|gap| !gap.is_empty()));
-            done = extent.end();
-            let part = &mut buf[to_usize(extent.start - offset)..to_usize(done - offset)];
-            if extent.is_zeroed() {
-                part.fill(0);
-                continue;
-            }
-            lsmt::read_aligned(extent.at, part, |at, blocks| {
-                read_file(&self.file, at, blocks)?;
-                lsmt::verify_blocks(at, blocks, |number| Ok(self.crcs[number]))
-            })?;
+    /// The ranges that it covers.
+    pub(crate) fn ranges(&self) -> impl Iterator<Item = Range<u64>> {
+        self.runs.iter().map(|extent| extent.start..extent.end())
+    }
+
+    /// The first part of `from..to` that it covers.
+    pub(crate) fn first_within(&self, from: u64, to: u64) -> Option<Extent> {
+        self.runs.within(from, to).next()
+    }
+
+    /// Fills `buf` with one of its extents, which is as long.
+    pub(crate) fn read(&self, extent: &Extent, buf: &mut [u8]) -> Result<()> {
+        if extent.is_zeroed() {
+            buf.fill(0);
+            return Ok(());
         }
-        gaps.extend(Some(done..end).filter(|gap| !gap.is_empty()));
-        Ok(())
+        lsmt::read_aligned(extent.at, buf, |at, blocks| {
+            read_file(&self.file, at, blocks)?;
+            lsmt::verify_blocks(at, blocks, |number| Ok(self.crcs[number]))
+        })
     }
 
     /// Writes whole blocks. After a failure, the range holds a mix of the old and the new.

@@ -10,17 +10,21 @@
 //!
 //! A change has been handed to the operating system, index and all, by the time it returns. So
 //! another process can [reopen](Volume::reopen) the volume if this one dies.
+//!
+//! A read allocates nothing, and takes the lock only near what the uppers hold.
 
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use arc_swap::ArcSwapOption;
 use parking_lot::RwLock;
 use uuid::Uuid;
 
 use crate::error::{check_range, ensure_intact};
 use crate::upper::remove_files;
+use crate::written::Written;
 use crate::{BLOCK, BLOCK_LEN, Error, Image, Result, Upper, to_usize};
 
 /// An image with writable layers on top. It takes any range of bytes, from many threads.
@@ -28,6 +32,9 @@ pub struct Volume {
     size: u64,
     stem: PathBuf,
     state: RwLock<State>,
+    /// `None` once it is discarded. This and `written` change only under the lock of `state`.
+    base: ArcSwapOption<Image>,
+    written: Written,
 }
 
 /// How many of a volume's uppers, which are numbered from 0, have been cut and absorbed.
@@ -42,16 +49,21 @@ pub struct Progress {
 #[derive(Default)]
 struct State {
     absorbed: u64,
-    base: Arc<Image>,
     cut: VecDeque<Arc<Upper>>,
     live: Option<Upper>,
-    closed: bool,
+}
+
+/// The start of a read, with its length.
+enum Piece {
+    Read(usize),
+    InBase(usize),
 }
 
 impl Volume {
     /// A volume of `size` bytes over `base`, whose uppers are `<stem>-<number>`. This touches no file.
     pub fn new(base: Arc<Image>, size: u64, stem: PathBuf) -> Self {
-        Self { size, stem, state: RwLock::new(State { base, ..State::default() }) }
+        let (state, written) = Default::default();
+        Self { size, stem, state, base: Some(base).into(), written }
     }
 
     /// Takes up the uppers of a volume that had come at least as far as `progress`, which `base`
@@ -73,6 +85,7 @@ impl Volume {
                 state.cut_live();
             }
         }
+        volume.written.set(state.uppers().flat_map(Upper::ranges));
         drop(state);
         Ok(volume)
     }
@@ -100,18 +113,33 @@ impl Volume {
 
     /// The sealed layers.
     pub fn base(&self) -> Arc<Image> {
-        self.state.read().base.clone()
+        self.base.load_full().unwrap_or_default()
     }
 
     /// Fills `buf` from `offset`.
-    pub fn read(&self, offset: u64, buf: &mut [u8]) -> Result<()> {
+    pub fn read(&self, mut offset: u64, mut buf: &mut [u8]) -> Result<()> {
         check_range(offset, buf.len() as u64, 1, self.size)?;
-        let state = self.state.read();
-        let gaps = state.read_uppers(offset, buf)?;
-        let base = state.base.clone();
-        // The base may be slow, and writes need not wait for it.
-        drop(state);
-        read_gaps(&base, gaps, offset, buf)
+        let end = offset + buf.len() as u64;
+        while offset < end && self.written.may_overlap(offset..end) {
+            // The lock ends with this line. The base may be slow, and writes need not wait for it.
+            let piece = self.state.read().read_first(offset, buf)?;
+            let (Piece::Read(len) | Piece::InBase(len)) = piece;
+            if matches!(piece, Piece::InBase(_)) {
+                self.read_base(offset, &mut buf[..len])?;
+            }
+            (offset, buf) = (offset + len as u64, &mut buf[len..]);
+        }
+        self.read_base(offset, buf)
+    }
+
+    /// A base that was swapped in since the uppers were looked at has all that the old one had, or
+    /// else later writes.
+    fn read_base(&self, offset: u64, buf: &mut [u8]) -> Result<()> {
+        match &*self.base.load() {
+            None => Err(Error::Closed),
+            Some(_) if buf.is_empty() => Ok(()),
+            Some(base) => base.read(offset, buf),
+        }
     }
 
     /// Writes `data` at `offset`. A failure affects that range alone.
@@ -138,6 +166,7 @@ impl Volume {
             }
         }
         let mut state = self.state.write();
+        self.written.add(offset..end);
         for range in [offset..first, first..last, last..end] {
             if range.is_empty() {
                 continue;
@@ -157,8 +186,10 @@ impl Volume {
     fn patch(&self, state: &mut State, range: Range<u64>, data: Option<&[u8]>) -> Result<()> {
         let start = range.start - range.start % BLOCK;
         let mut block = [0; BLOCK_LEN];
-        let gaps = state.read_uppers(start, &mut block)?;
-        read_gaps(&state.base, gaps, start, &mut block)?;
+        // Uppers hold whole blocks, so the first piece is all of it.
+        if matches!(state.read_first(start, &mut block)?, Piece::InBase(_)) {
+            self.read_base(start, &mut block)?;
+        }
         let part = &mut block[relative(&range, start)];
         match data {
             Some(data) => part.copy_from_slice(data),
@@ -171,7 +202,7 @@ impl Volume {
         let number = state.progress().cut;
         match &mut state.live {
             Some(upper) => Ok(upper),
-            None if state.closed => Err(Error::Closed),
+            None if self.base.load().is_none() => Err(Error::Closed),
             none => {
                 let path = self.upper_path(number);
                 Ok(none.insert(Upper::create(&path, Uuid::new_v4(), self.size)?))
@@ -193,9 +224,11 @@ impl Volume {
     /// and deletes what is left of that upper's files.
     pub fn absorb(&self, base: Arc<Image>) {
         let mut state = self.state.write();
-        let _old = std::mem::replace(&mut state.base, base);
+        let _old = self.replace_base(&mut state, base);
         let sealed = state.cut.pop_front();
         state.absorbed += u64::from(sealed.is_some());
+        // After the base, so that a read which passes the uppers by finds their data there.
+        self.written.set(state.uppers().flat_map(Upper::ranges));
         drop(state);
         sealed.inspect(|upper| upper.remove());
     }
@@ -203,13 +236,18 @@ impl Volume {
     /// Replaces the base by an image that reads the same.
     pub fn rebase(&self, base: Arc<Image>) {
         // Closing the old layers may free their space, which is too slow to do under the lock.
-        let _old = std::mem::replace(&mut self.state.write().base, base);
+        let _old = self.replace_base(&mut self.state.write(), base);
+    }
+
+    fn replace_base(&self, _locked: &mut State, base: Arc<Image>) -> Option<Arc<Image>> {
+        if self.base.load().is_some() { self.base.swap(Some(base)) } else { Some(base) }
     }
 
     /// Deletes the uppers and lets go of the base. All later reads and writes fail.
     pub fn discard(&self) {
-        let closed = State { closed: true, ..State::default() };
-        let old = std::mem::replace(&mut *self.state.write(), closed);
+        let mut state = self.state.write();
+        let (_base, old) = (self.base.swap(None), std::mem::take(&mut *state));
+        drop(state);
         old.uppers().for_each(Upper::remove);
     }
 }
@@ -229,24 +267,21 @@ impl State {
         self.live.iter().chain(self.cut.iter().rev().map(Arc::as_ref))
     }
 
-    /// Reads what the uppers hold, and gives the ranges that are left for the base.
-    fn read_uppers(&self, offset: u64, buf: &mut [u8]) -> Result<Vec<Range<u64>>> {
-        if self.closed {
-            return Err(Error::Closed);
-        }
-        let whole = offset..offset + buf.len() as u64;
-        let mut gaps = vec![whole];
+    /// Finds how much of `buf`, from its start, comes from one place. Reads that if it is an upper.
+    fn read_first(&self, offset: u64, buf: &mut [u8]) -> Result<Piece> {
+        let mut end = offset + buf.len() as u64;
         for upper in self.uppers() {
-            for gap in std::mem::take(&mut gaps) {
-                upper.read(gap.start, &mut buf[relative(&gap, offset)], &mut gaps)?;
+            match upper.first_within(offset, end) {
+                Some(extent) if extent.start == offset => {
+                    let len = to_usize(extent.len);
+                    return upper.read(&extent, &mut buf[..len]).map(|()| Piece::Read(len));
+                }
+                Some(extent) => end = extent.start,
+                None => {}
             }
         }
-        Ok(gaps)
+        Ok(Piece::InBase(to_usize(end - offset)))
     }
-}
-
-fn read_gaps(base: &Image, gaps: Vec<Range<u64>>, offset: u64, buf: &mut [u8]) -> Result<()> {
-    gaps.iter().try_for_each(|gap| base.read(gap.start, &mut buf[relative(gap, offset)]))
 }
 
 /// A range of the image, as indexes into a buffer that starts at `origin`.

@@ -44,7 +44,7 @@ pub use new_layer::NewLayer;
 pub use ortet_overlaybd::MAX_LAYERS;
 pub use ortet_util::{Digest, Hashing};
 pub use recordings::{Recording, RecordingEntry, Recordings};
-pub use remote::{Offer, Peers, Provider, Reads, Registry, SharedBlob, Trace};
+pub use remote::{MAX_OPEN_CHUNKS, Offer, Peers, Provider, Reads, Registry, SharedBlob, Trace};
 pub use repository::{
     Changes, Collected, Cursor, Kind, Peeked, Record, Repository, Version, check_store,
     init_repository,

@@ -2,11 +2,13 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
+use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use ortet_overlaybd::MAX_SIZE;
+use ortet_overlaybd::zfile::Recipe;
 use serde::{Deserialize, Serialize};
 
 use crate::layers::{fsync, remove_file};
@@ -15,6 +17,9 @@ use crate::{Digest, Error, Layer, LayerId, Layers, Result};
 
 /// The version of every JSON format of this crate.
 pub(crate) const FORMAT: u32 = 1;
+
+/// The size of a blob's compressed blocks, unless its pointer gives another.
+pub(crate) const LARGE_BLOCK: u32 = 32 << 10;
 
 /// Names the blob that holds a layer. It is kept as `<layer id>.remote`, and in records.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -31,6 +36,9 @@ pub(crate) struct Pointer {
     /// The root of its hash tree. Without this, it is never read from peers.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tree_v1: Option<Digest>,
+    /// The size of its compressed blocks. Only a hint, since the blob says so too.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub block_bytes: Option<NonZeroU32>,
 }
 
 /// A layer's pointer, which keeps its blob pinned.
@@ -45,6 +53,11 @@ impl Pointer {
     pub fn name(&self) -> Digest {
         let claimed = |place| Digest::of(format!("{} {place}", self.digest));
         self.registry.as_ref().map_or(self.digest, claimed)
+    }
+
+    /// The length of its blob's jump table and trailer. For a registry's blob, that is a guess.
+    pub fn tail_len(&self) -> u64 {
+        Recipe::tail_len(self.bytes, self.block_bytes.map_or(LARGE_BLOCK, NonZeroU32::get))
     }
 
     pub fn path(dir: &Path, id: LayerId) -> PathBuf {
@@ -103,6 +116,7 @@ impl Layers {
             bytes: size,
             registry: Some(place),
             tree_v1: None,
+            block_bytes: None,
         };
         let opened = self.images.remote.open(pointer.clone(), layer.id().path_in(self.dir()));
         let opened = opened.map_err(Error::layer(layer.id()))?;

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -66,6 +67,12 @@ impl Stack {
     /// its layers alone, where it would have made each of those stacks a copy of its own.
     pub fn mark_shared(&self) {
         self.layers.iter().for_each(Layer::mark_shared);
+    }
+
+    /// Says that this is memory, which is read in long runs. Its layers are then published in larger
+    /// compressed blocks than a disk's.
+    pub fn mark_memory(&self) {
+        self.layers.iter().for_each(|layer| layer.0.is_memory.store(true, Relaxed));
     }
 
     /// Says that this very stack is held for as long as the node runs. Its files are then never

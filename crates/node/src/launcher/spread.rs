@@ -47,6 +47,7 @@ impl Launcher {
             snapshot: snapshot.record(),
         });
         let (name, Provenance { team, start, .. }) = (format!("fork{}", random::id()), provenance);
+        snapshot.mark_memory();
         let stacks = snapshot.stacks().chain(start.iter().flat_map(StartingState::stacks));
         let (record_name, stacks) = (name.clone(), stacks.cloned().collect::<Vec<_>>());
         let expiry = Some(SystemTime::now() + RECORD_LIFE);

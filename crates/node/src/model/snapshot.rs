@@ -224,6 +224,11 @@ impl Snapshot {
         of_memory.or_else(|| boot_class(self.layout.runtime))
     }
 
+    /// Call it before publishing, since memory is compressed in another way than disks are.
+    pub(crate) fn mark_memory(&self) {
+        self.memory.iter().for_each(|memory| memory.ram.mark_memory());
+    }
+
     /// Whether both have memory, and it is the same.
     pub(crate) fn has_memory_of(&self, other: &Self) -> bool {
         let both = self.memory.as_ref().zip(other.memory.as_ref());

@@ -135,6 +135,14 @@ impl Template {
         built.flat_map(Build::stacks).for_each(Stack::mark_shared);
     }
 
+    /// See [`Snapshot::mark_memory`].
+    pub(crate) fn mark_memory(&self) {
+        for build in &self.builds {
+            let warm = build.warm.iter().map(|warm| &warm.snapshot);
+            build.image.iter().chain(warm).for_each(Snapshot::mark_memory);
+        }
+    }
+
     /// A template whose builds have all failed is kept only so that their logs can be read.
     pub(crate) fn exists(&self) -> bool {
         self.builds.iter().any(|build| build.info.state != BuildState::Failed)

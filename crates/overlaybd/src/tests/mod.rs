@@ -2,6 +2,7 @@ mod damage;
 mod fixtures;
 mod format;
 mod model;
+mod stacks;
 
 use std::io::Write;
 use std::sync::Arc;

@@ -9,6 +9,7 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -17,7 +18,7 @@ use ortet_overlaybd::{Error, ReadAt, to_usize};
 use parking_lot::Mutex;
 
 use super::Remote;
-use super::cache::Key;
+use super::open_chunks::Key;
 use crate::bucket::retry;
 use crate::error::{Fault, FetchError};
 use crate::pointer::Pointer;
@@ -28,6 +29,9 @@ pub(super) const CHUNK: u64 = 256 << 10;
 pub(super) const MAX_RUN: u64 = 16;
 /// How many sequential readers are told apart.
 const STREAMS: usize = 8;
+/// The most chunks in one request for the tail. Every read waits for all of it, and several short
+/// requests end sooner than a long one.
+const MAX_TAIL_RUN: u64 = 4;
 const PREFETCHES_AT_ONCE: usize = 16;
 /// How long a guest waits for a store that is away, before it gets an I/O error.
 const PATIENCE: Duration = Duration::from_secs(600);
@@ -73,9 +77,35 @@ impl Blob {
 
     /// Fetches the header, and the tail with the indexes, in one round trip.
     pub fn prefetch_ends(&self) {
-        // A ZFile's jump table has 4 bytes for each block of 32 KiB.
-        let tail = (CHUNK / 2 + self.pointer.bytes / 8192).min(MAX_RUN * CHUNK);
-        self.prefetch(&[0..1, self.size().saturating_sub(tail)..self.size()]);
+        let tail = (CHUNK / 2 + self.pointer.tail_len()).min(2 * MAX_RUN * CHUNK);
+        let ends = [0..1, self.size().saturating_sub(tail)..self.size()];
+        self.prefetch_in_runs(&ends, MAX_TAIL_RUN);
+    }
+
+    fn prefetch_in_runs(&self, ranges: &[Range<u64>], max_run: u64) {
+        let room = to_usize(self.remote.cache.capacity() / CHUNK / 2);
+        let wanted: BTreeSet<_> = ranges.iter().flat_map(|range| self.chunks(range)).collect();
+        let mut runs: Vec<Range<u64>> = Vec::new();
+        for chunk in wanted
+            .into_iter()
+            .filter(|&chunk| !self.remote.cache.contains(self.key(chunk)))
+            .take(room)
+        {
+            match runs.last_mut() {
+                Some(run) if run.end == chunk && chunk - run.start < max_run => run.end += 1,
+                _ => runs.push(chunk..chunk + 1),
+            }
+        }
+        // Each run is claimed only when its turn comes, so that a guest never waits behind the queue.
+        let _ = parallel::try_map(&runs, PREFETCHES_AT_ONCE, |run| {
+            run.clone().try_for_each(|chunk| {
+                let Some(fetch) = self.claim(&mut self.state.lock(), chunk, run.end) else {
+                    return Ok(());
+                };
+                self.run(&fetch);
+                fetch.outcome.wait().as_ref().map(drop).map_err(drop)
+            })
+        });
     }
 
     fn key(&self, chunk: u64) -> Key {
@@ -170,8 +200,10 @@ impl ReadAt for Blob {
             let chunk = offset / CHUNK;
             let mut len = to_usize(end.min((chunk + 1) * CHUNK) - offset);
             let hit = self.remote.cache.read(self.key(chunk), offset % CHUNK, &mut buf[..len]);
-            self.remote.reads.lock().count_lookup(hit);
-            if !hit {
+            if hit {
+                self.remote.hits.fetch_add(1, Relaxed);
+            } else {
+                self.remote.reads.lock().misses += 1;
                 let Some(fetch) = self.demand(chunk, end.div_ceil(CHUNK)) else { continue };
                 let bytes = fetch.outcome.wait().clone().map_err(io::Error::other)?;
                 let useful = &bytes[to_usize(offset - fetch.chunks.start * CHUNK)..];
@@ -188,29 +220,7 @@ impl ReadAt for Blob {
     }
 
     fn prefetch(&self, ranges: &[Range<u64>]) {
-        let room = to_usize(self.remote.cache.capacity() / CHUNK / 2);
-        let wanted: BTreeSet<_> = ranges.iter().flat_map(|range| self.chunks(range)).collect();
-        let mut runs: Vec<Range<u64>> = Vec::new();
-        for chunk in wanted
-            .into_iter()
-            .filter(|&chunk| !self.remote.cache.contains(self.key(chunk)))
-            .take(room)
-        {
-            match runs.last_mut() {
-                Some(run) if run.end == chunk && chunk - run.start < MAX_RUN => run.end += 1,
-                _ => runs.push(chunk..chunk + 1),
-            }
-        }
-        // Each run is claimed only when its turn comes, so that a guest never waits behind the queue.
-        let _ = parallel::try_map(&runs, PREFETCHES_AT_ONCE, |run| {
-            run.clone().try_for_each(|chunk| {
-                let Some(fetch) = self.claim(&mut self.state.lock(), chunk, run.end) else {
-                    return Ok(());
-                };
-                self.run(&fetch);
-                fetch.outcome.wait().as_ref().map(drop).map_err(drop)
-            })
-        });
+        self.prefetch_in_runs(ranges, MAX_RUN);
     }
 
     fn distrust(&self, range: Range<u64>) -> bool {
@@ -220,5 +230,11 @@ impl ReadAt for Blob {
         );
         self.remote.cache.forget(self.name, self.chunks(&range));
         true
+    }
+}
+
+impl Drop for Blob {
+    fn drop(&mut self) {
+        self.remote.cache.close(self.name);
     }
 }

@@ -4,7 +4,7 @@
 //! as they came. Nothing is synced: a file that a crash has damaged fails the layer's own checksums
 //! and is fetched again, and one that is missing is a miss.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::ops::Range;
@@ -17,6 +17,7 @@ use bytes::Bytes;
 use ortet_overlaybd::{BLOCK, to_usize};
 use parking_lot::{Mutex, MutexGuard};
 
+use super::open_chunks::{Key, OpenChunks, Use};
 use crate::Digest;
 use crate::room::cache_allowance;
 
@@ -24,9 +25,6 @@ const MEMORY_BYTES: u64 = 32 << 20;
 
 /// A full disk leaves the cache this much, or each small read would fetch a whole chunk again.
 const LEAST_ROOM: u64 = 8 << 20;
-
-/// A blob, and the number of a chunk in it.
-pub(super) type Key = (Digest, u64);
 
 pub(crate) struct Cache {
     /// Without one, chunks are kept in memory.
@@ -36,12 +34,14 @@ pub(crate) struct Cache {
     room: AtomicU64,
     /// Read from the folder at the first use.
     index: Mutex<Option<Index>>,
+    /// The index hears of reads of these only when it is about to evict or close one.
+    open: OpenChunks,
 }
 
 #[derive(Default)]
 struct Index {
     entries: BTreeMap<Key, Entry>,
-    by_use: BTreeMap<u64, Key>,
+    by_use: BTreeSet<(u64, Key)>,
     /// How many chunks each blob has here, and its last use in seconds since 1970.
     blobs: BTreeMap<Digest, (u64, u64)>,
     clock: u64,
@@ -60,15 +60,28 @@ impl Index {
         self.remove(key);
         self.clock += 1;
         self.bytes += bytes;
-        self.by_use.insert(self.clock, key);
+        self.by_use.insert((self.clock, key));
         let blob = self.blobs.entry(key.0).or_default();
         *blob = (blob.0 + 1, crate::repository::now());
         self.entries.insert(key, Entry { used: self.clock, bytes, content });
     }
 
+    /// Takes note of a use, and gives whether it was later than the one that was known.
+    fn note(&mut self, (key, used): Use) -> bool {
+        let Some(entry) = self.entries.get_mut(&key).filter(|it| it.used < used) else {
+            return false;
+        };
+        self.by_use.remove(&(std::mem::replace(&mut entry.used, used), key));
+        self.by_use.insert((used, key))
+    }
+
+    fn note_blob(&mut self, blob: Digest) {
+        self.blobs.entry(blob).and_modify(|(_, used)| *used = crate::repository::now());
+    }
+
     fn remove(&mut self, key: Key) -> Option<Entry> {
         let entry = self.entries.remove(&key)?;
-        self.by_use.remove(&entry.used);
+        self.by_use.remove(&(entry.used, key));
         self.bytes -= entry.bytes;
         match self.blobs.get_mut(&key.0) {
             Some((chunks @ 2.., _)) => *chunks -= 1,
@@ -88,7 +101,8 @@ impl Cache {
     }
 
     fn new(dir: Option<PathBuf>, capacity: u64) -> Self {
-        Self { dir, capacity: capacity.into(), room: u64::MAX.into(), index: Mutex::default() }
+        let (index, open) = Default::default();
+        Self { dir, capacity: capacity.into(), room: u64::MAX.into(), index, open }
     }
 
     pub fn fit(&self, spare_bytes: i64) {
@@ -109,7 +123,9 @@ impl Cache {
 
     /// The prefix and the last use of each blob that has a chunk here.
     pub fn blobs(&self) -> Vec<(u64, u64)> {
-        self.index().blobs.iter().map(|(digest, &(_, used))| (digest.prefix(), used)).collect()
+        let (read, mut index) = (self.open.take_read_blobs(), self.index());
+        read.into_iter().for_each(|blob| index.note_blob(blob));
+        index.blobs.iter().map(|(digest, &(_, used))| (digest.prefix(), used)).collect()
     }
 
     /// Bounds a cache on disk, and shrinks it if need be.
@@ -126,20 +142,52 @@ impl Cache {
 
     /// Fills `buf` from `offset` in a chunk, and gives whether the chunk was there.
     pub(super) fn read(&self, key: Key, offset: u64, buf: &mut [u8]) -> bool {
+        match self.open.read(key, offset, buf) {
+            Some(true) => return true,
+            Some(false) => self.open.close(key),
+            None => {}
+        }
         let mut index = self.index();
         let Some(Entry { bytes, content, .. }) = index.remove(key) else { return false };
-        index.insert(key, bytes, content.clone());
+        let used = self.insert(&mut index, key, bytes, content.clone());
         drop(index);
         if let Some(content) = content {
             let part = content.get(to_usize(offset)..to_usize(offset) + buf.len());
             return part.map(|part| buf.copy_from_slice(part)).is_some();
         }
-        let read = self.path(key).map(|path| File::open(path)?.read_exact_at(buf, offset));
-        let found = matches!(read, Some(Ok(())));
-        if !found {
-            self.evict(&mut self.index(), key);
+        let file = self.path(key).and_then(|path| File::open(path).ok());
+        let file = file.filter(|file| file.read_exact_at(buf, offset).is_ok());
+        let mut index = self.index();
+        let Some(file) = file else {
+            self.evict(&mut index, key);
+            return false;
+        };
+        // Otherwise the file may have been evicted meanwhile.
+        if index.entries.get(&key).is_some_and(|entry| entry.used == used)
+            && let Some(closed) = self.open.keep(key, file)
+        {
+            index.note(closed);
         }
-        found
+        true
+    }
+
+    /// Closes the files of a blob that is no longer read.
+    pub(super) fn close(&self, blob: Digest) {
+        for closed in self.open.close_blob(blob) {
+            let mut index = self.index();
+            if index.note(closed) {
+                index.note_blob(blob);
+            }
+        }
+    }
+
+    /// Gives the clock.
+    fn insert(&self, index: &mut Index, key: Key, bytes: u64, content: Option<Bytes>) -> u64 {
+        index.insert(key, bytes, content);
+        // A read that follows is later than this.
+        index.clock += 1;
+        self.open.clock.store(index.clock, Relaxed);
+        index.clock - 1
     }
 
     /// Keeps a chunk if it can. A full disk costs a later fetch, and nothing else.
@@ -150,7 +198,8 @@ impl Cache {
             return;
         }
         let Some(path) = self.path(key) else {
-            return index.insert(key, bytes, Some(Bytes::copy_from_slice(content)));
+            self.insert(&mut index, key, bytes, Some(Bytes::copy_from_slice(content)));
+            return;
         };
         index.bytes += bytes;
         drop(index);
@@ -158,7 +207,7 @@ impl Cache {
         let mut index = self.index();
         index.bytes -= bytes;
         match written {
-            Ok(()) => index.insert(key, bytes, None),
+            Ok(()) => _ = self.insert(&mut index, key, bytes, None),
             Err(error) => {
                 tracing::debug!("cannot cache {}: {error}", path.display());
                 self.evict(&mut index, key);
@@ -177,8 +226,10 @@ impl Cache {
 
     fn make_room(&self, index: &mut Index, bytes: u64) -> bool {
         while index.bytes + bytes > self.capacity() {
-            let Some((_, &coldest)) = index.by_use.first_key_value() else { return false };
-            self.evict(index, coldest);
+            let Some(&(_, coldest)) = index.by_use.first() else { return false };
+            if !self.open.last_use(coldest).is_some_and(|last| index.note(last)) {
+                self.evict(index, coldest);
+            }
         }
         true
     }
@@ -186,6 +237,7 @@ impl Cache {
     /// The file goes under the lock, so that the folder is never larger than the index says.
     fn evict(&self, index: &mut Index, key: Key) {
         index.remove(key);
+        self.open.close(key);
         self.path(key).inspect(|path| drop(fs::remove_file(path)));
     }
 

@@ -2,6 +2,7 @@
 
 mod blob;
 mod cache;
+mod open_chunks;
 mod provider;
 mod reads;
 mod trace;
@@ -11,6 +12,7 @@ use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bytes::Bytes;
 use ortet_overlaybd::{Error, Layer, ReadAt};
@@ -18,6 +20,7 @@ use parking_lot::{Mutex, RwLock};
 
 use self::blob::Blob;
 pub(crate) use self::cache::Cache;
+pub use self::open_chunks::MAX_OPEN_CHUNKS;
 pub use self::provider::{Offer, Provider};
 pub use self::reads::Reads;
 pub use self::trace::Trace;
@@ -43,6 +46,8 @@ pub(crate) struct Remote {
     pub cache: Cache,
     sources: RwLock<Sources>,
     reads: Mutex<Reads>,
+    /// Counted apart, so that a hit takes no lock.
+    hits: AtomicU64,
 }
 
 #[derive(Default)]
@@ -55,12 +60,12 @@ struct Sources {
 
 impl Remote {
     pub fn new(cache: Cache) -> Self {
-        Self { cache, sources: RwLock::default(), reads: Mutex::default() }
+        Self { cache, sources: RwLock::default(), reads: Mutex::default(), hits: 0.into() }
     }
 
     pub fn reads(&self) -> Reads {
         let cached_bytes = self.cache.bytes();
-        Reads { cached_bytes, ..*self.reads.lock() }
+        Reads { cached_bytes, hits: self.hits.load(Relaxed), ..*self.reads.lock() }
     }
 
     pub fn configure(&self, config: &Config) -> Result<()> {

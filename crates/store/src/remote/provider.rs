@@ -18,7 +18,6 @@ use parking_lot::Mutex;
 
 use super::{Cache, SharedBlob};
 use crate::bucket::{layer_key, tree_key};
-use crate::repository::BLOCK_SIZE;
 use crate::{Digest, Layer, Layers};
 
 /// How many layers stay ready to be served, in how much memory, and for how long.
@@ -130,7 +129,7 @@ impl Provider {
 }
 
 fn tail_len(layer: &Layer) -> u64 {
-    Recipe::tail_len(layer.stored_bytes(), BLOCK_SIZE)
+    layer.pointer().map_or(0, |pointer| pointer.tail_len())
 }
 
 fn find(ready: &mut VecDeque<Ready>, digest: Digest) -> Option<Arc<Mutex<Option<Arc<Offer>>>>> {

@@ -22,10 +22,6 @@ pub struct Reads {
 }
 
 impl Reads {
-    pub(super) fn count_lookup(&mut self, hit: bool) {
-        *if hit { &mut self.hits } else { &mut self.misses } += 1;
-    }
-
     pub(super) fn count_request(&mut self, fetched: Option<usize>) {
         self.requests += 1;
         self.failures += u64::from(fetched.is_none());

@@ -10,6 +10,7 @@ use std::collections::HashMap;
 use std::fs;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -32,6 +33,8 @@ const MAX_DEPTH: usize = 64;
 pub struct Trace {
     top: LayerId,
     until: Instant,
+    /// Spares a disk's later reads the look at the clock.
+    is_over: AtomicBool,
     /// With how many were read before each.
     units: Mutex<HashMap<u64, usize>>,
 }
@@ -46,7 +49,12 @@ struct Stored {
 impl Trace {
     /// Notes a read of the image.
     pub fn note(&self, offset: u64, len: u64) {
-        if Instant::now() < self.until {
+        if self.is_over.load(Relaxed) {
+            return;
+        }
+        if Instant::now() >= self.until {
+            self.is_over.store(true, Relaxed);
+        } else {
             let mut units = self.units.lock();
             let room = MAX_UNITS - units.len();
             for unit in (offset / UNIT..(offset + len).div_ceil(UNIT)).take(room) {
@@ -81,7 +89,12 @@ impl Images {
     /// Begins to record a stack's first reads, if there is a repository and prefetching is on.
     pub fn start_trace(&self, ids: &[LayerId]) -> Option<Trace> {
         let (top, time) = (*ids.last()?, self.trace_time()?);
-        Some(Trace { top, until: Instant::now() + time, units: Mutex::default() })
+        Some(Trace {
+            top,
+            until: Instant::now() + time,
+            is_over: false.into(),
+            units: Mutex::default(),
+        })
     }
 
     /// Stores a trace, unless its stack has one. It is only a hint, so a failure is only logged.

@@ -48,7 +48,6 @@ pub(crate) use self::check::check_blob;
 pub use self::collect::Collected;
 pub use self::feed::{Changes, Cursor};
 pub use self::identity::{check_store, init_repository};
-pub(crate) use self::publish::BLOCK_SIZE;
 pub use self::reading::{Peeked, Record};
 pub use self::records::{Kind, Version};
 use crate::bucket::{Bucket, If, Listed, REQUESTS_AT_ONCE, retry};

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
+use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
@@ -12,14 +13,22 @@ use ortet_overlaybd::{FileSource, Image, to_usize, wrapper};
 
 use super::{REQUESTS_AT_ONCE, Repository, now};
 use crate::bucket::{If, layer_key, tree_key};
-use crate::pointer::{FORMAT, Pointer};
+use crate::pointer::{FORMAT, LARGE_BLOCK, Pointer};
 use crate::remote::hash_tree;
 use crate::{Digest, Error, Fault, Hashing, Layer, LayerId, Layers, Result, Stack, parallel};
 
-/// Larger blocks compress better, and smaller ones waste less on a 4 KiB read.
-pub(crate) const BLOCK_SIZE: u32 = 32 << 10;
+const SMALL_BLOCK: u32 = 4 << 10;
+/// Opening a layer fetches 4 bytes for each of its blocks, which is 4 MiB at this size.
+const MAX_BYTES_IN_SMALL_BLOCKS: u64 = 4 << 30;
 const STEP: u64 = 1 << 20;
 const LAYERS_AT_ONCE: usize = 4;
+
+/// A guest reads its disk by the page, and a read decompresses whole blocks. But larger blocks
+/// compress better, and memory is read in long runs.
+fn block_size(layer: &Layer) -> u32 {
+    let is_large = layer.stored_bytes() > MAX_BYTES_IN_SMALL_BLOCKS;
+    if is_large || layer.0.is_memory.load(Relaxed) { LARGE_BLOCK } else { SMALL_BLOCK }
+}
 
 impl Repository {
     /// Returns once every layer of these stacks is durable in the repository. Layers that already
@@ -108,7 +117,8 @@ impl Repository {
     }
 
     fn upload_layer(&self, layer: &Layer) -> Result<()> {
-        let (blob, digest, size) = self.layers.compress(layer.id(), false)?;
+        let block_size = block_size(layer);
+        let (blob, digest, size) = self.layers.compress(layer.id(), block_size, false)?;
         let _need = self.layers.ledger.need(digest);
         self.pin(&[digest].into())?;
         self.wait_for_collectors(&[digest].into())?;
@@ -126,7 +136,9 @@ impl Repository {
         }
         self.check_still_there()?;
         let tree_v1 = tree.map(|(root, _)| root);
-        let pointer = Pointer { version: FORMAT, digest, size, bytes, registry: None, tree_v1 };
+        let block_bytes = NonZeroU32::new(block_size).filter(|_| block_size != LARGE_BLOCK);
+        let pointer =
+            Pointer { version: FORMAT, digest, size, bytes, registry: None, tree_v1, block_bytes };
         layer.0.file_used.store(now(), Relaxed);
         self.confirm([digest]);
         self.layers.set_pointer(layer, pointer)?;
@@ -139,16 +151,16 @@ impl Layers {
     /// Writes a layer as registries carry it, compressed and in a tar archive, to a nameless file.
     /// Also gives that file's digest and size.
     pub fn export(&self, layer: &Layer) -> Result<(File, Digest, u64)> {
-        self.compress(layer.id(), true)
+        self.compress(layer.id(), LARGE_BLOCK, true)
     }
 
-    fn compress(&self, id: LayerId, wrapped: bool) -> Result<(File, Digest, u64)> {
+    fn compress(&self, id: LayerId, block_size: u32, wrapped: bool) -> Result<(File, Digest, u64)> {
         let scratch =
             || tempfile::tempfile_in(self.dir()).map_err(Error::file("write in", self.dir()));
         let (image, blob) = (self.images.open(&[id])?, scratch()?);
         let compress = || {
             let mut out =
-                ZFileWriter::new(Hashing::new(BufWriter::new(&blob)), Algorithm::Zstd, BLOCK_SIZE)?;
+                ZFileWriter::new(Hashing::new(BufWriter::new(&blob)), Algorithm::Zstd, block_size)?;
             let mut buf = vec![0; to_usize(STEP)];
             for stream in image.layers().iter().map(|layer| layer.stream()) {
                 for offset in (0..stream.size()).step_by(buf.len()) {

@@ -6,6 +6,7 @@ mod isolation;
 mod lazy;
 mod metadata;
 mod pins;
+mod read_path;
 mod repository;
 mod seaweed;
 mod settings;

@@ -87,6 +87,7 @@ impl<'a> Calls<'a> {
         expected: Option<Version>,
     ) -> Result<Answer<Version>> {
         let (layers, pause) = (&self.services.layers, sandbox.pause_id());
+        sandbox.snapshot.mark_memory();
         let mut stacks = sandbox.stacks(layers);
         if stage == Stage::Withdrawn {
             // A pause that has lost a layer can still be killed.

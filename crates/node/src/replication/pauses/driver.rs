@@ -61,6 +61,7 @@ impl Driver {
     pub(super) async fn upload(&self, id: &str) -> Result<()> {
         let shown = self.services.sandboxes.shown(id);
         let Some(pause) = shown.pause().filter(|_| !self.has_offer(id)) else { return Ok(()) };
+        pause.snapshot.mark_memory();
         let stacks = pause.stacks(&self.services.layers);
         self.services.repository.call_bulk(move |repository| repository.publish(&stacks)).await
     }

@@ -161,6 +161,7 @@ impl Exchange {
             let (version, _layers) = held.unzip();
             let merged = merge(base, ours, &theirs);
             let loaded = merged.as_ref().map(|merged| merged.hold(&self.layers));
+            loaded.iter().for_each(Template::mark_memory);
             let stacks: Vec<_> = loaded.iter().flat_map(Template::stacks).cloned().collect();
             if merged == theirs {
                 return Ok((merged, version, stacks));

@@ -122,6 +122,7 @@ impl TemplateMirror {
 
     /// Uploads layers ahead of the record that will name them.
     pub(crate) async fn publish_layers(&self, snapshots: [&Snapshot; 2]) -> Result<()> {
+        snapshots.into_iter().for_each(Snapshot::mark_memory);
         let stacks: Vec<_> = snapshots.into_iter().flat_map(Snapshot::stacks).cloned().collect();
         self.exchange.repository.call_bulk(move |repository| repository.publish(&stacks)).await
     }
