@@ -10,6 +10,7 @@ mod datasets;
 mod density;
 mod diffs;
 mod episodes;
+mod engine;
 mod interpreter;
 mod node;
 mod plain;
@@ -99,6 +100,7 @@ enum Group {
     Reclaim,
     Blocks,
     Episodes,
+    Engine,
 }
 
 impl Group {
@@ -112,12 +114,10 @@ impl Options {
     fn groups(&self) -> Result<Vec<Group>> {
         use Group::*;
         let mut groups = match self.runtime {
-            Runtime::Vm => {
-                vec![
-                    Starts, Bursts, Snapshots, Tree, Diffs, Crowd, Memory, Reclaim, Blocks,
-                    Episodes,
-                ]
-            }
+            Runtime::Vm => vec![
+                Starts, Bursts, Snapshots, Tree, Diffs, Crowd, Memory, Reclaim, Blocks, Engine,
+                Episodes,
+            ],
             Runtime::Process => {
                 vec![Work, Command, History, Starts, Bursts, Forks, Diffs, Memory, Episodes]
             }
@@ -213,6 +213,9 @@ async fn run(options: &Options) -> Result<()> {
             Group::Reclaim => bench.reclaim().await,
             Group::Blocks => bench.blocks().await,
             Group::Episodes => bench.episodes(&config).await,
+            Group::Engine => {
+                engine::measure(&bench.site.path("engine"), &mut bench.report, bench.quick)
+            }
             Group::Work | Group::Command | Group::History | Group::Forks => {
                 unreachable!("not among a VM's groups")
             }
