@@ -19,6 +19,7 @@ mod diffs;
 mod disk_space;
 mod dockerfile;
 mod exports;
+mod family;
 mod faults;
 mod files;
 mod grading;

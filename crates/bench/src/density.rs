@@ -27,6 +27,7 @@ impl Bench {
     /// Free memory counts every process, the kernel's own, and the page cache.
     pub(crate) async fn memory(&mut self) -> Result<()> {
         let (count, rest) = self.scaled((100, Duration::from_secs(10)), (2, Duration::ZERO));
+        let (chains, generations) = self.scaled((16, 10), (1, 2));
         let Self { node, baselines, report, .. } = self;
         let free = async || {
             sleep(rest).await;
@@ -43,8 +44,22 @@ impl Bench {
         report.add("memory of a bare clone", "MiB", each(before, free().await?));
         drop(bare);
 
+        // Each chain has layers of its own. They live on, so that no later figure gains by their end.
         let parent = node.started(TEMPLATE).await?;
         let before = free().await?;
+        let descend = async |_| {
+            let mut last = node.started(TEMPLATE).await?;
+            for _ in 0..generations {
+                let child = node.forked(&last, 1).await?.remove(0);
+                node.kill(&std::mem::replace(&mut last, child)).await?;
+            }
+            anyhow::Ok(())
+        };
+        stream::iter(0..chains).map(descend).buffer_unordered(AT_ONCE).try_collect::<()>().await?;
+        let (with_chains, deep) = (free().await?, "memory of a tenth-generation fork");
+        report.add(deep, "MiB", (before - with_chains) / f64::from(chains));
+
+        let before = with_chains;
         let clones = node.forked(&parent, count).await?;
         report.add("memory of a clone", "MiB", each(before, free().await?));
 
@@ -55,6 +70,9 @@ impl Bench {
 
         let extra = report.p50("memory of a clone") - report.p50("memory of a bare clone");
         report.hold("MiB of a clone - MiB of a bare clone", extra, AtMost(5.0));
+        for relative in ["memory of a resumed sandbox", deep] {
+            report.compare(relative, "memory of a clone", AtMost(1.2));
+        }
         node.clear().await
     }
 

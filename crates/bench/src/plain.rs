@@ -117,6 +117,7 @@ impl Baselines {
             vcpus: self.size.0,
             memory_mib: self.size.1,
             ram,
+            ram_map: ortet_vmm::RamMap::default(),
             disks: vec![
                 disk(self.dir.join("disk"), false),
                 disk(self.guest.modules_image.clone(), true),

@@ -1,22 +1,22 @@
 use std::collections::HashMap;
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::process::Command;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use bytes::Bytes;
-use ortet_overlaybd::to_usize;
 use ortet_store::{SharedBlob, StackRecord};
-use rustix::fs::{Advice, fadvise};
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::net::UnixStream;
 
 use crate::launch::Launcher;
 use crate::protocol::{Failure, OLDEST_VERSION, OpenedRam, RECEIPT, Request, VERSION, encode};
-use crate::{Error, Holding, Options, Result, Stats, Trouble, Urgency};
+use crate::{
+    Error, Holding, Options, RamLayout, Result, Sharing, Stats, Trouble, Urgency, ram_cache,
+};
 
 /// A connection to the storage daemon. Calls for different holders do not wait for each other.
 ///
@@ -33,6 +33,9 @@ type Replies = Lines<BufReader<UnixStream>>;
 /// How often a request is sent again because the daemon died on it.
 const MAX_RETRIES: u32 = 3;
 
+/// By this time a restored guest has touched what its start and its first command need.
+const TRIM_DELAY: Duration = Duration::from_secs(5);
+
 impl Client {
     /// Connects to the daemon of `options.dir`, and starts it with `command` if there is none.
     ///
@@ -47,31 +50,52 @@ impl Client {
     /// Opens a RAM image as a read-only file. Equal stacks are the same file, and so share their
     /// page cache, which also lasts through a few minutes without any holder.
     pub async fn open_ram(&self, holder: &str, stack: &StackRecord) -> Result<PathBuf> {
-        let OpenedRam { path, has_likely_reads } =
-            self.call(Request::OpenRam { holder: holder.into(), stack: stack.clone() }).await?;
+        Ok(self.open_shared_ram(holder, stack, None).await?.0)
+    }
+
+    /// The same, and with `sharing` also the files through which it shares pages with other stacks.
+    /// They stay open for as long as the image does.
+    pub async fn open_shared_ram(
+        &self,
+        holder: &str,
+        stack: &StackRecord,
+        sharing: Option<Sharing>,
+    ) -> Result<(PathBuf, RamLayout)> {
+        let request = Request::OpenRam { holder: holder.into(), stack: stack.clone(), sharing };
+        let OpenedRam { path, has_likely_reads, layout } = self.call(request).await?;
+        let layout = layout.unwrap_or_default();
         if has_likely_reads {
             // This runs while the VMM starts. The guest also works without it, only more slowly.
-            tokio::spawn(self.clone().warm_ram(holder.into(), path.clone()));
+            tokio::spawn(self.clone().warm_ram(holder.into(), path.clone(), layout.clone()));
         }
-        Ok(path)
+        if !layout.files.is_empty() {
+            tokio::spawn(Self::trim_ram_later(Arc::downgrade(&self.0), holder.into()));
+        }
+        Ok((path, layout))
     }
 
     /// Fills the page cache of a RAM image that has just been opened for the first time with what
-    /// its guest is likely to touch. The daemon cannot, since it never touches its own mount.
-    async fn warm_ram(self, holder: String, path: PathBuf) -> Result<()> {
+    /// its guest is likely to touch.
+    async fn warm_ram(self, holder: String, path: PathBuf, layout: RamLayout) -> Result<()> {
         let ranges: Vec<(u64, u64)> = self.call(Request::LikelyReads { holder }).await?;
-        // One read at a time, in the guest's order: many would take the CPUs from the guest itself.
-        let read_all = move || {
-            let (file, mut buffer) = (std::fs::File::open(path)?, Vec::new());
-            fadvise(&file, 0, None, Advice::Random)?;
-            ranges.into_iter().try_for_each(|(offset, len)| {
-                buffer.resize(to_usize(len), 0);
-                file.read_at(&mut buffer, offset).map(drop)
-            })
-        };
         // This is not one of tokio's threads, because tokio would wait for it at shutdown, even
         // while the repository is unreachable.
-        let _ = std::thread::Builder::new().name("warm".into()).spawn(read_all);
+        let warm = move || ram_cache::warm(path, layout, &ranges);
+        let _ = std::thread::Builder::new().name("warm".into()).spawn(warm);
+        Ok(())
+    }
+
+    /// The wait does not keep the daemon alive.
+    async fn trim_ram_later(launcher: Weak<Launcher>, holder: String) -> Result<()> {
+        tokio::time::sleep(TRIM_DELAY).await;
+        let Some(launcher) = launcher.upgrade() else { return Ok(()) };
+        Self(launcher).trim_ram(holder).await
+    }
+
+    /// Frees the page cache that the holder's own layers take, except for what its guest has mapped.
+    pub(crate) async fn trim_ram(&self, holder: String) -> Result<()> {
+        let paths: Vec<PathBuf> = self.call(Request::TrimRam { holder }).await?;
+        let _ = ortet_util::blocking(move || ram_cache::drop_unmapped(&paths)).await;
         Ok(())
     }
 

@@ -224,8 +224,8 @@ impl Daemon {
                 self.troubles.tell(stream.try_clone()?);
                 io::copy(&mut stream, &mut io::sink()).map(drop)
             }
-            Request::OpenRam { holder, stack } => {
-                reply_or_undo(stream, holders.open_ram(&holder, stack), || {
+            Request::OpenRam { holder, stack, sharing } => {
+                reply_or_undo(stream, holders.open_ram(&holder, stack, sharing), || {
                     holders.close(&holder, None)
                 })
             }
@@ -246,6 +246,7 @@ impl Daemon {
             }
             Request::Holders => reply(stream, Ok(holders.list())),
             Request::LikelyReads { holder } => reply(stream, Ok(holders.likely_reads(&holder))),
+            Request::TrimRam { holder } => reply(stream, Ok(holders.trim_ram(&holder))),
             Request::IsWaiting { holder } => reply(stream, Ok(holders.is_waiting(&holder))),
             // This must not take the holder's lock: a cut holds that lock while it waits for the
             // writes that this request lets through.

@@ -13,7 +13,7 @@ use crate::disk::{Disk, Disks};
 use crate::notes::{Note, Notes, OpenImages, RamState};
 use crate::protocol::OpenedRam;
 use crate::ram::{RamHandle, RamImages};
-use crate::{Error, Frontend, Holding, Result};
+use crate::{Error, Frontend, Holding, Result, Sharing};
 
 /// Each holder has its own lock, which its requests take in turn. Guests' I/O takes none of them.
 pub(crate) struct Holders {
@@ -84,7 +84,7 @@ impl Holders {
         };
         for state in open.ram {
             reopen(state.holder.clone(), &mut |holder| {
-                let image = self.ram.open(state.stack.clone(), Some(state.inode))?;
+                let image = self.ram.open(state.stack.clone(), state.sharing, &state.inodes)?;
                 holder.ram = Some((image, self.notes.of_ram(&state.holder)));
                 Ok(())
             });
@@ -111,15 +111,27 @@ impl Holders {
     }
 
     /// Asking again for the same image gives the same path.
-    pub fn open_ram(&self, name: &str, stack: StackRecord) -> Result<OpenedRam> {
+    pub fn open_ram(
+        &self,
+        name: &str,
+        stack: StackRecord,
+        sharing: Option<Sharing>,
+    ) -> Result<OpenedRam> {
         let _open = self.prepare(&stack, false)?;
         self.with(name, |holder| match &holder.ram {
-            Some((ram, _)) if *ram.stack() == stack => Ok(ram.opened()),
+            Some((ram, _)) if *ram.stack() == stack => ram.opened(),
             Some(_) => Err(Error::BadRequest(format!("{name:?} already has a RAM image"))),
             None => {
-                let (ram, note) = (self.ram.open(stack.clone(), None)?, self.notes.of_ram(name));
-                note.write(&RamState { holder: name.into(), inode: ram.inode(), stack })?;
-                Ok(holder.ram.insert((ram, note)).0.opened())
+                let ram = self.ram.open(stack.clone(), sharing, &[])?;
+                let (opened, note) = (ram.opened()?, self.notes.of_ram(name));
+                note.write(&RamState {
+                    holder: name.into(),
+                    inodes: ram.inodes(),
+                    stack,
+                    sharing,
+                })?;
+                holder.ram = Some((ram, note));
+                Ok(opened)
             }
         })
     }
@@ -149,6 +161,12 @@ impl Holders {
         let likely =
             self.with(name, |holder| holder.ram.as_ref().map(|(ram, _)| ram.take_likely()));
         likely.map(|wait| wait()).unwrap_or_default()
+    }
+
+    /// See [`RamHandle::trim`].
+    pub fn trim_ram(&self, name: &str) -> Vec<PathBuf> {
+        let trim = self.with(name, |holder| holder.ram.as_ref().map(|(ram, _)| ram.trim()));
+        trim.map(|trim| trim()).unwrap_or_default()
     }
 
     /// Whether a read of one of its images may be waiting for a network, or a write for room.

@@ -28,9 +28,12 @@ mod keeper;
 mod launch;
 mod notes;
 mod options;
+mod packing;
 mod prefetch;
 mod protocol;
 mod ram;
+mod ram_cache;
+mod ram_plan;
 mod relay;
 mod room;
 #[cfg(test)]
@@ -44,4 +47,4 @@ pub use disk::probe_frontend;
 pub use error::{Error, Result};
 pub use keeper::{run, wait_for_exit};
 pub use options::{Frontend, Options};
-pub use protocol::{Holding, Stats, Trouble, Urgency};
+pub use protocol::{Holding, RamLayout, RamRun, Sharing, Stats, Trouble, Urgency};

@@ -14,7 +14,7 @@ use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Frontend, Result};
+use crate::{Error, Frontend, Result, Sharing};
 
 const SETTINGS: &str = "settings";
 
@@ -34,8 +34,9 @@ pub(crate) struct Settings {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct RamState {
     pub holder: String,
-    pub inode: u64,
+    pub inodes: Vec<u64>,
     pub stack: StackRecord,
+    pub sharing: Option<Sharing>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

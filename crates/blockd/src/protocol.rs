@@ -39,6 +39,9 @@ pub(crate) enum Request {
     OpenRam {
         holder: String,
         stack: StackRecord,
+        /// A daemon that ignores it gives no layout, and the guest then shares only with siblings.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        sharing: Option<Sharing>,
     },
     OpenDisk {
         holder: String,
@@ -65,6 +68,10 @@ pub(crate) enum Request {
     },
     Holders,
     LikelyReads {
+        holder: String,
+    },
+    /// Only for a daemon that has given a [`RamLayout`].
+    TrimRam {
         holder: String,
     },
     IsWaiting {
@@ -126,6 +133,41 @@ pub(crate) struct OpenedRam {
     pub path: PathBuf,
     /// Whether [`Request::LikelyReads`] is worth sending.
     pub has_likely_reads: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub layout: Option<RamLayout>,
+}
+
+/// The limits within which a guest's RAM is shared with its relatives.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Sharing {
+    /// How many of the lowest layers are shown only together, so that what they have overwritten
+    /// in each other stays hidden. It counts as at least one.
+    pub base_layers: usize,
+    /// The most runs that the layout may have. It must be at least two.
+    pub max_runs: usize,
+}
+
+/// What to map over a RAM image, so that it reads the same and shares its pages with relatives.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct RamLayout {
+    /// Read-only files, numbered from 1. Number 0 is the image itself.
+    pub files: Vec<PathBuf>,
+    /// All must be mapped, in this order. If there are `files`, the first run covers the whole
+    /// image. The others ascend, and do not overlap.
+    pub runs: Vec<RamRun>,
+}
+
+/// Whole pages of a RAM image that are mapped in one piece.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct RamRun {
+    /// Where they are in the image, in bytes.
+    pub start: u64,
+    /// Their length in bytes.
+    pub len: u64,
+    /// The number of the file that has them, or `None` for zeros.
+    pub file: Option<usize>,
+    /// Where they are in that file.
+    pub offset: u64,
 }
 
 /// A guest's read or write that failed, or that waits for room.

@@ -108,6 +108,11 @@ impl Image {
         self.data_within(0, u64::MAX).map(|extent| extent.start..extent.end())
     }
 
+    /// The same below `end`, each with the layer that gives it, counted from the bottom.
+    pub fn data_by_layer(&self, end: u64) -> impl Iterator<Item = (usize, Range<u64>)> {
+        self.data_within(0, end).map(|extent| (extent.layer.into(), extent.start..extent.end()))
+    }
+
     /// The ranges in which it may differ from the image of its lowest `count` layers. They may
     /// overlap, and are in no order.
     pub fn ranges_above(&self, count: usize) -> impl Iterator<Item = Range<u64>> {

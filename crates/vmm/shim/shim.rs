@@ -10,7 +10,8 @@
 //! It keeps QEMU from handling the signals that ask a process to end, after which QEMU would exit as
 //! if its guest had powered off. The first process of a pid namespace then ignores them.
 //!
-//! It also makes the userfaultfd that tracks writes, which only the process itself can do.
+//! It also makes the userfaultfd that tracks writes, and maps the files that the guest shares with
+//! its relatives. Only the process itself can do either.
 
 #![no_std]
 
@@ -109,6 +110,8 @@ unsafe extern "C" fn sigaction(signal: c_int, action: *const c_void, old: *mut c
     // SAFETY: the caller vouches for both pointers, as it would to libc.
     unsafe { __sigaction(signal, action, old) }
 }
+
+mod ram_map;
 
 #[panic_handler]
 fn panic(_: &core::panic::PanicInfo) -> ! {

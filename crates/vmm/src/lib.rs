@@ -31,6 +31,7 @@ mod memory;
 mod pages;
 mod process;
 mod qemu;
+mod ram_map;
 mod setup;
 mod vm;
 mod vmms;
@@ -42,6 +43,7 @@ pub use fingerprint::{Fingerprint, KvmHost, Mismatch};
 pub use host::{cpu_model, kernel_release};
 pub use pages::{HeadStart, Pages};
 pub use process::{Vitals, time_starved};
+pub use ram_map::{RamMap, RamRun};
 pub use setup::setup;
 pub use vm::{
     Capture, Disk, Exit, MAX_DISKS, MAX_VCPUS, Nic, RateLimit, Vm, VmRecord, VmSpec, Vmm,

@@ -9,7 +9,7 @@ use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Context;
-use crate::{Error, Fingerprint, HeadStart, Pages, Result};
+use crate::{Error, Fingerprint, HeadStart, Pages, RamMap, Result};
 
 /// The most disks that a machine can have. Each takes one of a few interrupt lines.
 pub const MAX_DISKS: usize = 12;
@@ -80,6 +80,8 @@ pub struct VmSpec {
     pub memory_mib: u32,
     /// A regular file of that size, readable by everyone. It is never written.
     pub ram: PathBuf,
+    /// What is mapped over that file, to share pages with machines on other images.
+    pub ram_map: RamMap,
     /// The guest's `/dev/vda`, `/dev/vdb` and so on; at most [`MAX_DISKS`].
     pub disks: Vec<Disk>,
     /// How many writable disks without an image follow those. A restore can put a disk of up to
@@ -108,6 +110,8 @@ impl VmSpec {
             format!("{disk_count} disks; it can have {MAX_DISKS}")
         } else if *memory_mib == 0 || image.len() != self.memory_bytes() {
             format!("{memory_mib} MiB of memory on a RAM image of {} bytes", image.len())
+        } else if !self.ram_map.fits(self.memory_bytes()) {
+            "its RAM has too many files or runs, or a run without a file".into()
         } else if limits.any(|it| bad_rate(it.bytes_per_second) || bad_rate(it.ops_per_second)) {
             format!("a disk's rate limit must be from 1 to {MAX_RATE} per second")
         } else if let Some(nic) = nics.iter().find(|nic| nic.tap.contains(',')) {

@@ -51,7 +51,10 @@ impl Builds {
         ready.build().info.ceiling.check(size)?;
         let snapshot = match &image.memory {
             None => self.ram_snapshots.get_or_make(team, &ready, size, runtime).await?,
-            Some(_) if size == image.layout.size => Arc::new(image.clone()),
+            Some(_) if size == image.layout.size => match ready.template.head.team == team {
+                true => Arc::new(image.clone()),
+                false => Arc::new(image.for_other_team()),
+            },
             Some(_) => {
                 let had = image.layout.size;
                 return Err(Error::Invalid(format!(

@@ -90,6 +90,7 @@ impl Machines {
             capturer: runtime.capturer(),
             agent_protocol: ortet_agent_proto::VERSION,
             spare_drives: spare_drives(from, launch),
+            foreign_ram_layers: None,
         });
         Ok((&**runtime, origin))
     }
@@ -117,18 +118,20 @@ impl Machines {
         let disks = disk_slots().zip(&from.disks).zip(origin.read_only_devices(&from.layout));
         let disks = disks.map(|((slot, stack), read_only)| open_disk(slot, stack, read_only));
         let ram = own.ram.as_ref().map(Stack::record);
+        let open_ram = |ram| self.blockd.open_shared_ram(holder, ram, runtime.ram_sharing(from));
         // All run to their end even if one fails, or an image could open after the release.
         let (net, ram, disks, modules) = tokio::join!(
             runtime.network(holder, &launch.egress),
-            OptionFuture::from(ram.as_ref().map(|ram| self.blockd.open_ram(holder, ram))),
+            OptionFuture::from(ram.as_ref().map(open_ram)),
             join_all(disks.collect::<Vec<_>>()),
             OptionFuture::from(own.modules.as_ref().map(|it| open_disk(MODULES_SLOT, it, true))),
         );
         let net = Arc::new(net.map_err(Error::of_network("set up the sandbox's network"))?);
-        let ram = ram.transpose().doing("open the RAM image")?;
+        let (ram, ram_layout) = ram.transpose().doing("open the RAM image")?.unzip();
         let disks = disks.into_iter().collect::<Result<_, _>>().doing("open a disk")?;
         let own = OwnImages { ram, modules: modules.transpose().doing("open a disk")? };
-        Ok(Spec { holder, from, origin, disks, own, volumes, net, disk_limit: launch.disk_limit })
+        let (ram_layout, disk_limit) = (ram_layout.unwrap_or_default(), launch.disk_limit);
+        Ok(Spec { holder, from, origin, disks, own, ram_layout, volumes, net, disk_limit })
     }
 }
 

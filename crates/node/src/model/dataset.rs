@@ -148,7 +148,12 @@ mod tests {
             unstored: None,
             modules: None,
             devices: DeviceState(String::new()),
-            origin: Origin { capturer: Capturer::Process(origin), agent_protocol: 2, spare_drives },
+            origin: Origin {
+                capturer: Capturer::Process(origin),
+                agent_protocol: 2,
+                spare_drives,
+                foreign_ram_layers: None,
+            },
             frozen: true,
         };
         let disk = Snapshot::of_disk(Built::default(), size, RuntimeName::Vm);

@@ -116,6 +116,9 @@ pub(crate) struct Origin {
     /// The positions, among a layout's mounts, of the drives that a VM booted with and left empty.
     /// A restore can put a disk in each.
     pub spare_drives: Vec<u32>,
+    /// How many of its RAM's lowest layers came from another team's snapshot. A VMM sees those only
+    /// as one image, since that team has not shared what they overwrote in each other.
+    pub foreign_ram_layers: Option<u32>,
 }
 
 impl Origin {
@@ -218,6 +221,20 @@ impl<S> Snapshot<S> {
 }
 
 impl Snapshot {
+    /// See [`Origin::foreign_ram_layers`].
+    pub(crate) fn foreign_ram_layers(&self) -> usize {
+        self.memory.as_ref().and_then(|it| it.origin.foreign_ram_layers).unwrap_or(0) as usize
+    }
+
+    /// This snapshot as a team other than its own gets it.
+    pub(crate) fn for_other_team(&self) -> Self {
+        let mut snapshot = self.clone();
+        if let Some(memory) = &mut snapshot.memory {
+            memory.origin.foreign_ram_layers = u32::try_from(memory.ram.layers.len()).ok();
+        }
+        snapshot
+    }
+
     /// The class of node that can start it, unless any can.
     pub(crate) fn class(&self) -> Option<String> {
         let of_memory = self.memory.as_ref().map(|memory| memory.origin.capturer.class());

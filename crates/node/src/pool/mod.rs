@@ -32,9 +32,9 @@ const IDLE_WAIT: Duration = Duration::from_secs(1);
 const REFILL_WAIT: Duration = Duration::from_secs(2);
 const TICK: Duration = Duration::from_millis(100);
 
-/// A template's id, and the snapshot that its sandboxes start from: its images, mounts, runtime
-/// and size.
-type Key = (String, (Vec<StackRecord>, Vec<Mount>, RuntimeName, Size));
+/// A template's id, and the snapshot that its sandboxes start from: its images, mounts, runtime,
+/// size, and how many layers of its RAM are another team's.
+type Key = (String, (Vec<StackRecord>, Vec<Mount>, RuntimeName, Size, usize));
 
 /// Says whether the template of an id still has a snapshot.
 pub(crate) type IsOffered = Box<dyn Fn(&str, &Snapshot) -> bool + Send + Sync>;
@@ -62,9 +62,10 @@ struct Stock {
 
 fn key(template_id: &str, from: &Snapshot) -> Key {
     let images = from.stacks().map(Stack::record).collect();
+    let foreign = from.foreign_ram_layers();
     (
         template_id.to_owned(),
-        (images, from.layout.mounts.clone(), from.layout.runtime, from.layout.size),
+        (images, from.layout.mounts.clone(), from.layout.runtime, from.layout.size, foreign),
     )
 }
 

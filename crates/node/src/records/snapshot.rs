@@ -282,6 +282,8 @@ record! {
         agent_protocol: u32,
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         spare_drives: Vec<u32>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        foreign_ram_layers: Option<u32>,
     }
 }
 

@@ -30,7 +30,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
 use ortet_agent_client::{Agent, Dial, Metrics};
-use ortet_blockd::Holding;
+use ortet_blockd::{Holding, RamLayout, Sharing};
 use ortet_net::{Policy, SandboxNet};
 pub(crate) use ortet_process::Volume as SharedFolder;
 use ortet_store::Stack;
@@ -74,6 +74,11 @@ pub(crate) trait Runtime: Send + Sync {
     /// What has to be open beside the disks of `from`, for it to start.
     fn own_images(&self, from: &Snapshot) -> OwnImages<Stack>;
 
+    /// How the RAM image of `from` may share pages with other images, if instances map it.
+    fn ram_sharing(&self, _from: &Snapshot) -> Option<Sharing> {
+        None
+    }
+
     /// Makes the network that an instance is started in.
     async fn network(&self, holder: &str, egress: &Policy) -> ortet_net::Result<SandboxNet>;
 
@@ -115,6 +120,8 @@ pub(crate) struct Spec<'a> {
     /// One for each of the snapshot's disks.
     pub disks: Vec<PathBuf>,
     pub own: OwnImages<PathBuf>,
+    /// What to map over its RAM image.
+    pub ram_layout: RamLayout,
     /// The volumes that the snapshot's memory has mounted.
     pub volumes: Vec<SharedFolder>,
     pub net: Arc<SandboxNet>,

@@ -10,8 +10,9 @@ use crate::machine::{KERNEL_ARGS, SMALLEST_REPORTED_ORDER, reporting_argument};
 use crate::memory::PAGE;
 use crate::{Disk, VmSpec};
 
-/// Linux lets a process have 65,530 mappings by default. The rest are for Firecracker itself. The
-/// host's own setting does not count, since a snapshot may be restored on another host.
+/// Linux lets a process have 65,530 mappings by default. The rest are for Firecracker itself and
+/// for the runs of a [`RamMap`](crate::RamMap). The host's own setting does not count,
+/// since a snapshot may be restored on another host.
 const MAX_RAM_MAPPINGS: u64 = 60_000;
 /// The guest's kernel has no free block of more than 2^10 pages.
 const LARGEST_ORDER: u32 = 10;
@@ -93,8 +94,9 @@ mod tests {
     /// The size of the smallest block that a guest is told to report, if it reports any.
     fn smallest_block(memory_mib: u32) -> Option<u64> {
         let netns = std::fs::File::open("/dev/null").unwrap().into();
-        let (id, ram, disks, nics) = Default::default();
-        let spec = VmSpec { id, vcpus: 1, memory_mib, ram, disks, spare_disks: 0, nics, netns };
+        let (id, ram, ram_map, disks, nics) = Default::default();
+        let spec =
+            VmSpec { id, vcpus: 1, memory_mib, ram, ram_map, disks, spare_disks: 0, nics, netns };
         let config = boot_config(&spec, "");
         let mut args = config["boot-source"]["boot_args"].as_str().unwrap().split(' ');
         let order = args.find_map(|arg| arg.strip_prefix("page_reporting.page_reporting_order="));
@@ -107,7 +109,9 @@ mod tests {
     fn no_guest_can_free_more_separate_blocks_than_a_process_may_have_mappings() {
         for gib in 1..=512 {
             let blocks = smallest_block(gib << 10).map_or(0, |size| (u64::from(gib) << 30) / size);
-            assert!(blocks < 65_530 - 1000, "{gib} GiB has {blocks} blocks");
+            // A run can split a mapping in three.
+            let runs = crate::RamMap::max_runs(u64::from(gib) << 30) as u64;
+            assert!(blocks + 2 * runs < 65_530 - 1000, "{gib} GiB has {blocks} blocks");
         }
         assert_eq!(smallest_block(4 << 10), Some(128 << 10));
         assert_eq!(smallest_block(128 << 10), Some(4 << 20));

@@ -11,6 +11,7 @@ pub(crate) mod api;
 mod diff;
 mod guest;
 pub(crate) mod release;
+mod remap;
 
 use std::fs::File;
 use std::io;
@@ -116,7 +117,9 @@ impl Running {
             "track_dirty_pages": true,
             "resume_vm": !set_limits,
         });
+        let remapped = remap::during_load(self.vmm.pid(), "/".into(), &spec.ram_map).await;
         api::call(&self.vmm, Method::PUT, "/snapshot/load", Some(load)).await?;
+        remapped.await.doing("map the guest's RAM")?;
         if !set_limits {
             return Ok(());
         }

@@ -7,6 +7,7 @@
 //! |---|---|
 //! | `/vmm` | the program, its libraries and firmware, read-only |
 //! | `/ram` | the RAM image, read-only |
+//! | `/ram.01`, `/ram.02`, … | the files that are mapped over it, read-only |
 //! | `/disk0`, `/disk1`, … | its disks |
 //! | `/dev` | `null`, `urandom`, `net/tun` and, if used, `kvm` |
 //! | `/run` | the one writable folder: the control socket, and captures on their way out |
@@ -30,6 +31,7 @@ pub(crate) use spawn::{check, open_files_limit};
 
 use crate::error::Context;
 use crate::process::{Console, Parent, ParentProgram, Process};
+use crate::ram_map::ram_name;
 use crate::{Result, VmSpec};
 
 const MIB: u64 = 1 << 20;
@@ -69,6 +71,9 @@ impl Jailer {
         let mut root = root.with_devices(self.kvm)?;
         self.bundle.show(&mut root)?;
         root.bind("ram", &spec.ram, true)?;
+        for (number, path) in (1..).zip(&spec.ram_map.files) {
+            root.bind(&ram_name(number), path, true)?;
+        }
         for (slot, disk) in spec.disks.iter().enumerate() {
             root.add_disk(&disk_name(slot), disk)?;
         }

@@ -3,6 +3,9 @@
 //! RAM is a private mapping of the RAM image. A page that the guest has written is therefore
 //! anonymous, and one that it has not is the file's or absent. A page that the guest reports free
 //! stops being anonymous, and what a capture says about it no longer matters.
+//!
+//! The runs of a [`RamMap`](crate::RamMap) are private mappings too. Where they are anonymous, a page
+//! of zeros that the guest has only read counts as written, which adds no data to a layer.
 
 mod compare;
 mod copied;

@@ -135,6 +135,7 @@ fn emulator_module(program: &Program) -> Option<PathBuf> {
 impl Backend for Qemu {
     fn command(&self, spec: &VmSpec, start: &Start, root: &Root) -> Result<Command> {
         let mut fds = vec![root.listen(CONTROL_SOCKET)?];
+        root.write("ram.map", &spec.ram_map.for_shim(spec.memory_bytes()))?;
         let mut args = Arguments::machine(spec, self.processor, Command::FIRST_FD);
         match start {
             Start::Boot(kernel_args) => {

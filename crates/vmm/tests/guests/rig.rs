@@ -132,6 +132,7 @@ impl Rig {
             vcpus: self.vcpus,
             memory_mib: MEMORY_MIB,
             ram: ram.into(),
+            ram_map: ortet_vmm::RamMap::default(),
             disks: vec![
                 Disk { path: place.disk.clone(), read_only: false, limit: self.limit },
                 Disk { path: self.file(MIB), read_only: true, limit: None },

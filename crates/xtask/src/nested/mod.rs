@@ -22,7 +22,8 @@ use self::machine::Machine;
 use crate::artifacts::Artifacts;
 
 /// The tests of `tests/e2e` that run in every setup.
-const END_TO_END: [&str; 4] = ["core::", "jail::", "chain::", "ram_snapshots::a_templates"];
+const END_TO_END: [&str; 5] =
+    ["core::", "jail::", "chain::", "family::cousins", "ram_snapshots::a_templates"];
 
 /// The title of the step that uses the process runtime, and its tests, which need no compiler.
 const CONTAINERS: &str = "containers";

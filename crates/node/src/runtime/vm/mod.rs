@@ -10,10 +10,10 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use ortet_agent_proto::link;
-use ortet_blockd::Holding;
+use ortet_blockd::{Holding, RamLayout, Sharing};
 use ortet_net::{Network, Policy, SandboxNet};
 use ortet_store::{Layers, Stack};
-use ortet_vmm::{Disk, Exit, Fingerprint, Folders, Needs, Nic, VmSpec, Vmm, Vmms};
+use ortet_vmm::{Disk, Exit, Fingerprint, Folders, Needs, Nic, RamMap, RamRun, VmSpec, Vmm, Vmms};
 
 use self::instance::VmInstance;
 use super::ended::Ended;
@@ -89,6 +89,11 @@ impl Runtime for VmRuntime {
         OwnImages { ram: Some(memory.ram.clone()), modules: memory.modules.clone() }
     }
 
+    fn ram_sharing(&self, from: &Snapshot) -> Option<Sharing> {
+        let max_runs = RamMap::max_runs(u64::from(from.layout.size.memory_mib) * MIB);
+        Some(Sharing { base_layers: from.foreign_ram_layers(), max_runs })
+    }
+
     async fn network(&self, holder: &str, egress: &Policy) -> ortet_net::Result<SandboxNet> {
         self.network.create(holder, egress).await
     }
@@ -144,7 +149,7 @@ impl Runtime for VmRuntime {
 }
 
 fn vm_spec(spec: Spec<'_>) -> Result<VmSpec> {
-    let Spec { holder, from, origin, disks, own, net, disk_limit: limit, .. } = spec;
+    let Spec { holder, from, origin, disks, own, ram_layout, net, disk_limit: limit, .. } = spec;
     let images = own.ram.zip(own.modules);
     let (ram, modules) = images.ok_or("its snapshot has no module disk").doing("start the VM")?;
     let disks = disks.into_iter().zip(origin.read_only_devices(&from.layout));
@@ -157,11 +162,18 @@ fn vm_spec(spec: Spec<'_>) -> Result<VmSpec> {
         vcpus: from.layout.size.vcpus,
         memory_mib: from.layout.size.memory_mib,
         ram,
+        ram_map: ram_map(ram_layout),
         disks,
         spare_disks: origin.unused_spare_drives(&from.layout),
         nics: vec![nic(&link::USER), nic(&link::AGENT)],
         netns: net.netns().map_err(Error::of_network("open the network namespace"))?,
     })
+}
+
+fn ram_map(RamLayout { files, runs }: RamLayout) -> RamMap {
+    let run =
+        |ortet_blockd::RamRun { start, len, file, offset }| RamRun { start, len, file, offset };
+    RamMap { files, runs: runs.into_iter().map(run).collect() }
 }
 
 /// The guest's module disk as a layer, which snapshots can hold on to like any other.
