@@ -156,6 +156,7 @@ fn choose_run(layers: &[Layer], dir: &Path) -> Option<Range<usize>> {
     // Merging a layer that is only in the repository would fetch all of it.
     let spared = |layer: &Layer| {
         layer.0.shared.load(Relaxed)
+            || layer.0.mappers.load(Relaxed) > 1
             || layer.pointer().is_some() && !layer.id().path_in(dir).exists()
     };
     let shared = layers.iter().rposition(spared).map_or(0, |i| i + 1);

@@ -52,6 +52,8 @@ pub(crate) struct Handle {
     /// It lives in a registry, and is known to have a copy.
     pub copied: AtomicBool,
     pub shared: AtomicBool,
+    /// How many guests have it in the RAM image that they run on.
+    pub mappers: AtomicU64,
     pub resident: AtomicBool,
     /// When its file was written, published or offered to peers, in seconds since 1970.
     /// For a published layer, 0 says that it has no file.
@@ -182,6 +184,7 @@ impl Layers {
             missing: false.into(),
             copied: false.into(),
             shared: false.into(),
+            mappers: 0.into(),
             resident: false.into(),
             file_used: 0.into(),
             published: Mutex::default(),

@@ -50,5 +50,5 @@ pub use repository::{
     init_repository,
 };
 pub use room::cache_allowance;
-pub use stack::{LayerId, Stack, StackRecord};
+pub use stack::{LayerId, MappedStack, Stack, StackRecord};
 pub use usage::{Checked, Space};

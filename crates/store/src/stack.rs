@@ -3,6 +3,7 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -72,6 +73,28 @@ impl Stack {
     /// evicted, and holding it keeps nothing in the repository.
     pub fn mark_resident(&self) {
         self.layers.iter().for_each(Layer::mark_resident);
+    }
+}
+
+/// The RAM image that a guest runs on. Compaction leaves a layer alone while several guests run on
+/// it, since they share its pages in the host's memory, and would not share a merged copy.
+#[derive(Debug)]
+pub struct MappedStack(Stack);
+
+impl From<Stack> for MappedStack {
+    fn from(stack: Stack) -> Self {
+        for layer in &stack.layers {
+            layer.0.mappers.fetch_add(1, Relaxed);
+        }
+        Self(stack)
+    }
+}
+
+impl Drop for MappedStack {
+    fn drop(&mut self) {
+        for layer in &self.0.layers {
+            layer.0.mappers.fetch_sub(1, Relaxed);
+        }
     }
 }
 

@@ -51,10 +51,6 @@ impl Launcher {
         let (snapshot, start, how) = match captured {
             Some(mut snapshot) => {
                 snapshot.layout.runtime = runtime;
-                // Otherwise each child's merges would give it a copy of what they all share.
-                if let Some(memory) = snapshot.memory.as_ref().filter(|_| count > 1) {
-                    memory.ram.mark_shared();
-                }
                 (snapshot, parent.start.clone(), String::new())
             }
             None => {

@@ -25,7 +25,7 @@ use futures_util::future::BoxFuture;
 use ortet_agent_client::{Agent, Metrics};
 use ortet_blockd::Urgency;
 use ortet_net::{Network, SandboxNet};
-use ortet_store::{Layers, Stack};
+use ortet_store::{Layers, MappedStack, Stack};
 use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::capture::{Afterwards, Capture, Captured, Freezing};
@@ -200,7 +200,7 @@ pub(crate) struct Machine {
     /// Its RAM image has the pages of every capture that is laid over the one before.
     own: OwnImages<Stack>,
     /// The RAM image that it started on, which compaction may have taken out of `own`.
-    _mapped: Option<Stack>,
+    _mapped: Option<MappedStack>,
     /// Why the services that its disk starts at boot have failed, until that has been recorded.
     pub(crate) init_failure: Option<String>,
     /// The same for the trust in the proxy's authority.

@@ -138,6 +138,26 @@ fn a_growing_stack_stays_within_the_limit_and_keeps_its_content_and_its_shared_l
 }
 
 #[test]
+fn layers_are_not_merged_while_two_guests_run_on_them() {
+    let (_dir, layers) = folder();
+    let mut stack = Stack { layers: (0..10).map(|n| page(&layers, n, 1)).collect(), size: SIZE };
+    let inherited = stack.record().layers;
+    let [_own, cousins] = [(); 2].map(|()| crate::MappedStack::from(stack.clone()));
+    let grow_and_merge = |stack: &mut Stack| {
+        stack.layers.extend((10..40).map(|n| page(&layers, n, 2)));
+        eventually(|| {
+            *stack = layers.compacted(stack);
+            stack.layers.len() < 24
+        });
+    };
+    grow_and_merge(&mut stack);
+    assert!(stack.record().layers.starts_with(&inherited));
+    drop(cousins);
+    grow_and_merge(&mut stack);
+    assert!(!stack.record().layers.starts_with(&inherited));
+}
+
+#[test]
 fn a_merge_takes_layers_of_like_size_and_spares_large_and_shared_ones() {
     let sizes = |parts: &[(usize, u64)]| -> Vec<u64> {
         parts.iter().flat_map(|&(count, size)| vec![size; count]).collect()
