@@ -54,6 +54,8 @@ pub(crate) struct Handle {
     pub shared: AtomicBool,
     /// It holds memory, and not a disk.
     pub is_memory: AtomicBool,
+    /// How many guests have it in the RAM image that they run on.
+    pub mappers: AtomicU64,
     pub resident: AtomicBool,
     /// When its file was written, published or offered to peers, in seconds since 1970.
     /// For a published layer, 0 says that it has no file.
@@ -185,6 +187,7 @@ impl Layers {
             copied: false.into(),
             shared: false.into(),
             is_memory: false.into(),
+            mappers: 0.into(),
             resident: false.into(),
             file_used: 0.into(),
             published: Mutex::default(),

@@ -82,6 +82,28 @@ impl Stack {
     }
 }
 
+/// The RAM image that a guest runs on. Compaction leaves a layer alone while several guests run on
+/// it, since they share its pages in the host's memory, and would not share a merged copy.
+#[derive(Debug)]
+pub struct MappedStack(Stack);
+
+impl From<Stack> for MappedStack {
+    fn from(stack: Stack) -> Self {
+        for layer in &stack.layers {
+            layer.0.mappers.fetch_add(1, Relaxed);
+        }
+        Self(stack)
+    }
+}
+
+impl Drop for MappedStack {
+    fn drop(&mut self) {
+        for layer in &self.0.layers {
+            layer.0.mappers.fetch_sub(1, Relaxed);
+        }
+    }
+}
+
 /// A stack by name only. It keeps nothing alive.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct StackRecord {
