@@ -136,6 +136,34 @@ async fn a_paused_episode_is_graded_on_another_node_after_its_template_and_its_n
 }
 
 #[tokio::test]
+async fn a_fresh_fork_of_a_template_in_demand_fills_a_pooled_machine_which_becomes_a_child() {
+    let node = Node::with_config("sandbox = { pool_size = 1, pool_idle_seconds = 3600 }").await;
+    let metric = async |line: &str| node.client().prometheus().await.unwrap().contains(line);
+    for _ in 0..2 {
+        node.sandbox().await.kill().await;
+    }
+    let episode = node.sandbox().await;
+    episode.sh("echo answer | tee /taken /left").await;
+    until("the pool is full", async || metric("ortet_pooled_sandboxes 1\n").await).await;
+
+    let body = json!({"count": 2, "envVars": {"ROLE": "grader"}, "fresh": {"paths": ["/taken"]}});
+    let results: Vec<ortet_api::ForkResult> =
+        serde_json::from_value(fork(&node, &episode, body).await.json()).unwrap();
+    for result in results {
+        let child = Guest::of(node.client(), result.sandbox.unwrap());
+        let look = "! ls /left && cat /taken && echo mine >/taken && echo $ROLE $E2B_SANDBOX_ID";
+        child.expect(&[(look, &format!("answer grader {}", child.id()))]).await;
+        child.pause().await;
+        child.resume().await;
+        assert_eq!(child.sh("cat /taken").await, "mine");
+    }
+    for (operation, stage) in [("fresh", "claim"), ("fork", "claim"), ("fork", "vmm")] {
+        let once = format!("_count{{operation=\"{operation}\",stage=\"{stage}\"}} 1\n");
+        assert!(metric(&once).await, "{once}");
+    }
+}
+
+#[tokio::test]
 async fn a_fresh_fork_takes_files_from_an_attached_drive() {
     let node = Node::start().await;
     let drive = json!({"driveID": "data", "source": {"image": TEMPLATE}, "readOnly": false});

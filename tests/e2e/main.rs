@@ -29,6 +29,7 @@ mod images;
 mod init;
 mod jail;
 mod keeping;
+mod kernels;
 mod layers;
 mod leaks;
 mod lifecycle;

@@ -10,7 +10,8 @@
 //! order). Disk slot 0 (`/dev/vda`) is the root ext4. Slot 1 is a read-only ext4 with the kernel's
 //! module tree, and `modules.dep`, `modules.alias` and `modules.builtin` at its root. Later slots
 //! are attached drives, and then perhaps spare ones, which are not to be read until an identity names
-//! them. In a container the agent is started as [`container`] says.
+//! them. The root disk is not read either until the first identity arrives, so a snapshot from before
+//! that can be restored with any disk. In a container the agent is started as [`container`] says.
 
 pub mod container;
 pub mod control;
@@ -24,6 +25,10 @@ pub mod link;
 /// |---|---|
 /// | 2 | [`hold`] takes the place of the control calls that froze and woke processes |
 pub const VERSION: u32 = 2;
+
+/// The size of a root disk that only stands in for another. It is too small for a filesystem, so the
+/// agent knows that the kernel has yet to hear of the real disk's size.
+pub const STAND_IN_DISK_BYTES: u64 = 4096;
 
 /// The port of E2B's envd protocol.
 pub const ENVD_PORT: u16 = 49983;

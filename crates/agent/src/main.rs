@@ -71,10 +71,9 @@ fn run() -> Result<()> {
     unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     let (system, listeners) = match system::container::size() {
-        Some(size) => container::boot(size)?,
+        Some(size) => container::boot(size).inspect(|_| spool::prepare())?,
         None => system::machine::boot()?,
     };
-    spool::prepare();
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .max_blocking_threads(system::MAX_THREADS)

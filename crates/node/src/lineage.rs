@@ -99,7 +99,7 @@ impl Lineage {
             return Err(Error::no_sandbox(id));
         }
         let mut given = self.catalog.template_layers();
-        given.extend(layer_sizes(&self.machines.runtimes.own_stacks()));
+        given.extend(layer_sizes(&self.machines.own_stacks()));
         Ok(relatives(members, &given))
     }
 }

@@ -5,6 +5,7 @@
 //!
 //! - QEMU opens the image for writing, even for a private mapping.
 //! - On a free page report it punches a hole in the image before it drops its own copy.
+//! - To tell a guest a disk's size, it truncates the image to the size that it has.
 //! - It asks for huge pages, which makes each fault on the image read 4 MiB of it.
 //!
 //! It keeps QEMU from handling the signals that ask a process to end, after which QEMU would exit as
@@ -26,6 +27,7 @@ const SYS_CLOSE: c_long = 3;
 const SYS_LSEEK: c_long = 8;
 const SYS_MADVISE: c_long = 28;
 const SYS_DUP2: c_long = 33;
+const SYS_FTRUNCATE: c_long = 77;
 const SYS_FALLOCATE: c_long = 285;
 const SYS_USERFAULTFD: c_long = 323;
 const O_ACCMODE: c_int = 3;
@@ -83,6 +85,17 @@ unsafe extern "C" fn open64(path: *const c_char, flags: c_int, mode: c_int) -> c
 unsafe extern "C" fn __open64_2(path: *const c_char, flags: c_int) -> c_int {
     // SAFETY: as for `open64`.
     unsafe { open64(path, flags, 0) }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ftruncate64(fd: c_int, length: i64) -> c_int {
+    // SAFETY: these calls take no pointers.
+    unsafe {
+        if syscall(SYS_LSEEK, fd, 0 as c_long, SEEK_END) == length {
+            return 0;
+        }
+        syscall(SYS_FTRUNCATE, fd, length) as c_int
+    }
 }
 
 #[unsafe(no_mangle)]

@@ -66,6 +66,7 @@ pub(crate) trait Driver: Send + Sync {
     async fn capture(&mut self, head_start: HeadStart) -> Result<Capture>;
     fn commit(&mut self);
     async fn resume(&mut self) -> Result<()>;
+    async fn announce_root_size(&mut self, bytes: u64) -> Result<()>;
 }
 
 /// Runs a backend's VMMs in jails.
@@ -175,6 +176,10 @@ impl Vm for Machine {
     async fn resume(&mut self) -> Result<()> {
         self.paused = false;
         self.process.ask(self.driver.resume()).await
+    }
+
+    async fn announce_root_size(&mut self, bytes: u64) -> Result<()> {
+        self.process.ask(self.driver.announce_root_size(bytes)).await
     }
 
     async fn kill(&mut self) {

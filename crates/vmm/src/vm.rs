@@ -53,6 +53,9 @@ pub trait Vm: Send + Sync {
     /// Starts the vCPUs again.
     async fn resume(&mut self) -> Result<()>;
 
+    /// Tells the guest that its first disk has `bytes`, after a restore with a disk of another size.
+    async fn announce_root_size(&mut self, bytes: u64) -> Result<()>;
+
     /// Returns when the process is gone and its jail is removed.
     async fn kill(&mut self);
 

@@ -115,6 +115,10 @@ async fn rehearse_wake(guest: &Guest, spinners: &Spinners) -> Result<()> {
 async fn take_identity(guest: &Guest, identity: Identity) -> Result<()> {
     let (system, hostname, drives) =
         (&guest.system, identity.hostname.clone(), identity.mounts.clone());
+    if !system.disk.is_open() {
+        system::machine::enter_root_disk(system)?;
+        crate::spool::prepare();
+    }
     if guest.identity().sandbox_id != identity.sandbox_id {
         system.incident_watcher.forget();
     }

@@ -1,9 +1,9 @@
 //! Grows the root filesystem while it is mounted.
 
 use std::fs::File;
-use std::io::{Seek, SeekFrom};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::FileExt;
+use std::sync::OnceLock;
 
 use ortet_agent_proto::control::Grow;
 use rustix::fs::StatVfs;
@@ -22,7 +22,11 @@ const GROUP_BYTES: u64 = 128 << 20;
 const SPARE_BYTES: u64 = 64 << 20;
 const SPARE_INODES: u64 = 4096;
 
-pub struct Disk {
+/// A VM's is not open until the host has given it an identity.
+#[derive(Default)]
+pub struct Disk(OnceLock<Opened>);
+
+struct Opened {
     root: File,
     /// A container has none, and its filesystem has the size of the device from the start.
     device: Option<File>,
@@ -30,28 +34,35 @@ pub struct Disk {
 }
 
 impl Disk {
-    pub fn open() -> Result<Self> {
-        let mut device = File::open("/dev/vda").doing(on_file("open", "/dev/vda"))?;
-        let device_bytes = device.seek(SeekFrom::End(0)).doing(on_file("measure", "/dev/vda"))?;
-        Ok(Self {
-            root: File::open("/").doing(on_file("open", "/"))?,
-            device: Some(device),
-            device_bytes,
-        })
+    /// Call this once the filesystem is the root.
+    pub fn open(&self, device: Option<File>, device_bytes: u64) -> Result<()> {
+        let root = File::open("/").doing(on_file("open", "/"))?;
+        self.0.get_or_init(|| Opened { root, device, device_bytes });
+        Ok(())
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.0.get().is_some()
+    }
+
+    fn opened(&self) -> Result<&Opened> {
+        self.0.get().ok_or_else(|| Code::FailedPrecondition.error("the root disk is not mounted"))
     }
 
     /// The root filesystem of a container, which cannot grow while it is mounted.
     pub fn fixed(device_bytes: u64) -> Result<Self> {
-        Ok(Self { root: File::open("/").doing(on_file("open", "/"))?, device: None, device_bytes })
+        let disk = Self::default();
+        disk.open(None, device_bytes).map(|()| disk)
     }
 
     pub fn usage(&self) -> Result<StatVfs> {
-        rustix::fs::fstatvfs(&self.root).doing("measure the root filesystem")
+        rustix::fs::fstatvfs(&self.opened()?.root).doing("measure the root filesystem")
     }
 
     /// The filesystem's size, from its superblock: statfs leaves out the space that metadata takes.
     fn size(&self) -> Result<u64> {
-        let Some(device) = &self.device else { return Ok(self.device_bytes) };
+        let Opened { device, device_bytes, .. } = self.opened()?;
+        let Some(device) = device else { return Ok(*device_bytes) };
         let field = |offset: u64| {
             let mut bytes = [0; 4];
             device.read_exact_at(&mut bytes, 1024 + offset).doing("read the superblock")?;
@@ -74,8 +85,8 @@ impl Disk {
                         .unwrap_or(u64::MAX),
                 },
             };
-            if wanted > self.device_bytes {
-                let most = self.device_bytes;
+            let most = self.opened()?.device_bytes;
+            if wanted > most {
                 return Err(Code::DiskFull.error(format!(
                     "the disk cannot grow to {wanted} bytes: the limit is {most}"
                 )));
@@ -94,17 +105,21 @@ impl Disk {
         // Under `noinit_itable` a resize zeroes the new inode tables at once. Under `init_itable` it
         // leaves them to a background thread, which this factor keeps from getting anywhere.
         self.reconfigure(|context| fsconfig_set_string(context, "init_itable", "1000000"))?;
+        let root = self.opened()?.root.as_raw_fd();
         // SAFETY: the request reads one u64 through the pointer.
-        let resized =
-            check(unsafe { libc::ioctl(self.root.as_raw_fd(), EXT4_IOC_RESIZE_FS, &blocks) });
+        let resized = check(unsafe { libc::ioctl(root, EXT4_IOC_RESIZE_FS, &blocks) });
         self.reconfigure(|context| fsconfig_set_flag(context, "noinit_itable"))?;
         resized.doing("grow the root filesystem")
     }
 
     fn reconfigure(&self, change: impl FnOnce(&OwnedFd) -> rustix::io::Result<()>) -> Result<()> {
-        fspick(&self.root, "", FsPickFlags::FSPICK_EMPTY_PATH | FsPickFlags::FSPICK_CLOEXEC)
-            .and_then(|context| change(&context).and_then(|()| fsconfig_reconfigure(&context)))
-            .doing("remount the root filesystem")
+        fspick(
+            &self.opened()?.root,
+            "",
+            FsPickFlags::FSPICK_EMPTY_PATH | FsPickFlags::FSPICK_CLOEXEC,
+        )
+        .and_then(|context| change(&context).and_then(|()| fsconfig_reconfigure(&context)))
+        .doing("remount the root filesystem")
     }
 }
 
@@ -129,7 +144,7 @@ impl<'a> SpaceReserver<'a> {
             {
                 let size = self.disk.size()?;
                 let wanted = (size + (size / 4).max(4 * GROUP_BYTES)).next_multiple_of(GROUP_BYTES);
-                self.disk.grow(Grow::To(wanted.min(self.disk.device_bytes)))?;
+                self.disk.grow(Grow::To(wanted.min(self.disk.opened()?.device_bytes)))?;
                 usage = self.disk.usage()?;
             }
             self.bytes = (usage.f_bavail * usage.f_bsize).saturating_sub(SPARE_BYTES);

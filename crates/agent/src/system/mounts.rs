@@ -16,8 +16,8 @@ use ortet_agent_proto::link;
 use rustix::fs::{AtFlags, CWD, FileType, Mode, StatxAttributes, StatxFlags};
 use rustix::mount::{
     FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MountPropagationFlags, MoveMountFlags,
-    OpenTreeFlags, UnmountFlags, fsconfig_create, fsmount, fsopen, mount, mount_change, mount_move,
-    move_mount, open_tree, unmount,
+    OpenTreeFlags, UnmountFlags, fsconfig_create, fsmount, fsopen, mount, mount_bind_recursive,
+    mount_change, mount_move, move_mount, open_tree, unmount,
 };
 use rustix::thread::UnshareFlags;
 
@@ -26,6 +26,8 @@ use crate::error::{Context, Result, check, invalid, on_file};
 use crate::login;
 
 pub const AGENT_DIR: &str = "/dev/.ortet";
+
+pub(super) const ROOT_DEVICE: &str = "/dev/vda";
 
 pub(super) const ETC_FILES: [&str; 3] = ["hosts", "hostname", "resolv.conf"];
 
@@ -57,25 +59,29 @@ const SPECIAL: &[(&str, &str, MountFlags, &CStr)] = &[
 const NODES: &[(&str, u32, u32)] =
     &[("/dev/net/tun", 200, 0o666), ("/dev/fuse", 229, 0o666), ("/dev/loop-control", 237, 0o660)];
 
-/// Leaves the initramfs for the root disk.
+/// Leaves the initramfs for the root disk, and takes the kernel's filesystems along.
 pub fn switch_root() -> Result<()> {
-    for folder in ["/dev", "/root"] {
-        fs::create_dir_all(folder).doing(on_file("create", folder))?;
-    }
-    mount("devtmpfs", "/dev", "devtmpfs", MountFlags::NOSUID, None)
-        .doing(on_file("mount", "/dev"))?;
-    mount("/dev/vda", "/root", "ext4", MountFlags::NOATIME, EXT4_OPTIONS)
+    make_mount_point("/root")?;
+    mount(ROOT_DEVICE, "/root", "ext4", MountFlags::NOATIME, EXT4_OPTIONS)
         .doing("mount the root disk")?;
-    populate_dev()?;
-    unmount("/dev", UnmountFlags::DETACH).doing(on_file("unmount", "/dev"))?;
+    // Mounts are listed by age, and programs expect the root first. So these are copied, not moved.
+    for folder in ["/proc", "/sys", "/dev"] {
+        let target = format!("/root{folder}");
+        make_mount_point(&target)?;
+        mount_bind_recursive(folder, &target)
+            .and_then(|()| unmount(folder, UnmountFlags::DETACH))
+            .doing(on_file("mount", folder))?;
+    }
     rustix::process::chdir("/root")
         .and_then(|()| mount_move(".", "/"))
         .and_then(|()| rustix::process::chroot("."))
         .doing("switch to the root disk")
 }
 
-/// There is only one devtmpfs, so what is put there now appears wherever it is mounted later.
-fn populate_dev() -> Result<()> {
+/// Mounts `/dev` in the initramfs, and fills it.
+pub fn make_dev() -> Result<()> {
+    mount("devtmpfs", "/dev", "devtmpfs", MountFlags::NOSUID, None)
+        .doing(on_file("mount", "/dev"))?;
     for folder in ["/dev/net", modules::TREE] {
         fs::create_dir_all(folder).doing(on_file("create", folder))?;
     }
@@ -123,6 +129,11 @@ pub fn write_names(old: &str, new: &str) -> Result<()> {
 
 /// Mounts whatever a VM should have mounted and has not.
 pub fn ensure() -> Result<()> {
+    ensure_kernels().inspect(|()| ensure_etc())
+}
+
+/// The same for the kernel's filesystems and its modules alone.
+pub fn ensure_kernels() -> Result<()> {
     for &(path, kind, flags, options) in SPECIAL {
         if !is_mounted(path) {
             make_mount_point(path)?;
@@ -139,7 +150,6 @@ pub fn ensure() -> Result<()> {
         )
         .doing("mount the kernel's modules")?;
     }
-    ensure_etc();
     Ok(())
 }
 

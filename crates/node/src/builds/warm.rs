@@ -233,6 +233,7 @@ impl RamSnapshots {
         let egress =
             Policy { allow_internet: has_own_init || !startup.is_empty(), ..Policy::default() };
         let launch = Launch { egress, purpose: Purpose::Template, ..Launch::builder(template_id) };
+        let launch = Launch { skips_boot: is_snapshot, ..launch };
         let mut machine = Machine::start(machines, image, &launch).await?;
         let captured = async {
             let start = async {

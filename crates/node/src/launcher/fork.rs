@@ -48,20 +48,20 @@ impl Launcher {
             if is_fresh || parent.paused.is_some() { LEAST_TIME_AFTERWARDS } else { LEAST_TIME };
         let timeout = timeout.unwrap_or_else(|| parent.time_left().max(least));
         let runtime = runtime.unwrap_or(parent.runtime);
-        let (snapshot, start, how) = match captured {
+        let (snapshot, start, how, filled) = match captured {
             Some(mut snapshot) => {
                 snapshot.layout.runtime = runtime;
-                (snapshot, parent.start.clone(), String::new())
+                (snapshot, parent.start.clone(), String::new(), None)
             }
             None => {
                 let source = self.fresh_source(parent.clone(), fresh.unwrap_or_default(), runtime);
-                let FreshSource { snapshot, start, detail } = Box::pin(source).await?;
+                let FreshSource { snapshot, start, detail, filled } = Box::pin(source).await?;
                 if let Some(build) = &start.build
                     && let Some(inherited) = self.templates.source_settings(team, build).await?
                 {
                     inherited.pass_env_to(&mut settings);
                 }
-                (snapshot, Some(start), format!(", {detail}"))
+                (snapshot, Some(start), format!(", {detail}"), filled)
             }
         };
         let provenance = Provenance {
@@ -83,7 +83,12 @@ impl Launcher {
         };
         // The event says what became of the fork, even if nobody waits for it.
         to_completion(async move {
+            let from = new.from.clone();
+            if let Some((launch, machine)) = filled {
+                launcher.pool.hand_over(&from, launch, machine);
+            }
             let children = launcher.launch_children(new, count).await;
+            launcher.pool.take_back(&from).await;
             let started = children.iter().flatten().count();
             if started > 0 {
                 let detail = format!("into {started}{how}");

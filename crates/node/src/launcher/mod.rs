@@ -26,6 +26,7 @@ use crate::model::{
     ColdStart, Create, Provenance, SandboxInfo, Settings, StartingPoint, StartingState, mounts,
 };
 use crate::policy_check::PolicyCheck;
+use crate::pool::Pool;
 use crate::repository::RepositoryClient;
 use crate::sandbox::{NewSandboxes, Sandboxes};
 use crate::templates::Templates;
@@ -41,6 +42,7 @@ pub struct Launcher {
     pub(crate) builds: Arc<Builds>,
     pub(crate) disk_readers: Arc<DiskReaders>,
     pub(crate) machines: Arc<Machines>,
+    pub(crate) pool: Arc<Pool>,
     pub(crate) layers: Layers,
     pub(crate) meters: Meters,
     pub(crate) lifetime: Lifetime,

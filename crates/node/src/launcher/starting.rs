@@ -77,16 +77,21 @@ impl Launcher {
         Ok(drives)
     }
 
-    /// Starts a machine from `start`, whose snapshot is `from`. If that is a template's RAM snapshot
-    /// and fails, its replacement is tried. Also gives the state that the machine began in.
+    /// Starts a machine from `start`, whose snapshot is `from`, or takes one from the pool. If that
+    /// is a template's RAM snapshot and fails, its replacement is tried. Also gives the state that
+    /// the machine began in.
     pub(super) async fn start_machine(
         &self,
         team: &str,
         start: StartingState,
         from: Arc<Snapshot>,
-        launch: &Launch,
+        launch: &mut Launch,
     ) -> Result<(StartingState, Machine)> {
-        let error = match Machine::start(&self.machines, &from, launch).await {
+        if let Some(template_id) = start.template_id() {
+            launch.template_id = template_id.into();
+        }
+        let pooled = self.pool.take(launch, &from);
+        let error = match self.pool.start(pooled, &from, launch).await {
             Ok(machine) => return Ok((start, machine)),
             Err(error) => error,
         };

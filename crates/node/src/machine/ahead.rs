@@ -65,6 +65,13 @@ impl Machine {
         self.ask("warm up", run).await
     }
 
+    /// Call this after a capture with [`Afterwards::Hold`](super::Afterwards::Hold). The machine is then
+    /// what a restore of that capture would be, and can be claimed. One with volumes cannot.
+    pub(crate) fn wait_for_claim(&mut self) -> bool {
+        self.suspended = self.layout.volumes.is_empty();
+        self.suspended
+    }
+
     /// Makes such a machine what [`Self::start`] would have.
     pub(crate) async fn claim(&mut self, from: &Snapshot, launch: &Launch) -> Result<()> {
         let mut stopwatch = self.machines.services.meters.stopwatch(launch.operation);

@@ -23,6 +23,8 @@ pub(crate) struct Launch {
     /// Whether the processes in a restored RAM are killed before they can run.
     pub without_processes: bool,
     pub purpose: Purpose,
+    /// Whether a VM without memory restores [a booted kernel](super::kernels), in place of a boot.
+    pub skips_boot: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -55,6 +57,7 @@ impl Launch {
             operation,
             without_processes: false,
             purpose: Purpose::Sandbox,
+            skips_boot: true,
         }
     }
 

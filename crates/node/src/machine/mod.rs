@@ -7,6 +7,7 @@ mod ahead;
 mod capture;
 mod flush;
 mod init;
+mod kernels;
 mod launch;
 mod output;
 mod roster;
@@ -29,6 +30,7 @@ use ortet_store::{Layers, Stack};
 use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::capture::{Afterwards, Capture, Captured, Freezing};
+use self::kernels::Kernels;
 pub(crate) use self::launch::{Launch, Purpose};
 pub(crate) use self::output::{Output, READY_LIMIT, STEP};
 use self::roster::Entry;
@@ -73,6 +75,7 @@ pub(crate) struct Machines {
     pub blockd: ortet_blockd::Client,
     pub network: Network,
     pub roster: Arc<Roster>,
+    pub kernels: Kernels,
     services: MachineServices,
 }
 
@@ -84,7 +87,12 @@ impl Machines {
         roster: Arc<Roster>,
         services: MachineServices,
     ) -> Arc<Self> {
-        Arc::new(Self { runtimes, blockd, network, roster, services })
+        Arc::new(Self { runtimes, blockd, network, roster, kernels: Kernels::default(), services })
+    }
+
+    /// The layers that the node holds for all sandboxes.
+    pub(crate) fn own_stacks(&self) -> Vec<Stack> {
+        [self.runtimes.own_stacks(), self.kernels.stacks()].concat()
     }
 
     /// Does `work`, during which the writes of the VM `holder` do not wait for room.
@@ -111,7 +119,7 @@ impl Machines {
 
 impl KeepsLayers for Machines {
     fn charge(&self, _: &str) -> Charge {
-        Charge { free: layer_sizes(&self.runtimes.own_stacks()), ..Charge::default() }
+        Charge { free: layer_sizes(&self.own_stacks()), ..Charge::default() }
     }
 }
 

@@ -158,49 +158,96 @@ impl Machine {
         // What can never start here does not wait for its turn.
         machines.runtime_for(from, launch)?;
         from.check_present(&machines.services.layers)?;
+        let mut machine =
+            Box::pin(Self::start_guest(machines, from, launch, &mut stopwatch)).await?;
+        if from.memory.is_none()
+            && launch.purpose == Purpose::Sandbox
+            && from.layout.config.init != Init::None
+        {
+            machine.init_failure = Box::pin(machine.restart_init()).await?;
+            stopwatch.lap("init");
+        }
+        Ok(machine)
+    }
+
+    /// If a start on a kept kernel fails, a boot shows whether that was the kernel's fault.
+    async fn start_guest(
+        machines: &Arc<Machines>,
+        from: &Snapshot,
+        launch: &Launch,
+        stopwatch: &mut Stopwatch,
+    ) -> Result<Self> {
+        let is_new_vm = from.boots_a_kernel();
+        let Some(kernel) = machines.kernel_for(from, launch).await? else {
+            return Self::start_in_turn(machines, from, launch, is_new_vm, stopwatch).await;
+        };
+        let on_kernel = kernel.with_disks(from);
+        let error = match Self::start_in_turn(machines, &on_kernel, launch, true, stopwatch).await {
+            Err(error) if error.may_be_the_snapshots() => error,
+            started => return started,
+        };
+        let machine = Self::start_in_turn(machines, from, launch, true, stopwatch).await?;
+        tracing::warn!(%error, "a kept kernel did not start, and is dropped");
+        machines.kernels.forget(&kernel);
+        Ok(machine)
+    }
+
+    /// `is_new_vm` says that its kernel, whether booted or restored, has yet to mount the root disk.
+    async fn start_in_turn(
+        machines: &Arc<Machines>,
+        from: &Snapshot,
+        launch: &Launch,
+        is_new_vm: bool,
+        stopwatch: &mut Stopwatch,
+    ) -> Result<Self> {
         let (_ticket, mut turn) =
             machines.services.capacity.admit(from.memory.is_some() || from.boots_quickly()).await?;
         stopwatch.lap("admission");
         let holder = new_holder(launch);
-        let start = Box::pin(Self::start_admitted(machines, from, launch, &holder, stopwatch));
-        releasing_turn_when(&mut turn, machines.stalled(&holder, from), start).await
+        let start = Self::start_admitted(machines, from, launch, is_new_vm, &holder, stopwatch);
+        releasing_turn_when(&mut turn, machines.stalled(&holder, from), Box::pin(start)).await
     }
 
     async fn start_admitted(
         machines: &Arc<Machines>,
         from: &Snapshot,
         launch: &Launch,
+        is_new_vm: bool,
         holder: &str,
-        mut stopwatch: Stopwatch,
+        stopwatch: &mut Stopwatch,
     ) -> Result<Self> {
-        let mut machine = Self::spawn(machines, from, launch, holder, &mut stopwatch).await?;
+        let mut machine = Self::spawn(machines, from, launch, holder, stopwatch).await?;
         machine.serve_volumes(&launch.volumes, launch.purpose)?;
         machine.resume().await?;
         stopwatch.lap("vmm");
         if from.memory.is_none() {
             machine.await_boot().await?;
             stopwatch.lap("boot");
+        } else if is_new_vm {
+            machine.instance.announce_root_size(from.disks[0].size).await?;
         }
         if launch.without_processes {
             machine.ask("kill its processes", machine.agent().kill_processes()).await?;
         }
-        machine.initialize_guest(launch).await?;
+        if is_new_vm {
+            // It may have a journal to replay.
+            let identity = machine.take_on(launch);
+            machine.within(machine.boot_limit(), "boot", machine.agent().init(&identity)).await?;
+        } else {
+            machine.initialize_guest(launch).await?;
+        }
         machine.mount_volumes(launch).await?;
         machine.trust_proxy(&launch.egress, launch.purpose).await?;
         stopwatch.lap("agent");
-        if from.memory.is_none()
-            && launch.purpose == Purpose::Sandbox
-            && from.layout.config.init != Init::None
-        {
-            machine.init_failure = machine.restart_init().await?;
-            stopwatch.lap("init");
-        }
         Ok(machine)
     }
 
+    fn boot_limit(&self) -> Duration {
+        Duration::from_secs(self.machines.services.config.boot_timeout_seconds)
+    }
+
     pub(super) async fn await_boot(&self) -> Result<()> {
-        let limit = Duration::from_secs(self.machines.services.config.boot_timeout_seconds);
-        self.within(limit, "boot", self.instance.booted(self.agent())).await
+        self.within(self.boot_limit(), "boot", self.instance.booted(self.agent())).await
     }
 
     pub(super) async fn spawn(
@@ -299,11 +346,16 @@ impl Machine {
 
     /// Tells the guest who it is and what time it is, and thaws it.
     pub(crate) async fn initialize_guest(&self, launch: &Launch) -> Result<()> {
+        self.ask("take its identity", self.agent().init(&self.take_on(launch))).await
+    }
+
+    /// Gives its network to the launch's sandbox, and says who the guest is to be.
+    fn take_on(&self, launch: &Launch) -> Identity {
         self.link.net.set_owner(Owner { sandbox: launch.id.clone(), team: launch.team.clone() });
         let config = &self.layout.config;
         let mut env = config.env.clone();
         env.extend(launch.env.clone());
-        let identity = Identity {
+        Identity {
             sandbox_id: launch.id.clone(),
             template_id: launch.template_id.clone(),
             hostname: HOSTNAME.into(),
@@ -313,7 +365,6 @@ impl Machine {
             mounts: self.drives(),
             output_limit_bytes: u64::from(self.machines.services.config.output_limit_mb) * MIB,
             system: (launch.purpose != Purpose::Disks).then(|| super::init::system_of(config)),
-        };
-        self.ask("take its identity", self.agent().init(&identity)).await
+        }
     }
 }

@@ -236,6 +236,11 @@ impl Snapshot {
         self.layout.runtime == RuntimeName::Process && self.layout.config.init == Init::None
     }
 
+    /// Whether it is a VM that has only its disks.
+    pub(crate) fn boots_a_kernel(&self) -> bool {
+        self.layout.runtime == RuntimeName::Vm && self.memory.is_none()
+    }
+
     /// The least of it that has all of its files. A VM's RAM holds those that it had not synced,
     /// but the host flushes a container's disks for every capture.
     pub(crate) fn files_only(self) -> Self {

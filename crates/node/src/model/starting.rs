@@ -85,6 +85,11 @@ impl StartingState {
         self.stacks = self.snapshot.stacks().map(|stack| layers.hold(stack)).collect();
     }
 
+    /// The id of its template, unless it was a cold start.
+    pub(crate) fn template_id(&self) -> Option<&str> {
+        Some(self.build.as_ref()?.split_once(':')?.0)
+    }
+
     pub(crate) fn stacks(&self) -> &[Stack] {
         &self.stacks
     }

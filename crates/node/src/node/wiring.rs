@@ -187,6 +187,7 @@ impl Node {
                 templates: templates.clone(),
                 builds: builds.clone(),
                 disk_readers: disk_readers.clone(),
+                pool: pool.clone(),
                 machines: machines.clone(),
                 layers: layers.clone(),
                 meters: meters.clone(),

@@ -41,6 +41,7 @@ pub(crate) type IsOffered = Box<dyn Fn(&str, &Snapshot) -> bool + Send + Sync>;
 
 pub(crate) struct Pool {
     stocks: Mutex<HashMap<Key, Stock>>,
+    handed_over: Mutex<Vec<HandedOver>>,
     asked: Notify,
     machines: Arc<Machines>,
     config: SandboxConfig,
@@ -58,6 +59,13 @@ struct Stock {
     /// Each with the id that it will have as a sandbox.
     ready: Vec<(String, Machine)>,
     refilling: bool,
+}
+
+/// A machine that waits in the state of its own capture, for the first sandbox that starts from that.
+struct HandedOver {
+    from: Arc<Snapshot>,
+    launch: Launch,
+    machine: Machine,
 }
 
 fn key(template_id: &str, from: &Snapshot) -> Key {
@@ -78,6 +86,7 @@ impl Pool {
     ) -> Arc<Self> {
         Arc::new(Self {
             stocks: Mutex::default(),
+            handed_over: Mutex::default(),
             asked: Notify::new(),
             machines: machines.clone(),
             config: config.clone(),
@@ -91,10 +100,35 @@ impl Pool {
         self.stocks.lock().values().map(|stock| stock.ready.len()).sum()
     }
 
-    /// Counts a create, and gives it a waiting machine if there is one. `launch` then takes
-    /// that machine's id.
+    /// Has `machine`, which was started as `launch`, wait for the next start from this very `from`.
+    /// Follow it with [`Self::take_back`].
+    pub(crate) fn hand_over(&self, from: &Arc<Snapshot>, launch: Launch, machine: Machine) {
+        self.handed_over.lock().push(HandedOver { from: from.clone(), launch, machine });
+    }
+
+    /// Stops the machine that was handed over for `from`, if no start has taken it.
+    pub(crate) async fn take_back(&self, from: &Arc<Snapshot>) {
+        if let Some(left) = self.take_handed_over(|it| Arc::ptr_eq(&it.from, from)) {
+            left.machine.stop().await;
+        }
+    }
+
+    fn take_handed_over(&self, fits: impl Fn(&HandedOver) -> bool) -> Option<HandedOver> {
+        self.handed_over.lock().extract_if(.., |it| fits(it)).next()
+    }
+
+    /// Counts a create or a fresh fork, and gives it a waiting machine if there is one. `launch` then
+    /// takes that machine's id.
     pub(crate) fn take(&self, launch: &mut Launch, from: &Arc<Snapshot>) -> Option<Machine> {
-        let is_usual = matches!(launch.operation, Operation::Create) && launch.disk_limit.is_none();
+        let fits = |it: &HandedOver| {
+            Arc::ptr_eq(&it.from, from) && it.launch.disk_limit == launch.disk_limit
+        };
+        if let Some(handed_over) = self.take_handed_over(fits) {
+            launch.id = handed_over.launch.id;
+            return Some(handed_over.machine);
+        }
+        let is_usual = matches!(launch.operation, Operation::Create | Operation::Fresh)
+            && launch.disk_limit.is_none();
         let can_wait = from.memory.as_ref().map_or(from.boots_quickly(), |memory| memory.frozen);
         if self.config.pool_size == 0 || !is_usual || !can_wait {
             return None;

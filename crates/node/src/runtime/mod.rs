@@ -145,6 +145,11 @@ pub(crate) trait Instance: Send + Sync {
         Box::pin(std::future::ready(Ok(())))
     }
 
+    /// Tells a restored kernel the size of the root disk that has taken the place of its own.
+    async fn announce_root_size(&mut self, _bytes: u64) -> Result<()> {
+        Ok(())
+    }
+
     /// Whether it takes a volume through [`Self::mount_folder`]. If not, its agent mounts volumes.
     fn mounts_folders(&self) -> bool {
         false

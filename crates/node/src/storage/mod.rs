@@ -90,7 +90,7 @@ impl Storage {
             ("templates: ortet template rm", self.catalog.template_layers()),
         ];
         let mut in_use = layer_sizes(&self.sandboxes.stacks(false));
-        in_use.extend(layer_sizes(&self.machines.runtimes.own_stacks()));
+        in_use.extend(layer_sizes(&self.machines.own_stacks()));
         let is_alone = |id: &LayerId| {
             !in_use.contains_key(id) && kinds.iter().filter(|it| it.1.contains_key(id)).count() == 1
         };
@@ -125,6 +125,9 @@ impl Storage {
         let storage = self.clone();
         to_completion(async move {
             storage.pool.prune().await;
+            if !dry_run {
+                storage.machines.kernels.forget_all();
+            }
             if let Some(replication) = &storage.replication {
                 replication.settle().await?;
                 return replication

@@ -203,4 +203,11 @@ impl Driver for Running {
     async fn resume(&mut self) -> Result<()> {
         self.set_state("Resumed").await
     }
+
+    /// Firecracker measures the disk when it opens it again.
+    async fn announce_root_size(&mut self, _: u64) -> Result<()> {
+        let id = disk_name(0);
+        let update = json!({"drive_id": id, "path_on_host": format!("/{id}")});
+        api::call(&self.vmm, Method::PATCH, &format!("/drives/{id}"), Some(update)).await
+    }
 }

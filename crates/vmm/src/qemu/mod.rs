@@ -26,7 +26,7 @@ use self::qmp::Qmp;
 use crate::error::Context;
 use crate::error::blocking;
 use crate::host::{self, Program};
-use crate::jail::{Bundle, Command, Root};
+use crate::jail::{Bundle, Command, Root, disk_name};
 use crate::machine::{
     Backend, Driver, KERNEL_ARGS, SMALLEST_REPORTED_ORDER, Start, reporting_argument,
 };
@@ -262,5 +262,10 @@ impl Driver for Running {
 
     async fn resume(&mut self) -> Result<()> {
         self.qmp.call("cont", json!({})).await.map(drop)
+    }
+
+    async fn announce_root_size(&mut self, bytes: u64) -> Result<()> {
+        let arguments = json!({"device": disk_name(0), "size": bytes});
+        self.qmp.call("block_resize", arguments).await.map(drop)
     }
 }

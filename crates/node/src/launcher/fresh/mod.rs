@@ -8,6 +8,7 @@
 //!
 //! The parent is hostile, and the starting state is trusted. The machine in the lower line is no
 //! sandbox, so nobody sees it half filled, and a crash leaves only a VM that the next server kills.
+//! Once it is captured, it goes on as one of the children.
 
 mod filter;
 mod links;
@@ -37,7 +38,7 @@ use crate::machine::{Afterwards, Capture, Launch, Machine};
 use crate::meters::Operation;
 use crate::model::StartingState;
 use crate::model::snapshot::Snapshot;
-use crate::{Fresh, RuntimeName, SandboxInfo};
+use crate::{Fresh, RuntimeName, SandboxInfo, random};
 
 /// How long the new machine may take to remove or to store the files of one disk.
 const TRANSFER_LIMIT: Duration = Duration::from_secs(1800);
@@ -53,6 +54,8 @@ pub(super) struct FreshSource {
     pub start: StartingState,
     /// For the parent's event.
     pub detail: String,
+    /// The machine that the snapshot was taken of, if it can go on as a child.
+    pub filled: Option<(Launch, Machine)>,
 }
 
 impl Launcher {
@@ -78,28 +81,35 @@ impl Launcher {
         // The machine is as large as a sandbox, so it counts as one of the team's.
         let lease = self.capacity.lease(&parent.team, from.layout.size)?;
         let launcher = self.clone();
-        let (start, snapshot, left_out) =
+        let (start, snapshot, left_out, filled) =
             to_completion(self.lifetime.tasks.track_future(async move {
                 let _lease = lease;
                 let egress = Policy { allow_internet: false, ..Policy::default() };
-                let mut launch = Launch { egress, ..Launch::sandbox(&parent, Operation::Fresh) };
+                let id = format!("i{}", random::id());
+                let mut launch =
+                    Launch { id, egress, ..Launch::sandbox(&parent, Operation::Fresh) };
                 // The children mount the others, once the paths have been replaced.
                 launch.volumes.retain(|volume| from.volumes_in_memory().contains(volume));
-                let started = launcher.start_machine(&parent.team, start, from, &launch).await;
+                let started = launcher.start_machine(&parent.team, start, from, &mut launch).await;
                 let (start, mut machine) = launcher.blame(&parent, started).await?;
                 let fill = launcher.fill(&mut machine, &parent, groups, disk_only);
                 let filled = launcher.lifetime.stopping.run_until_cancelled(fill).await;
-                machine.stop().await;
+                let machine = if matches!(filled, Some(Ok(_))) && machine.wait_for_claim() {
+                    Some((launch, machine))
+                } else {
+                    machine.stop().await;
+                    None
+                };
                 let (snapshot, left_out) =
                     launcher.blame(&parent, filled.ok_or(Error::ShuttingDown)?).await?;
-                Ok((start, snapshot, left_out))
+                Ok((start, snapshot, left_out, machine))
             }))
             .await?;
         let mut detail = format!("fresh from {} with {}", start.name, some_of(&paths));
         if !left_out.is_empty() {
             detail += &format!(", without the links and special files {}", some_of(&left_out));
         }
-        Ok(FreshSource { snapshot, start, detail })
+        Ok(FreshSource { snapshot, start, detail, filled })
     }
 
     /// Gives the machine the parent's files, and captures it. Also gives the paths left out.
@@ -117,9 +127,10 @@ impl Launcher {
         let mounted = machine.ask("list its mounts", machine.agent().mount_points()).await?;
         groups.iter().try_for_each(|group| group.check_is_on_its_disk(&mounted))?;
         // Some of what the starting state holds may be only in its RAM so far.
-        let start = machine.capture(capture(true, Afterwards::Run)).await?.snapshot;
+        let start = machine.capture(capture(true, Afterwards::Run));
         let theirs = self.sandboxes.capture_disks(&parent.team, &parent.id, Operation::Fresh);
-        let theirs = theirs.await.map_err(Failure::Recorded)?;
+        let (start, theirs) = tokio::join!(start, theirs);
+        let (theirs, start) = (theirs.map_err(Failure::Recorded)?, start?.snapshot);
         let mut stopwatch = self.meters.stopwatch(Operation::Fresh);
         let mut left_out = Vec::new();
         for group in groups {

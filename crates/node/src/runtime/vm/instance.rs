@@ -45,6 +45,10 @@ impl Instance for VmInstance {
         Box::pin(async move { agent.wait_ready().await })
     }
 
+    async fn announce_root_size(&mut self, bytes: u64) -> Result<()> {
+        self.0.announce_root_size(bytes).await.map_err(of_vmm("give the VM its root disk"))
+    }
+
     async fn copy_ahead(&mut self) -> Result<HeadStart> {
         let copy = self.0.copy_ahead().await.map_err(of_vmm(CAPTURE))?;
         Ok(HeadStart { stopped: copy.stopped, copy: Some(Box::new(copy)) })
