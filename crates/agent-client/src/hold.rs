@@ -1,5 +1,6 @@
 //! The calls around a capture and a restore.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, SystemTime};
 
 use ortet_agent_proto::HOLD_PORT;
@@ -33,13 +34,20 @@ impl Agent {
     ///
     /// That takes one round trip, unless the guest finds that the time was stale on arrival.
     pub async fn init(&self, identity: &Identity) -> Result<()> {
-        self.disconnect();
+        let kept = self.pool.take_lone_hold();
+        if kept.is_none() {
+            self.disconnect();
+        }
         let mut entropy = [0; 32];
         getrandom::fill(&mut entropy).map_err(Error::Entropy)?;
         if self.version == 1 {
             return version_1::init(self, identity, entropy).await;
         }
-        let (identity, mut socket) = (to_json(identity)?, self.pool.open(HOLD_PORT).await?);
+        let identity = to_json(identity)?;
+        let mut socket = match kept {
+            Some(socket) => socket,
+            None => self.pool.open(HOLD_PORT).await?,
+        };
         for (now, tolerance) in clock_attempts() {
             let wake = Order::Wake(Wake { entropy, now, tolerance, identity: &identity });
             if exchange(&mut socket, wake).await? {
@@ -73,6 +81,7 @@ impl Agent {
     /// Gives false if this guest cannot do that, and must then be sent no command.
     pub async fn rehearse(&self) -> Result<bool> {
         self.disconnect();
+        self.pool.is_rehearsing.store(true, Relaxed);
         match self.version {
             1 => version_1::rehearse(self).await.map(|()| true),
             _ => self.order(Order::Rehearse).await,

@@ -1,6 +1,7 @@
 //! The connections to one agent.
 
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Weak};
 
 use http::header::{HOST, HeaderValue};
@@ -48,6 +49,8 @@ pub(crate) struct Pool {
     kept: Mutex<Vec<Connection>>,
     /// The connection to the hold port, between two orders.
     pub(crate) hold: Mutex<Option<Socket>>,
+    /// Whether that connection was opened for a rehearsal.
+    pub(crate) is_rehearsing: AtomicBool,
     streams: Mutex<Vec<Weak<TcpStream>>>,
     pub(crate) received: Arc<AtomicUsize>,
 }
@@ -58,6 +61,7 @@ impl Pool {
             dial,
             kept: Mutex::default(),
             hold: Mutex::default(),
+            is_rehearsing: AtomicBool::default(),
             streams: Mutex::default(),
             received: Arc::default(),
         }
@@ -119,6 +123,12 @@ impl Pool {
             !(kept.sender.is_closed() || counts && idle >= MAX_IDLE)
         });
         kept.push(connection);
+    }
+
+    /// A rehearsal's connection to the hold port, if no other has been opened since.
+    pub(crate) fn take_lone_hold(&self) -> Option<Socket> {
+        let is_alone = self.is_rehearsing.swap(false, Relaxed) && self.streams.lock().len() == 1;
+        self.hold.lock().take_if(|_| is_alone)
     }
 
     pub(crate) fn disconnect(&self) {

@@ -9,6 +9,7 @@ mod compose;
 mod datasets;
 mod density;
 mod diffs;
+mod forks;
 mod interpreter;
 mod node;
 mod plain;
@@ -111,7 +112,7 @@ impl Options {
         use Group::*;
         let mut groups = match self.runtime {
             Runtime::Vm => {
-                vec![Starts, Bursts, Snapshots, Tree, Diffs, Crowd, Memory, Reclaim, Blocks]
+                vec![Starts, Bursts, Forks, Snapshots, Tree, Diffs, Crowd, Memory, Reclaim, Blocks]
             }
             Runtime::Process => vec![Work, Command, History, Starts, Bursts, Forks, Diffs, Memory],
         };
@@ -198,6 +199,7 @@ async fn run(options: &Options) -> Result<()> {
         let measured = match group {
             Group::Starts => bench.starts().await,
             Group::Bursts => bench.bursts().await,
+            Group::Forks => bench.forks().await,
             Group::Snapshots => bench.snapshots().await,
             Group::Tree => bench.tree().await,
             Group::Diffs => diffs::measure(&bench.node, &mut bench.report, bench.quick).await,
@@ -205,7 +207,7 @@ async fn run(options: &Options) -> Result<()> {
             Group::Memory => bench.memory().await,
             Group::Reclaim => bench.reclaim().await,
             Group::Blocks => bench.blocks().await,
-            Group::Work | Group::Command | Group::History | Group::Forks => {
+            Group::Work | Group::Command | Group::History => {
                 unreachable!("not among a VM's groups")
             }
         };

@@ -198,7 +198,12 @@ impl Node {
 
     /// Children that have each given the result of their first command.
     pub async fn forked(&self, parent: &Sandbox, count: u32) -> Result<Vec<Sandbox>> {
-        let request = ForkRequest { timeout: LIFETIME, count: Some(count), ..Default::default() };
+        self.forked_as(parent, ForkRequest { count: Some(count), ..Default::default() }).await
+    }
+
+    /// The same for any kind of fork.
+    pub async fn forked_as(&self, parent: &Sandbox, request: ForkRequest) -> Result<Vec<Sandbox>> {
+        let request = ForkRequest { timeout: LIFETIME, ..request };
         let answer = async |result: ortet_api::ForkResult| {
             let child = result.sandbox.with_context(|| format!("{:?}", result.error))?;
             self.first_command(&child).await.map(|()| child)

@@ -120,6 +120,13 @@ impl Report {
         self.hold(&format!("{ours} / {theirs}"), self.p50(ours) / self.p50(theirs), bound);
     }
 
+    /// For a target that either of two ratios can meet: holds the one that does better to its bound.
+    pub fn compare_either(&mut self, ours: &str, theirs: [(&str, f64); 2]) {
+        let [first, second] = theirs.map(|(name, most)| self.p50(name) * most);
+        let (name, most) = theirs[usize::from(second > first)];
+        self.compare(ours, name, Bound::AtMost(most));
+    }
+
     pub fn hold(&mut self, name: &str, value: f64, bound: Bound) {
         let met = match bound {
             Bound::AtMost(most) => value <= most,

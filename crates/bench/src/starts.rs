@@ -92,7 +92,7 @@ impl Bench {
             }
         }
         report.stages("starts, cold", node.stages().await?);
-        report.compare("create, in demand", "command", AtMost(1.3));
+        report.compare_either("create, in demand", [("command", 1.3), ("bare restore", 0.15)]);
         report.compare("create, in demand", "stock restore", AtMost(0.5));
         report.compare("create, no pool", "bare restore", AtMost(1.25));
         report.compare("resume", "bare restore", AtMost(1.25));

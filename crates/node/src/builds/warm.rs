@@ -258,6 +258,7 @@ impl RamSnapshots {
             // Brings the login shell into the guest's page cache, which all clones then share.
             // An image may have none, so the result does not matter.
             let _ = machine.ask("run a shell", machine.agent().run(shell("true"), |_, _| {})).await;
+            machine.write_back().await?;
             machine.capture(Capture::of_builder(false, Afterwards::Hold)).await.map(Some)
         };
         let captured = captured.await;

@@ -1,8 +1,9 @@
 //! Starting a machine before anyone has asked for it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use ortet_agent_client::Command;
+use ortet_agent_client::{Command, Error as AgentError};
 
 use super::start::new_holder;
 use super::{Launch, Machine, Machines};
@@ -10,10 +11,18 @@ use crate::error::{Context, Result};
 use crate::meters::Operation;
 use crate::model::snapshot::Snapshot;
 
-const REHEARSAL: [&str; 5] = ["/bin/bash", "--noprofile", "-l", "-c", include_str!("rehearsal.sh")];
+/// The shell that the agent makes of an SDK's command.
+const REHEARSAL: [&str; 4] = ["/bin/bash", "--norc", "-c", include_str!("rehearsal.sh")];
 
-/// The second begins by ending the first one's connections, as a claim will.
-const REHEARSALS: usize = 2;
+/// What that shell reads first. It reads the image's profiles only if the agent has added it.
+const LOGIN_SCRIPT: &str = "/dev/.ortet/command.sh";
+
+/// Who runs each rehearsal: root, or the image's default user. A kernel cleans up after one command
+/// during the next, so it takes a third to cover that too.
+const REHEARSING_USERS: [Option<&str>; 3] = [Some("0"), None, None];
+
+/// Lets the kernel finish its deferred work, which would otherwise fall to the claim.
+const SETTLING_TIME: Duration = Duration::from_millis(50);
 
 impl Machine {
     /// Starts a guest and warms it up. It has no way out. One that has processes from a snapshot is
@@ -28,15 +37,18 @@ impl Machine {
         if from.memory.is_none() {
             machine.await_boot().await?;
             machine.initialize_guest(&launch).await?;
-            machine.rehearse().await?;
+            machine.rehearse(Some("0")).await?;
         } else if !machine.suspended {
             // Its agent runs, and keeps the other processes frozen.
-            for _ in 0..REHEARSALS {
+            for user in REHEARSING_USERS {
                 if machine.ask("warm up", machine.agent().rehearse()).await? {
                     machine.mount_datasets().await?;
-                    machine.rehearse().await?;
+                    machine.rehearse(user).await?;
                 }
             }
+            // This ends the commands' connections, and leaves open the one that the claim uses.
+            machine.ask("warm up", machine.agent().rehearse()).await?;
+            tokio::time::sleep(SETTLING_TIME).await;
             machine.suspend().await?;
         }
         stopwatch.lap("agent");
@@ -51,17 +63,22 @@ impl Machine {
         self.ask("mount its datasets", self.agent().mount_ahead(&self.drives())).await
     }
 
-    async fn rehearse(&self) -> Result<()> {
+    async fn rehearse(&self, user: Option<&str>) -> Result<()> {
         let command = Command {
             argv: REHEARSAL.map(Into::into).into(),
-            env: [("BASH_ENV".into(), String::new())].into(),
-            user: Some("0".into()),
+            env: [("BASH_ENV".into(), LOGIN_SCRIPT.into())].into(),
+            user: user.map(Into::into),
             cwd: Some("/".into()),
             // Finding a service may need Docker, which is held.
             on_host: true,
         };
-        // An image may have no bash, so the exit code does not matter.
-        let run = async { self.agent().spawn(command).await?.wait(|_, _| {}).await.map(drop) };
+        // An image may lack bash or its default user, so the result does not matter.
+        let run = async {
+            match self.agent().spawn(command).await {
+                Err(AgentError::UnknownUser(_)) => Ok(()),
+                running => running?.wait(|_, _| {}).await.map(drop),
+            }
+        };
         self.ask("warm up", run).await
     }
 

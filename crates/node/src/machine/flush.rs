@@ -7,6 +7,18 @@ use crate::error::{Error, Result};
 use crate::events::{Blame, EventKind};
 use crate::meters::Operation;
 use crate::model::snapshot::Snapshot;
+use crate::runtime::Scope;
+
+impl Machine {
+    /// Has a guest write what its disks are still owed. Otherwise each clone of its memory would do
+    /// that again a few seconds after its start, and store its own copy of the result.
+    pub(crate) async fn write_back(&self) -> Result<()> {
+        let (instance, agent) = (&self.instance, self.agent());
+        // A guest that cannot do this is only slower.
+        let _ = self.ask("flush its disks", instance.freeze(agent, Scope::Disks)).await;
+        self.ask("thaw", instance.thaw(agent, Scope::Disks)).await
+    }
+}
 
 impl Machines {
     /// A snapshot's disks. Files that a VM had not synced are still in its RAM, so it is run

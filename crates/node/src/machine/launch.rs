@@ -23,8 +23,10 @@ pub(crate) struct Launch {
     /// Whether the processes in a restored RAM are killed before they can run.
     pub without_processes: bool,
     pub purpose: Purpose,
-    /// Whether a VM without memory restores [a booted kernel](super::kernels), in place of a boot.
+    /// Whether a VM without memory may restore a kept kernel, in place of a boot.
     pub skips_boot: bool,
+    /// Whether the memory that it restores is such a kernel.
+    pub is_on_kept_kernel: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -58,6 +60,7 @@ impl Launch {
             without_processes: false,
             purpose: Purpose::Sandbox,
             skips_boot: true,
+            is_on_kept_kernel: false,
         }
     }
 

@@ -6,10 +6,13 @@ profile() {
   if [[ $$ == "$PPID" || ! -r ~/.profile ]] && [ "${PS1-}" ]; then :; fi
   if [ "$(id -u)" -eq 0 ]; then PATH="/usr/bin:$PATH"; fi
   export PATH
+  case $PATH in "$HOME") ;; /usr/bin:*) PATH=${PATH:-$HOME} ;; esac
+  if [[ -r ~/.ortet-absent ]]; then :; elif [[ -r /etc/profile ]]; then :; else :; fi
   if [ -d /etc/profile.d ] && [ -n "$BASH_VERSION" ]; then
     for file in /etc/profile.d/*.sh; do [ -r "$file" ] && [ -f "$HOME/.bashrc" ]; done
   fi
 }
 profile
+[[ ! -r /dev/.ortet/command.sh ]] || . /dev/.ortet/command.sh
 . <(echo 'case $- in *i*) ;; "$PATH") ;; *) return ;; esac')
 true

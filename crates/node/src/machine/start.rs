@@ -154,16 +154,15 @@ impl Machine {
         from: &Snapshot,
         launch: &Launch,
     ) -> Result<Self> {
-        let mut stopwatch = machines.services.meters.stopwatch(launch.operation);
         // What can never start here does not wait for its turn.
         machines.runtime_for(from, launch)?;
         from.check_present(&machines.services.layers)?;
-        let mut machine =
-            Box::pin(Self::start_guest(machines, from, launch, &mut stopwatch)).await?;
+        let mut machine = Box::pin(Self::start_guest(machines, from, launch)).await?;
         if from.memory.is_none()
             && launch.purpose == Purpose::Sandbox
             && from.layout.config.init != Init::None
         {
+            let mut stopwatch = machines.services.meters.stopwatch(launch.operation);
             machine.init_failure = Box::pin(machine.restart_init()).await?;
             stopwatch.lap("init");
         }
@@ -175,62 +174,58 @@ impl Machine {
         machines: &Arc<Machines>,
         from: &Snapshot,
         launch: &Launch,
-        stopwatch: &mut Stopwatch,
     ) -> Result<Self> {
-        let is_new_vm = from.boots_a_kernel();
         let Some(kernel) = machines.kernel_for(from, launch).await? else {
-            return Self::start_in_turn(machines, from, launch, is_new_vm, stopwatch).await;
+            return Self::start_in_turn(machines, from, launch).await;
         };
-        let on_kernel = kernel.with_disks(from);
-        let error = match Self::start_in_turn(machines, &on_kernel, launch, true, stopwatch).await {
+        let on_kernel = Launch { is_on_kept_kernel: true, ..launch.clone() };
+        let error = match Self::start_in_turn(machines, &kernel.with_disks(from), &on_kernel).await
+        {
             Err(error) if error.may_be_the_snapshots() => error,
             started => return started,
         };
-        let machine = Self::start_in_turn(machines, from, launch, true, stopwatch).await?;
+        let machine = Self::start_in_turn(machines, from, launch).await?;
         tracing::warn!(%error, "a kept kernel did not start, and is dropped");
         machines.kernels.forget(&kernel);
         Ok(machine)
     }
 
-    /// `is_new_vm` says that its kernel, whether booted or restored, has yet to mount the root disk.
     async fn start_in_turn(
         machines: &Arc<Machines>,
         from: &Snapshot,
         launch: &Launch,
-        is_new_vm: bool,
-        stopwatch: &mut Stopwatch,
     ) -> Result<Self> {
+        let mut stopwatch = machines.services.meters.stopwatch(launch.operation);
         let (_ticket, mut turn) =
             machines.services.capacity.admit(from.memory.is_some() || from.boots_quickly()).await?;
         stopwatch.lap("admission");
         let holder = new_holder(launch);
-        let start = Self::start_admitted(machines, from, launch, is_new_vm, &holder, stopwatch);
-        releasing_turn_when(&mut turn, machines.stalled(&holder, from), Box::pin(start)).await
+        let start = Box::pin(Self::start_admitted(machines, from, launch, &holder, stopwatch));
+        releasing_turn_when(&mut turn, machines.stalled(&holder, from), start).await
     }
 
     async fn start_admitted(
         machines: &Arc<Machines>,
         from: &Snapshot,
         launch: &Launch,
-        is_new_vm: bool,
         holder: &str,
-        stopwatch: &mut Stopwatch,
+        mut stopwatch: Stopwatch,
     ) -> Result<Self> {
-        let mut machine = Self::spawn(machines, from, launch, holder, stopwatch).await?;
+        let mut machine = Self::spawn(machines, from, launch, holder, &mut stopwatch).await?;
         machine.serve_volumes(&launch.volumes, launch.purpose)?;
         machine.resume().await?;
         stopwatch.lap("vmm");
         if from.memory.is_none() {
             machine.await_boot().await?;
             stopwatch.lap("boot");
-        } else if is_new_vm {
+        } else if launch.is_on_kept_kernel {
             machine.instance.announce_root_size(from.disks[0].size).await?;
         }
         if launch.without_processes {
             machine.ask("kill its processes", machine.agent().kill_processes()).await?;
         }
-        if is_new_vm {
-            // It may have a journal to replay.
+        if from.boots_a_kernel() || launch.is_on_kept_kernel {
+            // It mounts its root disk now, and may have a journal to replay.
             let identity = machine.take_on(launch);
             machine.within(machine.boot_limit(), "boot", machine.agent().init(&identity)).await?;
         } else {
