@@ -11,6 +11,7 @@ mod density;
 mod diffs;
 mod episodes;
 mod engine;
+mod forks;
 mod interpreter;
 mod node;
 mod plain;
@@ -115,7 +116,7 @@ impl Options {
         use Group::*;
         let mut groups = match self.runtime {
             Runtime::Vm => vec![
-                Starts, Bursts, Snapshots, Tree, Diffs, Crowd, Memory, Reclaim, Blocks, Engine,
+                Starts, Bursts, Forks, Snapshots, Tree, Diffs, Crowd, Memory, Reclaim, Blocks, Engine,
                 Episodes,
             ],
             Runtime::Process => {
@@ -205,6 +206,7 @@ async fn run(options: &Options) -> Result<()> {
         let measured = match group {
             Group::Starts => bench.starts().await,
             Group::Bursts => bench.bursts().await,
+            Group::Forks => bench.forks().await,
             Group::Snapshots => bench.snapshots().await,
             Group::Tree => bench.tree().await,
             Group::Diffs => diffs::measure(&bench.node, &mut bench.report, bench.quick).await,
@@ -216,7 +218,7 @@ async fn run(options: &Options) -> Result<()> {
             Group::Engine => {
                 engine::measure(&bench.site.path("engine"), &mut bench.report, bench.quick)
             }
-            Group::Work | Group::Command | Group::History | Group::Forks => {
+            Group::Work | Group::Command | Group::History => {
                 unreachable!("not among a VM's groups")
             }
         };

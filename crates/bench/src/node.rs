@@ -198,7 +198,11 @@ impl Node {
 
     /// Children that have each given the result of their first command.
     pub async fn forked(&self, parent: &Sandbox, count: u32) -> Result<Vec<Sandbox>> {
-        let request = ForkRequest { count: Some(count), ..Default::default() };
+        self.forked_as(parent, ForkRequest { count: Some(count), ..Default::default() }).await
+    }
+
+    /// The same for any kind of fork.
+    pub async fn forked_as(&self, parent: &Sandbox, request: ForkRequest) -> Result<Vec<Sandbox>> {
         let children = self.fork(parent, request).await?;
         try_join_all(children.iter().map(|child| self.first_command(child))).await?;
         Ok(children)
