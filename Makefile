@@ -41,7 +41,8 @@ AS_ROOT := $(CURDIR)/scripts/as-root
 WITH_TOOLS := PATH="$(VENV)/bin:$(TOOLS)/usr/bin:$(TOOLS)/conda/bin:$(TOOLS)/node_modules/.bin:$(CURDIR)/scripts:$$PATH"
 TYPED_PYTHON = $(shell find . -name '*.py' -not -path './tests/*' -not -path './target/*' -not -path '*/.*')
 
-SLOW_RUST_TESTS := builds::sixteen_clients clouds::a_lazily_read_image layers::random_stacks lifecycle::a_hundred \
+SLOW_RUST_TESTS := aside::every_kind aside::it_is_forked_and aside::more_sandboxes \
+	builds::sixteen_clients clouds::a_lazily_read_image layers::random_stacks lifecycle::a_hundred \
 	speed::the_quick_benchmark tests::stores:: repository_start::a_store_that_is_away whole::points files::a_slow_upload \
 	space::two_hundred_nodes datasets::elsewhere:: datasets::versions datasets::a_fresh_fork diffs::trees::
 SLOW_SDK_TESTS := $(addprefix tests/sdk/,test_clients.py test_cluster.py test_datasets.py test_harbor.py test_hosts.py test_inspect.py test_kubernetes.py test_machines.py test_real_work.py \

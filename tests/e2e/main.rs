@@ -2,6 +2,7 @@
 //! `docs/testing.md` lists the variables that they read.
 
 mod api;
+mod aside;
 mod blame;
 mod both_vmms;
 mod branching;

@@ -47,8 +47,9 @@ async fn a_drain_pauses_everything_and_metrics_count_it() {
 
 #[tokio::test]
 async fn memory_in_use_refuses_starts_and_the_sandbox_that_outgrows_the_node_is_paused() {
-    let node =
-        Node::with_config("sandbox = { memory_budget_mb = 170, admission_wait_seconds = 1 }");
+    let node = Node::with_config(
+        "sandbox = { memory_budget_mb = 170, admission_wait_seconds = 1, set_aside = 'never' }",
+    );
     let node = node.await;
     let mut guests = Vec::new();
     let refusal = loop {

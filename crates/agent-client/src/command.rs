@@ -185,6 +185,7 @@ impl Agent {
             "process": {"cmd": program, "args": arguments, "envs": command.env, "cwd": command.cwd},
             "stdin": false,
             "contained": contained,
+            "byHost": true,
         }))?;
         let length = u32::try_from(message.len())
             .map_err(|_| Error::Request("the command is over 4 GiB".into()))?;

@@ -94,6 +94,12 @@ impl Agent {
         self.call(route::METRICS, &()).await
     }
 
+    /// Gives `None` if the guest is at work. An agent that is too old for this fails with
+    /// [`Error::NotFound`].
+    pub async fn idleness(&self) -> Result<Option<crate::Idle>> {
+        self.call(route::IDLENESS, &()).await
+    }
+
     /// Takes the programs that have started since the last call, if [`Metrics::has_programs`].
     pub async fn programs(&self) -> Result<Programs> {
         let (response, mut connection) =

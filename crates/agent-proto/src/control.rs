@@ -2,6 +2,7 @@
 //! (`null` where there is nothing to say). A failure is a status of 400 or more with a [`Failure`].
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -21,6 +22,8 @@ pub mod route {
     pub const METRICS: &str = "/metrics";
     /// Answers [`Programs`](super::Programs), and forgets them. Earlier agents lack it.
     pub const PROGRAMS: &str = "/programs";
+    /// Answers [`Idle`](super::Idle), or `null` if the guest is at work. Earlier agents lack it.
+    pub const IDLENESS: &str = "/idleness";
     /// Takes [`Grow`](super::Grow) and answers with the new size in bytes.
     pub const GROW: &str = "/grow";
     /// Takes an uncompressed OCI layer.
@@ -173,6 +176,18 @@ pub struct Metrics {
     pub incidents: Incidents,
     /// Whether [`route::PROGRAMS`] has something to tell.
     #[serde(default)]
+    pub has_programs: bool,
+}
+
+/// A guest in which nothing runs, and which has no command or tunnel open. A container's agent
+/// does not look at what its processes do.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Idle {
+    /// The time until a timer will set something running.
+    pub next_timer: Option<Duration>,
+    /// Whether it has no user process and watches no folder.
+    pub is_vacant: bool,
+    /// As in [`Metrics`].
     pub has_programs: bool,
 }
 

@@ -20,6 +20,8 @@ pub struct Peer {
     socket: OwnedFd,
     /// Set by a tunnel request: the two ends to join once HTTP is done with the connection.
     pub tunnel: Cell<Option<(OnUpgrade, TcpStream)>>,
+    /// Whether those two ends are joined.
+    pub is_tunnel: Cell<bool>,
 }
 
 struct Connection {
@@ -42,7 +44,7 @@ impl Connections {
     ) -> io::Result<()> {
         self.last_id.update(|id| id + 1);
         let (id, socket) = (self.last_id.get(), rustix::io::fcntl_dupfd_cloexec(&stream, 0)?);
-        let peer = Rc::new(Peer { socket, tunnel: Cell::new(None) });
+        let peer = Rc::new(Peer { socket, tunnel: Cell::new(None), is_tunnel: Cell::new(false) });
         let (connections, serving) = (self.clone(), Box::pin(serve(peer.clone(), stream)));
         let task = spawn_local(async move {
             serving.await;
@@ -50,6 +52,11 @@ impl Connections {
         });
         self.open.borrow_mut().insert(id, Connection { peer, task });
         Ok(())
+    }
+
+    /// Whether the host has a connection to a user's port.
+    pub fn has_tunnels(&self) -> bool {
+        self.open.borrow().values().any(|connection| connection.peer.is_tunnel.get())
     }
 
     /// Resets every connection. In a restored guest the old connections have no other end, and

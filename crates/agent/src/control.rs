@@ -46,6 +46,7 @@ async fn dispatch(guest: &Rc<Guest>, peer: &Peer, request: Request) -> Result<Re
             )?));
         }
         route::PROGRAMS => return Ok(json(&system.programs.take())),
+        route::IDLENESS => return Ok(json(&crate::idleness::look(guest).await?)),
         route::TUNNEL => return tunnel(guest, peer, request).await,
         route::EXPORT => {
             return export(absolute(&read_json::<String>(request.into_body()).await?)?).await;

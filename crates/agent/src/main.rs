@@ -24,6 +24,7 @@ mod envd;
 mod error;
 mod guest;
 mod hold;
+mod idleness;
 mod login;
 mod place;
 mod places;

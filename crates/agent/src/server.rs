@@ -71,6 +71,7 @@ async fn serve_connection(
     if let Some((upgrade, mut inner)) = peer.tunnel.take()
         && let Ok(outer) = upgrade.await
     {
+        peer.is_tunnel.set(true);
         let size = 64 << 10;
         let _ = tokio::io::copy_bidirectional_with_sizes(
             &mut TokioIo::new(outer),

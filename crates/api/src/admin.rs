@@ -53,6 +53,9 @@ pub struct NodeInfo {
     pub capacity: NodeCapacity,
     /// What its running sandboxes have been given.
     pub used: Resources,
+    /// How many of its running sandboxes are idle, and set aside until they are needed.
+    #[serde(default)]
+    pub set_aside_sandboxes: u64,
     /// How many paused sandboxes it holds.
     pub paused_sandboxes: u64,
     /// Whether it has been drained, and starts no sandbox.

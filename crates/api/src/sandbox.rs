@@ -141,6 +141,9 @@ pub struct SandboxDetail {
     /// resume it. Until then it is durable on its own node.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub published: Option<bool>,
+    /// True while it is idle and its node has taken its memory back. It still counts as running.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub set_aside: Option<bool>,
 }
 
 /// Whether a sandbox runs.

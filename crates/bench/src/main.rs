@@ -2,6 +2,7 @@
 //! that use the same VMM and guest without ortet. Under the [`process`] runtime, the baselines are
 //! the host and `runc`. `docs/performance.md` gives the method.
 
+mod aside;
 mod beside;
 mod blocks;
 mod captures;
@@ -35,7 +36,7 @@ use self::setup::{Config, Ortet};
 /// Measure a runtime on this host, beside baselines without ortet (as root; about 20 minutes)
 ///
 /// It exits with 1 if a target is missed, unless the run is a quick one.
-#[derive(Debug, Parser)]
+#[derive(Clone, Debug, Parser)]
 #[command(name = "ortet-bench", version)]
 struct Options {
     /// The TOML config of the nodes that it starts [default: /etc/ortet/config.toml, if it exists]
@@ -65,6 +66,8 @@ struct Options {
     /// In place of the groups, time the code interpreter's first cell beside its later ones
     #[arg(long, conflicts_with_all = ["only", "beside", "compose", "datasets"])]
     interpreter: bool,
+    #[command(flatten)]
+    throng: aside::Throng,
     /// Also write the results to this file
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
@@ -97,6 +100,8 @@ enum Group {
     Memory,
     Reclaim,
     Blocks,
+    Wakes,
+    Aside,
 }
 
 impl Group {
@@ -115,6 +120,7 @@ impl Options {
             }
             Runtime::Process => vec![Work, Command, History, Starts, Bursts, Forks, Diffs, Memory],
         };
+        groups.extend([Wakes, Aside]);
         if let Some(other) = self.only.iter().find(|group| !groups.contains(group)) {
             let known = Vec::from_iter(groups.iter().map(|group| group.name())).join(", ");
             bail!("this runtime has no group `{}`; it has {known}", other.name());
@@ -205,6 +211,8 @@ async fn run(options: &Options) -> Result<()> {
             Group::Memory => bench.memory().await,
             Group::Reclaim => bench.reclaim().await,
             Group::Blocks => bench.blocks().await,
+            Group::Wakes => aside::wakes(&bench.site, &mut bench.report, bench.quick).await,
+            Group::Aside => aside::throng(&bench.site, &mut bench.report, options).await,
             Group::Work | Group::Command | Group::History | Group::Forks => {
                 unreachable!("not among a VM's groups")
             }

@@ -58,6 +58,8 @@ impl Site {
             set(&mut config, "runtime", "allowed", vec!["process"]);
         }
         set(&mut config, "network", "egress", false);
+        // It would flatter the groups that measure memory.
+        set(&mut config, "sandbox", "set_aside", "never");
         set(&mut config, "templates", "build_base", options.image.is_none());
         let mut site = Self { dir, ortet, config, guest_size: (0, 0) };
         let node = site.serve_prepared(0)?;
@@ -92,6 +94,13 @@ impl Site {
     pub async fn start_with_both_runtimes(&self, name: &str) -> Result<Node> {
         let mut config = self.config.clone();
         set(&mut config, "runtime", "allowed", vec!["vm", "process"]);
+        self.start_with(config, name, 0).await
+    }
+
+    /// A node with no pool, and with these keys in the table `sandbox` of its config.
+    pub async fn start_with_settings(&self, name: &str, keys: &[(&str, Value)]) -> Result<Node> {
+        let mut config = self.config.clone();
+        keys.iter().for_each(|(key, value)| set(&mut config, "sandbox", key, value.clone()));
         self.start_with(config, name, 0).await
     }
 

@@ -19,7 +19,8 @@ impl Nodes {
 }
 
 impl Row for NodeInfo {
-    const COLUMNS: &[&str] = &["ID", "STATE", "VMM", "RUNNING", "PAUSED", "AVAILABLE MIB"];
+    const COLUMNS: &[&str] =
+        &["ID", "STATE", "VMM", "RUNNING", "SET ASIDE", "PAUSED", "AVAILABLE MIB"];
 
     fn cells(&self) -> Vec<String> {
         vec![
@@ -27,6 +28,7 @@ impl Row for NodeInfo {
             if self.draining { "drained" } else { "ready" }.into(),
             format!("{} ({})", self.vmm, self.accelerator),
             self.used.sandboxes.to_string(),
+            self.set_aside_sandboxes.to_string(),
             self.paused_sandboxes.to_string(),
             self.capacity.available_memory_mb.to_string(),
         ]

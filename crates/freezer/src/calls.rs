@@ -10,6 +10,7 @@
 use std::collections::HashMap;
 use std::io;
 use std::path::Path;
+use std::time::Duration;
 
 use libc::{
     SYS_connect, SYS_lstat, SYS_newfstatat, SYS_open, SYS_openat, SYS_openat2, SYS_stat, SYS_statx,
@@ -22,8 +23,9 @@ use crate::descriptor::Descriptor;
 use crate::error::{Error, Result};
 use crate::group::Group;
 use crate::locks::Lock;
-use crate::procfs::Status;
+use crate::procfs::{Status, has_terminal};
 use crate::tracee::{Tracee, failure, on_tracer_thread};
+use crate::wait::{Timeout, Wait, clock_of};
 
 const LOOKUPS: [i64; 7] =
     [SYS_stat, SYS_lstat, SYS_newfstatat, SYS_statx, SYS_open, SYS_openat, SYS_openat2];
@@ -36,6 +38,9 @@ pub struct Calls {
     /// Whether a thread was opening a file, or had just asked what a path leads to.
     #[serde(skip)]
     pub was_looking_up_a_file: bool,
+    /// For each thread that is not PID 1's, the time until it runs by itself, if that is known.
+    #[serde(skip)]
+    idle_times: Vec<Option<Duration>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -46,10 +51,13 @@ struct Thread {
     result: i64,
     returns_to: u64,
     stack: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    timeout: Option<Timeout>,
 }
 
 impl Calls {
-    pub(crate) fn note(&mut self, id: i32, registers: &Registers) {
+    pub(crate) fn note(&mut self, thread: i32, status: &Status, registers: &Registers) {
+        let timeout = self.note_wait(thread, status, registers);
         self.was_looking_up_a_file |= Call::ending_in(registers)
             .is_some_and(|(call, result)| result >= 0 && LOOKUPS.contains(&call.number));
         let (number, result) = match Call::ending_in(registers) {
@@ -59,12 +67,47 @@ impl Calls {
             _ => return,
         };
         let (returns_to, stack) = (registers.rcx, registers.rsp);
-        self.threads.push(Thread { id, number, result, returns_to, stack });
+        let id = status.inner_thread;
+        self.threads.push(Thread { id, number, result, returns_to, stack, timeout });
+    }
+
+    /// Gives the thread's relative timeout, if it has one.
+    fn note_wait(&mut self, thread: i32, status: &Status, from: &Registers) -> Option<Timeout> {
+        if status.inner_process == 1 {
+            return None;
+        }
+        // A restore takes the controlling terminal from most processes.
+        let wait = Wait::of(status.process, thread, from).filter(|_| !has_terminal(thread));
+        let Some(Wait::Timeout(left, place)) = wait else {
+            self.idle_times.push(wait.map(Wait::left));
+            return None;
+        };
+        let ends =
+            clock_of(status.process, libc::CLOCK_MONOTONIC).and_then(|it| it.checked_add(left));
+        self.idle_times.push(ends.map(|_| left));
+        Some(Timeout { place, ends: ends? })
+    }
+
+    /// The time from the freeze until a call ends by itself, which may be [`Duration::MAX`]. `None`
+    /// if a thread was at work, or in a call that [`Self::put_back_later`] could not end in time.
+    /// PID 1 is left out.
+    pub fn idle_time(&self) -> Option<Duration> {
+        self.idle_times.iter().try_fold(Duration::MAX, |least, time| Some(least.min((*time)?)))
     }
 
     /// Call this on the frozen cgroup once CRIU has detached, after a dump and after a restore.
     /// Threads that CRIU did not touch stay as they are.
     pub fn put_back(&self, cgroup: &Path) -> Result<()> {
+        self.put_all_back(cgroup, false)
+    }
+
+    /// The same after a restore whose clocks have been advanced. Relative timeouts then lose the
+    /// time that the monotonic clock has gained since the freeze.
+    pub fn put_back_later(&self, cgroup: &Path) -> Result<()> {
+        self.put_all_back(cgroup, true)
+    }
+
+    fn put_all_back(&self, cgroup: &Path, is_later: bool) -> Result<()> {
         let group = Group(cgroup);
         if self.threads.is_empty() {
             return Ok(());
@@ -89,7 +132,8 @@ impl Calls {
             // this loop early.
             let mut outcome = Ok(());
             for (process, thread, saved, tracee) in seized {
-                if let Err(error) = tracee.and_then(|tracee| saved.put_back(process, &tracee))
+                if let Err(error) =
+                    tracee.and_then(|tracee| saved.put_back(process, &tracee, is_later))
                     && let Some(error) = failure(thread, error)
                 {
                     outcome = Err(error);
@@ -129,7 +173,7 @@ impl Calls {
 }
 
 impl Thread {
-    fn put_back(&self, process: i32, tracee: &Tracee) -> io::Result<()> {
+    fn put_back(&self, process: i32, tracee: &Tracee, is_later: bool) -> io::Result<()> {
         tracee.wait()?;
         let mut registers = tracee.registers()?;
         if call::is_about_to_repeat(&registers, self.number)
@@ -145,6 +189,10 @@ impl Thread {
             if has_connected {
                 registers.rax = 0;
             }
+            tracee.set_registers(&registers)?;
+        }
+        if let Some(timeout) = self.timeout.filter(|_| is_later) {
+            timeout.shorten(process, tracee.thread, &mut registers)?;
             tracee.set_registers(&registers)?;
         }
         Ok(())

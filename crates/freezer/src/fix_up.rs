@@ -40,7 +40,7 @@ pub fn fix_up(
         let mut calls = Calls::default();
         for StoppedThread { tracee, status, .. } in processes.values().flatten() {
             if let Ok(registers) = tracee.registers() {
-                calls.note(status.inner_thread, &registers);
+                calls.note(tracee.thread, status, &registers);
             }
         }
         for StoppedThread { tracee, status, .. } in

@@ -31,6 +31,7 @@ mod terminal;
 mod timeout;
 mod tracee;
 mod transfer;
+mod wait;
 
 use std::path::Path;
 use std::time::{Duration, Instant};

@@ -55,6 +55,6 @@ pub use open_connections::OpenConnection;
 pub use outbound::Outbound;
 pub use policy::{HeaderRules, Headers, Policy, PolicyError, is_service_name};
 pub use resolve::Unreachable;
-pub use sandbox::{Denials, SandboxNet};
+pub use sandbox::{Denials, NetMemory, SandboxNet};
 pub use socks::{SocksProxy, SocksTls};
 pub use stand_in::SERVICE_SUFFIX;

@@ -8,6 +8,7 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
+use std::time::Instant;
 
 use parking_lot::Mutex;
 
@@ -23,6 +24,7 @@ struct State {
     /// The sysctl's file, for as long as the count is written to it.
     note: Option<File>,
     left_open: u32,
+    last_change: Option<Instant>,
 }
 
 /// One open connection, until it is dropped.
@@ -43,6 +45,11 @@ impl OpenConnections {
         self.0.lock().count
     }
 
+    /// When one last began or ended.
+    pub fn last_change(&self) -> Option<Instant> {
+        self.0.lock().last_change
+    }
+
     /// What the last server had open when it ended.
     pub fn left_open(&self) -> u32 {
         self.0.lock().left_open
@@ -59,7 +66,8 @@ impl OpenConnections {
     }
 
     fn change(&self, by: i32) {
-        let State { count, note, .. } = &mut *self.0.lock();
+        let State { count, note, last_change, .. } = &mut *self.0.lock();
+        *last_change = Some(Instant::now());
         *count = count.saturating_add_signed(by);
         // It is a number in the kernel's memory, so this neither waits nor fails.
         let _ = note.as_ref().map(|note| note.write_at(count.to_string().as_bytes(), 0));

@@ -1,10 +1,11 @@
 //! One sandbox's network.
 
+use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ortet_agent_proto::link::AGENT;
 use serde::{Deserialize, Serialize};
@@ -15,7 +16,7 @@ use crate::error::Context;
 use crate::kernel::links::Carrier;
 use crate::kernel::namespace::{Namespace, enter, sysctls};
 use crate::kernel::veth;
-use crate::relay::Relay;
+use crate::relay::{Relay, dns};
 use crate::{ConnectionLog, OpenConnection, Owner, Policy, Result};
 
 const CARRIER_TIMEOUT: Duration = Duration::from_secs(10);
@@ -35,6 +36,15 @@ impl std::ops::Add for Denials {
     fn add(self, other: Self) -> Self {
         Self { packets: self.packets + other.packets, lookups: self.lookups + other.lookups }
     }
+}
+
+/// What a network has learnt about its guest, for a network that takes its place.
+#[derive(Clone, Default)]
+pub struct NetMemory {
+    /// What the guest has been refused.
+    pub denials: Denials,
+    /// The guest may still use these addresses, which only their names permit.
+    pub(crate) answers: VecDeque<dns::Answer>,
 }
 
 /// A namespace with the host's ends of both links, and the relay that serves it. Dropping it ends the guest's egress
@@ -121,6 +131,23 @@ impl SandboxNet {
     /// How many connections would be cut if the guest or this server stopped now.
     pub fn open_connections(&self) -> u32 {
         self.relay.open.count()
+    }
+
+    /// When a connection into or out of the guest was last open, if ever. That is now while the
+    /// guest has a UDP flow or a look-up open.
+    pub fn last_used(&self) -> Option<Instant> {
+        let is_in_use = self.open_connections() > 0 || self.relay.is_in_use();
+        if is_in_use { Some(Instant::now()) } else { self.relay.open.last_change() }
+    }
+
+    /// What [`Self::recall`] takes.
+    pub fn memory(&self) -> NetMemory {
+        self.relay.memory()
+    }
+
+    /// Goes on from the network that the guest had before.
+    pub fn recall(&self, memory: &NetMemory) {
+        self.relay.recall(memory);
     }
 
     /// How many were cut when the server before this one ended, if the guest was adopted.

@@ -84,6 +84,7 @@ impl Config {
             ("sandbox.pool_size", sandbox.pool_size as u64, 0..=1000),
             ("sandbox.pool_idle_seconds", sandbox.pool_idle_seconds, 1..=YEAR),
             ("sandbox.reclaim_after_seconds", sandbox.reclaim_after_seconds, 0..=YEAR),
+            ("sandbox.set_aside_after_seconds", sandbox.set_aside_after_seconds, 0..=YEAR),
             ("sandbox.host_reserve_mb", sandbox.host_reserve_mb.unwrap_or(0), 0..=1 << 32),
             ("storage.reserve_mb", self.storage.reserve_mb.unwrap_or(0), 0..=1 << 32),
             ("peers.timeout_ms", self.peers.timeout_ms, 100..=8000),
@@ -159,6 +160,23 @@ pub struct SandboxConfig {
     pub pool_idle_seconds: u64,
     /// How long a VM may idle before it gives its file cache back to the host. 0 means never.
     pub reclaim_after_seconds: u64,
+    /// When idle sandboxes are set aside, to free their memory until they are needed again. See
+    /// `docs/idle.md`.
+    pub set_aside: SetAside,
+    /// How long a sandbox must have had no connection before it is set aside.
+    pub set_aside_after_seconds: u64,
+}
+
+/// When a node sets idle sandboxes aside.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SetAside {
+    /// While it is short of memory.
+    WhenShort,
+    /// However much memory is free.
+    Always,
+    /// Not at all.
+    Never,
 }
 
 impl Default for SandboxConfig {
@@ -182,6 +200,8 @@ impl Default for SandboxConfig {
             pool_size: 2,
             pool_idle_seconds: 60,
             reclaim_after_seconds: 30,
+            set_aside: SetAside::WhenShort,
+            set_aside_after_seconds: 2,
         }
     }
 }

@@ -71,6 +71,8 @@ pub enum EventKind {
     StorageError,
     /// The node came back and found its VM gone, or the cluster gave the node up.
     NodeLost,
+    /// It was set aside while idle, and could not be brought back, or not in time for a timer.
+    WakeFailed,
 }
 
 /// Whose doing an event was.

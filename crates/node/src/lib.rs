@@ -69,7 +69,7 @@ pub use self::capacity::{HostMemory, Usage};
 pub use self::cluster::{Admitted, Adoption, Cluster, Membership, Needs, SandboxSummary};
 pub use self::config::{
     Config, DownloadsConfig, HistoryConfig, PeersConfig, Quota, QuotasConfig, SandboxConfig,
-    SecretsConfig, StorageConfig, TemplatesConfig, VolumesConfig,
+    SecretsConfig, SetAside, StorageConfig, TemplatesConfig, VolumesConfig,
 };
 pub use self::diffs::{Diff, DiffRequest, Diffs, PatchOptions, Side, SideKind, is_sandbox_id};
 pub use self::download::Download;

@@ -23,6 +23,10 @@ pub(crate) enum Operation {
     /// The making of what the children of a fresh fork start from.
     Fresh,
     Rollback,
+    /// The capture of an idle sandbox whose memory is wanted.
+    SetAside,
+    /// Its restore.
+    Wake,
     Pause,
     Snapshot,
     /// A push or an export of a snapshot.

@@ -40,6 +40,8 @@ pub struct NodeStatus {
     pub memory: HostMemory,
     /// Running sandboxes, of all teams.
     pub running: Usage,
+    /// How many of those are set aside.
+    pub set_aside: usize,
     /// Paused sandboxes, of all teams.
     pub paused: usize,
     /// Whether it refuses to start sandboxes.
@@ -87,6 +89,7 @@ impl Monitor {
             cpus: host_cpus(),
             memory: HostMemory::read()?,
             running: self.capacity.leased(),
+            set_aside: self.sandboxes.count_aside(),
             paused: self.sandboxes.all().iter().filter(|info| info.paused.is_some()).count(),
             draining: self.capacity.is_draining(),
         })
@@ -153,6 +156,7 @@ impl Monitor {
         let mut gauges = vec![
             ("download_cache_bytes", "The cache of downloads", self.downloads.stored_bytes()),
             ("running_sandboxes", "Sandboxes that run", status.running.sandboxes),
+            ("set_aside_sandboxes", "Those of them that are set aside", status.set_aside as u64),
             ("paused_sandboxes", "Sandboxes that are paused", status.paused as u64),
             ("draining", "Whether the node refuses to start sandboxes", status.draining.into()),
             ("host_memory_bytes", "The host's memory", status.memory.total_mib * MIB),

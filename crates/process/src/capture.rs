@@ -30,10 +30,10 @@ const MAX_DUMPS: u32 = 8;
 #[derive(Default)]
 pub(crate) struct Capture {
     /// The system calls that the frozen threads are in.
-    calls: Option<Calls>,
+    pub(crate) calls: Option<Calls>,
     /// CRIU has written its dump, and waits. It has given each open file that has lost its name a
     /// link on the disk, and removes those when it goes on, so the disks are cut meanwhile.
-    criu: Option<Session>,
+    pub(crate) criu: Option<Session>,
     /// Whether CRIU has touched the threads.
     dumped: bool,
     /// No packet may pass between the dumps of a connection's two ends.

@@ -150,6 +150,17 @@ impl Container {
         self.with(State::dump).await
     }
 
+    /// The time until one of its processes will run by itself, which may be [`Duration::MAX`].
+    /// `None` if one is at work, or if that is not known. It is frozen for a moment to find out.
+    pub async fn idle_time(&mut self) -> Result<Option<Duration>> {
+        self.with(State::look_for_idleness).await
+    }
+
+    /// The same from the moment of its freeze, between a dump and the thaw.
+    pub async fn idle_time_in_dump(&mut self) -> Result<Option<Duration>> {
+        self.with(|state| Ok(state.idle_time_in_dump())).await
+    }
+
     /// Flushes its disks, and has their writers wait. This needs nothing of the container.
     pub async fn hold_disks(&mut self) -> Result<()> {
         self.with(State::hold_disks).await

@@ -11,6 +11,7 @@ use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::os::unix::fs::{FileExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use ortet_freezer::Calls;
 use ortet_util::WeakCache;
@@ -105,8 +106,9 @@ impl Dump {
         fs::read_link(self.folder.path().join(&found.ok_or(ErrorKind::InvalidData)?.0))
     }
 
-    /// A folder with its files for CRIU, for a container whose ids begin at `first_id`.
-    pub(crate) fn prepare_images(&self, first_id: u32) -> io::Result<TempDir> {
+    /// A folder with its files for CRIU, for a container whose ids begin at `first_id`, and whose
+    /// clocks are `later` than they were.
+    pub(crate) fn prepare_images(&self, first_id: u32, later: Duration) -> io::Result<TempDir> {
         let folder = tempfile::tempdir_in(self.folder.path())?;
         // A restore reads its images as the container's root, through a descriptor.
         fs::set_permissions(&folder, Permissions::from_mode(0o755))?;
@@ -114,6 +116,9 @@ impl Dump {
             let (from, to) = (self.folder.path().join(name), folder.path().join(name));
             if criu::is_user_namespace(name) {
                 fs::write(&to, criu::with_first_id(&fs::read(from)?, first_id)?)?;
+                share(&to)?;
+            } else if criu::is_time_namespace(name) && !later.is_zero() {
+                fs::write(&to, criu::with_later_clocks(&fs::read(from)?, later)?)?;
                 share(&to)?;
             } else {
                 fs::hard_link(from, to)?;

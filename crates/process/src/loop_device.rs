@@ -35,6 +35,27 @@ const NUMBERS: u32 = (u32::MAX - FIRST_ID) / IDS;
 /// The numbers that this process holds, so that it need not try each.
 static HELD: Mutex<BTreeSet<u32>> = Mutex::new(BTreeSet::new());
 
+/// The numbers that a [`Reservation`] has.
+static RESERVED: Mutex<BTreeSet<u32>> = Mutex::new(BTreeSet::new());
+
+/// Keeps the device numbers of a container's disks for its restore, since programs see them. Until
+/// it is dropped, this process gives them to another container only if that had them too, or if no
+/// others are left.
+pub struct Reservation(Vec<u32>);
+
+impl Reservation {
+    pub(crate) fn of(numbers: impl Iterator<Item = u32>) -> Self {
+        let mut reserved = RESERVED.lock();
+        Self(numbers.filter(|number| reserved.insert(*number)).collect())
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        RESERVED.lock().retain(|number| !self.0.contains(number));
+    }
+}
+
 /// `struct loop_config`.
 #[repr(C)]
 struct Config {
@@ -79,7 +100,9 @@ impl LoopDevice {
             flags: AUTOCLEAR | DIRECT_IO | if read_only { READ_ONLY } else { 0 },
             after_flags: [0; 30],
         };
-        for number in preferred.filter(|number| *number < NUMBERS).into_iter().chain(0..NUMBERS) {
+        let unreserved = (0..NUMBERS).filter(|number| !RESERVED.lock().contains(number));
+        let others = unreserved.chain(0..NUMBERS);
+        for number in preferred.filter(|number| *number < NUMBERS).into_iter().chain(others) {
             if !HELD.lock().insert(number) {
                 continue;
             }

@@ -75,6 +75,11 @@ impl Record {
         ortet_freezer::is_frozen(&self.cgroup.v2).unwrap_or(false)
     }
 
+    /// Keeps its disks' device numbers for it, after it has ended.
+    pub fn reserve_devices(&self) -> crate::Reservation {
+        crate::Reservation::of(self.disks.iter().map(|disk| disk.loop_number))
+    }
+
     /// The host's id for its root.
     pub fn first_id(&self) -> u32 {
         loop_device::first_id(self.disks[0].loop_number)

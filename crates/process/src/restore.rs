@@ -9,6 +9,7 @@
 use std::fs::File;
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ortet_agent_proto::container::{Plan, Site, Task};
 
@@ -19,20 +20,28 @@ use crate::{Container, Record, Source, Spec, network};
 
 const RESTORE: &str = "restore the sandbox's processes";
 
-pub(crate) fn restore(host: Arc<Host>, spec: Spec, source: Source) -> Result<Container> {
+pub(crate) fn restore(
+    host: Arc<Host>,
+    spec: Spec,
+    source: Source,
+    later: Duration,
+) -> Result<Container> {
     const READ: &str = "read the sandbox's dump";
     let criu = host.criu()?;
     let dump = host.scratch.open(source, &host.agents).doing(READ)?;
     let (index, agent) = (dump.index(), dump.agent().doing(READ)?);
     let (resources, mut record) = host.prepare(&spec, agent, &index.loop_numbers)?;
     record.cgroup.widen(record.limits).doing(RESTORE)?;
-    let images = dump.prepare_images(record.first_id()).doing(READ)?;
+    let images = dump.prepare_images(record.first_id(), later).doing(READ)?;
     let mut dumped = record.clone();
     dumped.disks.truncate(index.loop_numbers.len());
     let site = dumped.site(host.choose_cpus(spec.vcpus));
     let mut session = criu.restore(&host.launcher, site, images.path()).doing(RESTORE)?;
     record.pid = follow(&mut session, &spec, &record)?;
-    index.calls.put_back(&record.cgroup.v2)?;
+    match later.is_zero() {
+        true => index.calls.put_back(&record.cgroup.v2)?,
+        false => index.calls.put_back_later(&record.cgroup.v2)?,
+    }
     index.calls.lock_again(&record.cgroup.v2)?;
     attach_new_disks(&host, &record, dumped.disks.len())?;
     record.cgroup.narrow(record.limits).doing("limit the sandbox")?;

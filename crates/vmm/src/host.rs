@@ -71,7 +71,7 @@ pub(crate) fn cpu_info(key: &str) -> String {
 }
 
 /// Differs after each boot of the host.
-pub(crate) fn boot_id() -> String {
+pub fn boot_id() -> String {
     fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into()
 }
 

@@ -43,6 +43,7 @@ struct StartRequest {
     contained: bool,
     output_grace_ms: Option<u32>,
     kill_group: bool,
+    by_host: bool,
 }
 
 #[derive(Deserialize)]
@@ -138,8 +139,16 @@ pub(super) async fn call(
 }
 
 async fn start(all: &Rc<Processes>, caller: Caller, call: &mut Call) -> Result<()> {
-    let StartRequest { process: config, pty, tag, stdin, contained, output_grace_ms, kill_group } =
-        call.only_message().await?;
+    let StartRequest {
+        process: config,
+        pty,
+        tag,
+        stdin,
+        contained,
+        output_grace_ms,
+        kill_group,
+        by_host,
+    } = call.only_message().await?;
     let prompts = pty.is_some() && config.args == ["-i", "-l"];
     let stdio_setup = match pty {
         Some(pty) => StdioSetup::Terminal(pty.size.unwrap_or_default()),
@@ -165,6 +174,7 @@ async fn start(all: &Rc<Processes>, caller: Caller, call: &mut Call) -> Result<(
         })
         .await?;
     let process = attachment.process.clone();
+    process.is_service.set(by_host && call.timeout.is_none());
     if prompts {
         // Clients send keys as soon as they have the pid. Keys that arrive before the shell reads
         // its terminal are echoed twice and answered late.

@@ -31,6 +31,8 @@ pub struct Process {
     pub(super) place: String,
     pub tag: Option<String>,
     pub terminal: bool,
+    /// Whether it is no client's command, but a template's start command or the like.
+    pub is_service: Cell<bool>,
     pub(super) log: RefCell<Log>,
     /// Fires at new output and at the end.
     pub(super) changed: Notify,
@@ -84,6 +86,7 @@ impl Process {
             place,
             tag,
             terminal,
+            is_service: Cell::new(false),
             log: RefCell::default(),
             changed: Notify::new(),
             wake_supervisor: Notify::new(),

@@ -189,6 +189,11 @@ impl Processes {
         !self.is_launching() && self.live.borrow().is_empty()
     }
 
+    /// Whether a client's command runs, or any is being started.
+    pub fn has_commands(&self) -> bool {
+        self.is_launching() || self.live.borrow().iter().any(|(it, _)| !it.is_service.get())
+    }
+
     /// Reaps every child, orphans included, for as long as the guest lives.
     pub async fn reap(&self) -> Result<()> {
         let mut exits = signal(SignalKind::child()).doing("watch for exits")?;

@@ -24,6 +24,7 @@ use crate::{Group, Options};
 /// What every group works with.
 pub(crate) struct Bench {
     quick: bool,
+    options: Options,
     runc: Runc,
     // After runc, whose folders are in it.
     site: Site,
@@ -42,7 +43,7 @@ impl Bench {
         let root = Root::unpack(&site, &node, config).await;
         node.clear().await?;
         let runc = Runc::new(root?, &site.path("runc"), &criu)?;
-        Ok(Self { quick: options.quick, runc, site, report })
+        Ok(Self { quick: options.quick, options: options.clone(), runc, site, report })
     }
 
     /// Stops at the first failure, and what has been measured until then is in the report.
@@ -77,6 +78,8 @@ impl Bench {
             Group::Forks => self.forks(node).await,
             Group::Diffs => crate::diffs::measure(node, &mut self.report, self.quick).await,
             Group::Memory => self.memory(node).await,
+            Group::Wakes => crate::aside::wakes(&self.site, &mut self.report, self.quick).await,
+            Group::Aside => crate::aside::throng(&self.site, &mut self.report, &self.options).await,
             _ => unreachable!("not among a container's groups"),
         }
     }

@@ -43,7 +43,8 @@ const MAX_ANSWERS: usize = 1024;
 const ANSWER_LIFETIME: Duration = Duration::from_secs(3600);
 const MAX_NAMES_PER_ADDRESS: usize = 16;
 
-struct Answer {
+#[derive(Clone)]
+pub(crate) struct Answer {
     address: Ipv4Addr,
     name: String,
     given: Instant,
@@ -53,7 +54,7 @@ struct Answer {
 
 pub(super) struct Resolver {
     /// Newest first.
-    answers: Mutex<VecDeque<Answer>>,
+    pub answers: Mutex<VecDeque<Answer>>,
     in_flight: Semaphore,
     /// The rules whose names `resolve_allowed_names` last looked up.
     resolved_for: tokio::sync::Mutex<Weak<Rules>>,

@@ -29,7 +29,8 @@ use crate::open_connections::OpenConnections;
 use crate::rules::Rules;
 use crate::uplink::Uplink;
 use crate::{
-    Attempt, ConnectionLog, Denials, Error, Outcome, Owner, Protocol, Result, Services, WebProxy,
+    Attempt, ConnectionLog, Denials, Error, NetMemory, Outcome, Owner, Protocol, Result, Services,
+    WebProxy,
 };
 
 mod bandwidth;
@@ -132,6 +133,7 @@ pub(crate) struct Relay {
     rules: watch::Sender<Arc<Rules>>,
     /// Connections left for this sandbox.
     slots: Arc<Semaphore>,
+    max_connections: usize,
     connections: tcp::Connections,
     pub open: Arc<OpenConnections>,
     flows: datagram::Flows,
@@ -162,6 +164,7 @@ impl Relay {
             inward: Bandwidth::default(),
             rules: watch::Sender::new(Arc::new(rules)),
             slots: Arc::new(Semaphore::new(max_connections)),
+            max_connections,
             connections: tcp::Connections::default(),
             flows: datagram::Flows::default(),
             resolver: dns::Resolver::default(),
@@ -199,6 +202,21 @@ impl Relay {
             packets: self.denied_packets.load(Ordering::Relaxed),
             lookups: self.denied_lookups.load(Ordering::Relaxed),
         }
+    }
+
+    /// Whether a connection, a flow or a look-up of the guest's is open, or is being made.
+    pub fn is_in_use(&self) -> bool {
+        self.slots.available_permits() < self.max_connections
+    }
+
+    pub fn memory(&self) -> NetMemory {
+        NetMemory { denials: self.denials(), answers: self.resolver.answers.lock().clone() }
+    }
+
+    pub fn recall(&self, NetMemory { denials, answers }: &NetMemory) {
+        self.denied_packets.fetch_add(denials.packets, Ordering::Relaxed);
+        self.denied_lookups.fetch_add(denials.lookups, Ordering::Relaxed);
+        self.resolver.answers.lock().extend(answers.iter().cloned());
     }
 
     /// Ends every task, and with them every socket.

@@ -1,6 +1,7 @@
 //! Decides when the host can take one more machine, or one more capture.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -21,7 +22,7 @@ const RECHECK: Duration = Duration::from_millis(100);
 const BURST_RECHECK: Duration = Duration::from_secs(1);
 
 /// What a VM is taken to need until it has started.
-const START_MIB: u64 = 48;
+pub(super) const START_MIB: u64 = 48;
 
 /// Waits for a call to a guest, and gives up `turn` if that takes long, so that a guest which does
 /// not answer cannot hold up the queue behind it.
@@ -52,7 +53,7 @@ pub(super) struct Admission {
     /// Starts take their turns in the order in which they came.
     line: tokio::sync::Mutex<()>,
     /// Starts that have been let in, and whose memory does not show yet.
-    starting: Arc<()>,
+    pub starting: Arc<()>,
     restores: Semaphore,
     /// When a start last found all turns taken.
     last_queued: Mutex<Option<Instant>>,
@@ -75,6 +76,10 @@ impl Admission {
             last_queued: Mutex::default(),
             captures: Semaphore::new(host_cpus().clamp(4, 16)),
         }
+    }
+
+    pub(super) fn ticket(&self) -> Ticket {
+        Ticket { _count: self.starting.clone() }
     }
 }
 
@@ -130,7 +135,7 @@ impl Capacity {
             // The kernel has no event for memory, disk or CPUs becoming free.
             sleep(RECHECK).await;
         }
-        Ok((Ticket { _count: admission.starting.clone() }, turn))
+        Ok((admission.ticket(), turn))
     }
 
     /// Whether the host has room for a machine that nobody waits for, and most of its CPUs are
@@ -142,10 +147,16 @@ impl Capacity {
         (quiet || !idle && alone) && matches!(self.shortage(), Ok(None))
     }
 
+    /// The memory for one more start, for those under way, and for the wakes that wait.
+    pub(super) fn needed_mib(&self) -> u64 {
+        // The count includes the node's own handle, which stands for this start.
+        let starts = Arc::strong_count(&self.admission.starting) as u64;
+        starts * START_MIB + self.wakes.waiting_mib.load(Relaxed)
+    }
+
     /// What keeps one more machine from starting now.
     fn shortage(&self) -> Result<Option<String>> {
-        // The count includes the node's own handle, which stands for this start.
-        let needed = Arc::strong_count(&self.admission.starting) as u64 * START_MIB;
+        let needed = self.needed_mib();
         let memory = HostMemory::read()?;
         let (available, reserve) = (memory.available_mib, self.reserve_mib(memory));
         if available < reserve + needed {

@@ -6,6 +6,7 @@ mod disk_space;
 mod host_cpus;
 mod host_memory;
 mod ledger;
+mod pressure;
 mod storage_quota;
 #[cfg(test)]
 mod tests;
@@ -23,6 +24,8 @@ pub use self::host_memory::HostMemory;
 pub(crate) use self::ledger::Lease;
 use self::ledger::Ledger;
 pub use self::ledger::Usage;
+pub(crate) use self::pressure::WakeCause;
+use self::pressure::Wakes;
 pub(crate) use self::storage_quota::{Charge, KeepsLayers, StorageQuota};
 use crate::error::{Error, Result};
 use crate::lifetime::Lifetime;
@@ -46,6 +49,7 @@ pub(crate) struct Capacity {
     pub runtimes: RuntimeConfig,
     pub disk: DiskSpace,
     admission: Admission,
+    wakes: Wakes,
     ledger: Ledger,
     draining: AtomicBool,
     machines: Arc<dyn MachineUse>,
@@ -67,6 +71,7 @@ impl Capacity {
             runtimes: config.runtime.clone(),
             disk: DiskSpace::open(data_dir, config.storage.reserve_mb)?,
             admission: Admission::new(),
+            wakes: Wakes::new(),
             ledger: Ledger::default(),
             draining: AtomicBool::new(false),
             machines,

@@ -4,6 +4,7 @@
 //! one capture path. Nothing here knows which [runtime](crate::runtime) runs the guest.
 
 mod ahead;
+mod aside;
 mod capture;
 mod flush;
 mod init;
@@ -19,7 +20,7 @@ mod volumes;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::future::BoxFuture;
 use ortet_agent_client::{Agent, Metrics};
@@ -122,6 +123,7 @@ pub(crate) struct Link {
     /// Cancelled when the machine stops.
     pub closed: CancellationToken,
     pub entry: Arc<Entry>,
+    pub made_at: Instant,
 }
 
 impl Link {

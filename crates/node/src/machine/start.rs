@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::future::{OptionFuture, join_all};
 use ortet_agent_client::{Agent, Identity, Mount};
@@ -143,7 +143,13 @@ impl Link {
         entry.held.store(started.suspended, Relaxed);
         entry.probe.get_or_init(|| started.instance.probe());
         let agent = Agent::new(runtime.dial(&net), agent_protocol);
-        Arc::new(Self { net, agent, closed: CancellationToken::new(), entry })
+        Arc::new(Self {
+            net,
+            agent,
+            closed: CancellationToken::new(),
+            entry,
+            made_at: Instant::now(),
+        })
     }
 }
 
@@ -166,7 +172,7 @@ impl Machine {
         releasing_turn_when(&mut turn, machines.stalled(&holder, from), start).await
     }
 
-    async fn start_admitted(
+    pub(super) async fn start_admitted(
         machines: &Arc<Machines>,
         from: &Snapshot,
         launch: &Launch,

@@ -40,7 +40,7 @@ use crate::records::{LIFECYCLE_KEPT_FOR, Records};
 use crate::replication::Replication;
 use crate::runtime::{Dependencies, Runtimes};
 use crate::sandbox::{
-    Drain, MemoryGuard, SandboxTable, Sandboxes, Summaries, VolumeGuard, watch_storage,
+    Drain, IdleGuard, MemoryGuard, SandboxTable, Sandboxes, Summaries, VolumeGuard, watch_storage,
 };
 use crate::secrets::Secrets;
 use crate::services::NamedServices;
@@ -182,6 +182,9 @@ impl Node {
         // This goes on during a shutdown, which waits for starts that a dead daemon would hang.
         tokio::spawn(watch_storage(self.machines.clone(), table.clone(), journal));
         lifetime.tasks.spawn(pool.clone().keep_filled());
+        lifetime.spawn_until_stopped(
+            IdleGuard { table: table.clone(), capacity: capacity.clone() }.run(),
+        );
         lifetime.spawn_until_stopped(MemoryGuard { table, capacity: capacity.clone(), pool }.run());
         lifetime.spawn_until_stopped(self.monitor.clone().keep_sampling());
         lifetime.spawn_until_stopped(self.storage.clone().guard_disk());

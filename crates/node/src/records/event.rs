@@ -42,6 +42,7 @@ record! {
         NotRecorded,
         StorageError,
         NodeLost,
+        WakeFailed,
     }
 }
 

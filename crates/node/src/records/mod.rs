@@ -43,7 +43,9 @@ pub(crate) use self::loan::LoanRecord;
 pub use self::offer::AdoptionRecord;
 pub(crate) use self::offer::{OfferRecord, Offered, OwnershipRecord};
 pub use self::sandbox::SandboxInfoRecord;
-pub(crate) use self::sandbox::{ForkRecord, ReceiptRecord, SandboxRecord, StateRecord};
+pub(crate) use self::sandbox::{
+    AsideRecord, ForkRecord, ReceiptRecord, SandboxRecord, StateRecord,
+};
 pub(crate) use self::secret::{
     AuthorityRecord, OwnAuthorityRecord, SealedRecord, SecretRecord, VaultRecord,
 };

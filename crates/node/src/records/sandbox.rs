@@ -25,6 +25,19 @@ pub(crate) struct SandboxRecord {
 pub(crate) enum StateRecord {
     Running(MachineRecord),
     Paused(SnapshotRecord),
+    Aside(AsideRecord),
+}
+
+/// A running sandbox that has been set aside.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct AsideRecord {
+    pub snapshot: SnapshotRecord,
+    /// When its clocks stopped.
+    pub stopped_at: Timestamp,
+    /// When its first timer goes off, and when it is to be brought back for that.
+    pub timer: Option<(Timestamp, Timestamp)>,
+    /// The host's.
+    pub boot_id: String,
 }
 
 impl SandboxRecord {
@@ -33,6 +46,7 @@ impl SandboxRecord {
         match &self.state {
             StateRecord::Running(machine) => Some(machine.origin.value()),
             StateRecord::Paused(snapshot) => snapshot.origin(),
+            StateRecord::Aside(aside) => aside.snapshot.origin(),
         }
     }
 }

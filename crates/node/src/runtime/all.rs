@@ -46,7 +46,9 @@ impl InUse {
         let mut in_use = Self::default();
         for SandboxRecord { info, state } in &sandboxes {
             match state {
-                StateRecord::Running(_) => in_use.running_on.insert(info.runtime),
+                StateRecord::Running(_) | StateRecord::Aside(_) => {
+                    in_use.running_on.insert(info.runtime)
+                }
                 StateRecord::Paused(_) => in_use.stored_for.insert(info.runtime),
             };
         }

@@ -16,6 +16,7 @@ mod all;
 mod ended;
 #[cfg(test)]
 pub(crate) mod fake;
+mod idle;
 mod process;
 mod vm;
 
@@ -29,7 +30,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
-use ortet_agent_client::{Agent, Dial, Metrics};
+use ortet_agent_client::{Agent, Dial, Idle, Metrics};
 use ortet_blockd::Holding;
 use ortet_net::{Policy, SandboxNet};
 pub(crate) use ortet_process::Volume as SharedFolder;
@@ -38,6 +39,8 @@ use ortet_vmm::{Fingerprint, RateLimit};
 use tokio::net::TcpStream;
 
 pub(crate) use self::all::{Dependencies, Runtimes};
+pub(crate) use self::idle::IdleCopy;
+use crate::Size;
 use crate::error::Result;
 use crate::events::Event;
 use crate::model::snapshot::{Capturer, Origin, Pages, Snapshot, Visit};
@@ -70,6 +73,19 @@ pub(crate) trait Runtime: Send + Sync {
     fn modules(&self) -> Option<&Stack> {
         None
     }
+
+    /// Whether [`Self::advance_clocks`] knows the states that `made_by` gives.
+    fn can_advance_clocks(&self, _made_by: &Capturer) -> bool {
+        true
+    }
+
+    /// The state that a copy of an idle guest would have had `time` later. This blocks.
+    fn advance_clocks(
+        &self,
+        guest: (&Capturer, Size),
+        state: Vec<u8>,
+        time: Duration,
+    ) -> Option<Vec<u8>>;
 
     /// What has to be open beside the disks of `from`, for it to start.
     fn own_images(&self, from: &Snapshot) -> OwnImages<Stack>;
@@ -178,6 +194,16 @@ pub(crate) trait Instance: Send + Sync {
         head_start: Option<HeadStart>,
         cut: BoxFuture<'_, Result<()>>,
     ) -> Result<Option<Copied>>;
+
+    /// `None` if it is at work, or if it is not known when it next will be. It runs on.
+    async fn idleness(&mut self, _: &Agent) -> Option<Idle> {
+        None
+    }
+
+    /// Follows a [`Self::copy`] of the memory of an idle instance. `None` if that shows otherwise.
+    async fn idle_copy(&mut self) -> Option<IdleCopy> {
+        None
+    }
 
     /// Whether every copy that it makes can be restored. If not, each is tried before it is kept.
     fn restores_all_it_captures(&self) -> bool {

@@ -12,6 +12,7 @@
 //! ```
 //!
 //! A running sandbox that cannot be paused at its deadline is [frozen](super::frozen) instead.
+//! One that is idle may be [set aside](super::aside), and still counts as running.
 //!
 //! A transition is written to the records before it is shown, and before the state that it leaves
 //! is destroyed. So a crash finds the sandbox in one state or the other, and a failure leaves it
@@ -25,6 +26,7 @@ use jiff::Timestamp;
 use tokio::sync::{mpsc, watch};
 
 use super::Services;
+use super::aside::Aside;
 use super::handle::{Access, Handle, View};
 use crate::Blame;
 use crate::capacity::Lease;
@@ -47,6 +49,7 @@ pub(super) type Request = Box<dyn for<'a> FnOnce(&'a mut Actor) -> BoxFuture<'a,
 pub(super) enum State {
     /// A rollback's new machine shares the lease of the one that it replaces.
     Running(Box<Machine>, Arc<Lease>),
+    Aside(Box<Aside>, Arc<Lease>),
     Paused(Arc<Snapshot>),
     Gone,
 }
@@ -63,6 +66,8 @@ pub(super) struct Actor {
     pub asked_at: Instant,
     /// When the repository last failed to answer a claim, and how.
     pub unanswered_claim: Option<(Instant, Error)>,
+    /// Whether it has been set aside since it last started.
+    pub was_aside: bool,
     view: watch::Sender<View>,
 }
 
@@ -70,16 +75,20 @@ impl State {
     pub(super) fn record(&self) -> Option<StateRecord> {
         match self {
             Self::Running(machine, _) => Some(StateRecord::Running(machine.record())),
+            Self::Aside(aside, _) => Some(StateRecord::Aside(aside.record())),
             Self::Paused(snapshot) => Some(StateRecord::Paused(snapshot.record())),
             Self::Gone => None,
         }
     }
 
-    fn view(&self, info: &Arc<SandboxInfo>) -> View {
+    fn view(&self, info: &Arc<SandboxInfo>, was_aside: bool) -> View {
         let (access, stacks) = match self {
             Self::Running(machine, _) => {
                 let access = if info.frozen { Access::Frozen } else { Access::Open };
                 (access(machine.link().clone()), machine.stacks().cloned().collect())
+            }
+            Self::Aside(aside, _) => {
+                (Access::Aside(aside.net.denials), aside.snapshot.stacks().cloned().collect())
             }
             Self::Paused(snapshot) => (Access::Closed, snapshot.stacks().cloned().collect()),
             Self::Gone => (Access::Closed, Vec::new()),
@@ -87,9 +96,14 @@ impl State {
         let pause = if let Self::Paused(snapshot) = self { Some(snapshot.clone()) } else { None };
         let connections = match self {
             Self::Running(machine, _) => Some(machine.link().net.log().clone()),
-            Self::Paused(_) | Self::Gone => None,
+            Self::Aside(..) | Self::Paused(_) | Self::Gone => None,
         };
-        View { info: info.clone(), access, stacks, pause, connections }
+        let uncharged = match self {
+            Self::Running(machine, _) if was_aside => machine.ram().cloned(),
+            Self::Aside(aside, _) => aside.snapshot.memory.as_ref().map(|it| it.ram.clone()),
+            _ => None,
+        };
+        View { info: info.clone(), access, stacks, uncharged, pause, connections }
     }
 }
 
@@ -108,7 +122,7 @@ impl Actor {
         adopted: bool,
     ) {
         let (requests, queue) = mpsc::channel(QUEUE);
-        let (view, watcher) = watch::channel(state.view(&info));
+        let (view, watcher) = watch::channel(state.view(&info, false));
         let handle = Arc::new(Handle::new(requests, watcher));
         let actor = Self {
             services: services.clone(),
@@ -118,6 +132,7 @@ impl Actor {
             expiry_put_off_until: Timestamp::MIN,
             asked_at: Instant::now(),
             unanswered_claim: None,
+            was_aside: false,
             view,
         };
         if adopted {
@@ -145,6 +160,7 @@ impl Actor {
                 event = exited => Box::pin(self.keep_last_disk(event)).await,
                 () = stopping.cancelled() => return Box::pin(self.shut_down()).await,
                 () = until(self.deadline()) => Box::pin(self.expire()).await,
+                () = until(self.wake_time()) => Box::pin(self.wake_for_timer()).await,
                 Some(request) = queue.recv() => request(&mut self).await,
             }
         }
@@ -178,7 +194,7 @@ impl Actor {
 
     /// Tells readers the present state.
     pub(super) fn show(&self) {
-        let mut view = self.state.view(&self.info);
+        let mut view = self.state.view(&self.info, self.was_aside);
         if self.moving {
             view.access = Access::Changing;
         }
@@ -214,6 +230,7 @@ impl Actor {
 
     /// Enters a state that is already stored, and stops the VM of the one it leaves.
     pub(super) async fn enter(&mut self, info: SandboxInfo, state: State) {
+        self.was_aside &= info.paused.is_none();
         self.info = Arc::new(info);
         let left = std::mem::replace(&mut self.state, state);
         if matches!(self.state, State::Gone) {

@@ -6,7 +6,7 @@
 
 use jiff::Timestamp;
 
-use super::actor::{Actor, from_now};
+use super::actor::{Actor, State, from_now};
 use crate::error::Result;
 use crate::events::{Blame, Event, EventKind};
 use crate::machine::Launch;
@@ -21,9 +21,9 @@ impl Actor {
         self.freeze_with(Event::now(EventKind::Paused, blame, detail)).await
     }
 
-    /// Freezes it, unless it is frozen already.
+    /// Freezes it, unless it is frozen already, or has no machine.
     pub(super) async fn freeze_with(&mut self, event: Event) -> Result<()> {
-        if self.info.frozen {
+        if self.info.frozen || matches!(self.state, State::Aside(..)) {
             return Ok(());
         }
         self.hold_traffic();

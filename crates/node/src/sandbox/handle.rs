@@ -2,11 +2,12 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::{Duration, Instant};
 
 use futures_util::future::BoxFuture;
-use ortet_net::ConnectionLog;
+use ortet_net::{ConnectionLog, Denials};
 use ortet_store::{Layers, Stack};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
@@ -23,6 +24,28 @@ pub(crate) struct Handle {
     view: watch::Receiver<View>,
     pub(super) samples: Mutex<VecDeque<Sample>>,
     pub(super) sampling: tokio::sync::Mutex<()>,
+    pub(super) attempts: Mutex<Attempts>,
+    /// How many requests are on their way into the guest, and not yet counted as connections.
+    wanted: AtomicUsize,
+}
+
+/// The attempts to set a sandbox aside.
+#[derive(Clone, Copy)]
+pub(super) struct Attempts {
+    pub is_under_way: bool,
+    pub last_at: Instant,
+    /// The time from the last to the next, unless the sandbox is used meanwhile.
+    pub retry_after: Duration,
+    pub none_before: Instant,
+}
+
+/// Keeps a sandbox from being set aside, until it is dropped.
+pub(super) struct Wanted<'a>(&'a AtomicUsize);
+
+impl Drop for Wanted<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, SeqCst);
+    }
 }
 
 pub(super) struct View {
@@ -30,6 +53,8 @@ pub(super) struct View {
     pub access: Access,
     /// The layers that it keeps alive.
     pub stacks: Vec<Stack>,
+    /// The one among those that holds its RAM, if the node has stored that for reasons of its own.
+    pub uncharged: Option<Stack>,
     /// Its stored state, while it is paused.
     pub pause: Option<Arc<Snapshot>>,
     /// The log of its machine, or of the last one that it had.
@@ -40,6 +65,8 @@ pub(super) enum Access {
     Open(Arc<Link>),
     /// Its machine is there, and nothing in it runs.
     Frozen(Arc<Link>),
+    /// It has no machine until it is needed. Its last one's network had refused this much.
+    Aside(Denials),
     /// It is pausing or resuming.
     Changing,
     Closed,
@@ -56,7 +83,37 @@ impl View {
 
 impl Handle {
     pub(super) fn new(requests: mpsc::Sender<Request>, view: watch::Receiver<View>) -> Self {
-        Self { requests, view, samples: Mutex::default(), sampling: tokio::sync::Mutex::default() }
+        let ((samples, sampling, wanted), now) = (Default::default(), Instant::now());
+        let attempts = Attempts {
+            is_under_way: false,
+            last_at: now,
+            retry_after: Duration::ZERO,
+            none_before: now,
+        };
+        Self { requests, view, samples, sampling, attempts: attempts.into(), wanted }
+    }
+
+    pub(super) fn want(&self) -> Wanted<'_> {
+        self.wanted.fetch_add(1, SeqCst);
+        Wanted(&self.wanted)
+    }
+
+    pub(super) fn is_wanted(&self) -> bool {
+        self.wanted.load(SeqCst) > 0
+    }
+
+    pub(crate) fn is_aside(&self) -> bool {
+        matches!(self.view.borrow().access, Access::Aside(_))
+    }
+
+    /// What its network has refused, if it runs.
+    pub(super) async fn denials(&self) -> Option<Denials> {
+        let mut view = self.view.clone();
+        let view = view.wait_for(|view| !matches!(view.access, Access::Changing)).await.ok()?;
+        match &view.access {
+            Access::Aside(denials) => Some(*denials),
+            _ => view.link().map(|link| link.net.denials()),
+        }
     }
 
     pub(crate) fn info(&self) -> Arc<SandboxInfo> {
@@ -76,6 +133,15 @@ impl Handle {
     pub(crate) fn stacks(&self) -> Vec<Stack> {
         let view = self.view.borrow();
         view.stacks.iter().chain(view.info.start_stacks()).cloned().collect()
+    }
+
+    /// Those that count against its team's quota.
+    pub(super) fn charged_stacks(&self) -> Vec<Stack> {
+        let (mut stacks, uncharged) = (self.stacks(), self.view.borrow().uncharged.clone());
+        if let Some(uncharged) = uncharged.map(|stack| stack.record()) {
+            stacks.retain(|stack| stack.record() != uncharged);
+        }
+        stacks
     }
 
     /// What its guest has written since its last capture.

@@ -1,7 +1,7 @@
 //! Keeps the host from running out of memory.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::time::sleep;
 
@@ -16,6 +16,9 @@ use crate::model::snapshot::MIB;
 use crate::pool::Pool;
 
 const MEMORY_CHECK_INTERVAL: Duration = Duration::from_millis(250);
+
+/// How long a shortage may last while idle sandboxes can still be set aside, which nobody notices.
+const SET_ASIDE_PATIENCE: Duration = Duration::from_secs(10);
 
 type Sizes = Vec<(u64, Arc<Handle>)>;
 
@@ -32,14 +35,22 @@ impl MemoryGuard {
     pub(crate) async fn run(self) {
         // It keeps looking while a pause is under way, since that may have to wait its turn.
         let mut pausing = tokio::spawn(async {});
+        let mut short_since = None;
         loop {
             sleep(MEMORY_CHECK_INTERVAL).await;
             let (guard, may_pause) = (self.clone(), pausing.is_finished());
             let (available_mib, mut by_size) = match blocking(move || guard.if_short()).await {
                 Ok(Some(shortage)) => shortage,
-                _ => continue,
+                _ => {
+                    short_since = None;
+                    continue;
+                }
             };
             if self.pool.empty().await {
+                continue;
+            }
+            let lasted = short_since.get_or_insert_with(Instant::now).elapsed();
+            if lasted < SET_ASIDE_PATIENCE && self.may_get_room() && !self.is_nearly_out() {
                 continue;
             }
             by_size.sort_by_key(|(mib, _)| *mib);
@@ -74,6 +85,11 @@ impl MemoryGuard {
                 sleep(MEMORY_CHECK_INTERVAL).await;
             }
         }
+    }
+
+    fn may_get_room(&self) -> bool {
+        self.capacity.set_aside_after().is_some()
+            && self.table.running().iter().any(|sandbox| sandbox.may_make_room())
     }
 
     fn is_nearly_out(&self) -> bool {

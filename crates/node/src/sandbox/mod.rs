@@ -2,12 +2,14 @@
 //! sandbox is handed to that task.
 
 mod actor;
+mod aside;
 mod claims;
 mod download;
 mod drain;
 mod failures;
 mod frozen;
 mod handle;
+mod idle_guard;
 mod launch;
 mod memory_guard;
 mod moving;
@@ -33,6 +35,7 @@ use ortet_store::Layers;
 use self::actor::{Actor, from_now};
 pub use self::drain::{Drain, Drained};
 use self::handle::Handle;
+pub(crate) use self::idle_guard::IdleGuard;
 pub(crate) use self::launch::NewSandboxes;
 pub(crate) use self::memory_guard::MemoryGuard;
 pub(crate) use self::storage_watch::watch_storage;
@@ -136,10 +139,20 @@ impl Sandboxes {
         self.services.table.handle(id)?.missing_layer(&self.services.layers)
     }
 
+    /// Whether a running sandbox has been set aside, until it is needed.
+    pub fn is_set_aside(&self, id: &str) -> bool {
+        self.services.table.handle(id).is_some_and(|sandbox| sandbox.is_aside())
+    }
+
     /// The way into a sandbox. A paused one is resumed if it asked for that, and else not found.
     pub async fn route(&self, id: &str) -> Result<Route> {
         let sandbox = self.services.table.handle(id).ok_or_else(|| Error::no_sandbox(id))?;
+        let _wanted = sandbox.want();
         let mut link = sandbox.link().await;
+        if link.is_none() && !sandbox.info().is_at_rest() {
+            sandbox.ask(|actor| Box::pin(actor.bring_back())).await.transpose()?;
+            link = sandbox.link().await;
+        }
         let info = sandbox.info();
         if link.is_none()
             && info.settings.auto_resume
@@ -319,7 +332,9 @@ impl Sandboxes {
     /// The sandbox's recent samples, oldest first. They are kept in memory only.
     pub async fn metrics(&self, team: &str, id: &str) -> Result<Vec<Sample>> {
         let sandbox = self.owned(team, id)?;
-        if sandbox.samples.lock().is_empty() {
+        if sandbox.is_aside() {
+            self.services.watcher().repeat_last_sample(&sandbox);
+        } else if sandbox.samples.lock().is_empty() {
             self.services.watcher().catch_up(&sandbox).await;
         }
         Ok(sandbox.samples.lock().iter().cloned().collect())
@@ -337,6 +352,6 @@ impl Sandboxes {
 
     /// What the network policy has refused since the sandbox last started; `None` while paused.
     pub async fn denials(&self, team: &str, id: &str) -> Result<Option<Denials>> {
-        Ok(self.owned(team, id)?.link().await.map(|link| link.net.denials()))
+        Ok(self.owned(team, id)?.denials().await)
     }
 }

@@ -7,6 +7,7 @@ use ortet_blockd::Holding;
 
 use super::Sandboxes;
 use super::actor::{Actor, State};
+use super::aside::Aside;
 use crate::error::{Context, Result};
 use crate::events::{Blame, Event, EventKind};
 use crate::machine::Machine;
@@ -75,6 +76,11 @@ impl Sandboxes {
         match state {
             StateRecord::Paused(snapshot) => {
                 Ok(State::Paused(Arc::new(snapshot.hold(&self.services.layers))))
+            }
+            StateRecord::Aside(aside) => {
+                let aside = Aside::recover(aside, &self.services.layers)?;
+                let lease = self.services.capacity.lease_adopted(&info.team, info.size.value())?;
+                Ok(State::Aside(Box::new(aside), lease))
             }
             StateRecord::Running(machine) => {
                 let holding = holdings.iter().find(|holding| holding.holder == machine.holder);

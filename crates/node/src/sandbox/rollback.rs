@@ -40,7 +40,7 @@ impl Actor {
             (info.started_at, info.end_at) = (Timestamp::now(), from_now(timeout));
         }
         let (lease, _claim) = match &self.state {
-            State::Running(_, lease) => (lease.clone(), None),
+            State::Running(_, lease) | State::Aside(_, lease) => (lease.clone(), None),
             _ => self.claim_to_run(&info).await.map(|(lease, claim)| (lease, Some(claim)))?,
         };
         self.collect_incidents().await;

@@ -56,6 +56,11 @@ impl SandboxTable {
         all.values().filter(|sandbox| sandbox.info().paused.is_none()).cloned().collect()
     }
 
+    /// How many running sandboxes have been set aside.
+    pub(crate) fn count_aside(&self) -> usize {
+        self.by_id.read().values().filter(|sandbox| sandbox.is_aside()).count()
+    }
+
     /// The sandboxes of all teams, in no order.
     pub fn all(&self) -> Vec<Arc<SandboxInfo>> {
         self.by_id.read().values().map(|sandbox| sandbox.info()).collect()
@@ -90,7 +95,7 @@ impl KeepsLayers for SandboxTable {
         let mut own = self.handles();
         own.retain(|sandbox| sandbox.info().team == team);
         Charge {
-            own: own.iter().flat_map(|sandbox| layer_sizes(&sandbox.stacks())).collect(),
+            own: own.iter().flat_map(|sandbox| layer_sizes(&sandbox.charged_stacks())).collect(),
             unsealed_bytes: own.iter().map(|sandbox| sandbox.unsealed_bytes()).sum(),
             ..Charge::default()
         }

@@ -72,7 +72,9 @@ impl Actor {
         event: Event,
         cuts: Cuts,
     ) -> Result<()> {
-        self.machine()?;
+        if !matches!(self.state, State::Aside(..)) {
+            self.machine()?;
+        }
         self.hold_traffic();
         let (afterwards, operation) = (Afterwards::Hold, Operation::Pause);
         let how = Capture { disk_only, freezing, afterwards, operation };
@@ -88,7 +90,14 @@ impl Actor {
         event: Event,
         cuts: Cuts,
     ) -> Result<()> {
-        let Captured { snapshot, frozen, .. } = self.machine()?.capture(how).await?;
+        let (snapshot, frozen) = match self.capture_while_aside(how.disk_only).await? {
+            Some(snapshot) => (snapshot, true),
+            None => {
+                // It may just have been brought back.
+                self.hold_traffic();
+                self.machine()?.capture(how).await.map(|it| (it.snapshot, it.frozen))?
+            }
+        };
         let why = event.detail.clone();
         let (disk_only, services) = (how.disk_only, self.services.clone());
         let mut stopwatch = services.meters.stopwatch(how.operation);
@@ -116,13 +125,15 @@ impl Actor {
             services.journal.records.sync().await
         };
         if let Err(error) = stored.await {
-            self.machine()?.resume_after_capture(how).await?;
+            if let Ok(machine) = self.machine() {
+                machine.resume_after_capture(how).await?;
+            }
             // The record may say "paused" without being durable.
             let _ = self.update(|_| {}).await;
             return Err(error);
         }
         if cuts == Cuts::Blamed {
-            let open = self.machine()?.link().net.open_connections();
+            let open = self.machine().map_or(0, |it| it.link().net.open_connections());
             self.note_cut(open, &why).await;
         }
         stopwatch.lap("flush");
@@ -247,6 +258,9 @@ impl Actor {
                     self.info.id
                 )));
             }
+            return Ok((snapshot, CaptureCost::default()));
+        }
+        if let Some(snapshot) = self.capture_while_aside(disk_only).await? {
             return Ok((snapshot, CaptureCost::default()));
         }
         let (freezing, afterwards) = (Freezing::Required, Afterwards::Run);

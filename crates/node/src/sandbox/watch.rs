@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use ortet_agent_client::Incidents;
+use ortet_agent_client::{Incidents, Metrics};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Services;
@@ -92,10 +92,26 @@ impl Watcher {
         matches!(tokio::spawn(exchange).await, Ok(Some(Some(()))))
     }
 
-    /// Brings a running sandbox's samples and events up to date, if its guest answers in time.
-    pub(super) async fn catch_up(&self, sandbox: &Arc<Handle>) {
+    /// Brings a running sandbox's samples and events up to date, and gives whether its guest
+    /// answered in time.
+    pub(super) async fn catch_up(&self, sandbox: &Arc<Handle>) -> bool {
         let ask = async { Some(self.sample(sandbox, &sandbox.link().await?).await) };
-        let _ = timeout(ASK_PATIENCE, ask).await;
+        timeout(ASK_PATIENCE, ask).await == Ok(Some(true))
+    }
+
+    /// Adds the samples that a guest would have given, if it had not been set aside.
+    pub(super) fn repeat_last_sample(&self, sandbox: &Handle) {
+        let (mut samples, now) = (sandbox.samples.lock(), Timestamp::now());
+        let Some(Sample { time, metrics }) = samples.back().cloned() else { return };
+        let metrics = Metrics { cpu_used_pct: 0.0, ..metrics };
+        let interval = Duration::from_secs(self.config.metrics_interval_seconds);
+        let times = std::iter::successors(Some(time), |time| time.checked_add(interval).ok());
+        for time in times.skip(1).take_while(|time| *time <= now) {
+            if samples.len() == SAMPLES_KEPT {
+                samples.pop_front();
+            }
+            samples.push_back(Sample { time, metrics });
+        }
     }
 
     /// Returns when the guest has stopped answering.

@@ -153,10 +153,43 @@ pub(crate) fn is_user_namespace(name: &str) -> bool {
 /// That image, with the container's ids moved to `first_id`. All other images hold the ids that
 /// the container itself sees.
 pub(crate) fn with_first_id(image: &[u8], first_id: u32) -> io::Result<Vec<u8>> {
-    // Two magic numbers, and then the entry with its length.
-    let magic = image.get(..8).ok_or(ErrorKind::InvalidData)?;
     let map = vec![rpc::Extent { inside: 0, outside: first_id, count: IDS }];
-    let entry = rpc::UserNamespace { uid_map: map.clone(), gid_map: map }.encode_to_vec();
+    with_entry(image, &rpc::UserNamespace { uid_map: map.clone(), gid_map: map })
+}
+
+/// Whether the image of this name holds the monotonic clock and the boot clock.
+pub(crate) fn is_time_namespace(name: &str) -> bool {
+    name.starts_with("timens-")
+}
+
+/// That image, with both clocks advanced.
+pub(crate) fn with_later_clocks(image: &[u8], by: Duration) -> io::Result<Vec<u8>> {
+    let mut clocks: rpc::TimeNamespace = entry_of(image)?;
+    for clock in [&mut clocks.monotonic, &mut clocks.boot] {
+        let time = Duration::from_secs(clock.seconds) + Duration::from_nanos(clock.nanos) + by;
+        (clock.seconds, clock.nanos) = (time.as_secs(), time.subsec_nanos().into());
+    }
+    with_entry(image, &clocks)
+}
+
+/// Whether the image of this name describes a thread.
+pub(crate) fn is_task(name: &str) -> bool {
+    name.starts_with("core-")
+}
+
+/// Whether that image has a timer of `alarm` or `setitimer` that counts real time.
+pub(crate) fn has_alarm(image: &[u8]) -> io::Result<bool> {
+    let timers = entry_of::<rpc::Task>(image)?.process.and_then(|process| process.timers);
+    Ok(timers.is_some_and(|timers| timers.real != rpc::IntervalTimer::default()))
+}
+
+/// An image has two magic numbers, and then its entry with its length.
+fn entry_of<T: Message + Default>(image: &[u8]) -> io::Result<T> {
+    Ok(T::decode(image.get(12..).ok_or(ErrorKind::InvalidData)?)?)
+}
+
+fn with_entry(image: &[u8], entry: &impl Message) -> io::Result<Vec<u8>> {
+    let (magic, entry) = (image.get(..8).ok_or(ErrorKind::InvalidData)?, entry.encode_to_vec());
     let length = u32::try_from(entry.len()).map_err(io::Error::other)?;
     Ok([magic, &length.to_le_bytes(), &entry].concat())
 }
@@ -194,6 +227,11 @@ impl Session {
             let reason = response.message.unwrap_or_else(|| "CRIU gave no reason".into());
             Failure { pid: None, began: false, reason }
         })))
+    }
+
+    /// The folder that it works on.
+    pub(crate) fn images(&self) -> Option<std::path::PathBuf> {
+        self.images.as_ref().map(|folder| format!("/proc/self/fd/{}", folder.as_raw_fd()).into())
     }
 
     fn log(&self) -> String {

@@ -115,3 +115,52 @@ pub(super) struct Extent {
     #[prost(uint32, required, tag = "3")]
     pub(super) count: u32,
 }
+
+/// The one entry of the image that describes a time namespace.
+#[derive(Clone, Message)]
+pub(super) struct TimeNamespace {
+    #[prost(message, required, tag = "1")]
+    pub(super) monotonic: Time,
+    #[prost(message, required, tag = "2")]
+    pub(super) boot: Time,
+}
+
+#[derive(Clone, Message)]
+pub(super) struct Time {
+    #[prost(uint64, required, tag = "1")]
+    pub(super) seconds: u64,
+    #[prost(uint64, required, tag = "2")]
+    pub(super) nanos: u64,
+}
+
+/// The one entry of the image that describes a thread.
+#[derive(Clone, Message)]
+pub(super) struct Task {
+    /// Only a process's first thread has it.
+    #[prost(message, optional, tag = "3")]
+    pub(super) process: Option<Process>,
+}
+
+#[derive(Clone, Message)]
+pub(super) struct Process {
+    #[prost(message, optional, tag = "7")]
+    pub(super) timers: Option<Timers>,
+}
+
+#[derive(Clone, Message)]
+pub(super) struct Timers {
+    #[prost(message, required, tag = "1")]
+    pub(super) real: IntervalTimer,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub(super) struct IntervalTimer {
+    #[prost(uint64, required, tag = "1")]
+    pub(super) interval_seconds: u64,
+    #[prost(uint64, required, tag = "2")]
+    pub(super) interval_micros: u64,
+    #[prost(uint64, required, tag = "3")]
+    pub(super) seconds: u64,
+    #[prost(uint64, required, tag = "4")]
+    pub(super) micros: u64,
+}

@@ -94,6 +94,7 @@ pub(super) fn detail(app: &App, origin: &Origin, info: &SandboxInfo) -> SandboxD
         pause_mode: info.paused.map(|paused| pause_mode(paused.disk_only)),
         network_denials: None,
         published: app.node.sandboxes.is_published(info),
+        set_aside: app.node.sandboxes.is_set_aside(&info.id).then_some(true),
     }
 }
 
@@ -149,6 +150,7 @@ pub(super) fn node(status: NodeStatus) -> NodeInfo {
             available_memory_mb: status.memory.available_mib,
         },
         used: Resources { sandboxes, cpu_count: vcpus, memory_mb: memory_mib },
+        set_aside_sandboxes: status.set_aside as u64,
         paused_sandboxes: status.paused as u64,
         draining: status.draining,
     }

@@ -40,7 +40,7 @@ const CAPTURED_PAGES: &str = "run/pages";
 const LOW_RAM_BYTES: u64 = 3 << 30;
 /// Starts a capture's state, and ends with the version of what follows: one byte that says whether
 /// a disk may have a rate limit, then Firecracker's own state.
-const STATE_HEADER: &[u8] = b"ortet-firecracker\x01";
+pub(crate) const STATE_HEADER: &[u8] = b"ortet-firecracker\x01";
 
 pub(crate) struct Firecracker;
 

@@ -1,5 +1,6 @@
 //! The lifecycle through all of a node's components, on the fake runtime.
 
+mod aside;
 mod lifecycle;
 mod refusals;
 

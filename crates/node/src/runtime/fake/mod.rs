@@ -16,7 +16,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
-use ortet_agent_client::Dial;
+use jiff::Timestamp;
+use ortet_agent_client::{Agent, Dial, Idle};
 use ortet_blockd::Holding;
 use ortet_net::{Network, Policy, SandboxNet};
 use ortet_store::Stack;
@@ -25,13 +26,14 @@ use tokio::sync::watch;
 
 use super::ended::Ended;
 use super::{
-    Copied, HeadStart, Instance, OwnImages, Pages, Probe, Runtime, Runtimes, Spec, Started, Visit,
+    Copied, HeadStart, IdleCopy, Instance, OwnImages, Pages, Probe, Runtime, Runtimes, Spec,
+    Started, Visit,
 };
-use crate::RuntimeName;
 use crate::error::{Error, Result};
 use crate::events::{Blame, Event, EventKind};
 use crate::model::snapshot::{Capturer, Snapshot};
 use crate::records::InstanceRecord;
+use crate::{RuntimeName, Size};
 
 const PAGE: usize = 4096;
 
@@ -54,6 +56,11 @@ struct GuestState {
     /// Why its memory cannot be captured.
     refusal: Option<&'static str>,
     end: Option<Event>,
+    /// It starts at work.
+    idle: Option<Idle>,
+    /// By how much its restore has advanced its clocks.
+    ahead: Duration,
+    private_bytes: u64,
 }
 
 impl Guests {
@@ -87,6 +94,18 @@ impl Guest {
     pub(crate) fn runs(&self) -> bool {
         let state = self.0.borrow();
         !state.stopped && state.end.is_none()
+    }
+
+    pub(crate) fn idle(&self, next_timer: Option<Duration>) {
+        self.0.send_modify(|state| state.idle = Some(Idle { next_timer, ..Idle::default() }));
+    }
+
+    pub(crate) fn grow_to(&self, bytes: u64) {
+        self.0.send_modify(|state| state.private_bytes = bytes);
+    }
+
+    pub(crate) fn ahead(&self) -> Duration {
+        self.0.borrow().ahead
     }
 
     pub(crate) fn refuse_captures(&self, why: Option<&'static str>) {
@@ -137,6 +156,10 @@ impl Runtime for FakeRuntime {
         Ok(made_by.clone())
     }
 
+    fn advance_clocks(&self, _: (&Capturer, Size), _: Vec<u8>, time: Duration) -> Option<Vec<u8>> {
+        serde_json::to_vec(&time).ok()
+    }
+
     fn own_images(&self, from: &Snapshot) -> OwnImages<Stack> {
         let stored = from.memory.as_ref().filter(|memory| memory.unstored.is_none());
         OwnImages { ram: stored.map(|memory| memory.ram.clone()), modules: None }
@@ -159,8 +182,15 @@ impl Runtime for FakeRuntime {
             let (kind, message) = (EventKind::VmmError, "its memory is unlucky".into());
             return Err(Error::Machine { kind, blame: Blame::Unknown, message });
         }
-        let state =
-            GuestState { memory, disk: spec.disks[0].clone(), stopped, ..Default::default() };
+        let state = spec.from.memory.as_ref().map(|it| it.devices.unpack().unwrap());
+        let ahead = state.and_then(|it| serde_json::from_slice(&it).ok()).unwrap_or_default();
+        let state = GuestState {
+            memory,
+            disk: spec.disks[0].clone(),
+            stopped,
+            ahead,
+            ..Default::default()
+        };
         let guest = Guest(watch::Sender::new(state));
         self.guests.0.lock().insert(spec.holder.into(), guest.clone());
         Ok(guest.started(stopped))
@@ -212,6 +242,14 @@ impl Instance for FakeInstance {
         Ok(head_start.map(|_| Copied { state: Vec::new(), pages: Arc::new(OnePage(memory)) }))
     }
 
+    async fn idleness(&mut self, _: &Agent) -> Option<Idle> {
+        self.guest.0.borrow().idle
+    }
+
+    async fn idle_copy(&mut self) -> Option<IdleCopy> {
+        Some(IdleCopy { stopped_at: Timestamp::now(), next_timer: None, reservation: None })
+    }
+
     fn restores_all_it_captures(&self) -> bool {
         false
     }
@@ -258,7 +296,7 @@ impl Probe for Guest {
     }
 
     fn private_bytes(&self) -> u64 {
-        0
+        self.0.borrow().private_bytes
     }
 
     fn is_stopped_from_outside(&self, _: bool) -> bool {

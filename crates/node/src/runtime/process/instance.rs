@@ -8,13 +8,15 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
-use ortet_agent_client::{Agent, Metrics};
+use jiff::Timestamp;
+use ortet_agent_client::{Agent, Idle, Metrics};
 use ortet_process::{Container, Dump, Exit};
 
 use super::NO_CRIU;
 use crate::error::{Error, Result};
 use crate::events::{Blame, Event, EventKind};
 use crate::records::InstanceRecord;
+use crate::runtime::idle::{self, IdleCopy};
 use crate::runtime::{
     AgentCall, Copied, HeadStart, Instance, LARGE_CACHE_BYTES, Pages, Probe, SharedFolder, Visit,
 };
@@ -26,6 +28,8 @@ pub(super) struct ProcessInstance {
     pub container: Container,
     pub suspended: bool,
     pub has_criu: bool,
+    /// When its last dump was complete.
+    pub dumped_at: Option<Timestamp>,
 }
 
 impl ProcessInstance {
@@ -84,9 +88,24 @@ impl Instance for ProcessInstance {
             Some(_) => Some(self.dump().await?),
             None => None,
         };
+        self.dumped_at = dump.is_some().then(Timestamp::now);
         self.container.hold_disks().await.map_err(failed("flush the disks of"))?;
         cut.await?;
         Ok(dump.map(|dump| Copied { state: Vec::new(), pages: Arc::new(dump) }))
+    }
+
+    async fn idleness(&mut self, agent: &Agent) -> Option<Idle> {
+        let idle = idle::ask(agent).await.filter(|_| self.has_criu && !self.suspended)?;
+        if idle.is_vacant {
+            return Some(idle);
+        }
+        Some(Idle { next_timer: Some(self.container.idle_time().await.ok()??), ..idle })
+    }
+
+    async fn idle_copy(&mut self) -> Option<IdleCopy> {
+        let next_timer = Some(self.container.idle_time_in_dump().await.ok()??);
+        let devices = Box::new(self.container.record().reserve_devices());
+        Some(IdleCopy { stopped_at: self.dumped_at?, next_timer, reservation: Some(devices) })
     }
 
     fn restores_all_it_captures(&self) -> bool {

@@ -7,6 +7,7 @@ mod instance;
 
 use std::any::Any;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use ortet_blockd::Holding;
@@ -17,6 +18,7 @@ use ortet_store::{Digest, Stack};
 use self::instance::{ProcessInstance, failed, of_exit};
 use super::ended::Ended;
 use super::{Dependencies, OwnImages, Runtime, Spec, Started};
+use crate::Size;
 use crate::error::{Context, Error, Result, blocking};
 use crate::events::{Blame, Event};
 use crate::model::snapshot::{Capturer, Snapshot};
@@ -59,9 +61,15 @@ impl ProcessRuntime {
     }
 
     fn started(&self, container: Container, suspended: bool) -> Started {
-        let instance = ProcessInstance { container, suspended, has_criu: self.has_criu() };
+        let instance =
+            ProcessInstance { container, suspended, has_criu: self.has_criu(), dumped_at: None };
         Started { instance: Box::new(instance), suspended }
     }
+}
+
+/// A container's state is the nanoseconds by which a restore advances its clocks, or empty for none.
+fn time_ahead(state: &[u8]) -> Duration {
+    Duration::from_nanos(state.try_into().map_or(0, u64::from_le_bytes))
 }
 
 #[async_trait]
@@ -87,6 +95,15 @@ impl Runtime for ProcessRuntime {
         }
         self.containers.check_can_restore(made_on).map_err(|error| error.to_string())?;
         Ok(self.capturer())
+    }
+
+    fn advance_clocks(
+        &self,
+        _: (&Capturer, Size),
+        state: Vec<u8>,
+        time: Duration,
+    ) -> Option<Vec<u8>> {
+        Some(u64::try_from((time_ahead(&state) + time).as_nanos()).ok()?.to_le_bytes().into())
     }
 
     fn own_images(&self, from: &Snapshot) -> OwnImages<Stack> {
@@ -123,8 +140,12 @@ impl Runtime for ProcessRuntime {
         let unstored = memory.as_ref().and_then(|memory| memory.unstored.clone());
         let unstored =
             unstored.and_then(|pages| (pages as Arc<dyn Any + Send + Sync>).downcast().ok());
+        let state = memory.as_ref().map(|memory| memory.devices.unpack()).transpose()?;
+        let ahead = time_ahead(&state.unwrap_or_default());
         let container = match unstored.map(Source::Dump).or(own.ram.map(Source::Image)) {
-            Some(dump) => self.containers.restore(spec, dump).await.map_err(failed("restore")),
+            Some(dump) => {
+                self.containers.restore_later(spec, dump, ahead).await.map_err(failed("restore"))
+            }
             None => self.containers.boot(spec).await.map_err(failed("start")),
         };
         Ok(self.started(container?, memory.is_some()))

@@ -9,24 +9,27 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::future::{BoxFuture, OptionFuture};
-use ortet_agent_client::{Agent, Freeze, Metrics};
+use jiff::Timestamp;
+use ortet_agent_client::{Agent, Freeze, Idle, Metrics};
 use ortet_vmm::{Vm, VmRecord};
 
 use super::blame::{of_exit, of_vmm};
 use crate::error::Result;
 use crate::events::Event;
 use crate::records::InstanceRecord;
+use crate::runtime::idle::{self, IdleCopy};
 use crate::runtime::{
     AgentCall, Copied, HeadStart, Instance, LARGE_CACHE_BYTES, Pages, Probe, Scope, Started, Visit,
 };
 
 const CAPTURE: &str = "capture the VM's memory";
 
-pub(super) struct VmInstance(Box<dyn Vm>);
+/// A VM, and when its CPUs were last stopped.
+pub(super) struct VmInstance(Box<dyn Vm>, Option<Timestamp>);
 
 impl VmInstance {
     pub(super) fn started(vm: Box<dyn Vm>) -> Started {
-        Started { instance: Box::new(Self(vm)), suspended: false }
+        Started { instance: Box::new(Self(vm, None)), suspended: false }
     }
 }
 
@@ -79,7 +82,17 @@ impl Instance for VmInstance {
     }
 
     async fn suspend(&mut self) -> Result<()> {
-        self.0.pause().await.map_err(of_vmm("stop the VM's CPUs"))
+        self.0.pause().await.map_err(of_vmm("stop the VM's CPUs"))?;
+        self.1 = Some(Timestamp::now());
+        Ok(())
+    }
+
+    async fn idleness(&mut self, agent: &Agent) -> Option<Idle> {
+        idle::ask(agent).await
+    }
+
+    async fn idle_copy(&mut self) -> Option<IdleCopy> {
+        Some(IdleCopy { stopped_at: self.1?, next_timer: None, reservation: None })
     }
 
     async fn resume(&mut self) -> Result<()> {

@@ -7,17 +7,19 @@ mod blame;
 mod instance;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use ortet_agent_proto::link;
 use ortet_blockd::Holding;
 use ortet_net::{Network, Policy, SandboxNet};
 use ortet_store::{Layers, Stack};
-use ortet_vmm::{Disk, Exit, Fingerprint, Folders, Needs, Nic, VmSpec, Vmm, Vmms};
+use ortet_vmm::{Clocks, Disk, Exit, Fingerprint, Folders, Needs, Nic, VmSpec, Vmm, Vmms};
 
 use self::instance::VmInstance;
 use super::ended::Ended;
 use super::{Dependencies, OwnImages, Runtime, Spec, Started};
+use crate::Size;
 use crate::error::{Context, Error, Result, blocking};
 use crate::model::snapshot::{Capturer, MIB, Snapshot};
 use crate::records::{Change, InstanceRecord, Kind, ModuleDiskRecord, Records};
@@ -28,6 +30,7 @@ pub(super) struct VmRuntime {
     /// The module disk of `guest`.
     modules: Stack,
     network: Network,
+    clocks: Clocks,
 }
 
 impl VmRuntime {
@@ -44,7 +47,7 @@ impl VmRuntime {
         let vmms = vmms.await?;
         let (default, why) = (vmms.default_vmm().fingerprint(), vmms.why());
         tracing::info!(faster = vmms.faster(), "running guests on {default} ({why})");
-        Ok(Self { vmms, guest, modules, network: network.clone() })
+        Ok(Self { vmms, guest, modules, network: network.clone(), clocks: Clocks::default() })
     }
 
     fn restoring(&self, made_by: &Capturer) -> Result<&Arc<dyn Vmm>, String> {
@@ -78,6 +81,20 @@ impl Runtime for VmRuntime {
 
     fn modules(&self) -> Option<&Stack> {
         Some(&self.modules)
+    }
+
+    fn can_advance_clocks(&self, made_by: &Capturer) -> bool {
+        matches!(made_by, Capturer::Vmm(vmm) if Clocks::can_advance(vmm))
+    }
+
+    fn advance_clocks(
+        &self,
+        (made_by, size): (&Capturer, Size),
+        state: Vec<u8>,
+        time: Duration,
+    ) -> Option<Vec<u8>> {
+        let Capturer::Vmm(vmm) = made_by else { return None };
+        self.clocks.advance(vmm, size.vcpus, state, time)
     }
 
     fn own_images(&self, from: &Snapshot) -> OwnImages<Stack> {
