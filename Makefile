@@ -41,7 +41,7 @@ AS_ROOT := $(CURDIR)/scripts/as-root
 WITH_TOOLS := PATH="$(VENV)/bin:$(TOOLS)/usr/bin:$(TOOLS)/conda/bin:$(TOOLS)/node_modules/.bin:$(CURDIR)/scripts:$$PATH"
 TYPED_PYTHON = $(shell find . -name '*.py' -not -path './tests/*' -not -path './target/*' -not -path '*/.*')
 
-SLOW_RUST_TESTS := aside::every_kind aside::it_is_forked_and aside::more_sandboxes \
+SLOW_RUST_TESTS := aside::a_sleep aside::every_kind aside::it_is_forked_and aside::more_sandboxes \
 	builds::sixteen_clients clouds::a_lazily_read_image layers::random_stacks lifecycle::a_hundred \
 	speed::the_quick_benchmark tests::stores:: repository_start::a_store_that_is_away whole::points files::a_slow_upload \
 	space::two_hundred_nodes datasets::elsewhere:: datasets::versions datasets::a_fresh_fork diffs::trees::

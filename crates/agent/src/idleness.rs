@@ -22,7 +22,7 @@ const MAX_THREADS: usize = 1024;
 const CLOCK_SOURCE: &str = "/sys/devices/system/clocksource/clocksource0/current_clocksource";
 
 /// The calls that have no timeout, or one that `/proc/timer_list` shows.
-const LISTED_WAITS: [i64; 25] = [
+const LISTED_WAITS: [i64; 24] = [
     libc::SYS_clock_nanosleep,
     libc::SYS_epoll_pwait,
     libc::SYS_epoll_pwait2,
@@ -31,7 +31,6 @@ const LISTED_WAITS: [i64; 25] = [
     libc::SYS_flock,
     libc::SYS_futex,
     libc::SYS_futex_waitv,
-    libc::SYS_io_getevents,
     libc::SYS_mq_timedreceive,
     libc::SYS_msgrcv,
     libc::SYS_nanosleep,
@@ -108,9 +107,16 @@ fn of_machine(cgroups: &Cgroups) -> Option<Idle> {
     };
     let before = sleepers()?;
     before.iter().try_for_each(|sleeper| sleeper.has_no_hidden_timeout()?.then_some(()))?;
+    // A program may wait for an asynchronous request in `poll`.
+    (!is_using_a_disk(&fs::read_to_string("/proc/diskstats").ok()?)).then_some(())?;
     let next_timer = next_timer(&fs::read_to_string("/proc/timer_list").ok()?)?;
     // A thread that has run meanwhile may have been between two timers.
     (sleepers()? == before).then_some(Idle { next_timer, ..Idle::default() })
+}
+
+/// The twelfth column of `/proc/diskstats` counts the requests under way.
+fn is_using_a_disk(statistics: &str) -> bool {
+    statistics.lines().any(|line| line.split_whitespace().nth(11) != Some("0"))
 }
 
 /// Whether a client has the agent watch a folder.

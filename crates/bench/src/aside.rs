@@ -44,7 +44,7 @@ pub async fn throng(site: &Site, report: &mut Report, options: &Options) -> Resu
         if options.quick { quick } else { options.throng };
     // The budget counts private memory alone. The rest is for the node, the kernel and mapped
     // images, which together are most of what an idle container takes.
-    let budget = if options.runtime == Runtime::Vm { mib / 2 } else { mib / 8 };
+    let budget = if options.runtime == Runtime::Vm { mib / 2 } else { (mib / 16).max(64) };
     let (before, peak) = (used_mib()?, Cell::new(0.0f64));
     let settings = [("set_aside", "when_short".into()), ("memory_budget_mb", budget.into())];
     let node = site.start_with_settings("aside", &settings).await?;

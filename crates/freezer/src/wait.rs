@@ -10,10 +10,10 @@ use std::time::Duration;
 
 use libc::{
     SYS_accept, SYS_accept4, SYS_clock_nanosleep, SYS_epoll_pwait, SYS_epoll_pwait2,
-    SYS_epoll_wait, SYS_fcntl, SYS_flock, SYS_futex, SYS_io_getevents, SYS_msgrcv, SYS_nanosleep,
-    SYS_open, SYS_openat, SYS_pause, SYS_poll, SYS_ppoll, SYS_pselect6, SYS_read, SYS_readv,
-    SYS_recvfrom, SYS_recvmsg, SYS_rt_sigsuspend, SYS_rt_sigtimedwait, SYS_select, SYS_semop,
-    SYS_semtimedop, SYS_wait4, SYS_waitid,
+    SYS_epoll_wait, SYS_fcntl, SYS_flock, SYS_futex, SYS_msgrcv, SYS_nanosleep, SYS_open,
+    SYS_openat, SYS_pause, SYS_poll, SYS_ppoll, SYS_pselect6, SYS_read, SYS_readv, SYS_recvfrom,
+    SYS_recvmsg, SYS_rt_sigsuspend, SYS_rt_sigtimedwait, SYS_select, SYS_semop, SYS_semtimedop,
+    SYS_wait4, SYS_waitid,
 };
 use rustix::net::sockopt::Timeout as Direction;
 use rustix::time::{ClockId, clock_gettime};
@@ -104,7 +104,6 @@ impl Wait {
             SYS_epoll_wait | SYS_epoll_pwait => milliseconds(3),
             SYS_rt_sigtimedwait => stubs_timespec(2),
             SYS_epoll_pwait2 | SYS_semtimedop => stubs_timespec(3),
-            SYS_io_getevents => stubs_timespec(4),
             SYS_ppoll if args[2] == 0 => Some(Self::Endless),
             SYS_select | SYS_pselect6 if args[4] == 0 => Some(Self::Endless),
             // The kernel has put what is left in place of these three timeouts.

@@ -16,8 +16,8 @@ use crate::{Fingerprint, firecracker};
 const QEMU_TIMER_SECTION: &[u8] = b"\x05timer\0\0\0\0\0\0\0\x02";
 const QEMU_SECTION_END: u8 = 0x7e;
 
-/// KVM lists each vCPU's TSC between these two other registers.
-const MSR_LSTAR_TSC_PAT: [u64; 3] = [0xc000_0082, 0x10, 0x277];
+/// KVM lists each vCPU's TSC just before its PAT.
+const MSR_TSC_AND_PAT: [u64; 2] = [0x10, 0x277];
 const MSR_ENTRY_BYTES: usize = 16;
 
 /// Firecracker stores `kvm_clock_data` behind the padding at the end of `kvm_pit_state2`, and after
@@ -109,12 +109,12 @@ fn advance_firecracker(state: &mut [u8], vcpus: usize, step: Step) -> Option<()>
 
 /// An entry is a register's number in eight bytes, and then its value.
 fn find_tscs(body: &[u8]) -> Vec<usize> {
-    let numbers = MSR_LSTAR_TSC_PAT.map(u64::to_le_bytes);
-    let is_found = |three: &[u8]| {
-        three.chunks(MSR_ENTRY_BYTES).zip(&numbers).all(|(entry, it)| entry.starts_with(it))
+    let numbers = MSR_TSC_AND_PAT.map(u64::to_le_bytes);
+    let is_found = |two: &[u8]| {
+        two.chunks(MSR_ENTRY_BYTES).zip(&numbers).all(|(entry, it)| entry.starts_with(it))
     };
-    let found = body.windows(3 * MSR_ENTRY_BYTES).enumerate().filter(|(_, it)| is_found(it));
-    found.map(|(at, _)| at + MSR_ENTRY_BYTES + 8).collect()
+    let found = body.windows(2 * MSR_ENTRY_BYTES).enumerate().filter(|(_, it)| is_found(it));
+    found.map(|(at, _)| at + 8).collect()
 }
 
 /// The struct begins with the clock, and ends with 16 bytes of padding.
@@ -145,8 +145,8 @@ mod tests {
     fn firecracker(tscs: &[u64], nanos: u64) -> Vec<u8> {
         let clock = [nanos, 0, 0, 0, 0, 0].map(u64::to_le_bytes).concat();
         let mut body = [&[0; PIT_PADDING_BYTES][..], &KVM_CLOCK_HEAD, &clock, &[0xff]].concat();
-        let [before, own, after] = MSR_LSTAR_TSC_PAT;
-        let entries = tscs.iter().flat_map(|tsc| [before, 1, own, *tsc, after, 2]);
+        let [own, next] = MSR_TSC_AND_PAT;
+        let entries = tscs.iter().flat_map(|tsc| [own, *tsc, next, 2]);
         body.extend(entries.flat_map(u64::to_le_bytes));
         let sum = checksum(CrcAlgorithm::Crc64Redis, &body).to_le_bytes();
         [firecracker::STATE_HEADER, &[0], &body, &sum].concat()

@@ -8,7 +8,7 @@ use ortet_api::client::Event;
 use ortet_api::{PauseRequest, SandboxState};
 use reqwest::Method;
 
-use crate::harness::{Guest, Node, Reply, Stop, in_containers, setting, until};
+use crate::harness::{Guest, Node, Reply, Stop, in_containers, until};
 
 const ALWAYS: &str = "sandbox = { set_aside = 'always', set_aside_after_seconds = 0 }";
 
@@ -73,11 +73,26 @@ async fn it_is_forked_and_paused_as_it_is_and_work_keeps_it_where_it_is() {
     assert!(!is_aside(&node, &computing).await && !is_aside(&node, &commanded).await);
 }
 
+/// This needs no compiler, so it also runs in the nested host.
+#[tokio::test]
+async fn a_sleep_in_the_background_brings_it_back() {
+    let node = Node::with_config(ALWAYS).await;
+    let guest = node.sandbox_with(serde_json::json!({"cpuCount": 2})).await;
+    let began = Instant::now();
+    guest.sh("(date +%s; sleep 40; date +%s) >/times 2>&1 &").await;
+    until_aside(&node, &guest).await;
+    assert!(began.elapsed().as_secs() < 40, "it was not set aside while it slept");
+    tokio::time::sleep(Duration::from_secs(60).saturating_sub(began.elapsed())).await;
+    let slept: u64 = guest.sh("set -- $(cat /times); echo $(($2 - $1))").await.parse().unwrap();
+    assert!((40..55).contains(&slept), "it slept for {slept} s");
+    guest.assert_untouched().await;
+}
+
 #[tokio::test]
 async fn every_kind_of_wait_ends_as_on_the_host() {
     const CALLS: &str = "sleep nanosleep nanosleep-rest steady wall poll ppoll select pselect epoll \
                          futex futex-deadline sigtimedwait";
-    let seconds = if setting("ORTET_TEST_NESTED", "").is_empty() { "30" } else { "75" };
+    let seconds = "30";
     let length = Duration::from_secs(seconds.parse().unwrap());
     let node = Node::with_config(&ALWAYS.replace("= 0", "= 1")).await;
     let sorted = |text: &str| {

@@ -202,18 +202,21 @@ impl Actor {
         let State::Aside(aside, lease) = &mut self.state else { return Ok(()) };
         let (services, due) = (self.services.clone(), aside.timer.map(|(due, _)| due));
         let launch = Launch::sandbox(&self.info, Operation::Wake);
+        let mut answering = Duration::ZERO;
         let started = async {
             let from = (&aside.snapshot, aside.stopped_at);
             let machine = Machine::bring_back(&services.machines, from, &launch, cause).await?;
             let mut stopwatch = services.meters.stopwatch(launch.operation);
             machine.link().net.recall(&aside.net);
+            // A guest can be slow to answer, so only the node's own part counts as delay.
+            answering = machine.link().made_at.elapsed();
             let state = State::Running(Box::new(machine), lease.clone());
             services.journal.record(&self.info, state.record(), None).await?;
             stopwatch.lap("record");
             Ok(state)
         };
         let started = started.await.map_err(not_the_guests);
-        let delay = due.map(|due| Timestamp::now().duration_since(due));
+        let delay = due.map(|due| (Timestamp::now() - answering).duration_since(due));
         let delay = delay.filter(|delay| *delay > TOLERATED_DELAY);
         let (blame, what) = match (&started, delay) {
             (Ok(_), Some(delay)) => {
