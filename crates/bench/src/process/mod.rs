@@ -27,6 +27,7 @@ use crate::{Group, Options};
 /// What every group works with.
 pub(crate) struct Bench {
     quick: bool,
+    options: Options,
     runc: Runc,
     // After runc, whose folders are in it.
     site: Site,
@@ -45,7 +46,7 @@ impl Bench {
         let root = Root::unpack(&site, &node, config).await;
         node.clear().await?;
         let runc = Runc::new(root?, &site.path("runc"), &criu)?;
-        Ok(Self { quick: options.quick, runc, site, report })
+        Ok(Self { quick: options.quick, options: options.clone(), runc, site, report })
     }
 
     /// Stops at the first failure, and what has been measured until then is in the report.
@@ -87,6 +88,8 @@ impl Bench {
                 self.report.compare(episodes::OURS, episodes::THEIRS, AtLeast(0.8));
                 Ok(())
             }
+            Group::Wakes => crate::aside::wakes(&self.site, &mut self.report, self.quick).await,
+            Group::Aside => crate::aside::throng(&self.site, &mut self.report, &self.options).await,
             _ => unreachable!("not among a container's groups"),
         }
     }
