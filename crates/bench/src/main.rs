@@ -11,6 +11,7 @@ mod density;
 mod diffs;
 mod interpreter;
 mod node;
+mod overcommit;
 mod plain;
 mod process;
 mod report;
@@ -71,7 +72,7 @@ struct Options {
     /// Run this image, named as for `ortet pull`, in place of `base`
     #[arg(long)]
     image: Option<String>,
-    /// Where its nodes keep their data meanwhile, which takes up to 10 GiB
+    /// Where its nodes keep their data meanwhile, which takes up to 15 GiB
     #[arg(long, value_name = "DIR", default_value = "/var/tmp")]
     scratch: PathBuf,
 }
@@ -96,6 +97,7 @@ enum Group {
     Crowd,
     Memory,
     Reclaim,
+    Overcommit,
     Blocks,
 }
 
@@ -111,7 +113,10 @@ impl Options {
         use Group::*;
         let mut groups = match self.runtime {
             Runtime::Vm => {
-                vec![Starts, Bursts, Snapshots, Tree, Diffs, Crowd, Memory, Reclaim, Blocks]
+                vec![
+                    Starts, Bursts, Snapshots, Tree, Diffs, Crowd, Memory, Reclaim, Overcommit,
+                    Blocks,
+                ]
             }
             Runtime::Process => vec![Work, Command, History, Starts, Bursts, Forks, Diffs, Memory],
         };
@@ -204,6 +209,7 @@ async fn run(options: &Options) -> Result<()> {
             Group::Crowd => bench.crowd().await,
             Group::Memory => bench.memory().await,
             Group::Reclaim => bench.reclaim().await,
+            Group::Overcommit => bench.overcommit().await,
             Group::Blocks => bench.blocks().await,
             Group::Work | Group::Command | Group::History | Group::Forks => {
                 unreachable!("not among a VM's groups")

@@ -15,6 +15,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use self::host::Root;
 use self::runc::Runc;
+pub(crate) use self::speed::WORK;
 use crate::node::{Node, Site};
 use crate::report::Report;
 use crate::setup::{Config, Ortet};

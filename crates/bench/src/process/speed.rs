@@ -13,7 +13,7 @@ use crate::report::Bound::AtMost;
 use crate::report::Report;
 use crate::starts::{SETTLE, until_pool_is_full};
 
-const WORK: [&str; 3] = ["/bin/bash", "-c", include_str!("agent-work.sh")];
+pub(crate) const WORK: [&str; 3] = ["/bin/bash", "-c", include_str!("agent-work.sh")];
 
 /// Holds 50 MiB that cannot be compressed or left out, and has written a file of 1 MiB.
 const PYTHON: &str = "import os, time
