@@ -43,7 +43,7 @@ TYPED_PYTHON = $(shell find . -name '*.py' -not -path './tests/*' -not -path './
 
 SLOW_RUST_TESTS := builds::sixteen_clients clouds::a_lazily_read_image layers::random_stacks lifecycle::a_hundred \
 	speed::the_quick_benchmark tests::stores:: repository_start::a_store_that_is_away whole::points files::a_slow_upload \
-	space::two_hundred_nodes datasets::elsewhere:: datasets::versions datasets::a_fresh_fork diffs::trees::
+	reclaiming:: space::two_hundred_nodes datasets::elsewhere:: datasets::versions datasets::a_fresh_fork diffs::trees::
 SLOW_SDK_TESTS := $(addprefix tests/sdk/,test_clients.py test_cluster.py test_datasets.py test_harbor.py test_hosts.py test_inspect.py test_kubernetes.py test_machines.py test_real_work.py \
 	test_console.py test_diffs_cluster.py test_interpreter.py test_replay.py test_services_cluster.py test_trust.py test_volumes_in_use.py test_webhook_settings.py test_webhooks_cluster.py)
 # Which end-to-end tests `make test` runs in VMs, and which of those it leaves out in containers.

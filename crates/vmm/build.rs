@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 fn main() {
+    println!("cargo::rerun-if-changed=shim");
     compile("shim/shim.rs", "shim.so", &["--crate-type=cdylib"]);
     let alone = "-Clink-args=-nostartfiles -nostdlib -static";
     compile("parent/parent.rs", "vmm-parent", &["-Crelocation-model=static", alone]);

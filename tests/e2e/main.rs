@@ -39,6 +39,7 @@ mod operations;
 mod power;
 mod proxy;
 mod ram_snapshots;
+mod reclaiming;
 mod registry;
 mod registry_access;
 mod repository;

@@ -48,8 +48,8 @@ impl Agent {
     }
 
     /// Has the guest drop most of its file cache, whose pages then come back to the host.
-    pub async fn reclaim(&self) -> Result<()> {
-        self.call(route::RECLAIM, &()).await
+    pub async fn reclaim(&self, how: control::Reclaim) -> Result<()> {
+        self.call(route::RECLAIM, &how).await
     }
 
     /// Has the guest's programs trust `authority`, and gives the reason if some of them will not.

@@ -27,8 +27,8 @@ pub use command::{Command, Exit, Running, Stream};
 pub use error::{Error, Result};
 pub use hold::Freeze;
 pub use ortet_agent_proto::control::{
-    CopyIn, DatasetTar, Grow, Identity, Incidents, Metrics, Mount, MountSource, StepMount, System,
-    TrustedAuthority, VolumeMount,
+    CopyIn, DatasetTar, Grow, Identity, Incidents, Metrics, Mount, MountSource, Reclaim, StepMount,
+    System, TrustedAuthority, VolumeMount,
 };
 pub use replace::Disks;
 

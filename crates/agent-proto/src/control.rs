@@ -13,7 +13,7 @@ pub mod route {
     pub const FREEZE_DISKS: &str = "/freeze-disks";
     /// Undoes [`FREEZE_DISKS`].
     pub const THAW_DISKS: &str = "/thaw-disks";
-    /// Has the kernel drop most of its file cache.
+    /// Takes an optional [`Reclaim`](super::Reclaim), and has the kernel drop most of its file cache.
     pub const RECLAIM: &str = "/reclaim";
     /// Takes [`Port`](super::Port) as [`ARGUMENTS`](super::ARGUMENTS), and upgrades the connection.
     pub const TUNNEL: &str = "/tunnel";
@@ -150,6 +150,15 @@ pub struct Port {
     pub number: u16,
     /// Whether a listener on a loopback address counts.
     pub loopback: bool,
+}
+
+/// How far a guest goes to give memory back. An older agent ignores this.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Reclaim {
+    /// Whether it also drops files that its next command may need.
+    pub thorough: bool,
+    /// Whether it reports even single free pages, for a while.
+    pub single_pages: bool,
 }
 
 /// A guest's use of its resources. Sizes are in bytes.

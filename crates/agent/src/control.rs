@@ -71,8 +71,8 @@ async fn dispatch(guest: &Rc<Guest>, peer: &Peer, request: Request) -> Result<Re
             thaw.await.map_err(|error| Code::Internal.error(error.to_string()))??;
         }
         route::RECLAIM => {
-            let isolation = system.isolation.clone();
-            blocking(move || isolation.drop_file_cache()).await?;
+            let how: Option<_> = read_json(request.into_body()).await?;
+            crate::system::reclaim(system.isolation.clone(), how.unwrap_or_default()).await?;
         }
         route::LAYER => unpack(guest, request, || Ok(Rules::Layer)).await?,
         route::COPY => {

@@ -157,7 +157,7 @@ pub struct SandboxConfig {
     pub pool_size: usize,
     /// How long a template keeps its pool after the last create from it.
     pub pool_idle_seconds: u64,
-    /// How long a VM may idle before it gives its file cache back to the host. 0 means never.
+    /// How long a VM may idle before it gives its caches back to the host. 0 means never.
     pub reclaim_after_seconds: u64,
 }
 

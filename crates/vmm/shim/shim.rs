@@ -14,6 +14,8 @@
 
 #![no_std]
 
+mod translations;
+
 use core::ffi::{c_char, c_int, c_long, c_void};
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicI32, AtomicI64};
@@ -33,6 +35,7 @@ const SEEK_END: c_long = 2;
 const MADV_HUGEPAGE: c_int = 14;
 /// SIGHUP, SIGINT and SIGTERM.
 const ENDING_SIGNALS: [c_int; 3] = [1, 2, 15];
+const SIGTERM: c_int = 15;
 const UFFD_USER_MODE_ONLY: c_long = 1;
 
 static RAM_FD: AtomicI32 = AtomicI32::new(-1);
@@ -105,6 +108,10 @@ unsafe extern "C" fn madvise(address: usize, length: i64, advice: c_int) -> c_in
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn sigaction(signal: c_int, action: *const c_void, old: *mut c_void) -> c_int {
+    // QEMU asks for this signal once, at the end of its start.
+    if signal == SIGTERM && !action.is_null() {
+        translations::listen();
+    }
     let action = if ENDING_SIGNALS.contains(&signal) { core::ptr::null() } else { action };
     // SAFETY: the caller vouches for both pointers, as it would to libc.
     unsafe { __sigaction(signal, action, old) }

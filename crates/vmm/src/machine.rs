@@ -19,11 +19,13 @@ use crate::{
 ///
 /// Reported free pages lose their content, so the guest must not count on having cleared or
 /// poisoned them. Its watchdogs would take a busy host for a stall. Clearing each new page,
-/// and huge pages that nobody asked for, cost time and make captures and clones larger.
+/// and huge pages that nobody asked for, cost time and make captures and clones larger. Compacting
+/// memory in advance does that too, and wakes an idle guest twice a second.
 pub(crate) const KERNEL_ARGS: &str = "console=ttyS0 quiet panic=-1 init_on_free=0 page_poison=0 nowatchdog \
                            rcupdate.rcu_cpu_stall_suppress=1 no_timer_check cryptomgr.notests \
                            swiotlb=noforce i8042.noaux i8042.nomux i8042.dumbkbd \
-                           init_on_alloc=0 transparent_hugepage=madvise";
+                           init_on_alloc=0 transparent_hugepage=madvise \
+                           sysctl.vm.compaction_proactiveness=0";
 
 /// Free pages are reported from 2^5 pages, or 128 KiB, up, since few runs of 2 MiB are ever free.
 pub(crate) const SMALLEST_REPORTED_ORDER: u32 = 5;

@@ -32,9 +32,6 @@ const RESERVED_BYTES: u64 = 16 << 20;
 /// How far the memory that the agent holds may drift before the users' limit follows it.
 const HELD_STEP: u64 = 2 << 20;
 
-/// File cache that an idle guest keeps: enough for a shell and an interpreter.
-const KEPT_CACHE_BYTES: u64 = 32 << 20;
-
 pub struct Cgroup(OwnedFd);
 
 impl Cgroup {
@@ -149,8 +146,8 @@ impl Cgroups {
     }
 
     /// Drops the least used of the file cache. This blocks.
-    pub fn drop_file_cache(&self) -> Result<()> {
-        let excess = super::metrics::Memory::read()?.file_cache.saturating_sub(KEPT_CACHE_BYTES);
+    pub fn drop_file_cache(&self, kept_bytes: u64) -> Result<()> {
+        let excess = super::metrics::Memory::read()?.file_cache.saturating_sub(kept_bytes);
         // This fails if it got less than it asked for, which is still worth having.
         let _ = self.root.write("memory.reclaim", &excess.to_string());
         Ok(())

@@ -91,14 +91,6 @@ impl Isolation {
         }
     }
 
-    /// Drops the least used of a VM's file cache. A container's is the host's to drop. This blocks.
-    pub fn drop_file_cache(&self) -> Result<()> {
-        match self {
-            Self::Machine(cgroups) => cgroups.drop_file_cache(),
-            Self::Container(_) => Ok(()),
-        }
-    }
-
     /// Mounts again what an archive has replaced.
     pub fn restore_mounts(&self) -> Result<()> {
         match self {

@@ -17,6 +17,7 @@ pub mod mounts;
 pub mod network;
 pub mod plain_machine;
 mod programs;
+mod reclaim;
 pub mod step_mounts;
 pub mod volumes;
 
@@ -33,6 +34,7 @@ use tokio::io::unix::AsyncFd;
 
 pub use isolation::{Isolation, Placement, Step};
 pub use network::Listeners;
+pub use reclaim::reclaim;
 
 use crate::error::{Context, Result, invalid, on_file};
 

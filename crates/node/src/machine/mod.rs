@@ -42,7 +42,7 @@ use crate::meters::Meters;
 use crate::model::layer_sizes;
 use crate::model::snapshot::{Layout, Origin};
 use crate::records::{MachineRecord, Record};
-use crate::runtime::{Instance, OwnImages, Runtimes};
+use crate::runtime::{Depth, Instance, OwnImages, Runtimes};
 use crate::secrets::ProxyAuthority;
 
 /// A module disk sits between the root disk and the attached ones.
@@ -126,9 +126,13 @@ pub(crate) struct Link {
 
 impl Link {
     /// See [`Probe::reclaim`](crate::runtime::Probe::reclaim).
-    pub(crate) async fn reclaim(&self, guest: &Metrics) -> ortet_agent_client::Result<()> {
+    pub(crate) async fn reclaim(
+        &self,
+        guest: &Metrics,
+        depth: Depth,
+    ) -> ortet_agent_client::Result<()> {
         let Some(probe) = self.entry.probe.get() else { return Ok(()) };
-        probe.reclaim(&self.agent, guest).await
+        probe.reclaim(&self.agent, guest, depth).await
     }
 
     /// See [`Probe::container`](crate::runtime::Probe::container).

@@ -231,8 +231,8 @@ pub(crate) trait Probe: Send + Sync {
         None
     }
 
-    /// Has an idle guest give back its file cache, if that would help the host.
-    fn reclaim(&self, _: &Agent, _: &Metrics) -> AgentCall {
+    /// Has an idle guest give back memory, if that would help the host.
+    fn reclaim(&self, _: &Agent, _: &Metrics, _: Depth) -> AgentCall {
         Box::pin(std::future::ready(Ok(())))
     }
 
@@ -241,6 +241,15 @@ pub(crate) trait Probe: Send + Sync {
 
     /// How long each thread that an answer of its agent needs has waited for a host CPU, by its id.
     fn time_starved(&self) -> HashMap<OsString, Duration>;
+}
+
+/// How much an idle guest gives back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Depth {
+    /// The file cache that it is least likely to need.
+    Cache,
+    /// Also what makes its next command faster.
+    Thorough,
 }
 
 /// Memory that was copied before a capture. Dropping it frees the copy.

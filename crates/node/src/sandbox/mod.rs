@@ -11,6 +11,7 @@ mod handle;
 mod launch;
 mod memory_guard;
 mod moving;
+mod reclaiming;
 mod recording;
 mod recover;
 mod rollback;

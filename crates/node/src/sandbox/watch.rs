@@ -11,6 +11,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::Services;
 use super::actor::{Actor, State};
 use super::handle::Handle;
+use super::reclaiming::ReclaimTimer;
 use crate::capacity::Capacity;
 use crate::error::Result;
 use crate::events::{Blame, Event, EventKind};
@@ -32,9 +33,6 @@ const FINAL_SAMPLE_TIMEOUT: Duration = Duration::from_millis(500);
 const SAMPLE_DELAY: Duration = Duration::from_secs(30);
 
 const RETRY: Duration = Duration::from_secs(1);
-
-/// A guest that uses less of its CPUs is idle.
-const IDLE_PERCENT: f64 = 5.0;
 
 fn events(Incidents { oom_kills, forks_refused, disk_filled }: Incidents) -> Vec<Event> {
     let all = [
@@ -101,10 +99,13 @@ impl Watcher {
     /// Returns when the guest has stopped answering.
     async fn follow(&self, sandbox: &Arc<Handle>, link: &Arc<Link>) {
         let patience = Duration::from_secs(self.config.frozen_after_seconds);
-        let mut idle_since = Instant::now();
+        let reclaim_after = Duration::from_secs(self.config.reclaim_after_seconds);
+        let mut reclaim_timer = ReclaimTimer::new(reclaim_after, Instant::now());
         loop {
+            let received_before = link.agent.bytes_received();
             sleep(Duration::from_secs(self.config.metrics_interval_seconds)).await;
             self.capacity.after_burst(SAMPLE_DELAY).await;
+            let has_sent = link.agent.bytes_received() != received_before;
             let answered = async {
                 while !self.sample(sandbox, link).await {
                     sleep(RETRY).await;
@@ -124,12 +125,8 @@ impl Watcher {
             let Some(metrics) = sandbox.samples.lock().back().map(|last| last.metrics) else {
                 continue;
             };
-            if metrics.cpu_used_pct >= IDLE_PERCENT {
-                idle_since = Instant::now();
-            }
-            if (1..=idle_since.elapsed().as_secs()).contains(&self.config.reclaim_after_seconds) {
-                idle_since = Instant::now();
-                let _ = timeout(patience, link.reclaim(&metrics)).await;
+            if let Some(depth) = reclaim_timer.note(&metrics, has_sent, Instant::now()) {
+                let _ = timeout(patience, link.reclaim(&metrics, depth)).await;
             }
         }
     }

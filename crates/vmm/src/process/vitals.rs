@@ -7,6 +7,8 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::Duration;
 
+use rustix::process::{Signal, pidfd_send_signal};
+
 use super::{Handle, stat_field};
 use crate::VmRecord;
 
@@ -29,6 +31,20 @@ impl VmRecord {
         let (resident, shared) = (pages.next()?, pages.next()?);
         let private_bytes = resident.saturating_sub(shared) * rustix::param::page_size() as u64;
         Some(Vitals { stopped: matches!(state, 'T' | 't'), private_bytes })
+    }
+
+    /// Whether its guest may report single free pages. In Firecracker, each could become a mapping.
+    pub fn takes_single_pages(&self) -> bool {
+        self.vmm == "qemu"
+    }
+
+    /// Asks an emulator to give back the memory of the code that it has translated, which it then
+    /// translates again as it is needed. A QEMU that cannot ignores this.
+    pub fn drop_translations(&self) {
+        if let Some(vmm) = Handle::find(self).filter(|_| self.vmm == "qemu") {
+            // This fails only if it has ended.
+            let _ = pidfd_send_signal(&vmm.pidfd, Signal::URG);
+        }
     }
 
     /// Kills the VMM, whatever its owner is waiting for.

@@ -152,7 +152,11 @@ impl Backend for Qemu {
                 }
             }
         }
-        let env = ["LD_PRELOAD=/vmm/shim.so", "QEMU_MODULE_DIR=/vmm"].map(Into::into).into();
+        let mut env =
+            Vec::from(["LD_PRELOAD=/vmm/shim.so", "QEMU_MODULE_DIR=/vmm"].map(Into::into));
+        if self.processor.can_drop_translations() {
+            env.push("ORTET_DROP_TRANSLATIONS=1".into());
+        }
         Ok(Command { args: args.0, env, fds })
     }
 

@@ -56,6 +56,12 @@ impl Processor {
         !self.kvm && self.revision >= 1 && self.version < SOUND_AVX2_AND_BMI
     }
 
+    /// Whether the shim may call into this emulator. QEMU's functions change between its series,
+    /// so add one only after comparing it with `shim/translations.rs`.
+    pub(super) fn can_drop_translations(self) -> bool {
+        !self.kvm && matches!(self.version, [10, 0, _])
+    }
+
     pub(super) fn spoils_flags_in_cmpxchg16b(self) -> bool {
         !self.kvm && self.version < SOUND_CMPXCHG16B
     }

@@ -184,7 +184,7 @@ impl Probe for ortet_process::Record {
         Some((self.pid(), self.first_id()))
     }
 
-    fn reclaim(&self, _: &Agent, _: &Metrics) -> AgentCall {
+    fn reclaim(&self, _: &Agent, _: &Metrics, _: crate::runtime::Depth) -> AgentCall {
         if self.file_cache_bytes() > LARGE_CACHE_BYTES {
             let record = self.clone();
             tokio::task::spawn_blocking(move || record.drop_file_cache());

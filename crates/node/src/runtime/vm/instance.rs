@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::future::{BoxFuture, OptionFuture};
-use ortet_agent_client::{Agent, Freeze, Metrics};
+use ortet_agent_client::{Agent, Freeze, Metrics, Reclaim};
 use ortet_vmm::{Vm, VmRecord};
 
 use super::blame::{of_exit, of_vmm};
@@ -17,7 +17,8 @@ use crate::error::Result;
 use crate::events::Event;
 use crate::records::InstanceRecord;
 use crate::runtime::{
-    AgentCall, Copied, HeadStart, Instance, LARGE_CACHE_BYTES, Pages, Probe, Scope, Started, Visit,
+    AgentCall, Copied, Depth, HeadStart, Instance, LARGE_CACHE_BYTES, Pages, Probe, Scope, Started,
+    Visit,
 };
 
 const CAPTURE: &str = "capture the VM's memory";
@@ -133,11 +134,23 @@ impl Probe for VmRecord {
 
     /// Dropping a cache that came with the snapshot would give the host nothing, since siblings
     /// share it, and reading the files again would cost a copy.
-    fn reclaim(&self, agent: &Agent, guest: &Metrics) -> AgentCall {
-        let has_cache_of_its_own = guest.mem_cache > LARGE_CACHE_BYTES
+    fn reclaim(&self, agent: &Agent, guest: &Metrics, depth: Depth) -> AgentCall {
+        let thorough = depth == Depth::Thorough;
+        let large_bytes = if thorough { LARGE_CACHE_BYTES / 4 } else { LARGE_CACHE_BYTES };
+        let has_cache_of_its_own = guest.mem_cache > large_bytes
             && self.private_bytes().saturating_sub(guest.mem_used) > guest.mem_cache / 2;
-        let agent = agent.clone();
-        Box::pin(async move { if has_cache_of_its_own { agent.reclaim().await } else { Ok(()) } })
+        let how = Reclaim { thorough, single_pages: thorough && self.takes_single_pages() };
+        let (agent, vm) = (agent.clone(), self.clone());
+        Box::pin(async move {
+            if has_cache_of_its_own {
+                agent.reclaim(how).await?;
+            }
+            // Last, since the guest's part needs translations too.
+            if thorough {
+                vm.drop_translations();
+            }
+            Ok(())
+        })
     }
 
     /// The node stops a guest's CPUs, and never the VMM.
