@@ -15,6 +15,7 @@ mod episodes;
 mod forks;
 mod interpreter;
 mod node;
+mod overcommit;
 mod plain;
 mod process;
 mod report;
@@ -77,7 +78,7 @@ struct Options {
     /// Run this image, named as for `ortet pull`, in place of `base`
     #[arg(long)]
     image: Option<String>,
-    /// Where its nodes keep their data meanwhile, which takes up to 10 GiB
+    /// Where its nodes keep their data meanwhile, which takes up to 15 GiB
     #[arg(long, value_name = "DIR", default_value = "/var/tmp")]
     scratch: PathBuf,
 }
@@ -102,6 +103,7 @@ enum Group {
     Crowd,
     Memory,
     Reclaim,
+    Overcommit,
     Blocks,
     Episodes,
     Engine,
@@ -121,8 +123,8 @@ impl Options {
         use Group::*;
         let mut groups = match self.runtime {
             Runtime::Vm => vec![
-                Starts, Bursts, Forks, Snapshots, Tree, Diffs, Crowd, Memory, Reclaim, Blocks,
-                Engine, Episodes,
+                Starts, Bursts, Forks, Snapshots, Tree, Diffs, Crowd, Memory, Reclaim, Overcommit,
+                Blocks, Engine, Episodes,
             ],
             Runtime::Process => {
                 vec![Work, Command, History, Starts, Bursts, Forks, Diffs, Memory, Episodes]
@@ -219,6 +221,7 @@ async fn run(options: &Options) -> Result<()> {
             Group::Crowd => bench.crowd().await,
             Group::Memory => bench.memory().await,
             Group::Reclaim => bench.reclaim().await,
+            Group::Overcommit => bench.overcommit().await,
             Group::Blocks => bench.blocks().await,
             Group::Wakes => aside::wakes(&bench.site, &mut bench.report, bench.quick).await,
             Group::Aside => aside::throng(&bench.site, &mut bench.report, options).await,

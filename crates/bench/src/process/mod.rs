@@ -16,6 +16,7 @@ use tokio::signal::unix::{SignalKind, signal};
 pub(crate) use self::host::{Host, Root};
 use self::runc::Runc;
 pub(crate) use self::runc::at_once;
+pub(crate) use self::speed::WORK;
 use crate::episodes::{self, Load};
 use crate::node::{Node, Site};
 use crate::report::Bound::AtLeast;

@@ -13,6 +13,7 @@ mod idle_guard;
 mod launch;
 mod memory_guard;
 mod moving;
+mod reclaiming;
 mod recording;
 mod recover;
 mod rollback;
