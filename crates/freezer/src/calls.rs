@@ -89,25 +89,15 @@ impl Calls {
     }
 
     /// The time from the freeze until a call ends by itself, which may be [`Duration::MAX`]. `None`
-    /// if a thread was at work, or in a call that [`Self::put_back_later`] could not end in time.
+    /// if a thread was at work, or in a call that [`Self::put_back`] could not end in time.
     /// PID 1 is left out.
     pub fn idle_time(&self) -> Option<Duration> {
         self.idle_times.iter().try_fold(Duration::MAX, |least, time| Some(least.min((*time)?)))
     }
 
     /// Call this on the frozen cgroup once CRIU has detached, after a dump and after a restore.
-    /// Threads that CRIU did not touch stay as they are.
+    /// Relative timeouts lose the time that the sandbox's monotonic clock has gained since the freeze.
     pub fn put_back(&self, cgroup: &Path) -> Result<()> {
-        self.put_all_back(cgroup, false)
-    }
-
-    /// The same after a restore whose clocks have been advanced. Relative timeouts then lose the
-    /// time that the monotonic clock has gained since the freeze.
-    pub fn put_back_later(&self, cgroup: &Path) -> Result<()> {
-        self.put_all_back(cgroup, true)
-    }
-
-    fn put_all_back(&self, cgroup: &Path, is_later: bool) -> Result<()> {
         let group = Group(cgroup);
         if self.threads.is_empty() {
             return Ok(());
@@ -132,8 +122,7 @@ impl Calls {
             // this loop early.
             let mut outcome = Ok(());
             for (process, thread, saved, tracee) in seized {
-                if let Err(error) =
-                    tracee.and_then(|tracee| saved.put_back(process, &tracee, is_later))
+                if let Err(error) = tracee.and_then(|tracee| saved.put_back(process, &tracee))
                     && let Some(error) = failure(thread, error)
                 {
                     outcome = Err(error);
@@ -173,7 +162,7 @@ impl Calls {
 }
 
 impl Thread {
-    fn put_back(&self, process: i32, tracee: &Tracee, is_later: bool) -> io::Result<()> {
+    fn put_back(&self, process: i32, tracee: &Tracee) -> io::Result<()> {
         tracee.wait()?;
         let mut registers = tracee.registers()?;
         if call::is_about_to_repeat(&registers, self.number)
@@ -191,7 +180,7 @@ impl Thread {
             }
             tracee.set_registers(&registers)?;
         }
-        if let Some(timeout) = self.timeout.filter(|_| is_later) {
+        if let Some(timeout) = self.timeout {
             timeout.shorten(process, tracee.thread, &mut registers)?;
             tracee.set_registers(&registers)?;
         }

@@ -179,18 +179,10 @@ impl Containers {
 
     /// Starts a container from a dump. It is frozen until it is thawed. It may have more disks than
     /// the dumped one had, after those.
-    pub async fn restore(&self, spec: Spec, source: Source) -> Result<Container> {
-        self.restore_later(spec, source, Duration::ZERO).await
-    }
-
-    /// The same, as if the dumped container had idled for `time` more. It must have had that much
+    ///
+    /// It is as if the dumped container had idled for `time` more. It must have had that much
     /// [idle time](Container::idle_time_in_dump), or a call will end late.
-    pub async fn restore_later(
-        &self,
-        spec: Spec,
-        source: Source,
-        time: Duration,
-    ) -> Result<Container> {
+    pub async fn restore(&self, spec: Spec, source: Source, time: Duration) -> Result<Container> {
         let host = self.0.clone();
         blocking(move || restore::restore(host, spec, source, time)).await
     }

@@ -110,7 +110,8 @@ impl TestSetup {
         dump.for_each(|offset, bytes| memory.write_all_at(bytes, offset))?;
 
         let (spec, agent) = self.spec("second").await?;
-        let mut second = self.containers.restore(spec, Source::Image(self.path("memory"))).await?;
+        let image = Source::Image(self.path("memory"));
+        let mut second = self.containers.restore(spec, image, Duration::ZERO).await?;
         let answer = async {
             second.thaw().await?;
             let reply = agent.envd(http::Request::get("/envs").body(full(""))?).await?;

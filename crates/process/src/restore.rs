@@ -38,10 +38,7 @@ pub(crate) fn restore(
     let site = dumped.site(host.choose_cpus(spec.vcpus));
     let mut session = criu.restore(&host.launcher, site, images.path()).doing(RESTORE)?;
     record.pid = follow(&mut session, &spec, &record)?;
-    match later.is_zero() {
-        true => index.calls.put_back(&record.cgroup.v2)?,
-        false => index.calls.put_back_later(&record.cgroup.v2)?,
-    }
+    index.calls.put_back(&record.cgroup.v2)?;
     index.calls.lock_again(&record.cgroup.v2)?;
     attach_new_disks(&host, &record, dumped.disks.len())?;
     record.cgroup.narrow(record.limits).doing("limit the sandbox")?;

@@ -112,17 +112,13 @@ impl Capacity {
         is_short: bool,
     ) -> Result<(Ticket, Option<SemaphorePermit<'_>>)> {
         let (admission, came) = (&self.admission, Instant::now());
-        let refuse = |why: String| {
-            self.meters.refusals.inc();
-            let what = "the node has reached its maximum number of concurrent sandboxes";
-            Error::NoRoom(format!("{what}: {why}"))
-        };
         let mut turn = None;
         if is_short {
             if admission.restores.available_permits() == 0 {
                 *admission.last_queued.lock() = Some(came);
             }
-            let late = |_| refuse(format!("this one waited {QUEUE_TIME:?} for its turn to start"));
+            let late =
+                |_| self.refuse(&format!("this one waited {QUEUE_TIME:?} for its turn to start"));
             let got = timeout(QUEUE_TIME, admission.restores.acquire()).await.map_err(late)?;
             turn = Some(got.doing("queue for a start")?);
         }
@@ -130,12 +126,18 @@ impl Capacity {
         let patience = Duration::from_secs(self.config.admission_wait_seconds);
         while let Some(why) = self.shortage()? {
             if came.elapsed() >= patience {
-                return Err(refuse(why));
+                return Err(self.refuse(&why));
             }
             // The kernel has no event for memory, disk or CPUs becoming free.
             sleep(RECHECK).await;
         }
         Ok((admission.ticket(), turn))
+    }
+
+    pub(super) fn refuse(&self, why: &str) -> Error {
+        self.meters.refusals.inc();
+        let what = "the node has reached its maximum number of concurrent sandboxes";
+        Error::NoRoom(format!("{what}: {why}"))
     }
 
     /// Whether the host has room for a machine that nobody waits for, and most of its CPUs are

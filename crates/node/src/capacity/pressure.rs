@@ -5,15 +5,19 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::sleep;
 
 use super::admission::{START_MIB, Ticket};
 use super::{Capacity, HostMemory, host_cpus};
 use crate::SetAside;
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Result};
 
 const RECHECK: Duration = Duration::from_millis(20);
+
+/// How long one attempt to come back for a timer waits for room. The sandbox's requests wait meanwhile.
+const TIMER_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Room is made ahead of need, so that few starts wait for it: this share of the memory, up to a limit.
 const MARGIN_SHARE: u64 = 16;
@@ -22,13 +26,16 @@ const MAX_MARGIN_MIB: u64 = 1024;
 /// Wakes have turns of their own, since a start keeps its turn while it waits for room.
 pub(super) struct Wakes {
     turns: Semaphore,
+    /// Held from a wake's look at the memory until it has its tickets.
+    deciding: Mutex<()>,
     /// What those that wait for room need. Starts leave that alone.
     pub waiting_mib: AtomicU64,
 }
 
 impl Wakes {
     pub(super) fn new() -> Self {
-        Self { turns: Semaphore::new(2 * host_cpus()), waiting_mib: AtomicU64::new(0) }
+        let (deciding, waiting_mib) = Default::default();
+        Self { turns: Semaphore::new(2 * host_cpus()), deciding, waiting_mib }
     }
 }
 
@@ -69,19 +76,28 @@ impl Capacity {
     }
 
     /// Waits until a sandbox that was set aside can have `mib` again, and for its turn. It counts as
-    /// running, so only memory keeps it out, and it may use half of the reserve. For a timer it may
-    /// pass the budget too, as a guest that grows does.
+    /// running, so only memory keeps it out. It may use a quarter of the reserve, which stays clear
+    /// of the level at which others are paused. For a timer it may pass the budget too, as a guest
+    /// that grows does. It gets as many tickets as that memory would give to starts.
     pub(crate) async fn admit_wake(
         &self,
         mib: u64,
         cause: WakeCause,
-    ) -> Result<(Ticket, SemaphorePermit<'_>)> {
-        let (wakes, mib) = (&self.wakes, mib.max(START_MIB));
-        let (mut waiting, patience) = (None, self.config.admission_wait_seconds);
+    ) -> Result<(Vec<Ticket>, SemaphorePermit<'_>)> {
+        let (wakes, mib, mut waiting) = (&self.wakes, mib.max(START_MIB), None);
+        let (since, patience) = match cause {
+            WakeCause::Request(at) => (at, Duration::from_secs(self.config.admission_wait_seconds)),
+            WakeCause::Timer => (Instant::now(), TIMER_PATIENCE),
+        };
         loop {
             let turn = wakes.turns.acquire().await.doing("queue for a wake")?;
-            let Some(why) = self.shortage_for_wake(mib, cause)? else {
-                return Ok((self.admission.ticket(), turn));
+            let why = {
+                let _deciding = wakes.deciding.lock();
+                let Some(why) = self.shortage_for_wake(mib, cause)? else {
+                    let tickets = (0..mib.div_ceil(START_MIB)).map(|_| self.admission.ticket());
+                    return Ok((tickets.collect(), turn));
+                };
+                why
             };
             drop(turn);
             waiting.get_or_insert_with(|| {
@@ -89,10 +105,8 @@ impl Capacity {
                 Waiting(&wakes.waiting_mib, mib)
             });
             self.lifetime.check_running()?;
-            if !matches!(cause, WakeCause::Request(at) if at.elapsed().as_secs() < patience) {
-                self.meters.refusals.inc();
-                let what = "the node has reached its maximum number of concurrent sandboxes";
-                return Err(Error::NoRoom(format!("{what} at work: {why}")));
+            if since.elapsed() >= patience {
+                return Err(self.refuse(&why));
             }
             // The kernel has no event for memory becoming free.
             sleep(RECHECK).await;
@@ -102,7 +116,7 @@ impl Capacity {
     fn shortage_for_wake(&self, mib: u64, cause: WakeCause) -> Result<Option<String>> {
         let others = Arc::strong_count(&self.admission.starting) as u64 - 1;
         let (needed, memory) = (mib + others * START_MIB, HostMemory::read()?);
-        if memory.available_mib < self.reserve_mib(memory) / 2 + needed {
+        if memory.available_mib < self.reserve_mib(memory) * 3 / 4 + needed {
             return Ok(Some(format!("{} MiB of host memory is available", memory.available_mib)));
         }
         let budget = self.budget_mib().filter(|_| cause != WakeCause::Timer);

@@ -71,10 +71,10 @@ impl Machine {
     ) -> Result<Self> {
         let mut stopwatch = machines.services.meters.stopwatch(launch.operation);
         from.check_present(&machines.services.layers)?;
-        // A VM takes its memory as it touches it, and a container all at once.
+        // A VM takes its memory as it touches it, and a container all at once, from an unpacked dump.
         let dump = from.memory.as_ref().filter(|_| from.layout.runtime == RuntimeName::Process);
-        let mib = dump.map_or(0, |dump| dump.ram.size / MIB);
-        let (_ticket, turn) = machines.services.capacity.admit_wake(mib, cause).await?;
+        let mib = dump.map_or(0, |dump| 2 * dump.ram.size / MIB);
+        let (_tickets, turn) = machines.services.capacity.admit_wake(mib, cause).await?;
         let (from, holder) = (machines.caught_up(from, stopped_at).await?, new_holder(launch));
         stopwatch.lap("admission");
         let start = Box::pin(Self::start_admitted(machines, &from, launch, &holder, stopwatch));

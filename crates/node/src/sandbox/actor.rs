@@ -66,7 +66,7 @@ pub(super) struct Actor {
     pub asked_at: Instant,
     /// When the repository last failed to answer a claim, and how.
     pub unanswered_claim: Option<(Instant, Error)>,
-    /// Whether it has been set aside since it last started.
+    /// Whether it has been captured to be set aside since it last started.
     pub was_aside: bool,
     view: watch::Sender<View>,
 }
@@ -281,6 +281,7 @@ impl Actor {
     }
 
     async fn expire(&mut self) {
+        self.asked_at = Instant::now();
         if self.info.is_at_rest() {
             return self.end_retention().await;
         }

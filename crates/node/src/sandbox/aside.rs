@@ -39,8 +39,11 @@ const NEAR: Duration = Duration::from_secs(5);
 /// A timer may go off this late on any busy machine.
 const TOLERATED_DELAY: SignedDuration = SignedDuration::from_secs(1);
 
-/// The time between attempts to bring a sandbox back for a timer.
-const WAKE_RETRY: Duration = Duration::from_millis(500);
+/// The time between attempts to bring a sandbox back for a timer: after one that has waited for room
+/// in vain, after one that has failed, and after a failure when it is too late anyway.
+const RETRY_FOR_ROOM: Duration = Duration::from_millis(10);
+const RETRY_AFTER_FAILURE: Duration = Duration::from_secs(1);
+const RETRY_AFTER_EVENT: Duration = Duration::from_secs(30);
 
 const CAPTURE: Capture = Capture {
     disk_only: false,
@@ -108,9 +111,9 @@ impl Actor {
     ) -> Attempt {
         let State::Running(machine, _) = &mut self.state else { return Attempt::Busy };
         let link = machine.link().clone();
+        let had_no_traffic = || link.net.last_used().is_none_or(|at| at <= unused_since);
         // In this order, since a request is counted as a connection before it stops wanting.
-        let is_unused =
-            || !sandbox.is_wanted() && link.net.last_used().is_none_or(|at| at <= unused_since);
+        let is_unused = || !sandbox.is_wanted() && had_no_traffic();
         let asked_at = Timestamp::now();
         let idle = if self.info.frozen || !is_unused() { None } else { machine.idleness().await };
         let Some(idle) = idle.filter(|idle| idle.next_timer.is_none_or(|left| left > NEAR)) else {
@@ -124,7 +127,7 @@ impl Actor {
         self.hold_traffic();
         let due = idle.next_timer.and_then(|left| after(asked_at, left));
         let outcome = match is_unused() {
-            true => self.try_set_aside(due, is_unused).await,
+            true => self.try_set_aside(due, had_no_traffic).await,
             false => Ok(Attempt::Busy),
         };
         self.show();
@@ -134,14 +137,17 @@ impl Actor {
         })
     }
 
+    /// A request that comes meanwhile waits, and then brings it back. That advances the guest's
+    /// clocks by the time that it was held, which letting a VM run on would not.
     async fn try_set_aside(
         &mut self,
         due: Option<Timestamp>,
-        is_unused: impl Fn() -> bool,
+        had_no_traffic: impl Fn() -> bool,
     ) -> Result<Attempt> {
         let State::Running(machine, lease) = &mut self.state else { return Ok(Attempt::Busy) };
         let (services, began, clock) = (self.services.clone(), Timestamp::now(), Instant::now());
         let snapshot = machine.capture(CAPTURE).await?.snapshot;
+        self.was_aside = true;
         let mut stopwatch = services.meters.stopwatch(CAPTURE.operation);
         let stored = async {
             let Some(copy) = machine.idle_copy().await else { return Ok(Err(Attempt::Wasted)) };
@@ -152,7 +158,7 @@ impl Actor {
             }
             // This proves that it can be done.
             services.machines.caught_up(&snapshot, copy.stopped_at).await?;
-            if !is_unused() {
+            if !had_no_traffic() {
                 return Ok(Err(Attempt::Busy));
             }
             let aside = Aside {
@@ -176,7 +182,10 @@ impl Actor {
             Ok(Err(attempt)) => Ok(attempt),
             Err(error) => Err(error),
         };
-        self.machine()?.resume_after_capture(CAPTURE).await.and(outcome)
+        let launch = Launch::sandbox(&self.info, CAPTURE.operation);
+        self.machine()?.resume_after_capture(CAPTURE).await?;
+        // This sets a VM's wall clock.
+        self.machine()?.initialize_guest(&launch).await.and(outcome)
     }
 
     /// When it is to be brought back for a timer.
@@ -186,10 +195,15 @@ impl Actor {
     }
 
     pub(super) async fn wake_for_timer(&mut self) {
-        if self.bring_back_for(WakeCause::Timer).await.is_err()
+        if let Err(error) = self.bring_back_for(WakeCause::Timer).await
             && let State::Aside(aside, _) = &mut self.state
         {
-            aside.timer = aside.timer.map(|(due, _)| (due, from_now(WAKE_RETRY)));
+            let retry = match error {
+                Error::NoRoom(_) => RETRY_FOR_ROOM,
+                _ if aside.has_failed => RETRY_AFTER_EVENT,
+                _ => RETRY_AFTER_FAILURE,
+            };
+            aside.timer = aside.timer.map(|(due, _)| (due, from_now(retry)));
         }
     }
 

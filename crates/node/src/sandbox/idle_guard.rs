@@ -10,6 +10,7 @@ use tokio::time::sleep;
 use super::SandboxTable;
 use super::aside::Attempt;
 use super::handle::Handle;
+use crate::RuntimeName;
 use crate::capacity::{Capacity, HostMemory, host_cpus};
 use crate::error::{Result, blocking};
 use crate::model::snapshot::MIB;
@@ -23,6 +24,9 @@ const LAST_RETRY: Duration = Duration::from_secs(16);
 
 /// How long a sandbox is left alone after it was captured in vain.
 const AFTER_WASTE: Duration = Duration::from_secs(60);
+
+/// A container's capture holds its memory again as a dump, and twice more during the trial restore.
+const CONTAINER_COPIES: u64 = 3;
 
 pub(crate) struct IdleGuard {
     pub table: Arc<SandboxTable>,
@@ -81,8 +85,10 @@ impl IdleGuard {
                 break;
             }
             let mib = sandbox.link_now().map_or(0, |link| link.entry.private_bytes() / MIB).max(1);
-            if leaving_mib + mib <= room {
-                (room, wanted) = (room - mib, wanted.saturating_sub(mib));
+            let copies =
+                if sandbox.info().runtime == RuntimeName::Vm { 1 } else { CONTAINER_COPIES };
+            if (leaving_mib + mib) * copies <= room {
+                (room, wanted) = (room - mib * copies, wanted.saturating_sub(mib));
                 chosen.push(Candidate { sandbox, unused_since, mib });
             }
         }

@@ -66,11 +66,15 @@ impl MemoryGuard {
                 let (sandbox, event) = (sandbox.clone(), event(EventKind::Paused, mib));
                 pausing = tokio::spawn(async move {
                     let paused = sandbox.pause_if_running(|actor| {
-                        Box::pin(actor.pause(
-                            Pause::default(),
-                            actor.info.settings.retention,
-                            event,
-                        ))
+                        Box::pin(async move {
+                            // It may have been set aside while this waited.
+                            if actor.machine().is_err() {
+                                return Ok(());
+                            }
+                            actor
+                                .pause(Pause::default(), actor.info.settings.retention, event)
+                                .await
+                        })
                     });
                     if paused.await.is_err() {
                         sleep(PAUSE_RETRY).await;

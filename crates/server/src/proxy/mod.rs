@@ -247,7 +247,7 @@ fn admit_to_envd(sandbox: &SandboxInfo, request: &mut Request<Body>) -> Result<(
         return Ok(());
     }
     if request.uri().path() == "/health" {
-        // Anyone may ask, but a stranger's asking wakes nothing.
+        // Anyone may ask, but a stranger's asking resumes nothing.
         return if sandbox.is_at_rest() { Err(gone()) } else { Ok(()) };
     }
     Signed::parse(request.method(), request.uri())?.check(token, Timestamp::now().as_second())?;

@@ -144,7 +144,7 @@ impl Runtime for ProcessRuntime {
         let ahead = time_ahead(&state.unwrap_or_default());
         let container = match unstored.map(Source::Dump).or(own.ram.map(Source::Image)) {
             Some(dump) => {
-                self.containers.restore_later(spec, dump, ahead).await.map_err(failed("restore"))
+                self.containers.restore(spec, dump, ahead).await.map_err(failed("restore"))
             }
             None => self.containers.boot(spec).await.map_err(failed("start")),
         };
