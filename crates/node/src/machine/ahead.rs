@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ortet_agent_client::{Command, Error as AgentError};
+use ortet_net::Denials;
 
 use super::start::new_holder;
 use super::{Launch, Machine, Machines};
@@ -83,9 +84,12 @@ impl Machine {
     }
 
     /// Call this after a capture with [`Afterwards::Hold`](super::Afterwards::Hold). The machine is then
-    /// what a restore of that capture would be, and can be claimed. One with volumes cannot.
+    /// what a restore of that capture would be, and can be claimed. One with volumes cannot, nor one
+    /// whose programs have tried the network, since that would show in the sandbox's log.
     pub(crate) fn wait_for_claim(&mut self) -> bool {
-        self.suspended = self.layout.volumes.is_empty();
+        let net = &self.link.net;
+        let is_untouched = net.denials() == Denials::default() && net.log().entries().is_empty();
+        self.suspended = self.layout.volumes.is_empty() && is_untouched;
         self.suspended
     }
 

@@ -17,7 +17,7 @@ use super::{Entry, Images, Launch, Link, MODULES_SLOT, Machine, Machines, Purpos
 use crate::capacity::releasing_turn_when;
 use crate::error::{Context, Error, Result};
 use crate::events::Blame;
-use crate::meters::Stopwatch;
+use crate::meters::{Operation, Stopwatch};
 use crate::model::snapshot::{Layout, MIB, Memory, Origin, Snapshot};
 use crate::records::{MachineRecord, Record};
 use crate::runtime::{OwnImages, Runtime, Spec, Started};
@@ -90,7 +90,7 @@ impl Machines {
             capturer: runtime.capturer(),
             agent_protocol: ortet_agent_proto::VERSION,
             spare_drives: spare_drives(from, launch),
-            foreign_ram_layers: None,
+            foreign_ram_layers: Some(0),
         });
         Ok((&**runtime, origin))
     }
@@ -360,7 +360,11 @@ impl Machine {
         let mut env = config.env.clone();
         env.extend(launch.env.clone());
         Identity {
-            sandbox_id: launch.id.clone(),
+            // A guest forgets its incidents when its id changes, as it must when it becomes a grader.
+            sandbox_id: match launch.operation {
+                Operation::Fresh => format!("{}-fresh", launch.id),
+                _ => launch.id.clone(),
+            },
             template_id: launch.template_id.clone(),
             hostname: HOSTNAME.into(),
             env,

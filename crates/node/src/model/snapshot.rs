@@ -117,7 +117,8 @@ pub(crate) struct Origin {
     /// A restore can put a disk in each.
     pub spare_drives: Vec<u32>,
     /// How many of its RAM's lowest layers came from another team's snapshot. A VMM sees those only
-    /// as one image, since that team has not shared what they overwrote in each other.
+    /// as one image, since that team has not shared what they overwrote in each other. If the record
+    /// does not say, any of them may have.
     pub foreign_ram_layers: Option<u32>,
 }
 
@@ -223,7 +224,8 @@ impl<S> Snapshot<S> {
 impl Snapshot {
     /// See [`Origin::foreign_ram_layers`].
     pub(crate) fn foreign_ram_layers(&self) -> usize {
-        self.memory.as_ref().and_then(|it| it.origin.foreign_ram_layers).unwrap_or(0) as usize
+        let Some(Memory { origin, ram, .. }) = &self.memory else { return 0 };
+        origin.foreign_ram_layers.map_or(ram.layers.len(), |count| count as usize)
     }
 
     /// This snapshot as a team other than its own gets it.

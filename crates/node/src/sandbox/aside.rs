@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 
 use jiff::{SignedDuration, Timestamp};
 use ortet_net::NetMemory;
-use ortet_store::Layers;
+use ortet_store::{Layers, MappedStack};
 
 use super::actor::{Actor, State, from_now};
 use super::handle::Handle;
@@ -61,6 +61,8 @@ pub(super) struct Aside {
     /// Whether an event tells of a failure to bring it back.
     has_failed: bool,
     _reservation: Option<Box<dyn Any + Send + Sync>>,
+    /// Keeps its relatives from merging the layers that it will share with them again.
+    _mapped: Option<MappedStack>,
 }
 
 /// How an attempt to set a sandbox aside ended.
@@ -87,8 +89,10 @@ impl Aside {
         if record.boot_id != ortet_vmm::boot_id() {
             return Err("the host has restarted").doing("find its VM");
         }
+        let snapshot = record.snapshot.hold(layers);
         Ok(Self {
-            snapshot: record.snapshot.hold(layers),
+            _mapped: mapped(&snapshot),
+            snapshot,
             stopped_at: record.stopped_at,
             timer: record.timer,
             net: NetMemory::default(),
@@ -96,6 +100,10 @@ impl Aside {
             _reservation: None,
         })
     }
+}
+
+fn mapped(snapshot: &Snapshot) -> Option<MappedStack> {
+    snapshot.memory.as_ref().map(|memory| memory.ram.clone().into())
 }
 
 fn after(time: Timestamp, wait: Duration) -> Option<Timestamp> {
@@ -162,6 +170,7 @@ impl Actor {
                 return Ok(Err(Attempt::Busy));
             }
             let aside = Aside {
+                _mapped: mapped(&snapshot),
                 snapshot,
                 stopped_at: copy.stopped_at,
                 timer: due.map(|due| (due, due - lead)),

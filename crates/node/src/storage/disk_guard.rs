@@ -40,6 +40,7 @@ impl Storage {
             if collected.is_none_or(|time| time.elapsed() >= COLLECT_INTERVAL) {
                 collected = Some(Instant::now());
                 tracing::warn!("the node is short of disk space: {why}");
+                self.machines.kernels.forget_all();
                 // With a repository, the build cache is there and not on this disk.
                 if self.replication.is_none()
                     && let Err(error) = self.collect_garbage(false).await
