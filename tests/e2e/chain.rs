@@ -76,6 +76,35 @@ async fn a_chain_keeps_every_write(vcpus: u32) {
     next_generation(guest, 1).await.kill().await;
 }
 
+/// So much is stored straight from the running guest, which goes on writing to it meanwhile.
+#[tokio::test]
+async fn a_large_capture_of_a_guest_that_writes_on_is_whole_also_after_a_failed_one() {
+    let node = Node::start().await;
+    let guest = node.sandbox().await;
+    // Each pass lengthens the seed, and checks that the file is as the last pass left it.
+    let copies = "cat $(yes seed | head -n 12)";
+    let fill = "head -c 65537 /dev/urandom | tee first >seed; cat $(yes seed | head -n 640) >big";
+    guest.sh(&format!("cd /dev/shm; {fill}")).await;
+    guest
+        .spawn(&format!(
+            "cd /dev/shm; {copies} >hot
+             until test -e stop; do
+                 {copies} | cmp - hot || echo torn >>result
+                 echo >>seed; {copies} 1<>hot
+             done; echo done >>result"
+        ))
+        .await;
+    fail_a_capture(&node, &guest).await;
+    let snapshot = guest.snapshot(None).await;
+    assert!(snapshot.capture.unwrap().stored_bytes >= 40 << 20);
+    guest.kill().await;
+
+    let clone = node.sandbox_from(&snapshot.snapshot_id).await;
+    let check = "cd /dev/shm; : >stop; until grep -qs done result; do sleep 0.05; done; cat result
+                 cat $(yes first | head -n 640) | cmp - big";
+    assert_eq!(clone.sh(check).await, "done");
+}
+
 #[tokio::test]
 async fn a_chain_of_forks_with_one_vcpu_keeps_every_write() {
     a_chain_keeps_every_write(1).await;

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant, SystemTime};
 use ortet_api::SandboxState;
 use ortet_api::client::Exec;
 
-use crate::harness::{Guest, Node, PATIENCE, Stop, drop_caches, until};
+use crate::harness::{Guest, Node, PATIENCE, Stop, drop_caches, setting, until};
 
 /// A process whose count is only in its RAM. It adds one for each question, and says who it is.
 struct Counter(u32);
@@ -109,6 +109,26 @@ async fn fork_children_share_a_past_but_no_future_and_leave_nothing_behind() {
         tokio::time::sleep(Duration::from_millis(250)).await;
     }
     assert_eq!(Footprint::of(&node), before);
+    only_spare_devices_are_left_and_the_next_disk_gets_one(&node).await;
+}
+
+async fn only_spare_devices_are_left_and_the_next_disk_gets_one(node: &Node) {
+    let metric = async |name: &str| {
+        let all = node.client().prometheus().await.unwrap();
+        all.lines().find_map(|line| line.strip_prefix(name)?.trim().parse::<usize>().ok()).unwrap()
+    };
+    let open = || {
+        let folders = node.processes().into_iter().filter_map(|p| fs::read_dir(p.proc("fd")).ok());
+        let files = folders.flatten().flatten().filter_map(|fd| fs::read_link(fd.path()).ok());
+        files.filter(|file| file.to_string_lossy().starts_with("/dev/ublkc")).count()
+    };
+    until("all devices are spare", async || metric("ortet_pooled_ublk_devices").await == open())
+        .await;
+    if setting("ORTET_TEST_FRONTEND", "auto") == "ublk" {
+        let hits = metric("ortet_ublk_pool_hits_total").await;
+        assert_eq!(node.sandbox().await.sh("test -e /synced || echo new").await, "new");
+        assert_eq!(metric("ortet_ublk_pool_hits_total").await, hits + 1);
+    }
 }
 
 #[tokio::test]
@@ -141,7 +161,7 @@ async fn a_pause_and_a_snapshot_outlive_the_vm_and_the_node() {
 struct Footprint {
     programs: Vec<String>,
     mounts: Vec<PathBuf>,
-    /// Open namespaces, devices and files that have been deleted.
+    /// Open namespaces, taps and files that have been deleted.
     handles: BTreeSet<String>,
     /// All in its data directory, the images on the storage daemon's mount included. Histories are
     /// left out, since they are meant to outlive their sandboxes.
@@ -156,9 +176,7 @@ impl Footprint {
         let handles = descriptors
             .filter_map(|fd| Some(fs::read_link(fd.path()).ok()?.display().to_string()))
             .filter(|to| {
-                ["net:", "mnt:", "/dev/net/", "/dev/ublkc", "(deleted)"]
-                    .iter()
-                    .any(|kind| to.contains(kind))
+                ["net:", "mnt:", "/dev/net/", "(deleted)"].iter().any(|kind| to.contains(kind))
             });
         let mut files = BTreeSet::new();
         list(&node.data_dir(), &mut files);

@@ -22,6 +22,7 @@ mod report;
 mod setup;
 mod stages;
 mod starts;
+mod storing;
 mod tree;
 
 use std::fs::File;
@@ -98,6 +99,7 @@ enum Group {
     Bursts,
     Forks,
     Snapshots,
+    Storing,
     Tree,
     Diffs,
     Crowd,
@@ -123,8 +125,8 @@ impl Options {
         use Group::*;
         let mut groups = match self.runtime {
             Runtime::Vm => vec![
-                Starts, Bursts, Forks, Snapshots, Tree, Diffs, Crowd, Memory, Reclaim, Overcommit,
-                Blocks, Engine, Episodes,
+                Starts, Bursts, Forks, Snapshots, Storing, Tree, Diffs, Crowd, Memory, Reclaim,
+                Overcommit, Blocks, Engine, Episodes,
             ],
             Runtime::Process => {
                 vec![Work, Command, History, Starts, Bursts, Forks, Diffs, Memory, Episodes]
@@ -216,6 +218,7 @@ async fn run(options: &Options) -> Result<()> {
             Group::Bursts => bench.bursts().await,
             Group::Forks => bench.forks().await,
             Group::Snapshots => bench.snapshots().await,
+            Group::Storing => bench.storing().await,
             Group::Tree => bench.tree().await,
             Group::Diffs => diffs::measure(&bench.node, &mut bench.report, bench.quick).await,
             Group::Crowd => bench.crowd().await,

@@ -122,6 +122,7 @@ pub(crate) fn serve(
 
     let lost = daemon.wait_until_done();
     let _ = fs::remove_file(home.socket());
+    daemon.holders.ublk().delete_unused();
     detach(&home.mount_point());
     if lost { Err(failed(io::Error::other("it was unmounted"))) } else { Ok(()) }
 }
@@ -257,8 +258,10 @@ impl Daemon {
             Request::Unsealed => reply(stream, Ok(holders.unsealed_bytes())),
             Request::Cached => reply(stream, Ok(self.images.cached())),
             Request::Stats => {
-                let (restarts, ublk_failures) = (self.generation, holders.ublk_failures());
-                reply(stream, Ok(Stats { restarts, ublk_failures, reads: self.images.reads() }))
+                let (restarts, reads) = (self.generation, self.images.reads());
+                let mut stats = Stats { restarts, reads, ..Stats::default() };
+                holders.ublk().count(&mut stats);
+                reply(stream, Ok(stats))
             }
         }
     }

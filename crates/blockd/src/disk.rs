@@ -48,6 +48,7 @@ pub(crate) struct Disk {
     state: DiskState,
     note: Note,
     images: Arc<Images>,
+    /// Dropped after the note, which must never name a device whose number is free again.
     export: Export,
 }
 
@@ -134,9 +135,8 @@ impl Disks {
         Ok(self.assemble(state, drive, device, notes))
     }
 
-    /// How many devices could not be made.
-    pub fn ublk_failures(&self) -> u64 {
-        self.ublk.failures()
+    pub fn ublk(&self) -> &Driver {
+        &self.ublk
     }
 
     /// Deletes the devices that earlier workers left behind, other than these.
@@ -267,7 +267,7 @@ fn seal_to(upper: &Upper, path: &Path) -> Result<()> {
 impl Drop for Disk {
     fn drop(&mut self) {
         self.drive.stop_waiting();
-        if let Export::Device(device) = &mut self.export {
+        if let Export::Device(device) = &self.export {
             device.close();
         }
         self.drive.volume.discard();

@@ -13,6 +13,7 @@ use crate::disk::{Disk, Disks};
 use crate::notes::{Note, Notes, OpenImages, RamState};
 use crate::protocol::OpenedRam;
 use crate::ram::{RamHandle, RamImages};
+use crate::ublk::Driver;
 use crate::{Error, Frontend, Holding, Result, Sharing};
 
 /// Each holder has its own lock, which its requests take in turn. Guests' I/O takes none of them.
@@ -47,6 +48,7 @@ impl Holders {
 
     pub fn tidy(&self) {
         self.ram.tidy();
+        self.ublk().tidy();
     }
 
     /// Works on a holder, which exists for as long as it has something open.
@@ -184,9 +186,8 @@ impl Holders {
         names.into_iter().map(|name| (name.clone(), self.with(&name, sum))).collect()
     }
 
-    /// How many ublk devices could not be made.
-    pub fn ublk_failures(&self) -> u64 {
-        self.disks.ublk_failures()
+    pub fn ublk(&self) -> &Driver {
+        self.disks.ublk()
     }
 
     /// Closes one disk, or without a slot the RAM image.

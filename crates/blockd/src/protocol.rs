@@ -191,6 +191,12 @@ pub struct Stats {
     /// A daemon of an earlier release does not count them.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub ublk_failures: u64,
+    /// How many ublk devices are started and wait for a disk.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub ublk_spares: u64,
+    /// How many disks the present worker has given such a device.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub ublk_pool_hits: u64,
     /// What the present worker has read on demand.
     pub reads: ortet_store::Reads,
 }

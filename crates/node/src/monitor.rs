@@ -181,9 +181,11 @@ impl Monitor {
         {
             let reads = stats.reads;
             gauges.push(("cache_bytes", "The cache of fetched blocks", reads.cached_bytes));
+            gauges.push(("pooled_ublk_devices", "ublk devices started ahead", stats.ublk_spares));
             for (name, help, count) in [
                 ("storage_restarts", "Storage workers that died and were replaced", stats.restarts),
                 ("ublk_failures", "Disks on FUSE because ublk failed", stats.ublk_failures),
+                ("ublk_pool_hits", "Disks that found a device ready", stats.ublk_pool_hits),
                 ("cache_hits", "Reads that the cache answered", reads.hits),
                 ("cache_misses", "Reads that waited for a fetch", reads.misses),
                 (

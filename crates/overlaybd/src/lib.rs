@@ -6,7 +6,8 @@
 //!
 //! A [`Layer`] is one sealed file, and an [`Image`] is a stack of them under one merged index.
 //! A [`Volume`] makes an image writable by putting an [`Upper`] on it, which is later sealed in
-//! place into one more layer. A [`LayerWriter`] streams out a layer whose content is known.
+//! place into one more layer. A [`LayerWriter`] streams out a layer whose content is known,
+//! and a [`PageWriter`] takes the blocks of one from many threads.
 //!
 //! LSMT has no checksums, so the layers written here carry their own, in places that other
 //! readers ignore. Every read of such a layer is verified.
@@ -18,6 +19,7 @@ mod image;
 mod index;
 mod layer;
 mod lsmt;
+mod page_writer;
 mod runs;
 mod source;
 #[cfg(test)]
@@ -33,6 +35,7 @@ pub mod zfile;
 pub use error::{Error, Result};
 pub use image::Image;
 pub use layer::Layer;
+pub use page_writer::PageWriter;
 pub use source::{FileSource, ReadAt};
 pub use upper::Upper;
 pub use volume::{Progress, Volume};

@@ -133,24 +133,36 @@ impl Dump {
             + self.index.files.iter().map(|(_, bytes)| padded(*bytes)).sum::<u64>()
     }
 
-    /// Gives the whole image in order, as offsets and whole pages. This blocks.
-    pub fn for_each(&self, mut write: impl FnMut(u64, &[u8]) -> io::Result<()>) -> io::Result<()> {
-        write(0, &self.head)?;
-        let (mut offset, mut chunk) = (self.head.len() as u64, Vec::with_capacity(CHUNK_BYTES));
+    /// Reads a part of the image. This blocks.
+    pub fn read_at(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
+        let end = offset + into.len() as u64;
+        if end > self.size() {
+            return Err(ErrorKind::UnexpectedEof.into());
+        }
+        let position = |at: u64| usize::try_from(at.clamp(offset, end) - offset).unwrap_or(0);
+        let head = self.head.get(usize::try_from(offset).unwrap_or(usize::MAX)..).unwrap_or(&[]);
+        let mut start = self.head.len() as u64;
+        into[..position(start)].copy_from_slice(&head[..position(start)]);
         for (name, bytes) in &self.index.files {
-            let file = File::open(self.folder.path().join(name))?;
-            let end = offset + padded(*bytes);
-            while offset < end {
-                chunk.clear();
-                if (&file).take(CHUNK_BYTES as u64).read_to_end(&mut chunk)? == 0 {
-                    return Err(ErrorKind::UnexpectedEof.into());
-                }
-                chunk.resize(chunk.len().next_multiple_of(PAGE_BYTES), 0);
-                write(offset, &chunk)?;
-                offset += chunk.len() as u64;
+            let [from, to, next] = [0, *bytes, padded(*bytes)].map(|at| position(start + at));
+            if from < to {
+                let file = File::open(self.folder.path().join(name))?;
+                file.read_exact_at(&mut into[from..to], offset.saturating_sub(start))?;
             }
+            into[to..next].fill(0);
+            start += padded(*bytes);
         }
         Ok(())
+    }
+
+    /// Gives the whole image in order, as offsets and whole pages. This blocks.
+    pub fn for_each(&self, mut write: impl FnMut(u64, &[u8]) -> io::Result<()>) -> io::Result<()> {
+        let (size, mut chunk) = (self.size(), vec![0; CHUNK_BYTES]);
+        (0..size).step_by(CHUNK_BYTES).try_for_each(|offset| {
+            chunk.truncate(usize::try_from(size - offset).unwrap_or(CHUNK_BYTES));
+            self.read_at(offset, &mut chunk)?;
+            write(offset, &chunk)
+        })
     }
 }
 

@@ -15,10 +15,13 @@ use uuid::Uuid;
 
 use crate::compact::{Compactor, Merged};
 use crate::ledger::Ledger;
+use crate::parallel::try_map;
 use crate::pointer::{Pointer, Published};
 use crate::remote::waiting_trace;
 use crate::repository::seconds;
 use crate::{Error, Images, LayerId, Result, Stack, StackRecord};
+
+const SYNC_THREADS: usize = 4;
 
 /// A node's folder of sealed layers.
 #[derive(Clone)]
@@ -221,14 +224,16 @@ impl Layers {
         let due: Vec<_> =
             stack.layers.iter().filter(|layer| !layer.0.synced.load(Relaxed)).collect();
         if !due.is_empty() {
-            for layer in &due {
-                match fsync(&layer.id().path_in(self.dir())) {
-                    // Its pointer was synced when it was written.
-                    Err(Error::File { cause, .. })
-                        if cause.kind() == ErrorKind::NotFound && layer.pointer().is_some() => {}
-                    synced => synced?,
+            // Together, so that the disk works on all of them at once.
+            try_map(&due, SYNC_THREADS, |layer| match fsync(&layer.id().path_in(self.dir())) {
+                // Its pointer was synced when it was written.
+                Err(Error::File { cause, .. })
+                    if cause.kind() == ErrorKind::NotFound && layer.pointer().is_some() =>
+                {
+                    Ok(())
                 }
-            }
+                synced => synced,
+            })?;
             fsync(self.dir())?;
             due.iter().for_each(|layer| layer.0.synced.store(true, Relaxed));
         }

@@ -20,6 +20,7 @@ mod layers;
 mod ledger;
 mod mounts;
 mod new_layer;
+mod page_layer;
 mod parallel;
 mod pointer;
 mod recordings;
@@ -43,6 +44,7 @@ pub use layers::{Layer, Layers};
 pub use new_layer::NewLayer;
 pub use ortet_overlaybd::MAX_LAYERS;
 pub use ortet_util::{Digest, Hashing};
+pub use page_layer::{NextUse, PageLayer};
 pub use recordings::{Recording, RecordingEntry, Recordings};
 pub use remote::{MAX_OPEN_CHUNKS, Offer, Peers, Provider, Reads, Registry, SharedBlob, Trace};
 pub use repository::{

@@ -62,9 +62,7 @@ pub(crate) trait Backend: Send + Sync + 'static {
 #[async_trait]
 pub(crate) trait Driver: Send + Sync {
     async fn pause(&mut self) -> Result<()>;
-    async fn copy_ahead(&mut self) -> Result<HeadStart> {
-        Ok(HeadStart::default())
-    }
+    async fn copy_ahead(&mut self, so_far: HeadStart) -> Result<HeadStart>;
     async fn capture(&mut self, head_start: HeadStart) -> Result<Capture>;
     fn commit(&mut self);
     async fn resume(&mut self) -> Result<()>;
@@ -157,11 +155,11 @@ impl Vm for Machine {
         Ok(())
     }
 
-    async fn copy_ahead(&mut self) -> Result<HeadStart> {
+    async fn copy_ahead(&mut self, so_far: HeadStart) -> Result<HeadStart> {
         if self.paused {
-            return Ok(HeadStart::default());
+            return Ok(so_far);
         }
-        self.process.ask(self.driver.copy_ahead()).await
+        self.process.ask(self.driver.copy_ahead(so_far)).await
     }
 
     async fn capture(&mut self, head_start: HeadStart) -> Result<Capture> {

@@ -1,16 +1,17 @@
 //! The guest memory in a capture.
 
 use std::io;
+use std::ops::Range;
 use std::time::Duration;
 
-use crate::memory::{Copied, Memory, Runs};
+use crate::memory::{Copied, Memory, Runs, length};
 
-/// Receives a run of whole pages and its offset in the RAM image.
-pub(crate) type Visit<'a> = dyn FnMut(u64, &[u8]) -> io::Result<()> + 'a;
+const CHUNK_BYTES: usize = 1 << 20;
 
-/// Where a capture's pages are kept until they are stored.
-pub(crate) trait Source: Send + Sync + Sync + 'static {
-    fn for_each(&self, visit: &mut Visit<'_>) -> io::Result<()>;
+/// Where a capture's pages are kept until they are stored. The methods are those of [`Pages`].
+pub(crate) trait Source: Send + Sync + 'static {
+    fn runs(&self) -> io::Result<Runs>;
+    fn read_at(&self, offset: u64, into: &mut [u8]) -> io::Result<()>;
     fn bytes_read(&self) -> u64;
 }
 
@@ -20,7 +21,9 @@ pub struct HeadStart {
     pub(crate) copied: Copied,
     /// Written pages that were not copied, or not since they were written.
     pub(crate) lacking: Runs,
-    /// The number of the search for written pages that filled the two fields above. They are out of
+    /// Where those can be read, if the caller may take them.
+    pub(crate) offered: Option<Memory>,
+    /// The number of the search for written pages that filled the fields above. They are out of
     /// date after any later search.
     pub(crate) search: u64,
     /// How long the guest stood still for it.
@@ -28,6 +31,17 @@ pub struct HeadStart {
 }
 
 impl HeadStart {
+    /// Takes the written pages, if they are too many to be worth holding in memory. They are read
+    /// straight from the running guest, so store them first, and then go on
+    /// [copying ahead](crate::Vm::copy_ahead).
+    ///
+    /// The capture is to be laid over them: of these pages, it has only those that the guest
+    /// writes from now on. If it is not committed, the next one has all of them again.
+    pub fn take_bulk(&mut self) -> Option<Pages> {
+        let memory = self.offered.take()?;
+        Some(Pages::new(Live { memory, runs: std::mem::take(&mut self.lacking) }))
+    }
+
     /// Copies what it lacks.
     pub(crate) fn catch_up(self, memory: &Memory) -> io::Result<Self> {
         let copied = self.copied.update(memory, &self.lacking)?;
@@ -35,8 +49,8 @@ impl HeadStart {
     }
 }
 
-/// A copy of the pages that a guest wrote. It stays valid while the guest runs on, and after its
-/// VMM is gone.
+/// The pages that a guest wrote. Those of a capture stay valid while the guest runs on, and after
+/// its VMM is gone.
 pub struct Pages(Box<dyn Source>);
 
 impl Pages {
@@ -44,31 +58,53 @@ impl Pages {
         Self(Box::new(source))
     }
 
-    /// Visits runs of whole 4 KiB pages, by ascending offset in the RAM image. Pages of zeros are
-    /// visited too. This blocks.
-    pub fn for_each(&self, mut visit: impl FnMut(u64, &[u8]) -> io::Result<()>) -> io::Result<()> {
-        self.0.for_each(&mut visit)
+    /// Where they are in the RAM image: ascending, disjoint ranges of whole 4 KiB pages. Pages of
+    /// zeros are among them. This blocks.
+    pub fn ranges(&self) -> io::Result<Vec<Range<u64>>> {
+        Ok(self.0.runs()?.0)
     }
 
-    /// How much guest memory was copied. A page that was copied twice counts twice.
+    /// Reads whole pages from one of those ranges. This blocks.
+    pub fn read_at(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
+        self.0.read_at(offset, into)
+    }
+
+    /// Visits all of them in order, with their offsets. This blocks.
+    pub fn for_each(&self, mut visit: impl FnMut(u64, &[u8]) -> io::Result<()>) -> io::Result<()> {
+        let mut buffer = vec![0; CHUNK_BYTES];
+        for range in self.ranges()? {
+            for offset in range.clone().step_by(CHUNK_BYTES) {
+                let chunk = &mut buffer[..length(&(offset..range.end)).min(CHUNK_BYTES)];
+                self.read_at(offset, chunk)?;
+                visit(offset, chunk)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// How much guest memory was copied, once all of them have been read. A page that was copied
+    /// twice counts twice.
     pub fn bytes_read(&self) -> u64 {
         self.0.bytes_read()
     }
 }
 
-/// Runs of pages by ascending offset, for other implementations of [`Vm`](crate::Vm).
-impl From<Vec<(u64, Vec<u8>)>> for Pages {
-    fn from(runs: Vec<(u64, Vec<u8>)>) -> Self {
-        Self::new(runs)
-    }
+/// Pages that are still in a running VMM.
+pub(crate) struct Live {
+    pub(crate) memory: Memory,
+    pub(crate) runs: Runs,
 }
 
-impl Source for Vec<(u64, Vec<u8>)> {
-    fn for_each(&self, visit: &mut Visit<'_>) -> io::Result<()> {
-        self.iter().try_for_each(|(offset, bytes)| visit(*offset, bytes))
+impl Source for Live {
+    fn runs(&self) -> io::Result<Runs> {
+        Ok(self.runs.clone())
+    }
+
+    fn read_at(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
+        self.memory.read_at(offset, into)
     }
 
     fn bytes_read(&self) -> u64 {
-        self.iter().map(|(_, bytes)| bytes.len() as u64).sum()
+        self.runs.bytes()
     }
 }

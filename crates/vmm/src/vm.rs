@@ -37,12 +37,16 @@ pub trait Vmm: Send + Sync {
 /// A running machine. Dropping it kills the VMM; [`detach`](Vm::detach) does not.
 #[async_trait]
 pub trait Vm: Send + Sync {
-    /// Stops the vCPUs. Every disk write that the guest saw complete has then reached its image.
+    /// Stops the vCPUs. Every disk write that the guest saw complete has then reached its file, or
+    /// the host's cache of its device.
     async fn pause(&mut self) -> Result<()>;
 
     /// Copies written pages while the guest runs, if this VMM can, so that the capture which follows
     /// has only to copy those that are written from now on. After an error, resume the machine.
-    async fn copy_ahead(&mut self) -> Result<HeadStart>;
+    ///
+    /// Begin with the default head start. If the result has [a bulk](HeadStart::take_bulk), store
+    /// that and call this again with the result.
+    async fn copy_ahead(&mut self, so_far: HeadStart) -> Result<HeadStart>;
 
     /// Copies the device state and the written pages of a paused machine.
     async fn capture(&mut self, head_start: HeadStart) -> Result<Capture>;

@@ -32,7 +32,8 @@ pub(super) async fn a_seal_holds_what_was_written_before_the_cut(node: &Node) {
     assert!(disk.write_all_at(b"beyond", SIZE).is_err());
     drop(disk);
     client.release("a").await.unwrap();
-    assert!(!path.exists());
+    // A device is deleted later, and its number may go to a spare one.
+    assert!(fs::read(&path).is_err());
 }
 
 pub(super) async fn clones_do_not_see_each_others_writes(node: &Node, count: u8) {

@@ -100,6 +100,11 @@ impl Node {
         File::open(self.path("daemon.lock")).is_ok_and(|lock| lock.try_lock_shared().is_err())
     }
 
+    /// Waits for a daemon that has no image and no client to end.
+    fn until_gone(&self) {
+        eventually(|| !self.is_running());
+    }
+
     fn kill_daemon(&self) {
         // The keeper leads the group, whose id is therefore its pid.
         let _ = kill_process_group(self.pids()[0], Signal::KILL);
@@ -117,6 +122,11 @@ impl Drop for Node {
     fn drop(&mut self) {
         if self.is_running() {
             self.kill_daemon();
+        }
+        // A daemon that was killed has left its devices, the spare ones included.
+        if let Ok(driver) = crate::ublk::Driver::new(&self.options.dir, Default::default()) {
+            driver.delete_all_except(&[]);
+            driver.delete_unused();
         }
         crate::files::detach(&self.path("mnt"));
         crate::files::detach(self.dir.path());

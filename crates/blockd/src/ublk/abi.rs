@@ -31,7 +31,6 @@ pub const F_USER_COPY: u64 = 1 << 7;
 
 pub const PARAM_TYPE_BASIC: u32 = 1;
 pub const PARAM_TYPE_DISCARD: u32 = 2;
-pub const ATTR_VOLATILE_CACHE: u32 = 4;
 
 pub const OP_READ: u32 = 0;
 pub const OP_WRITE: u32 = 1;

@@ -3,6 +3,8 @@
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
+use std::sync::mpsc;
+use std::time::Duration;
 
 use io_uring::{IoUring, opcode, squeue, types};
 use rustix::io::Errno;
@@ -79,8 +81,11 @@ impl Control {
             return Ok(());
         }
         // Older kernels only have the command that waits for the last user.
-        let delete = move || self.call(abi::DEL_DEV, device, (), 0);
-        std::thread::Builder::new().name("ublk-delete".into()).spawn(delete).map(drop)
+        let (done, deleted) = mpsc::channel();
+        let delete = move || done.send(self.call(abi::DEL_DEV, device, (), 0));
+        std::thread::Builder::new().name("ublk-delete".into()).spawn(delete)?;
+        // It removes the device before it waits, and the daemon must not exit before that.
+        deleted.recv_timeout(Duration::from_secs(1)).unwrap_or(Ok(()))
     }
 
     /// Runs a command that reads or fills `argument`, which is made of plain integers.

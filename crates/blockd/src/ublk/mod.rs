@@ -1,13 +1,15 @@
 //! Shows a volume as a block device, through the kernel's ublk driver.
 //!
-//! Each disk gets a new device, which is deleted with it. Its page cache goes with it too, so no
-//! image can be read through another's pages.
+//! A device serves one disk in its life, and its page cache goes with it. So no image can be read
+//! through another's pages, or by one who still has another's device open. Only the waiting is
+//! saved: a [pool](pool) starts devices ahead of their disks, and deletes them afterwards.
 //!
 //! The driver's zero-copy mode is not used: it hides the data from the server, which could then
 //! neither verify checksums on a read nor compute them on a write.
 
 mod abi;
 mod control;
+mod pool;
 mod queue;
 
 use std::fs::{self, File};
@@ -24,7 +26,9 @@ use ortet_overlaybd::SECTOR;
 
 use self::abi::{DeviceInfo, Params};
 use self::control::Control;
+use self::pool::Pool;
 use self::queue::{Queue, QueueState};
+use crate::Stats;
 use crate::drive::Drive;
 use crate::workers::Workers;
 
@@ -47,20 +51,33 @@ pub(crate) fn check() -> Result<(), String> {
     }
 }
 
-/// Makes the devices of one daemon.
+/// Gives out the devices of one daemon.
 pub(crate) struct Driver {
-    /// Tells this daemon's devices from those of other nodes and programs.
-    mark: u64,
-    workers: Workers,
+    maker: Maker,
+    pool: Arc<Pool<KernelDevice>>,
     failures: AtomicU64,
 }
 
-/// Dropping it deletes the device.
+#[derive(Clone)]
+struct Maker {
+    /// Tells this daemon's devices from those of other nodes and programs.
+    mark: u64,
+    workers: Workers,
+}
+
+/// A disk's device. Dropping it has it deleted in the background.
 pub(crate) struct Device {
     id: u32,
     path: PathBuf,
+    /// Until the drop.
+    inner: Option<KernelDevice>,
+    pool: Arc<Pool<KernelDevice>>,
+}
+
+/// A device and its thread, with or without a disk. Dropping it deletes it, which takes a while.
+struct KernelDevice {
+    id: u32,
     queue: Option<(Arc<QueueState>, JoinHandle<()>)>,
-    closed: bool,
 }
 
 impl Driver {
@@ -68,7 +85,9 @@ impl Driver {
         let folder = fs::metadata(home)?;
         let mark =
             u64::from_le_bytes(*b"ortet\0\0\0") ^ folder.dev().rotate_left(40) ^ folder.ino();
-        Ok(Self { mark, workers, failures: 0.into() })
+        let maker = Maker { mark, workers };
+        let for_pool = maker.clone();
+        Ok(Self { maker, pool: Pool::new(move |size| for_pool.make(size)), failures: 0.into() })
     }
 
     /// Deletes the devices that were made from the same folder, other than `kept`.
@@ -78,47 +97,48 @@ impl Driver {
             .filter_map(|entry| entry.file_name().to_str()?.strip_prefix("ublkc")?.parse().ok())
         {
             let info = Control::open().and_then(|mut control| control.info(id));
-            if !kept.contains(&id) && info.is_ok_and(|info| info.server_flags == self.mark) {
-                drop(Device::unstarted(id));
+            if !kept.contains(&id) && info.is_ok_and(|info| info.server_flags == self.maker.mark) {
+                self.pool.delete(KernelDevice { id, queue: None });
             }
         }
     }
 
-    /// How often [`Self::create`] has failed.
-    pub fn failures(&self) -> u64 {
-        self.failures.load(Relaxed)
+    pub fn count(&self, stats: &mut Stats) {
+        stats.ublk_failures = self.failures.load(Relaxed);
+        (stats.ublk_spares, stats.ublk_pool_hits) = self.pool.counts();
+    }
+
+    /// Deletes the spare devices that have waited too long.
+    pub fn tidy(&self) {
+        self.pool.tidy();
+    }
+
+    /// Returns once the only devices left are those of open disks.
+    pub fn delete_unused(&self) {
+        self.pool.empty();
     }
 
     pub fn create(&self, drive: Arc<Drive>) -> io::Result<Device> {
-        self.try_create(drive).inspect_err(|_| {
+        let device = self.pool.take(drive.volume.size()).inspect_err(|_| {
             self.failures.fetch_add(1, Relaxed);
-        })
+        })?;
+        device.set_drive(Some(drive));
+        Ok(self.lend(device))
     }
 
-    fn try_create(&self, drive: Arc<Drive>) -> io::Result<Device> {
-        let mut control = Control::open()?;
-        let mut device = Device::unstarted(control.add(DeviceInfo {
-            queues: 1,
-            queue_depth: queue::DEPTH,
-            max_io_bytes: MAX_IO_BYTES,
-            flags: FEATURES,
-            server_flags: self.mark,
-            ..DeviceInfo::default()
-        })?);
-        control.set_params(device.id, params(drive.volume.size()))?;
-        self.serve(&mut device, drive)?;
-        control.start(device.id)?;
-        Ok(device)
+    fn lend(&self, device: KernelDevice) -> Device {
+        let (id, pool) = (device.id, self.pool.clone());
+        Device { id, path: format!("/dev/ublkb{id}").into(), inner: Some(device), pool }
     }
 
     /// Takes over a device whose server died. After a failure it is deleted.
     pub fn recover(&self, id: u32, drive: Arc<Drive>) -> io::Result<Device> {
         let (mut control, began) = (Control::open()?, Instant::now());
         // It may have been deleted, and its number given to another's.
-        if control.info(id)?.server_flags != self.mark {
+        if control.info(id)?.server_flags != self.maker.mark {
             return Err(ErrorKind::NotFound.into());
         }
-        let mut device = Device::unstarted(id);
+        let mut device = KernelDevice { id, queue: None };
         while let Err(error) = control.start_recovery(id) {
             if error.kind() != ErrorKind::ResourceBusy || began.elapsed() > RECOVERY_TIMEOUT {
                 return Err(error);
@@ -126,12 +146,32 @@ impl Driver {
             // Nothing signals when it is ready.
             thread::sleep(Duration::from_millis(10));
         }
-        self.serve(&mut device, drive)?;
+        self.maker.serve(&mut device, Some(drive))?;
         control.end_recovery(id)?;
+        Ok(self.lend(device))
+    }
+}
+
+impl Maker {
+    /// Adds and starts a device that has no disk yet.
+    fn make(&self, size: u64) -> io::Result<KernelDevice> {
+        let mut control = Control::open()?;
+        let id = control.add(DeviceInfo {
+            queues: 1,
+            queue_depth: queue::DEPTH,
+            max_io_bytes: MAX_IO_BYTES,
+            flags: FEATURES,
+            server_flags: self.mark,
+            ..DeviceInfo::default()
+        })?;
+        let mut device = KernelDevice { id, queue: None };
+        control.set_params(id, params(size))?;
+        self.serve(&mut device, None)?;
+        control.start(id)?;
         Ok(device)
     }
 
-    fn serve(&self, device: &mut Device, drive: Arc<Drive>) -> io::Result<()> {
+    fn serve(&self, device: &mut KernelDevice, drive: Option<Arc<Drive>>) -> io::Result<()> {
         let file =
             File::options().read(true).write(true).open(format!("/dev/ublkc{}", device.id))?;
         let state = Arc::new(QueueState::new(file, drive)?);
@@ -152,11 +192,11 @@ impl Driver {
     }
 }
 
+/// The device declares no cache of its own, so a sync sends it no request to flush one.
 fn params(size: u64) -> Params {
     Params {
         len: abi::PARAMS_LEN,
         types: abi::PARAM_TYPE_BASIC | abi::PARAM_TYPE_DISCARD,
-        attributes: abi::ATTR_VOLATILE_CACHE,
         shifts: [9, 12, 12, 12],
         max_sectors: MAX_IO_BYTES >> 9,
         sectors: size / SECTOR,
@@ -169,10 +209,6 @@ fn params(size: u64) -> Params {
 }
 
 impl Device {
-    fn unstarted(id: u32) -> Self {
-        Self { id, path: format!("/dev/ublkb{id}").into(), queue: None, closed: false }
-    }
-
     pub fn id(&self) -> u32 {
         self.id
     }
@@ -186,12 +222,23 @@ impl Device {
         File::open(&self.path)?.sync_data()
     }
 
-    /// Deletes the device ahead of the drop, while its volume still takes the last writes.
-    pub fn close(&mut self) {
-        if !std::mem::replace(&mut self.closed, true)
-            && let Err(error) = self.delete()
-        {
-            tracing::warn!("cannot delete {}: {error}", self.path.display());
+    /// Takes its disk away ahead of the drop. Every later request fails.
+    pub fn close(&self) {
+        self.inner.iter().for_each(|device| device.set_drive(None));
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        self.close();
+        self.inner.take().into_iter().for_each(|device| self.pool.delete(device));
+    }
+}
+
+impl KernelDevice {
+    fn set_drive(&self, drive: Option<Arc<Drive>>) {
+        if let Some((state, _)) = &self.queue {
+            state.set_drive(drive);
         }
     }
 
@@ -207,8 +254,10 @@ impl Device {
     }
 }
 
-impl Drop for Device {
+impl Drop for KernelDevice {
     fn drop(&mut self) {
-        self.close();
+        if let Err(error) = self.delete() {
+            tracing::warn!("cannot delete the ublk device {}: {error}", self.id);
+        }
     }
 }

@@ -32,7 +32,8 @@ const WAKEUP: u64 = u64::MAX;
 /// What the queue's thread shares with the workers and with the device's owner.
 pub struct QueueState {
     device: File,
-    drive: Arc<Drive>,
+    /// `None` before the device has a disk, and afterwards. Every request then fails.
+    drive: Mutex<Option<Arc<Drive>>>,
     /// The tags and results of requests that other threads have finished.
     finished: Mutex<Vec<(u16, i32)>>,
     wakeup: OwnedFd,
@@ -50,9 +51,14 @@ pub struct Queue {
 struct Requests(*const Request);
 
 impl QueueState {
-    pub fn new(device: File, drive: Arc<Drive>) -> io::Result<Self> {
+    pub fn new(device: File, drive: Option<Arc<Drive>>) -> io::Result<Self> {
         let wakeup = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let drive = Mutex::new(drive);
         Ok(Self { device, drive, finished: Mutex::default(), wakeup, stopping: false.into() })
+    }
+
+    pub fn set_drive(&self, drive: Option<Arc<Drive>>) {
+        *self.drive.lock() = drive;
     }
 
     pub fn stop(&self) {
@@ -73,26 +79,26 @@ impl QueueState {
 
     /// Carries out a request, and gives the bytes moved or a negative error number. `None` if it
     /// has to wait for room.
-    fn serve(&self, tag: u16, request: Request) -> Option<i32> {
+    fn serve(&self, drive: &Drive, tag: u16, request: Request) -> Option<i32> {
         // A flush has no position, which the kernel gives as all ones.
         let offset = request.start_sector.saturating_mul(SECTOR);
         let len = u64::from(request.sectors) * SECTOR;
         let outcome = match request.op_and_flags & 0xff {
             abi::OP_READ => with_buffer(to_usize(len), |buffer| {
-                self.drive.read(offset, buffer)?;
+                drive.read(offset, buffer)?;
                 self.device.write_all_at(buffer, abi::data_offset(tag))?;
                 Ok(len)
             }),
             abi::OP_WRITE => with_buffer(to_usize(len), |buffer| {
                 match self.device.read_exact_at(buffer, abi::data_offset(tag)) {
-                    Ok(()) => self.drive.write(offset, buffer),
+                    Ok(()) => drive.write(offset, buffer),
                     Err(error) => Some(Err(error.into())),
                 }
             })?
             .map(|()| len),
             // There is nothing to flush: a write has reached its volume when it completes.
             abi::OP_FLUSH => Ok(0),
-            abi::OP_DISCARD | abi::OP_WRITE_ZEROES => self.drive.zero(offset, len)?.map(|()| 0),
+            abi::OP_DISCARD | abi::OP_WRITE_ZEROES => drive.zero(offset, len)?.map(|()| 0),
             _ => return Some(-Errno::OPNOTSUPP.raw_os_error()),
         };
         Some(match outcome {
@@ -101,10 +107,10 @@ impl QueueState {
         })
     }
 
-    fn serve_once_there_is_room(self: &Arc<Self>, tag: u16, request: Request) {
+    fn serve_once_there_is_room(self: &Arc<Self>, drive: &Arc<Drive>, tag: u16, request: Request) {
         let (server, finisher) = (self.clone(), self.clone());
         let finish = move |result| finisher.finish(tag, result);
-        self.drive.wait_for_room(move |_| server.serve(tag, request), finish);
+        drive.wait_for_room(move |drive| server.serve(drive, tag, request), finish);
     }
 }
 
@@ -151,19 +157,21 @@ impl Queue {
     /// A lone local request is served here, which saves two thread switches. Reads overlap otherwise.
     fn take(&mut self, tag: u16, more_waiting: bool) -> io::Result<()> {
         let request = self.requests.get(tag);
-        if request.op_and_flags & 0xff != abi::OP_READ
-            || !(more_waiting || self.state.drive.is_remote)
-        {
-            match self.state.serve(tag, request) {
+        // An error, and not zeros, so that the device's page cache holds nothing but its disk.
+        let Some(drive) = self.state.drive.lock().clone() else {
+            return self.fetch(abi::COMMIT_AND_FETCH_REQ, tag, -Errno::IO.raw_os_error());
+        };
+        if request.op_and_flags & 0xff != abi::OP_READ || !(more_waiting || drive.is_remote) {
+            match self.state.serve(&drive, tag, request) {
                 Some(result) => self.fetch(abi::COMMIT_AND_FETCH_REQ, tag, result)?,
-                None => self.state.serve_once_there_is_room(tag, request),
+                None => self.state.serve_once_there_is_room(&drive, tag, request),
             }
             return Ok(());
         }
         let state = self.state.clone();
-        self.workers.run(move || match state.serve(tag, request) {
+        self.workers.run(move || match state.serve(&drive, tag, request) {
             Some(result) => state.finish(tag, result),
-            None => state.serve_once_there_is_room(tag, request),
+            None => state.serve_once_there_is_room(&drive, tag, request),
         });
         Ok(())
     }

@@ -5,7 +5,8 @@
 //!                             └─ copy memory ───┘             └─ write a RAM layer ┘
 //! ```
 //!
-//! Only copying happens before the thaw. Files are written after it, and flushed by the caller.
+//! A frozen guest is only copied. Files are written while it runs, and flushed by the caller: the
+//! RAM layer is begun ahead if much was written, and all else follows the thaw.
 //! If any step fails, the guest runs on and the next capture holds what this one would have.
 
 use std::pin::pin;
@@ -15,7 +16,7 @@ use std::time::{Duration, Instant};
 use futures_util::FutureExt;
 use futures_util::future::maybe_done;
 use ortet_blockd::Urgency;
-use ortet_store::{MAX_LAYERS, Stack};
+use ortet_store::{MAX_LAYERS, NextUse, Stack};
 
 use super::{Machine, disk_slots};
 use crate::CaptureCost;
@@ -23,7 +24,7 @@ use crate::capacity::releasing_turn_if_slow;
 use crate::error::{Context, Error, Result, blocking};
 use crate::events::Blame;
 use crate::meters::Operation;
-use crate::model::snapshot::{DeviceState, Memory, Snapshot, stack_pages};
+use crate::model::snapshot::{DeviceState, Memory, RamLayer, Snapshot};
 use crate::runtime::{Copied, HeadStart, Scope};
 
 #[derive(Clone, Copy)]
@@ -43,6 +44,10 @@ impl Capture {
 
     fn scope(self) -> Scope {
         if self.disk_only { Scope::Disks } else { Scope::DisksAndMemory }
+    }
+
+    fn next_use(self) -> NextUse {
+        if matches!(self.operation, Operation::Fork) { NextUse::Read } else { NextUse::Sync }
     }
 }
 
@@ -89,8 +94,9 @@ impl Machine {
         };
         stopwatch.lap("queue");
         // The copy is given up with the turn, which is what bounds the memory that copies take.
+        let mut begun = None;
         let mut ahead = match turn {
-            Some(turn) => Some((turn, self.copy_ahead(how).await?)),
+            Some(turn) => Some((turn, self.copy_ahead(how, &mut begun).await?)),
             None => None,
         };
         let stopped = ahead.as_ref().map_or(Duration::ZERO, |(_, head_start)| head_start.stopped);
@@ -140,7 +146,7 @@ impl Machine {
         }
         let mut cost = CaptureCost { frozen: stopped + began.elapsed(), ..CaptureCost::default() };
         let is_fork = matches!(how.operation, Operation::Fork);
-        let mut stored = self.store(copied?, frozen, is_fork, &mut cost).await;
+        let mut stored = self.store(copied?, begun, frozen, how.next_use(), &mut cost).await;
         stopwatch.lap("store");
         // A fork's children are its trial, and their parent runs on.
         if let (Ok(snapshot), false) = (&stored, is_fork) {
@@ -183,7 +189,7 @@ impl Machine {
             .without_waiting_for_room(holder, Urgency::End, self.instance.kill_and_flush())
             .await;
         self.machines.blockd.cut(holder).await.doing("cut the disks")?;
-        self.store(None, false, false, &mut CaptureCost::default()).await
+        self.store(None, None, false, NextUse::Sync, &mut CaptureCost::default()).await
     }
 
     /// Stacks reach the format's limit only while merges fail, as on a full volume. A capture on
@@ -209,8 +215,28 @@ impl Machine {
         }
     }
 
-    async fn copy_ahead(&mut self, how: Capture) -> Result<HeadStart> {
-        let copied = self.instance.copy_ahead().await;
+    /// If the guest has written much, this stores that at once, in a layer that it leaves in `begun`.
+    async fn copy_ahead(
+        &mut self,
+        how: Capture,
+        begun: &mut Option<RamLayer>,
+    ) -> Result<HeadStart> {
+        let mut ahead = self.copy_further(how, HeadStart::default()).await?;
+        let Some(bulk) = ahead.bulk.take() else { return Ok(ahead) };
+        let (layers, below) = (self.machines.services.layers.clone(), self.own.ram.clone());
+        let stored = blocking(move || {
+            let below = below.ok_or("it has no RAM image").doing("store the guest's RAM")?;
+            RamLayer::new(&layers, &below, how.next_use())?.with(&*bulk)
+        })
+        .await;
+        // First, since the store may have failed because the VMM has ended, and this says why.
+        let ahead = self.copy_further(how, ahead).await?;
+        *begun = Some(stored?);
+        Ok(ahead)
+    }
+
+    async fn copy_further(&mut self, how: Capture, so_far: HeadStart) -> Result<HeadStart> {
+        let copied = self.instance.copy_ahead(so_far).await;
         if copied.is_err() {
             self.resume_after_capture(how).await?;
         }
@@ -235,8 +261,9 @@ impl Machine {
     async fn store(
         &mut self,
         copied: Option<Copied>,
+        begun: Option<RamLayer>,
         frozen: bool,
-        is_fork: bool,
+        next_use: NextUse,
         cost: &mut CaptureCost,
     ) -> Result<Snapshot> {
         let whole_size = copied.as_ref().and_then(|copied| copied.pages.whole_size());
@@ -247,12 +274,20 @@ impl Machine {
             let Some(Copied { state, pages }) = copied else { return Ok(None) };
             let below = below.ok_or("it has no RAM image").doing("store the guest's RAM")?;
             // No later capture builds on a whole copy, so a fork's need never reach a layer.
-            let unstored = (is_fork && whole_size.is_some()).then(|| pages.clone());
-            let ram = match unstored {
-                Some(_) => below.clone(),
-                None => stack_pages(&layers, &below, &*pages)?,
+            let is_whole = whole_size.is_some();
+            let unstored = (is_whole && next_use == NextUse::Read).then(|| pages.clone());
+            let (read_bytes, ram) = match unstored {
+                Some(_) => (pages.bytes_read(), below.clone()),
+                None => {
+                    // A whole copy is restored on trial next.
+                    let next_use = if is_whole { NextUse::ReadAndSync } else { next_use };
+                    let layer =
+                        begun.map_or_else(|| RamLayer::new(&layers, &below, next_use), Ok)?;
+                    let layer = layer.with(&*pages)?;
+                    (layer.bytes_read, layer.finish()?)
+                }
             };
-            let cost = (pages.bytes_read(), added_bytes(&below, &ram));
+            let cost = (read_bytes, added_bytes(&below, &ram));
             Ok(Some((layers.compacted(&ram), unstored, DeviceState::pack(&state)?, cost)))
         });
         let (disk_bytes, written) = tokio::join!(self.seal_disks(), write_ram);

@@ -3,12 +3,13 @@
 use std::any::Any;
 use std::io;
 use std::iter::once;
+use std::ops::Range;
 use std::sync::Arc;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use ortet_image::{Built, ImageConfig, Init};
-use ortet_store::{Layers, Stack};
+use ortet_store::{Layers, NextUse, PageLayer, Stack};
 use ortet_vmm::Fingerprint;
 
 use super::DatasetVersion;
@@ -187,14 +188,17 @@ impl DeviceState {
     }
 }
 
-pub(crate) type Visit<'a> = &'a mut dyn FnMut(u64, &[u8]) -> io::Result<()>;
-
 pub(crate) trait Pages: Any + Send + Sync {
     /// The size of the image, if these are all of it. Otherwise they are laid over the last one.
     fn whole_size(&self) -> Option<u64>;
 
-    /// Visits each run of pages with its offset, in order. This blocks.
-    fn for_each(&self, visit: Visit<'_>) -> io::Result<()>;
+    /// Where they are in the image: disjoint ranges of whole pages. This blocks.
+    fn ranges(&self) -> io::Result<Vec<Range<u64>>> {
+        Ok(self.whole_size().map(|size| 0..size).into_iter().collect())
+    }
+
+    /// Reads whole pages from one of those ranges. This blocks.
+    fn read_at(&self, offset: u64, into: &mut [u8]) -> io::Result<()>;
 
     /// How much of the guest's memory has been read for them.
     fn bytes_read(&self) -> u64;
@@ -306,7 +310,8 @@ impl Snapshot {
             if let Some(memory) = &mut self.memory
                 && let Some(pages) = memory.unstored.take()
             {
-                memory.ram = stack_pages(&layers, &memory.ram, &*pages)?;
+                let layer = RamLayer::new(&layers, &memory.ram, NextUse::ReadAndSync)?;
+                memory.ram = layer.with(&*pages)?.finish()?;
             }
             Ok(self)
         })
@@ -325,14 +330,34 @@ pub(crate) fn boot_class(runtime: RuntimeName) -> Option<String> {
     (runtime != RuntimeName::Vm).then(|| runtime.to_string())
 }
 
-/// Lays `pages` over `below`. This blocks.
-pub(crate) fn stack_pages(layers: &Layers, below: &Stack, pages: &dyn Pages) -> Result<Stack> {
+/// A layer of memory that is being written. Dropping it removes it. The methods block.
+pub(crate) struct RamLayer {
+    layer: PageLayer,
+    below: Stack,
+    /// How much of the guest's memory has been read for it.
+    pub bytes_read: u64,
+}
+
+impl RamLayer {
     const STORE: &str = "store the guest's RAM";
-    let mut layer = layers.create(below.size).doing(STORE)?;
-    pages
-        .for_each(&mut |offset, data| layer.write(offset, data).map_err(std::io::Error::other))
-        .doing(STORE)?;
-    Ok(below.with(layer.finish().doing(STORE)?))
+
+    pub(crate) fn new(layers: &Layers, below: &Stack, next_use: NextUse) -> Result<Self> {
+        let layer = layers.create_for_pages(below.size, next_use).doing(Self::STORE)?;
+        Ok(Self { layer, below: below.clone(), bytes_read: 0 })
+    }
+
+    /// Lays `pages` over what it holds.
+    pub(crate) fn with(mut self, pages: &dyn Pages) -> Result<Self> {
+        let ranges = pages.ranges().doing(Self::STORE)?;
+        self.layer.add(&ranges, &|offset, into| pages.read_at(offset, into)).doing(Self::STORE)?;
+        self.bytes_read += pages.bytes_read();
+        Ok(self)
+    }
+
+    /// The stack that it was begun on, with it on top.
+    pub(crate) fn finish(self) -> Result<Stack> {
+        Ok(self.below.with(self.layer.finish().doing(Self::STORE)?))
+    }
 }
 
 pub(crate) async fn sync_stacks(layers: &Layers, stacks: Vec<Stack>) -> Result<()> {

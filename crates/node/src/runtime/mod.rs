@@ -43,7 +43,7 @@ pub(crate) use self::idle::IdleCopy;
 use crate::Size;
 use crate::error::Result;
 use crate::events::Event;
-use crate::model::snapshot::{Capturer, Origin, Pages, Snapshot, Visit};
+use crate::model::snapshot::{Capturer, Origin, Pages, Snapshot};
 use crate::records::InstanceRecord;
 
 /// A smaller file cache is not worth dropping.
@@ -183,9 +183,10 @@ pub(crate) trait Instance: Send + Sync {
         Ok(())
     }
 
-    /// Copies what memory it can while the guest runs. After an error, resume it.
-    async fn copy_ahead(&mut self) -> Result<HeadStart> {
-        Ok(HeadStart::default())
+    /// Copies what memory it can while the guest runs. After an error, resume it. If the result
+    /// has a bulk, store that and call this again with the result.
+    async fn copy_ahead(&mut self, so_far: HeadStart) -> Result<HeadStart> {
+        Ok(so_far)
     }
 
     /// The guest's own part in keeping still for a capture, if it has one. Follow it with
@@ -295,6 +296,8 @@ pub(crate) enum Depth {
 pub(crate) struct HeadStart {
     /// How long the guest was stopped for it.
     pub stopped: Duration,
+    /// Pages that are read straight from the running guest. The capture is laid over them.
+    pub bulk: Option<Box<dyn Pages>>,
     /// Only the instance that made it knows its type.
     copy: Option<Box<dyn Any + Send>>,
 }

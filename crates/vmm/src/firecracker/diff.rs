@@ -2,20 +2,19 @@
 
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
 
-use crate::memory::{PAGE, length};
-use crate::pages::{Source, Visit};
-
-const CHUNK_BYTES: u64 = 1 << 20;
+use crate::memory::{PAGE, Runs};
+use crate::pages::Source;
 
 pub(super) struct Diff {
     file: File,
     size: u64,
-    written: u64,
+    written: AtomicU64,
 }
 
 impl Diff {
@@ -25,41 +24,44 @@ impl Diff {
         if metadata.len() != size {
             return Err(io::Error::other(format!("it has {} bytes, not {size}", metadata.len())));
         }
-        Ok(Self { file, size, written: metadata.blocks() * 512 })
+        Ok(Self { file, size, written: 0.into() })
     }
 }
 
 impl Source for Diff {
     /// The VMM can still change the file, so it is read and not mapped, and never past `size`.
-    fn for_each(&self, visit: &mut Visit<'_>) -> io::Result<()> {
-        let mut buffer = vec![0; length(&(0..CHUNK_BYTES))];
-        let mut offset = 0;
+    fn runs(&self) -> io::Result<Runs> {
+        let (mut runs, mut offset) = (Runs::default(), 0);
         while offset < self.size {
-            offset = match seek(&self.file, SeekFrom::Data(offset)) {
-                Err(Errno::NXIO) => break,
-                data => data? / PAGE * PAGE,
+            let start = match seek(&self.file, SeekFrom::Data(offset)) {
+                Ok(data) if data < self.size => data / PAGE * PAGE,
+                Ok(_) | Err(Errno::NXIO) => break,
+                Err(errno) => return Err(errno.into()),
             };
-            let hole = seek(&self.file, SeekFrom::Hole(offset))?;
-            let end = hole.max(offset + 1).min(self.size).next_multiple_of(PAGE);
-            while offset < end {
-                let chunk = &mut buffer[..length(&(offset..end.min(offset + CHUNK_BYTES)))];
-                self.file.read_exact_at(chunk, offset)?;
-                visit(offset, chunk)?;
-                offset += chunk.len() as u64;
-            }
+            let hole = seek(&self.file, SeekFrom::Hole(start))?;
+            offset = hole.max(start + 1).min(self.size).next_multiple_of(PAGE);
+            runs.push(start..offset);
         }
-        Ok(())
+        self.written.store(runs.bytes(), Relaxed);
+        Ok(runs)
+    }
+
+    fn read_at(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
+        self.file.read_exact_at(into, offset)
     }
 
     fn bytes_read(&self) -> u64 {
-        self.written
+        self.written.load(Relaxed)
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::os::unix::fs::MetadataExt;
+
     use rustix::fs::{MemfdFlags, memfd_create};
 
+    use super::super::ahead::reserve;
     use super::*;
 
     const SIZE: u64 = 8 << 20;
@@ -71,13 +73,17 @@ mod tests {
     }
 
     fn runs(diff: &Diff) -> Vec<(u64, u64)> {
-        let mut runs = Vec::new();
-        diff.for_each(&mut |offset, bytes| {
-            runs.push((offset, bytes.len() as u64));
-            Ok(())
-        })
-        .unwrap();
-        runs
+        diff.runs().unwrap().0.iter().map(|run| (run.start, run.end - run.start)).collect()
+    }
+
+    #[test]
+    fn a_reserved_page_is_in_the_diff_only_once_it_is_written() {
+        let file = sparse_file();
+        file.write_all_at(&[1; 4096], PAGE).unwrap();
+        reserve(&file, &Runs(vec![0..8 * PAGE, SIZE / 2..SIZE])).unwrap();
+        assert_eq!(file.metadata().unwrap().blocks() * 512, 8 * PAGE + SIZE / 2);
+        file.write_all_at(&[0; 4096], 4 * PAGE).unwrap();
+        assert_eq!(runs(&Diff::new(file, SIZE).unwrap()), [(PAGE, PAGE), (4 * PAGE, PAGE)]);
     }
 
     #[test]

@@ -7,21 +7,23 @@
 //! Free page reporting does not mark the pages that it drops. That is sound, since the guest
 //! relies on nothing in them, and its next write to one is tracked as any other.
 
+mod ahead;
 pub(crate) mod api;
 mod diff;
 mod guest;
 pub(crate) mod release;
 mod remap;
 
-use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileTypeExt;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use http::Method;
-use serde_json::json;
+use serde_json::{Value, json};
+use tokio::net::UnixStream;
+use tokio::sync::Mutex;
 
+use self::ahead::Preparer;
 use self::diff::Diff;
 pub(crate) use self::guest::boot_config;
 use self::guest::rate_limiter;
@@ -30,13 +32,15 @@ use crate::error::blocking;
 use crate::jail::{Command, Root, disk_name};
 use crate::machine::{Backend, Driver, Start};
 use crate::memory::Memory;
-use crate::process::{CAPTURED_STATE, CONTROL_SOCKET, Handle, Process, reopen_path};
-use crate::{Capture, Error, HeadStart, MAX_DISKS, Pages, Result, VmSpec};
+use crate::process::{CAPTURED_STATE, CONTROL_SOCKET, Handle, Process};
+use crate::{Capture, Error, HeadStart, Pages, Result, VmSpec};
 
 pub(crate) const PROGRAM: &str = "firecracker";
 pub(crate) const MIN_VERSION: [u32; 3] = [1, 16, 1];
 
 const CAPTURED_PAGES: &str = "run/pages";
+/// To pause, to snapshot and to resume.
+const REQUESTS_PER_CAPTURE: usize = 3;
 /// RAM up to here is one mapping, and the rest is another.
 const LOW_RAM_BYTES: u64 = 3 << 30;
 /// Starts a capture's state, and ends with the version of what follows: one byte that says whether
@@ -74,12 +78,8 @@ impl Backend for Firecracker {
         start: &Start,
     ) -> Result<Box<dyn Driver>> {
         api::listening(vmm).await?;
-        let mut running = Running {
-            vmm: vmm.handle().clone(),
-            memory_bytes: spec.memory_bytes(),
-            limited: spec.disks.iter().any(|disk| disk.limit.is_some()),
-            tracking_incomplete: false,
-        };
+        let limited = spec.disks.iter().any(|disk| disk.limit.is_some());
+        let mut running = Running::new(vmm, spec.memory_bytes(), limited);
         match start {
             // This is answered once the configured machine runs.
             Start::Boot(_) => api::call(&running.vmm, Method::GET, "/", None).await?,
@@ -91,12 +91,7 @@ impl Backend for Firecracker {
 
 /// Takes over a Firecracker that an earlier server started.
 pub(crate) fn adopted(vmm: &Process, memory_bytes: u64) -> Box<dyn Driver> {
-    Box::new(Running {
-        vmm: vmm.handle().clone(),
-        memory_bytes,
-        limited: true,
-        tracking_incomplete: true,
-    })
+    Box::new(Running { tracking_incomplete: true, ..Running::new(vmm, memory_bytes, true) })
 }
 
 struct Running {
@@ -106,9 +101,20 @@ struct Running {
     limited: bool,
     /// Whether an earlier server took diffs, so that the next one alone would not be enough.
     tracking_incomplete: bool,
+    /// Locked by the thread that prepares a capture, which goes on if its caller gives up.
+    preparer: Arc<Mutex<Preparer>>,
+    /// Connections that were made ahead of a capture, each for one request.
+    connections: Vec<UnixStream>,
 }
 
 impl Running {
+    fn new(vmm: &Process, memory_bytes: u64, limited: bool) -> Self {
+        let vmm = vmm.handle().clone();
+        let preparer = Arc::new(Mutex::new(Preparer::new(vmm.clone(), memory_bytes)));
+        let connections = Vec::new();
+        Self { vmm, memory_bytes, limited, tracking_incomplete: false, preparer, connections }
+    }
+
     async fn load(&mut self, spec: &VmSpec, was_limited: bool) -> Result<()> {
         let set_limits = was_limited || self.limited;
         let load = json!({
@@ -131,44 +137,58 @@ impl Running {
         self.resume().await
     }
 
-    async fn set_state(&self, state: &str) -> Result<()> {
-        api::call(&self.vmm, Method::PATCH, "/vm", Some(json!({"state": state}))).await
+    async fn call(&mut self, method: Method, path: &str, body: Value) -> Result<()> {
+        match self.connections.pop() {
+            Some(made) => api::call_over(async { Ok(made) }, method, path, Some(body)).await,
+            None => api::call(&self.vmm, method, path, Some(body)).await,
+        }
     }
 
-    /// The mapping of the RAM image. A machine that booted has none.
-    fn memory(&self) -> io::Result<Option<Memory>> {
-        let split = self.memory_bytes.min(LOW_RAM_BYTES);
-        let parts = [0..split, split..self.memory_bytes];
-        Memory::find(&self.vmm, parts.into_iter().filter(|part| !part.is_empty()))
+    async fn set_state(&mut self, state: &str) -> Result<()> {
+        self.call(Method::PATCH, "/vm", json!({"state": state})).await
     }
 }
 
-/// Firecracker writes to a device through the page cache, and itself flushes only for a snapshot.
-fn flush_devices(vmm: &Handle) -> io::Result<()> {
-    for slot in 0..MAX_DISKS {
-        let disk = match vmm.locate(&disk_name(slot)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => break,
-            disk => disk?,
-        };
-        if disk.metadata()?.file_type().is_block_device() {
-            File::open(reopen_path(&disk))?.sync_data()?;
-        }
-    }
-    Ok(())
+/// The mapping of the RAM image. A machine that booted has none.
+fn find_memory(vmm: &Arc<Handle>, bytes: u64) -> io::Result<Option<Memory>> {
+    let split = bytes.min(LOW_RAM_BYTES);
+    Memory::find(vmm, [0..split, split..bytes].into_iter().filter(|part| !part.is_empty()))
 }
 
 #[async_trait]
 impl Driver for Running {
     async fn pause(&mut self) -> Result<()> {
-        self.set_state("Paused").await?;
-        let vmm = self.vmm.clone();
-        blocking(move || flush_devices(&vmm).doing("flush the guest's disks")).await
+        self.set_state("Paused").await
+    }
+
+    /// What it prepares stays in the jail. A step that fails only leaves more to the pause.
+    async fn copy_ahead(&mut self, so_far: HeadStart) -> Result<HeadStart> {
+        let mut preparer = self.preparer.clone().lock_owned().await;
+        let was_incomplete = self.tracking_incomplete;
+        self.tracking_incomplete = blocking(move || {
+            let log = |error: &io::Error| tracing::debug!(%error, "cannot prepare a capture");
+            let complete = match was_incomplete {
+                true => preparer.copy_all_written(),
+                false => preparer.reserve_pages().map(|()| true),
+            };
+            let _ = preparer.sync_devices().inspect_err(log);
+            Ok(!complete.inspect_err(log).unwrap_or(!was_incomplete))
+        })
+        .await?;
+        while self.connections.len() < REQUESTS_PER_CAPTURE {
+            self.connections.push(self.vmm.connect().await.doing("connect to Firecracker")?);
+        }
+        Ok(so_far)
     }
 
     async fn capture(&mut self, _: HeadStart) -> Result<Capture> {
+        // A copy that is still under way would put old pages over those of the diff.
+        drop(self.preparer.lock().await);
         // What differs from the RAM image is then read from the process, or failing that, all is.
         let memory = match self.tracking_incomplete {
-            true => self.memory().doing("read Firecracker's mappings")?,
+            true => {
+                find_memory(&self.vmm, self.memory_bytes).doing("read Firecracker's mappings")?
+            }
             false => None,
         };
         let create = json!({
@@ -176,7 +196,7 @@ impl Driver for Running {
             "snapshot_path": format!("/{CAPTURED_STATE}"),
             "mem_file_path": format!("/{CAPTURED_PAGES}"),
         });
-        api::call(&self.vmm, Method::PUT, "/snapshot/create", Some(create)).await?;
+        self.call(Method::PUT, "/snapshot/create", create).await?;
         let state = [STATE_HEADER, &[self.limited.into()], &self.vmm.captured_state()?].concat();
         let pages = match memory {
             Some(memory) => {

@@ -32,6 +32,8 @@ impl Root {
         // A huge page would turn the holes of a sparse capture into data. Only a kernel without
         // huge pages refuses the option.
         let _ = mount::fsconfig_set_string(&context, "huge", "never");
+        // Pages are only reserved for a capture where this holds, which is from Linux 6.4 on.
+        let _ = mount::fsconfig_set_flag(&context, "noswap");
         mount::fsconfig_create(&context)?;
         let attributes = MountAttrFlags::MOUNT_ATTR_NOSUID | MountAttrFlags::MOUNT_ATTR_NOEXEC;
         let tmpfs = mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, attributes)?;

@@ -11,8 +11,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::{Copied, Memory, PAGE_BYTES, Tracker};
-use crate::pages::{Source, Visit};
+use super::{Copied, Memory, PAGE, PAGE_BYTES, Runs, Tracker};
+use crate::pages::Source;
 use crate::{HeadStart, Pages};
 
 /// The hashes of pages, by offset.
@@ -50,20 +50,23 @@ struct Changed {
 }
 
 impl Source for Changed {
-    fn for_each(&self, visit: &mut Visit<'_>) -> io::Result<()> {
-        let mut found = Hashes::new();
-        self.copied.for_each(&mut |start, run| {
-            for (offset, page) in (start..).step_by(PAGE_BYTES).zip(run.chunks(PAGE_BYTES)) {
+    fn runs(&self) -> io::Result<Runs> {
+        let (mut found, mut runs) = (Hashes::new(), Runs::default());
+        for (start, part) in self.copied.parts() {
+            for (offset, page) in (start..).step_by(PAGE_BYTES).zip(part.chunks(PAGE_BYTES)) {
                 let hash = xxh3_128(page);
                 if self.stored.get(&offset) != Some(&hash) {
                     found.insert(offset, hash);
-                    visit(offset, page)?;
+                    runs.push(offset..offset + PAGE);
                 }
             }
-            Ok(())
-        })?;
+        }
         *self.found.lock() = found;
-        Ok(())
+        Ok(runs)
+    }
+
+    fn read_at(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
+        self.copied.read_at(offset, into)
     }
 
     fn bytes_read(&self) -> u64 {

@@ -4,7 +4,7 @@ use std::io;
 use std::ops::Range;
 
 use super::{Memory, Runs, length};
-use crate::pages::{Source, Visit};
+use crate::pages::Source;
 
 /// Pages in the server's own memory. Each is held once, however often it was copied.
 #[derive(Default)]
@@ -28,6 +28,15 @@ impl Copied {
     pub(crate) fn update(self, memory: &Memory, runs: &Runs) -> io::Result<Self> {
         // SAFETY: the destinations lie in our buffers, and `read` fills each of them or fails.
         unsafe { self.update_with(runs, |wanted| memory.read(wanted)) }
+    }
+
+    /// Each part's offset in the RAM image, and its content.
+    pub(super) fn parts(&self) -> impl Iterator<Item = (u64, &[u8])> {
+        self.parts.iter().map(|part| (part.image.start, self.content(part)))
+    }
+
+    fn content(&self, Part { image, buffer, at }: &Part) -> &[u8] {
+        &self.buffers[*buffer][*at..][..length(image)]
     }
 
     /// # Safety
@@ -97,10 +106,25 @@ pub(crate) fn prefer_huge_pages(buffer: &mut Vec<u8>) {
 }
 
 impl Source for Copied {
-    fn for_each(&self, visit: &mut Visit<'_>) -> io::Result<()> {
-        self.parts.iter().try_for_each(|Part { image, buffer, at }| {
-            visit(image.start, &self.buffers[*buffer][*at..][..length(image)])
-        })
+    fn runs(&self) -> io::Result<Runs> {
+        let mut runs = Runs::default();
+        self.parts.iter().for_each(|part| runs.push(part.image.clone()));
+        Ok(runs)
+    }
+
+    fn read_at(&self, mut offset: u64, mut into: &mut [u8]) -> io::Result<()> {
+        let mut parts =
+            self.parts[self.parts.partition_point(|it| it.image.end <= offset)..].iter();
+        while !into.is_empty() {
+            let part = parts.next().filter(|part| part.image.start <= offset);
+            let part = part.ok_or_else(|| io::Error::other("a page was not copied"))?;
+            let held = &self.content(part)[length(&(part.image.start..offset))..];
+            let len = held.len().min(into.len());
+            let (now, later) = into.split_at_mut(len);
+            now.copy_from_slice(&held[..len]);
+            (offset, into) = (part.image.end, later);
+        }
+        Ok(())
     }
 
     fn bytes_read(&self) -> u64 {
@@ -142,13 +166,13 @@ mod tests {
                 copied = unsafe { copied.update_with(&runs(pages), read) }.unwrap();
                 expected.extend(pages.iter().map(|&page| (page, mark(page))));
             }
+            let held: usize = copied.buffers.iter().map(Vec::len).sum();
+            prop_assert_eq!(held, expected.len() * PAGE_BYTES);
             let mut found = Vec::new();
-            copied.for_each(&mut |start, run| {
+            crate::Pages::new(copied).for_each(|start, run| {
                 found.extend((start / PAGE..).zip(run.iter().copied().step_by(PAGE_BYTES)));
                 Ok(())
             }).unwrap();
-            let held: usize = copied.buffers.iter().map(Vec::len).sum();
-            prop_assert_eq!(held, expected.len() * PAGE_BYTES);
             prop_assert_eq!(found, Vec::from_iter(expected));
         }
     }

@@ -37,11 +37,11 @@ const FILE: u64 = 1 << 61;
 
 /// Ascending, disjoint ranges of whole pages in the RAM image.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Runs(Vec<Range<u64>>);
+pub(crate) struct Runs(pub(crate) Vec<Range<u64>>);
 
 impl Runs {
     /// Adds a range that starts no earlier than the last one.
-    fn push(&mut self, range: Range<u64>) {
+    pub(crate) fn push(&mut self, range: Range<u64>) {
         assert!(self.0.last().is_none_or(|last| last.start <= range.start), "a page would be lost");
         match self.0.last_mut() {
             Some(last) if range.start <= last.end => last.end = last.end.max(range.end),
@@ -51,6 +51,22 @@ impl Runs {
 
     pub(crate) fn bytes(&self) -> u64 {
         self.0.iter().map(|run| run.end - run.start).sum()
+    }
+
+    /// Those of its pages that `other` does not have.
+    pub(crate) fn without(&self, other: &Runs) -> Runs {
+        let mut rest = Vec::new();
+        for run in &self.0 {
+            let mut start = run.start;
+            let cuts = &other.0[other.0.partition_point(|cut| cut.end <= run.start)..];
+            for cut in cuts.iter().take_while(|cut| cut.start < run.end) {
+                rest.push(start..cut.start);
+                start = cut.end;
+            }
+            rest.push(start..run.end);
+        }
+        rest.retain(|run| !run.is_empty());
+        Runs(rest)
     }
 
     fn add(&mut self, other: Runs) {
@@ -73,12 +89,14 @@ pub(crate) trait Tracker: Send {
 }
 
 /// A part of the RAM image that is mapped in one piece.
+#[derive(Clone)]
 struct Region {
     image: Range<u64>,
     address: u64,
 }
 
 /// Where a VMM has mapped its RAM image.
+#[derive(Clone)]
 pub(crate) struct Memory {
     vmm: Arc<Handle>,
     regions: Vec<Region>,
@@ -130,6 +148,12 @@ impl Memory {
     /// Copies `runs` out of the VMM.
     pub(crate) fn copy(&self, runs: &Runs) -> io::Result<Copied> {
         Copied::default().update(self, runs)
+    }
+
+    /// Copies a part of the RAM image out of the VMM.
+    pub(crate) fn read_at(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
+        // SAFETY: the destination is as long as the range.
+        unsafe { self.read(&[(offset..offset + into.len() as u64, into.as_mut_ptr())]) }
     }
 
     /// Copies each range of the RAM image to its destination.
@@ -217,11 +241,12 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
         #[test]
-        fn adding_runs_gives_their_union(
+        fn runs_add_and_subtract_as_sets_do(
             left in prop::collection::btree_set(0..64u64, 0..50),
             right in prop::collection::btree_set(0..64u64, 0..50),
         ) {
             let mut sum = runs(&left);
+            prop_assert_eq!(sum.without(&runs(&right)), runs(&(&left - &right)));
             sum.add(runs(&right));
             prop_assert_eq!(sum, runs(&(&left | &right)));
         }

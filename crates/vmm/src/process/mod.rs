@@ -274,12 +274,28 @@ impl Handle {
 
     /// Opens a regular file that the VMM wrote.
     pub(crate) fn open_output(&self, path: &str) -> io::Result<File> {
+        self.open_regular(path, OFlags::RDONLY)
+    }
+
+    /// Opens for writing a file of the jail's `/run` that the VMM writes too, or makes it.
+    pub(crate) fn open_shared(&self, path: &str) -> io::Result<File> {
+        // This follows no link, and `run` is not one.
+        let flags = OFlags::CREATE | OFlags::EXCL | OFlags::WRONLY | OFlags::CLOEXEC;
+        let file = match rustix::fs::openat(self.open_proc("root")?, path, flags, Mode::empty()) {
+            Err(rustix::io::Errno::EXIST) => self.open_regular(path, OFlags::WRONLY)?,
+            made => made?.into(),
+        };
+        rustix::fs::fchmod(&file, Mode::from_raw_mode(0o666))?;
+        Ok(file)
+    }
+
+    fn open_regular(&self, path: &str, access: OFlags) -> io::Result<File> {
         let found = self.locate(path)?;
         if !found.metadata()?.is_file() {
             return Err(io::Error::other(format!("/{path} is not a regular file")));
         }
         // Without waiting for a lease that the VMM may hold on it.
-        let flags = OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let flags = access | OFlags::NONBLOCK | OFlags::CLOEXEC;
         Ok(rustix::fs::open(reopen_path(&found), flags, Mode::empty())?.into())
     }
 

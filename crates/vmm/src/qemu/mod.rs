@@ -44,6 +44,8 @@ const EMULATED_SECURITY_MODULES: &str =
 
 /// Copying less than this ahead stops the guest for longer than it saves.
 const MIN_ROUND_BYTES: u64 = 2 << 20;
+/// From this size on, the first round is left to the caller, who stores it straight from the VMM.
+const BULK_BYTES: u64 = 32 << 20;
 /// How long to wait for disk requests before copying ahead is given up. The capture itself then
 /// meets the hung VMM or disk, and its caller can find the cause.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
@@ -226,8 +228,11 @@ impl Driver for Running {
 
     /// Copies in rounds. Each round copies what the guest wrote during the one before. It stops
     /// when a round is no longer half the size of the last.
-    async fn copy_ahead(&mut self) -> Result<HeadStart> {
-        let (mut ahead, mut last_bytes) = (HeadStart::default(), u64::MAX);
+    ///
+    /// A bulk takes as long as the disk does, so the round after it is not compared with it.
+    async fn copy_ahead(&mut self, mut ahead: HeadStart) -> Result<HeadStart> {
+        let (is_new, mut last_bytes) = (ahead.search == 0, u64::MAX);
+        ahead.offered = None;
         loop {
             let search = move |tracker: &mut dyn Tracker, memory: &Memory| {
                 tracker.search(memory, &mut ahead).map(|()| ahead)
@@ -237,6 +242,7 @@ impl Driver for Running {
             if bytes < MIN_ROUND_BYTES || bytes > last_bytes / 2 {
                 return Ok(ahead);
             }
+            let is_bulk = is_new && last_bytes == u64::MAX && bytes >= BULK_BYTES;
             last_bytes = bytes;
             // A disk read counts as a write when the host's kernel pins its pages, and not when it
             // fills them. So those that began before the search must end before the copy.
@@ -244,6 +250,10 @@ impl Driver for Running {
             let drained = self.drain().await?;
             ahead.stopped += began.elapsed();
             if !drained {
+                return Ok(ahead);
+            }
+            if is_bulk {
+                ahead.offered = Some(self.with_ram(|_, memory| Ok(memory.clone())).await?);
                 return Ok(ahead);
             }
             ahead = self.with_ram(move |_, memory| ahead.catch_up(memory)).await?;

@@ -1,5 +1,6 @@
 //! The VMM with real guests. These tests need root.
 
+mod ahead;
 mod rig;
 
 use std::fs;
@@ -37,7 +38,7 @@ async fn a_chain_of_clones_keeps_every_write(dirty_tracking: DirtyTracking, vcpu
         rig.snapshot(&mut guest).await;
 
         churn(&guest, generation * 4 + 1).await;
-        let outdated = guest.vm.copy_ahead().await.unwrap();
+        let outdated = guest.vm.copy_ahead(HeadStart::default()).await.unwrap();
         churn(&guest, generation * 4 + 2).await;
         // A capture that is read and then fails to be stored.
         guest.vm.pause().await.unwrap();
@@ -47,7 +48,7 @@ async fn a_chain_of_clones_keeps_every_write(dirty_tracking: DirtyTracking, vcpu
 
         let head_start = match generation {
             0 => outdated,
-            _ => guest.vm.copy_ahead().await.unwrap(),
+            _ => guest.vm.copy_ahead(HeadStart::default()).await.unwrap(),
         };
         churn(&guest, generation * 4 + 3).await;
         let expected = guest.run(CHECKSUMS).await;

@@ -91,14 +91,18 @@ impl Rig {
     }
 
     pub async fn restore(&self, snapshot: &Snapshot) -> ortet_vmm::Result<Guest> {
-        let place = Place::new(self.copy(&snapshot.disk));
+        self.restore_on(snapshot, self.copy(&snapshot.disk)).await
+    }
+
+    pub async fn restore_on(&self, snapshot: &Snapshot, disk: PathBuf) -> ortet_vmm::Result<Guest> {
+        let place = Place::new(disk);
         let vm = self.vmm.restore(self.spec(&snapshot.ram, &place), &snapshot.state).await?;
         Ok(Guest { vm, place, stored_ram: self.copy(&snapshot.ram) })
     }
 
     /// Captures a guest, stores the capture and commits it.
     pub async fn snapshot(&self, guest: &mut Guest) -> Snapshot {
-        let head_start = guest.vm.copy_ahead().await.unwrap();
+        let head_start = guest.vm.copy_ahead(HeadStart::default()).await.unwrap();
         self.snapshot_after(guest, head_start).await
     }
 
@@ -143,7 +147,7 @@ impl Rig {
         }
     }
 
-    fn file(&self, size: u64) -> PathBuf {
+    pub fn file(&self, size: u64) -> PathBuf {
         let (file, path) = tempfile::NamedTempFile::new_in(&self.dir).unwrap().keep().unwrap();
         file.set_len(size).unwrap();
         file.set_permissions(Permissions::from_mode(0o666)).unwrap();

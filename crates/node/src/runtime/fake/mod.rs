@@ -27,7 +27,7 @@ use tokio::sync::watch;
 use super::ended::Ended;
 use super::{
     Copied, HeadStart, IdleCopy, Instance, OwnImages, Pages, Probe, Runtime, Runtimes, Spec,
-    Started, Visit,
+    Started,
 };
 use crate::error::{Error, Result};
 use crate::events::{Blame, Event, EventKind};
@@ -315,8 +315,9 @@ impl Pages for OnePage {
         Some(PAGE as u64)
     }
 
-    fn for_each(&self, visit: Visit<'_>) -> io::Result<()> {
-        visit(0, &[self.0; PAGE])
+    fn read_at(&self, _: u64, into: &mut [u8]) -> io::Result<()> {
+        into.fill(self.0);
+        Ok(())
     }
 
     fn bytes_read(&self) -> u64 {

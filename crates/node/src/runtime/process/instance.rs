@@ -18,7 +18,7 @@ use crate::events::{Blame, Event, EventKind};
 use crate::records::InstanceRecord;
 use crate::runtime::idle::{self, IdleCopy};
 use crate::runtime::{
-    AgentCall, Copied, HeadStart, Instance, LARGE_CACHE_BYTES, Pages, Probe, SharedFolder, Visit,
+    AgentCall, Copied, HeadStart, Instance, LARGE_CACHE_BYTES, Pages, Probe, SharedFolder,
 };
 
 /// How long the sandbox runs on after each refused dump. What was in the way often ends soon.
@@ -177,8 +177,8 @@ impl Pages for Dump {
         Some(self.size())
     }
 
-    fn for_each(&self, visit: Visit<'_>) -> io::Result<()> {
-        self.for_each(visit)
+    fn read_at(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
+        self.read_at(offset, into)
     }
 
     fn bytes_read(&self) -> u64 {

@@ -4,6 +4,7 @@
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,7 +21,6 @@ use crate::records::InstanceRecord;
 use crate::runtime::idle::{self, IdleCopy};
 use crate::runtime::{
     AgentCall, Copied, Depth, HeadStart, Instance, LARGE_CACHE_BYTES, Pages, Probe, Scope, Started,
-    Visit,
 };
 
 const CAPTURE: &str = "capture the VM's memory";
@@ -42,6 +42,10 @@ fn to_freeze(scope: Scope) -> Freeze {
     }
 }
 
+fn of_this_vm(ahead: HeadStart) -> ortet_vmm::HeadStart {
+    *ahead.copy.and_then(|copy| copy.downcast().ok()).unwrap_or_default()
+}
+
 #[async_trait]
 impl Instance for VmInstance {
     fn booted(&self, agent: &Agent) -> AgentCall {
@@ -53,9 +57,10 @@ impl Instance for VmInstance {
         self.0.announce_root_size(bytes).await.map_err(of_vmm("give the VM its root disk"))
     }
 
-    async fn copy_ahead(&mut self) -> Result<HeadStart> {
-        let copy = self.0.copy_ahead().await.map_err(of_vmm(CAPTURE))?;
-        Ok(HeadStart { stopped: copy.stopped, copy: Some(Box::new(copy)) })
+    async fn copy_ahead(&mut self, so_far: HeadStart) -> Result<HeadStart> {
+        let mut copy = self.0.copy_ahead(of_this_vm(so_far)).await.map_err(of_vmm(CAPTURE))?;
+        let bulk = copy.take_bulk().map(|pages| Box::new(pages) as Box<dyn Pages>);
+        Ok(HeadStart { stopped: copy.stopped, bulk, copy: Some(Box::new(copy)) })
     }
 
     fn freeze(&self, agent: &Agent, scope: Scope) -> AgentCall {
@@ -74,8 +79,7 @@ impl Instance for VmInstance {
         cut: BoxFuture<'_, Result<()>>,
     ) -> Result<Option<Copied>> {
         self.suspend().await?;
-        let copy = head_start.map(|it| it.copy.and_then(|copy| copy.downcast().ok()));
-        let memory = copy.map(|copy| self.0.capture(*copy.unwrap_or_default()));
+        let memory = head_start.map(|ahead| self.0.capture(of_this_vm(ahead)));
         let (cut, memory) = tokio::join!(cut, OptionFuture::from(memory));
         cut?;
         let memory = memory.transpose().map_err(of_vmm(CAPTURE))?;
@@ -131,8 +135,12 @@ impl Pages for ortet_vmm::Pages {
         None
     }
 
-    fn for_each(&self, visit: Visit<'_>) -> io::Result<()> {
-        self.for_each(visit)
+    fn ranges(&self) -> io::Result<Vec<Range<u64>>> {
+        self.ranges()
+    }
+
+    fn read_at(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
+        self.read_at(offset, into)
     }
 
     fn bytes_read(&self) -> u64 {
