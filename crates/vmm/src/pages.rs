@@ -4,6 +4,7 @@ use std::io;
 use std::ops::Range;
 use std::time::Duration;
 
+use crate::firecracker::Reserved;
 use crate::memory::{Copied, Memory, Runs, length};
 
 const CHUNK_BYTES: usize = 1 << 20;
@@ -26,6 +27,8 @@ pub struct HeadStart {
     /// The number of the search for written pages that filled the fields above. They are out of
     /// date after any later search.
     pub(crate) search: u64,
+    /// The memory that was allocated for Firecracker's diff.
+    pub(crate) reserved: Option<Reserved>,
     /// How long the guest stood still for it.
     pub stopped: Duration,
 }

@@ -118,10 +118,12 @@ impl Watcher {
         let reclaim_after = Duration::from_secs(self.config.reclaim_after_seconds);
         let mut reclaim_timer = ReclaimTimer::new(reclaim_after, Instant::now());
         loop {
-            let received_before = link.agent.bytes_received();
+            let (received_before, since) = (link.agent.bytes_received(), Instant::now().into_std());
             sleep(Duration::from_secs(self.config.metrics_interval_seconds)).await;
             self.capacity.after_burst(SAMPLE_DELAY).await;
-            let has_sent = link.agent.bytes_received() != received_before;
+            // The node's own questions to the agent do not count as connections.
+            let has_sent = link.agent.bytes_received() != received_before
+                && link.net.last_used().is_some_and(|at| at >= since);
             let answered = async {
                 while !self.sample(sandbox, link).await {
                     sleep(RETRY).await;

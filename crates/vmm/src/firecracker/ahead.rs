@@ -35,6 +35,23 @@ pub(super) struct Preparer {
     seen_bytes: u64,
 }
 
+/// A file that holds only allocated pages. Dropping this frees them, since a capture that is given
+/// up must not leave a second copy of the guest's RAM behind.
+pub(crate) struct Reserved(Option<File>);
+
+impl Reserved {
+    /// Leaves the file to the diff that is about to be written.
+    pub(super) fn keep(mut self) {
+        self.0 = None;
+    }
+}
+
+impl Drop for Reserved {
+    fn drop(&mut self) {
+        let _ = self.0.as_ref().map(|file| file.set_len(0));
+    }
+}
+
 impl Preparer {
     pub(super) fn new(vmm: Arc<Handle>, memory_bytes: u64) -> Self {
         Self { vmm, memory_bytes, seen: Runs::default(), seen_bytes: 0 }
@@ -43,21 +60,27 @@ impl Preparer {
     /// Allocates the pages of the file that the next diff is likely to write: those that the guest
     /// has written for the first time. An allocated page of a tmpfs counts as a hole until it is
     /// written, so a wrong guess adds nothing to the capture.
-    pub(super) fn reserve_pages(&mut self) -> io::Result<()> {
+    pub(super) fn reserve_pages(&mut self) -> io::Result<Option<Reserved>> {
         let own_bytes = self.own_bytes()?;
         if own_bytes.abs_diff(self.seen_bytes) < MIN_GROWTH_BYTES {
-            return Ok(());
+            return Ok(None);
         }
         self.seen_bytes = own_bytes;
         // On its way to swap, such a page would become a page of zeros.
         if !root_is_never_swapped(&self.vmm.read_proc("mounts")?) {
-            return Ok(());
+            return Ok(None);
         }
-        let Some(memory) = find_memory(&self.vmm, self.memory_bytes)? else { return Ok(()) };
+        let Some(memory) = find_memory(&self.vmm, self.memory_bytes)? else { return Ok(None) };
         let own = memory.anonymous()?;
         let new = own.without(&self.seen);
         self.seen = own;
-        reserve(&self.pages_file()?, &new)
+        // Otherwise it has the diff of a capture that was not stored.
+        if self.vmm.open_shared(CAPTURED_PAGES)?.metadata()?.len() > 0 {
+            return Ok(None);
+        }
+        let file = self.pages_file()?;
+        let reserved = Reserved(Some(file.try_clone()?));
+        reserve(&file, &new).map(|()| Some(reserved))
     }
 
     /// Puts every page that differs from the RAM image in the file. The next diff overwrites those

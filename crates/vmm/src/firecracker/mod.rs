@@ -24,6 +24,7 @@ use tokio::net::UnixStream;
 use tokio::sync::Mutex;
 
 use self::ahead::Preparer;
+pub(crate) use self::ahead::Reserved;
 use self::diff::Diff;
 pub(crate) use self::guest::boot_config;
 use self::guest::rate_limiter;
@@ -162,17 +163,18 @@ impl Driver for Running {
     }
 
     /// What it prepares stays in the jail. A step that fails only leaves more to the pause.
-    async fn copy_ahead(&mut self, so_far: HeadStart) -> Result<HeadStart> {
+    async fn copy_ahead(&mut self, mut so_far: HeadStart) -> Result<HeadStart> {
         let mut preparer = self.preparer.clone().lock_owned().await;
         let was_incomplete = self.tracking_incomplete;
-        self.tracking_incomplete = blocking(move || {
+        ((self.tracking_incomplete, so_far.reserved), _) = blocking(move || {
             let log = |error: &io::Error| tracing::debug!(%error, "cannot prepare a capture");
-            let complete = match was_incomplete {
-                true => preparer.copy_all_written(),
-                false => preparer.reserve_pages().map(|()| true),
+            let prepared = match was_incomplete {
+                true => (!preparer.copy_all_written().inspect_err(log).unwrap_or(false), None),
+                false => (false, preparer.reserve_pages().inspect_err(log).unwrap_or(None)),
             };
             let _ = preparer.sync_devices().inspect_err(log);
-            Ok(!complete.inspect_err(log).unwrap_or(!was_incomplete))
+            // If nobody waits for these, the pages are freed before the next capture gets the lock.
+            Ok((prepared, preparer))
         })
         .await?;
         while self.connections.len() < REQUESTS_PER_CAPTURE {
@@ -181,7 +183,8 @@ impl Driver for Running {
         Ok(so_far)
     }
 
-    async fn capture(&mut self, _: HeadStart) -> Result<Capture> {
+    async fn capture(&mut self, head_start: HeadStart) -> Result<Capture> {
+        head_start.reserved.into_iter().for_each(Reserved::keep);
         // A copy that is still under way would put old pages over those of the diff.
         drop(self.preparer.lock().await);
         // What differs from the RAM image is then read from the process, or failing that, all is.
