@@ -80,7 +80,7 @@ async fn the_quick_benchmark_of_containers_measures_each_of_its_targets() {
     let report: Value =
         serde_json::from_slice(&fs::read(node.path("bench.json")).unwrap()).unwrap();
     let targets = report["targets"].as_array().unwrap();
-    assert!(targets.len() == 12 && targets.iter().all(|it| it["value"].is_number()), "{text}");
+    assert!(targets.len() == 13 && targets.iter().all(|it| it["value"].is_number()), "{text}");
 }
 
 #[tokio::test]

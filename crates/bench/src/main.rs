@@ -38,7 +38,7 @@ use self::plain::Baselines;
 use self::report::Report;
 use self::setup::{Config, Ortet};
 
-/// Measure a runtime on this host, beside baselines without ortet (as root; about 20 minutes)
+/// Measure a runtime on this host, beside baselines without ortet (as root; about an hour)
 ///
 /// It exits with 1 if a target is missed, unless the run is a quick one.
 #[derive(Clone, Debug, Parser)]
@@ -79,7 +79,7 @@ struct Options {
     /// Run this image, named as for `ortet pull`, in place of `base`
     #[arg(long)]
     image: Option<String>,
-    /// Where its nodes keep their data meanwhile, which takes up to 15 GiB
+    /// Where its nodes keep their data meanwhile, which takes up to 25 GiB
     #[arg(long, value_name = "DIR", default_value = "/var/tmp")]
     scratch: PathBuf,
 }
@@ -137,7 +137,9 @@ impl Options {
             let known = Vec::from_iter(groups.iter().map(|group| group.name())).join(", ");
             bail!("this runtime has no group `{}`; it has {known}", other.name());
         }
-        groups.retain(|group| self.only.is_empty() || self.only.contains(group));
+        // The episodes need the Python and the git of `base`.
+        let is_usual = |group| self.only.is_empty() && (self.image.is_none() || group != Episodes);
+        groups.retain(|&group| is_usual(group) || self.only.contains(&group));
         Ok(groups)
     }
 }
