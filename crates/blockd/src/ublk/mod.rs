@@ -2,7 +2,7 @@
 //!
 //! A device serves one disk in its life, and its page cache goes with it. So no image can be read
 //! through another's pages, or by one who still has another's device open. Only the waiting is
-//! saved: a [pool](pool) starts devices ahead of their disks, and deletes them afterwards.
+//! saved: a [`Pool`] starts devices ahead of their disks, and deletes them afterwards.
 //!
 //! The driver's zero-copy mode is not used: it hides the data from the server, which could then
 //! neither verify checksums on a read nor compute them on a write.
