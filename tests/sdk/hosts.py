@@ -37,7 +37,8 @@ class Switch:
         self._network = f"198.{18 + secrets.randbelow(2)}.{secrets.randbelow(256)}"
         self.hub = Host(f"{self._network}.1")
         self._hosts = [self.hub]
-        self.hub.ip("link add switch type bridge", "link set switch up")
+        # Otherwise a bridge takes a new port's address, and hosts miss the hub until ARP times out.
+        self.hub.ip("link add switch address 02:00:00:00:00:01 type bridge", "link set switch up")
         self.hub.ip(f"address add {self.hub.address}/24 dev switch")
         self._plug(ip, f"ortet{self.hub.pid}", "machine", f"{self._network}.2")
 
