@@ -13,7 +13,7 @@ prepare() {
     mkdir -p "$repository/lib"
     cd "$repository"
     cp -r "$library"/{email,asyncio,json,http,xml,logging,colorsys.py} lib
-    sed -i 's|^ONE_THIRD = .*|ONE_THIRD = 1.0/4.0|' lib/colorsys.py
+    sed -i 's|^ONE_THIRD = .*|ONE_THIRD = 1.0/9.0|' lib/colorsys.py
     # Python takes its cache for current after an edit of the same size in the same second.
     touch -d yesterday lib/colorsys.py
     echo __pycache__ >.gitignore
