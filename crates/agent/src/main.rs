@@ -72,7 +72,10 @@ fn run() -> Result<()> {
     unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     let (system, listeners) = match system::container::size() {
-        Some(size) => container::boot(size).inspect(|_| spool::prepare())?,
+        Some(size) => {
+            system::container::drop_fault_handlers();
+            container::boot(size).inspect(|_| spool::prepare())?
+        }
         None => system::machine::boot()?,
     };
     let runtime = tokio::runtime::Builder::new_current_thread()

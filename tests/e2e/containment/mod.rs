@@ -81,7 +81,15 @@ async fn root_cannot_end_the_agent_and_have_the_platform_blamed() {
     let limit = "#include <sys/syscall.h>\n#include <unistd.h>\nlong seconds[2] = {0, 0};\n\
                  int main(void) { return syscall(SYS_prlimit64, 1, 0, seconds, 0) != 0; }";
     parent.install(&node, "limit-cpu", limit).await;
+    // Signals that arrive together are handled one on top of the other.
+    let burst = "#include <signal.h>\n\
+                 int main(void) { return kill(1, SIGBUS) | kill(1, SIGSEGV) | kill(1, SIGCHLD); }";
+    parent.install(&node, "burst", burst).await;
     for guest in [&parent.fork(1).await[0], &parent] {
+        let caught = guest.sh("awk '/^SigCgt/ { print $2 }' /proc/1/status").await;
+        let (caught, bus_and_segv) = (u64::from_str_radix(&caught, 16).unwrap(), 0x440);
+        assert_eq!(caught & bus_and_segv, 0, "their handlers' small stack can overflow");
+        guest.sh("sleep 0.1; /burst").await;
         guest
             .sh("! /limit-cpu && for signal in $(seq 31) $(seq 31); do kill -$signal 1; done")
             .await;

@@ -31,6 +31,16 @@ pub fn size() -> Option<Size> {
     serde_json::from_str(&std::env::var(SIZE_VARIABLE).ok()?).ok()
 }
 
+/// Removes Rust's handlers for a stack overflow, which a container's root can set off with `kill`.
+/// They run on a stack so small that a few signals at once overflow it, and that ends the agent.
+/// Without a handler, the kernel drops a signal that is sent to PID 1.
+pub fn drop_fault_handlers() {
+    for signal in [libc::SIGSEGV, libc::SIGBUS] {
+        // SAFETY: the default action runs no code of ours.
+        unsafe { libc::signal(signal, libc::SIG_DFL) };
+    }
+}
+
 /// Refuses an owner for `path` that a container does not have.
 pub fn check_owner(owner: Owner, path: &Path) -> Result<()> {
     let id = owner.uid.max(owner.gid);
