@@ -11,7 +11,7 @@ use serde_json::json;
 
 use crate::harness::{Guest, Node, Stop, needs_vm};
 
-fn layers(node: &Node) -> HashSet<PathBuf> {
+pub(crate) fn layers(node: &Node) -> HashSet<PathBuf> {
     let files = fs::read_dir(node.data_dir().join("layers")).unwrap().flatten();
     files.map(|file| file.path()).filter(|path| path.is_file()).collect()
 }

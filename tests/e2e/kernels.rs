@@ -2,13 +2,13 @@
 
 use std::collections::HashSet;
 use std::fs::{self, File};
-use std::path::PathBuf;
 
 use ortet_api::{ConnectRequest, ForkRequest, NewColdSandbox, PauseRequest, SandboxQuery};
 use serde_json::json;
 use tempfile::TempDir;
 
 use crate::harness::{Guest, Node, Stop, TEMPLATE, needs_vm, until};
+use crate::keeping::layers;
 
 /// What a program can find out about its machine. A template's kernel has booted on its own disk.
 const FACTS: &str = "cat /sys/block/vda/size /proc/mounts /etc/hosts; grep MemTotal /proc/meminfo
@@ -32,11 +32,6 @@ async fn boots(node: &Node) -> [u32; 2] {
             format!(r#"ortet_stage_seconds_count{{operation="{operation}",stage="{stage}"}} "#);
         metrics.lines().find_map(|line| line.strip_prefix(&name)?.parse().ok()).unwrap_or(0)
     })
-}
-
-fn layers(node: &Node) -> HashSet<PathBuf> {
-    let files = fs::read_dir(node.data_dir().join("layers")).unwrap().flatten();
-    files.map(|file| file.path()).filter(|path| path.is_file()).collect()
 }
 
 async fn kill_all(node: &Node) {

@@ -77,7 +77,7 @@ fn open_direct(path: &Path) -> Result<File> {
     Ok(File::options().read(true).write(true).custom_flags(direct).open(path)?)
 }
 
-fn aligned(room: &mut [u8], bytes: usize) -> &mut [u8] {
+pub(crate) fn aligned(room: &mut [u8], bytes: usize) -> &mut [u8] {
     let start = room.as_ptr().align_offset(4096);
     &mut room[start..][..bytes]
 }

@@ -14,6 +14,7 @@ use ortet_overlaybd::{Volume, to_usize};
 use ortet_store::{Config, Images, Layers, Repository, Stack};
 use rustix::fs::{Advice, fadvise};
 
+use crate::blocks::aligned;
 use crate::report::Bound::AtLeast;
 use crate::report::Report;
 
@@ -198,8 +199,7 @@ impl Turns<'_> {
         let (places, stop) = (self.content.len() / load.bytes, AtomicBool::new(false));
         let work = || {
             let (mut read, mut room) = (reader(), vec![0; load.bytes + PAGE]);
-            let start = room.as_ptr().align_offset(PAGE);
-            let (buf, mut rng) = (&mut room[start..][..load.bytes], fastrand::Rng::new());
+            let (buf, mut rng) = (aligned(&mut room, load.bytes), fastrand::Rng::new());
             let (mut place, mut done) = (rng.usize(..places), 0);
             // On a slow host, a turn can be over before its thread starts.
             while done == 0 || !stop.load(Relaxed) {
